@@ -3,6 +3,1176 @@
 
 from kdsl import runtime
 
+ESTIMATE_PART3 = "tiles(G * R, tile.h) * tiles(split.b, 1) * tiles(split.i, 1)"
+ESTIMATE_PART5 = "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"
+ESTIMATE_PART8 = "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"
+ESTIMATE_PART11 = "min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 16 // bytes_of(T))"
+ESTIMATE_PART13 = "gcd(16, I, stride3.dvalue, stride2.dvalue, stride3.saved_lse, stride2.saved_lse)"
+ESTIMATE_PART15 = "gcd(16, stride3.dvalue, stride1.dvalue, G * R)"
+ESTIMATE_PART22 = "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"
+GCD = "gcd(16, stride2.saved_lse, stride1.saved_lse, B)"
+GCD_2 = "gcd(16, stride3.saved_lse, stride2.saved_lse, I)"
+CDIV = "cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size)"
+PART = "(fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0))"
+ESTIMATE_PART40 = "fit(G * R, min(4096 // (next_power_of_2(split.b) * next_power_of_2(split.i)), config.merge))"
+GCD_3 = "gcd(16, stride2.partial_sum, stride1.partial_sum, split.b)"
+MIN = f"min(min(1 if {GCD_3} < 16 else {GCD_3}, 16, 4) if stride3.partial_sum == 1 else 1, next_power_of_2(split.b))"
+GCD_4 = "gcd(16, stride3.partial_sum, stride1.partial_sum, split.i)"
+MAX = "max(1.0, float(max(split.b, 1)) if stride3.partial_sum == 1 else 1.0)"
+SPLIT_TERMS = {
+    "stride3.partial_sum": "split.i * G * R if split.b > 1 else 0",
+    "stride2.partial_sum": "G * R if split.i > 1 else 0",
+    "stride1.partial_sum": "1 if G * R > 1 else 0",
+    "estimate.part2": "split.b * split.i * G * R",
+    "estimate.part3": ESTIMATE_PART3,
+    "estimate.part4": "cdiv(cdiv(B, tile.b), split.b) * cdiv(cdiv(I, tile.i), split.i)",
+    "estimate.part5": ESTIMATE_PART5,
+    "estimate.part6": "float(max(G * R, 1))",
+    "estimate.part7": "estimate.part6 / float(cdiv(max(G * R, 1), tile.h))",
+    "estimate.part8": ESTIMATE_PART8,
+    "estimate.part9": "1.0 * estimate.part5 * estimate.part7 * estimate.part8 * 4.0",
+    "estimate.part10": "1.0 * estimate.part7 * float(bytes_of(T))",
+    "estimate.part11": ESTIMATE_PART11,
+    "estimate.part12": "min(estimate.part11 if stride1.sink == 1 else 1, tile.h)",
+    "estimate.part13": ESTIMATE_PART13,
+    "estimate.part14": (
+        "max(0 if stride1.dvalue == 1 and stride1.saved_lse == 1 and I > 0 and I % 2 == 1 else estimate.part13"
+        " if estimate.part13 < 16 else 1, 1)"
+    ),
+    "estimate.part15": ESTIMATE_PART15,
+    "estimate.part16": (
+        "max(min(min(estimate.part14 if gcd(16, stride2.dvalue, stride1.dvalue, B) < 16"
+        " else gcd(16, stride2.dvalue, stride1.dvalue, B), 16, 4) if stride3.dvalue == 1 else 1, tile.b),"
+        " min(min(estimate.part14 if estimate.part15 < 16 else estimate.part15, 16, 4) if stride2.dvalue == 1"
+        " else 1, tile.h), min(min(estimate.part14 if gcd(16, stride3.dvalue, stride2.dvalue, I) < 16"
+        " else gcd(16, stride3.dvalue, stride2.dvalue, I), 16, 4) if stride1.dvalue == 1 else 1, tile.i))"
+    ),
+    "estimate.part17": "max(min(estimate.part16, tile.b * tile.h * tile.i // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part18": "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.i)))",
+    "estimate.part19": "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part17))",
+    "estimate.part20": "min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.h * tile.i))",
+    "estimate.part21": "cdiv(tile.i, estimate.part19) * estimate.part18 * cdiv(tile.b, estimate.part20)",
+    "estimate.part22": ESTIMATE_PART22,
+    "estimate.part23": (
+        f"max(min(min(estimate.part14 if {GCD} < 16 else {GCD}, 16, 4) if stride3.saved_lse == 1 else 1, tile.b),"
+        " min(min(estimate.part14 if estimate.part22 < 16 else estimate.part22, 16, 4) if stride2.saved_lse == 1"
+        f" else 1, tile.h), min(min(estimate.part14 if {GCD_2} < 16 else {GCD_2}, 16, 4)"
+        " if stride1.saved_lse == 1 else 1, tile.i))"
+    ),
+    "estimate.part24": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part18) + 0.0 + fitted.nest_registers * float(estimate.part18)) +"
+        " max(0.0 + (1.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) * float(estimate.part21) +"
+        " (1.0 if estimate.part23 > 1 else fitted.nest_scalar_registers) * float(estimate.part21) +"
+        " float(estimate.part21) + fitted.nest_registers * float(estimate.part21), 0.0 + fitted.nest_registers * 1.0)"
+    ),
+    "estimate.part25": "min(min(estimate.part24, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part26": (
+        "(0.0 + float(estimate.part4) * (0.0 + estimate.part9 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8 if stride3.dvalue == 1 else 1.0),"
+        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride3.dvalue) else 1.0)"
+        " if stride2.dvalue == 1 else 1.0), estimate.part5 *"
+        " (estimate.part7 if estimate.part5 >= float(stride2.dvalue) else 1.0) if stride1.dvalue == 1 else 1.0) *"
+        " 4.0)) * 1.0 / 1.0 + estimate.part9 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8 if stride3.saved_lse == 1 else 1.0),"
+        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride3.saved_lse) else 1.0)"
+        " if stride2.saved_lse == 1 else 1.0), estimate.part5 *"
+        " (estimate.part7 if estimate.part5 >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1 else 1.0)"
+        " * 4.0)) * 1.0 / 1.0) + 0.0 + 1.0 * (0.0 + estimate.part10 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part7 if stride1.sink == 1 else 1.0) * float(bytes_of(T))))"
+        " * (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0 *"
+        " estimate.part7 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part7 if stride1.partial_sum == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part24 - estimate.part25) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part4, cdiv(cdiv(B, tile.b), split.b), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part27": "float(cdiv(estimate.part3, gpu.sms)) * estimate.part26 / rate.clock",
+    "estimate.part28": "config.stages if estimate.part17 > 1 else 1",
+    "estimate.part29": "float(cdiv(cdiv(B, tile.b), split.b))",
+    "estimate.part30": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18)",
+    "estimate.part31": "gcd(16, stride3.partial_sum, stride2.partial_sum, G * R)",
+    "estimate.part32": "min(1 if estimate.part31 < 16 else estimate.part31, 16, 4) if stride1.partial_sum == 1 else 1",
+    "estimate.part33": (
+        "min(gpu.warp_size, cdiv(tile.i, estimate.part17)) *"
+        " min(tile.b, cdiv(gpu.warp_size * estimate.part17, tile.h * tile.i))"
+    ),
+    "estimate.part34": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
+        " (fitted.nest_issue * float(estimate.part21 * 24) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part21, estimate.part16)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part21, estimate.part23)) +"
+        f" (0.0 if min(estimate.part23, {CDIV}) == estimate.part17"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part28 > 1 else 0.0))) + estimate.part29 *"
+        f" {PART} + 1.0 * (fitted.nest_issue * float(estimate.part18) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part18, estimate.part12)) +"
+        " (0.0 if min(estimate.part12, cdiv(tile.h, config.warps * gpu.warp_size)) == 0 else estimate.part30)) / 1.0"
+        " + (fitted.nest_access * float(cdiv(estimate.part18, min(estimate.part32, tile.h))) +"
+        " (0.0 if min(estimate.part32, tile.h, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+        " else estimate.part30)) / 1.0) + (0.0 + float(estimate.part18) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part33)) +"
+        " (fitted.nest_across_warps if estimate.part19 * estimate.part20 > estimate.part33 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part35": (
+        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part34 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part36": (
+        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part25, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(float(estimate.part28 - 1) * (0.0 + estimate.part9 + estimate.part9),"
+        " 0.0), 0.0 * (0.0 + estimate.part10)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part37": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part38": (
+        "0.0 + float(estimate.part4) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part28 - 1)))) +"
+        " estimate.part29 * (0.0 / estimate.part37) + 1.0 * (1.0 / estimate.part37)"
+    ),
+    "estimate.part39": "float(estimate.part3) * fitted.nest_dispatch / rate.clock",
+    "estimate.part40": ESTIMATE_PART40,
+    "estimate.part41": "next_power_of_2(split.b) * next_power_of_2(split.i) * estimate.part40",
+    "estimate.part42": "float(fit(8, estimate.part41 // 512))",
+    "estimate.part43": "float(min(G * R * split.b * split.i, estimate.part2) * 4)",
+    "estimate.part44": "cdiv(tiles(G * R, estimate.part40), gpu.sms)",
+    "estimate.part45": "estimate.part6 / float(cdiv(max(G * R, 1), estimate.part40))",
+    "estimate.part46": "1.0 * estimate.part45 * float(max(split.i, 1)) * float(max(split.b, 1)) * 4.0",
+    "estimate.part47": (
+        f"max({MIN}, min(min(1 if {GCD_4} < 16 else {GCD_4}, 16, 4) if stride2.partial_sum == 1"
+        " else 1, next_power_of_2(split.i)), min(estimate.part32, estimate.part40))"
+    ),
+    "estimate.part48": "fit(8, estimate.part41 // 512) * gpu.warp_size",
+    "estimate.part49": "max(min(estimate.part47, estimate.part41 // estimate.part48), 1)",
+    "estimate.part50": "cdiv(estimate.part40, min(estimate.part48, cdiv(estimate.part40, estimate.part49)))",
+    "estimate.part51": "min(next_power_of_2(split.i), cdiv(estimate.part48 * estimate.part49, estimate.part40))",
+    "estimate.part52": (
+        "min(next_power_of_2(split.b), cdiv(estimate.part48 * estimate.part49, next_power_of_2(split.i) *"
+        " estimate.part40))"
+    ),
+    "estimate.part53": (
+        "estimate.part50 * cdiv(next_power_of_2(split.i), estimate.part51) *"
+        " cdiv(next_power_of_2(split.b), estimate.part52)"
+    ),
+    "estimate.part54": (
+        "16.0 + (0.0 + (1.0 if estimate.part47 > 1 else fitted.nest_scalar_registers) * float(estimate.part53) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part53, estimate.part50))) + 1.0"
+    ),
+    "estimate.part55": "min(min(estimate.part54, 255.0), rate.registers / float(estimate.part48))",
+    "estimate.part56": (
+        "(0.0 + 1.0 * (0.0 + estimate.part46 *"
+        f" (1.0 + fitted.nest_load_run / (max(max({MAX}, float(max(split.i, 1)) *"
+        " (float(max(split.b, 1)) if float(max(split.i, 1)) >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part45 *"
+        " (float(max(split.i, 1)) if estimate.part45 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part45 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part45 if stride1.dsink == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part54 - estimate.part55) * float(estimate.part48) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part57": "float(estimate.part44) * estimate.part56 / rate.clock",
+    "estimate.part58": "min(estimate.part11 if stride1.dsink == 1 else 1, estimate.part40)",
+    "estimate.part59": (
+        "min(next_power_of_2(split.i), cdiv(gpu.warp_size * estimate.part49, estimate.part40)) *"
+        " min(next_power_of_2(split.b), cdiv(gpu.warp_size * estimate.part49, next_power_of_2(split.i) *"
+        " estimate.part40))"
+    ),
+    "estimate.part60": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part50 + estimate.part53 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part53, estimate.part47)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part50, estimate.part58)) +"
+        " (0.0 if min(estimate.part58, cdiv(estimate.part40, estimate.part48)) == estimate.part49"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part50))) / 1.0) +"
+        " (0.0 + float(estimate.part50) * (fitted.nest_shuffle * log2(float(estimate.part59)) +"
+        " (fitted.nest_across_warps if estimate.part51 * estimate.part52 > estimate.part59 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part61": "float(estimate.part44 * estimate.part48) * estimate.part60 / rate.lanes / rate.clock",
+    "estimate.part62": (
+        "max(float(estimate.part44) / max(min(min(min(rate.registers / estimate.part55, rate.threads) /"
+        " float(estimate.part48), float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part46), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part63": "0.0 + 1.0 * (1.0 / estimate.part37)",
+    "estimate.part64": "float(tiles(G * R, estimate.part40)) * fitted.nest_dispatch / rate.clock",
+}
+SHARED_TERMS = {
+    "launch.elements": "tile.b * tile.h * tile.i",
+}
+SHARED_TERMS_2 = {
+    "estimate.part0": "float(min(G * R * B * I, B * G * R * I) * 4)",
+    "estimate.part1": "float(G * R * bytes_of(T))",
+}
+SHARED_TERMS_3 = {
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "B + G + R",
+    "invariance.is_requested": "False",
+    "invariance.columns": "D + J + E",
+}
+SHARED_TERMS_4 = {
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_l1_hit": "0.235",
+}
+SHARED_TERMS_5 = {
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+TILE_I_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+TILE_I_KNOB = runtime.Knob(
+    "tile.i",
+    TILE_I_VALUES,
+    "fit(I, 2 * gpu.tile)",
+    alternatives=(
+        "fit(I, 8192 if I > 8192 else 2 * gpu.tile)",
+        (
+            "fit(I, min(2 * gpu.tile, 64 if 8 * I >= 448 * cdiv(I, 64) else 32 if 8 * I >= 224 * cdiv(I, 32) else 16)"
+            " if 5 * I < 4 * fit(I, 2 * gpu.tile) * cdiv(I, fit(I, 2 * gpu.tile)) else 2 * gpu.tile)"
+        ),
+    ),
+)
+TILE_H_KNOB = runtime.Knob("tile.h", TILE_I_VALUES, "fit(G * R, min(2 * gpu.tile // tile.i, 128 // tile.i))")
+TILE_B_KNOB = runtime.Knob(
+    "tile.b",
+    TILE_I_VALUES,
+    "fit(B, 2 * gpu.tile // (tile.h * tile.i))",
+    alternatives=(
+        "fit(B, min(2 * gpu.tile // (tile.h * tile.i), gpu.tile // 2 // (tile.h * tile.i)))",
+    ),
+)
+PART_2 = "(cdiv(I, tile.i) if cdiv(I, tile.i) == 2 or cdiv(I, tile.i) == 4 else 1)"
+MERGE_KNOB = runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32")
+FIT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    f"fit(32, launch.elements // 1024) if gpu.tile < launch.elements else {FIT}",
+    alternatives=(
+        "fit(32, launch.elements // 1024)",
+    ),
+)
+STAGES_KNOB = runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1")
+CACHE_KNOB = runtime.Knob("cache", ("default", "stream", "bypass"), "'default'")
+PART_3 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+PART_4 = "(fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+MAX_2 = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+SENSIBLE = "min(64, next_power_of_2(I) * next_power_of_2(G * R) * next_power_of_2(B)) <= launch.elements"
+SENSIBLE_2 = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_3 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+VALUE = "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+VALUE_2 = (
+    f"0 if stride1.dvalue == 1 and stride1.saved_lse == 1 and I > 0 and I % 2 == 1 else {ESTIMATE_PART13}"
+    f" if {ESTIMATE_PART13} < 16 else 1"
+)
+VALUE_3 = "'' if config.cache == 'default' else 'evict_first'"
+SPLIT = runtime.Variant(
+    name="split",
+    digest="03e6c15eaee2",
+    preferred="True",
+    knobs=(
+        TILE_I_KNOB,
+        TILE_H_KNOB,
+        TILE_B_KNOB,
+        runtime.Knob(
+            "split.b",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(B, tile.b), 4 * gpu.sms // max(cdiv(G * R, tile.h), 1) // {PART_2})",
+            alternatives=(
+                f"fit(cdiv(B, tile.b), 4 * (4 * gpu.sms // max(cdiv(G * R, tile.h), 1) // {PART_2}))",
+            ),
+        ),
+        runtime.Knob(
+            "split.i",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            (
+                "fit(cdiv(I, tile.i), max(4 * gpu.sms // max(cdiv(G * R, tile.h) * split.b, 1), cdiv(I, tile.i)"
+                " if cdiv(I, tile.i) == 2 or cdiv(I, tile.i) == 4 else 1))"
+            ),
+        ),
+        MERGE_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(G * R, tile.h) * split.b * split.i * tile.b * tile.h * tile.i > 16384 * gpu.sms"
+                " or cdiv(cdiv(B, tile.b), split.b) > 2)"
+                " and cdiv(G * R, tile.h) * split.b * split.i * tile.b * tile.h * tile.i <= 32768 * gpu.sms"
+                " else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_3} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part0 + estimate.part0 + estimate.part1 +"
+        f" (0.0 + float(estimate.part2 * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_4} /"
+        " max(float(estimate.part2 * 4), 1.0), 0.0))) / rate.memory, estimate.part27, estimate.part35,"
+        " (estimate.part36 * (estimate.part38 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part19 * estimate.part20)) * 1.0)) * fitted.nest_shuffle_latency +"
+        f" estimate.part34 * {MAX_2} + estimate.part26) + max(estimate.part36 * estimate.part38 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part39) + fitted.nest_not_overlapped *"
+        " (estimate.part27 + estimate.part35 + estimate.part39)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part42) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part43 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0), 0.0) + (0.0 + estimate.part1))"
+        " / rate.memory, estimate.part57, estimate.part61,"
+        " (estimate.part62 * (estimate.part63 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part51 * estimate.part52)) * 1.0)) * fitted.nest_shuffle_latency +"
+        " estimate.part60 * max(estimate.part42 / 4.0, fitted.nest_instruction_latency) + estimate.part56) +"
+        " max(estimate.part62 * estimate.part63 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part64) +"
+        " fitted.nest_not_overlapped * (estimate.part57 + estimate.part61 + estimate.part64))"
+    ),
+    terms=(
+        *SPLIT_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(),
+        *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(),
+    ),
+    legal=(
+        "max(launch.elements, next_power_of_2(split.b) * next_power_of_2(split.i)) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.i <= next_power_of_2(I)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.b <= next_power_of_2(B)",
+        SENSIBLE,
+        "split.b <= next_power_of_2(cdiv(B, tile.b))",
+        "split.i <= next_power_of_2(cdiv(I, tile.i))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    scratch=(
+        runtime.Tensor("partial_sum", "f32", ("split.b", "split.i", "G * R"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "sink_attention_backward_dsink_split_partials",
+            programs=ESTIMATE_PART3,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dvalue", "saved_lse", "sink", "partial_sum"),
+            scalars=(),
+            values=(
+                "tiles(split.i, 1)", "tiles(split.b, 1)", "I", "G", "R", "B", "split.b", "split.i", "dtype(call.int)",
+                "tile.h", VALUE, "tile.b", "tiles(B, tile.b) == split.b", "tile.i", "config.stages",
+                "tiles(I, tile.i) == split.i", VALUE_2, "divides(tile.i, I)", VALUE_3,
+            ),
+        ),
+        runtime.Launch(
+            "sink_attention_backward_dsink_split_merge",
+            programs=f"tiles(G * R, {ESTIMATE_PART40})",
+            warps=f"fit(8, next_power_of_2(split.b) * next_power_of_2(split.i) * {ESTIMATE_PART40} // 512)",
+            pdl="config.overlap != 'none'",
+            tensors=("dsink", "partial_sum"),
+            scalars=(),
+            values=(
+                "G", "R", "split.b", "split.i", "dtype(call.int)", ESTIMATE_PART40,
+                f"divides({ESTIMATE_PART40}, G * R)", "next_power_of_2(split.b)", "next_power_of_2(split.i)",
+                "config.overlap", "dtype(T)",
+            ),
+        ),
+    ),
+)
+ESTIMATE_PART3_2 = "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"
+CDIV_2 = "cdiv(next_power_of_2(I), 8 if next_power_of_2(I) >= 1024 and divides(64, I) else 4)"
+FLOAT = "float(estimate.part2 * config.warps * gpu.warp_size)"
+ESTIMATE_PART31 = "float(tiles(G * R, tile.h)) * fitted.nest_dispatch / rate.clock"
+ROW_TERMS = {
+    "launch.elements": "next_power_of_2(B) * tile.h * next_power_of_2(I)",
+    "estimate.part3": ESTIMATE_PART3_2,
+    "estimate.part4": "1.0 * float(max(I, 1)) * estimate.part3 * float(max(B, 1)) * 4.0",
+    "estimate.part5": "1.0 * estimate.part3 * float(bytes_of(T))",
+    "estimate.part6": ESTIMATE_PART13,
+    "estimate.part7": (
+        "max(0 if stride1.dvalue == 1 and stride1.saved_lse == 1 and I > 0 and I % 2 == 1 else estimate.part6"
+        " if estimate.part6 < 16 else 1, 1)"
+    ),
+    "estimate.part8": ESTIMATE_PART15,
+    "estimate.part9": (
+        "max(min(min(estimate.part7 if gcd(16, stride2.dvalue, stride1.dvalue, B) < 16"
+        " else gcd(16, stride2.dvalue, stride1.dvalue, B), 16, 4) if stride3.dvalue == 1 else 1, next_power_of_2(B)),"
+        " min(min(estimate.part7 if estimate.part8 < 16 else estimate.part8, 16, 4) if stride2.dvalue == 1"
+        " else 1, tile.h), min(min(estimate.part7 if gcd(16, stride3.dvalue, stride2.dvalue, I) < 16"
+        " else gcd(16, stride3.dvalue, stride2.dvalue, I), 16, 4) if stride1.dvalue == 1 else 1, next_power_of_2(I)))"
+    ),
+    "estimate.part10": f"{CDIV_2} if next_power_of_2(I) >= 128 else next_power_of_2(I)",
+    "estimate.part11": (
+        "max(min(estimate.part9, next_power_of_2(B) * tile.h * next_power_of_2(I) // (config.warps * gpu.warp_size)),"
+        " 1)"
+    ),
+    "estimate.part12": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(I), estimate.part11))",
+    "estimate.part13": (
+        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part11, next_power_of_2(I))))"
+    ),
+    "estimate.part14": (
+        "min(next_power_of_2(B), cdiv(config.warps * gpu.warp_size * estimate.part11, tile.h * next_power_of_2(I)))"
+    ),
+    "estimate.part15": (
+        "cdiv(cdiv(max(I, 1), estimate.part10) * estimate.part10, estimate.part12) * estimate.part13 *"
+        " cdiv(next_power_of_2(B), estimate.part14)"
+    ),
+    "estimate.part16": ESTIMATE_PART22,
+    "estimate.part17": (
+        f"max(min(min(estimate.part7 if {GCD} < 16 else {GCD}, 16, 4) if stride3.saved_lse == 1"
+        " else 1, next_power_of_2(B)), min(min(estimate.part7 if estimate.part16 < 16 else estimate.part16, 16, 4)"
+        " if stride2.saved_lse == 1 else 1, tile.h),"
+        f" min(min(estimate.part7 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride1.saved_lse == 1"
+        " else 1, next_power_of_2(I)))"
+    ),
+    "estimate.part18": ESTIMATE_PART11,
+    "estimate.part19": "min(estimate.part18 if stride1.sink == 1 else 1, tile.h)",
+    "estimate.part20": (
+        "16.0 + (0.0 + (1.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) * float(estimate.part15) +"
+        " (1.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) * float(estimate.part15) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) * float(estimate.part13)"
+        " + 0.0 + fitted.nest_registers * float(max(estimate.part15, estimate.part13))) + 1.0"
+    ),
+    "estimate.part21": "min(min(estimate.part20, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part22": (
+        "(0.0 + 1.0 * (0.0 + estimate.part4 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, float(max(B, 1)) if stride3.dvalue == 1 else 1.0), estimate.part3 *"
+        " (float(max(B, 1)) if estimate.part3 >= float(stride3.dvalue) else 1.0) if stride2.dvalue == 1 else 1.0),"
+        " float(max(I, 1)) * (estimate.part3 if float(max(I, 1)) >= float(stride2.dvalue) else 1.0)"
+        " if stride1.dvalue == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part4 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(B, 1)) if stride3.saved_lse == 1 else 1.0),"
+        " estimate.part3 * (float(max(B, 1)) if estimate.part3 >= float(stride3.saved_lse) else 1.0)"
+        " if stride2.saved_lse == 1 else 1.0), float(max(I, 1)) *"
+        " (estimate.part3 if float(max(I, 1)) >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part5 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3 if stride1.sink == 1 else 1.0) * float(bytes_of(T))))"
+        " * 1.0 / 1.0 + estimate.part5 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part3 if stride1.dsink == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part20 - estimate.part21) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part23": "float(estimate.part2) * estimate.part22 / rate.clock",
+    "estimate.part24": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13)",
+    "estimate.part25": "min(estimate.part18 if stride1.dsink == 1 else 1, tile.h)",
+    "estimate.part26": (
+        "min(gpu.warp_size, cdiv(next_power_of_2(I), estimate.part11)) *"
+        " min(next_power_of_2(B), cdiv(gpu.warp_size * estimate.part11, tile.h * next_power_of_2(I)))"
+    ),
+    "estimate.part27": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part13 * 2 + estimate.part15 * 24) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part15, estimate.part9)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part15, estimate.part17)) +"
+        " (0.0 if min(estimate.part17, cdiv(next_power_of_2(I) * tile.h * next_power_of_2(B), config.warps *"
+        " gpu.warp_size)) == estimate.part11 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part15))) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part19)) +"
+        " (0.0 if min(estimate.part19, cdiv(tile.h, config.warps * gpu.warp_size)) == 0 else estimate.part24)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part25)) +"
+        " (0.0 if min(estimate.part25, cdiv(tile.h, config.warps * gpu.warp_size)) == 0 else estimate.part24)) / 1.0)"
+        " + (0.0 + float(estimate.part13) * (fitted.nest_shuffle * log2(float(estimate.part26)) +"
+        " (fitted.nest_across_warps if estimate.part12 * estimate.part14 > estimate.part26 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part28": f"{FLOAT} * estimate.part27 / rate.lanes / rate.clock",
+    "estimate.part29": (
+        "max(float(estimate.part2) / max(min(min(min(rate.registers / estimate.part21, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part4 + estimate.part4 + estimate.part5), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part30": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part31": ESTIMATE_PART31,
+}
+SHARED_TERMS_6 = {
+    "estimate.part2": "cdiv(tiles(G * R, tile.h), gpu.sms)",
+}
+MIN_2 = "min(gpu.tile, max(512, G * R * B * I // (2 * gpu.sms)))"
+CDIV_3 = f"cdiv(max(I, 1), {CDIV_2} if next_power_of_2(I) >= 128 else next_power_of_2(I))"
+PART_5 = f"({CDIV_2} if next_power_of_2(I) >= 128 else next_power_of_2(I))"
+PART_6 = "(0.0 + estimate.part0 + estimate.part0 + estimate.part1 + (0.0 + estimate.part1))"
+LEGAL = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+VALUE_4 = "'evict_first' if config.cache == 'bypass' else ''"
+ROW = runtime.Variant(
+    name="row",
+    digest="169f174d0c96",
+    preferred="next_power_of_2(B) * next_power_of_2(I) <= 32768",
+    knobs=(
+        runtime.Knob(
+            "tile.h",
+            TILE_I_VALUES,
+            f"fit(G * R, {MIN_2} // (next_power_of_2(B) * next_power_of_2(I)))",
+            alternatives=(
+                (
+                    f"fit(G * R, min({MIN_2} // (next_power_of_2(B) * next_power_of_2(I)), gpu.tile // 2 //"
+                    " (next_power_of_2(B) * next_power_of_2(I))))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            FIT,
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+                f"fit(32, launch.elements // 2048) if launch.elements >= 8192 else {FIT}",
+            ),
+        ),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            "'stream' if 0.0 + float(G * R * bytes_of(T)) <= rate.l2_bytes else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if cdiv(G * R, tile.h) * next_power_of_2(B) * tile.h * {CDIV_3} * {PART_5} > 16384 * gpu.sms"
+                f" and cdiv(G * R, tile.h) * next_power_of_2(B) * tile.h * {CDIV_3} * {PART_5} <= 32768 * gpu.sms"
+                " else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_3} / rate.clock + overlapped(fitted.nest_dram * {PART_6} / rate.memory, estimate.part23,"
+        " estimate.part28, (estimate.part29 * (estimate.part30 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12 * estimate.part14)) * 1.0)) * fitted.nest_shuffle_latency +"
+        f" estimate.part27 * {MAX_2} + estimate.part22) + max(estimate.part29 * estimate.part30 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part31) + fitted.nest_not_overlapped *"
+        " (estimate.part23 + estimate.part28 + estimate.part31))"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *ROW_TERMS.items(), *SHARED_TERMS_6.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.h <= next_power_of_2(G * R)",
+        "min(64, next_power_of_2(G * R)) <= launch.elements",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "sink_attention_backward_dsink_row",
+            programs="tiles(G * R, tile.h)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dvalue", "saved_lse", "sink", "dsink"),
+            scalars=(),
+            values=(
+                "I", "G", "R", "B", "dtype(call.int)", "tile.h", "next_power_of_2(B)", "divides(next_power_of_2(B), B)",
+                "next_power_of_2(I)", VALUE_2, f"divides({CDIV_3} * {PART_5}, I)", f"{CDIV_3} * {PART_5} - {PART_5}",
+                f"{CDIV_3} * {PART_5}", "config.overlap", "cdiv(next_power_of_2(I), 16)", VALUE_3, "dtype(T)", VALUE_4,
+            ),
+        ),
+    ),
+)
+LOOPED_TERMS = {
+    "estimate.part3": "cdiv(B, tile.b) * cdiv(I, tile.i)",
+    "estimate.part4": ESTIMATE_PART5,
+    "estimate.part5": ESTIMATE_PART3_2,
+    "estimate.part6": ESTIMATE_PART8,
+    "estimate.part7": "1.0 * estimate.part4 * estimate.part5 * estimate.part6 * 4.0",
+    "estimate.part8": "1.0 * estimate.part5 * float(bytes_of(T))",
+    "estimate.part9": ESTIMATE_PART11,
+    "estimate.part10": "min(estimate.part9 if stride1.sink == 1 else 1, tile.h)",
+    "estimate.part11": ESTIMATE_PART13,
+    "estimate.part12": (
+        "max(0 if stride1.dvalue == 1 and stride1.saved_lse == 1 and I > 0 and I % 2 == 1 else estimate.part11"
+        " if estimate.part11 < 16 else 1, 1)"
+    ),
+    "estimate.part13": ESTIMATE_PART15,
+    "estimate.part14": (
+        "max(min(min(estimate.part12 if gcd(16, stride2.dvalue, stride1.dvalue, B) < 16"
+        " else gcd(16, stride2.dvalue, stride1.dvalue, B), 16, 4) if stride3.dvalue == 1 else 1, tile.b),"
+        " min(min(estimate.part12 if estimate.part13 < 16 else estimate.part13, 16, 4) if stride2.dvalue == 1"
+        " else 1, tile.h), min(min(estimate.part12 if gcd(16, stride3.dvalue, stride2.dvalue, I) < 16"
+        " else gcd(16, stride3.dvalue, stride2.dvalue, I), 16, 4) if stride1.dvalue == 1 else 1, tile.i))"
+    ),
+    "estimate.part15": "max(min(estimate.part14, tile.b * tile.h * tile.i // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part16": "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.i)))",
+    "estimate.part17": "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part15))",
+    "estimate.part18": "min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.h * tile.i))",
+    "estimate.part19": "cdiv(tile.i, estimate.part17) * estimate.part16 * cdiv(tile.b, estimate.part18)",
+    "estimate.part20": ESTIMATE_PART22,
+    "estimate.part21": (
+        f"max(min(min(estimate.part12 if {GCD} < 16 else {GCD}, 16, 4) if stride3.saved_lse == 1 else 1, tile.b),"
+        " min(min(estimate.part12 if estimate.part20 < 16 else estimate.part20, 16, 4) if stride2.saved_lse == 1"
+        f" else 1, tile.h), min(min(estimate.part12 if {GCD_2} < 16 else {GCD_2}, 16, 4)"
+        " if stride1.saved_lse == 1 else 1, tile.i))"
+    ),
+    "estimate.part22": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part16) + 0.0 + fitted.nest_registers * float(estimate.part16)) +"
+        " max(0.0 + (1.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) * float(estimate.part19) +"
+        " (1.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) * float(estimate.part19) +"
+        " float(estimate.part19) + fitted.nest_registers * float(estimate.part19), 0.0 + fitted.nest_registers * 1.0)"
+    ),
+    "estimate.part23": "min(min(estimate.part22, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part24": (
+        "(0.0 + float(estimate.part3) * (0.0 + estimate.part7 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6 if stride3.dvalue == 1 else 1.0),"
+        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride3.dvalue) else 1.0)"
+        " if stride2.dvalue == 1 else 1.0), estimate.part4 *"
+        " (estimate.part5 if estimate.part4 >= float(stride2.dvalue) else 1.0) if stride1.dvalue == 1 else 1.0) *"
+        " 4.0)) * 1.0 / 1.0 + estimate.part7 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6 if stride3.saved_lse == 1 else 1.0),"
+        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride3.saved_lse) else 1.0)"
+        " if stride2.saved_lse == 1 else 1.0), estimate.part4 *"
+        " (estimate.part5 if estimate.part4 >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1 else 1.0)"
+        " * 4.0)) * 1.0 / 1.0) + 0.0 + 1.0 * (0.0 + estimate.part8 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5 if stride1.sink == 1 else 1.0) * float(bytes_of(T))))"
+        " * 1.0 / 1.0 + estimate.part8 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part5 if stride1.dsink == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part22 - estimate.part23) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part3, cdiv(B, tile.b), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part25": "float(estimate.part2) * estimate.part24 / rate.clock",
+    "estimate.part26": "config.stages if estimate.part15 > 1 else 1",
+    "estimate.part27": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16)",
+    "estimate.part28": "min(estimate.part9 if stride1.dsink == 1 else 1, tile.h)",
+    "estimate.part29": (
+        "min(gpu.warp_size, cdiv(tile.i, estimate.part15)) *"
+        " min(tile.b, cdiv(gpu.warp_size * estimate.part15, tile.h * tile.i))"
+    ),
+    "estimate.part30": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part3) *"
+        " (fitted.nest_issue * float(estimate.part19 * 24) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part19, estimate.part14)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part19, estimate.part21)) +"
+        f" (0.0 if min(estimate.part21, {CDIV}) == estimate.part15"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part19))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part26 > 1 else 0.0))) +"
+        f" float(cdiv(B, tile.b)) * {PART} + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part16 * 2) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16, estimate.part10)) +"
+        " (0.0 if min(estimate.part10, cdiv(tile.h, config.warps * gpu.warp_size)) == 0 else estimate.part27)) / 1.0"
+        " + (fitted.nest_access * float(cdiv(estimate.part16, estimate.part28)) +"
+        " (0.0 if min(estimate.part28, cdiv(tile.h, config.warps * gpu.warp_size)) == 0 else estimate.part27)) / 1.0)"
+        " + (0.0 + float(estimate.part16) * (fitted.nest_shuffle * log2(float(estimate.part29)) +"
+        " (fitted.nest_across_warps if estimate.part17 * estimate.part18 > estimate.part29 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part31": f"{FLOAT} * estimate.part30 / rate.lanes / rate.clock",
+    "estimate.part32": (
+        "max(float(estimate.part2) / max(min(min(min(rate.registers / estimate.part23, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(max(float(estimate.part26 - 1) * (0.0 + estimate.part7 + estimate.part7), 0.0), 0.0 *"
+        " (0.0 + estimate.part8)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part33": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part34": (
+        "0.0 + float(estimate.part3) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))) +"
+        " float(cdiv(B, tile.b)) * (0.0 / estimate.part33) + 1.0 * (1.0 / estimate.part33)"
+    ),
+    "estimate.part35": ESTIMATE_PART31,
+}
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="21f06b749847",
+    preferred="B * I > 8192",
+    knobs=(
+        TILE_I_KNOB,
+        TILE_H_KNOB,
+        TILE_B_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(G * R, tile.h) * tile.b * tile.h * tile.i > 16384 * gpu.sms or cdiv(B, tile.b) > 2)"
+                " and cdiv(G * R, tile.h) * tile.b * tile.h * tile.i <= 32768 * gpu.sms else 'prefetch')"
+                " if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_3} / rate.clock + overlapped(fitted.nest_dram * {PART_6} / rate.memory, estimate.part25,"
+        " estimate.part31, (estimate.part32 * (estimate.part34 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part17 * estimate.part18)) * 1.0)) * fitted.nest_shuffle_latency +"
+        f" estimate.part30 * {MAX_2} + estimate.part24) + max(estimate.part32 * estimate.part34 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part35) + fitted.nest_not_overlapped *"
+        " (estimate.part25 + estimate.part31 + estimate.part35))"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_5.items(),
+        *SHARED_TERMS_6.items(), *LOOPED_TERMS.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.i <= next_power_of_2(I)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.b <= next_power_of_2(B)",
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "sink_attention_backward_dsink_looped",
+            programs="tiles(G * R, tile.h)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dvalue", "saved_lse", "sink", "dsink"),
+            scalars=(),
+            values=(
+                "I", "G", "R", "B", "dtype(call.int)", "tile.h", "config.overlap", "tile.b", "tile.i", VALUE_2,
+                "config.stages", "divides(tile.i, I)", VALUE_3, "dtype(T)", VALUE_4,
+            ),
+        ),
+    ),
+)
+FIT_2 = "fit(G * R, min(gpu.tile, max(512, G * R // (2 * gpu.sms))))"
+ESTIMATE_PART5_2 = "tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(split.b, 1)"
+ESTIMATE_PART16 = (
+    "gcd(16, I, stride3.dvalue, stride2.dvalue, stride3.saved_lse, stride2.saved_lse, stride3.partial_sum,"
+    " stride2.partial_sum)"
+)
+MIN_3 = "min(min(estimate.part27, 255.0), estimate.part28)"
+GCD_5 = "gcd(16, stride3.partial_sum, stride2.partial_sum, I)"
+ESTIMATE_PART43 = "fit(I, min(4096 // next_power_of_2(split.b), config.merge))"
+MIN_4 = "min(estimate.part53, cdiv(estimate.part43, estimate.part55))"
+MIN_5 = "min(min(estimate.part80, 255.0), estimate.part28)"
+GROUPED_TERMS = {
+    "stride3.partial_sum": "G * R * I if split.b > 1 else 0",
+    "stride2.partial_sum": "I if G * R > 1 else 0",
+    "stride1.partial_sum": "1 if I > 1 else 0",
+    "aligned.total": "True",
+    "stride1.total": "1 if G * R > 1 else 0",
+    "launch.elements": f"max(tile.b * tile.h * tile.i, {FIT_2})",
+    "estimate.part0": f"{PART_3} / rate.clock",
+    "estimate.part1": "float(min(G * R * I * B, B * G * R * I) * 4)",
+    "estimate.part2": "float(G * R * bytes_of(T))",
+    "estimate.part3": "split.b * G * R * I",
+    "estimate.part4": f"fitted.nest_l2_share * rate.l2_bytes * {PART_4}",
+    "estimate.part5": ESTIMATE_PART5_2,
+    "estimate.part6": "float(cdiv(cdiv(B, tile.b), split.b))",
+    "estimate.part7": ESTIMATE_PART5,
+    "estimate.part8": "float(max(G * R, 1))",
+    "estimate.part9": "estimate.part8 / float(cdiv(max(G * R, 1), tile.h))",
+    "estimate.part10": ESTIMATE_PART8,
+    "estimate.part11": "1.0 * estimate.part7 * estimate.part9 * estimate.part10 * 4.0",
+    "estimate.part12": "1.0 * estimate.part9 * float(bytes_of(T))",
+    "estimate.part13": "gcd(16, G * R) < 16",
+    "estimate.part14": "min(1 if estimate.part13 else gcd(16, G * R), 16)",
+    "estimate.part15": "min(min(estimate.part14, 16 // bytes_of(T)) if stride1.sink == 1 else 1, tile.h)",
+    "estimate.part16": ESTIMATE_PART16,
+    "estimate.part17": (
+        "max(0 if stride1.dvalue == 1 and stride1.saved_lse == 1 and stride1.partial_sum == 1 and I > 0"
+        " and I % 2 == 1 else estimate.part16 if estimate.part16 < 16 else 1, 1)"
+    ),
+    "estimate.part18": ESTIMATE_PART15,
+    "estimate.part19": (
+        "max(min(min(estimate.part17 if gcd(16, stride2.dvalue, stride1.dvalue, B) < 16"
+        " else gcd(16, stride2.dvalue, stride1.dvalue, B), 16, 4) if stride3.dvalue == 1 else 1, tile.b),"
+        " min(min(estimate.part17 if estimate.part18 < 16 else estimate.part18, 16, 4) if stride2.dvalue == 1"
+        " else 1, tile.h), min(min(estimate.part17 if gcd(16, stride3.dvalue, stride2.dvalue, I) < 16"
+        " else gcd(16, stride3.dvalue, stride2.dvalue, I), 16, 4) if stride1.dvalue == 1 else 1, tile.i))"
+    ),
+    "estimate.part20": "max(min(estimate.part19, tile.b * tile.h * tile.i // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part21": "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.i)))",
+    "estimate.part22": (
+        "cdiv(tile.i, min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part20))) * estimate.part21"
+    ),
+    "estimate.part23": "min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.h * tile.i))",
+    "estimate.part24": "float(estimate.part22 * cdiv(tile.b, estimate.part23))",
+    "estimate.part25": ESTIMATE_PART22,
+    "estimate.part26": (
+        f"max(min(min(estimate.part17 if {GCD} < 16 else {GCD}, 16, 4) if stride3.saved_lse == 1 else 1, tile.b),"
+        " min(min(estimate.part17 if estimate.part25 < 16 else estimate.part25, 16, 4) if stride2.saved_lse == 1"
+        f" else 1, tile.h), min(min(estimate.part17 if {GCD_2} < 16 else {GCD_2}, 16, 4)"
+        " if stride1.saved_lse == 1 else 1, tile.i))"
+    ),
+    "estimate.part27": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part21) + 0.0 + fitted.nest_registers * float(max(estimate.part21, estimate.part22))) +"
+        " (0.0 + (1.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) * estimate.part24 +"
+        " (1.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) * estimate.part24 + estimate.part24 +"
+        " fitted.nest_registers * estimate.part24)"
+    ),
+    "estimate.part28": "rate.registers / float(config.warps * gpu.warp_size)",
+    "estimate.part29": (
+        "(0.0 + estimate.part6 * (0.0 + estimate.part11 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10 if stride3.dvalue == 1 else 1.0),"
+        " estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride3.dvalue) else 1.0)"
+        " if stride2.dvalue == 1 else 1.0), estimate.part7 *"
+        " (estimate.part9 if estimate.part7 >= float(stride2.dvalue) else 1.0) if stride1.dvalue == 1 else 1.0) *"
+        " 4.0)) * 1.0 / 1.0 + estimate.part11 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10 if stride3.saved_lse == 1 else 1.0),"
+        " estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride3.saved_lse) else 1.0)"
+        " if stride2.saved_lse == 1 else 1.0), estimate.part7 *"
+        " (estimate.part9 if estimate.part7 >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1 else 1.0)"
+        " * 4.0)) * 1.0 / 1.0) + 1.0 * (0.0 + estimate.part12 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part9 if stride1.sink == 1 else 1.0) *"
+        " float(bytes_of(T)))) * (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) /"
+        " 1.0 + 1.0 * estimate.part7 * estimate.part9 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part9 if stride2.partial_sum == 1 else 1.0),"
+        " estimate.part7 * (estimate.part9 if estimate.part7 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part27 - {MIN_3}) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(cdiv(B, tile.b), split.b), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part30": "float(cdiv(estimate.part5, gpu.sms)) * estimate.part29 / rate.clock",
+    "estimate.part31": "config.stages if estimate.part20 > 1 else 1",
+    "estimate.part32": "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)",
+    "estimate.part33": f"{GCD_5} < 16",
+    "estimate.part34": (
+        "max(min(min(estimate.part17 if estimate.part32 < 16 else estimate.part32, 16, 4)"
+        " if stride2.partial_sum == 1 else 1, tile.h),"
+        f" min(min(estimate.part17 if estimate.part33 else {GCD_5}, 16, 4) if stride1.partial_sum == 1 else 1, tile.i))"
+    ),
+    "estimate.part35": "min(tile.b, cdiv(gpu.warp_size * estimate.part20, tile.h * tile.i))",
+    "estimate.part36": (
+        "fitted.nest_prologue + (0.0 + estimate.part6 *"
+        " (fitted.nest_issue * float(estimate.part22 * cdiv(tile.b, estimate.part23) * 24) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part22 * cdiv(tile.b, estimate.part23), estimate.part19)) /"
+        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part22 * cdiv(tile.b, estimate.part23), estimate.part26)) +"
+        f" (0.0 if min(estimate.part26, {CDIV}) == estimate.part20"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part24)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part31 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part21) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part21, estimate.part15)) +"
+        " (0.0 if min(estimate.part15, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part22, estimate.part34)) +"
+        " (0.0 if min(estimate.part34, cdiv(tile.i * tile.h, config.warps * gpu.warp_size)) == estimate.part20"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part22))) / 1.0) +"
+        " (0.0 + float(estimate.part22) * (fitted.nest_shuffle * log2(float(estimate.part35)) +"
+        " (fitted.nest_across_warps if estimate.part23 > estimate.part35 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part37": (
+        "float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part36 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part38": (
+        "max(float(cdiv(estimate.part5, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_3}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part31 - 1) * (0.0 + estimate.part11 + estimate.part11),"
+        " 0.0 * (0.0 + estimate.part12)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part39": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part40": (
+        "0.0 + estimate.part6 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part31 - 1)))) + 1.0 *"
+        " (1.0 / estimate.part39)"
+    ),
+    "estimate.part41": MAX_2,
+    "estimate.part42": "float(estimate.part5) * fitted.nest_dispatch / rate.clock",
+    "estimate.part43": ESTIMATE_PART43,
+    "estimate.part44": "fit(G * R, min(4096 // (next_power_of_2(split.b) * estimate.part43), config.merge))",
+    "estimate.part45": "next_power_of_2(split.b) * estimate.part44 * estimate.part43",
+    "estimate.part46": "float(fit(8, estimate.part45 // 512))",
+    "estimate.part47": "float(min(G * R * split.b * I, estimate.part3) * 4)",
+    "estimate.part48": "float(G * R * 4)",
+    "estimate.part49": "cdiv(tiles(G * R, estimate.part44), gpu.sms)",
+    "estimate.part50": "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part43))",
+    "estimate.part51": "estimate.part8 / float(cdiv(max(G * R, 1), estimate.part44))",
+    "estimate.part52": "1.0 * estimate.part50 * estimate.part51 * float(max(split.b, 1)) * 4.0",
+    "estimate.part53": "fit(8, estimate.part45 // 512) * gpu.warp_size",
+    "estimate.part54": (
+        f"max({MIN}, min(min(1 if estimate.part32 < 16 else estimate.part32, 16, 4) if stride2.partial_sum == 1"
+        f" else 1, estimate.part44), min(min(1 if estimate.part33 else {GCD_5}, 16, 4)"
+        " if stride1.partial_sum == 1 else 1, estimate.part43))"
+    ),
+    "estimate.part55": "max(min(estimate.part54, estimate.part45 // estimate.part53), 1)",
+    "estimate.part56": (
+        "cdiv(estimate.part44, min(estimate.part44, cdiv(estimate.part53 * estimate.part55, estimate.part43)))"
+    ),
+    "estimate.part57": (
+        "min(next_power_of_2(split.b), cdiv(estimate.part53 * estimate.part55, estimate.part44 * estimate.part43))"
+    ),
+    "estimate.part58": (
+        f"cdiv(estimate.part43, {MIN_4}) * estimate.part56 * cdiv(next_power_of_2(split.b), estimate.part57)"
+    ),
+    "estimate.part59": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part56)) +"
+        " (0.0 + (1.0 if estimate.part54 > 1 else fitted.nest_scalar_registers) * float(estimate.part58) +"
+        " float(estimate.part58) + fitted.nest_registers * float(estimate.part58))"
+    ),
+    "estimate.part60": "min(min(estimate.part59, 255.0), rate.registers / float(estimate.part53))",
+    "estimate.part61": (
+        "(0.0 + float(cdiv(I, estimate.part43)) *"
+        " (0.0 + estimate.part52 * (1.0 + fitted.nest_load_run /"
+        f" (max(max({MAX}, estimate.part51 * (float(max(split.b, 1))"
+        " if estimate.part51 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1 else 1.0),"
+        " estimate.part50 * (estimate.part51 if estimate.part50 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + 1.0 * estimate.part51 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part51 if stride1.total == 1 else 1.0) * 4.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part59 - estimate.part60) * float(estimate.part53) *"
+        " float(max(cdiv(I, estimate.part43), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part62": "float(estimate.part49) * estimate.part61 / rate.clock",
+    "estimate.part63": "min(min(estimate.part14, 4) if stride1.total == 1 else 1, estimate.part44)",
+    "estimate.part64": (
+        "min(gpu.warp_size, cdiv(estimate.part43, estimate.part55)) *"
+        " min(next_power_of_2(split.b), cdiv(gpu.warp_size * estimate.part55, estimate.part44 * estimate.part43))"
+    ),
+    "estimate.part65": f"{MIN_4} * estimate.part57",
+    "estimate.part66": (
+        "fitted.nest_prologue + (0.0 + float(cdiv(I, estimate.part43)) *"
+        " (fitted.nest_issue * float(estimate.part58 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part58, estimate.part54)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access * float(cdiv(estimate.part56, estimate.part63)) +"
+        " (0.0 if min(estimate.part63, cdiv(estimate.part44, estimate.part53)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part56))) / 1.0) +"
+        " (0.0 + float(estimate.part56) * (fitted.nest_shuffle * log2(float(estimate.part64)) +"
+        " (fitted.nest_across_warps if estimate.part65 > estimate.part64 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part67": "float(estimate.part49 * estimate.part53) * estimate.part66 / rate.lanes / rate.clock",
+    "estimate.part68": (
+        "max(float(estimate.part49) / max(min(min(min(rate.registers / estimate.part60, rate.threads) /"
+        " float(estimate.part53), float(gpu.shared_bytes) / max(max(0.0 * (0.0 + estimate.part52), 0.0), 1.0)), 32.0),"
+        " 1.0), 1.0)"
+    ),
+    "estimate.part69": (
+        "0.0 + float(cdiv(I, estimate.part43)) * (1.0 / estimate.part39) + 1.0 * (0.0 / estimate.part39)"
+    ),
+    "estimate.part70": "float(tiles(G * R, estimate.part44)) * fitted.nest_dispatch / rate.clock",
+    "estimate.part71": "16 // min(4, bytes_of(T))",
+    "estimate.part72": FIT_2,
+    "estimate.part73": (
+        "estimate.part71 if gcd(16, G * R) < estimate.part71 and estimate.part72 >= 512 and G * R > 0"
+        " and stride1.total == 1 and aligned.total > 0 and stride1.dsink == 1 and aligned.dsink > 0 else 1"
+    ),
+    "estimate.part74": "tiles(G * R + (estimate.part73 - 1), estimate.part72)",
+    "estimate.part75": "estimate.part8 / float(cdiv(max(G * R, 1), estimate.part72))",
+    "estimate.part76": (
+        "min(max(1 if estimate.part73 > 1 else 0 if stride1.total == 1 and stride1.dsink == 1 and G * R > 0"
+        " and G * R % 2 == 1 else gcd(16, G * R) if estimate.part13 else 1, 1) if estimate.part13"
+        " else gcd(16, G * R), 16)"
+    ),
+    "estimate.part77": (
+        "max(min(min(estimate.part76, 4) if stride1.total == 1 else 1, estimate.part72), min(estimate.part73, 4))"
+    ),
+    "estimate.part78": "max(min(estimate.part77, estimate.part72 // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part79": (
+        "cdiv(estimate.part72, min(config.warps * gpu.warp_size, cdiv(estimate.part72, estimate.part78)))"
+    ),
+    "estimate.part80": (
+        "16.0 + (0.0 + (1.0 if estimate.part77 > 1 else fitted.nest_scalar_registers) * float(estimate.part79) + 0.0 +"
+        " fitted.nest_registers * float(estimate.part79)) + 1.0"
+    ),
+    "estimate.part81": (
+        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part75 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part75 if stride1.total == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+        " + 1.0 * estimate.part75 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part75 if stride1.dsink == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part80 - {MIN_5}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part82": "float(cdiv(estimate.part74, gpu.sms)) * estimate.part81 / rate.clock",
+    "estimate.part83": "fitted.nest_peeled * float(estimate.part79) if estimate.part73 > 1 else 0.0",
+    "estimate.part84": (
+        "max(min(min(estimate.part76, 16 // bytes_of(T)) if stride1.dsink == 1 else 1, estimate.part72),"
+        " min(estimate.part73, 16 // bytes_of(T)))"
+    ),
+    "estimate.part85": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part79 * 2) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part79, estimate.part77)) + estimate.part83) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part79, estimate.part84)) + estimate.part83 +"
+        " (0.0 if min(estimate.part84, cdiv(estimate.part72, config.warps * gpu.warp_size)) == estimate.part78"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part79))) / 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part86": (
+        "float(cdiv(estimate.part74, gpu.sms) * config.warps * gpu.warp_size) * estimate.part85 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part87": (
+        "max(float(cdiv(estimate.part74, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_5}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + 1.0 * estimate.part75 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part88": "0.0 + 1.0 * (1.0 / estimate.part39)",
+    "estimate.part89": "float(estimate.part74) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_peeled": "6.42",
+}
+MAX_3 = "max(4 * gpu.sms // max(cdiv(G * R, tile.h) * cdiv(I, tile.i), 1), 1)"
+FIT_3 = f"fit(G * R, min(4096 // (next_power_of_2(split.b) * {ESTIMATE_PART43}), config.merge))"
+PART_7 = (
+    f"(16 // min(4, bytes_of(T)) if gcd(16, G * R) < 16 // min(4, bytes_of(T)) and {FIT_2} >= 512 and G * R > 0"
+    " and stride1.total == 1 and aligned.total > 0 and stride1.dsink == 1 and aligned.dsink > 0 else 1)"
+)
+GROUPED = runtime.Variant(
+    name="grouped",
+    digest="7f0782fa243b",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.i",
+            TILE_I_VALUES,
+            "fit(I, min(2 * gpu.tile, 256) if B > 16 else min(2 * gpu.tile, gpu.tile // 2))",
+            alternatives=(
+                "fit(I, min(2 * gpu.tile, 64))",
+                "fit(I, min(2 * gpu.tile, gpu.tile))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_I_VALUES,
+            "fit(G * R, 2 * gpu.tile // tile.i)",
+            alternatives=(
+                "fit(G * R, min(2 * gpu.tile // tile.i, gpu.tile // 2 // tile.i))",
+                "fit(G * R, 2 * gpu.tile // tile.i // 16)",
+            ),
+        ),
+        TILE_B_KNOB,
+        runtime.Knob(
+            "split.b",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(B, tile.b), {MAX_3})",
+            alternatives=(
+                f"fit(cdiv(B, tile.b), 4 * {MAX_3})",
+            ),
+        ),
+        MERGE_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(G * R, tile.h) * cdiv(I, tile.i) * split.b * tile.b * tile.h * tile.i > 16384 *"
+                " gpu.sms or cdiv(cdiv(B, tile.b), split.b) > 2)"
+                " and cdiv(G * R, tile.h) * cdiv(I, tile.i) * split.b * tile.b * tile.h * tile.i <= 32768 * gpu.sms"
+                " else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part1 + estimate.part1 + estimate.part2 +"
+        " (0.0 + float(estimate.part3 * 4) * max(1.0 - estimate.part4 / max(float(estimate.part3 * 4), 1.0), 0.0))) /"
+        " rate.memory, estimate.part30, estimate.part37,"
+        " (estimate.part38 * (estimate.part40 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part23)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part36 *"
+        " estimate.part41 + estimate.part29) + max(estimate.part38 * estimate.part40 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part42) + fitted.nest_not_overlapped *"
+        " (estimate.part30 + estimate.part37 + estimate.part42)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part46) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part47 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part47, 1.0), 0.0) +"
+        " (0.0 + estimate.part48 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part48, 1.0), 0.0)))"
+        " / rate.memory, estimate.part62, estimate.part67,"
+        " (estimate.part68 * (estimate.part69 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part65)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part66 *"
+        " max(estimate.part46 / 4.0, fitted.nest_instruction_latency) + estimate.part61) +"
+        " max(estimate.part68 * estimate.part69 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part70) +"
+        " fitted.nest_not_overlapped * (estimate.part62 + estimate.part67 + estimate.part70)) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part48 * max(1.0 - estimate.part4 / max(estimate.part48, 1.0), 0.0) +"
+        " (0.0 + estimate.part2)) / rate.memory, estimate.part82, estimate.part86,"
+        " (estimate.part87 * (estimate.part88 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+        " estimate.part85 * estimate.part41 + estimate.part81) + max(estimate.part87 * estimate.part88 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part89) + fitted.nest_not_overlapped *"
+        " (estimate.part82 + estimate.part86 + estimate.part89))"
+    ),
+    terms=(*SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(), *GROUPED_TERMS.items()),
+    legal=(
+        "max(launch.elements, next_power_of_2(split.b)) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.i <= next_power_of_2(I)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.b <= next_power_of_2(B)",
+        SENSIBLE,
+        "split.b <= next_power_of_2(cdiv(B, tile.b))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    scratch=(
+        runtime.Tensor("partial_sum", "f32", ("split.b", "G * R", "I"), role="scratch"),
+        runtime.Tensor("total", "f32", ("G * R",), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "sink_attention_backward_dsink_grouped_partials",
+            programs=ESTIMATE_PART5_2,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dvalue", "saved_lse", "sink", "partial_sum"),
+            scalars=(),
+            values=(
+                "tiles(split.b, 1)",
+                "tiles(I, tile.i)",
+                "I",
+                "G",
+                "R",
+                "B",
+                "split.b",
+                "dtype(call.int)",
+                "tile.h",
+                "tile.i",
+                (
+                    "0 if stride1.dvalue == 1 and stride1.saved_lse == 1 and stride1.partial_sum == 1 and I > 0"
+                    f" and I % 2 == 1 else {ESTIMATE_PART16} if {ESTIMATE_PART16} < 16 else 1"
+                ),
+                "divides(tile.i, I)",
+                VALUE,
+                "tile.b",
+                "cdiv(tile.i, 16)",
+                "tiles(B, tile.b) == split.b",
+                "config.stages",
+                VALUE_3,
+            ),
+        ),
+        runtime.Launch(
+            "sink_attention_backward_dsink_grouped_merge",
+            programs=f"tiles(G * R, {FIT_3})",
+            warps=f"fit(8, next_power_of_2(split.b) * {FIT_3} * {ESTIMATE_PART43} // 512)",
+            pdl="config.overlap != 'none'",
+            tensors=("partial_sum", "total"),
+            scalars=(),
+            values=(
+                "I", "G", "R", "split.b", "dtype(call.int)", FIT_3, f"divides({FIT_3}, G * R)",
+                "next_power_of_2(split.b)", "config.overlap", ESTIMATE_PART43, f"divides({ESTIMATE_PART43}, I)",
+            ),
+        ),
+        runtime.Launch(
+            "sink_attention_backward_dsink_grouped",
+            programs=f"tiles(G * R + ({PART_7} - 1), {FIT_2})",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dsink", "total"),
+            scalars=(),
+            values=(
+                "G",
+                "R",
+                "dtype(call.int)",
+                FIT_2,
+                "config.overlap",
+                (
+                    f"1 if {PART_7} > 1 else 0 if stride1.total == 1 and stride1.dsink == 1 and G * R > 0"
+                    " and G * R % 2 == 1 else gcd(16, G * R) if gcd(16, G * R) < 16 else 1"
+                ),
+                f"divides({FIT_2}, G * R)",
+                (
+                    f"16 // min(4, bytes_of(T)) if gcd(16, G * R) < 16 // min(4, bytes_of(T)) and {FIT_2} >= 512"
+                    " and G * R > 0 and stride1.total == 1 and aligned.total > 0 and stride1.dsink == 1"
+                    " and aligned.dsink > 0 else 1"
+                ),
+                "dtype(T)",
+                VALUE_4,
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="sink_attention_backward_dsink",
     digest="8c8bd49a0552",
@@ -28,1806 +1198,5 @@ DESCRIPTION = runtime.Description(
             "abs(G * R)",
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="split",
-            digest="03e6c15eaee2",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(I, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(I, 8192 if I > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(I, min(2 * gpu.tile, 64 if 8 * I >= 448 * cdiv(I, 64) else 32"
-                            " if 8 * I >= 224 * cdiv(I, 32) else 16)"
-                            " if 5 * I < 4 * fit(I, 2 * gpu.tile) * cdiv(I, fit(I, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, min(2 * gpu.tile // tile.i, 128 // tile.i))",
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(B, 2 * gpu.tile // (tile.h * tile.i))",
-                    alternatives=(
-                        "fit(B, min(2 * gpu.tile // (tile.h * tile.i), gpu.tile // 2 // (tile.h * tile.i)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "fit(cdiv(B, tile.b), 4 * gpu.sms // max(cdiv(G * R, tile.h), 1) //"
-                        " (cdiv(I, tile.i) if cdiv(I, tile.i) == 2 or cdiv(I, tile.i) == 4 else 1))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(cdiv(B, tile.b), 4 * (4 * gpu.sms // max(cdiv(G * R, tile.h), 1) //"
-                            " (cdiv(I, tile.i) if cdiv(I, tile.i) == 2 or cdiv(I, tile.i) == 4 else 1)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "fit(cdiv(I, tile.i), max(4 * gpu.sms // max(cdiv(G * R, tile.h) * split.b, 1),"
-                        " cdiv(I, tile.i) if cdiv(I, tile.i) == 2 or cdiv(I, tile.i) == 4 else 1))"
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(G * R, tile.h) * split.b * split.i * tile.b * tile.h * tile.i > 16384 *"
-                        " gpu.sms or cdiv(cdiv(B, tile.b), split.b) > 2)"
-                        " and cdiv(G * R, tile.h) * split.b * split.i * tile.b * tile.h * tile.i <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + estimate.part1 +"
-                " (0.0 + float(estimate.part2 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
-                " max(float(estimate.part2 * 4), 1.0), 0.0))) / rate.memory, estimate.part27, estimate.part35,"
-                " (estimate.part36 * (estimate.part38 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part19 * estimate.part20)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part34 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part26) +"
-                " max(estimate.part36 * estimate.part38 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part39) + fitted.nest_not_overlapped *"
-                " (estimate.part27 + estimate.part35 + estimate.part39)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part42) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part43 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0), 0.0) +"
-                " (0.0 + estimate.part1)) / rate.memory, estimate.part57, estimate.part61,"
-                " (estimate.part62 * (estimate.part63 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part51 * estimate.part52)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part60 *"
-                " max(estimate.part42 / 4.0, fitted.nest_instruction_latency) + estimate.part56) +"
-                " max(estimate.part62 * estimate.part63 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part64) + fitted.nest_not_overlapped *"
-                " (estimate.part57 + estimate.part61 + estimate.part64))"
-            ),
-            terms=(
-                ("stride3.partial_sum", "split.i * G * R if split.b > 1 else 0"),
-                ("stride2.partial_sum", "G * R if split.i > 1 else 0"),
-                ("stride1.partial_sum", "1 if G * R > 1 else 0"),
-                ("launch.elements", "tile.b * tile.h * tile.i"),
-                ("estimate.part0", "float(min(G * R * B * I, B * G * R * I) * 4)"),
-                ("estimate.part1", "float(G * R * bytes_of(T))"),
-                ("estimate.part2", "split.b * split.i * G * R"),
-                ("estimate.part3", "tiles(G * R, tile.h) * tiles(split.b, 1) * tiles(split.i, 1)"),
-                ("estimate.part4", "cdiv(cdiv(B, tile.b), split.b) * cdiv(cdiv(I, tile.i), split.i)"),
-                ("estimate.part5", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
-                ("estimate.part6", "float(max(G * R, 1))"),
-                ("estimate.part7", "estimate.part6 / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part8", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                ("estimate.part9", "1.0 * estimate.part5 * estimate.part7 * estimate.part8 * 4.0"),
-                ("estimate.part10", "1.0 * estimate.part7 * float(bytes_of(T))"),
-                ("estimate.part11", "min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 16 // bytes_of(T))"),
-                ("estimate.part12", "min(estimate.part11 if stride1.sink == 1 else 1, tile.h)"),
-                ("estimate.part13", "gcd(16, I, stride3.dvalue, stride2.dvalue, stride3.saved_lse, stride2.saved_lse)"),
-                (
-                    "estimate.part14",
-                    (
-                        "max(0 if stride1.dvalue == 1 and stride1.saved_lse == 1 and I > 0 and I % 2 == 1"
-                        " else estimate.part13 if estimate.part13 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part15", "gcd(16, stride3.dvalue, stride1.dvalue, G * R)"),
-                (
-                    "estimate.part16",
-                    (
-                        "max(min(min(estimate.part14 if gcd(16, stride2.dvalue, stride1.dvalue, B) < 16"
-                        " else gcd(16, stride2.dvalue, stride1.dvalue, B), 16, 4) if stride3.dvalue == 1"
-                        " else 1, tile.b), min(min(estimate.part14 if estimate.part15 < 16"
-                        " else estimate.part15, 16, 4) if stride2.dvalue == 1 else 1, tile.h),"
-                        " min(min(estimate.part14 if gcd(16, stride3.dvalue, stride2.dvalue, I) < 16"
-                        " else gcd(16, stride3.dvalue, stride2.dvalue, I), 16, 4) if stride1.dvalue == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    "max(min(estimate.part16, tile.b * tile.h * tile.i // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part18",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.i)))",
-                ),
-                ("estimate.part19", "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part17))"),
-                (
-                    "estimate.part20",
-                    "min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.h * tile.i))",
-                ),
-                ("estimate.part21", "cdiv(tile.i, estimate.part19) * estimate.part18 * cdiv(tile.b, estimate.part20)"),
-                ("estimate.part22", "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"),
-                (
-                    "estimate.part23",
-                    (
-                        "max(min(min(estimate.part14 if gcd(16, stride2.saved_lse, stride1.saved_lse, B) < 16"
-                        " else gcd(16, stride2.saved_lse, stride1.saved_lse, B), 16, 4) if stride3.saved_lse == 1"
-                        " else 1, tile.b), min(min(estimate.part14 if estimate.part22 < 16"
-                        " else estimate.part22, 16, 4) if stride2.saved_lse == 1 else 1, tile.h),"
-                        " min(min(estimate.part14 if gcd(16, stride3.saved_lse, stride2.saved_lse, I) < 16"
-                        " else gcd(16, stride3.saved_lse, stride2.saved_lse, I), 16, 4) if stride1.saved_lse == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part12 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part18) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part18)) + max(0.0 +"
-                        " (1.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) * float(estimate.part21) +"
-                        " (1.0 if estimate.part23 > 1 else fitted.nest_scalar_registers) * float(estimate.part21) +"
-                        " float(estimate.part21) + fitted.nest_registers * float(estimate.part21), 0.0 +"
-                        " fitted.nest_registers * 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    "min(min(estimate.part24, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "(0.0 + float(estimate.part4) * (0.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8 if stride3.dvalue == 1"
-                        " else 1.0), estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride3.dvalue)"
-                        " else 1.0) if stride2.dvalue == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part7 if estimate.part5 >= float(stride2.dvalue) else 1.0)"
-                        " if stride1.dvalue == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8"
-                        " if stride3.saved_lse == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part8 if estimate.part7 >= float(stride3.saved_lse) else 1.0)"
-                        " if stride2.saved_lse == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part7 if estimate.part5 >= float(stride2.saved_lse) else 1.0)"
-                        " if stride1.saved_lse == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 0.0 + 1.0 *"
-                        " (0.0 + estimate.part10 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part7 if stride1.sink == 1 else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0"
-                        " * estimate.part7 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part7 if stride1.partial_sum == 1 else 1.0) * 4.0))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part24 - estimate.part25) *"
-                        " float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part4, cdiv(cdiv(B, tile.b), split.b), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part27", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part26 / rate.clock"),
-                ("estimate.part28", "config.stages if estimate.part17 > 1 else 1"),
-                ("estimate.part29", "float(cdiv(cdiv(B, tile.b), split.b))"),
-                ("estimate.part30", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18)"),
-                ("estimate.part31", "gcd(16, stride3.partial_sum, stride2.partial_sum, G * R)"),
-                (
-                    "estimate.part32",
-                    "min(1 if estimate.part31 < 16 else estimate.part31, 16, 4) if stride1.partial_sum == 1 else 1",
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "min(gpu.warp_size, cdiv(tile.i, estimate.part17)) *"
-                        " min(tile.b, cdiv(gpu.warp_size * estimate.part17, tile.h * tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
-                        " (fitted.nest_issue * float(estimate.part21 * 24) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part21, estimate.part16)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part21, estimate.part23)) +"
-                        " (0.0 if min(estimate.part23, cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size))"
-                        " == estimate.part17 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part21))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part28 > 1 else 0.0))) +"
-                        " estimate.part29 * (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) +"
-                        " 1.0 * (fitted.nest_issue * float(estimate.part18) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part18, estimate.part12)) +"
-                        " (0.0 if min(estimate.part12, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part30)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part18, min(estimate.part32, tile.h))) +"
-                        " (0.0 if min(estimate.part32, tile.h, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part30)) / 1.0) +"
-                        " (0.0 + float(estimate.part18) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part33)) +"
-                        " (fitted.nest_across_warps if estimate.part19 * estimate.part20 > estimate.part33 else 0.0))"
-                        " * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part34 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part25, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part28 - 1) * (0.0 + estimate.part9 + estimate.part9), 0.0), 0.0"
-                        " * (0.0 + estimate.part10)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part37", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part38",
-                    (
-                        "0.0 + float(estimate.part4) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part28 - 1)))) + estimate.part29 *"
-                        " (0.0 / estimate.part37) + 1.0 * (1.0 / estimate.part37)"
-                    ),
-                ),
-                ("estimate.part39", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
-                (
-                    "estimate.part40",
-                    "fit(G * R, min(4096 // (next_power_of_2(split.b) * next_power_of_2(split.i)), config.merge))",
-                ),
-                ("estimate.part41", "next_power_of_2(split.b) * next_power_of_2(split.i) * estimate.part40"),
-                ("estimate.part42", "float(fit(8, estimate.part41 // 512))"),
-                ("estimate.part43", "float(min(G * R * split.b * split.i, estimate.part2) * 4)"),
-                ("estimate.part44", "cdiv(tiles(G * R, estimate.part40), gpu.sms)"),
-                ("estimate.part45", "estimate.part6 / float(cdiv(max(G * R, 1), estimate.part40))"),
-                ("estimate.part46", "1.0 * estimate.part45 * float(max(split.i, 1)) * float(max(split.b, 1)) * 4.0"),
-                (
-                    "estimate.part47",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.b) < 16"
-                        " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.b), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, next_power_of_2(split.b)),"
-                        " min(min(1 if gcd(16, stride3.partial_sum, stride1.partial_sum, split.i) < 16"
-                        " else gcd(16, stride3.partial_sum, stride1.partial_sum, split.i), 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, next_power_of_2(split.i)),"
-                        " min(estimate.part32, estimate.part40))"
-                    ),
-                ),
-                ("estimate.part48", "fit(8, estimate.part41 // 512) * gpu.warp_size"),
-                ("estimate.part49", "max(min(estimate.part47, estimate.part41 // estimate.part48), 1)"),
-                (
-                    "estimate.part50",
-                    "cdiv(estimate.part40, min(estimate.part48, cdiv(estimate.part40, estimate.part49)))",
-                ),
-                (
-                    "estimate.part51",
-                    "min(next_power_of_2(split.i), cdiv(estimate.part48 * estimate.part49, estimate.part40))",
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "min(next_power_of_2(split.b), cdiv(estimate.part48 * estimate.part49,"
-                        " next_power_of_2(split.i) * estimate.part40))"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "estimate.part50 * cdiv(next_power_of_2(split.i), estimate.part51) *"
-                        " cdiv(next_power_of_2(split.b), estimate.part52)"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part47 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part53) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part53, estimate.part50))) + 1.0"
-                    ),
-                ),
-                ("estimate.part55", "min(min(estimate.part54, 255.0), rate.registers / float(estimate.part48))"),
-                (
-                    "estimate.part56",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part46 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.b, 1))"
-                        " if stride3.partial_sum == 1 else 1.0), float(max(split.i, 1)) *"
-                        " (float(max(split.b, 1)) if float(max(split.i, 1)) >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part45 *"
-                        " (float(max(split.i, 1)) if estimate.part45 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part45 *"
-                        " float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part45 if stride1.dsink == 1 else 1.0) * float(bytes_of(T))))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part54 - estimate.part55) * float(estimate.part48) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part57", "float(estimate.part44) * estimate.part56 / rate.clock"),
-                ("estimate.part58", "min(estimate.part11 if stride1.dsink == 1 else 1, estimate.part40)"),
-                (
-                    "estimate.part59",
-                    (
-                        "min(next_power_of_2(split.i), cdiv(gpu.warp_size * estimate.part49, estimate.part40)) *"
-                        " min(next_power_of_2(split.b), cdiv(gpu.warp_size * estimate.part49, next_power_of_2(split.i)"
-                        " * estimate.part40))"
-                    ),
-                ),
-                (
-                    "estimate.part60",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part50 + estimate.part53 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part53, estimate.part47)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part50, estimate.part58)) +"
-                        " (0.0 if min(estimate.part58, cdiv(estimate.part40, estimate.part48)) == estimate.part49"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part50))) / 1.0) +"
-                        " (0.0 + float(estimate.part50) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part59)) +"
-                        " (fitted.nest_across_warps if estimate.part51 * estimate.part52 > estimate.part59 else 0.0))"
-                        " * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part61",
-                    "float(estimate.part44 * estimate.part48) * estimate.part60 / rate.lanes / rate.clock",
-                ),
-                (
-                    "estimate.part62",
-                    (
-                        "max(float(estimate.part44) / max(min(min(min(rate.registers / estimate.part55, rate.threads)"
-                        " / float(estimate.part48), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part46), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part63", "0.0 + 1.0 * (1.0 / estimate.part37)"),
-                ("estimate.part64", "float(tiles(G * R, estimate.part40)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "D + J + E"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.b) * next_power_of_2(split.i)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.i <= next_power_of_2(I)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.b <= next_power_of_2(B)",
-                "min(64, next_power_of_2(I) * next_power_of_2(G * R) * next_power_of_2(B)) <= launch.elements",
-                "split.b <= next_power_of_2(cdiv(B, tile.b))",
-                "split.i <= next_power_of_2(cdiv(I, tile.i))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.b", "split.i", "G * R"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "sink_attention_backward_dsink_split_partials",
-                    programs="tiles(G * R, tile.h) * tiles(split.b, 1) * tiles(split.i, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dvalue", "saved_lse", "sink", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.i, 1)",
-                        "tiles(split.b, 1)",
-                        "I",
-                        "G",
-                        "R",
-                        "B",
-                        "split.b",
-                        "split.i",
-                        "dtype(call.int)",
-                        "tile.h",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "tile.b",
-                        "tiles(B, tile.b) == split.b",
-                        "tile.i",
-                        "config.stages",
-                        "tiles(I, tile.i) == split.i",
-                        (
-                            "0 if stride1.dvalue == 1 and stride1.saved_lse == 1 and I > 0 and I % 2 == 1"
-                            " else gcd(16, I, stride3.dvalue, stride2.dvalue, stride3.saved_lse, stride2.saved_lse)"
-                            " if gcd(16, I, stride3.dvalue, stride2.dvalue, stride3.saved_lse, stride2.saved_lse) < 16"
-                            " else 1"
-                        ),
-                        "divides(tile.i, I)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "sink_attention_backward_dsink_split_merge",
-                    programs=(
-                        "tiles(G * R, fit(G * R, min(4096 // (next_power_of_2(split.b) * next_power_of_2(split.i)),"
-                        " config.merge)))"
-                    ),
-                    warps=(
-                        "fit(8, next_power_of_2(split.b) * next_power_of_2(split.i) *"
-                        " fit(G * R, min(4096 // (next_power_of_2(split.b) * next_power_of_2(split.i)), config.merge))"
-                        " // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("dsink", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "G",
-                        "R",
-                        "split.b",
-                        "split.i",
-                        "dtype(call.int)",
-                        "fit(G * R, min(4096 // (next_power_of_2(split.b) * next_power_of_2(split.i)), config.merge))",
-                        (
-                            "divides(fit(G * R, min(4096 // (next_power_of_2(split.b) * next_power_of_2(split.i)),"
-                            " config.merge)), G * R)"
-                        ),
-                        "next_power_of_2(split.b)",
-                        "next_power_of_2(split.i)",
-                        "config.overlap",
-                        "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row",
-            digest="169f174d0c96",
-            preferred="next_power_of_2(B) * next_power_of_2(I) <= 32768",
-            knobs=(
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(G * R, min(gpu.tile, max(512, G * R * B * I // (2 * gpu.sms))) //"
-                        " (next_power_of_2(B) * next_power_of_2(I)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(G * R, min(min(gpu.tile, max(512, G * R * B * I // (2 * gpu.sms))) //"
-                            " (next_power_of_2(B) * next_power_of_2(I)), gpu.tile // 2 //"
-                            " (next_power_of_2(B) * next_power_of_2(I))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                        (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(G * R * bytes_of(T)) <= rate.l2_bytes else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(G * R, tile.h) * next_power_of_2(B) * tile.h *"
-                        " cdiv(max(I, 1), cdiv(next_power_of_2(I), 8 if next_power_of_2(I) >= 1024"
-                        " and divides(64, I) else 4) if next_power_of_2(I) >= 128 else next_power_of_2(I)) *"
-                        " (cdiv(next_power_of_2(I), 8 if next_power_of_2(I) >= 1024 and divides(64, I) else 4)"
-                        " if next_power_of_2(I) >= 128 else next_power_of_2(I)) > 16384 * gpu.sms"
-                        " and cdiv(G * R, tile.h) * next_power_of_2(B) * tile.h *"
-                        " cdiv(max(I, 1), cdiv(next_power_of_2(I), 8 if next_power_of_2(I) >= 1024"
-                        " and divides(64, I) else 4) if next_power_of_2(I) >= 128 else next_power_of_2(I)) *"
-                        " (cdiv(next_power_of_2(I), 8 if next_power_of_2(I) >= 1024 and divides(64, I) else 4)"
-                        " if next_power_of_2(I) >= 128 else next_power_of_2(I)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + estimate.part1 +"
-                " (0.0 + estimate.part1)) / rate.memory, estimate.part23, estimate.part28,"
-                " (estimate.part29 * (estimate.part30 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12 * estimate.part14)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part27 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part22) +"
-                " max(estimate.part29 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part31) + fitted.nest_not_overlapped *"
-                " (estimate.part23 + estimate.part28 + estimate.part31))"
-            ),
-            terms=(
-                ("launch.elements", "next_power_of_2(B) * tile.h * next_power_of_2(I)"),
-                ("estimate.part0", "float(min(G * R * B * I, B * G * R * I) * 4)"),
-                ("estimate.part1", "float(G * R * bytes_of(T))"),
-                ("estimate.part2", "cdiv(tiles(G * R, tile.h), gpu.sms)"),
-                ("estimate.part3", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part4", "1.0 * float(max(I, 1)) * estimate.part3 * float(max(B, 1)) * 4.0"),
-                ("estimate.part5", "1.0 * estimate.part3 * float(bytes_of(T))"),
-                ("estimate.part6", "gcd(16, I, stride3.dvalue, stride2.dvalue, stride3.saved_lse, stride2.saved_lse)"),
-                (
-                    "estimate.part7",
-                    (
-                        "max(0 if stride1.dvalue == 1 and stride1.saved_lse == 1 and I > 0 and I % 2 == 1"
-                        " else estimate.part6 if estimate.part6 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part8", "gcd(16, stride3.dvalue, stride1.dvalue, G * R)"),
-                (
-                    "estimate.part9",
-                    (
-                        "max(min(min(estimate.part7 if gcd(16, stride2.dvalue, stride1.dvalue, B) < 16"
-                        " else gcd(16, stride2.dvalue, stride1.dvalue, B), 16, 4) if stride3.dvalue == 1"
-                        " else 1, next_power_of_2(B)), min(min(estimate.part7 if estimate.part8 < 16"
-                        " else estimate.part8, 16, 4) if stride2.dvalue == 1 else 1, tile.h),"
-                        " min(min(estimate.part7 if gcd(16, stride3.dvalue, stride2.dvalue, I) < 16"
-                        " else gcd(16, stride3.dvalue, stride2.dvalue, I), 16, 4) if stride1.dvalue == 1"
-                        " else 1, next_power_of_2(I)))"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "cdiv(next_power_of_2(I), 8 if next_power_of_2(I) >= 1024 and divides(64, I) else 4)"
-                        " if next_power_of_2(I) >= 128 else next_power_of_2(I)"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "max(min(estimate.part9, next_power_of_2(B) * tile.h * next_power_of_2(I) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(I), estimate.part11))"),
-                (
-                    "estimate.part13",
-                    (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part11,"
-                        " next_power_of_2(I))))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "min(next_power_of_2(B), cdiv(config.warps * gpu.warp_size * estimate.part11, tile.h *"
-                        " next_power_of_2(I)))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "cdiv(cdiv(max(I, 1), estimate.part10) * estimate.part10, estimate.part12) * estimate.part13 *"
-                        " cdiv(next_power_of_2(B), estimate.part14)"
-                    ),
-                ),
-                ("estimate.part16", "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(min(estimate.part7 if gcd(16, stride2.saved_lse, stride1.saved_lse, B) < 16"
-                        " else gcd(16, stride2.saved_lse, stride1.saved_lse, B), 16, 4) if stride3.saved_lse == 1"
-                        " else 1, next_power_of_2(B)), min(min(estimate.part7 if estimate.part16 < 16"
-                        " else estimate.part16, 16, 4) if stride2.saved_lse == 1 else 1, tile.h),"
-                        " min(min(estimate.part7 if gcd(16, stride3.saved_lse, stride2.saved_lse, I) < 16"
-                        " else gcd(16, stride3.saved_lse, stride2.saved_lse, I), 16, 4) if stride1.saved_lse == 1"
-                        " else 1, next_power_of_2(I)))"
-                    ),
-                ),
-                ("estimate.part18", "min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 16 // bytes_of(T))"),
-                ("estimate.part19", "min(estimate.part18 if stride1.sink == 1 else 1, tile.h)"),
-                (
-                    "estimate.part20",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part15) + (1.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part15) + (float(bytes_of(T)) / 4.0 if estimate.part19 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part13) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part15, estimate.part13))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    "min(min(estimate.part20, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part4 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(B, 1)) if stride3.dvalue == 1"
-                        " else 1.0), estimate.part3 * (float(max(B, 1))"
-                        " if estimate.part3 >= float(stride3.dvalue) else 1.0) if stride2.dvalue == 1 else 1.0),"
-                        " float(max(I, 1)) * (estimate.part3 if float(max(I, 1)) >= float(stride2.dvalue) else 1.0)"
-                        " if stride1.dvalue == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part4 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(B, 1))"
-                        " if stride3.saved_lse == 1 else 1.0), estimate.part3 *"
-                        " (float(max(B, 1)) if estimate.part3 >= float(stride3.saved_lse) else 1.0)"
-                        " if stride2.saved_lse == 1 else 1.0), float(max(I, 1)) *"
-                        " (estimate.part3 if float(max(I, 1)) >= float(stride2.saved_lse) else 1.0)"
-                        " if stride1.saved_lse == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part5 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3 if stride1.sink == 1 else 1.0) *"
-                        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part5 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part3 if stride1.dsink == 1 else 1.0) *"
-                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part20 - estimate.part21) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part23", "float(estimate.part2) * estimate.part22 / rate.clock"),
-                ("estimate.part24", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13)"),
-                ("estimate.part25", "min(estimate.part18 if stride1.dsink == 1 else 1, tile.h)"),
-                (
-                    "estimate.part26",
-                    (
-                        "min(gpu.warp_size, cdiv(next_power_of_2(I), estimate.part11)) *"
-                        " min(next_power_of_2(B), cdiv(gpu.warp_size * estimate.part11, tile.h * next_power_of_2(I)))"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part13 * 2 + estimate.part15 * 24) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part15, estimate.part9)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15, estimate.part17)) +"
-                        " (0.0 if min(estimate.part17, cdiv(next_power_of_2(I) * tile.h * next_power_of_2(B),"
-                        " config.warps * gpu.warp_size)) == estimate.part11"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part19)) +"
-                        " (0.0 if min(estimate.part19, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part24)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part13, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part24)) / 1.0) +"
-                        " (0.0 + float(estimate.part13) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part26)) +"
-                        " (fitted.nest_across_warps if estimate.part12 * estimate.part14 > estimate.part26 else 0.0))"
-                        " * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    "float(estimate.part2 * config.warps * gpu.warp_size) * estimate.part27 / rate.lanes / rate.clock",
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "max(float(estimate.part2) / max(min(min(min(rate.registers / estimate.part21, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part4 + estimate.part4 + estimate.part5), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part30", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part31", "float(tiles(G * R, tile.h)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "D + J + E"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.h <= next_power_of_2(G * R)",
-                "min(64, next_power_of_2(G * R)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "sink_attention_backward_dsink_row",
-                    programs="tiles(G * R, tile.h)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dvalue", "saved_lse", "sink", "dsink"),
-                    scalars=(),
-                    values=(
-                        "I",
-                        "G",
-                        "R",
-                        "B",
-                        "dtype(call.int)",
-                        "tile.h",
-                        "next_power_of_2(B)",
-                        "divides(next_power_of_2(B), B)",
-                        "next_power_of_2(I)",
-                        (
-                            "0 if stride1.dvalue == 1 and stride1.saved_lse == 1 and I > 0 and I % 2 == 1"
-                            " else gcd(16, I, stride3.dvalue, stride2.dvalue, stride3.saved_lse, stride2.saved_lse)"
-                            " if gcd(16, I, stride3.dvalue, stride2.dvalue, stride3.saved_lse, stride2.saved_lse) < 16"
-                            " else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(I, 1), cdiv(next_power_of_2(I), 8 if next_power_of_2(I) >= 1024"
-                            " and divides(64, I) else 4) if next_power_of_2(I) >= 128 else next_power_of_2(I)) *"
-                            " (cdiv(next_power_of_2(I), 8 if next_power_of_2(I) >= 1024 and divides(64, I) else 4)"
-                            " if next_power_of_2(I) >= 128 else next_power_of_2(I)), I)"
-                        ),
-                        (
-                            "cdiv(max(I, 1), cdiv(next_power_of_2(I), 8 if next_power_of_2(I) >= 1024"
-                            " and divides(64, I) else 4) if next_power_of_2(I) >= 128 else next_power_of_2(I)) *"
-                            " (cdiv(next_power_of_2(I), 8 if next_power_of_2(I) >= 1024 and divides(64, I) else 4)"
-                            " if next_power_of_2(I) >= 128 else next_power_of_2(I)) -"
-                            " (cdiv(next_power_of_2(I), 8 if next_power_of_2(I) >= 1024 and divides(64, I) else 4)"
-                            " if next_power_of_2(I) >= 128 else next_power_of_2(I))"
-                        ),
-                        (
-                            "cdiv(max(I, 1), cdiv(next_power_of_2(I), 8 if next_power_of_2(I) >= 1024"
-                            " and divides(64, I) else 4) if next_power_of_2(I) >= 128 else next_power_of_2(I)) *"
-                            " (cdiv(next_power_of_2(I), 8 if next_power_of_2(I) >= 1024 and divides(64, I) else 4)"
-                            " if next_power_of_2(I) >= 128 else next_power_of_2(I))"
-                        ),
-                        "config.overlap",
-                        "cdiv(next_power_of_2(I), 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="21f06b749847",
-            preferred="B * I > 8192",
-            knobs=(
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(I, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(I, 8192 if I > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(I, min(2 * gpu.tile, 64 if 8 * I >= 448 * cdiv(I, 64) else 32"
-                            " if 8 * I >= 224 * cdiv(I, 32) else 16)"
-                            " if 5 * I < 4 * fit(I, 2 * gpu.tile) * cdiv(I, fit(I, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, min(2 * gpu.tile // tile.i, 128 // tile.i))",
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(B, 2 * gpu.tile // (tile.h * tile.i))",
-                    alternatives=(
-                        "fit(B, min(2 * gpu.tile // (tile.h * tile.i), gpu.tile // 2 // (tile.h * tile.i)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(G * R, tile.h) * tile.b * tile.h * tile.i > 16384 * gpu.sms"
-                        " or cdiv(B, tile.b) > 2) and cdiv(G * R, tile.h) * tile.b * tile.h * tile.i <= 32768 *"
-                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + estimate.part1 +"
-                " (0.0 + estimate.part1)) / rate.memory, estimate.part25, estimate.part31,"
-                " (estimate.part32 * (estimate.part34 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part17 * estimate.part18)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part30 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part24) +"
-                " max(estimate.part32 * estimate.part34 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part35) + fitted.nest_not_overlapped *"
-                " (estimate.part25 + estimate.part31 + estimate.part35))"
-            ),
-            terms=(
-                ("launch.elements", "tile.b * tile.h * tile.i"),
-                ("estimate.part0", "float(min(G * R * B * I, B * G * R * I) * 4)"),
-                ("estimate.part1", "float(G * R * bytes_of(T))"),
-                ("estimate.part2", "cdiv(tiles(G * R, tile.h), gpu.sms)"),
-                ("estimate.part3", "cdiv(B, tile.b) * cdiv(I, tile.i)"),
-                ("estimate.part4", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
-                ("estimate.part5", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part6", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                ("estimate.part7", "1.0 * estimate.part4 * estimate.part5 * estimate.part6 * 4.0"),
-                ("estimate.part8", "1.0 * estimate.part5 * float(bytes_of(T))"),
-                ("estimate.part9", "min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 16 // bytes_of(T))"),
-                ("estimate.part10", "min(estimate.part9 if stride1.sink == 1 else 1, tile.h)"),
-                ("estimate.part11", "gcd(16, I, stride3.dvalue, stride2.dvalue, stride3.saved_lse, stride2.saved_lse)"),
-                (
-                    "estimate.part12",
-                    (
-                        "max(0 if stride1.dvalue == 1 and stride1.saved_lse == 1 and I > 0 and I % 2 == 1"
-                        " else estimate.part11 if estimate.part11 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part13", "gcd(16, stride3.dvalue, stride1.dvalue, G * R)"),
-                (
-                    "estimate.part14",
-                    (
-                        "max(min(min(estimate.part12 if gcd(16, stride2.dvalue, stride1.dvalue, B) < 16"
-                        " else gcd(16, stride2.dvalue, stride1.dvalue, B), 16, 4) if stride3.dvalue == 1"
-                        " else 1, tile.b), min(min(estimate.part12 if estimate.part13 < 16"
-                        " else estimate.part13, 16, 4) if stride2.dvalue == 1 else 1, tile.h),"
-                        " min(min(estimate.part12 if gcd(16, stride3.dvalue, stride2.dvalue, I) < 16"
-                        " else gcd(16, stride3.dvalue, stride2.dvalue, I), 16, 4) if stride1.dvalue == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    "max(min(estimate.part14, tile.b * tile.h * tile.i // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part16",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.i)))",
-                ),
-                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part15))"),
-                (
-                    "estimate.part18",
-                    "min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.h * tile.i))",
-                ),
-                ("estimate.part19", "cdiv(tile.i, estimate.part17) * estimate.part16 * cdiv(tile.b, estimate.part18)"),
-                ("estimate.part20", "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"),
-                (
-                    "estimate.part21",
-                    (
-                        "max(min(min(estimate.part12 if gcd(16, stride2.saved_lse, stride1.saved_lse, B) < 16"
-                        " else gcd(16, stride2.saved_lse, stride1.saved_lse, B), 16, 4) if stride3.saved_lse == 1"
-                        " else 1, tile.b), min(min(estimate.part12 if estimate.part20 < 16"
-                        " else estimate.part20, 16, 4) if stride2.saved_lse == 1 else 1, tile.h),"
-                        " min(min(estimate.part12 if gcd(16, stride3.saved_lse, stride2.saved_lse, I) < 16"
-                        " else gcd(16, stride3.saved_lse, stride2.saved_lse, I), 16, 4) if stride1.saved_lse == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part10 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part16) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part16)) + max(0.0 +"
-                        " (1.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) * float(estimate.part19) +"
-                        " (1.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) * float(estimate.part19) +"
-                        " float(estimate.part19) + fitted.nest_registers * float(estimate.part19), 0.0 +"
-                        " fitted.nest_registers * 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    "min(min(estimate.part22, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "(0.0 + float(estimate.part3) * (0.0 + estimate.part7 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6 if stride3.dvalue == 1"
-                        " else 1.0), estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride3.dvalue)"
-                        " else 1.0) if stride2.dvalue == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part5 if estimate.part4 >= float(stride2.dvalue) else 1.0)"
-                        " if stride1.dvalue == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part7 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6"
-                        " if stride3.saved_lse == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part6 if estimate.part5 >= float(stride3.saved_lse) else 1.0)"
-                        " if stride2.saved_lse == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part5 if estimate.part4 >= float(stride2.saved_lse) else 1.0)"
-                        " if stride1.saved_lse == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 0.0 + 1.0 *"
-                        " (0.0 + estimate.part8 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part5 if stride1.sink == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part8 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part5 if stride1.dsink == 1 else 1.0) * float(bytes_of(T))))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part22 - estimate.part23) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part3, cdiv(B, tile.b), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part25", "float(estimate.part2) * estimate.part24 / rate.clock"),
-                ("estimate.part26", "config.stages if estimate.part15 > 1 else 1"),
-                ("estimate.part27", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16)"),
-                ("estimate.part28", "min(estimate.part9 if stride1.dsink == 1 else 1, tile.h)"),
-                (
-                    "estimate.part29",
-                    (
-                        "min(gpu.warp_size, cdiv(tile.i, estimate.part15)) *"
-                        " min(tile.b, cdiv(gpu.warp_size * estimate.part15, tile.h * tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part3) *"
-                        " (fitted.nest_issue * float(estimate.part19 * 24) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part19, estimate.part14)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part19, estimate.part21)) +"
-                        " (0.0 if min(estimate.part21, cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size))"
-                        " == estimate.part15 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part19))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part26 > 1 else 0.0))) +"
-                        " float(cdiv(B, tile.b)) * (fitted.nest_issue * 0.0 + 0.0 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part16 * 2) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16, estimate.part10)) +"
-                        " (0.0 if min(estimate.part10, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part27)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part16, estimate.part28)) +"
-                        " (0.0 if min(estimate.part28, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part27)) / 1.0) +"
-                        " (0.0 + float(estimate.part16) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part29)) +"
-                        " (fitted.nest_across_warps if estimate.part17 * estimate.part18 > estimate.part29 else 0.0))"
-                        " * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    "float(estimate.part2 * config.warps * gpu.warp_size) * estimate.part30 / rate.lanes / rate.clock",
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "max(float(estimate.part2) / max(min(min(min(rate.registers / estimate.part23, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part26 - 1) * (0.0 + estimate.part7 + estimate.part7), 0.0), 0.0"
-                        " * (0.0 + estimate.part8)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part33", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part34",
-                    (
-                        "0.0 + float(estimate.part3) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))) + float(cdiv(B, tile.b))"
-                        " * (0.0 / estimate.part33) + 1.0 * (1.0 / estimate.part33)"
-                    ),
-                ),
-                ("estimate.part35", "float(tiles(G * R, tile.h)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "D + J + E"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.i <= next_power_of_2(I)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.b <= next_power_of_2(B)",
-                "min(64, next_power_of_2(I) * next_power_of_2(G * R) * next_power_of_2(B)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "sink_attention_backward_dsink_looped",
-                    programs="tiles(G * R, tile.h)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dvalue", "saved_lse", "sink", "dsink"),
-                    scalars=(),
-                    values=(
-                        "I",
-                        "G",
-                        "R",
-                        "B",
-                        "dtype(call.int)",
-                        "tile.h",
-                        "config.overlap",
-                        "tile.b",
-                        "tile.i",
-                        (
-                            "0 if stride1.dvalue == 1 and stride1.saved_lse == 1 and I > 0 and I % 2 == 1"
-                            " else gcd(16, I, stride3.dvalue, stride2.dvalue, stride3.saved_lse, stride2.saved_lse)"
-                            " if gcd(16, I, stride3.dvalue, stride2.dvalue, stride3.saved_lse, stride2.saved_lse) < 16"
-                            " else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.i, I)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="grouped",
-            digest="7f0782fa243b",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(I, min(2 * gpu.tile, 256) if B > 16 else min(2 * gpu.tile, gpu.tile // 2))",
-                    alternatives=(
-                        "fit(I, min(2 * gpu.tile, 64))",
-                        "fit(I, min(2 * gpu.tile, gpu.tile))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, 2 * gpu.tile // tile.i)",
-                    alternatives=(
-                        "fit(G * R, min(2 * gpu.tile // tile.i, gpu.tile // 2 // tile.i))",
-                        "fit(G * R, 2 * gpu.tile // tile.i // 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(B, 2 * gpu.tile // (tile.h * tile.i))",
-                    alternatives=(
-                        "fit(B, min(2 * gpu.tile // (tile.h * tile.i), gpu.tile // 2 // (tile.h * tile.i)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(B, tile.b), max(4 * gpu.sms // max(cdiv(G * R, tile.h) * cdiv(I, tile.i), 1), 1))",
-                    alternatives=(
-                        (
-                            "fit(cdiv(B, tile.b), 4 * max(4 * gpu.sms //"
-                            " max(cdiv(G * R, tile.h) * cdiv(I, tile.i), 1), 1))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(G * R, tile.h) * cdiv(I, tile.i) * split.b * tile.b * tile.h * tile.i >"
-                        " 16384 * gpu.sms or cdiv(cdiv(B, tile.b), split.b) > 2)"
-                        " and cdiv(G * R, tile.h) * cdiv(I, tile.i) * split.b * tile.b * tile.h * tile.i <= 32768 *"
-                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1 + estimate.part1 + estimate.part2 +"
-                " (0.0 + float(estimate.part3 * 4) *"
-                " max(1.0 - estimate.part4 / max(float(estimate.part3 * 4), 1.0), 0.0))) / rate.memory,"
-                " estimate.part30, estimate.part37,"
-                " (estimate.part38 * (estimate.part40 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part23)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part36 * estimate.part41 + estimate.part29) +"
-                " max(estimate.part38 * estimate.part40 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part42) + fitted.nest_not_overlapped *"
-                " (estimate.part30 + estimate.part37 + estimate.part42)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part46) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part47 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part47, 1.0), 0.0) +"
-                " (0.0 + estimate.part48 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part48, 1.0),"
-                " 0.0))) / rate.memory, estimate.part62, estimate.part67,"
-                " (estimate.part68 * (estimate.part69 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part65)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part66 * max(estimate.part46 / 4.0, fitted.nest_instruction_latency) + estimate.part61) +"
-                " max(estimate.part68 * estimate.part69 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part70) + fitted.nest_not_overlapped *"
-                " (estimate.part62 + estimate.part67 + estimate.part70)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part48 * max(1.0 - estimate.part4 / max(estimate.part48, 1.0), 0.0) +"
-                " (0.0 + estimate.part2)) / rate.memory, estimate.part82, estimate.part86,"
-                " (estimate.part87 * (estimate.part88 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part85 * estimate.part41 + estimate.part81) +"
-                " max(estimate.part87 * estimate.part88 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part89) + fitted.nest_not_overlapped *"
-                " (estimate.part82 + estimate.part86 + estimate.part89))"
-            ),
-            terms=(
-                ("stride3.partial_sum", "G * R * I if split.b > 1 else 0"),
-                ("stride2.partial_sum", "I if G * R > 1 else 0"),
-                ("stride1.partial_sum", "1 if I > 1 else 0"),
-                ("aligned.total", "True"),
-                ("stride1.total", "1 if G * R > 1 else 0"),
-                (
-                    "launch.elements",
-                    "max(tile.b * tile.h * tile.i, fit(G * R, min(gpu.tile, max(512, G * R // (2 * gpu.sms)))))",
-                ),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "float(min(G * R * I * B, B * G * R * I) * 4)"),
-                ("estimate.part2", "float(G * R * bytes_of(T))"),
-                ("estimate.part3", "split.b * G * R * I"),
-                (
-                    "estimate.part4",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part5", "tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(split.b, 1)"),
-                ("estimate.part6", "float(cdiv(cdiv(B, tile.b), split.b))"),
-                ("estimate.part7", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
-                ("estimate.part8", "float(max(G * R, 1))"),
-                ("estimate.part9", "estimate.part8 / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part10", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                ("estimate.part11", "1.0 * estimate.part7 * estimate.part9 * estimate.part10 * 4.0"),
-                ("estimate.part12", "1.0 * estimate.part9 * float(bytes_of(T))"),
-                ("estimate.part13", "gcd(16, G * R) < 16"),
-                ("estimate.part14", "min(1 if estimate.part13 else gcd(16, G * R), 16)"),
-                ("estimate.part15", "min(min(estimate.part14, 16 // bytes_of(T)) if stride1.sink == 1 else 1, tile.h)"),
-                (
-                    "estimate.part16",
-                    (
-                        "gcd(16, I, stride3.dvalue, stride2.dvalue, stride3.saved_lse, stride2.saved_lse,"
-                        " stride3.partial_sum, stride2.partial_sum)"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "max(0 if stride1.dvalue == 1 and stride1.saved_lse == 1 and stride1.partial_sum == 1"
-                        " and I > 0 and I % 2 == 1 else estimate.part16 if estimate.part16 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part18", "gcd(16, stride3.dvalue, stride1.dvalue, G * R)"),
-                (
-                    "estimate.part19",
-                    (
-                        "max(min(min(estimate.part17 if gcd(16, stride2.dvalue, stride1.dvalue, B) < 16"
-                        " else gcd(16, stride2.dvalue, stride1.dvalue, B), 16, 4) if stride3.dvalue == 1"
-                        " else 1, tile.b), min(min(estimate.part17 if estimate.part18 < 16"
-                        " else estimate.part18, 16, 4) if stride2.dvalue == 1 else 1, tile.h),"
-                        " min(min(estimate.part17 if gcd(16, stride3.dvalue, stride2.dvalue, I) < 16"
-                        " else gcd(16, stride3.dvalue, stride2.dvalue, I), 16, 4) if stride1.dvalue == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    "max(min(estimate.part19, tile.b * tile.h * tile.i // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part21",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.i)))",
-                ),
-                (
-                    "estimate.part22",
-                    "cdiv(tile.i, min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part20))) * estimate.part21",
-                ),
-                (
-                    "estimate.part23",
-                    "min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.h * tile.i))",
-                ),
-                ("estimate.part24", "float(estimate.part22 * cdiv(tile.b, estimate.part23))"),
-                ("estimate.part25", "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"),
-                (
-                    "estimate.part26",
-                    (
-                        "max(min(min(estimate.part17 if gcd(16, stride2.saved_lse, stride1.saved_lse, B) < 16"
-                        " else gcd(16, stride2.saved_lse, stride1.saved_lse, B), 16, 4) if stride3.saved_lse == 1"
-                        " else 1, tile.b), min(min(estimate.part17 if estimate.part25 < 16"
-                        " else estimate.part25, 16, 4) if stride2.saved_lse == 1 else 1, tile.h),"
-                        " min(min(estimate.part17 if gcd(16, stride3.saved_lse, stride2.saved_lse, I) < 16"
-                        " else gcd(16, stride3.saved_lse, stride2.saved_lse, I), 16, 4) if stride1.saved_lse == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part15 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part21) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part21, estimate.part22))) +"
-                        " (0.0 + (1.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) * estimate.part24 +"
-                        " (1.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) * estimate.part24 +"
-                        " estimate.part24 + fitted.nest_registers * estimate.part24)"
-                    ),
-                ),
-                ("estimate.part28", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part29",
-                    (
-                        "(0.0 + estimate.part6 * (0.0 + estimate.part11 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10 if stride3.dvalue == 1"
-                        " else 1.0), estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride3.dvalue)"
-                        " else 1.0) if stride2.dvalue == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part9 if estimate.part7 >= float(stride2.dvalue) else 1.0)"
-                        " if stride1.dvalue == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part11 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10"
-                        " if stride3.saved_lse == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part10 if estimate.part9 >= float(stride3.saved_lse) else 1.0)"
-                        " if stride2.saved_lse == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part9 if estimate.part7 >= float(stride2.saved_lse) else 1.0)"
-                        " if stride1.saved_lse == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + estimate.part12 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part9 if stride1.sink == 1 else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0"
-                        " * estimate.part7 * estimate.part9 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part9 if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part7 * (estimate.part9"
-                        " if estimate.part7 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part27 - min(min(estimate.part27, 255.0), estimate.part28)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(B, tile.b), split.b), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part30", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part29 / rate.clock"),
-                ("estimate.part31", "config.stages if estimate.part20 > 1 else 1"),
-                ("estimate.part32", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part33", "gcd(16, stride3.partial_sum, stride2.partial_sum, I) < 16"),
-                (
-                    "estimate.part34",
-                    (
-                        "max(min(min(estimate.part17 if estimate.part32 < 16 else estimate.part32, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, tile.h),"
-                        " min(min(estimate.part17 if estimate.part33"
-                        " else gcd(16, stride3.partial_sum, stride2.partial_sum, I), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part35", "min(tile.b, cdiv(gpu.warp_size * estimate.part20, tile.h * tile.i))"),
-                (
-                    "estimate.part36",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part6 *"
-                        " (fitted.nest_issue * float(estimate.part22 * cdiv(tile.b, estimate.part23) * 24) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part22 * cdiv(tile.b, estimate.part23),"
-                        " estimate.part19)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part22 * cdiv(tile.b, estimate.part23), estimate.part26)) +"
-                        " (0.0 if min(estimate.part26, cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size))"
-                        " == estimate.part20 else fitted.nest_conversion + fitted.nest_converted * estimate.part24)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 2.0 if estimate.part31 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part21) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part21, estimate.part15)) +"
-                        " (0.0 if min(estimate.part15, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part22, estimate.part34)) +"
-                        " (0.0 if min(estimate.part34, cdiv(tile.i * tile.h, config.warps * gpu.warp_size)) =="
-                        " estimate.part20 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part22))) / 1.0) +"
-                        " (0.0 + float(estimate.part22) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part35)) +"
-                        " (fitted.nest_across_warps if estimate.part23 > estimate.part35 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part36 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "max(float(cdiv(estimate.part5, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part27, 255.0), estimate.part28),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part31 - 1) * (0.0 + estimate.part11 + estimate.part11), 0.0 *"
-                        " (0.0 + estimate.part12)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part39", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part40",
-                    (
-                        "0.0 + estimate.part6 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part31 - 1)))) + 1.0 * (1.0 / estimate.part39)"
-                    ),
-                ),
-                ("estimate.part41", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part42", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part43", "fit(I, min(4096 // next_power_of_2(split.b), config.merge))"),
-                (
-                    "estimate.part44",
-                    "fit(G * R, min(4096 // (next_power_of_2(split.b) * estimate.part43), config.merge))",
-                ),
-                ("estimate.part45", "next_power_of_2(split.b) * estimate.part44 * estimate.part43"),
-                ("estimate.part46", "float(fit(8, estimate.part45 // 512))"),
-                ("estimate.part47", "float(min(G * R * split.b * I, estimate.part3) * 4)"),
-                ("estimate.part48", "float(G * R * 4)"),
-                ("estimate.part49", "cdiv(tiles(G * R, estimate.part44), gpu.sms)"),
-                ("estimate.part50", "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part43))"),
-                ("estimate.part51", "estimate.part8 / float(cdiv(max(G * R, 1), estimate.part44))"),
-                ("estimate.part52", "1.0 * estimate.part50 * estimate.part51 * float(max(split.b, 1)) * 4.0"),
-                ("estimate.part53", "fit(8, estimate.part45 // 512) * gpu.warp_size"),
-                (
-                    "estimate.part54",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.b) < 16"
-                        " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.b), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, next_power_of_2(split.b)),"
-                        " min(min(1 if estimate.part32 < 16 else estimate.part32, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, estimate.part44),"
-                        " min(min(1 if estimate.part33 else gcd(16, stride3.partial_sum, stride2.partial_sum, I), 16,"
-                        " 4) if stride1.partial_sum == 1 else 1, estimate.part43))"
-                    ),
-                ),
-                ("estimate.part55", "max(min(estimate.part54, estimate.part45 // estimate.part53), 1)"),
-                (
-                    "estimate.part56",
-                    (
-                        "cdiv(estimate.part44, min(estimate.part44,"
-                        " cdiv(estimate.part53 * estimate.part55, estimate.part43)))"
-                    ),
-                ),
-                (
-                    "estimate.part57",
-                    (
-                        "min(next_power_of_2(split.b), cdiv(estimate.part53 * estimate.part55, estimate.part44 *"
-                        " estimate.part43))"
-                    ),
-                ),
-                (
-                    "estimate.part58",
-                    (
-                        "cdiv(estimate.part43, min(estimate.part53, cdiv(estimate.part43, estimate.part55))) *"
-                        " estimate.part56 * cdiv(next_power_of_2(split.b), estimate.part57)"
-                    ),
-                ),
-                (
-                    "estimate.part59",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part56)) +"
-                        " (0.0 + (1.0 if estimate.part54 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part58) + float(estimate.part58) + fitted.nest_registers *"
-                        " float(estimate.part58))"
-                    ),
-                ),
-                ("estimate.part60", "min(min(estimate.part59, 255.0), rate.registers / float(estimate.part53))"),
-                (
-                    "estimate.part61",
-                    (
-                        "(0.0 + float(cdiv(I, estimate.part43)) *"
-                        " (0.0 + estimate.part52 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, float(max(split.b, 1)) if stride3.partial_sum == 1 else 1.0),"
-                        " estimate.part51 * (float(max(split.b, 1))"
-                        " if estimate.part51 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part50 * (estimate.part51"
-                        " if estimate.part50 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part51 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part51 if stride1.total == 1 else 1.0) *"
-                        " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part59 - estimate.part60) * float(estimate.part53) *"
-                        " float(max(cdiv(I, estimate.part43), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part62", "float(estimate.part49) * estimate.part61 / rate.clock"),
-                ("estimate.part63", "min(min(estimate.part14, 4) if stride1.total == 1 else 1, estimate.part44)"),
-                (
-                    "estimate.part64",
-                    (
-                        "min(gpu.warp_size, cdiv(estimate.part43, estimate.part55)) *"
-                        " min(next_power_of_2(split.b), cdiv(gpu.warp_size * estimate.part55, estimate.part44 *"
-                        " estimate.part43))"
-                    ),
-                ),
-                ("estimate.part65", "min(estimate.part53, cdiv(estimate.part43, estimate.part55)) * estimate.part57"),
-                (
-                    "estimate.part66",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(I, estimate.part43)) *"
-                        " (fitted.nest_issue * float(estimate.part58 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part58, estimate.part54)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part56, estimate.part63)) +"
-                        " (0.0 if min(estimate.part63, cdiv(estimate.part44, estimate.part53)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part56))) / 1.0) +"
-                        " (0.0 + float(estimate.part56) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part64)) +"
-                        " (fitted.nest_across_warps if estimate.part65 > estimate.part64 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part67",
-                    "float(estimate.part49 * estimate.part53) * estimate.part66 / rate.lanes / rate.clock",
-                ),
-                (
-                    "estimate.part68",
-                    (
-                        "max(float(estimate.part49) / max(min(min(min(rate.registers / estimate.part60, rate.threads)"
-                        " / float(estimate.part53), float(gpu.shared_bytes) /"
-                        " max(max(0.0 * (0.0 + estimate.part52), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part69",
-                    "0.0 + float(cdiv(I, estimate.part43)) * (1.0 / estimate.part39) + 1.0 * (0.0 / estimate.part39)",
-                ),
-                ("estimate.part70", "float(tiles(G * R, estimate.part44)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part71", "16 // min(4, bytes_of(T))"),
-                ("estimate.part72", "fit(G * R, min(gpu.tile, max(512, G * R // (2 * gpu.sms))))"),
-                (
-                    "estimate.part73",
-                    (
-                        "estimate.part71 if gcd(16, G * R) < estimate.part71 and estimate.part72 >= 512"
-                        " and G * R > 0 and stride1.total == 1 and aligned.total > 0 and stride1.dsink == 1"
-                        " and aligned.dsink > 0 else 1"
-                    ),
-                ),
-                ("estimate.part74", "tiles(G * R + (estimate.part73 - 1), estimate.part72)"),
-                ("estimate.part75", "estimate.part8 / float(cdiv(max(G * R, 1), estimate.part72))"),
-                (
-                    "estimate.part76",
-                    (
-                        "min(max(1 if estimate.part73 > 1 else 0 if stride1.total == 1 and stride1.dsink == 1"
-                        " and G * R > 0 and G * R % 2 == 1 else gcd(16, G * R) if estimate.part13 else 1, 1)"
-                        " if estimate.part13 else gcd(16, G * R), 16)"
-                    ),
-                ),
-                (
-                    "estimate.part77",
-                    (
-                        "max(min(min(estimate.part76, 4) if stride1.total == 1 else 1, estimate.part72),"
-                        " min(estimate.part73, 4))"
-                    ),
-                ),
-                ("estimate.part78", "max(min(estimate.part77, estimate.part72 // (config.warps * gpu.warp_size)), 1)"),
-                (
-                    "estimate.part79",
-                    "cdiv(estimate.part72, min(config.warps * gpu.warp_size, cdiv(estimate.part72, estimate.part78)))",
-                ),
-                (
-                    "estimate.part80",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part77 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part79) + 0.0 + fitted.nest_registers * float(estimate.part79)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part81",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part75 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part75 if stride1.total == 1 else 1.0) *"
-                        " 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part75 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part75 if stride1.dsink == 1 else 1.0) *"
-                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part80 - min(min(estimate.part80, 255.0), estimate.part28)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part82", "float(cdiv(estimate.part74, gpu.sms)) * estimate.part81 / rate.clock"),
-                ("estimate.part83", "fitted.nest_peeled * float(estimate.part79) if estimate.part73 > 1 else 0.0"),
-                (
-                    "estimate.part84",
-                    (
-                        "max(min(min(estimate.part76, 16 // bytes_of(T)) if stride1.dsink == 1"
-                        " else 1, estimate.part72), min(estimate.part73, 16 // bytes_of(T)))"
-                    ),
-                ),
-                (
-                    "estimate.part85",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part79 * 2) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part79, estimate.part77)) +"
-                        " estimate.part83) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part79, estimate.part84))"
-                        " + estimate.part83 + (0.0 if min(estimate.part84,"
-                        " cdiv(estimate.part72, config.warps * gpu.warp_size)) == estimate.part78"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part79))) / 1.0) + 0.0"
-                        " + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part86",
-                    (
-                        "float(cdiv(estimate.part74, gpu.sms) * config.warps * gpu.warp_size) * estimate.part85 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part87",
-                    (
-                        "max(float(cdiv(estimate.part74, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part80, 255.0), estimate.part28),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part75 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part88", "0.0 + 1.0 * (1.0 / estimate.part39)"),
-                ("estimate.part89", "float(estimate.part74) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_peeled", "6.42"),
-                ("invariance.batch", "B + G + R"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "D + J + E"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.b)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.i <= next_power_of_2(I)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.b <= next_power_of_2(B)",
-                "min(64, next_power_of_2(I) * next_power_of_2(G * R) * next_power_of_2(B)) <= launch.elements",
-                "split.b <= next_power_of_2(cdiv(B, tile.b))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.b", "G * R", "I"), role="scratch"),
-                runtime.Tensor("total", "f32", ("G * R",), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "sink_attention_backward_dsink_grouped_partials",
-                    programs="tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(split.b, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dvalue", "saved_lse", "sink", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.b, 1)",
-                        "tiles(I, tile.i)",
-                        "I",
-                        "G",
-                        "R",
-                        "B",
-                        "split.b",
-                        "dtype(call.int)",
-                        "tile.h",
-                        "tile.i",
-                        (
-                            "0 if stride1.dvalue == 1 and stride1.saved_lse == 1 and stride1.partial_sum == 1"
-                            " and I > 0 and I % 2 == 1 else"
-                            " gcd(16, I, stride3.dvalue, stride2.dvalue, stride3.saved_lse, stride2.saved_lse,"
-                            " stride3.partial_sum, stride2.partial_sum)"
-                            " if gcd(16, I, stride3.dvalue, stride2.dvalue, stride3.saved_lse, stride2.saved_lse,"
-                            " stride3.partial_sum, stride2.partial_sum) < 16 else 1"
-                        ),
-                        "divides(tile.i, I)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "tile.b",
-                        "cdiv(tile.i, 16)",
-                        "tiles(B, tile.b) == split.b",
-                        "config.stages",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "sink_attention_backward_dsink_grouped_merge",
-                    programs=(
-                        "tiles(G * R, fit(G * R, min(4096 //"
-                        " (next_power_of_2(split.b) * fit(I, min(4096 // next_power_of_2(split.b), config.merge))),"
-                        " config.merge)))"
-                    ),
-                    warps=(
-                        "fit(8, next_power_of_2(split.b) *"
-                        " fit(G * R, min(4096 // (next_power_of_2(split.b) *"
-                        " fit(I, min(4096 // next_power_of_2(split.b), config.merge))), config.merge)) *"
-                        " fit(I, min(4096 // next_power_of_2(split.b), config.merge)) // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("partial_sum", "total"),
-                    scalars=(),
-                    values=(
-                        "I",
-                        "G",
-                        "R",
-                        "split.b",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, min(4096 // (next_power_of_2(split.b) *"
-                            " fit(I, min(4096 // next_power_of_2(split.b), config.merge))), config.merge))"
-                        ),
-                        (
-                            "divides(fit(G * R, min(4096 //"
-                            " (next_power_of_2(split.b) * fit(I,"
-                            " min(4096 // next_power_of_2(split.b), config.merge))), config.merge)), G * R)"
-                        ),
-                        "next_power_of_2(split.b)",
-                        "config.overlap",
-                        "fit(I, min(4096 // next_power_of_2(split.b), config.merge))",
-                        "divides(fit(I, min(4096 // next_power_of_2(split.b), config.merge)), I)",
-                    ),
-                ),
-                runtime.Launch(
-                    "sink_attention_backward_dsink_grouped",
-                    programs=(
-                        "tiles(G * R + ((16 // min(4, bytes_of(T)) if gcd(16, G * R) < 16 // min(4, bytes_of(T))"
-                        " and fit(G * R, min(gpu.tile, max(512, G * R // (2 * gpu.sms)))) >= 512 and G * R > 0"
-                        " and stride1.total == 1 and aligned.total > 0 and stride1.dsink == 1"
-                        " and aligned.dsink > 0 else 1) - 1),"
-                        " fit(G * R, min(gpu.tile, max(512, G * R // (2 * gpu.sms)))))"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dsink", "total"),
-                    scalars=(),
-                    values=(
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        "fit(G * R, min(gpu.tile, max(512, G * R // (2 * gpu.sms))))",
-                        "config.overlap",
-                        (
-                            "1 if (16 // min(4, bytes_of(T)) if gcd(16, G * R) < 16 // min(4, bytes_of(T))"
-                            " and fit(G * R, min(gpu.tile, max(512, G * R // (2 * gpu.sms)))) >= 512 and G * R > 0"
-                            " and stride1.total == 1 and aligned.total > 0 and stride1.dsink == 1"
-                            " and aligned.dsink > 0 else 1) > 1 else 0 if stride1.total == 1"
-                            " and stride1.dsink == 1 and G * R > 0 and G * R % 2 == 1 else gcd(16, G * R)"
-                            " if gcd(16, G * R) < 16 else 1"
-                        ),
-                        "divides(fit(G * R, min(gpu.tile, max(512, G * R // (2 * gpu.sms)))), G * R)",
-                        (
-                            "16 // min(4, bytes_of(T)) if gcd(16, G * R) < 16 // min(4, bytes_of(T))"
-                            " and fit(G * R, min(gpu.tile, max(512, G * R // (2 * gpu.sms)))) >= 512 and G * R > 0"
-                            " and stride1.total == 1 and aligned.total > 0 and stride1.dsink == 1"
-                            " and aligned.dsink > 0 else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(SPLIT, ROW, LOOPED, GROUPED),
 )

@@ -3,6 +3,1519 @@
 
 from kdsl import runtime
 
+PART = (
+    "(aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride4.q * bytes.q % 16 == 0"
+    " and stride3.q * bytes.q % 16 == 0)"
+)
+PART_2 = (
+    "(aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0 and stride4.k * bytes.k % 16 == 0"
+    " and stride3.k * bytes.k % 16 == 0)"
+)
+PART_3 = (
+    "(aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0 and stride4.v * bytes.v % 16 == 0"
+    " and stride3.v * bytes.v % 16 == 0)"
+)
+STREAM_WORKS = "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j"
+MAX = "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1)"
+ESTIMATE_PART39 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
+CDIV = "cdiv(estimate.part39, min(estimate.part39, estimate.part73))"
+MIN = "min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 16 // bytes_of(T))"
+ESTIMATE_PART92 = "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"
+ESTIMATE_PART97 = "gcd(16, stride4.saved_attended, stride2.saved_attended, stride1.saved_attended, G * R)"
+ESTIMATE_PART98 = "gcd(16, stride4.saved_attended, stride3.saved_attended, stride1.saved_attended, I)"
+ESTIMATE_PART99 = "gcd(16, stride4.saved_attended, stride3.saved_attended, stride2.saved_attended, E)"
+CDIV_2 = "cdiv(estimate.part39, estimate.part41 * gpu.warp_size)"
+CDIV_3 = "cdiv(estimate.part40, estimate.part41 * gpu.warp_size)"
+ESTIMATE_PART129 = "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"
+GCD = "gcd(16, stride2.saved_lse, stride1.saved_lse, B)"
+GCD_2 = "gcd(16, stride3.saved_lse, stride2.saved_lse, I)"
+STREAM_TERMS = {
+    "stride4.partial_max": "B * G * R * I if split.j > 1 else 0",
+    "stride3.partial_max": "G * R * I if B > 1 else 0",
+    "stride2.partial_max": "I if G * R > 1 else 0",
+    "stride1.partial_max": "1 if I > 1 else 0",
+    "stride4.partial_sum": "B * G * R * I if split.j > 1 else 0",
+    "stride3.partial_sum": "G * R * I if B > 1 else 0",
+    "stride2.partial_sum": "I if G * R > 1 else 0",
+    "stride1.partial_sum": "1 if I > 1 else 0",
+    "stride5.partial_acc": "B * G * R * I * E if split.j > 1 else 0",
+    "stride4.partial_acc": "G * R * I * E if B > 1 else 0",
+    "stride3.partial_acc": "I * E if G * R > 1 else 0",
+    "stride2.partial_acc": "E if I > 1 else 0",
+    "stride1.partial_acc": "1 if E > 1 else 0",
+    "aligned.q_aligned": "True",
+    "bytes.q_aligned": "bytes_of(T)",
+    "stride4.q_aligned": "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0",
+    "stride3.q_aligned": "I * cdiv(D, 16) * 16 if G * R > 1 else 0",
+    "stride2.q_aligned": "cdiv(D, 16) * 16 if I > 1 else 0",
+    "stride1.q_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.k_aligned": "True",
+    "bytes.k_aligned": "bytes_of(T)",
+    "stride4.k_aligned": "G * J * cdiv(D, 16) * 16 if B > 1 else 0",
+    "stride3.k_aligned": "J * cdiv(D, 16) * 16 if G > 1 else 0",
+    "stride2.k_aligned": "cdiv(D, 16) * 16 if J > 1 else 0",
+    "stride1.k_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.v_aligned": "True",
+    "bytes.v_aligned": "bytes_of(T)",
+    "stride4.v_aligned": "G * J * cdiv(E, 16) * 16 if B > 1 else 0",
+    "stride3.v_aligned": "J * cdiv(E, 16) * 16 if G > 1 else 0",
+    "stride2.v_aligned": "cdiv(E, 16) * 16 if J > 1 else 0",
+    "stride1.v_aligned": "1 if cdiv(E, 16) * 16 > 1 else 0",
+    "operands.aligned.q": f"1 if config.operands == 'aligned' and not {PART} else aligned.q",
+    "operands.span.q": f"B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART} else span.q",
+    "operands.stride4.q": (
+        f"(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART} else stride4.q"
+    ),
+    "operands.stride3.q": (
+        f"(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned' and not {PART} else stride3.q"
+    ),
+    "operands.stride2.q": (
+        f"(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned' and not {PART} else stride2.q"
+    ),
+    "operands.stride1.q": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART} else stride1.q"
+    ),
+    "operands.aligned.k": f"1 if config.operands == 'aligned' and not {PART_2} else aligned.k",
+    "operands.span.k": f"B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART_2} else span.k",
+    "operands.stride4.k": (
+        f"(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride4.k"
+    ),
+    "operands.stride3.k": (
+        f"(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride3.k"
+    ),
+    "operands.stride2.k": (
+        f"(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride2.k"
+    ),
+    "operands.stride1.k": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride1.k"
+    ),
+    "operands.aligned.v": f"1 if config.operands == 'aligned' and not {PART_3} else aligned.v",
+    "operands.span.v": f"B * G * J * cdiv(E, 16) * 16 if config.operands == 'aligned' and not {PART_3} else span.v",
+    "operands.stride4.v": (
+        f"(G * J * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride4.v"
+    ),
+    "operands.stride3.v": (
+        f"(J * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride3.v"
+    ),
+    "operands.stride2.v": (
+        f"(cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride2.v"
+    ),
+    "operands.stride1.v": (
+        f"(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride1.v"
+    ),
+    "stream.rows": "max(I * R, 1)",
+    "stream.columns": "max(J, 1)",
+    "stream.head_multiple": (
+        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and operands.stride4.q % 8 == 0"
+        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
+        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0 and operands.stride4.v % 8 == 0"
+        " and operands.stride3.v % 8 == 0 and operands.stride2.v % 8 == 0 and stride4.o % 8 == 0"
+        " and stride3.o % 8 == 0 and stride2.o % 8 == 0 and stride4.saved_attended % 8 == 0"
+        " and stride3.saved_attended % 8 == 0 and stride2.saved_attended % 8 == 0 else 1"
+    ),
+    "stream.width": "max(next_power_of_2(E), 16)",
+    "stream.query_bytes": (
+        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
+        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
+    ),
+    "stream.key_bytes": (
+        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
+        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) + max(next_power_of_2(E), 16) *"
+        " (8 if bytes_of(T) == 4 else 2)"
+    ),
+    "stream.allows_tma": (
+        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
+        " and describable(256, operands.stride2.k, bytes.k) and operands.stride4.k * bytes.k % 16 == 0"
+        " and operands.stride3.k * bytes.k % 16 == 0"
+        " and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184"
+        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.v"
+        " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride2.v, bytes.v)"
+        " and operands.stride4.v * bytes.v % 16 == 0 and operands.stride3.v * bytes.v % 16 == 0"
+        " and (operands.span.v + 256 * operands.stride2.v) * bytes.v < 17179869184"
+        " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
+    ),
+    "stream.staged_bytes": "stream.key_bytes",
+    "stream.works": STREAM_WORKS,
+    "stream.redo_launch": f"{MAX} * split.j * config.warps > 8 * gpu.sms",
+    "stream.first_row_sees": "max(min(max(J, 0), stream.columns), 1)",
+    "stream.middle_row_sees": "max(min(max(J, 0), stream.columns), 1)",
+    "stream.last_row_sees": "max(min(max(J, 0), stream.columns), 1)",
+    "stream.mean_seen": (
+        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees + stream.middle_row_sees) // 4"
+    ),
+    "stream.most_seen": "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)",
+    "estimate.part0": f"not {PART}",
+    "estimate.part1": "float(B) * float(G * R) * float(I) * float(D)",
+    "estimate.part2": "B * G * R * I",
+    "estimate.part3": f"not {PART_2}",
+    "estimate.part4": "float(B * G) * float(J)",
+    "estimate.part5": f"not {PART_3}",
+    "estimate.part6": "max(32 // bytes_of(T), 16)",
+    "estimate.part7": (
+        "0 if operands.aligned.q and operands.stride1.q == 1"
+        " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0"
+        " and D % 16 == 0 or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part8": "1 if bytes_of(T) < bytes_of(T) else 0",
+    "estimate.part9": "main_tile(D, estimate.part6) * estimate.part8 + rest_tile(D, estimate.part6) * estimate.part8",
+    "estimate.part10": (
+        "fitted.stream_program + float(tile.i) *"
+        " (float(main_tile(D, estimate.part6) * estimate.part7 + rest_tile(D, estimate.part6) * estimate.part7) *"
+        " fitted.stream_narrow + float(estimate.part9) + float(stream.width) * fitted.stream_store) / rate.lanes + 0.0"
+        " * fitted.stream_search"
+    ),
+    "estimate.part11": "tiles(B, 1) * tiles(G, 1)",
+    "estimate.part12": "max(estimate.part11 * tiles(stream.rows, tile.i), 1) * split.j",
+    "estimate.part13": "min(tile.i, stream.rows) // max(R, 1)",
+    "estimate.part14": "estimate.part13 if stream.most_seen < stream.columns else 0",
+    "estimate.part15": "cdiv(min(stream.most_seen + estimate.part14, stream.columns), tile.j)",
+    "estimate.part16": (
+        "max(min((float(stream.mean_seen) + float(max(estimate.part13, tile.j) + estimate.part14) / 2.0) /"
+        " float(tile.j), float(estimate.part15)) / float(split.j), 1.0)"
+        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part15, split.j))"
+    ),
+    "estimate.part17": (
+        "max(((max(float(estimate.part12) / float(gpu.sms), 1.0) if stream.mean_seen + 64 < stream.most_seen"
+        " else float(cdiv(estimate.part12, gpu.sms))) +"
+        " (fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)) * estimate.part16,"
+        " float(cdiv(estimate.part15, split.j)))"
+    ),
+    "estimate.part18": "6 if bytes_of(T) == 4 else 1",
+    "estimate.part19": "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4",
+    "estimate.part20": (
+        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) *"
+        " (main_tile(D, estimate.part6) * estimate.part18 + rest_tile(D, estimate.part6) * estimate.part18) + tile.j *"
+        " max(next_power_of_2(E), 16) * estimate.part18)) / rate.mma *"
+        " (fitted.stream_wgmma if estimate.part19 else fitted.stream_mma_sync)"
+    ),
+    "estimate.part21": (
+        "bytes_of(T) * min(D, main_tile(D, estimate.part6)) + bytes_of(T) * min(D, rest_tile(D, estimate.part6))"
+    ),
+    "estimate.part22": "estimate.part21 + bytes_of(T) * min(E, max(next_power_of_2(E), 16))",
+    "estimate.part23": "float(tile.j * (estimate.part22 + min(tile.i, stream.rows) * bytes_of(T)))",
+    "estimate.part24": (
+        "(float(tile.i * tile.j) * (3.0 * fitted.stream_score + 5.0 * fitted.stream_mask * 1.0 + 1.0 + 1.0 *"
+        " fitted.stream_softmax) + float(tile.i * stream.width) + float(config.warps * gpu.warp_size) *"
+        " (fitted.stream_step + fitted.stream_prologue / estimate.part16) +"
+        " (0.0 if config.loads == 'tma' else estimate.part23 * fitted.stream_pointers)) / rate.lanes"
+    ),
+    "estimate.part25": (
+        "0 if operands.aligned.k and operands.stride1.k == 1"
+        " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0"
+        " and D % 16 == 0 or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part26": (
+        "main_tile(D, estimate.part6) * estimate.part25 + rest_tile(D, estimate.part6) * estimate.part25 +"
+        " max(next_power_of_2(E), 16) * (0 if operands.aligned.v and operands.stride1.v == 1"
+        " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0"
+        " and E % 16 == 0 or stream.head_multiple > 1) else 1)"
+    ),
+    "estimate.part27": "estimate.part26 + -(estimate.part26 if config.loads == 'tma' else 0)",
+    "estimate.part28": (
+        "float(tile.j) * (float(estimate.part27) * fitted.stream_narrow + float(tile.i) *"
+        " ((0.0 if stride1.bias == 1 else 1.0) * fitted.stream_narrow if (0 if stride1.bias == 1 else 1) > 0"
+        " else 0.0)) / rate.lanes"
+    ),
+    "estimate.part29": (
+        "float(tile.j * (estimate.part9 + max(next_power_of_2(E), 16) * estimate.part8)) *"
+        " (fitted.stream_computed_wgmma if estimate.part19 else fitted.stream_computed) / rate.lanes"
+    ),
+    "estimate.part30": "max(16 * config.warps // tile.i, 1)",
+    "estimate.part31": (
+        "float((tile.i * ((stream.width + tile.j) * (estimate.part30 if estimate.part19 else 1) +"
+        " (0 if estimate.part19 else min(stream.query_bytes * estimate.part30 // 4, 96 * config.warps * gpu.warp_size"
+        " // tile.i))) + tile.j * (2 * estimate.part27 + tile.i +"
+        " (0 if config.loads == 'tma' else stream.staged_bytes // 8))) // (config.warps * gpu.warp_size) +"
+        " (66 if estimate.part19 else 48))"
+    ),
+    "estimate.part32": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+    "estimate.part33": (
+        "max(estimate.part31 - (estimate.part32 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+    ),
+    "estimate.part34": (
+        "max(min(min(float((gpu.shared_bytes + 1024) //"
+        " (tile.i * stream.query_bytes + tile.j *"
+        " ((max(config.stages - 1, 1) + (1 if estimate.part19 else 0)) * stream.staged_bytes +"
+        " max(config.stages - 1, 1) * tile.i * bytes_of(T)) + 1024)), rate.registers // 4.0 //"
+        " (float(gpu.warp_size) * min(estimate.part31, estimate.part32)) * 4.0 // float(config.warps)), rate.threads"
+        " // float(config.warps * gpu.warp_size)), 1.0)"
+    ),
+    "estimate.part35": (
+        "max(float(estimate.part12) / (estimate.part34 * float(gpu.sms)), 1.0)"
+        " if stream.mean_seen + 64 < stream.most_seen"
+        " else cdiv(float(estimate.part12), estimate.part34 * float(gpu.sms))"
+    ),
+    "estimate.part36": "estimate.part23 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part37": (
+        "overlapped((0.0 + estimate.part20 + estimate.part24 + estimate.part28 + estimate.part29 + estimate.part33) *"
+        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
+        " fitted.stream_load_latency * 1.0 / float(1 if estimate.part27 > 0 else max(config.stages - 1, 1)) +"
+        " estimate.part36) + (fitted.stream_bias_latency if bytes_of(T) > 0 else 0.0)"
+    ),
+    "estimate.part38": (
+        "float(estimate.part11 * (stream.rows * (estimate.part21 + stream.width * (4 * split.j if split.j > 1 else 2))"
+        " + min(stream.most_seen + stream.rows, stream.columns) * estimate.part22)) / rate.memory"
+    ),
+    "estimate.part39": ESTIMATE_PART39,
+    "estimate.part40": "fit(E, min(config.merge, 16384 // estimate.part39))",
+    "estimate.part41": "fit(8, estimate.part39 * estimate.part40 // 1024)",
+    "estimate.part42": "split.j * B * G * R * I",
+    "estimate.part43": "float(min(estimate.part2 * split.j, estimate.part42) * 4)",
+    "estimate.part44": (
+        "estimate.part43 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0), 0.0)"
+    ),
+    "estimate.part45": "float(min(estimate.part2 * E * split.j, estimate.part42 * E) * 4)",
+    "estimate.part46": "float(G * R * bytes_of(T))",
+    "estimate.part47": "float(estimate.part2 * E * bytes_of(T))",
+    "estimate.part48": "tiles(B, 1) * tiles(G * R, 1)",
+    "estimate.part49": "estimate.part48 * tiles(I, 1) * tiles(E, estimate.part40)",
+    "estimate.part50": "float(max(I, 1)) / float(max(I, 1))",
+    "estimate.part51": "float(max(G * R, 1))",
+    "estimate.part52": "1.0 * estimate.part50 * (estimate.part51 / estimate.part51) * float(max(split.j, 1)) * 4.0",
+    "estimate.part53": "max(1.0, float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0)",
+    "estimate.part54": "fitted.nest_l1_hit if estimate.part43 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part55": "max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0)",
+    "estimate.part56": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part40))",
+    "estimate.part57": "1.0 * estimate.part56 * estimate.part50 * (estimate.part51 / estimate.part51)",
+    "estimate.part58": "estimate.part57 * float(max(split.j, 1)) * 4.0",
+    "estimate.part59": "1.0 * (estimate.part51 / estimate.part51) * float(bytes_of(T))",
+    "estimate.part60": "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)",
+    "estimate.part61": (
+        "min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4) if stride4.partial_max == 1"
+        " else 1, estimate.part39)"
+    ),
+    "estimate.part62": "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)",
+    "estimate.part63": (
+        "min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4) if stride2.partial_max == 1 else 1, 1)"
+    ),
+    "estimate.part64": "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)",
+    "estimate.part65": "min(1 if estimate.part64 < 16 else estimate.part64, 16, 4) if stride1.partial_max == 1 else 1",
+    "estimate.part66": "max(estimate.part61, estimate.part63, min(estimate.part65, 1))",
+    "estimate.part67": (
+        "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"
+    ),
+    "estimate.part68": (
+        "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"
+    ),
+    "estimate.part69": "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, I)",
+    "estimate.part70": "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
+    "estimate.part71": (
+        "max(min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 4) if stride5.partial_acc == 1"
+        " else 1, estimate.part39), min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 4)"
+        " if stride3.partial_acc == 1 else 1, 1),"
+        " min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4) if stride2.partial_acc == 1 else 1, 1),"
+        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4) if stride1.partial_acc == 1"
+        " else 1, estimate.part40))"
+    ),
+    "estimate.part72": (
+        "max(min(estimate.part71, estimate.part39 * estimate.part40 // (estimate.part41 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part73": "cdiv(estimate.part41 * gpu.warp_size * estimate.part72, estimate.part40)",
+    "estimate.part74": "cdiv(1, min(1, estimate.part73)) * cdiv(1, min(1, estimate.part73))",
+    "estimate.part75": f"estimate.part74 * {CDIV}",
+    "estimate.part76": "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)",
+    "estimate.part77": (
+        "min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 4) if stride4.partial_sum == 1"
+        " else 1, estimate.part39)"
+    ),
+    "estimate.part78": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)",
+    "estimate.part79": (
+        "min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 4) if stride2.partial_sum == 1 else 1, 1)"
+    ),
+    "estimate.part80": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)",
+    "estimate.part81": "min(1 if estimate.part80 < 16 else estimate.part80, 16, 4) if stride1.partial_sum == 1 else 1",
+    "estimate.part82": "max(estimate.part77, estimate.part79, min(estimate.part81, 1))",
+    "estimate.part83": (
+        "cdiv(estimate.part40, min(estimate.part41 * gpu.warp_size, cdiv(estimate.part40, estimate.part72))) *"
+        " cdiv(1, min(1, estimate.part73)) * cdiv(1, min(1, estimate.part73))"
+    ),
+    "estimate.part84": f"estimate.part83 * {CDIV}",
+    "estimate.part85": f"min({MIN} if stride1.sink == 1 else 1, 1)",
+    "estimate.part86": "float(cdiv(1, min(1, estimate.part73)))",
+    "estimate.part87": (
+        "16.0 + (0.0 + (1.0 if estimate.part66 > 1 else fitted.nest_scalar_registers) * float(estimate.part75) +"
+        " (1.0 if estimate.part82 > 1 else fitted.nest_scalar_registers) * float(estimate.part75) +"
+        " (1.0 if estimate.part71 > 1 else fitted.nest_scalar_registers) * float(estimate.part84) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part85 > 1 else fitted.nest_scalar_registers) * estimate.part86 + 0.0"
+        " + fitted.nest_registers * float(max(estimate.part75, estimate.part84, cdiv(1, min(1, estimate.part73)),"
+        " estimate.part83))) + 1.0"
+    ),
+    "estimate.part88": "min(min(estimate.part87, 255.0), rate.registers / float(estimate.part41 * gpu.warp_size))",
+    "estimate.part89": (
+        "(0.0 + 1.0 * (0.0 + estimate.part52 *"
+        " (1.0 + fitted.nest_load_run / (max(max(estimate.part53, estimate.part51 / estimate.part51"
+        " if stride2.partial_max == 1 else 1.0), estimate.part50 *"
+        " (estimate.part51 / estimate.part51 if estimate.part50 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part54 / 1.0 + estimate.part52 *"
+        " (1.0 + fitted.nest_load_run / (max(max(estimate.part55, estimate.part51 / estimate.part51"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part50 *"
+        " (estimate.part51 / estimate.part51 if estimate.part50 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part54 / 1.0 + estimate.part58 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1)) if stride5.partial_acc == 1"
+        " else 1.0), estimate.part51 / estimate.part51 if stride3.partial_acc == 1 else 1.0), estimate.part50 *"
+        " (estimate.part51 / estimate.part51 if estimate.part50 >= float(stride3.partial_acc) else 1.0)"
+        " if stride2.partial_acc == 1 else 1.0), estimate.part56 *"
+        " (estimate.part50 if estimate.part56 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part59 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part51 / estimate.part51 if stride1.sink == 1 else 1.0) *"
+        " float(bytes_of(T)))) * (fitted.nest_l1_hit if estimate.part46 <= float(gpu.shared_bytes // 2) else 1.0) /"
+        " 1.0 + estimate.part57 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part51 / estimate.part51 if stride3.o == 1"
+        " else 1.0), estimate.part50 * (estimate.part51 / estimate.part51 if estimate.part50 >= float(stride3.o)"
+        " else 1.0) if stride2.o == 1 else 1.0), estimate.part56 *"
+        " (estimate.part50 if estimate.part56 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) *"
+        " float(bytes_of(T)))) + estimate.part57 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part51 / estimate.part51"
+        " if stride3.saved_attended == 1 else 1.0), estimate.part50 *"
+        " (estimate.part51 / estimate.part51 if estimate.part50 >= float(stride3.saved_attended) else 1.0)"
+        " if stride2.saved_attended == 1 else 1.0), estimate.part56 *"
+        " (estimate.part50 if estimate.part56 >= float(stride2.saved_attended) else 1.0)"
+        " if stride1.saved_attended == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part87 - estimate.part88) * float(estimate.part41 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part90": "float(cdiv(estimate.part49, gpu.sms)) * estimate.part89 / rate.clock",
+    "estimate.part91": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part75)",
+    "estimate.part92": ESTIMATE_PART92,
+    "estimate.part93": "gcd(16, stride4.o, stride3.o, stride1.o, I)",
+    "estimate.part94": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
+    "estimate.part95": (
+        "max(min(min(1 if estimate.part92 < 16 else estimate.part92, 16, 16 // bytes_of(T)) if stride3.o == 1"
+        " else 1, 1), min(min(1 if estimate.part93 < 16 else estimate.part93, 16, 16 // bytes_of(T))"
+        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part94 < 16 else estimate.part94, 16, 16 // bytes_of(T))"
+        " if stride1.o == 1 else 1, estimate.part40))"
+    ),
+    "estimate.part96": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part83)",
+    "estimate.part97": ESTIMATE_PART97,
+    "estimate.part98": ESTIMATE_PART98,
+    "estimate.part99": ESTIMATE_PART99,
+    "estimate.part100": (
+        "max(min(min(1 if estimate.part97 < 16 else estimate.part97, 16, 16 // bytes_of(T))"
+        " if stride3.saved_attended == 1 else 1, 1),"
+        " min(min(1 if estimate.part98 < 16 else estimate.part98, 16, 16 // bytes_of(T))"
+        " if stride2.saved_attended == 1 else 1, 1),"
+        " min(min(1 if estimate.part99 < 16 else estimate.part99, 16, 16 // bytes_of(T))"
+        " if stride1.saved_attended == 1 else 1, estimate.part40))"
+    ),
+    "estimate.part101": "min(estimate.part39, cdiv(gpu.warp_size * estimate.part72, estimate.part40))",
+    "estimate.part102": (
+        "fitted.nest_shuffle * log2(float(estimate.part101)) +"
+        " (fitted.nest_across_warps if min(estimate.part39, estimate.part73) > estimate.part101 else 0.0)"
+    ),
+    "estimate.part103": "float(estimate.part74) * estimate.part102 * 1.0",
+    "estimate.part104": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(cdiv(1, min(1, estimate.part73)) + estimate.part83 * 10 + estimate.part74 * 40 + estimate.part75 * 16"
+        " + estimate.part84 * 4) + (0.0 + (fitted.nest_access * float(cdiv(estimate.part75, estimate.part66)) +"
+        f" (0.0 if min(estimate.part66, {CDIV_2}) == 0 else estimate.part91)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part75, estimate.part82)) +"
+        f" (0.0 if min(estimate.part82, {CDIV_2}) == 0 else estimate.part91)) / 1.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part84, estimate.part71)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(cdiv(1, min(1, estimate.part73)), estimate.part85)) +"
+        " (0.0 if min(estimate.part85, cdiv(1, estimate.part41 * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part86)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part83, estimate.part95)) +"
+        f" (0.0 if min(estimate.part95, {CDIV_3}) == estimate.part72 else estimate.part96)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part83, estimate.part100)) +"
+        f" (0.0 if min(estimate.part100, {CDIV_3}) == estimate.part72 else estimate.part96)) / 1.0) +"
+        " (0.0 + estimate.part103 + estimate.part103 + float(estimate.part83) * estimate.part102 * 1.0) + 0.0))"
+    ),
+    "estimate.part105": (
+        "float(cdiv(estimate.part49, gpu.sms) * estimate.part41 * gpu.warp_size) * estimate.part104 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part106": (
+        "max(float(cdiv(estimate.part49, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part88, rate.threads) / float(estimate.part41 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part52 + estimate.part52 + estimate.part58 +"
+        " estimate.part59), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part107": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part108": "log2(float(min(estimate.part39, estimate.part73))) * 1.0",
+    "estimate.part109": "float(estimate.part49) * fitted.nest_dispatch / rate.clock",
+    "estimate.part110": "fit(I, min(config.merge, 16384 // estimate.part39))",
+    "estimate.part111": "fit(8, estimate.part39 * estimate.part110 // 1024)",
+    "estimate.part112": "cdiv(estimate.part48 * tiles(I, estimate.part110), gpu.sms)",
+    "estimate.part113": "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part110))",
+    "estimate.part114": "float(max(B, 1)) / float(max(B, 1))",
+    "estimate.part115": "1.0 * estimate.part113 * (estimate.part51 / estimate.part51) * estimate.part114",
+    "estimate.part116": "estimate.part115 * float(max(split.j, 1)) * 4.0",
+    "estimate.part117": "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)",
+    "estimate.part118": (
+        "max(estimate.part61, min(min(1 if estimate.part117 < 16 else estimate.part117, 16, 4)"
+        " if stride3.partial_max == 1 else 1, 1), estimate.part63, min(estimate.part65, estimate.part110))"
+    ),
+    "estimate.part119": (
+        "max(min(estimate.part118, estimate.part39 * estimate.part110 // (estimate.part111 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part120": "cdiv(estimate.part111 * gpu.warp_size * estimate.part119, estimate.part110)",
+    "estimate.part121": (
+        "cdiv(estimate.part110, min(estimate.part111 * gpu.warp_size, cdiv(estimate.part110, estimate.part119))) *"
+        " cdiv(1, min(1, estimate.part120)) * cdiv(1, min(1, estimate.part120))"
+    ),
+    "estimate.part122": "estimate.part121 * cdiv(estimate.part39, min(estimate.part39, estimate.part120))",
+    "estimate.part123": "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)",
+    "estimate.part124": (
+        "max(estimate.part77, min(min(1 if estimate.part123 < 16 else estimate.part123, 16, 4)"
+        " if stride3.partial_sum == 1 else 1, 1), estimate.part79, min(estimate.part81, estimate.part110))"
+    ),
+    "estimate.part125": (
+        "16.0 + (0.0 + (1.0 if estimate.part118 > 1 else fitted.nest_scalar_registers) * float(estimate.part122) +"
+        " (1.0 if estimate.part124 > 1 else fitted.nest_scalar_registers) * float(estimate.part122) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part122, estimate.part121))) + 1.0"
+    ),
+    "estimate.part126": "min(min(estimate.part125, 255.0), rate.registers / float(estimate.part111 * gpu.warp_size))",
+    "estimate.part127": (
+        "(0.0 + 1.0 * (0.0 + estimate.part116 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part53, estimate.part114 *"
+        " (float(max(split.j, 1)) if estimate.part114 >= float(stride4.partial_max) else 1.0)"
+        " if stride3.partial_max == 1 else 1.0), estimate.part51 / estimate.part51 *"
+        " (estimate.part114 if estimate.part51 / estimate.part51 >= float(stride3.partial_max) else 1.0)"
+        " if stride2.partial_max == 1 else 1.0), estimate.part113 *"
+        " (estimate.part51 / estimate.part51 if estimate.part113 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part116 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part55, estimate.part114 *"
+        " (float(max(split.j, 1)) if estimate.part114 >= float(stride4.partial_sum) else 1.0)"
+        " if stride3.partial_sum == 1 else 1.0), estimate.part51 / estimate.part51 *"
+        " (estimate.part114 if estimate.part51 / estimate.part51 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part113 *"
+        " (estimate.part51 / estimate.part51 if estimate.part113 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part115 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part114 if stride3.saved_lse == 1 else 1.0),"
+        " estimate.part51 / estimate.part51 * (estimate.part114"
+        " if estimate.part51 / estimate.part51 >= float(stride3.saved_lse) else 1.0) if stride2.saved_lse == 1"
+        " else 1.0), estimate.part113 * (estimate.part51 / estimate.part51"
+        " if estimate.part113 >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1 else 1.0) * 4.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part125 - estimate.part126) * float(estimate.part111 * gpu.warp_size) *"
+        " 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part128": "float(estimate.part112) * estimate.part127 / rate.clock",
+    "estimate.part129": ESTIMATE_PART129,
+    "estimate.part130": (
+        f"max(min(min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride3.saved_lse == 1 else 1, 1),"
+        " min(min(1 if estimate.part129 < 16 else estimate.part129, 16, 4) if stride2.saved_lse == 1 else 1, 1),"
+        f" min(min(1 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride1.saved_lse == 1 else 1, estimate.part110))"
+    ),
+    "estimate.part131": "min(estimate.part39, cdiv(gpu.warp_size * estimate.part119, estimate.part110))",
+    "estimate.part132": (
+        "float(estimate.part121) * (fitted.nest_shuffle * log2(float(estimate.part131)) +"
+        " (fitted.nest_across_warps if min(estimate.part39, estimate.part120) > estimate.part131 else 0.0)) * 1.0"
+    ),
+    "estimate.part133": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part121 * 22 + estimate.part122 * 16)"
+        " + (0.0 + fitted.nest_access * float(cdiv(estimate.part122, estimate.part118)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part122, estimate.part124)) +"
+        " (0.0 if min(estimate.part124, cdiv(estimate.part110 * estimate.part39, estimate.part111 * gpu.warp_size)) =="
+        " estimate.part119 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part122))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part121, estimate.part130)) +"
+        " (0.0 if min(estimate.part130, cdiv(estimate.part110, estimate.part111 * gpu.warp_size)) == estimate.part119"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part121))) / 1.0) +"
+        " (0.0 + estimate.part132 + estimate.part132) + 0.0))"
+    ),
+    "estimate.part134": (
+        "float(estimate.part112 * estimate.part111 * gpu.warp_size) * estimate.part133 / rate.lanes / rate.clock"
+    ),
+    "estimate.part135": (
+        "max(float(estimate.part112) / max(min(min(min(rate.registers / estimate.part126, rate.threads) /"
+        " float(estimate.part111 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part116 + estimate.part116), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part136": "log2(float(min(estimate.part39, estimate.part120))) * 1.0",
+    "estimate.part137": "float(estimate.part48 * tiles(I, estimate.part110)) * fitted.nest_dispatch / rate.clock",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.stream_launch": "710.0",
+    "fitted.stream_tail": "0.83",
+    "fitted.stream_program": "1800.0",
+    "fitted.stream_narrow": "123.0",
+    "fitted.stream_store": "65.1",
+    "fitted.stream_search": "1030.0",
+    "fitted.stream_imbalance": "0.13",
+    "fitted.stream_wgmma": "1.35",
+    "fitted.stream_mma_sync": "4.79",
+    "fitted.stream_score": "0.421",
+    "fitted.stream_mask": "1.31",
+    "fitted.stream_softmax": "3.43",
+    "fitted.stream_step": "55.0",
+    "fitted.stream_prologue": "770.0",
+    "fitted.stream_pointers": "0.534",
+    "fitted.stream_computed_wgmma": "8.7",
+    "fitted.stream_computed": "4.37",
+    "fitted.stream_spill": "14.1",
+    "fitted.stream_l2": "0.514",
+    "fitted.stream_alone": "0.523",
+    "fitted.stream_step_latency": "714.0",
+    "fitted.stream_load_latency": "1130.0",
+    "fitted.stream_bias_latency": "505.0",
+    "invariance.columns": "I",
+}
+SHARED_TERMS = {
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "B + G + R",
+    "invariance.is_requested": "False",
+}
+PART_4 = "(1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+MIN_2 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
+TILE_I_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_2})"
+PART_5 = "(gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
+PART_6 = f"(min({PART_5} // 2, 65536) if tile.i < 64 else {PART_5} // 2)"
+TILE_J_DEFAULT = (
+    f"max(fit(64 if tile.i > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes > 256"
+    f" else 128, {PART_6} // (stream.key_bytes + tile.i * bytes_of(T))), 16)"
+)
+PART_7 = "(tile.j * (stream.key_bytes + tile.i * bytes_of(T)))"
+MIN_3 = f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_4 = f"min(0 // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_5 = f"min(gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_6 = f"min(4 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_7 = f"min(6 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_8 = f"min(8 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+FIT = "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)"
+FIT_2 = f"fit(G * R, 2048 // ({FIT} * fit(I, 2048 // {FIT})))"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+GCD_3 = (
+    "gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned, stride3.q_aligned,"
+    " stride2.q_aligned)"
+)
+FIT_3 = "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)"
+FIT_4 = f"fit(G, 2048 // ({FIT_3} * fit(J, 2048 // {FIT_3})))"
+GCD_4 = (
+    "gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned, stride3.k_aligned,"
+    " stride2.k_aligned)"
+)
+FIT_5 = "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)"
+FIT_6 = f"fit(G, 2048 // ({FIT_5} * fit(J, 2048 // {FIT_5})))"
+GCD_5 = (
+    "gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned, stride3.v_aligned,"
+    " stride2.v_aligned)"
+)
+TENSORS = (
+    "q_aligned", "k_aligned", "v_aligned", "sink", "bias", "o", "saved_attended", "saved_lse", "redo_flags",
+    "partial_max", "partial_sum", "partial_acc",
+)
+VALUE = (
+    f"'late' if split.j == 1 and tile.i < 64 and {MAX} > gpu.sms and config.overlap == 'late' else 'early'"
+    " if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+)
+STRIDES = ("17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k")
+PART_8 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+TILES = f"tiles(E, fit(E, min(config.merge, 16384 // {PART_8})))"
+TILES_2 = f"tiles(I, fit(I, min(config.merge, 16384 // {PART_8})))"
+STREAM = runtime.Variant(
+    name="stream",
+    digest="2c7de3c44ff8",
+    applies=f"D <= 1024 and E <= {PART_4} and R > 0",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            f"'given' if D <= 1024 and E <= {PART_4} and R > 0 else 'aligned'",
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} or not {PART_2} or not {PART_3} else 'given' if D <= 1024"
+                    f" and E <= {PART_4} and R > 0 else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.i",
+            (16, 32, 64, 128, 256),
+            TILE_I_DEFAULT,
+            alternatives=(
+                (
+                    f"min({TILE_I_DEFAULT}, 16 if stream.width > 256"
+                    " and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms else 32) if stream.rows <= 32"
+                    f" and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256 else fit(128, {MIN_2})"
+                    f" if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90) else {TILE_I_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            (16, 32, 64, 128, 256),
+            TILE_J_DEFAULT,
+            alternatives=(
+                (
+                    f"max(fit(32, {PART_6} // (stream.key_bytes + tile.i * bytes_of(T))), 16) if tile.i > 16"
+                    f" and 4 * {MAX} > gpu.sms and (tile.i < 64 or stream.key_bytes > 512 or stream.columns <= 32"
+                    f" or stream.most_seen < stream.columns and {TILE_J_DEFAULT} < stream.columns)"
+                    f" else {TILE_J_DEFAULT}"
+                ),
+                (
+                    f"max(fit(128, {PART_6} // (stream.key_bytes + tile.i * bytes_of(T))), 16) if tile.i > 16"
+                    f" and 4 * {MAX} > gpu.sms and not (tile.i >= 64 and stride2.bias % 16 > 0) else {TILE_J_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16),
+            "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
+            alternatives=(
+                (
+                    f"2 if gpu.capability and tile.i == 16 and 4 * {MAX} > gpu.sms and tile.i > 16"
+                    " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
+                    " if tile.i * (stream.width + tile.j) > 16384 else 4"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5),
+            f"max(min(3, {PART_5} // {PART_7}), 1)",
+            alternatives=(
+                (
+                    f"max(min(2, {PART_5} // {PART_7}), 1) if tile.i > 16 and 4 * {MAX} > gpu.sms and tile.j > 32"
+                    f" else max(min(3, {PART_5} // {PART_7}), 1)"
+                ),
+                (
+                    f"3 if tile.i < 64 and max(min(2, {PART_5} // {PART_7}), 1) > 1 and {MAX} <= gpu.sms"
+                    f" else max(min(3, {PART_5} // {PART_7}), 1)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "registers",
+            (128, 168, 255),
+            (
+                f"128 if gpu.capability and tile.i == 16 and 4 * {MAX} > gpu.sms"
+                " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768 and config.warps == 4 else 255"
+            ),
+            alternatives=(
+                (
+                    "168 if stream.key_bytes + tile.i * bytes_of(T) > stream.key_bytes and tile.i == 64"
+                    " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                    " and 3 * (tile.i * stream.query_bytes + tile.j *"
+                    " (stream.key_bytes + (config.stages - 1) * (stream.key_bytes + tile.i * bytes_of(T)))) <"
+                    f" gpu.shared_bytes else 128 if gpu.capability and tile.i == 16 and 4 * {MAX} > gpu.sms"
+                    " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
+                    " and config.warps == 4 else 255"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "group",
+            (1, 8, 64, 512),
+            (
+                "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
+                " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+                " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width))) <="
+                " rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+            ),
+        ),
+        runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'"),
+        runtime.Knob("empty", ("skip", "compute"), "'compute'"),
+        runtime.Knob(
+            "split.j",
+            (
+                1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48,
+                52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+            ),
+            f"max({MIN_3} // fit(128, {MIN_3} // 8) * fit(128, {MIN_3} // 8), 1)",
+            alternatives=(
+                f"max({MIN_4} // fit(128, {MIN_4} // 8) * fit(128, {MIN_4} // 8), 1)",
+                f"max({MIN_5} // fit(128, {MIN_5} // 8) * fit(128, {MIN_5} // 8), 1)",
+                f"max({MIN_6} // fit(128, {MIN_6} // 8) * fit(128, {MIN_6} // 8), 1)",
+                f"max({MIN_7} // fit(128, {MIN_7} // 8) * fit(128, {MIN_7} // 8), 1)",
+                f"max({MIN_8} // fit(128, {MIN_8} // 8) * fit(128, {MIN_8} // 8), 1)",
+            ),
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
+        runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
+    ),
+    estimate=(
+        "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(estimate.part2 * D)) *"
+        " float(bytes_of(T)) / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
+        " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part4 * float(D) if abs(estimate.part4 * float(D)) >= 4.611686018427388e+18"
+        " else float(B * G * J * D)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+        " and estimate.part3 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part4 * float(E) if abs(estimate.part4 * float(E)) >= 4.611686018427388e+18"
+        " else float(B * G * J * E)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+        " and estimate.part5 else 0.0) + ((fitted.stream_launch + estimate.part10) / rate.clock +"
+        " overlapped(0.0 + estimate.part17 * estimate.part20 / rate.clock + estimate.part17 * estimate.part24 /"
+        " rate.clock + estimate.part17 * estimate.part28 / rate.clock + estimate.part17 * estimate.part29 / rate.clock"
+        " + estimate.part17 * estimate.part33 / rate.clock,"
+        " max((estimate.part35 - 1.0) * estimate.part10 + estimate.part35 * estimate.part16 * estimate.part37,"
+        " float(cdiv(estimate.part15, split.j)) * estimate.part37) / rate.clock, estimate.part17 * estimate.part36 /"
+        " rate.clock, estimate.part38 if stream.mean_seen + 64 < stream.most_seen or estimate.part35 <= 1.0"
+        " else max(estimate.part38, estimate.part38 *"
+        " ((estimate.part35 - 1.0) * estimate.part34 * float(gpu.sms) / float(estimate.part12)) + estimate.part16 *"
+        " estimate.part37 * fitted.stream_tail / rate.clock))) +"
+        " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part41)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part44 + estimate.part44 + estimate.part45 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part45, 1.0), 0.0) + estimate.part46 +"
+        " (0.0 + estimate.part47 + estimate.part47)) / rate.memory, estimate.part90, estimate.part105,"
+        " (estimate.part106 * (estimate.part107 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part108 + estimate.part108 + estimate.part108)) * fitted.nest_shuffle_latency +"
+        " estimate.part104 * max(float(estimate.part41) / 4.0, fitted.nest_instruction_latency) + estimate.part89) +"
+        " max(estimate.part106 * estimate.part107 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part109)"
+        " + fitted.nest_not_overlapped * (estimate.part90 + estimate.part105 + estimate.part109) if split.j > 1"
+        " else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part111)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part44 + estimate.part44 + (0.0 + float(estimate.part2 * 4)))"
+        " / rate.memory, estimate.part128, estimate.part134,"
+        " (estimate.part135 * (estimate.part107 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part136 + estimate.part136)) * fitted.nest_shuffle_latency + estimate.part133 *"
+        " max(float(estimate.part111) / 4.0, fitted.nest_instruction_latency) + estimate.part127) +"
+        " max(estimate.part135 * estimate.part107 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part137)"
+        " + fitted.nest_not_overlapped * (estimate.part128 + estimate.part134 + estimate.part137) if split.j > 1"
+        " else 0.0)"
+    ),
+    terms=(*STREAM_TERMS.items(), *SHARED_TERMS.items()),
+    legal=(
+        "tile.i * max(stream.width, tile.j) <= 65536",
+        "tile.j >= 16",
+        "config.warps * gpu.warp_size <= 1024",
+        "config.registers == 255 or gpu.capability > 0 and config.registers * config.warps * gpu.warp_size <= 65536",
+        "gpu.pdl or config.overlap == 'none'",
+        "config.loads == 'pointers' or stream.allows_tma",
+        f"D <= 1024 and E <= {PART_4} and R > 0",
+    ),
+    sensible=(
+        "tile.i <= max(16, next_power_of_2(stream.rows))",
+        "tile.i >= min(64, stream.rows // 4, 8192 // stream.width)",
+        "tile.j <= max(32, next_power_of_2(stream.columns))",
+        "tile.j >= min(32, 32768 // stream.key_bytes)",
+        "tile.i * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)",
+        (
+            "config.registers == 255 or tile.i * (stream.width + tile.j) <= (config.registers - 64) * config.warps *"
+            " gpu.warp_size"
+        ),
+        "max(tile.i * 2, 128, tile.i * stream.width // 32) >= config.warps * gpu.warp_size",
+        "tile.i < 64 or config.warps >= 4",
+        "tile.i * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes",
+        "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
+        "config.empty == 'compute' or config.loads == 'pointers'",
+        f"split.j == 1 or split.j * {MAX} <= 16 * gpu.sms and split.j * tile.j <= stream.columns",
+        "split.j > 1 or config.overlap != 'within' and config.merge == 128",
+        f"config.operands == 'given' or not {PART} or not {PART_2} or not {PART_3}",
+    ),
+    scratch=(
+        runtime.Tensor(
+            "q_aligned",
+            "T",
+            ("B", "G * R", "I", "cdiv(D, 16) * 16"),
+            role="scratch",
+            exists=f"config.operands == 'aligned' and not {PART}",
+            strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+            otherwise="q",
+        ),
+        runtime.Tensor(
+            "k_aligned",
+            "T",
+            ("B", "G", "J", "cdiv(D, 16) * 16"),
+            role="scratch",
+            exists=f"config.operands == 'aligned' and not {PART_2}",
+            strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+            otherwise="k",
+        ),
+        runtime.Tensor(
+            "v_aligned",
+            "T",
+            ("B", "G", "J", "cdiv(E, 16) * 16"),
+            role="scratch",
+            exists=f"config.operands == 'aligned' and not {PART_3}",
+            strides=("G * J * cdiv(E, 16) * 16", "J * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
+            otherwise="v",
+        ),
+        runtime.Tensor("partial_max", "f32", ("split.j", "B", "G * R", "I"), role="scratch", exists="split.j > 1"),
+        runtime.Tensor("partial_sum", "f32", ("split.j", "B", "G * R", "I"), role="scratch", exists="split.j > 1"),
+        runtime.Tensor("partial_acc", "f32", ("split.j", "B", "G * R", "I", "E"), role="scratch", exists="split.j > 1"),
+        runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "sink_attention_forward_stream_align",
+            programs=(
+                f"tiles(B, 1) * tiles(G * R, {FIT_2}) * tiles(I, fit(I, 2048 // {FIT})) *"
+                f" tiles(cdiv(D, 16) * 16, {FIT}) if config.operands == 'aligned' and not {PART} else 0"
+            ),
+            warps="4",
+            pdl=PDL,
+            tensors=("q", "q_aligned"),
+            scalars=(),
+            values=(
+                f"tiles(cdiv(D, 16) * 16, {FIT})",
+                f"tiles(I, fit(I, 2048 // {FIT}))",
+                f"tiles(G * R, {FIT_2})",
+                "D",
+                "G",
+                "R",
+                "I",
+                "dtype(call.int)",
+                FIT_2,
+                f"fit(I, 2048 // {FIT})",
+                FIT,
+                (
+                    "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                    f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD_3} if {GCD_3} < 16 else 1"
+                ),
+                f"divides({FIT}, cdiv(D, 16) * 16)",
+                "config.overlap",
+                "gpu.sms * 16",
+                f"cdiv({FIT}, 16)",
+            ),
+        ),
+        runtime.Launch(
+            "sink_attention_forward_stream_align_2",
+            programs=(
+                f"tiles(B, 1) * tiles(G, {FIT_4}) * tiles(J, fit(J, 2048 // {FIT_3})) *"
+                f" tiles(cdiv(D, 16) * 16, {FIT_3}) if config.operands == 'aligned' and not {PART_2} else 0"
+            ),
+            warps="4",
+            pdl=PDL,
+            tensors=("k", "k_aligned"),
+            scalars=(),
+            values=(
+                f"tiles(cdiv(D, 16) * 16, {FIT_3})",
+                f"tiles(J, fit(J, 2048 // {FIT_3}))",
+                f"tiles(G, {FIT_4})",
+                "J",
+                "D",
+                "G",
+                "dtype(call.int)",
+                FIT_4,
+                f"fit(J, 2048 // {FIT_3})",
+                FIT_3,
+                (
+                    "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                    f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD_4} if {GCD_4} < 16 else 1"
+                ),
+                f"divides({FIT_3}, cdiv(D, 16) * 16)",
+                "config.overlap",
+                "gpu.sms * 16",
+                f"cdiv({FIT_3}, 16)",
+            ),
+        ),
+        runtime.Launch(
+            "sink_attention_forward_stream_align_3",
+            programs=(
+                f"tiles(B, 1) * tiles(G, {FIT_6}) * tiles(J, fit(J, 2048 // {FIT_5})) *"
+                f" tiles(cdiv(E, 16) * 16, {FIT_5}) if config.operands == 'aligned' and not {PART_3} else 0"
+            ),
+            warps="4",
+            pdl=PDL,
+            tensors=("v", "v_aligned"),
+            scalars=(),
+            values=(
+                f"tiles(cdiv(E, 16) * 16, {FIT_5})",
+                f"tiles(J, fit(J, 2048 // {FIT_5}))",
+                f"tiles(G, {FIT_6})",
+                "J",
+                "E",
+                "G",
+                "dtype(call.int)",
+                FIT_6,
+                f"fit(J, 2048 // {FIT_5})",
+                FIT_5,
+                (
+                    "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
+                    f" and cdiv(E, 16) * 16 % 2 == 1 else {GCD_5} if {GCD_5} < 16 else 1"
+                ),
+                f"divides({FIT_5}, cdiv(E, 16) * 16)",
+                "config.overlap",
+                "gpu.sms * 16",
+                f"cdiv({FIT_5}, 16)",
+            ),
+        ),
+        runtime.Launch(
+            "sink_attention_forward_stream",
+            programs=STREAM_WORKS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("scale",),
+            values=(
+                "D", "J", "E", "tiles(I * R, tile.i)", "split.j", "tiles(B, 1) * tiles(G, 1)", "config.group",
+                "tiles(G, 1)", "I", "stream.head_multiple", VALUE, "dtype(call.int)", "tile.i", "R",
+                "main_tile(D, max(32 // bytes_of(T), 16))", "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
+                "rest_tile(D, max(32 // bytes_of(T), 16))", "tile.j", "split.j > 1", "max(next_power_of_2(E), 16)",
+                "config.empty == 'skip'", "config.stages", "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                "max(next_power_of_2(E), 16) <= E", "dtype(T)", "stream.redo_launch",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "k_aligned",
+                    when="config.loads == 'tma' and main_tile(D, max(32 // bytes_of(T), 16)) > 0",
+                    shape=("1073741825", "2147483647", "tile.j", "D"),
+                    strides=STRIDES,
+                    block=("1", "1", "tile.j", "main_tile(D, max(32 // bytes_of(T), 16))"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "k_aligned",
+                    when="config.loads == 'tma' and rest_tile(D, max(32 // bytes_of(T), 16)) > 0",
+                    shape=("1073741825", "2147483647", "tile.j", "D"),
+                    strides=STRIDES,
+                    block=("1", "1", "tile.j", "rest_tile(D, max(32 // bytes_of(T), 16))"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "v_aligned",
+                    when="config.loads == 'tma' and max(next_power_of_2(E), 16) > 0",
+                    shape=("1073741825", "2147483647", "tile.j", "E"),
+                    strides=("17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v"),
+                    block=("1", "1", "tile.j", "max(next_power_of_2(E), 16)"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "config.registers if config.registers < 255 else None"),
+            ),
+        ),
+        runtime.Launch(
+            "sink_attention_forward_stream_redo",
+            programs="min(stream.works, gpu.sms) if stream.redo_launch else 0",
+            is_rare=True,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("scale",),
+            values=(
+                "D", "J", "E", "stream.works", "tiles(I * R, tile.i)", "split.j", "tiles(B, 1) * tiles(G, 1)",
+                "config.group", "tiles(G, 1)", "I", "stream.head_multiple", VALUE, "dtype(call.int)", "tile.i", "R",
+                "main_tile(D, max(32 // bytes_of(T), 16))", "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
+                "rest_tile(D, max(32 // bytes_of(T), 16))", "tile.j", "split.j > 1", "max(next_power_of_2(E), 16)",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'", "max(next_power_of_2(E), 16) <= E", "dtype(T)",
+            ),
+        ),
+        runtime.Launch(
+            "sink_attention_forward_stream_merge",
+            programs=f"tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * {TILES} if split.j > 1 else 0",
+            warps=f"fit(8, {PART_8} * fit(E, min(config.merge, 16384 // {PART_8})) // 1024)",
+            pdl="config.overlap != 'none'",
+            tensors=("sink", "o", "saved_attended", "partial_max", "partial_sum", "partial_acc"),
+            scalars=(),
+            values=(
+                TILES,
+                "tiles(I, 1)",
+                "tiles(G * R, 1)",
+                "E",
+                "G",
+                "R",
+                "I",
+                "split.j",
+                "dtype(call.int)",
+                "1",
+                "1",
+                f"fit(E, min(config.merge, 16384 // {PART_8}))",
+                f"divides(fit(E, min(config.merge, 16384 // {PART_8})), E)",
+                ESTIMATE_PART39,
+                "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                "dtype(T)",
+            ),
+        ),
+        runtime.Launch(
+            "sink_attention_forward_stream_merge_2",
+            programs=f"tiles(B, 1) * tiles(G * R, 1) * {TILES_2} if split.j > 1 else 0",
+            warps=f"fit(8, {PART_8} * fit(I, min(config.merge, 16384 // {PART_8})) // 1024)",
+            pdl="config.overlap != 'none'",
+            tensors=("saved_lse", "partial_max", "partial_sum"),
+            scalars=(),
+            values=(
+                TILES_2, "tiles(G * R, 1)", "B", "G", "R", "I", "split.j", "dtype(call.int)", "1", "1",
+                f"fit(I, min(config.merge, 16384 // {PART_8}))",
+                f"divides(fit(I, min(config.merge, 16384 // {PART_8})), I)", ESTIMATE_PART39, "config.overlap",
+            ),
+        ),
+    ),
+)
+LAUNCH_ELEMENTS = "max(tile.b * tile.h * tile.i * tile.j * tile.d, tile.b * tile.h * tile.i * tile.e * tile.j)"
+ESTIMATE_PART4 = (
+    "gcd(16, J, D, E, stride3.bias, stride2.bias, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k,"
+    " stride4.v, stride3.v, stride2.v, stride4.o, stride3.o, stride2.o, stride4.saved_attended,"
+    " stride3.saved_attended, stride2.saved_attended)"
+)
+ESTIMATE_PART50 = "tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i)"
+MIN_9 = "min(gpu.warp_size, cdiv(tile.d, estimate.part7))"
+LOOPED_TERMS = {
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part0": "B * G * R * I",
+    "estimate.part1": "float(estimate.part0 * D * bytes_of(T))",
+    "estimate.part2": (
+        "fitted.nest_l2_share * rate.l2_bytes * (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+    ),
+    "estimate.part3": f"min({MIN} if stride1.sink == 1 else 1, tile.h)",
+    "estimate.part4": ESTIMATE_PART4,
+    "estimate.part5": "max(estimate.part4 if estimate.part4 < 16 else 1, 1)",
+    "estimate.part6": (
+        "max(min(min(estimate.part5 if gcd(16, stride2.bias, stride1.bias, B) < 16"
+        " else gcd(16, stride2.bias, stride1.bias, B), 16, 16 // bytes_of(T)) if stride3.bias == 1 else 1, tile.b),"
+        " min(min(estimate.part5 if gcd(16, stride3.bias, stride1.bias, I) < 16"
+        " else gcd(16, stride3.bias, stride1.bias, I), 16, 16 // bytes_of(T)) if stride2.bias == 1 else 1, tile.i),"
+        " min(min(estimate.part5 if gcd(16, stride3.bias, stride2.bias, J) < 16"
+        " else gcd(16, stride3.bias, stride2.bias, J), 16, 16 // bytes_of(T)) if stride1.bias == 1 else 1, tile.j))"
+    ),
+    "estimate.part7": f"max(min(estimate.part6, {LAUNCH_ELEMENTS} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part8": (
+        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.i * tile.j * tile.d)))"
+    ),
+    "estimate.part9": "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.j * tile.d)))",
+    "estimate.part10": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.h * tile.i * tile.j *"
+        " tile.d)))"
+    ),
+    "estimate.part11": "gcd(16, stride3.q, stride2.q, stride1.q, B)",
+    "estimate.part12": "gcd(16, stride4.q, stride2.q, stride1.q, G * R)",
+    "estimate.part13": "gcd(16, stride4.q, stride3.q, stride1.q, I)",
+    "estimate.part14": "gcd(16, stride4.q, stride3.q, stride2.q, D)",
+    "estimate.part15": (
+        "max(min(min(estimate.part5 if estimate.part11 < 16 else estimate.part11, 16, 16 // bytes_of(T))"
+        " if stride4.q == 1 else 1, tile.b), min(min(estimate.part5 if estimate.part12 < 16"
+        " else estimate.part12, 16, 16 // bytes_of(T)) if stride3.q == 1 else 1, tile.h),"
+        " min(min(estimate.part5 if estimate.part13 < 16 else estimate.part13, 16, 16 // bytes_of(T))"
+        " if stride2.q == 1 else 1, tile.i), min(min(estimate.part5 if estimate.part14 < 16"
+        " else estimate.part14, 16, 16 // bytes_of(T)) if stride1.q == 1 else 1, tile.d))"
+    ),
+    "estimate.part16": "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part7))",
+    "estimate.part17": "cdiv(tile.d, estimate.part16) * estimate.part9 * estimate.part8 * estimate.part10",
+    "estimate.part18": "gcd(16, stride3.k, stride2.k, stride1.k, B)",
+    "estimate.part19": "gcd(16, stride4.k, stride3.k, stride1.k, J)",
+    "estimate.part20": "gcd(16, stride4.k, stride3.k, stride2.k, D)",
+    "estimate.part21": (
+        "max(min(min(estimate.part5 if estimate.part18 < 16 else estimate.part18, 16, 16 // bytes_of(T))"
+        " if stride4.k == 1 else 1, tile.b), min(min(estimate.part5 if estimate.part19 < 16"
+        " else estimate.part19, 16, 16 // bytes_of(T)) if stride2.k == 1 else 1, tile.j),"
+        " min(min(estimate.part5 if estimate.part20 < 16 else estimate.part20, 16, 16 // bytes_of(T))"
+        " if stride1.k == 1 else 1, tile.d))"
+    ),
+    "estimate.part22": "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.d))",
+    "estimate.part23": "cdiv(tile.d, estimate.part16) * cdiv(tile.j, estimate.part22)",
+    "estimate.part24": "float(estimate.part23 * estimate.part8 * estimate.part10)",
+    "estimate.part25": "estimate.part23 * estimate.part9 * estimate.part8 * estimate.part10",
+    "estimate.part26": "cdiv(tile.j, estimate.part22) * estimate.part9 * estimate.part10",
+    "estimate.part27": (
+        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part6 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part26)"
+    ),
+    "estimate.part28": "gcd(16, stride3.v, stride2.v, stride1.v, B)",
+    "estimate.part29": "gcd(16, stride4.v, stride3.v, stride1.v, J)",
+    "estimate.part30": "gcd(16, stride4.v, stride3.v, stride2.v, E)",
+    "estimate.part31": (
+        "max(min(min(estimate.part5 if estimate.part28 < 16 else estimate.part28, 16, 16 // bytes_of(T))"
+        " if stride4.v == 1 else 1, tile.b), min(min(estimate.part5 if estimate.part29 < 16"
+        " else estimate.part29, 16, 16 // bytes_of(T)) if stride2.v == 1 else 1, tile.j),"
+        " min(min(estimate.part5 if estimate.part30 < 16 else estimate.part30, 16, 16 // bytes_of(T))"
+        " if stride1.v == 1 else 1, tile.e))"
+    ),
+    "estimate.part32": "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.j)))",
+    "estimate.part33": "cdiv(tile.j, estimate.part22) * estimate.part32 * estimate.part8 * estimate.part10",
+    "estimate.part34": "estimate.part32 * estimate.part9 * estimate.part8 * estimate.part10",
+    "estimate.part35": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part3 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part8) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part8, estimate.part9 * estimate.part8 * estimate.part10))) +"
+        " max(max(max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part17) + (float(bytes_of(T)) / 4.0 if estimate.part21 > 1 else fitted.nest_scalar_registers)"
+        " * estimate.part24 + float(estimate.part25) + fitted.nest_registers *"
+        " float(max(estimate.part17, estimate.part23 * estimate.part8 * estimate.part10)), estimate.part27 + 0.0 +"
+        " fitted.nest_registers * float(estimate.part26)), estimate.part27 +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part31 > 1 else fitted.nest_scalar_registers) * float(estimate.part33)"
+        " + 0.0 + fitted.nest_registers * float(max(estimate.part26, estimate.part33))), 0.0 + fitted.nest_registers *"
+        " float(estimate.part34))"
+    ),
+    "estimate.part36": "min(min(estimate.part35, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part37": "config.stages if estimate.part7 > 1 else 1",
+    "estimate.part38": "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))",
+    "estimate.part39": "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))",
+    "estimate.part40": "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))",
+    "estimate.part41": "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))",
+    "estimate.part42": (
+        "1.0 * estimate.part38 * estimate.part39 * estimate.part40 * estimate.part41 * float(bytes_of(T))"
+    ),
+    "estimate.part43": "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j))",
+    "estimate.part44": (
+        "1.0 * estimate.part38 * estimate.part43 * estimate.part40 * estimate.part41 * float(bytes_of(T))"
+    ),
+    "estimate.part45": "1.0 * estimate.part43 * estimate.part39 * estimate.part41 * float(bytes_of(T))",
+    "estimate.part46": "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))",
+    "estimate.part47": (
+        "1.0 * estimate.part43 * estimate.part46 * estimate.part40 * estimate.part41 * float(bytes_of(T))"
+    ),
+    "estimate.part48": "1.0 * estimate.part40 * float(bytes_of(T))",
+    "estimate.part49": (
+        "max(min(min(min(rate.registers / estimate.part36, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(max(max(float(estimate.part37 - 1) *"
+        " (0.0 + estimate.part42 + estimate.part44), 0.0 * (0.0 + estimate.part45)), 0.0 *"
+        " (0.0 + estimate.part45 + estimate.part47)), 0.0), 0.0 * (0.0 + estimate.part48)), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part50": ESTIMATE_PART50,
+    "estimate.part51": "min(estimate.part49 / float(cdiv(estimate.part50, gpu.sms)), 1.0)",
+    "estimate.part52": "float(min(B * G * R * J * D, B * G * J * D) * bytes_of(T))",
+    "estimate.part53": "float(B * I * J * bytes_of(T))",
+    "estimate.part54": "float(min(B * G * R * E * J, B * G * J * E) * bytes_of(T))",
+    "estimate.part55": "float(G * R * bytes_of(T))",
+    "estimate.part56": "float(estimate.part0 * E * bytes_of(T))",
+    "estimate.part57": "cdiv(J, tile.j) * cdiv(D, tile.d)",
+    "estimate.part58": (
+        "0.0 + estimate.part42 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(max(1.0, estimate.part41 if stride4.q == 1 else 1.0), estimate.part40 *"
+        " (estimate.part41 if estimate.part40 >= float(stride4.q) else 1.0) if stride3.q == 1 else 1.0),"
+        " estimate.part39 * (estimate.part40 if estimate.part39 >= float(stride3.q) else 1.0) if stride2.q == 1"
+        " else 1.0), estimate.part38 * (estimate.part39 if estimate.part38 >= float(stride2.q) else 1.0)"
+        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part44 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part41 if stride4.k == 1 else 1.0), estimate.part43"
+        " if stride2.k == 1 else 1.0), estimate.part38 *"
+        " (estimate.part43 if estimate.part38 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0) *"
+        " float(bytes_of(T)))) * (fitted.nest_l1_hit if estimate.part52 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+    ),
+    "estimate.part59": (
+        "0.0 + estimate.part45 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part41 if stride3.bias == 1 else 1.0), estimate.part39 *"
+        " (estimate.part41 if estimate.part39 >= float(stride3.bias) else 1.0) if stride2.bias == 1 else 1.0),"
+        " estimate.part43 * (estimate.part39 if estimate.part43 >= float(stride2.bias) else 1.0)"
+        " if stride1.bias == 1 else 1.0) * float(bytes_of(T)))) *"
+        " (fitted.nest_l1_hit if estimate.part53 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+    ),
+    "estimate.part60": "cdiv(E, tile.e) * cdiv(J, tile.j)",
+    "estimate.part61": "float(estimate.part60 * cdiv(D, tile.d))",
+    "estimate.part62": (
+        "1.0 * estimate.part46 * estimate.part39 * estimate.part40 * estimate.part41 * float(bytes_of(T))"
+    ),
+    "estimate.part63": (
+        "(0.0 + float(estimate.part57) * estimate.part58 + float(cdiv(J, tile.j)) * estimate.part59 + estimate.part61"
+        " * estimate.part58 + float(estimate.part60) *"
+        " (estimate.part59 + estimate.part47 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part41 if stride4.v == 1 else 1.0), estimate.part43"
+        " if stride2.v == 1 else 1.0), estimate.part46 *"
+        " (estimate.part43 if estimate.part46 >= float(stride2.v) else 1.0) if stride1.v == 1 else 1.0) *"
+        " float(bytes_of(T)))) * (fitted.nest_l1_hit if estimate.part54 <= float(gpu.shared_bytes // 2) else 1.0) /"
+        " 1.0) + float(cdiv(E, tile.e)) * (0.0 + estimate.part62 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(max(1.0, estimate.part41 if stride4.o == 1 else 1.0),"
+        " estimate.part40 * (estimate.part41 if estimate.part40 >= float(stride4.o) else 1.0) if stride3.o == 1"
+        " else 1.0), estimate.part39 * (estimate.part40 if estimate.part39 >= float(stride3.o) else 1.0)"
+        " if stride2.o == 1 else 1.0), estimate.part46 *"
+        " (estimate.part39 if estimate.part46 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) *"
+        " float(bytes_of(T)))) + estimate.part62 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(max(1.0, estimate.part41 if stride4.saved_attended == 1"
+        " else 1.0), estimate.part40 * (estimate.part41 if estimate.part40 >= float(stride4.saved_attended) else 1.0)"
+        " if stride3.saved_attended == 1 else 1.0), estimate.part39 *"
+        " (estimate.part40 if estimate.part39 >= float(stride3.saved_attended) else 1.0)"
+        " if stride2.saved_attended == 1 else 1.0), estimate.part46 *"
+        " (estimate.part39 if estimate.part46 >= float(stride2.saved_attended) else 1.0)"
+        " if stride1.saved_attended == 1 else 1.0) * float(bytes_of(T))))) + 1.0 *"
+        " (0.0 + estimate.part48 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part40 if stride1.sink == 1 else 1.0) * float(bytes_of(T)))) *"
+        " (fitted.nest_l1_hit if estimate.part55 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0 *"
+        " estimate.part39 * estimate.part40 * estimate.part41 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part41 if stride3.saved_lse == 1 else 1.0),"
+        " estimate.part40 * (estimate.part41 if estimate.part40 >= float(stride3.saved_lse) else 1.0)"
+        " if stride2.saved_lse == 1 else 1.0), estimate.part39 *"
+        " (estimate.part40 if estimate.part39 >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1"
+        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part35 - estimate.part36) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part57, cdiv(J, tile.j), estimate.part60 * cdiv(D, tile.d), estimate.part60,"
+        " cdiv(E, tile.e), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part64": "float(cdiv(estimate.part50, gpu.sms)) * estimate.part63 / rate.clock",
+    "estimate.part65": (
+        "fitted.nest_issue * float(estimate.part25 * 3 + estimate.part17 + estimate.part23 * estimate.part8 *"
+        " estimate.part10) + (0.0 + (fitted.nest_access * float(cdiv(estimate.part17, estimate.part15)) +"
+        " (0.0 if min(estimate.part15, cdiv(tile.d * tile.i * tile.h * tile.b, config.warps * gpu.warp_size)) =="
+        " estimate.part7 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part23 * estimate.part8 * estimate.part10, estimate.part21)) +"
+        " (0.0 if min(estimate.part21, cdiv(tile.d * tile.j * tile.h * tile.b, config.warps * gpu.warp_size)) =="
+        " estimate.part7 else fitted.nest_conversion + fitted.nest_converted * estimate.part24)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part37 > 1 else 0.0))"
+    ),
+    "estimate.part66": "cdiv(tile.j, estimate.part22) * estimate.part9 * estimate.part8 * estimate.part10",
+    "estimate.part67": "0.0 + fitted.nest_access * float(cdiv(estimate.part26, estimate.part6)) / 1.0",
+    "estimate.part68": (
+        f"0.0 + float(estimate.part66) * (fitted.nest_shuffle * log2(float({MIN_9})) +"
+        f" (fitted.nest_across_warps if estimate.part16 > {MIN_9} else 0.0)) * 1.0"
+    ),
+    "estimate.part69": "gcd(16, stride3.o, stride2.o, stride1.o, B)",
+    "estimate.part70": ESTIMATE_PART92,
+    "estimate.part71": "gcd(16, stride4.o, stride3.o, stride1.o, I)",
+    "estimate.part72": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
+    "estimate.part73": (
+        "max(min(min(estimate.part5 if estimate.part69 < 16 else estimate.part69, 16, 16 // bytes_of(T))"
+        " if stride4.o == 1 else 1, tile.b), min(min(estimate.part5 if estimate.part70 < 16"
+        " else estimate.part70, 16, 16 // bytes_of(T)) if stride3.o == 1 else 1, tile.h),"
+        " min(min(estimate.part5 if estimate.part71 < 16 else estimate.part71, 16, 16 // bytes_of(T))"
+        " if stride2.o == 1 else 1, tile.i), min(min(estimate.part5 if estimate.part72 < 16"
+        " else estimate.part72, 16, 16 // bytes_of(T)) if stride1.o == 1 else 1, tile.e))"
+    ),
+    "estimate.part74": "cdiv(tile.e * tile.i * tile.h * tile.b, config.warps * gpu.warp_size)",
+    "estimate.part75": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part34)",
+    "estimate.part76": "gcd(16, stride3.saved_attended, stride2.saved_attended, stride1.saved_attended, B)",
+    "estimate.part77": ESTIMATE_PART97,
+    "estimate.part78": ESTIMATE_PART98,
+    "estimate.part79": ESTIMATE_PART99,
+    "estimate.part80": (
+        "max(min(min(estimate.part5 if estimate.part76 < 16 else estimate.part76, 16, 16 // bytes_of(T))"
+        " if stride4.saved_attended == 1 else 1, tile.b),"
+        " min(min(estimate.part5 if estimate.part77 < 16 else estimate.part77, 16, 16 // bytes_of(T))"
+        " if stride3.saved_attended == 1 else 1, tile.h),"
+        " min(min(estimate.part5 if estimate.part78 < 16 else estimate.part78, 16, 16 // bytes_of(T))"
+        " if stride2.saved_attended == 1 else 1, tile.i),"
+        " min(min(estimate.part5 if estimate.part79 < 16 else estimate.part79, 16, 16 // bytes_of(T))"
+        " if stride1.saved_attended == 1 else 1, tile.e))"
+    ),
+    "estimate.part81": "min(tile.j, cdiv(gpu.warp_size * estimate.part7, tile.d))",
+    "estimate.part82": (
+        "fitted.nest_shuffle * log2(float(estimate.part81)) +"
+        " (fitted.nest_across_warps if estimate.part22 > estimate.part81 else 0.0)"
+    ),
+    "estimate.part83": ESTIMATE_PART129,
+    "estimate.part84": (
+        f"max(min(min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride3.saved_lse == 1 else 1, tile.b),"
+        " min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 4) if stride2.saved_lse == 1 else 1, tile.h),"
+        f" min(min(1 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride1.saved_lse == 1 else 1, tile.i))"
+    ),
+    "estimate.part85": "float(estimate.part9 * estimate.part8 * estimate.part10)",
+    "estimate.part86": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part57) * estimate.part65 + float(cdiv(J, tile.j)) *"
+        " (fitted.nest_issue * float(estimate.part26 * 3 + estimate.part66 * 12) + estimate.part67 + estimate.part68 +"
+        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part61 * estimate.part65 + float(estimate.part60) *"
+        " (fitted.nest_issue * float(estimate.part26 * 3 + estimate.part66 * 2 + estimate.part33 +"
+        " cdiv(tile.j, estimate.part22) * estimate.part32 * estimate.part9 * estimate.part8 * estimate.part10 * 8) +"
+        " (estimate.part67 + (fitted.nest_access * float(cdiv(estimate.part33, estimate.part31)) +"
+        " (0.0 if min(estimate.part31, cdiv(tile.j * tile.e * tile.h * tile.b, config.warps * gpu.warp_size)) =="
+        " estimate.part7 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part33))) / 1.0) +"
+        " estimate.part68 + (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e)) *"
+        " (fitted.nest_issue * float(estimate.part34 * 10) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part34, estimate.part73)) +"
+        " (0.0 if min(estimate.part73, estimate.part74) == estimate.part7 else estimate.part75)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part34, estimate.part80)) +"
+        " (0.0 if min(estimate.part80, estimate.part74) == estimate.part7 else estimate.part75)) / 1.0) +"
+        " (0.0 + float(estimate.part34) * estimate.part82 * 1.0) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part8 * 21 + estimate.part9 * estimate.part8 * estimate.part10 * 41) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part8, estimate.part3)) +"
+        " (0.0 if min(estimate.part3, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part8))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part9 * estimate.part8 * estimate.part10, estimate.part84)) +"
+        " (0.0 if min(estimate.part84, cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part85)) / 1.0) +"
+        " (0.0 + estimate.part85 * estimate.part82 * 1.0 + estimate.part85 * estimate.part82 * 1.0) + 0.0))"
+    ),
+    "estimate.part87": (
+        "float(cdiv(estimate.part50, gpu.sms) * config.warps * gpu.warp_size) * estimate.part86 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part88": "max(float(cdiv(estimate.part50, gpu.sms)) / estimate.part49, 1.0)",
+    "estimate.part89": "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part37 - 1)))",
+    "estimate.part90": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part91": (
+        "0.0 + float(estimate.part57) * estimate.part89 + float(cdiv(J, tile.j)) * (1.0 / estimate.part90) +"
+        " estimate.part61 * estimate.part89 + float(estimate.part60) * (1.0 / estimate.part90) +"
+        " float(cdiv(E, tile.e)) * (0.0 / estimate.part90) + 1.0 * (1.0 / estimate.part90)"
+    ),
+    "estimate.part92": "0.0 + log2(float(estimate.part16)) * 1.0",
+    "estimate.part93": "0.0 + log2(float(estimate.part22)) * 1.0",
+    "estimate.part94": "float(estimate.part50) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+    "invariance.columns": "I + E",
+}
+TILE_D_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MIN_10 = "min(2 * gpu.tile // tile.j, 64 if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
+MIN_11 = "min(2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j), I * B * G * R // (2 * gpu.sms))"
+MAX_2 = "max(tile.i * tile.j * tile.d, tile.i * tile.e * tile.j)"
+MIN_12 = f"min(2 * gpu.tile // {MAX_2}, G * R * B * cdiv(I, tile.i) // (2 * gpu.sms))"
+MAX_3 = "max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.e * tile.j)"
+MIN_13 = f"min(2 * gpu.tile // {MAX_3}, B * cdiv(G * R, tile.h) * cdiv(I, tile.i) // (2 * gpu.sms))"
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="25fc1a13f8db",
+    applies=f"not (D <= 1024 and E <= {PART_4} and R > 0)",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.d",
+            TILE_D_VALUES,
+            "fit(D, min(2 * gpu.tile, 64))",
+            alternatives=(
+                (
+                    "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                    " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                    " if 5 * D < 4 * fit(D, min(2 * gpu.tile, 64)) * cdiv(D, fit(D, min(2 * gpu.tile, 64)))"
+                    " else min(2 * gpu.tile, 64))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            TILE_D_VALUES,
+            "fit(J, min(2 * gpu.tile // max(tile.d, 1), 64))",
+            alternatives=(
+                (
+                    "fit(J, min(2 * gpu.tile // max(tile.d, 1), 64 if 8 * J >= 448 * cdiv(J, 64) else 32"
+                    " if 8 * J >= 224 * cdiv(J, 32) else 16)"
+                    " if 5 * J < 4 * fit(J, min(2 * gpu.tile // max(tile.d, 1), 64)) *"
+                    " cdiv(J, fit(J, min(2 * gpu.tile // max(tile.d, 1), 64)))"
+                    " else min(2 * gpu.tile // max(tile.d, 1), 64))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.e",
+            TILE_D_VALUES,
+            (
+                f"fit(E, {MIN_10} if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) *"
+                " cdiv(E, fit(E, 2 * gpu.tile // tile.j)) else 2 * gpu.tile // tile.j)"
+            ),
+            alternatives=(
+                "fit(E, min(2 * gpu.tile // tile.j, 256))",
+                (
+                    f"fit(E, min({MIN_10} if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) *"
+                    " cdiv(E, fit(E, 2 * gpu.tile // tile.j)) else 2 * gpu.tile // tile.j, 16))"
+                ),
+                (
+                    f"fit(E, min({MIN_10} if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) *"
+                    " cdiv(E, fit(E, 2 * gpu.tile // tile.j)) else 2 * gpu.tile // tile.j, 64"
+                    " if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                    " if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) * cdiv(E, fit(E, 2 * gpu.tile // tile.j))"
+                    f" else {MIN_10} if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) *"
+                    " cdiv(E, fit(E, 2 * gpu.tile // tile.j)) else 2 * gpu.tile // tile.j)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.i",
+            TILE_D_VALUES,
+            f"fit(I, {MIN_11})",
+            alternatives=(
+                (
+                    "fit(I, min(2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j), gpu.tile // 2 //"
+                    " max(tile.j * tile.d, tile.e * tile.j), I * B * G * R // (2 * gpu.sms)))"
+                ),
+                f"fit(I, {MIN_11} // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_D_VALUES,
+            f"fit(G * R, {MIN_12})",
+            alternatives=(
+                (
+                    f"fit(G * R, min(2 * gpu.tile // {MAX_2}, gpu.tile // 2 // {MAX_2}, G * R * B * cdiv(I, tile.i) //"
+                    " (2 * gpu.sms)))"
+                ),
+                f"fit(G * R, {MIN_12} // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.b",
+            TILE_D_VALUES,
+            f"fit(B, {MIN_13})",
+            alternatives=(
+                (
+                    f"fit(B, min(2 * gpu.tile // {MAX_3}, gpu.tile // 2 // {MAX_3}, B * cdiv(G * R, tile.h) *"
+                    " cdiv(I, tile.i) // (2 * gpu.sms)))"
+                ),
+                f"fit(B, 4 * {MIN_13})",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            (
+                "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+            ),
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2048 else 1"),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if (cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * {LAUNCH_ELEMENTS} > 16384 *"
+                " gpu.sms or max(cdiv(J, tile.j), cdiv(E, tile.e)) > 2)"
+                f" and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * {LAUNCH_ELEMENTS} <= 32768 * gpu.sms"
+                " else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 +"
+        " (estimate.part1 + 1.0 * estimate.part1 *"
+        " max(1.0 - estimate.part2 / max(estimate.part1 * estimate.part51, 1.0), 0.0)) +"
+        " (estimate.part52 + 1.0 * estimate.part52 *"
+        " max(1.0 - estimate.part2 / max(estimate.part52 * estimate.part51, 1.0), 0.0)) +"
+        " (estimate.part53 + 1.0 * estimate.part53 *"
+        " max(1.0 - estimate.part2 / max(estimate.part53 * estimate.part51, 1.0), 0.0)) + estimate.part54 +"
+        " estimate.part55 + (0.0 + estimate.part56 + estimate.part56 + float(estimate.part0 * 4))) / rate.memory,"
+        " estimate.part64, estimate.part87, (estimate.part88 *"
+        " (estimate.part91 * fitted.nest_memory_latency +"
+        " (0.0 + float(cdiv(J, tile.j)) * estimate.part92 + 0.0 + float(estimate.part60) * estimate.part92 +"
+        " float(cdiv(E, tile.e)) * estimate.part93 + 1.0 * (estimate.part93 + log2(float(estimate.part22)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part86 *"
+        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part63) +"
+        " max(estimate.part88 * estimate.part91 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part94) +"
+        " fitted.nest_not_overlapped * (estimate.part64 + estimate.part87 + estimate.part94))"
+    ),
+    terms=(*SHARED_TERMS.items(), *LOOPED_TERMS.items()),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.d <= next_power_of_2(D)",
+        "tile.j <= next_power_of_2(J)",
+        "tile.e <= next_power_of_2(E)",
+        "tile.i <= next_power_of_2(I)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.b <= next_power_of_2(B)",
+        (
+            "min(64, next_power_of_2(D) * next_power_of_2(J) * next_power_of_2(E) * next_power_of_2(I) *"
+            " next_power_of_2(G * R) * next_power_of_2(B)) <= launch.elements"
+        ),
+        "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "sink_attention_forward_looped",
+            programs=ESTIMATE_PART50,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("q", "k", "v", "sink", "bias", "o", "saved_attended", "saved_lse"),
+            scalars=("scale",),
+            values=(
+                "tiles(I, tile.i)", "tiles(G * R, tile.h)", "J", "D", "E", "B", "G", "I", "dtype(call.int)", "tile.b",
+                "tile.h", "R", "tile.i", "config.overlap", f"{ESTIMATE_PART4} if {ESTIMATE_PART4} < 16 else 1",
+                "cdiv(tile.j, 16)", "tile.j", "divides(tile.j, J)", "tile.d", "config.stages", "divides(tile.d, D)",
+                "tile.e", "divides(tile.e, E)", "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
+                "'evict_first' if config.cache == 'bypass' else ''",
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="sink_attention_forward",
     digest="c2de0c578012",
@@ -29,2359 +1542,5 @@ DESCRIPTION = runtime.Description(
         ),
     ),
     multiplied=("T",),
-    variants=(
-        runtime.Variant(
-            name="stream",
-            digest="2c7de3c44ff8",
-            applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2"
-                        " else 512) and R > 0 else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
-                            " and R > 0 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "fit(16 if stream.rows <= 16 else 64,"
-                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                    ),
-                    alternatives=(
-                        (
-                            "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
-                            " if stream.width > 256 and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms"
-                            " else 32) if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
-                            " or stream.width > 256 else fit(128,"
-                            " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
-                            " else fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(64 if tile.i > 32 or 4 *"
-                        " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                        " or stream.key_bytes > 256 else 128,"
-                        " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                        " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                        " (stream.key_bytes + tile.i * bytes_of(T))), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.i * bytes_of(T))), 16) if tile.i > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and (tile.i < 64 or stream.key_bytes > 512 or stream.columns <= 32"
-                            " or stream.most_seen < stream.columns"
-                            " and max(fit(64 if tile.i > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.i * bytes_of(T))), 16) < stream.columns)"
-                            " else max(fit(64 if tile.i > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.i * bytes_of(T))), 16)"
-                        ),
-                        (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.i * bytes_of(T))), 16) if tile.i > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and not (tile.i >= 64 and stride2.bias % 16 > 0)"
-                            " else max(fit(64 if tile.i > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.i * bytes_of(T))), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
-                    alternatives=(
-                        (
-                            "2 if gpu.capability and tile.i == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and tile.i > 16 and tile.j * stream.key_bytes == 32768"
-                            " and stream.staged_bytes == stream.key_bytes else 8"
-                            " if tile.i * (stream.width + tile.j) > 16384 else 4"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                        " (tile.j * (stream.key_bytes + tile.i * bytes_of(T)))), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (tile.j * (stream.key_bytes + tile.i * bytes_of(T)))), 1) if tile.i > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and tile.j > 32 else max(min(3,"
-                            " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (tile.j * (stream.key_bytes + tile.i * bytes_of(T)))), 1)"
-                        ),
-                        (
-                            "3 if tile.i < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
-                            " // (tile.j * (stream.key_bytes + tile.i * bytes_of(T)))), 1) > 1"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (tile.j * (stream.key_bytes + tile.i * bytes_of(T)))), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "registers",
-                    (128, 168, 255),
-                    (
-                        "128 if gpu.capability and tile.i == 16"
-                        " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
-                        " and config.warps == 4 else 255"
-                    ),
-                    alternatives=(
-                        (
-                            "168 if stream.key_bytes + tile.i * bytes_of(T) > stream.key_bytes and tile.i == 64"
-                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
-                            " and 3 * (tile.i * stream.query_bytes + tile.j *"
-                            " (stream.key_bytes + (config.stages - 1) * (stream.key_bytes + tile.i * bytes_of(T)))) <"
-                            " gpu.shared_bytes else 128 if gpu.capability and tile.i == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
-                            " and config.warps == 4 else 255"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
-                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
-                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
-                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'",
-                ),
-                runtime.Knob("empty", ("skip", "compute"), "'compute'"),
-                runtime.Knob(
-                    "split.j",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
-                            " * fit(128, min(4 * gpu.sms //"
-                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
-                            " * fit(128, min(6 * gpu.sms //"
-                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
-                            " * fit(128, min(8 * gpu.sms //"
-                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(estimate.part2 * D)) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part4 * float(D) if abs(estimate.part4 * float(D)) >= 4.611686018427388e+18"
-                " else float(B * G * J * D)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and estimate.part3 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
-                " * (estimate.part4 * float(E) if abs(estimate.part4 * float(E)) >= 4.611686018427388e+18"
-                " else float(B * G * J * E)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and estimate.part5 else 0.0) + ((fitted.stream_launch + estimate.part10) / rate.clock +"
-                " overlapped(0.0 + estimate.part17 * estimate.part20 / rate.clock + estimate.part17 * estimate.part24"
-                " / rate.clock + estimate.part17 * estimate.part28 / rate.clock + estimate.part17 * estimate.part29 /"
-                " rate.clock + estimate.part17 * estimate.part33 / rate.clock,"
-                " max((estimate.part35 - 1.0) * estimate.part10 + estimate.part35 * estimate.part16 * estimate.part37,"
-                " float(cdiv(estimate.part15, split.j)) * estimate.part37) / rate.clock, estimate.part17 *"
-                " estimate.part36 / rate.clock, estimate.part38 if stream.mean_seen + 64 < stream.most_seen"
-                " or estimate.part35 <= 1.0 else max(estimate.part38, estimate.part38 *"
-                " ((estimate.part35 - 1.0) * estimate.part34 * float(gpu.sms) / float(estimate.part12)) +"
-                " estimate.part16 * estimate.part37 * fitted.stream_tail / rate.clock))) +"
-                " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part41)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part44 + estimate.part44 + estimate.part45 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part45, 1.0), 0.0) + estimate.part46 +"
-                " (0.0 + estimate.part47 + estimate.part47)) / rate.memory, estimate.part90, estimate.part105,"
-                " (estimate.part106 * (estimate.part107 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part108 + estimate.part108 + estimate.part108)) *"
-                " fitted.nest_shuffle_latency + estimate.part104 *"
-                " max(float(estimate.part41) / 4.0, fitted.nest_instruction_latency) + estimate.part89) +"
-                " max(estimate.part106 * estimate.part107 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part109) + fitted.nest_not_overlapped *"
-                " (estimate.part90 + estimate.part105 + estimate.part109) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part111)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part44 + estimate.part44 +"
-                " (0.0 + float(estimate.part2 * 4))) / rate.memory, estimate.part128, estimate.part134,"
-                " (estimate.part135 * (estimate.part107 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part136 + estimate.part136)) * fitted.nest_shuffle_latency +"
-                " estimate.part133 * max(float(estimate.part111) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part127) + max(estimate.part135 * estimate.part107 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part137) + fitted.nest_not_overlapped *"
-                " (estimate.part128 + estimate.part134 + estimate.part137) if split.j > 1 else 0.0)"
-            ),
-            terms=(
-                ("stride4.partial_max", "B * G * R * I if split.j > 1 else 0"),
-                ("stride3.partial_max", "G * R * I if B > 1 else 0"),
-                ("stride2.partial_max", "I if G * R > 1 else 0"),
-                ("stride1.partial_max", "1 if I > 1 else 0"),
-                ("stride4.partial_sum", "B * G * R * I if split.j > 1 else 0"),
-                ("stride3.partial_sum", "G * R * I if B > 1 else 0"),
-                ("stride2.partial_sum", "I if G * R > 1 else 0"),
-                ("stride1.partial_sum", "1 if I > 1 else 0"),
-                ("stride5.partial_acc", "B * G * R * I * E if split.j > 1 else 0"),
-                ("stride4.partial_acc", "G * R * I * E if B > 1 else 0"),
-                ("stride3.partial_acc", "I * E if G * R > 1 else 0"),
-                ("stride2.partial_acc", "E if I > 1 else 0"),
-                ("stride1.partial_acc", "1 if E > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "bytes_of(T)"),
-                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.q_aligned", "I * cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if I > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "bytes_of(T)"),
-                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.k_aligned", "J * cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if J > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.v_aligned", "True"),
-                ("bytes.v_aligned", "bytes_of(T)"),
-                ("stride4.v_aligned", "G * J * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.v_aligned", "J * cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16 if J > 1 else 0"),
-                ("stride1.v_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride4.q",
-                    (
-                        "(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride4.k",
-                    (
-                        "(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.v",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v"
-                    ),
-                ),
-                (
-                    "operands.span.v",
-                    (
-                        "B * G * J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v"
-                    ),
-                ),
-                (
-                    "operands.stride4.v",
-                    (
-                        "(G * J * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
-                    ),
-                ),
-                (
-                    "operands.stride3.v",
-                    (
-                        "(J * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
-                    ),
-                ),
-                (
-                    "operands.stride2.v",
-                    (
-                        "(cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
-                    ),
-                ),
-                (
-                    "operands.stride1.v",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
-                    ),
-                ),
-                ("stream.rows", "max(I * R, 1)"),
-                ("stream.columns", "max(J, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride4.q % 8 == 0 and operands.stride3.q % 8 == 0"
-                        " and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
-                        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
-                        " and operands.stride4.v % 8 == 0 and operands.stride3.v % 8 == 0"
-                        " and operands.stride2.v % 8 == 0 and stride4.o % 8 == 0 and stride3.o % 8 == 0"
-                        " and stride2.o % 8 == 0 and stride4.saved_attended % 8 == 0"
-                        " and stride3.saved_attended % 8 == 0 and stride2.saved_attended % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "max(next_power_of_2(E), 16)"),
-                (
-                    "stream.query_bytes",
-                    (
-                        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
-                    ),
-                ),
-                (
-                    "stream.key_bytes",
-                    (
-                        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " max(next_power_of_2(E), 16) * (8 if bytes_of(T) == 4 else 2)"
-                    ),
-                ),
-                (
-                    "stream.allows_tma",
-                    (
-                        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
-                        " and describable(256, operands.stride2.k, bytes.k)"
-                        " and operands.stride4.k * bytes.k % 16 == 0 and operands.stride3.k * bytes.k % 16 == 0"
-                        " and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184"
-                        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.v"
-                        " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride2.v, bytes.v)"
-                        " and operands.stride4.v * bytes.v % 16 == 0 and operands.stride3.v * bytes.v % 16 == 0"
-                        " and (operands.span.v + 256 * operands.stride2.v) * bytes.v < 17179869184"
-                        " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
-                    ),
-                ),
-                ("stream.staged_bytes", "stream.key_bytes"),
-                ("stream.works", "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j"),
-                (
-                    "stream.redo_launch",
-                    (
-                        "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) * split.j * config.warps > 8 *"
-                        " gpu.sms"
-                    ),
-                ),
-                ("stream.first_row_sees", "max(min(max(J, 0), stream.columns), 1)"),
-                ("stream.middle_row_sees", "max(min(max(J, 0), stream.columns), 1)"),
-                ("stream.last_row_sees", "max(min(max(J, 0), stream.columns), 1)"),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                (
-                    "estimate.part0",
-                    (
-                        "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part1", "float(B) * float(G * R) * float(I) * float(D)"),
-                ("estimate.part2", "B * G * R * I"),
-                (
-                    "estimate.part3",
-                    (
-                        "not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part4", "float(B * G) * float(J)"),
-                (
-                    "estimate.part5",
-                    (
-                        "not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part6", "max(32 // bytes_of(T), 16)"),
-                (
-                    "estimate.part7",
-                    (
-                        "0 if operands.aligned.q and operands.stride1.q == 1"
-                        " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                        " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                ("estimate.part8", "1 if bytes_of(T) < bytes_of(T) else 0"),
-                (
-                    "estimate.part9",
-                    "main_tile(D, estimate.part6) * estimate.part8 + rest_tile(D, estimate.part6) * estimate.part8",
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "fitted.stream_program + float(tile.i) *"
-                        " (float(main_tile(D, estimate.part6) * estimate.part7 + rest_tile(D, estimate.part6) *"
-                        " estimate.part7) * fitted.stream_narrow + float(estimate.part9) + float(stream.width) *"
-                        " fitted.stream_store) / rate.lanes + 0.0 * fitted.stream_search"
-                    ),
-                ),
-                ("estimate.part11", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part12", "max(estimate.part11 * tiles(stream.rows, tile.i), 1) * split.j"),
-                ("estimate.part13", "min(tile.i, stream.rows) // max(R, 1)"),
-                ("estimate.part14", "estimate.part13 if stream.most_seen < stream.columns else 0"),
-                ("estimate.part15", "cdiv(min(stream.most_seen + estimate.part14, stream.columns), tile.j)"),
-                (
-                    "estimate.part16",
-                    (
-                        "max(min((float(stream.mean_seen) + float(max(estimate.part13, tile.j) + estimate.part14) /"
-                        " 2.0) / float(tile.j), float(estimate.part15)) / float(split.j), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part15, split.j))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "max(((max(float(estimate.part12) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part12, gpu.sms))) +"
-                        " (fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)) *"
-                        " estimate.part16, float(cdiv(estimate.part15, split.j)))"
-                    ),
-                ),
-                ("estimate.part18", "6 if bytes_of(T) == 4 else 1"),
-                ("estimate.part19", "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part20",
-                    (
-                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) *"
-                        " (main_tile(D, estimate.part6) * estimate.part18 + rest_tile(D, estimate.part6) *"
-                        " estimate.part18) + tile.j * max(next_power_of_2(E), 16) * estimate.part18)) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part19 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "bytes_of(T) * min(D, main_tile(D, estimate.part6)) + bytes_of(T) *"
-                        " min(D, rest_tile(D, estimate.part6))"
-                    ),
-                ),
-                ("estimate.part22", "estimate.part21 + bytes_of(T) * min(E, max(next_power_of_2(E), 16))"),
-                ("estimate.part23", "float(tile.j * (estimate.part22 + min(tile.i, stream.rows) * bytes_of(T)))"),
-                (
-                    "estimate.part24",
-                    (
-                        "(float(tile.i * tile.j) * (3.0 * fitted.stream_score + 5.0 * fitted.stream_mask * 1.0 + 1.0 +"
-                        " 1.0 * fitted.stream_softmax) + float(tile.i * stream.width) +"
-                        " float(config.warps * gpu.warp_size) *"
-                        " (fitted.stream_step + fitted.stream_prologue / estimate.part16) +"
-                        " (0.0 if config.loads == 'tma' else estimate.part23 * fitted.stream_pointers)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "0 if operands.aligned.k and operands.stride1.k == 1"
-                        " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
-                        " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "main_tile(D, estimate.part6) * estimate.part25 + rest_tile(D, estimate.part6) *"
-                        " estimate.part25 + max(next_power_of_2(E), 16) *"
-                        " (0 if operands.aligned.v and operands.stride1.v == 1"
-                        " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
-                        " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1)"
-                    ),
-                ),
-                ("estimate.part27", "estimate.part26 + -(estimate.part26 if config.loads == 'tma' else 0)"),
-                (
-                    "estimate.part28",
-                    (
-                        "float(tile.j) * (float(estimate.part27) * fitted.stream_narrow + float(tile.i) *"
-                        " ((0.0 if stride1.bias == 1 else 1.0) * fitted.stream_narrow"
-                        " if (0 if stride1.bias == 1 else 1) > 0 else 0.0)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "float(tile.j * (estimate.part9 + max(next_power_of_2(E), 16) * estimate.part8)) *"
-                        " fitted.stream_computed / rate.lanes"
-                    ),
-                ),
-                ("estimate.part30", "max(16 * config.warps // tile.i, 1)"),
-                (
-                    "estimate.part31",
-                    (
-                        "float((tile.i * ((stream.width + tile.j) * (estimate.part30 if estimate.part19 else 1) +"
-                        " (0 if estimate.part19 else min(stream.query_bytes * estimate.part30 // 4, 96 * config.warps"
-                        " * gpu.warp_size // tile.i))) + tile.j *"
-                        " (2 * estimate.part27 + tile.i + (0 if config.loads == 'tma' else stream.staged_bytes // 8)))"
-                        " // (config.warps * gpu.warp_size) + (66 if estimate.part19 else 48))"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "max(estimate.part31 - (estimate.part32 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + tile.j *"
-                        " ((max(config.stages - 1, 1) + (1 if estimate.part19 else 0)) * stream.staged_bytes +"
-                        " max(config.stages - 1, 1) * tile.i * bytes_of(T)) + 1024)), rate.registers // 4.0 //"
-                        " (float(gpu.warp_size) * min(estimate.part31, estimate.part32)) * 4.0 //"
-                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "max(float(estimate.part12) / (estimate.part34 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen"
-                        " else cdiv(float(estimate.part12), estimate.part34 * float(gpu.sms))"
-                    ),
-                ),
-                ("estimate.part36", "estimate.part23 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
-                (
-                    "estimate.part37",
-                    (
-                        "overlapped((0.0 + estimate.part20 + estimate.part24 + estimate.part28 + estimate.part29 +"
-                        " estimate.part33) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part27 > 0 else max(config.stages - 1, 1)) + estimate.part36) +"
-                        " (fitted.stream_bias_latency if bytes_of(T) > 0 else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "float(estimate.part11 * (stream.rows *"
-                        " (estimate.part21 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part22)) / rate.memory"
-                    ),
-                ),
-                ("estimate.part39", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part40", "fit(E, min(config.merge, 16384 // estimate.part39))"),
-                ("estimate.part41", "fit(8, estimate.part39 * estimate.part40 // 1024)"),
-                ("estimate.part42", "split.j * B * G * R * I"),
-                ("estimate.part43", "float(min(estimate.part2 * split.j, estimate.part42) * 4)"),
-                (
-                    "estimate.part44",
-                    (
-                        "estimate.part43 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
-                ("estimate.part45", "float(min(estimate.part2 * E * split.j, estimate.part42 * E) * 4)"),
-                ("estimate.part46", "float(G * R * bytes_of(T))"),
-                ("estimate.part47", "float(estimate.part2 * E * bytes_of(T))"),
-                ("estimate.part48", "tiles(B, 1) * tiles(G * R, 1)"),
-                ("estimate.part49", "estimate.part48 * tiles(I, 1) * tiles(E, estimate.part40)"),
-                ("estimate.part50", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part51", "float(max(G * R, 1))"),
-                (
-                    "estimate.part52",
-                    "1.0 * estimate.part50 * (estimate.part51 / estimate.part51) * float(max(split.j, 1)) * 4.0",
-                ),
-                ("estimate.part53", "max(1.0, float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0)"),
-                ("estimate.part54", "fitted.nest_l1_hit if estimate.part43 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part55", "max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0)"),
-                ("estimate.part56", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part40))"),
-                ("estimate.part57", "1.0 * estimate.part56 * estimate.part50 * (estimate.part51 / estimate.part51)"),
-                ("estimate.part58", "estimate.part57 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part59", "1.0 * (estimate.part51 / estimate.part51) * float(bytes_of(T))"),
-                ("estimate.part60", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
-                (
-                    "estimate.part61",
-                    (
-                        "min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
-                        " if stride4.partial_max == 1 else 1, estimate.part39)"
-                    ),
-                ),
-                ("estimate.part62", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
-                (
-                    "estimate.part63",
-                    (
-                        "min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
-                        " if stride2.partial_max == 1 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part64", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
-                (
-                    "estimate.part65",
-                    "min(1 if estimate.part64 < 16 else estimate.part64, 16, 4) if stride1.partial_max == 1 else 1",
-                ),
-                ("estimate.part66", "max(estimate.part61, estimate.part63, min(estimate.part65, 1))"),
-                (
-                    "estimate.part67",
-                    (
-                        "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc,"
-                        " split.j)"
-                    ),
-                ),
-                (
-                    "estimate.part68",
-                    (
-                        "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G"
-                        " * R)"
-                    ),
-                ),
-                (
-                    "estimate.part69",
-                    "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, I)",
-                ),
-                (
-                    "estimate.part70",
-                    "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
-                ),
-                (
-                    "estimate.part71",
-                    (
-                        "max(min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 4)"
-                        " if stride5.partial_acc == 1 else 1, estimate.part39),"
-                        " min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, estimate.part40))"
-                    ),
-                ),
-                (
-                    "estimate.part72",
-                    (
-                        "max(min(estimate.part71, estimate.part39 * estimate.part40 //"
-                        " (estimate.part41 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part73", "cdiv(estimate.part41 * gpu.warp_size * estimate.part72, estimate.part40)"),
-                ("estimate.part74", "cdiv(1, min(1, estimate.part73)) * cdiv(1, min(1, estimate.part73))"),
-                ("estimate.part75", "estimate.part74 * cdiv(estimate.part39, min(estimate.part39, estimate.part73))"),
-                ("estimate.part76", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                (
-                    "estimate.part77",
-                    (
-                        "min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part39)"
-                    ),
-                ),
-                ("estimate.part78", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                (
-                    "estimate.part79",
-                    (
-                        "min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part80", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
-                (
-                    "estimate.part81",
-                    "min(1 if estimate.part80 < 16 else estimate.part80, 16, 4) if stride1.partial_sum == 1 else 1",
-                ),
-                ("estimate.part82", "max(estimate.part77, estimate.part79, min(estimate.part81, 1))"),
-                (
-                    "estimate.part83",
-                    (
-                        "cdiv(estimate.part40, min(estimate.part41 * gpu.warp_size,"
-                        " cdiv(estimate.part40, estimate.part72))) * cdiv(1, min(1, estimate.part73)) *"
-                        " cdiv(1, min(1, estimate.part73))"
-                    ),
-                ),
-                ("estimate.part84", "estimate.part83 * cdiv(estimate.part39, min(estimate.part39, estimate.part73))"),
-                (
-                    "estimate.part85",
-                    (
-                        "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 16 // bytes_of(T))"
-                        " if stride1.sink == 1 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part86", "float(cdiv(1, min(1, estimate.part73)))"),
-                (
-                    "estimate.part87",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part66 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part75) + (1.0 if estimate.part82 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part75) + (1.0 if estimate.part71 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part84) + (float(bytes_of(T)) / 4.0 if estimate.part85 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part86 + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part75, estimate.part84, cdiv(1, min(1, estimate.part73)),"
-                        " estimate.part83))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part88",
-                    "min(min(estimate.part87, 255.0), rate.registers / float(estimate.part41 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part89",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part52 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part53, estimate.part51 / estimate.part51"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part50 *"
-                        " (estimate.part51 / estimate.part51 if estimate.part50 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part54 / 1.0 +"
-                        " estimate.part52 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(estimate.part55, estimate.part51 / estimate.part51 if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part50 * (estimate.part51 / estimate.part51"
-                        " if estimate.part50 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) * estimate.part54 / 1.0 + estimate.part58 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride5.partial_acc == 1 else 1.0), estimate.part51 / estimate.part51"
-                        " if stride3.partial_acc == 1 else 1.0), estimate.part50 *"
-                        " (estimate.part51 / estimate.part51 if estimate.part50 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part56 *"
-                        " (estimate.part50 if estimate.part56 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part59 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part51 / estimate.part51"
-                        " if stride1.sink == 1 else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part46 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part57 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part51 / estimate.part51"
-                        " if stride3.o == 1 else 1.0), estimate.part50 *"
-                        " (estimate.part51 / estimate.part51 if estimate.part50 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part56 *"
-                        " (estimate.part50 if estimate.part56 >= float(stride2.o) else 1.0) if stride1.o == 1"
-                        " else 1.0) * float(bytes_of(T)))) + estimate.part57 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part51 / estimate.part51"
-                        " if stride3.saved_attended == 1 else 1.0), estimate.part50 *"
-                        " (estimate.part51 / estimate.part51 if estimate.part50 >= float(stride3.saved_attended)"
-                        " else 1.0) if stride2.saved_attended == 1 else 1.0), estimate.part56 *"
-                        " (estimate.part50 if estimate.part56 >= float(stride2.saved_attended) else 1.0)"
-                        " if stride1.saved_attended == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part87 - estimate.part88) * float(estimate.part41 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part90", "float(cdiv(estimate.part49, gpu.sms)) * estimate.part89 / rate.clock"),
-                ("estimate.part91", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part75)"),
-                ("estimate.part92", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part93", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part94", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
-                    "estimate.part95",
-                    (
-                        "max(min(min(1 if estimate.part92 < 16 else estimate.part92, 16, 16 // bytes_of(T))"
-                        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part93 < 16"
-                        " else estimate.part93, 16, 16 // bytes_of(T)) if stride2.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part94 < 16 else estimate.part94, 16, 16 // bytes_of(T))"
-                        " if stride1.o == 1 else 1, estimate.part40))"
-                    ),
-                ),
-                ("estimate.part96", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part83)"),
-                (
-                    "estimate.part97",
-                    "gcd(16, stride4.saved_attended, stride2.saved_attended, stride1.saved_attended, G * R)",
-                ),
-                (
-                    "estimate.part98",
-                    "gcd(16, stride4.saved_attended, stride3.saved_attended, stride1.saved_attended, I)",
-                ),
-                (
-                    "estimate.part99",
-                    "gcd(16, stride4.saved_attended, stride3.saved_attended, stride2.saved_attended, E)",
-                ),
-                (
-                    "estimate.part100",
-                    (
-                        "max(min(min(1 if estimate.part97 < 16 else estimate.part97, 16, 16 // bytes_of(T))"
-                        " if stride3.saved_attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part98 < 16 else estimate.part98, 16, 16 // bytes_of(T))"
-                        " if stride2.saved_attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part99 < 16 else estimate.part99, 16, 16 // bytes_of(T))"
-                        " if stride1.saved_attended == 1 else 1, estimate.part40))"
-                    ),
-                ),
-                ("estimate.part101", "min(estimate.part39, cdiv(gpu.warp_size * estimate.part72, estimate.part40))"),
-                (
-                    "estimate.part102",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part101)) +"
-                        " (fitted.nest_across_warps if min(estimate.part39, estimate.part73) > estimate.part101"
-                        " else 0.0)"
-                    ),
-                ),
-                ("estimate.part103", "float(estimate.part74) * estimate.part102 * 1.0"),
-                (
-                    "estimate.part104",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part73)) + estimate.part83 * 10 +"
-                        " estimate.part74 * 40 + estimate.part75 * 16 + estimate.part84 * 4) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part75, estimate.part66)) +"
-                        " (0.0 if min(estimate.part66, cdiv(estimate.part39, estimate.part41 * gpu.warp_size)) == 0"
-                        " else estimate.part91)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part75, estimate.part82)) +"
-                        " (0.0 if min(estimate.part82, cdiv(estimate.part39, estimate.part41 * gpu.warp_size)) == 0"
-                        " else estimate.part91)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part84, estimate.part71)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(1, min(1, estimate.part73)), estimate.part85)) +"
-                        " (0.0 if min(estimate.part85, cdiv(1, estimate.part41 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part86)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part83, estimate.part95)) +"
-                        " (0.0 if min(estimate.part95, cdiv(estimate.part40, estimate.part41 * gpu.warp_size)) =="
-                        " estimate.part72 else estimate.part96)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part83, estimate.part100)) +"
-                        " (0.0 if min(estimate.part100, cdiv(estimate.part40, estimate.part41 * gpu.warp_size)) =="
-                        " estimate.part72 else estimate.part96)) / 1.0) +"
-                        " (0.0 + estimate.part103 + estimate.part103 + float(estimate.part83) * estimate.part102 *"
-                        " 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part105",
-                    (
-                        "float(cdiv(estimate.part49, gpu.sms) * estimate.part41 * gpu.warp_size) * estimate.part104 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part106",
-                    (
-                        "max(float(cdiv(estimate.part49, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part88, rate.threads) /"
-                        " float(estimate.part41 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part52 + estimate.part52 + estimate.part58 + estimate.part59),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part107", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part108", "log2(float(min(estimate.part39, estimate.part73))) * 1.0"),
-                ("estimate.part109", "float(estimate.part49) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part110", "fit(I, min(config.merge, 16384 // estimate.part39))"),
-                ("estimate.part111", "fit(8, estimate.part39 * estimate.part110 // 1024)"),
-                ("estimate.part112", "cdiv(estimate.part48 * tiles(I, estimate.part110), gpu.sms)"),
-                ("estimate.part113", "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part110))"),
-                ("estimate.part114", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part115", "1.0 * estimate.part113 * (estimate.part51 / estimate.part51) * estimate.part114"),
-                ("estimate.part116", "estimate.part115 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part117", "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)"),
-                (
-                    "estimate.part118",
-                    (
-                        "max(estimate.part61, min(min(1 if estimate.part117 < 16 else estimate.part117, 16, 4)"
-                        " if stride3.partial_max == 1 else 1, 1), estimate.part63,"
-                        " min(estimate.part65, estimate.part110))"
-                    ),
-                ),
-                (
-                    "estimate.part119",
-                    (
-                        "max(min(estimate.part118, estimate.part39 * estimate.part110 //"
-                        " (estimate.part111 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part120", "cdiv(estimate.part111 * gpu.warp_size * estimate.part119, estimate.part110)"),
-                (
-                    "estimate.part121",
-                    (
-                        "cdiv(estimate.part110, min(estimate.part111 * gpu.warp_size,"
-                        " cdiv(estimate.part110, estimate.part119))) * cdiv(1, min(1, estimate.part120)) *"
-                        " cdiv(1, min(1, estimate.part120))"
-                    ),
-                ),
-                (
-                    "estimate.part122",
-                    "estimate.part121 * cdiv(estimate.part39, min(estimate.part39, estimate.part120))",
-                ),
-                ("estimate.part123", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                (
-                    "estimate.part124",
-                    (
-                        "max(estimate.part77, min(min(1 if estimate.part123 < 16 else estimate.part123, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1), estimate.part79,"
-                        " min(estimate.part81, estimate.part110))"
-                    ),
-                ),
-                (
-                    "estimate.part125",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part118 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part122) + (1.0 if estimate.part124 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part122) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part122, estimate.part121))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part126",
-                    "min(min(estimate.part125, 255.0), rate.registers / float(estimate.part111 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part127",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part116 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part53, estimate.part114 *"
-                        " (float(max(split.j, 1)) if estimate.part114 >= float(stride4.partial_max) else 1.0)"
-                        " if stride3.partial_max == 1 else 1.0), estimate.part51 / estimate.part51 *"
-                        " (estimate.part114 if estimate.part51 / estimate.part51 >= float(stride3.partial_max)"
-                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part113 *"
-                        " (estimate.part51 / estimate.part51 if estimate.part113 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part116 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part55, estimate.part114 *"
-                        " (float(max(split.j, 1)) if estimate.part114 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part51 / estimate.part51 *"
-                        " (estimate.part114 if estimate.part51 / estimate.part51 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part113 *"
-                        " (estimate.part51 / estimate.part51 if estimate.part113 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part115 * 4.0"
-                        " * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part114 if stride3.saved_lse == 1 else 1.0), estimate.part51 /"
-                        " estimate.part51 * (estimate.part114"
-                        " if estimate.part51 / estimate.part51 >= float(stride3.saved_lse) else 1.0)"
-                        " if stride2.saved_lse == 1 else 1.0), estimate.part113 *"
-                        " (estimate.part51 / estimate.part51 if estimate.part113 >= float(stride2.saved_lse) else 1.0)"
-                        " if stride1.saved_lse == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part125 - estimate.part126) * float(estimate.part111 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part128", "float(estimate.part112) * estimate.part127 / rate.clock"),
-                ("estimate.part129", "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"),
-                (
-                    "estimate.part130",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.saved_lse, stride1.saved_lse, B) < 16"
-                        " else gcd(16, stride2.saved_lse, stride1.saved_lse, B), 16, 4) if stride3.saved_lse == 1"
-                        " else 1, 1), min(min(1 if estimate.part129 < 16 else estimate.part129, 16, 4)"
-                        " if stride2.saved_lse == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.saved_lse, stride2.saved_lse, I) < 16"
-                        " else gcd(16, stride3.saved_lse, stride2.saved_lse, I), 16, 4) if stride1.saved_lse == 1"
-                        " else 1, estimate.part110))"
-                    ),
-                ),
-                ("estimate.part131", "min(estimate.part39, cdiv(gpu.warp_size * estimate.part119, estimate.part110))"),
-                (
-                    "estimate.part132",
-                    (
-                        "float(estimate.part121) * (fitted.nest_shuffle * log2(float(estimate.part131)) +"
-                        " (fitted.nest_across_warps if min(estimate.part39, estimate.part120) > estimate.part131"
-                        " else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part133",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part121 * 22 + estimate.part122 * 16) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part122, estimate.part118)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part122, estimate.part124)) +"
-                        " (0.0 if min(estimate.part124, cdiv(estimate.part110 * estimate.part39, estimate.part111 *"
-                        " gpu.warp_size)) == estimate.part119"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part122))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part121, estimate.part130)) +"
-                        " (0.0 if min(estimate.part130, cdiv(estimate.part110, estimate.part111 * gpu.warp_size)) =="
-                        " estimate.part119 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part121))) / 1.0) + (0.0 + estimate.part132 + estimate.part132) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part134",
-                    (
-                        "float(estimate.part112 * estimate.part111 * gpu.warp_size) * estimate.part133 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part135",
-                    (
-                        "max(float(estimate.part112) / max(min(min(min(rate.registers / estimate.part126,"
-                        " rate.threads) / float(estimate.part111 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part116 + estimate.part116), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part136", "log2(float(min(estimate.part39, estimate.part120))) * 1.0"),
-                (
-                    "estimate.part137",
-                    "float(estimate.part48 * tiles(I, estimate.part110)) * fitted.nest_dispatch / rate.clock",
-                ),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_tail", "0.83"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1800.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_store", "65.1"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "55.0"),
-                ("fitted.stream_prologue", "770.0"),
-                ("fitted.stream_pointers", "0.534"),
-                ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_spill", "14.1"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "714.0"),
-                ("fitted.stream_load_latency", "1130.0"),
-                ("fitted.stream_bias_latency", "505.0"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "I"),
-            ),
-            legal=(
-                "tile.i * max(stream.width, tile.j) <= 65536",
-                "tile.j >= 16",
-                "config.warps * gpu.warp_size <= 1024",
-                (
-                    "config.registers == 255 or gpu.capability > 0"
-                    " and config.registers * config.warps * gpu.warp_size <= 65536"
-                ),
-                "gpu.pdl or config.overlap == 'none'",
-                "config.loads == 'pointers' or stream.allows_tma",
-                "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0",
-            ),
-            sensible=(
-                "tile.i <= max(16, next_power_of_2(stream.rows))",
-                "tile.i >= min(64, stream.rows // 4, 8192 // stream.width)",
-                "tile.j <= max(32, next_power_of_2(stream.columns))",
-                "tile.j >= min(32, 32768 // stream.key_bytes)",
-                "tile.i * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)",
-                (
-                    "config.registers == 255 or tile.i * (stream.width + tile.j) <= (config.registers - 64) *"
-                    " config.warps * gpu.warp_size"
-                ),
-                "max(tile.i * 2, 128, tile.i * stream.width // 32) >= config.warps * gpu.warp_size",
-                "tile.i < 64 or config.warps >= 4",
-                (
-                    "tile.i * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <="
-                    " gpu.shared_bytes"
-                ),
-                "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
-                "config.empty == 'compute' or config.loads == 'pointers'",
-                (
-                    "split.j == 1 or split.j * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= 16 *"
-                    " gpu.sms and split.j * tile.j <= stream.columns"
-                ),
-                "split.j > 1 or config.overlap != 'within' and config.merge == 128",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                    " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "q_aligned",
-                    "T",
-                    ("B", "G * R", "I", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "k_aligned",
-                    "T",
-                    ("B", "G", "J", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "v_aligned",
-                    "T",
-                    ("B", "G", "J", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(E, 16) * 16", "J * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="v",
-                ),
-                runtime.Tensor(
-                    "partial_max",
-                    "f32",
-                    ("split.j", "B", "G * R", "I"),
-                    role="scratch",
-                    exists="split.j > 1",
-                ),
-                runtime.Tensor(
-                    "partial_sum",
-                    "f32",
-                    ("split.j", "B", "G * R", "I"),
-                    role="scratch",
-                    exists="split.j > 1",
-                ),
-                runtime.Tensor(
-                    "partial_acc",
-                    "f32",
-                    ("split.j", "B", "G * R", "I", "E"),
-                    role="scratch",
-                    exists="split.j > 1",
-                ),
-                runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "sink_attention_forward_stream_align",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
-                        ),
-                        "D",
-                        "G",
-                        "R",
-                        "I",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "sink_attention_forward_stream_align_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
-                        ),
-                        "J",
-                        "D",
-                        "G",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "sink_attention_forward_stream_align_3",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("v", "v_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))))"
-                        ),
-                        "J",
-                        "E",
-                        "G",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
-                        (
-                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "sink_attention_forward_stream",
-                    programs="tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "q_aligned", "k_aligned", "v_aligned", "sink", "bias", "o", "saved_attended", "saved_lse",
-                        "redo_flags", "partial_max", "partial_sum", "partial_acc",
-                    ),
-                    scalars=("scale",),
-                    values=(
-                        "D",
-                        "J",
-                        "E",
-                        "tiles(I * R, tile.i)",
-                        "split.j",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "I",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.j == 1 and tile.i < 64"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "tile.i",
-                        "R",
-                        "main_tile(D, max(32 // bytes_of(T), 16))",
-                        "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
-                        "rest_tile(D, max(32 // bytes_of(T), 16))",
-                        "tile.j",
-                        "split.j > 1",
-                        "max(next_power_of_2(E), 16)",
-                        "config.empty == 'skip'",
-                        "config.stages",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "max(next_power_of_2(E), 16) <= E",
-                        "dtype(T)",
-                        "stream.redo_launch",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and main_tile(D, max(32 // bytes_of(T), 16)) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "main_tile(D, max(32 // bytes_of(T), 16))"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and rest_tile(D, max(32 // bytes_of(T), 16)) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "rest_tile(D, max(32 // bytes_of(T), 16))"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned",
-                            when="config.loads == 'tma' and max(next_power_of_2(E), 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=(
-                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v",
-                            ),
-                            block=("1", "1", "tile.j", "max(next_power_of_2(E), 16)"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "config.registers if config.registers < 255 else None"),
-                    ),
-                ),
-                runtime.Launch(
-                    "sink_attention_forward_stream_redo",
-                    programs="min(stream.works, gpu.sms) if stream.redo_launch else 0",
-                    is_rare=True,
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "q_aligned", "k_aligned", "v_aligned", "sink", "bias", "o", "saved_attended", "saved_lse",
-                        "redo_flags", "partial_max", "partial_sum", "partial_acc",
-                    ),
-                    scalars=("scale",),
-                    values=(
-                        "D",
-                        "J",
-                        "E",
-                        "stream.works",
-                        "tiles(I * R, tile.i)",
-                        "split.j",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "I",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.j == 1 and tile.i < 64"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "tile.i",
-                        "R",
-                        "main_tile(D, max(32 // bytes_of(T), 16))",
-                        "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
-                        "rest_tile(D, max(32 // bytes_of(T), 16))",
-                        "tile.j",
-                        "split.j > 1",
-                        "max(next_power_of_2(E), 16)",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "max(next_power_of_2(E), 16) <= E",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "sink_attention_forward_stream_merge",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) *"
-                        " tiles(E, fit(E, min(config.merge, 16384 //"
-                        " (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))) if split.j > 1 else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
-                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
-                        " 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("sink", "o", "saved_attended", "partial_max", "partial_sum", "partial_acc"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(E, fit(E, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        ),
-                        "tiles(I, 1)",
-                        "tiles(G * R, 1)",
-                        "E",
-                        "G",
-                        "R",
-                        "I",
-                        "split.j",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
-                        (
-                            "divides(fit(E, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), E)"
-                        ),
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "sink_attention_forward_stream_merge_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I,"
-                        " fit(I, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        " if split.j > 1 else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
-                        " fit(I, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
-                        " 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("saved_lse", "partial_max", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(I, fit(I, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        ),
-                        "tiles(G * R, 1)",
-                        "B",
-                        "G",
-                        "R",
-                        "I",
-                        "split.j",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(I, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
-                        (
-                            "divides(fit(I, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), I)"
-                        ),
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "config.overlap",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="25fc1a13f8db",
-            applies=(
-                "not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0)"
-            ),
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.d",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(D, min(2 * gpu.tile, 64))",
-                    alternatives=(
-                        (
-                            "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, min(2 * gpu.tile, 64)) * cdiv(D, fit(D, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(J, min(2 * gpu.tile // max(tile.d, 1), 64))",
-                    alternatives=(
-                        (
-                            "fit(J, min(2 * gpu.tile // max(tile.d, 1), 64 if 8 * J >= 448 * cdiv(J, 64) else 32"
-                            " if 8 * J >= 224 * cdiv(J, 32) else 16)"
-                            " if 5 * J < 4 * fit(J, min(2 * gpu.tile // max(tile.d, 1), 64)) *"
-                            " cdiv(J, fit(J, min(2 * gpu.tile // max(tile.d, 1), 64)))"
-                            " else min(2 * gpu.tile // max(tile.d, 1), 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(E, min(2 * gpu.tile // tile.j, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                        " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                        " if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) * cdiv(E, fit(E, 2 * gpu.tile // tile.j))"
-                        " else 2 * gpu.tile // tile.j)"
-                    ),
-                    alternatives=(
-                        "fit(E, min(2 * gpu.tile // tile.j, 256))",
-                        (
-                            "fit(E, min(min(2 * gpu.tile // tile.j, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) * cdiv(E, fit(E, 2 * gpu.tile // tile.j))"
-                            " else 2 * gpu.tile // tile.j, 16))"
-                        ),
-                        (
-                            "fit(E, min(min(2 * gpu.tile // tile.j, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) * cdiv(E, fit(E, 2 * gpu.tile // tile.j))"
-                            " else 2 * gpu.tile // tile.j, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) * cdiv(E, fit(E, 2 * gpu.tile // tile.j))"
-                            " else min(2 * gpu.tile // tile.j, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) * cdiv(E, fit(E, 2 * gpu.tile // tile.j))"
-                            " else 2 * gpu.tile // tile.j)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(I, min(2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j), I * B * G * R //"
-                        " (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(I, min(2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j), gpu.tile // 2 //"
-                            " max(tile.j * tile.d, tile.e * tile.j), I * B * G * R // (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(I, min(2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j), I * B * G * R //"
-                            " (2 * gpu.sms)) // 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(G * R, min(2 * gpu.tile // max(tile.i * tile.j * tile.d, tile.i * tile.e * tile.j), G * R"
-                        " * B * cdiv(I, tile.i) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(G * R, min(2 * gpu.tile // max(tile.i * tile.j * tile.d, tile.i * tile.e * tile.j),"
-                            " gpu.tile // 2 // max(tile.i * tile.j * tile.d, tile.i * tile.e * tile.j), G * R * B *"
-                            " cdiv(I, tile.i) // (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(G * R, min(2 * gpu.tile // max(tile.i * tile.j * tile.d, tile.i * tile.e * tile.j), G"
-                            " * R * B * cdiv(I, tile.i) // (2 * gpu.sms)) // 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(2 * gpu.tile // max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.e *"
-                        " tile.j), B * cdiv(G * R, tile.h) * cdiv(I, tile.i) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(B, min(2 * gpu.tile // max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i *"
-                            " tile.e * tile.j), gpu.tile // 2 //"
-                            " max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.e * tile.j), B *"
-                            " cdiv(G * R, tile.h) * cdiv(I, tile.i) // (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(B, 4 * min(2 * gpu.tile //"
-                            " max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.e * tile.j), B *"
-                            " cdiv(G * R, tile.h) * cdiv(I, tile.i) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2048 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) *"
-                        " max(tile.b * tile.h * tile.i * tile.j * tile.d, tile.b * tile.h * tile.i * tile.e * tile.j)"
-                        " > 16384 * gpu.sms or max(cdiv(J, tile.j), cdiv(E, tile.e)) > 2)"
-                        " and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) *"
-                        " max(tile.b * tile.h * tile.i * tile.j * tile.d, tile.b * tile.h * tile.i * tile.e * tile.j)"
-                        " <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part1 + 1.0 * estimate.part1 *"
-                " max(1.0 - estimate.part2 / max(estimate.part1 * estimate.part51, 1.0), 0.0)) +"
-                " (estimate.part52 + 1.0 * estimate.part52 *"
-                " max(1.0 - estimate.part2 / max(estimate.part52 * estimate.part51, 1.0), 0.0)) +"
-                " (estimate.part53 + 1.0 * estimate.part53 *"
-                " max(1.0 - estimate.part2 / max(estimate.part53 * estimate.part51, 1.0), 0.0)) + estimate.part54 +"
-                " estimate.part55 + (0.0 + estimate.part56 + estimate.part56 + float(estimate.part0 * 4))) /"
-                " rate.memory, estimate.part64, estimate.part87,"
-                " (estimate.part88 * (estimate.part91 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(J, tile.j)) * estimate.part92 + 0.0 + float(estimate.part60) * estimate.part92 +"
-                " float(cdiv(E, tile.e)) * estimate.part93 + 1.0 *"
-                " (estimate.part93 + log2(float(estimate.part22)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part86 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part63)"
-                " + max(estimate.part88 * estimate.part91 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part94) + fitted.nest_not_overlapped *"
-                " (estimate.part64 + estimate.part87 + estimate.part94))"
-            ),
-            terms=(
-                (
-                    "launch.elements",
-                    "max(tile.b * tile.h * tile.i * tile.j * tile.d, tile.b * tile.h * tile.i * tile.e * tile.j)",
-                ),
-                ("estimate.part0", "B * G * R * I"),
-                ("estimate.part1", "float(estimate.part0 * D * bytes_of(T))"),
-                (
-                    "estimate.part2",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part3",
-                    (
-                        "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 16 // bytes_of(T))"
-                        " if stride1.sink == 1 else 1, tile.h)"
-                    ),
-                ),
-                (
-                    "estimate.part4",
-                    (
-                        "gcd(16, J, D, E, stride3.bias, stride2.bias, stride4.q, stride3.q, stride2.q, stride4.k,"
-                        " stride3.k, stride2.k, stride4.v, stride3.v, stride2.v, stride4.o, stride3.o, stride2.o,"
-                        " stride4.saved_attended, stride3.saved_attended, stride2.saved_attended)"
-                    ),
-                ),
-                ("estimate.part5", "max(estimate.part4 if estimate.part4 < 16 else 1, 1)"),
-                (
-                    "estimate.part6",
-                    (
-                        "max(min(min(estimate.part5 if gcd(16, stride2.bias, stride1.bias, B) < 16"
-                        " else gcd(16, stride2.bias, stride1.bias, B), 16, 16 // bytes_of(T))"
-                        " if stride3.bias == 1 else 1, tile.b),"
-                        " min(min(estimate.part5 if gcd(16, stride3.bias, stride1.bias, I) < 16"
-                        " else gcd(16, stride3.bias, stride1.bias, I), 16, 16 // bytes_of(T))"
-                        " if stride2.bias == 1 else 1, tile.i),"
-                        " min(min(estimate.part5 if gcd(16, stride3.bias, stride2.bias, J) < 16"
-                        " else gcd(16, stride3.bias, stride2.bias, J), 16, 16 // bytes_of(T))"
-                        " if stride1.bias == 1 else 1, tile.j))"
-                    ),
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "max(min(estimate.part6, max(tile.b * tile.h * tile.i * tile.j * tile.d, tile.b * tile.h *"
-                        " tile.i * tile.e * tile.j) // (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.i * tile.j"
-                        " * tile.d)))"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.j * tile.d)))",
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.h * tile.i"
-                        " * tile.j * tile.d)))"
-                    ),
-                ),
-                ("estimate.part11", "gcd(16, stride3.q, stride2.q, stride1.q, B)"),
-                ("estimate.part12", "gcd(16, stride4.q, stride2.q, stride1.q, G * R)"),
-                ("estimate.part13", "gcd(16, stride4.q, stride3.q, stride1.q, I)"),
-                ("estimate.part14", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
-                (
-                    "estimate.part15",
-                    (
-                        "max(min(min(estimate.part5 if estimate.part11 < 16"
-                        " else estimate.part11, 16, 16 // bytes_of(T)) if stride4.q == 1 else 1, tile.b),"
-                        " min(min(estimate.part5 if estimate.part12 < 16 else estimate.part12, 16, 16 // bytes_of(T))"
-                        " if stride3.q == 1 else 1, tile.h),"
-                        " min(min(estimate.part5 if estimate.part13 < 16 else estimate.part13, 16, 16 // bytes_of(T))"
-                        " if stride2.q == 1 else 1, tile.i),"
-                        " min(min(estimate.part5 if estimate.part14 < 16 else estimate.part14, 16, 16 // bytes_of(T))"
-                        " if stride1.q == 1 else 1, tile.d))"
-                    ),
-                ),
-                ("estimate.part16", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part7))"),
-                (
-                    "estimate.part17",
-                    "cdiv(tile.d, estimate.part16) * estimate.part9 * estimate.part8 * estimate.part10",
-                ),
-                ("estimate.part18", "gcd(16, stride3.k, stride2.k, stride1.k, B)"),
-                ("estimate.part19", "gcd(16, stride4.k, stride3.k, stride1.k, J)"),
-                ("estimate.part20", "gcd(16, stride4.k, stride3.k, stride2.k, D)"),
-                (
-                    "estimate.part21",
-                    (
-                        "max(min(min(estimate.part5 if estimate.part18 < 16"
-                        " else estimate.part18, 16, 16 // bytes_of(T)) if stride4.k == 1 else 1, tile.b),"
-                        " min(min(estimate.part5 if estimate.part19 < 16 else estimate.part19, 16, 16 // bytes_of(T))"
-                        " if stride2.k == 1 else 1, tile.j),"
-                        " min(min(estimate.part5 if estimate.part20 < 16 else estimate.part20, 16, 16 // bytes_of(T))"
-                        " if stride1.k == 1 else 1, tile.d))"
-                    ),
-                ),
-                ("estimate.part22", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.d))"),
-                ("estimate.part23", "cdiv(tile.d, estimate.part16) * cdiv(tile.j, estimate.part22)"),
-                ("estimate.part24", "float(estimate.part23 * estimate.part8 * estimate.part10)"),
-                ("estimate.part25", "estimate.part23 * estimate.part9 * estimate.part8 * estimate.part10"),
-                ("estimate.part26", "cdiv(tile.j, estimate.part22) * estimate.part9 * estimate.part10"),
-                (
-                    "estimate.part27",
-                    (
-                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part6 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part26)"
-                    ),
-                ),
-                ("estimate.part28", "gcd(16, stride3.v, stride2.v, stride1.v, B)"),
-                ("estimate.part29", "gcd(16, stride4.v, stride3.v, stride1.v, J)"),
-                ("estimate.part30", "gcd(16, stride4.v, stride3.v, stride2.v, E)"),
-                (
-                    "estimate.part31",
-                    (
-                        "max(min(min(estimate.part5 if estimate.part28 < 16"
-                        " else estimate.part28, 16, 16 // bytes_of(T)) if stride4.v == 1 else 1, tile.b),"
-                        " min(min(estimate.part5 if estimate.part29 < 16 else estimate.part29, 16, 16 // bytes_of(T))"
-                        " if stride2.v == 1 else 1, tile.j),"
-                        " min(min(estimate.part5 if estimate.part30 < 16 else estimate.part30, 16, 16 // bytes_of(T))"
-                        " if stride1.v == 1 else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.j)))",
-                ),
-                (
-                    "estimate.part33",
-                    "cdiv(tile.j, estimate.part22) * estimate.part32 * estimate.part8 * estimate.part10",
-                ),
-                ("estimate.part34", "estimate.part32 * estimate.part9 * estimate.part8 * estimate.part10"),
-                (
-                    "estimate.part35",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part3 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part8) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part8, estimate.part9 * estimate.part8 * estimate.part10))) +"
-                        " max(max(max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part15 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part17) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part24 + float(estimate.part25) + fitted.nest_registers *"
-                        " float(max(estimate.part17, estimate.part23 * estimate.part8 * estimate.part10)),"
-                        " estimate.part27 + 0.0 + fitted.nest_registers * float(estimate.part26)), estimate.part27 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part31 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part33) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part26, estimate.part33))), 0.0 + fitted.nest_registers *"
-                        " float(estimate.part34))"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    "min(min(estimate.part35, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part37", "config.stages if estimate.part7 > 1 else 1"),
-                ("estimate.part38", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part39", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
-                ("estimate.part40", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part41", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                (
-                    "estimate.part42",
-                    "1.0 * estimate.part38 * estimate.part39 * estimate.part40 * estimate.part41 * float(bytes_of(T))",
-                ),
-                ("estimate.part43", "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j))"),
-                (
-                    "estimate.part44",
-                    "1.0 * estimate.part38 * estimate.part43 * estimate.part40 * estimate.part41 * float(bytes_of(T))",
-                ),
-                ("estimate.part45", "1.0 * estimate.part43 * estimate.part39 * estimate.part41 * float(bytes_of(T))"),
-                ("estimate.part46", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                (
-                    "estimate.part47",
-                    "1.0 * estimate.part43 * estimate.part46 * estimate.part40 * estimate.part41 * float(bytes_of(T))",
-                ),
-                ("estimate.part48", "1.0 * estimate.part40 * float(bytes_of(T))"),
-                (
-                    "estimate.part49",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part36, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(max(float(estimate.part37 - 1) * (0.0 + estimate.part42 + estimate.part44),"
-                        " 0.0 * (0.0 + estimate.part45)), 0.0 * (0.0 + estimate.part45 + estimate.part47)), 0.0), 0.0"
-                        " * (0.0 + estimate.part48)), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part50", "tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i)"),
-                ("estimate.part51", "min(estimate.part49 / float(cdiv(estimate.part50, gpu.sms)), 1.0)"),
-                ("estimate.part52", "float(min(B * G * R * J * D, B * G * J * D) * bytes_of(T))"),
-                ("estimate.part53", "float(B * I * J * bytes_of(T))"),
-                ("estimate.part54", "float(min(B * G * R * E * J, B * G * J * E) * bytes_of(T))"),
-                ("estimate.part55", "float(G * R * bytes_of(T))"),
-                ("estimate.part56", "float(estimate.part0 * E * bytes_of(T))"),
-                ("estimate.part57", "cdiv(J, tile.j) * cdiv(D, tile.d)"),
-                (
-                    "estimate.part58",
-                    (
-                        "0.0 + estimate.part42 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(max(1.0, estimate.part41 if stride4.q == 1 else 1.0), estimate.part40 *"
-                        " (estimate.part41 if estimate.part40 >= float(stride4.q) else 1.0) if stride3.q == 1"
-                        " else 1.0), estimate.part39 * (estimate.part40 if estimate.part39 >= float(stride3.q)"
-                        " else 1.0) if stride2.q == 1 else 1.0), estimate.part38 *"
-                        " (estimate.part39 if estimate.part38 >= float(stride2.q) else 1.0) if stride1.q == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part44 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part41 if stride4.k == 1 else 1.0),"
-                        " estimate.part43 if stride2.k == 1 else 1.0), estimate.part38 *"
-                        " (estimate.part43 if estimate.part38 >= float(stride2.k) else 1.0) if stride1.k == 1"
-                        " else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part52 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part59",
-                    (
-                        "0.0 + estimate.part45 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part41 if stride3.bias == 1 else 1.0), estimate.part39 *"
-                        " (estimate.part41 if estimate.part39 >= float(stride3.bias) else 1.0)"
-                        " if stride2.bias == 1 else 1.0), estimate.part43 *"
-                        " (estimate.part39 if estimate.part43 >= float(stride2.bias) else 1.0)"
-                        " if stride1.bias == 1 else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part53 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                ("estimate.part60", "cdiv(E, tile.e) * cdiv(J, tile.j)"),
-                ("estimate.part61", "float(estimate.part60 * cdiv(D, tile.d))"),
-                (
-                    "estimate.part62",
-                    "1.0 * estimate.part46 * estimate.part39 * estimate.part40 * estimate.part41 * float(bytes_of(T))",
-                ),
-                (
-                    "estimate.part63",
-                    (
-                        "(0.0 + float(estimate.part57) * estimate.part58 + float(cdiv(J, tile.j)) * estimate.part59 +"
-                        " estimate.part61 * estimate.part58 + float(estimate.part60) *"
-                        " (estimate.part59 + estimate.part47 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part41 if stride4.v == 1 else 1.0),"
-                        " estimate.part43 if stride2.v == 1 else 1.0), estimate.part46 *"
-                        " (estimate.part43 if estimate.part46 >= float(stride2.v) else 1.0) if stride1.v == 1"
-                        " else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part54 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " float(cdiv(E, tile.e)) * (0.0 + estimate.part62 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(max(1.0, estimate.part41 if stride4.o == 1"
-                        " else 1.0), estimate.part40 * (estimate.part41 if estimate.part40 >= float(stride4.o)"
-                        " else 1.0) if stride3.o == 1 else 1.0), estimate.part39 *"
-                        " (estimate.part40 if estimate.part39 >= float(stride3.o) else 1.0) if stride2.o == 1"
-                        " else 1.0), estimate.part46 * (estimate.part39 if estimate.part46 >= float(stride2.o)"
-                        " else 1.0) if stride1.o == 1 else 1.0) * float(bytes_of(T)))) + estimate.part62 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(max(1.0, estimate.part41"
-                        " if stride4.saved_attended == 1 else 1.0), estimate.part40 *"
-                        " (estimate.part41 if estimate.part40 >= float(stride4.saved_attended) else 1.0)"
-                        " if stride3.saved_attended == 1 else 1.0), estimate.part39 *"
-                        " (estimate.part40 if estimate.part39 >= float(stride3.saved_attended) else 1.0)"
-                        " if stride2.saved_attended == 1 else 1.0), estimate.part46 *"
-                        " (estimate.part39 if estimate.part46 >= float(stride2.saved_attended) else 1.0)"
-                        " if stride1.saved_attended == 1 else 1.0) * float(bytes_of(T))))) + 1.0 *"
-                        " (0.0 + estimate.part48 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part40 if stride1.sink == 1 else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part55 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0"
-                        " * estimate.part39 * estimate.part40 * estimate.part41 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part41"
-                        " if stride3.saved_lse == 1 else 1.0), estimate.part40 *"
-                        " (estimate.part41 if estimate.part40 >= float(stride3.saved_lse) else 1.0)"
-                        " if stride2.saved_lse == 1 else 1.0), estimate.part39 *"
-                        " (estimate.part40 if estimate.part39 >= float(stride2.saved_lse) else 1.0)"
-                        " if stride1.saved_lse == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part35 - estimate.part36) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part57, cdiv(J, tile.j), estimate.part60 * cdiv(D, tile.d),"
-                        " estimate.part60, cdiv(E, tile.e), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part64", "float(cdiv(estimate.part50, gpu.sms)) * estimate.part63 / rate.clock"),
-                (
-                    "estimate.part65",
-                    (
-                        "fitted.nest_issue * float(estimate.part25 * 3 + estimate.part17 + estimate.part23 *"
-                        " estimate.part8 * estimate.part10) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part17, estimate.part15)) +"
-                        " (0.0 if min(estimate.part15, cdiv(tile.d * tile.i * tile.h * tile.b, config.warps *"
-                        " gpu.warp_size)) == estimate.part7"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part23 * estimate.part8 * estimate.part10,"
-                        " estimate.part21)) + (0.0 if min(estimate.part21,"
-                        " cdiv(tile.d * tile.j * tile.h * tile.b, config.warps * gpu.warp_size)) == estimate.part7"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part24)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part37 > 1 else 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part66",
-                    "cdiv(tile.j, estimate.part22) * estimate.part9 * estimate.part8 * estimate.part10",
-                ),
-                ("estimate.part67", "0.0 + fitted.nest_access * float(cdiv(estimate.part26, estimate.part6)) / 1.0"),
-                (
-                    "estimate.part68",
-                    (
-                        "0.0 + float(estimate.part66) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part7)))) +"
-                        " (fitted.nest_across_warps if estimate.part16 >"
-                        " min(gpu.warp_size, cdiv(tile.d, estimate.part7)) else 0.0)) * 1.0"
-                    ),
-                ),
-                ("estimate.part69", "gcd(16, stride3.o, stride2.o, stride1.o, B)"),
-                ("estimate.part70", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part71", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part72", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
-                    "estimate.part73",
-                    (
-                        "max(min(min(estimate.part5 if estimate.part69 < 16"
-                        " else estimate.part69, 16, 16 // bytes_of(T)) if stride4.o == 1 else 1, tile.b),"
-                        " min(min(estimate.part5 if estimate.part70 < 16 else estimate.part70, 16, 16 // bytes_of(T))"
-                        " if stride3.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part5 if estimate.part71 < 16 else estimate.part71, 16, 16 // bytes_of(T))"
-                        " if stride2.o == 1 else 1, tile.i),"
-                        " min(min(estimate.part5 if estimate.part72 < 16 else estimate.part72, 16, 16 // bytes_of(T))"
-                        " if stride1.o == 1 else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part74", "cdiv(tile.e * tile.i * tile.h * tile.b, config.warps * gpu.warp_size)"),
-                ("estimate.part75", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part34)"),
-                (
-                    "estimate.part76",
-                    "gcd(16, stride3.saved_attended, stride2.saved_attended, stride1.saved_attended, B)",
-                ),
-                (
-                    "estimate.part77",
-                    "gcd(16, stride4.saved_attended, stride2.saved_attended, stride1.saved_attended, G * R)",
-                ),
-                (
-                    "estimate.part78",
-                    "gcd(16, stride4.saved_attended, stride3.saved_attended, stride1.saved_attended, I)",
-                ),
-                (
-                    "estimate.part79",
-                    "gcd(16, stride4.saved_attended, stride3.saved_attended, stride2.saved_attended, E)",
-                ),
-                (
-                    "estimate.part80",
-                    (
-                        "max(min(min(estimate.part5 if estimate.part76 < 16"
-                        " else estimate.part76, 16, 16 // bytes_of(T)) if stride4.saved_attended == 1 else 1, tile.b),"
-                        " min(min(estimate.part5 if estimate.part77 < 16 else estimate.part77, 16, 16 // bytes_of(T))"
-                        " if stride3.saved_attended == 1 else 1, tile.h),"
-                        " min(min(estimate.part5 if estimate.part78 < 16 else estimate.part78, 16, 16 // bytes_of(T))"
-                        " if stride2.saved_attended == 1 else 1, tile.i),"
-                        " min(min(estimate.part5 if estimate.part79 < 16 else estimate.part79, 16, 16 // bytes_of(T))"
-                        " if stride1.saved_attended == 1 else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part81", "min(tile.j, cdiv(gpu.warp_size * estimate.part7, tile.d))"),
-                (
-                    "estimate.part82",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part81)) +"
-                        " (fitted.nest_across_warps if estimate.part22 > estimate.part81 else 0.0)"
-                    ),
-                ),
-                ("estimate.part83", "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"),
-                (
-                    "estimate.part84",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.saved_lse, stride1.saved_lse, B) < 16"
-                        " else gcd(16, stride2.saved_lse, stride1.saved_lse, B), 16, 4) if stride3.saved_lse == 1"
-                        " else 1, tile.b), min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 4)"
-                        " if stride2.saved_lse == 1 else 1, tile.h),"
-                        " min(min(1 if gcd(16, stride3.saved_lse, stride2.saved_lse, I) < 16"
-                        " else gcd(16, stride3.saved_lse, stride2.saved_lse, I), 16, 4) if stride1.saved_lse == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part85", "float(estimate.part9 * estimate.part8 * estimate.part10)"),
-                (
-                    "estimate.part86",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part57) * estimate.part65 +"
-                        " float(cdiv(J, tile.j)) * (fitted.nest_issue *"
-                        " float(estimate.part26 * 3 + estimate.part66 * 12) + estimate.part67 + estimate.part68 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part61 * estimate.part65 + float(estimate.part60)"
-                        " * (fitted.nest_issue * float(estimate.part26 * 3 + estimate.part66 * 2 + estimate.part33 +"
-                        " cdiv(tile.j, estimate.part22) * estimate.part32 * estimate.part9 * estimate.part8 *"
-                        " estimate.part10 * 8) + (estimate.part67 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part33, estimate.part31)) +"
-                        " (0.0 if min(estimate.part31, cdiv(tile.j * tile.e * tile.h * tile.b, config.warps *"
-                        " gpu.warp_size)) == estimate.part7"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part33))) / 1.0) +"
-                        " estimate.part68 + (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e)) *"
-                        " (fitted.nest_issue * float(estimate.part34 * 10) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part34, estimate.part73)) +"
-                        " (0.0 if min(estimate.part73, estimate.part74) == estimate.part7 else estimate.part75)) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part34, estimate.part80)) +"
-                        " (0.0 if min(estimate.part80, estimate.part74) == estimate.part7 else estimate.part75)) /"
-                        " 1.0) + (0.0 + float(estimate.part34) * estimate.part82 * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part8 * 21 + estimate.part9 * estimate.part8 *"
-                        " estimate.part10 * 41) + (0.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part8, estimate.part3)) +"
-                        " (0.0 if min(estimate.part3, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part8))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part9 * estimate.part8 * estimate.part10,"
-                        " estimate.part84)) + (0.0 if min(estimate.part84,"
-                        " cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part85)) / 1.0) +"
-                        " (0.0 + estimate.part85 * estimate.part82 * 1.0 + estimate.part85 * estimate.part82 * 1.0) +"
-                        " 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part87",
-                    (
-                        "float(cdiv(estimate.part50, gpu.sms) * config.warps * gpu.warp_size) * estimate.part86 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                ("estimate.part88", "max(float(cdiv(estimate.part50, gpu.sms)) / estimate.part49, 1.0)"),
-                ("estimate.part89", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part37 - 1)))"),
-                ("estimate.part90", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part91",
-                    (
-                        "0.0 + float(estimate.part57) * estimate.part89 + float(cdiv(J, tile.j)) *"
-                        " (1.0 / estimate.part90) + estimate.part61 * estimate.part89 + float(estimate.part60) *"
-                        " (1.0 / estimate.part90) + float(cdiv(E, tile.e)) * (0.0 / estimate.part90) + 1.0 *"
-                        " (1.0 / estimate.part90)"
-                    ),
-                ),
-                ("estimate.part92", "0.0 + log2(float(estimate.part16)) * 1.0"),
-                ("estimate.part93", "0.0 + log2(float(estimate.part22)) * 1.0"),
-                ("estimate.part94", "float(estimate.part50) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "I + E"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.d <= next_power_of_2(D)",
-                "tile.j <= next_power_of_2(J)",
-                "tile.e <= next_power_of_2(E)",
-                "tile.i <= next_power_of_2(I)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.b <= next_power_of_2(B)",
-                (
-                    "min(64, next_power_of_2(D) * next_power_of_2(J) * next_power_of_2(E) * next_power_of_2(I) *"
-                    " next_power_of_2(G * R) * next_power_of_2(B)) <= launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "sink_attention_forward_looped",
-                    programs="tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "sink", "bias", "o", "saved_attended", "saved_lse"),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(I, tile.i)",
-                        "tiles(G * R, tile.h)",
-                        "J",
-                        "D",
-                        "E",
-                        "B",
-                        "G",
-                        "I",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.h",
-                        "R",
-                        "tile.i",
-                        "config.overlap",
-                        (
-                            "gcd(16, J, D, E, stride3.bias, stride2.bias, stride4.q, stride3.q, stride2.q, stride4.k,"
-                            " stride3.k, stride2.k, stride4.v, stride3.v, stride2.v, stride4.o, stride3.o, stride2.o,"
-                            " stride4.saved_attended, stride3.saved_attended, stride2.saved_attended)"
-                            " if gcd(16, J, D, E, stride3.bias, stride2.bias, stride4.q, stride3.q, stride2.q,"
-                            " stride4.k, stride3.k, stride2.k, stride4.v, stride3.v, stride2.v, stride4.o, stride3.o,"
-                            " stride2.o, stride4.saved_attended, stride3.saved_attended, stride2.saved_attended) < 16"
-                            " else 1"
-                        ),
-                        "cdiv(tile.j, 16)",
-                        "tile.j",
-                        "divides(tile.j, J)",
-                        "tile.d",
-                        "config.stages",
-                        "divides(tile.d, D)",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(STREAM, LOOPED),
 )

@@ -3,6 +3,1225 @@
 
 from kdsl import runtime
 
+PART = (
+    "(aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride4.q * bytes.q % 16 == 0"
+    " and stride3.q * bytes.q % 16 == 0)"
+)
+PART_2 = (
+    "(aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0 and stride4.k * bytes.k % 16 == 0"
+    " and stride3.k * bytes.k % 16 == 0)"
+)
+PART_3 = (
+    "(aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0 and stride4.v * bytes.v % 16 == 0"
+    " and stride3.v * bytes.v % 16 == 0)"
+)
+STREAM_WORKS = "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j"
+MAX = "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1)"
+ESTIMATE_PART39 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
+CDIV = "cdiv(estimate.part39, min(estimate.part39, estimate.part66))"
+MIN = "min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 16 // bytes_of(T))"
+ESTIMATE_PART82 = "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"
+CDIV_2 = "cdiv(estimate.part39, estimate.part41 * gpu.warp_size)"
+STREAM_TERMS = {
+    "stride4.partial_max": "B * G * R * I if split.j > 1 else 0",
+    "stride3.partial_max": "G * R * I if B > 1 else 0",
+    "stride2.partial_max": "I if G * R > 1 else 0",
+    "stride1.partial_max": "1 if I > 1 else 0",
+    "stride4.partial_sum": "B * G * R * I if split.j > 1 else 0",
+    "stride3.partial_sum": "G * R * I if B > 1 else 0",
+    "stride2.partial_sum": "I if G * R > 1 else 0",
+    "stride1.partial_sum": "1 if I > 1 else 0",
+    "stride5.partial_acc": "B * G * R * I * E if split.j > 1 else 0",
+    "stride4.partial_acc": "G * R * I * E if B > 1 else 0",
+    "stride3.partial_acc": "I * E if G * R > 1 else 0",
+    "stride2.partial_acc": "E if I > 1 else 0",
+    "stride1.partial_acc": "1 if E > 1 else 0",
+    "aligned.q_aligned": "True",
+    "bytes.q_aligned": "bytes_of(T)",
+    "stride4.q_aligned": "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0",
+    "stride3.q_aligned": "I * cdiv(D, 16) * 16 if G * R > 1 else 0",
+    "stride2.q_aligned": "cdiv(D, 16) * 16 if I > 1 else 0",
+    "stride1.q_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.k_aligned": "True",
+    "bytes.k_aligned": "bytes_of(T)",
+    "stride4.k_aligned": "G * J * cdiv(D, 16) * 16 if B > 1 else 0",
+    "stride3.k_aligned": "J * cdiv(D, 16) * 16 if G > 1 else 0",
+    "stride2.k_aligned": "cdiv(D, 16) * 16 if J > 1 else 0",
+    "stride1.k_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.v_aligned": "True",
+    "bytes.v_aligned": "bytes_of(T)",
+    "stride4.v_aligned": "G * J * cdiv(E, 16) * 16 if B > 1 else 0",
+    "stride3.v_aligned": "J * cdiv(E, 16) * 16 if G > 1 else 0",
+    "stride2.v_aligned": "cdiv(E, 16) * 16 if J > 1 else 0",
+    "stride1.v_aligned": "1 if cdiv(E, 16) * 16 > 1 else 0",
+    "operands.aligned.q": f"1 if config.operands == 'aligned' and not {PART} else aligned.q",
+    "operands.span.q": f"B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART} else span.q",
+    "operands.stride4.q": (
+        f"(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART} else stride4.q"
+    ),
+    "operands.stride3.q": (
+        f"(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned' and not {PART} else stride3.q"
+    ),
+    "operands.stride2.q": (
+        f"(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned' and not {PART} else stride2.q"
+    ),
+    "operands.stride1.q": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART} else stride1.q"
+    ),
+    "operands.aligned.k": f"1 if config.operands == 'aligned' and not {PART_2} else aligned.k",
+    "operands.span.k": f"B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART_2} else span.k",
+    "operands.stride4.k": (
+        f"(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride4.k"
+    ),
+    "operands.stride3.k": (
+        f"(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride3.k"
+    ),
+    "operands.stride2.k": (
+        f"(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride2.k"
+    ),
+    "operands.stride1.k": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride1.k"
+    ),
+    "operands.aligned.v": f"1 if config.operands == 'aligned' and not {PART_3} else aligned.v",
+    "operands.span.v": f"B * G * J * cdiv(E, 16) * 16 if config.operands == 'aligned' and not {PART_3} else span.v",
+    "operands.stride4.v": (
+        f"(G * J * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride4.v"
+    ),
+    "operands.stride3.v": (
+        f"(J * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride3.v"
+    ),
+    "operands.stride2.v": (
+        f"(cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride2.v"
+    ),
+    "operands.stride1.v": (
+        f"(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride1.v"
+    ),
+    "stream.rows": "max(I * R, 1)",
+    "stream.columns": "max(J, 1)",
+    "stream.head_multiple": (
+        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and operands.stride4.q % 8 == 0"
+        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
+        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0 and operands.stride4.v % 8 == 0"
+        " and operands.stride3.v % 8 == 0 and operands.stride2.v % 8 == 0 and stride4.o % 8 == 0"
+        " and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1"
+    ),
+    "stream.width": "max(next_power_of_2(E), 16)",
+    "stream.query_bytes": (
+        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
+        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
+    ),
+    "stream.key_bytes": (
+        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
+        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) + max(next_power_of_2(E), 16) *"
+        " (8 if bytes_of(T) == 4 else 2)"
+    ),
+    "stream.allows_tma": (
+        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
+        " and describable(256, operands.stride2.k, bytes.k) and operands.stride4.k * bytes.k % 16 == 0"
+        " and operands.stride3.k * bytes.k % 16 == 0"
+        " and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184"
+        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.v"
+        " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride2.v, bytes.v)"
+        " and operands.stride4.v * bytes.v % 16 == 0 and operands.stride3.v * bytes.v % 16 == 0"
+        " and (operands.span.v + 256 * operands.stride2.v) * bytes.v < 17179869184"
+        " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
+    ),
+    "stream.staged_bytes": "stream.key_bytes",
+    "stream.works": STREAM_WORKS,
+    "stream.redo_launch": f"{MAX} * split.j * config.warps > 8 * gpu.sms",
+    "stream.first_row_sees": "max(min(max(J, 0), stream.columns), 1)",
+    "stream.middle_row_sees": "max(min(max(J, 0), stream.columns), 1)",
+    "stream.last_row_sees": "max(min(max(J, 0), stream.columns), 1)",
+    "stream.mean_seen": (
+        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees + stream.middle_row_sees) // 4"
+    ),
+    "stream.most_seen": "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)",
+    "estimate.part0": f"not {PART}",
+    "estimate.part1": "float(B) * float(G * R) * float(I) * float(D)",
+    "estimate.part2": "B * G * R * I",
+    "estimate.part3": f"not {PART_2}",
+    "estimate.part4": "float(B * G) * float(J)",
+    "estimate.part5": f"not {PART_3}",
+    "estimate.part6": "max(32 // bytes_of(T), 16)",
+    "estimate.part7": (
+        "0 if operands.aligned.q and operands.stride1.q == 1"
+        " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0"
+        " and D % 16 == 0 or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part8": "1 if bytes_of(T) < bytes_of(T) else 0",
+    "estimate.part9": "main_tile(D, estimate.part6) * estimate.part8 + rest_tile(D, estimate.part6) * estimate.part8",
+    "estimate.part10": (
+        "fitted.stream_program + float(tile.i) *"
+        " (float(main_tile(D, estimate.part6) * estimate.part7 + rest_tile(D, estimate.part6) * estimate.part7) *"
+        " fitted.stream_narrow + float(estimate.part9) + float(stream.width) * fitted.stream_store) / rate.lanes + 0.0"
+        " * fitted.stream_search"
+    ),
+    "estimate.part11": "tiles(B, 1) * tiles(G, 1)",
+    "estimate.part12": "max(estimate.part11 * tiles(stream.rows, tile.i), 1) * split.j",
+    "estimate.part13": "min(tile.i, stream.rows) // max(R, 1)",
+    "estimate.part14": "estimate.part13 if stream.most_seen < stream.columns else 0",
+    "estimate.part15": "cdiv(min(stream.most_seen + estimate.part14, stream.columns), tile.j)",
+    "estimate.part16": (
+        "max(min((float(stream.mean_seen) + float(max(estimate.part13, tile.j) + estimate.part14) / 2.0) /"
+        " float(tile.j), float(estimate.part15)) / float(split.j), 1.0)"
+        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part15, split.j))"
+    ),
+    "estimate.part17": (
+        "max(((max(float(estimate.part12) / float(gpu.sms), 1.0) if stream.mean_seen + 64 < stream.most_seen"
+        " else float(cdiv(estimate.part12, gpu.sms))) +"
+        " (fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)) * estimate.part16,"
+        " float(cdiv(estimate.part15, split.j)))"
+    ),
+    "estimate.part18": "6 if bytes_of(T) == 4 else 1",
+    "estimate.part19": "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4",
+    "estimate.part20": (
+        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) *"
+        " (main_tile(D, estimate.part6) * estimate.part18 + rest_tile(D, estimate.part6) * estimate.part18) + tile.j *"
+        " max(next_power_of_2(E), 16) * estimate.part18)) / rate.mma *"
+        " (fitted.stream_wgmma if estimate.part19 else fitted.stream_mma_sync)"
+    ),
+    "estimate.part21": (
+        "bytes_of(T) * min(D, main_tile(D, estimate.part6)) + bytes_of(T) * min(D, rest_tile(D, estimate.part6))"
+    ),
+    "estimate.part22": "estimate.part21 + bytes_of(T) * min(E, max(next_power_of_2(E), 16))",
+    "estimate.part23": "float(tile.j * (estimate.part22 + min(tile.i, stream.rows) * bytes_of(T)))",
+    "estimate.part24": (
+        "(float(tile.i * tile.j) * (3.0 * fitted.stream_score + 5.0 * fitted.stream_mask * 1.0 + 1.0 + 1.0 *"
+        " fitted.stream_softmax) + float(tile.i * stream.width) + float(config.warps * gpu.warp_size) *"
+        " (fitted.stream_step + fitted.stream_prologue / estimate.part16) +"
+        " (0.0 if config.loads == 'tma' else estimate.part23 * fitted.stream_pointers)) / rate.lanes"
+    ),
+    "estimate.part25": (
+        "0 if operands.aligned.k and operands.stride1.k == 1"
+        " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0"
+        " and D % 16 == 0 or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part26": (
+        "main_tile(D, estimate.part6) * estimate.part25 + rest_tile(D, estimate.part6) * estimate.part25 +"
+        " max(next_power_of_2(E), 16) * (0 if operands.aligned.v and operands.stride1.v == 1"
+        " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0"
+        " and E % 16 == 0 or stream.head_multiple > 1) else 1)"
+    ),
+    "estimate.part27": "estimate.part26 + -(estimate.part26 if config.loads == 'tma' else 0)",
+    "estimate.part28": (
+        "float(tile.j) * (float(estimate.part27) * fitted.stream_narrow + float(tile.i) *"
+        " ((0.0 if stride1.bias == 1 else 1.0) * fitted.stream_narrow if (0 if stride1.bias == 1 else 1) > 0"
+        " else 0.0)) / rate.lanes"
+    ),
+    "estimate.part29": (
+        "float(tile.j * (estimate.part9 + max(next_power_of_2(E), 16) * estimate.part8)) *"
+        " (fitted.stream_computed_wgmma if estimate.part19 else fitted.stream_computed) / rate.lanes"
+    ),
+    "estimate.part30": "max(16 * config.warps // tile.i, 1)",
+    "estimate.part31": (
+        "float((tile.i * ((stream.width + tile.j) * (estimate.part30 if estimate.part19 else 1) +"
+        " (0 if estimate.part19 else min(stream.query_bytes * estimate.part30 // 4, 96 * config.warps * gpu.warp_size"
+        " // tile.i))) + tile.j * (2 * estimate.part27 + tile.i +"
+        " (0 if config.loads == 'tma' else stream.staged_bytes // 8))) // (config.warps * gpu.warp_size) +"
+        " (66 if estimate.part19 else 48))"
+    ),
+    "estimate.part32": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+    "estimate.part33": (
+        "max(estimate.part31 - (estimate.part32 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+    ),
+    "estimate.part34": (
+        "max(min(min(float((gpu.shared_bytes + 1024) //"
+        " (tile.i * stream.query_bytes + tile.j *"
+        " ((max(config.stages - 1, 1) + (1 if estimate.part19 else 0)) * stream.staged_bytes +"
+        " max(config.stages - 1, 1) * tile.i * bytes_of(T)) + 1024)), rate.registers // 4.0 //"
+        " (float(gpu.warp_size) * min(estimate.part31, estimate.part32)) * 4.0 // float(config.warps)), rate.threads"
+        " // float(config.warps * gpu.warp_size)), 1.0)"
+    ),
+    "estimate.part35": (
+        "max(float(estimate.part12) / (estimate.part34 * float(gpu.sms)), 1.0)"
+        " if stream.mean_seen + 64 < stream.most_seen"
+        " else cdiv(float(estimate.part12), estimate.part34 * float(gpu.sms))"
+    ),
+    "estimate.part36": "estimate.part23 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part37": (
+        "overlapped((0.0 + estimate.part20 + estimate.part24 + estimate.part28 + estimate.part29 + estimate.part33) *"
+        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
+        " fitted.stream_load_latency * 1.0 / float(1 if estimate.part27 > 0 else max(config.stages - 1, 1)) +"
+        " estimate.part36) + (fitted.stream_bias_latency if bytes_of(T) > 0 else 0.0)"
+    ),
+    "estimate.part38": (
+        "float(estimate.part11 * (stream.rows * (estimate.part21 + stream.width * (4 * split.j if split.j > 1 else 2))"
+        " + min(stream.most_seen + stream.rows, stream.columns) * estimate.part22)) / rate.memory"
+    ),
+    "estimate.part39": ESTIMATE_PART39,
+    "estimate.part40": "fit(E, min(config.merge, 16384 // estimate.part39))",
+    "estimate.part41": "fit(8, estimate.part39 * estimate.part40 // 1024)",
+    "estimate.part42": "split.j * B * G * R * I",
+    "estimate.part43": "float(min(estimate.part2 * split.j, estimate.part42) * 4)",
+    "estimate.part44": (
+        "estimate.part43 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0), 0.0)"
+    ),
+    "estimate.part45": "float(min(estimate.part2 * E * split.j, estimate.part42 * E) * 4)",
+    "estimate.part46": "float(G * R * bytes_of(T))",
+    "estimate.part47": "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, estimate.part40)",
+    "estimate.part48": "float(max(I, 1)) / float(max(I, 1))",
+    "estimate.part49": "float(max(G * R, 1))",
+    "estimate.part50": "1.0 * estimate.part48 * (estimate.part49 / estimate.part49) * float(max(split.j, 1)) * 4.0",
+    "estimate.part51": "fitted.nest_l1_hit if estimate.part43 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part52": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part40))",
+    "estimate.part53": "1.0 * estimate.part52 * estimate.part48 * (estimate.part49 / estimate.part49)",
+    "estimate.part54": "estimate.part53 * float(max(split.j, 1)) * 4.0",
+    "estimate.part55": "1.0 * (estimate.part49 / estimate.part49) * float(bytes_of(T))",
+    "estimate.part56": "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)",
+    "estimate.part57": "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)",
+    "estimate.part58": "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)",
+    "estimate.part59": (
+        "max(min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4) if stride4.partial_max == 1"
+        " else 1, estimate.part39), min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
+        " if stride2.partial_max == 1 else 1, 1),"
+        " min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4) if stride1.partial_max == 1 else 1, 1))"
+    ),
+    "estimate.part60": (
+        "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"
+    ),
+    "estimate.part61": (
+        "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"
+    ),
+    "estimate.part62": "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, I)",
+    "estimate.part63": "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
+    "estimate.part64": (
+        "max(min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4) if stride5.partial_acc == 1"
+        " else 1, estimate.part39), min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
+        " if stride3.partial_acc == 1 else 1, 1),"
+        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4) if stride2.partial_acc == 1 else 1, 1),"
+        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4) if stride1.partial_acc == 1"
+        " else 1, estimate.part40))"
+    ),
+    "estimate.part65": (
+        "max(min(estimate.part64, estimate.part39 * estimate.part40 // (estimate.part41 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part66": "cdiv(estimate.part41 * gpu.warp_size * estimate.part65, estimate.part40)",
+    "estimate.part67": "cdiv(1, min(1, estimate.part66)) * cdiv(1, min(1, estimate.part66))",
+    "estimate.part68": f"estimate.part67 * {CDIV}",
+    "estimate.part69": "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)",
+    "estimate.part70": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)",
+    "estimate.part71": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)",
+    "estimate.part72": (
+        "max(min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4) if stride4.partial_sum == 1"
+        " else 1, estimate.part39), min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
+        " if stride2.partial_sum == 1 else 1, 1),"
+        " min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4) if stride1.partial_sum == 1 else 1, 1))"
+    ),
+    "estimate.part73": (
+        "cdiv(estimate.part40, min(estimate.part41 * gpu.warp_size, cdiv(estimate.part40, estimate.part65))) *"
+        " cdiv(1, min(1, estimate.part66)) * cdiv(1, min(1, estimate.part66))"
+    ),
+    "estimate.part74": f"estimate.part73 * {CDIV}",
+    "estimate.part75": f"min({MIN} if stride1.sink == 1 else 1, 1)",
+    "estimate.part76": "float(cdiv(1, min(1, estimate.part66)))",
+    "estimate.part77": (
+        "16.0 + (0.0 + (1.0 if estimate.part59 > 1 else fitted.nest_scalar_registers) * float(estimate.part68) +"
+        " (1.0 if estimate.part72 > 1 else fitted.nest_scalar_registers) * float(estimate.part68) +"
+        " (1.0 if estimate.part64 > 1 else fitted.nest_scalar_registers) * float(estimate.part74) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part75 > 1 else fitted.nest_scalar_registers) * estimate.part76 + 0.0"
+        " + fitted.nest_registers * float(max(estimate.part68, estimate.part74, cdiv(1, min(1, estimate.part66)),"
+        " estimate.part73))) + 1.0"
+    ),
+    "estimate.part78": "min(min(estimate.part77, 255.0), rate.registers / float(estimate.part41 * gpu.warp_size))",
+    "estimate.part79": (
+        "(0.0 + 1.0 * (0.0 + estimate.part50 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_max == 1"
+        " else 1.0), estimate.part49 / estimate.part49 if stride2.partial_max == 1 else 1.0), estimate.part48 *"
+        " (estimate.part49 / estimate.part49 if estimate.part48 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part51 / 1.0 + estimate.part50 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1"
+        " else 1.0), estimate.part49 / estimate.part49 if stride2.partial_sum == 1 else 1.0), estimate.part48 *"
+        " (estimate.part49 / estimate.part49 if estimate.part48 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part51 / 1.0 + estimate.part54 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1)) if stride5.partial_acc == 1"
+        " else 1.0), estimate.part49 / estimate.part49 if stride3.partial_acc == 1 else 1.0), estimate.part48 *"
+        " (estimate.part49 / estimate.part49 if estimate.part48 >= float(stride3.partial_acc) else 1.0)"
+        " if stride2.partial_acc == 1 else 1.0), estimate.part52 *"
+        " (estimate.part48 if estimate.part52 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part55 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part49 / estimate.part49 if stride1.sink == 1 else 1.0) *"
+        " float(bytes_of(T)))) * (fitted.nest_l1_hit if estimate.part46 <= float(gpu.shared_bytes // 2) else 1.0) /"
+        " 1.0 + estimate.part53 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part49 / estimate.part49 if stride3.o == 1"
+        " else 1.0), estimate.part48 * (estimate.part49 / estimate.part49 if estimate.part48 >= float(stride3.o)"
+        " else 1.0) if stride2.o == 1 else 1.0), estimate.part52 *"
+        " (estimate.part48 if estimate.part52 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part77 - estimate.part78) * float(estimate.part41 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part80": "float(cdiv(estimate.part47, gpu.sms)) * estimate.part79 / rate.clock",
+    "estimate.part81": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part68)",
+    "estimate.part82": ESTIMATE_PART82,
+    "estimate.part83": "gcd(16, stride4.o, stride3.o, stride1.o, I)",
+    "estimate.part84": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
+    "estimate.part85": (
+        "max(min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 16 // bytes_of(T)) if stride3.o == 1"
+        " else 1, 1), min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 16 // bytes_of(T))"
+        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part84 < 16 else estimate.part84, 16, 16 // bytes_of(T))"
+        " if stride1.o == 1 else 1, estimate.part40))"
+    ),
+    "estimate.part86": "min(estimate.part39, cdiv(gpu.warp_size * estimate.part65, estimate.part40))",
+    "estimate.part87": (
+        "fitted.nest_shuffle * log2(float(estimate.part86)) +"
+        " (fitted.nest_across_warps if min(estimate.part39, estimate.part66) > estimate.part86 else 0.0)"
+    ),
+    "estimate.part88": "float(estimate.part67) * estimate.part87 * 1.0",
+    "estimate.part89": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(cdiv(1, min(1, estimate.part66)) + estimate.part73 * 10 + estimate.part67 * 40 + estimate.part68 * 16"
+        " + estimate.part74 * 4) + (0.0 + (fitted.nest_access * float(cdiv(estimate.part68, estimate.part59)) +"
+        f" (0.0 if min(estimate.part59, {CDIV_2}) == 0 else estimate.part81)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part68, estimate.part72)) +"
+        f" (0.0 if min(estimate.part72, {CDIV_2}) == 0 else estimate.part81)) / 1.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part74, estimate.part64)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(cdiv(1, min(1, estimate.part66)), estimate.part75)) +"
+        " (0.0 if min(estimate.part75, cdiv(1, estimate.part41 * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part76)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part73, estimate.part85)) +"
+        " (0.0 if min(estimate.part85, cdiv(estimate.part40, estimate.part41 * gpu.warp_size)) == estimate.part65"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part73))) / 1.0) +"
+        " (0.0 + estimate.part88 + estimate.part88 + float(estimate.part73) * estimate.part87 * 1.0) + 0.0))"
+    ),
+    "estimate.part90": (
+        "float(cdiv(estimate.part47, gpu.sms) * estimate.part41 * gpu.warp_size) * estimate.part89 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part91": (
+        "max(float(cdiv(estimate.part47, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part78, rate.threads) / float(estimate.part41 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part50 + estimate.part50 + estimate.part54 +"
+        " estimate.part55), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part92": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part93": "log2(float(min(estimate.part39, estimate.part66))) * 1.0",
+    "estimate.part94": "float(estimate.part47) * fitted.nest_dispatch / rate.clock",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.stream_launch": "710.0",
+    "fitted.stream_tail": "0.83",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.stream_program": "1800.0",
+    "fitted.stream_narrow": "123.0",
+    "fitted.stream_store": "65.1",
+    "fitted.stream_search": "1030.0",
+    "fitted.stream_imbalance": "0.13",
+    "fitted.stream_wgmma": "1.35",
+    "fitted.stream_mma_sync": "4.79",
+    "fitted.stream_score": "0.421",
+    "fitted.stream_mask": "1.31",
+    "fitted.stream_softmax": "3.43",
+    "fitted.stream_step": "55.0",
+    "fitted.stream_prologue": "770.0",
+    "fitted.stream_pointers": "0.534",
+    "fitted.stream_computed_wgmma": "8.7",
+    "fitted.stream_computed": "4.37",
+    "fitted.stream_spill": "14.1",
+    "fitted.stream_l2": "0.514",
+    "fitted.stream_alone": "0.523",
+    "fitted.stream_step_latency": "714.0",
+    "fitted.stream_load_latency": "1130.0",
+    "fitted.stream_bias_latency": "505.0",
+}
+SHARED_TERMS = {
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "B + G + R + I",
+    "invariance.is_requested": "False",
+}
+PART_4 = "(1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+MIN_2 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
+TILE_I_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_2})"
+PART_5 = "(gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
+PART_6 = f"(min({PART_5} // 2, 65536) if tile.i < 64 else {PART_5} // 2)"
+TILE_J_DEFAULT = (
+    f"max(fit(64 if tile.i > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes > 256"
+    f" else 128, {PART_6} // (stream.key_bytes + tile.i * bytes_of(T))), 16)"
+)
+PART_7 = "(tile.j * (stream.key_bytes + tile.i * bytes_of(T)))"
+MIN_3 = f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_4 = f"min(0 // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_5 = f"min(gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_6 = f"min(4 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_7 = f"min(6 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_8 = f"min(8 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+FIT = "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)"
+FIT_2 = f"fit(G * R, 2048 // ({FIT} * fit(I, 2048 // {FIT})))"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+GCD = (
+    "gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned, stride3.q_aligned,"
+    " stride2.q_aligned)"
+)
+FIT_3 = "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)"
+FIT_4 = f"fit(G, 2048 // ({FIT_3} * fit(J, 2048 // {FIT_3})))"
+GCD_2 = (
+    "gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned, stride3.k_aligned,"
+    " stride2.k_aligned)"
+)
+FIT_5 = "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)"
+FIT_6 = f"fit(G, 2048 // ({FIT_5} * fit(J, 2048 // {FIT_5})))"
+GCD_3 = (
+    "gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned, stride3.v_aligned,"
+    " stride2.v_aligned)"
+)
+TENSORS = (
+    "q_aligned", "k_aligned", "v_aligned", "sink", "bias", "o", "redo_flags", "partial_max", "partial_sum",
+    "partial_acc",
+)
+VALUE = (
+    f"'late' if split.j == 1 and tile.i < 64 and {MAX} > gpu.sms and config.overlap == 'late' else 'early'"
+    " if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+)
+STRIDES = ("17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k")
+PART_8 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+TILES = f"tiles(E, fit(E, min(config.merge, 16384 // {PART_8})))"
+STREAM = runtime.Variant(
+    name="stream",
+    digest="e93bd5a3aa9c",
+    applies=f"D <= 1024 and E <= {PART_4} and R > 0",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            f"'given' if D <= 1024 and E <= {PART_4} and R > 0 else 'aligned'",
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} or not {PART_2} or not {PART_3} else 'given' if D <= 1024"
+                    f" and E <= {PART_4} and R > 0 else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.i",
+            (16, 32, 64, 128, 256),
+            TILE_I_DEFAULT,
+            alternatives=(
+                (
+                    f"min({TILE_I_DEFAULT}, 16 if stream.width > 256"
+                    " and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms else 32) if stream.rows <= 32"
+                    f" and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256 else fit(128, {MIN_2})"
+                    f" if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90) else {TILE_I_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            (16, 32, 64, 128, 256),
+            TILE_J_DEFAULT,
+            alternatives=(
+                (
+                    f"max(fit(32, {PART_6} // (stream.key_bytes + tile.i * bytes_of(T))), 16) if tile.i > 16"
+                    f" and 4 * {MAX} > gpu.sms and (tile.i < 64 or stream.key_bytes > 512 or stream.columns <= 32"
+                    f" or stream.most_seen < stream.columns and {TILE_J_DEFAULT} < stream.columns)"
+                    f" else {TILE_J_DEFAULT}"
+                ),
+                (
+                    f"max(fit(128, {PART_6} // (stream.key_bytes + tile.i * bytes_of(T))), 16) if tile.i > 16"
+                    f" and 4 * {MAX} > gpu.sms and not (tile.i >= 64 and stride2.bias % 16 > 0) else {TILE_J_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16),
+            "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
+            alternatives=(
+                (
+                    f"2 if gpu.capability and tile.i == 16 and 4 * {MAX} > gpu.sms and tile.i > 16"
+                    " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
+                    " if tile.i * (stream.width + tile.j) > 16384 else 4"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5),
+            f"max(min(3, {PART_5} // {PART_7}), 1)",
+            alternatives=(
+                (
+                    f"max(min(2, {PART_5} // {PART_7}), 1) if tile.i > 16 and 4 * {MAX} > gpu.sms and tile.j > 32"
+                    f" else max(min(3, {PART_5} // {PART_7}), 1)"
+                ),
+                (
+                    f"3 if tile.i < 64 and max(min(2, {PART_5} // {PART_7}), 1) > 1 and {MAX} <= gpu.sms"
+                    f" else max(min(3, {PART_5} // {PART_7}), 1)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "registers",
+            (128, 168, 255),
+            (
+                f"128 if gpu.capability and tile.i == 16 and 4 * {MAX} > gpu.sms"
+                " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768 and config.warps == 4 else 255"
+            ),
+            alternatives=(
+                (
+                    "168 if stream.key_bytes + tile.i * bytes_of(T) > stream.key_bytes and tile.i == 64"
+                    " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                    " and 3 * (tile.i * stream.query_bytes + tile.j *"
+                    " (stream.key_bytes + (config.stages - 1) * (stream.key_bytes + tile.i * bytes_of(T)))) <"
+                    f" gpu.shared_bytes else 128 if gpu.capability and tile.i == 16 and 4 * {MAX} > gpu.sms"
+                    " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
+                    " and config.warps == 4 else 255"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "group",
+            (1, 8, 64, 512),
+            (
+                "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
+                " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+                " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width))) <="
+                " rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+            ),
+        ),
+        runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'"),
+        runtime.Knob("empty", ("skip", "compute"), "'compute'"),
+        runtime.Knob(
+            "split.j",
+            (
+                1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48,
+                52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+            ),
+            f"max({MIN_3} // fit(128, {MIN_3} // 8) * fit(128, {MIN_3} // 8), 1)",
+            alternatives=(
+                f"max({MIN_4} // fit(128, {MIN_4} // 8) * fit(128, {MIN_4} // 8), 1)",
+                f"max({MIN_5} // fit(128, {MIN_5} // 8) * fit(128, {MIN_5} // 8), 1)",
+                f"max({MIN_6} // fit(128, {MIN_6} // 8) * fit(128, {MIN_6} // 8), 1)",
+                f"max({MIN_7} // fit(128, {MIN_7} // 8) * fit(128, {MIN_7} // 8), 1)",
+                f"max({MIN_8} // fit(128, {MIN_8} // 8) * fit(128, {MIN_8} // 8), 1)",
+            ),
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
+        runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
+    ),
+    estimate=(
+        "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(estimate.part2 * D)) *"
+        " float(bytes_of(T)) / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
+        " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part4 * float(D) if abs(estimate.part4 * float(D)) >= 4.611686018427388e+18"
+        " else float(B * G * J * D)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+        " and estimate.part3 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part4 * float(E) if abs(estimate.part4 * float(E)) >= 4.611686018427388e+18"
+        " else float(B * G * J * E)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+        " and estimate.part5 else 0.0) + ((fitted.stream_launch + estimate.part10) / rate.clock +"
+        " overlapped(0.0 + estimate.part17 * estimate.part20 / rate.clock + estimate.part17 * estimate.part24 /"
+        " rate.clock + estimate.part17 * estimate.part28 / rate.clock + estimate.part17 * estimate.part29 / rate.clock"
+        " + estimate.part17 * estimate.part33 / rate.clock,"
+        " max((estimate.part35 - 1.0) * estimate.part10 + estimate.part35 * estimate.part16 * estimate.part37,"
+        " float(cdiv(estimate.part15, split.j)) * estimate.part37) / rate.clock, estimate.part17 * estimate.part36 /"
+        " rate.clock, estimate.part38 if stream.mean_seen + 64 < stream.most_seen or estimate.part35 <= 1.0"
+        " else max(estimate.part38, estimate.part38 *"
+        " ((estimate.part35 - 1.0) * estimate.part34 * float(gpu.sms) / float(estimate.part12)) + estimate.part16 *"
+        " estimate.part37 * fitted.stream_tail / rate.clock))) +"
+        " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part41)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part44 + estimate.part44 + estimate.part45 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part45, 1.0), 0.0) + estimate.part46 +"
+        " (0.0 + float(estimate.part2 * E * bytes_of(T)))) / rate.memory, estimate.part80, estimate.part90,"
+        " (estimate.part91 * (estimate.part92 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part93 + estimate.part93 + estimate.part93)) * fitted.nest_shuffle_latency +"
+        " estimate.part89 * max(float(estimate.part41) / 4.0, fitted.nest_instruction_latency) + estimate.part79) +"
+        " max(estimate.part91 * estimate.part92 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part94) +"
+        " fitted.nest_not_overlapped * (estimate.part80 + estimate.part90 + estimate.part94) if split.j > 1 else 0.0)"
+    ),
+    terms=(*STREAM_TERMS.items(), *SHARED_TERMS.items()),
+    legal=(
+        "tile.i * max(stream.width, tile.j) <= 65536",
+        "tile.j >= 16",
+        "config.warps * gpu.warp_size <= 1024",
+        "config.registers == 255 or gpu.capability > 0 and config.registers * config.warps * gpu.warp_size <= 65536",
+        "gpu.pdl or config.overlap == 'none'",
+        "config.loads == 'pointers' or stream.allows_tma",
+        f"D <= 1024 and E <= {PART_4} and R > 0",
+    ),
+    sensible=(
+        "tile.i <= max(16, next_power_of_2(stream.rows))",
+        "tile.i >= min(64, stream.rows // 4, 8192 // stream.width)",
+        "tile.j <= max(32, next_power_of_2(stream.columns))",
+        "tile.j >= min(32, 32768 // stream.key_bytes)",
+        "tile.i * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)",
+        (
+            "config.registers == 255 or tile.i * (stream.width + tile.j) <= (config.registers - 64) * config.warps *"
+            " gpu.warp_size"
+        ),
+        "max(tile.i * 2, 128, tile.i * stream.width // 32) >= config.warps * gpu.warp_size",
+        "tile.i < 64 or config.warps >= 4",
+        "tile.i * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes",
+        "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
+        "config.empty == 'compute' or config.loads == 'pointers'",
+        f"split.j == 1 or split.j * {MAX} <= 16 * gpu.sms and split.j * tile.j <= stream.columns",
+        "split.j > 1 or config.overlap != 'within' and config.merge == 128",
+        f"config.operands == 'given' or not {PART} or not {PART_2} or not {PART_3}",
+    ),
+    scratch=(
+        runtime.Tensor(
+            "q_aligned",
+            "T",
+            ("B", "G * R", "I", "cdiv(D, 16) * 16"),
+            role="scratch",
+            exists=f"config.operands == 'aligned' and not {PART}",
+            strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+            otherwise="q",
+        ),
+        runtime.Tensor(
+            "k_aligned",
+            "T",
+            ("B", "G", "J", "cdiv(D, 16) * 16"),
+            role="scratch",
+            exists=f"config.operands == 'aligned' and not {PART_2}",
+            strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+            otherwise="k",
+        ),
+        runtime.Tensor(
+            "v_aligned",
+            "T",
+            ("B", "G", "J", "cdiv(E, 16) * 16"),
+            role="scratch",
+            exists=f"config.operands == 'aligned' and not {PART_3}",
+            strides=("G * J * cdiv(E, 16) * 16", "J * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
+            otherwise="v",
+        ),
+        runtime.Tensor("partial_max", "f32", ("split.j", "B", "G * R", "I"), role="scratch", exists="split.j > 1"),
+        runtime.Tensor("partial_sum", "f32", ("split.j", "B", "G * R", "I"), role="scratch", exists="split.j > 1"),
+        runtime.Tensor("partial_acc", "f32", ("split.j", "B", "G * R", "I", "E"), role="scratch", exists="split.j > 1"),
+        runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "sink_attention_stream_align",
+            programs=(
+                f"tiles(B, 1) * tiles(G * R, {FIT_2}) * tiles(I, fit(I, 2048 // {FIT})) *"
+                f" tiles(cdiv(D, 16) * 16, {FIT}) if config.operands == 'aligned' and not {PART} else 0"
+            ),
+            warps="4",
+            pdl=PDL,
+            tensors=("q", "q_aligned"),
+            scalars=(),
+            values=(
+                f"tiles(cdiv(D, 16) * 16, {FIT})",
+                f"tiles(I, fit(I, 2048 // {FIT}))",
+                f"tiles(G * R, {FIT_2})",
+                "D",
+                "G",
+                "R",
+                "I",
+                "dtype(call.int)",
+                FIT_2,
+                f"fit(I, 2048 // {FIT})",
+                FIT,
+                (
+                    "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                    f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD} if {GCD} < 16 else 1"
+                ),
+                f"divides({FIT}, cdiv(D, 16) * 16)",
+                "config.overlap",
+                "gpu.sms * 16",
+                f"cdiv({FIT}, 16)",
+            ),
+        ),
+        runtime.Launch(
+            "sink_attention_stream_align_2",
+            programs=(
+                f"tiles(B, 1) * tiles(G, {FIT_4}) * tiles(J, fit(J, 2048 // {FIT_3})) *"
+                f" tiles(cdiv(D, 16) * 16, {FIT_3}) if config.operands == 'aligned' and not {PART_2} else 0"
+            ),
+            warps="4",
+            pdl=PDL,
+            tensors=("k", "k_aligned"),
+            scalars=(),
+            values=(
+                f"tiles(cdiv(D, 16) * 16, {FIT_3})",
+                f"tiles(J, fit(J, 2048 // {FIT_3}))",
+                f"tiles(G, {FIT_4})",
+                "J",
+                "D",
+                "G",
+                "dtype(call.int)",
+                FIT_4,
+                f"fit(J, 2048 // {FIT_3})",
+                FIT_3,
+                (
+                    "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                    f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD_2} if {GCD_2} < 16 else 1"
+                ),
+                f"divides({FIT_3}, cdiv(D, 16) * 16)",
+                "config.overlap",
+                "gpu.sms * 16",
+                f"cdiv({FIT_3}, 16)",
+            ),
+        ),
+        runtime.Launch(
+            "sink_attention_stream_align_3",
+            programs=(
+                f"tiles(B, 1) * tiles(G, {FIT_6}) * tiles(J, fit(J, 2048 // {FIT_5})) *"
+                f" tiles(cdiv(E, 16) * 16, {FIT_5}) if config.operands == 'aligned' and not {PART_3} else 0"
+            ),
+            warps="4",
+            pdl=PDL,
+            tensors=("v", "v_aligned"),
+            scalars=(),
+            values=(
+                f"tiles(cdiv(E, 16) * 16, {FIT_5})",
+                f"tiles(J, fit(J, 2048 // {FIT_5}))",
+                f"tiles(G, {FIT_6})",
+                "J",
+                "E",
+                "G",
+                "dtype(call.int)",
+                FIT_6,
+                f"fit(J, 2048 // {FIT_5})",
+                FIT_5,
+                (
+                    "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
+                    f" and cdiv(E, 16) * 16 % 2 == 1 else {GCD_3} if {GCD_3} < 16 else 1"
+                ),
+                f"divides({FIT_5}, cdiv(E, 16) * 16)",
+                "config.overlap",
+                "gpu.sms * 16",
+                f"cdiv({FIT_5}, 16)",
+            ),
+        ),
+        runtime.Launch(
+            "sink_attention_stream",
+            programs=STREAM_WORKS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("scale",),
+            values=(
+                "D", "J", "E", "tiles(I * R, tile.i)", "split.j", "tiles(B, 1) * tiles(G, 1)", "config.group",
+                "tiles(G, 1)", "I", "stream.head_multiple", VALUE, "dtype(call.int)", "tile.i", "R",
+                "main_tile(D, max(32 // bytes_of(T), 16))", "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
+                "rest_tile(D, max(32 // bytes_of(T), 16))", "tile.j", "split.j > 1", "max(next_power_of_2(E), 16)",
+                "config.empty == 'skip'", "config.stages", "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                "max(next_power_of_2(E), 16) <= E", "dtype(T)", "stream.redo_launch",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "k_aligned",
+                    when="config.loads == 'tma' and main_tile(D, max(32 // bytes_of(T), 16)) > 0",
+                    shape=("1073741825", "2147483647", "tile.j", "D"),
+                    strides=STRIDES,
+                    block=("1", "1", "tile.j", "main_tile(D, max(32 // bytes_of(T), 16))"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "k_aligned",
+                    when="config.loads == 'tma' and rest_tile(D, max(32 // bytes_of(T), 16)) > 0",
+                    shape=("1073741825", "2147483647", "tile.j", "D"),
+                    strides=STRIDES,
+                    block=("1", "1", "tile.j", "rest_tile(D, max(32 // bytes_of(T), 16))"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "v_aligned",
+                    when="config.loads == 'tma' and max(next_power_of_2(E), 16) > 0",
+                    shape=("1073741825", "2147483647", "tile.j", "E"),
+                    strides=("17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v"),
+                    block=("1", "1", "tile.j", "max(next_power_of_2(E), 16)"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "config.registers if config.registers < 255 else None"),
+            ),
+        ),
+        runtime.Launch(
+            "sink_attention_stream_redo",
+            programs="min(stream.works, gpu.sms) if stream.redo_launch else 0",
+            is_rare=True,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("scale",),
+            values=(
+                "D", "J", "E", "stream.works", "tiles(I * R, tile.i)", "split.j", "tiles(B, 1) * tiles(G, 1)",
+                "config.group", "tiles(G, 1)", "I", "stream.head_multiple", VALUE, "dtype(call.int)", "tile.i", "R",
+                "main_tile(D, max(32 // bytes_of(T), 16))", "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
+                "rest_tile(D, max(32 // bytes_of(T), 16))", "tile.j", "split.j > 1", "max(next_power_of_2(E), 16)",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'", "max(next_power_of_2(E), 16) <= E", "dtype(T)",
+            ),
+        ),
+        runtime.Launch(
+            "sink_attention_stream_merge",
+            programs=f"tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * {TILES} if split.j > 1 else 0",
+            warps=f"fit(8, {PART_8} * fit(E, min(config.merge, 16384 // {PART_8})) // 1024)",
+            pdl="config.overlap != 'none'",
+            tensors=("sink", "o", "partial_max", "partial_sum", "partial_acc"),
+            scalars=(),
+            values=(
+                TILES, "tiles(I, 1)", "tiles(G * R, 1)", "E", "G", "R", "I", "split.j", "dtype(call.int)", "1", "1",
+                f"fit(E, min(config.merge, 16384 // {PART_8}))",
+                f"divides(fit(E, min(config.merge, 16384 // {PART_8})), E)", ESTIMATE_PART39, "config.overlap",
+                "dtype(T)",
+            ),
+        ),
+    ),
+)
+LAUNCH_ELEMENTS = "max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.e * tile.j)"
+ESTIMATE_PART6 = "tiles(B, 1) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(E, tile.e)"
+ESTIMATE_PART19 = (
+    "gcd(16, J, D, E, stride3.bias, stride2.bias, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k,"
+    " stride4.v, stride3.v, stride2.v, stride4.o, stride3.o, stride2.o)"
+)
+MIN_9 = "min(gpu.warp_size, cdiv(tile.d, estimate.part22))"
+LOOPED_TERMS = {
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part0": "B * G * R * I",
+    "estimate.part1": "float(estimate.part0 * D * bytes_of(T))",
+    "estimate.part2": "float(min(B * G * R * J * D, B * G * J * D) * bytes_of(T))",
+    "estimate.part3": "float(B * I * J * bytes_of(T))",
+    "estimate.part4": "float(min(B * G * R * E * J, B * G * J * E) * bytes_of(T))",
+    "estimate.part5": "float(G * R * bytes_of(T))",
+    "estimate.part6": ESTIMATE_PART6,
+    "estimate.part7": "cdiv(J, tile.j) * cdiv(D, tile.d)",
+    "estimate.part8": "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))",
+    "estimate.part9": "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))",
+    "estimate.part10": "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))",
+    "estimate.part11": "1.0 * estimate.part8 * estimate.part9 * estimate.part10 * float(bytes_of(T))",
+    "estimate.part12": "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j))",
+    "estimate.part13": "1.0 * estimate.part8 * estimate.part12 * estimate.part10 * float(bytes_of(T))",
+    "estimate.part14": "1.0 * estimate.part12 * estimate.part9 * float(bytes_of(T))",
+    "estimate.part15": "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))",
+    "estimate.part16": "1.0 * estimate.part12 * estimate.part15 * estimate.part10 * float(bytes_of(T))",
+    "estimate.part17": "1.0 * estimate.part10 * float(bytes_of(T))",
+    "estimate.part18": f"min({MIN} if stride1.sink == 1 else 1, tile.h)",
+    "estimate.part19": ESTIMATE_PART19,
+    "estimate.part20": "max(estimate.part19 if estimate.part19 < 16 else 1, 1)",
+    "estimate.part21": (
+        "max(min(min(estimate.part20 if gcd(16, stride3.bias, stride1.bias, I) < 16"
+        " else gcd(16, stride3.bias, stride1.bias, I), 16, 16 // bytes_of(T)) if stride2.bias == 1 else 1, tile.i),"
+        " min(min(estimate.part20 if gcd(16, stride3.bias, stride2.bias, J) < 16"
+        " else gcd(16, stride3.bias, stride2.bias, J), 16, 16 // bytes_of(T)) if stride1.bias == 1 else 1, tile.j))"
+    ),
+    "estimate.part22": f"max(min(estimate.part21, {LAUNCH_ELEMENTS} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part23": (
+        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part22, tile.i * tile.j * tile.d)))"
+    ),
+    "estimate.part24": "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part22, tile.j)))",
+    "estimate.part25": (
+        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part22, tile.j * tile.d)))"
+    ),
+    "estimate.part26": "gcd(16, stride4.q, stride2.q, stride1.q, G * R)",
+    "estimate.part27": "gcd(16, stride4.q, stride3.q, stride1.q, I)",
+    "estimate.part28": "gcd(16, stride4.q, stride3.q, stride2.q, D)",
+    "estimate.part29": (
+        "max(min(min(estimate.part20 if estimate.part26 < 16 else estimate.part26, 16, 16 // bytes_of(T))"
+        " if stride3.q == 1 else 1, tile.h), min(min(estimate.part20 if estimate.part27 < 16"
+        " else estimate.part27, 16, 16 // bytes_of(T)) if stride2.q == 1 else 1, tile.i),"
+        " min(min(estimate.part20 if estimate.part28 < 16 else estimate.part28, 16, 16 // bytes_of(T))"
+        " if stride1.q == 1 else 1, tile.d))"
+    ),
+    "estimate.part30": "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part22))",
+    "estimate.part31": "cdiv(tile.d, estimate.part30) * estimate.part25 * estimate.part23",
+    "estimate.part32": "gcd(16, stride4.k, stride3.k, stride1.k, J)",
+    "estimate.part33": "gcd(16, stride4.k, stride3.k, stride2.k, D)",
+    "estimate.part34": (
+        "max(min(min(estimate.part20 if estimate.part32 < 16 else estimate.part32, 16, 16 // bytes_of(T))"
+        " if stride2.k == 1 else 1, tile.j), min(min(estimate.part20 if estimate.part33 < 16"
+        " else estimate.part33, 16, 16 // bytes_of(T)) if stride1.k == 1 else 1, tile.d))"
+    ),
+    "estimate.part35": "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part22, tile.d))",
+    "estimate.part36": "cdiv(tile.d, estimate.part30) * cdiv(tile.j, estimate.part35)",
+    "estimate.part37": "gcd(16, stride4.v, stride3.v, stride1.v, J)",
+    "estimate.part38": "gcd(16, stride4.v, stride3.v, stride2.v, E)",
+    "estimate.part39": (
+        "max(min(min(estimate.part20 if estimate.part37 < 16 else estimate.part37, 16, 16 // bytes_of(T))"
+        " if stride2.v == 1 else 1, tile.j), min(min(estimate.part20 if estimate.part38 < 16"
+        " else estimate.part38, 16, 16 // bytes_of(T)) if stride1.v == 1 else 1, tile.e))"
+    ),
+    "estimate.part40": "cdiv(tile.j, estimate.part35) * estimate.part24 * estimate.part23",
+    "estimate.part41": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part23) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part23, estimate.part24 * estimate.part25 * estimate.part23))) +"
+        " max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part31) + (float(bytes_of(T)) / 4.0 if estimate.part34 > 1 else fitted.nest_scalar_registers)"
+        " * float(estimate.part36 * estimate.part23) + float(estimate.part36 * estimate.part25 * estimate.part23) +"
+        " fitted.nest_registers * float(max(estimate.part31, estimate.part36 * estimate.part23)), 0.0 +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) *"
+        " float(cdiv(tile.j, estimate.part35) * estimate.part25) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part39 > 1 else fitted.nest_scalar_registers) * float(estimate.part40)"
+        " + 0.0 + fitted.nest_registers * float(max(cdiv(tile.j, estimate.part35) * estimate.part25, estimate.part40)))"
+    ),
+    "estimate.part42": "min(min(estimate.part41, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part43": (
+        "(0.0 + float(estimate.part7) * (0.0 + estimate.part11 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10 if stride3.q == 1 else 1.0), estimate.part9"
+        " * (estimate.part10 if estimate.part9 >= float(stride3.q) else 1.0) if stride2.q == 1 else 1.0),"
+        " estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0)"
+        " * float(bytes_of(T)))) * (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+        " 1.0 + estimate.part13 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part12 if stride2.k == 1 else 1.0), estimate.part8 *"
+        " (estimate.part12 if estimate.part8 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0) *"
+        " float(bytes_of(T)))) * (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) /"
+        " 1.0) + float(cdiv(J, tile.j)) * (0.0 + estimate.part14 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.bias == 1 else 1.0), estimate.part12 *"
+        " (estimate.part9 if estimate.part12 >= float(stride2.bias) else 1.0) if stride1.bias == 1 else 1.0) *"
+        " float(bytes_of(T)))) * (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+        " + estimate.part16 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part12 if stride2.v == 1 else 1.0), estimate.part15 *"
+        " (estimate.part12 if estimate.part15 >= float(stride2.v) else 1.0) if stride1.v == 1 else 1.0) *"
+        " float(bytes_of(T)))) * (fitted.nest_l1_hit if estimate.part4 <= float(gpu.shared_bytes // 2) else 1.0) /"
+        " 1.0) + 1.0 * (0.0 + estimate.part17 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part10 if stride1.sink == 1 else 1.0) *"
+        " float(bytes_of(T)))) * (fitted.nest_l1_hit if estimate.part5 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+        " + 1.0 * estimate.part15 * estimate.part9 * estimate.part10 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part10 if stride3.o == 1 else 1.0), estimate.part9"
+        " * (estimate.part10 if estimate.part9 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+        " estimate.part15 * (estimate.part9 if estimate.part15 >= float(stride2.o) else 1.0) if stride1.o == 1"
+        " else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part41 - estimate.part42) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part7, cdiv(J, tile.j), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part44": "float(cdiv(estimate.part6, gpu.sms)) * estimate.part43 / rate.clock",
+    "estimate.part45": "config.stages if estimate.part22 > 1 else 1",
+    "estimate.part46": "cdiv(tile.j, estimate.part35) * estimate.part25 * estimate.part23",
+    "estimate.part47": ESTIMATE_PART82,
+    "estimate.part48": "gcd(16, stride4.o, stride3.o, stride1.o, I)",
+    "estimate.part49": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
+    "estimate.part50": (
+        "max(min(min(estimate.part20 if estimate.part47 < 16 else estimate.part47, 16, 16 // bytes_of(T))"
+        " if stride3.o == 1 else 1, tile.h), min(min(estimate.part20 if estimate.part48 < 16"
+        " else estimate.part48, 16, 16 // bytes_of(T)) if stride2.o == 1 else 1, tile.i),"
+        " min(min(estimate.part20 if estimate.part49 < 16 else estimate.part49, 16, 16 // bytes_of(T))"
+        " if stride1.o == 1 else 1, tile.e))"
+    ),
+    "estimate.part51": "float(estimate.part24 * estimate.part25 * estimate.part23)",
+    "estimate.part52": "min(tile.j, cdiv(gpu.warp_size * estimate.part22, tile.d))",
+    "estimate.part53": (
+        "fitted.nest_shuffle * log2(float(estimate.part52)) +"
+        " (fitted.nest_across_warps if estimate.part35 > estimate.part52 else 0.0)"
+    ),
+    "estimate.part54": "float(estimate.part25 * estimate.part23) * estimate.part53 * 1.0",
+    "estimate.part55": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part7) *"
+        " (fitted.nest_issue * float(estimate.part36 * estimate.part25 * estimate.part23 * 3 + estimate.part31 +"
+        " estimate.part36 * estimate.part23) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part31, estimate.part29)) +"
+        " (0.0 if min(estimate.part29, cdiv(tile.d * tile.i * tile.h, config.warps * gpu.warp_size)) =="
+        " estimate.part22 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part31))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part36 * estimate.part23, estimate.part34)) +"
+        " (0.0 if min(estimate.part34, cdiv(tile.d * tile.j * tile.h, config.warps * gpu.warp_size)) =="
+        " estimate.part22 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part36 * estimate.part23))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part45 > 1 else 0.0))) +"
+        " float(cdiv(J, tile.j)) * (fitted.nest_issue *"
+        " float(cdiv(tile.j, estimate.part35) * estimate.part25 * 3 + estimate.part46 * 12 + estimate.part40 +"
+        " cdiv(tile.j, estimate.part35) * estimate.part24 * estimate.part25 * estimate.part23 * 8) +"
+        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.j, estimate.part35) * estimate.part25, estimate.part21)) /"
+        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part40, estimate.part39)) +"
+        " (0.0 if min(estimate.part39, cdiv(tile.j * tile.e * tile.h, config.warps * gpu.warp_size)) =="
+        " estimate.part22 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part40))) / 1.0) +"
+        f" (0.0 + float(estimate.part46) * (fitted.nest_shuffle * log2(float({MIN_9})) +"
+        f" (fitted.nest_across_warps if estimate.part30 > {MIN_9} else 0.0)) * 1.0) + (fitted.nest_step / 1.0 + 0.0))"
+        " + 1.0 * (fitted.nest_issue * float(estimate.part23 * 21 + estimate.part24 * estimate.part25 *"
+        " estimate.part23 * 10 + estimate.part25 * estimate.part23 * 40) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part18)) +"
+        " (0.0 if min(estimate.part18, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part23))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25 * estimate.part23, estimate.part50)) +"
+        " (0.0 if min(estimate.part50, cdiv(tile.e * tile.i * tile.h, config.warps * gpu.warp_size)) =="
+        " estimate.part22 else fitted.nest_conversion + fitted.nest_converted * estimate.part51)) / 1.0) +"
+        " (0.0 + estimate.part54 + estimate.part51 * estimate.part53 * 1.0 + estimate.part54) + 0.0))"
+    ),
+    "estimate.part56": (
+        "float(cdiv(estimate.part6, gpu.sms) * config.warps * gpu.warp_size) * estimate.part55 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part57": (
+        "max(float(cdiv(estimate.part6, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part42, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(float(estimate.part45 - 1) *"
+        " (0.0 + estimate.part11 + estimate.part13), 0.0 * (0.0 + estimate.part14 + estimate.part16)), 0.0 *"
+        " (0.0 + estimate.part17)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part58": "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))",
+    "estimate.part59": (
+        "0.0 + float(estimate.part7) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part45 - 1)))) +"
+        " float(cdiv(J, tile.j)) * estimate.part58 + 1.0 * estimate.part58"
+    ),
+    "estimate.part60": "float(estimate.part6) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+    "invariance.columns": "E",
+}
+TILE_D_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MIN_10 = "min(2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j), I * B * G * R * cdiv(E, tile.e) // (2 * gpu.sms))"
+MAX_2 = "max(tile.i * tile.j * tile.d, tile.i * tile.e * tile.j)"
+MIN_11 = f"min(2 * gpu.tile // {MAX_2}, G * R * B * cdiv(I, tile.i) * cdiv(E, tile.e) // (2 * gpu.sms))"
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="2f77af0b5f34",
+    applies=f"not (D <= 1024 and E <= {PART_4} and R > 0)",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.d",
+            TILE_D_VALUES,
+            "fit(D, min(2 * gpu.tile, 64))",
+            alternatives=(
+                (
+                    "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                    " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                    " if 5 * D < 4 * fit(D, min(2 * gpu.tile, 64)) * cdiv(D, fit(D, min(2 * gpu.tile, 64)))"
+                    " else min(2 * gpu.tile, 64))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            TILE_D_VALUES,
+            "fit(J, min(2 * gpu.tile // max(tile.d, 1), 64))",
+            alternatives=(
+                (
+                    "fit(J, min(2 * gpu.tile // max(tile.d, 1), 64 if 8 * J >= 448 * cdiv(J, 64) else 32"
+                    " if 8 * J >= 224 * cdiv(J, 32) else 16)"
+                    " if 5 * J < 4 * fit(J, min(2 * gpu.tile // max(tile.d, 1), 64)) *"
+                    " cdiv(J, fit(J, min(2 * gpu.tile // max(tile.d, 1), 64)))"
+                    " else min(2 * gpu.tile // max(tile.d, 1), 64))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.e",
+            TILE_D_VALUES,
+            "fit(E, 2 * gpu.tile // tile.j)",
+            alternatives=(
+                "fit(E, min(2 * gpu.tile // tile.j, 256))",
+                "fit(E, min(2 * gpu.tile // tile.j, 64))",
+                (
+                    "fit(E, min(2 * gpu.tile // tile.j, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                    " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                    " if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) * cdiv(E, fit(E, 2 * gpu.tile // tile.j))"
+                    " else 2 * gpu.tile // tile.j)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.i",
+            TILE_D_VALUES,
+            f"fit(I, {MIN_10})",
+            alternatives=(
+                (
+                    "fit(I, min(2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j), gpu.tile // 2 //"
+                    " max(tile.j * tile.d, tile.e * tile.j), I * B * G * R * cdiv(E, tile.e) // (2 * gpu.sms)))"
+                ),
+                f"fit(I, {MIN_10} // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_D_VALUES,
+            f"fit(G * R, {MIN_11})",
+            alternatives=(
+                (
+                    f"fit(G * R, min(2 * gpu.tile // {MAX_2}, gpu.tile // 2 // {MAX_2}, G * R * B * cdiv(I, tile.i) *"
+                    " cdiv(E, tile.e) // (2 * gpu.sms)))"
+                ),
+                f"fit(G * R, 4 * {MIN_11})",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            (
+                "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+            ),
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2048 else 1"),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if (B * cdiv(G * R, tile.h) * cdiv(I, tile.i) * cdiv(E, tile.e) * {LAUNCH_ELEMENTS} > 16384"
+                " * gpu.sms or cdiv(J, tile.j) > 2)"
+                f" and B * cdiv(G * R, tile.h) * cdiv(I, tile.i) * cdiv(E, tile.e) * {LAUNCH_ELEMENTS} <= 32768 *"
+                " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part2 + estimate.part3 + estimate.part4 +"
+        " estimate.part5 + (0.0 + float(estimate.part0 * E * bytes_of(T)))) / rate.memory, estimate.part44,"
+        " estimate.part56, (estimate.part57 * (estimate.part59 * fitted.nest_memory_latency +"
+        " (0.0 + float(cdiv(J, tile.j)) * (0.0 + log2(float(estimate.part30)) * 1.0) + 1.0 *"
+        " (0.0 + log2(float(estimate.part35)) * 1.0 + log2(float(estimate.part35)) * 1.0 +"
+        " log2(float(estimate.part35)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part55 *"
+        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part43) +"
+        " max(estimate.part57 * estimate.part59 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part60) +"
+        " fitted.nest_not_overlapped * (estimate.part44 + estimate.part56 + estimate.part60))"
+    ),
+    terms=(*SHARED_TERMS.items(), *LOOPED_TERMS.items()),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.d <= next_power_of_2(D)",
+        "tile.j <= next_power_of_2(J)",
+        "tile.e <= next_power_of_2(E)",
+        "tile.i <= next_power_of_2(I)",
+        "tile.h <= next_power_of_2(G * R)",
+        (
+            "min(64, next_power_of_2(D) * next_power_of_2(J) * next_power_of_2(E) * next_power_of_2(I) *"
+            " next_power_of_2(G * R)) <= launch.elements"
+        ),
+        "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "sink_attention_looped",
+            programs=ESTIMATE_PART6,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("q", "k", "v", "sink", "bias", "o"),
+            scalars=("scale",),
+            values=(
+                "tiles(E, tile.e)", "tiles(I, tile.i)", "tiles(G * R, tile.h)", "E", "J", "D", "G", "I",
+                "dtype(call.int)", "tile.h", "R", "tile.i", "tile.e",
+                f"{ESTIMATE_PART19} if {ESTIMATE_PART19} < 16 else 1", "divides(tile.e, E)", "config.overlap", "tile.j",
+                "divides(tile.j, J)", "cdiv(tile.j, 16)", "cdiv(tile.e, 16)", "tile.d", "config.stages",
+                "divides(tile.d, D)", "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="sink_attention",
     digest="6e3a44b3ab8f",
@@ -46,1894 +1265,5 @@ DESCRIPTION = runtime.Description(
             ),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="stream",
-            digest="e93bd5a3aa9c",
-            applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2"
-                        " else 512) and R > 0 else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
-                            " and R > 0 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "fit(16 if stream.rows <= 16 else 64,"
-                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                    ),
-                    alternatives=(
-                        (
-                            "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
-                            " if stream.width > 256 and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms"
-                            " else 32) if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
-                            " or stream.width > 256 else fit(128,"
-                            " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
-                            " else fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(64 if tile.i > 32 or 4 *"
-                        " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                        " or stream.key_bytes > 256 else 128,"
-                        " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                        " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                        " (stream.key_bytes + tile.i * bytes_of(T))), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.i * bytes_of(T))), 16) if tile.i > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and (tile.i < 64 or stream.key_bytes > 512 or stream.columns <= 32"
-                            " or stream.most_seen < stream.columns"
-                            " and max(fit(64 if tile.i > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.i * bytes_of(T))), 16) < stream.columns)"
-                            " else max(fit(64 if tile.i > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.i * bytes_of(T))), 16)"
-                        ),
-                        (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.i * bytes_of(T))), 16) if tile.i > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and not (tile.i >= 64 and stride2.bias % 16 > 0)"
-                            " else max(fit(64 if tile.i > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.i * bytes_of(T))), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
-                    alternatives=(
-                        (
-                            "2 if gpu.capability and tile.i == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and tile.i > 16 and tile.j * stream.key_bytes == 32768"
-                            " and stream.staged_bytes == stream.key_bytes else 8"
-                            " if tile.i * (stream.width + tile.j) > 16384 else 4"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                        " (tile.j * (stream.key_bytes + tile.i * bytes_of(T)))), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (tile.j * (stream.key_bytes + tile.i * bytes_of(T)))), 1) if tile.i > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and tile.j > 32 else max(min(3,"
-                            " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (tile.j * (stream.key_bytes + tile.i * bytes_of(T)))), 1)"
-                        ),
-                        (
-                            "3 if tile.i < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
-                            " // (tile.j * (stream.key_bytes + tile.i * bytes_of(T)))), 1) > 1"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (tile.j * (stream.key_bytes + tile.i * bytes_of(T)))), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "registers",
-                    (128, 168, 255),
-                    (
-                        "128 if gpu.capability and tile.i == 16"
-                        " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
-                        " and config.warps == 4 else 255"
-                    ),
-                    alternatives=(
-                        (
-                            "168 if stream.key_bytes + tile.i * bytes_of(T) > stream.key_bytes and tile.i == 64"
-                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
-                            " and 3 * (tile.i * stream.query_bytes + tile.j *"
-                            " (stream.key_bytes + (config.stages - 1) * (stream.key_bytes + tile.i * bytes_of(T)))) <"
-                            " gpu.shared_bytes else 128 if gpu.capability and tile.i == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
-                            " and config.warps == 4 else 255"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
-                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
-                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
-                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'",
-                ),
-                runtime.Knob("empty", ("skip", "compute"), "'compute'"),
-                runtime.Knob(
-                    "split.j",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
-                            " * fit(128, min(4 * gpu.sms //"
-                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
-                            " * fit(128, min(6 * gpu.sms //"
-                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
-                            " * fit(128, min(8 * gpu.sms //"
-                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(estimate.part2 * D)) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part4 * float(D) if abs(estimate.part4 * float(D)) >= 4.611686018427388e+18"
-                " else float(B * G * J * D)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and estimate.part3 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
-                " * (estimate.part4 * float(E) if abs(estimate.part4 * float(E)) >= 4.611686018427388e+18"
-                " else float(B * G * J * E)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and estimate.part5 else 0.0) + ((fitted.stream_launch + estimate.part10) / rate.clock +"
-                " overlapped(0.0 + estimate.part17 * estimate.part20 / rate.clock + estimate.part17 * estimate.part24"
-                " / rate.clock + estimate.part17 * estimate.part28 / rate.clock + estimate.part17 * estimate.part29 /"
-                " rate.clock + estimate.part17 * estimate.part33 / rate.clock,"
-                " max((estimate.part35 - 1.0) * estimate.part10 + estimate.part35 * estimate.part16 * estimate.part37,"
-                " float(cdiv(estimate.part15, split.j)) * estimate.part37) / rate.clock, estimate.part17 *"
-                " estimate.part36 / rate.clock, estimate.part38 if stream.mean_seen + 64 < stream.most_seen"
-                " or estimate.part35 <= 1.0 else max(estimate.part38, estimate.part38 *"
-                " ((estimate.part35 - 1.0) * estimate.part34 * float(gpu.sms) / float(estimate.part12)) +"
-                " estimate.part16 * estimate.part37 * fitted.stream_tail / rate.clock))) +"
-                " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part41)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part44 + estimate.part44 + estimate.part45 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part45, 1.0), 0.0) + estimate.part46 +"
-                " (0.0 + float(estimate.part2 * E * bytes_of(T)))) / rate.memory, estimate.part80, estimate.part90,"
-                " (estimate.part91 * (estimate.part92 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part93 + estimate.part93 + estimate.part93)) *"
-                " fitted.nest_shuffle_latency + estimate.part89 *"
-                " max(float(estimate.part41) / 4.0, fitted.nest_instruction_latency) + estimate.part79) +"
-                " max(estimate.part91 * estimate.part92 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part94) + fitted.nest_not_overlapped *"
-                " (estimate.part80 + estimate.part90 + estimate.part94) if split.j > 1 else 0.0)"
-            ),
-            terms=(
-                ("stride4.partial_max", "B * G * R * I if split.j > 1 else 0"),
-                ("stride3.partial_max", "G * R * I if B > 1 else 0"),
-                ("stride2.partial_max", "I if G * R > 1 else 0"),
-                ("stride1.partial_max", "1 if I > 1 else 0"),
-                ("stride4.partial_sum", "B * G * R * I if split.j > 1 else 0"),
-                ("stride3.partial_sum", "G * R * I if B > 1 else 0"),
-                ("stride2.partial_sum", "I if G * R > 1 else 0"),
-                ("stride1.partial_sum", "1 if I > 1 else 0"),
-                ("stride5.partial_acc", "B * G * R * I * E if split.j > 1 else 0"),
-                ("stride4.partial_acc", "G * R * I * E if B > 1 else 0"),
-                ("stride3.partial_acc", "I * E if G * R > 1 else 0"),
-                ("stride2.partial_acc", "E if I > 1 else 0"),
-                ("stride1.partial_acc", "1 if E > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "bytes_of(T)"),
-                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.q_aligned", "I * cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if I > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "bytes_of(T)"),
-                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.k_aligned", "J * cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if J > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.v_aligned", "True"),
-                ("bytes.v_aligned", "bytes_of(T)"),
-                ("stride4.v_aligned", "G * J * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.v_aligned", "J * cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16 if J > 1 else 0"),
-                ("stride1.v_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride4.q",
-                    (
-                        "(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride4.k",
-                    (
-                        "(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.v",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v"
-                    ),
-                ),
-                (
-                    "operands.span.v",
-                    (
-                        "B * G * J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v"
-                    ),
-                ),
-                (
-                    "operands.stride4.v",
-                    (
-                        "(G * J * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
-                    ),
-                ),
-                (
-                    "operands.stride3.v",
-                    (
-                        "(J * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
-                    ),
-                ),
-                (
-                    "operands.stride2.v",
-                    (
-                        "(cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
-                    ),
-                ),
-                (
-                    "operands.stride1.v",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
-                    ),
-                ),
-                ("stream.rows", "max(I * R, 1)"),
-                ("stream.columns", "max(J, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride4.q % 8 == 0 and operands.stride3.q % 8 == 0"
-                        " and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
-                        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
-                        " and operands.stride4.v % 8 == 0 and operands.stride3.v % 8 == 0"
-                        " and operands.stride2.v % 8 == 0 and stride4.o % 8 == 0 and stride3.o % 8 == 0"
-                        " and stride2.o % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "max(next_power_of_2(E), 16)"),
-                (
-                    "stream.query_bytes",
-                    (
-                        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
-                    ),
-                ),
-                (
-                    "stream.key_bytes",
-                    (
-                        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " max(next_power_of_2(E), 16) * (8 if bytes_of(T) == 4 else 2)"
-                    ),
-                ),
-                (
-                    "stream.allows_tma",
-                    (
-                        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
-                        " and describable(256, operands.stride2.k, bytes.k)"
-                        " and operands.stride4.k * bytes.k % 16 == 0 and operands.stride3.k * bytes.k % 16 == 0"
-                        " and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184"
-                        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.v"
-                        " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride2.v, bytes.v)"
-                        " and operands.stride4.v * bytes.v % 16 == 0 and operands.stride3.v * bytes.v % 16 == 0"
-                        " and (operands.span.v + 256 * operands.stride2.v) * bytes.v < 17179869184"
-                        " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
-                    ),
-                ),
-                ("stream.staged_bytes", "stream.key_bytes"),
-                ("stream.works", "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j"),
-                (
-                    "stream.redo_launch",
-                    (
-                        "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) * split.j * config.warps > 8 *"
-                        " gpu.sms"
-                    ),
-                ),
-                ("stream.first_row_sees", "max(min(max(J, 0), stream.columns), 1)"),
-                ("stream.middle_row_sees", "max(min(max(J, 0), stream.columns), 1)"),
-                ("stream.last_row_sees", "max(min(max(J, 0), stream.columns), 1)"),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                (
-                    "estimate.part0",
-                    (
-                        "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part1", "float(B) * float(G * R) * float(I) * float(D)"),
-                ("estimate.part2", "B * G * R * I"),
-                (
-                    "estimate.part3",
-                    (
-                        "not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part4", "float(B * G) * float(J)"),
-                (
-                    "estimate.part5",
-                    (
-                        "not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part6", "max(32 // bytes_of(T), 16)"),
-                (
-                    "estimate.part7",
-                    (
-                        "0 if operands.aligned.q and operands.stride1.q == 1"
-                        " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                        " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                ("estimate.part8", "1 if bytes_of(T) < bytes_of(T) else 0"),
-                (
-                    "estimate.part9",
-                    "main_tile(D, estimate.part6) * estimate.part8 + rest_tile(D, estimate.part6) * estimate.part8",
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "fitted.stream_program + float(tile.i) *"
-                        " (float(main_tile(D, estimate.part6) * estimate.part7 + rest_tile(D, estimate.part6) *"
-                        " estimate.part7) * fitted.stream_narrow + float(estimate.part9) + float(stream.width) *"
-                        " fitted.stream_store) / rate.lanes + 0.0 * fitted.stream_search"
-                    ),
-                ),
-                ("estimate.part11", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part12", "max(estimate.part11 * tiles(stream.rows, tile.i), 1) * split.j"),
-                ("estimate.part13", "min(tile.i, stream.rows) // max(R, 1)"),
-                ("estimate.part14", "estimate.part13 if stream.most_seen < stream.columns else 0"),
-                ("estimate.part15", "cdiv(min(stream.most_seen + estimate.part14, stream.columns), tile.j)"),
-                (
-                    "estimate.part16",
-                    (
-                        "max(min((float(stream.mean_seen) + float(max(estimate.part13, tile.j) + estimate.part14) /"
-                        " 2.0) / float(tile.j), float(estimate.part15)) / float(split.j), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part15, split.j))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "max(((max(float(estimate.part12) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part12, gpu.sms))) +"
-                        " (fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)) *"
-                        " estimate.part16, float(cdiv(estimate.part15, split.j)))"
-                    ),
-                ),
-                ("estimate.part18", "6 if bytes_of(T) == 4 else 1"),
-                ("estimate.part19", "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part20",
-                    (
-                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) *"
-                        " (main_tile(D, estimate.part6) * estimate.part18 + rest_tile(D, estimate.part6) *"
-                        " estimate.part18) + tile.j * max(next_power_of_2(E), 16) * estimate.part18)) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part19 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "bytes_of(T) * min(D, main_tile(D, estimate.part6)) + bytes_of(T) *"
-                        " min(D, rest_tile(D, estimate.part6))"
-                    ),
-                ),
-                ("estimate.part22", "estimate.part21 + bytes_of(T) * min(E, max(next_power_of_2(E), 16))"),
-                ("estimate.part23", "float(tile.j * (estimate.part22 + min(tile.i, stream.rows) * bytes_of(T)))"),
-                (
-                    "estimate.part24",
-                    (
-                        "(float(tile.i * tile.j) * (3.0 * fitted.stream_score + 5.0 * fitted.stream_mask * 1.0 + 1.0 +"
-                        " 1.0 * fitted.stream_softmax) + float(tile.i * stream.width) +"
-                        " float(config.warps * gpu.warp_size) *"
-                        " (fitted.stream_step + fitted.stream_prologue / estimate.part16) +"
-                        " (0.0 if config.loads == 'tma' else estimate.part23 * fitted.stream_pointers)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "0 if operands.aligned.k and operands.stride1.k == 1"
-                        " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
-                        " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "main_tile(D, estimate.part6) * estimate.part25 + rest_tile(D, estimate.part6) *"
-                        " estimate.part25 + max(next_power_of_2(E), 16) *"
-                        " (0 if operands.aligned.v and operands.stride1.v == 1"
-                        " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
-                        " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1)"
-                    ),
-                ),
-                ("estimate.part27", "estimate.part26 + -(estimate.part26 if config.loads == 'tma' else 0)"),
-                (
-                    "estimate.part28",
-                    (
-                        "float(tile.j) * (float(estimate.part27) * fitted.stream_narrow + float(tile.i) *"
-                        " ((0.0 if stride1.bias == 1 else 1.0) * fitted.stream_narrow"
-                        " if (0 if stride1.bias == 1 else 1) > 0 else 0.0)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "float(tile.j * (estimate.part9 + max(next_power_of_2(E), 16) * estimate.part8)) *"
-                        " fitted.stream_computed / rate.lanes"
-                    ),
-                ),
-                ("estimate.part30", "max(16 * config.warps // tile.i, 1)"),
-                (
-                    "estimate.part31",
-                    (
-                        "float((tile.i * ((stream.width + tile.j) * (estimate.part30 if estimate.part19 else 1) +"
-                        " (0 if estimate.part19 else min(stream.query_bytes * estimate.part30 // 4, 96 * config.warps"
-                        " * gpu.warp_size // tile.i))) + tile.j *"
-                        " (2 * estimate.part27 + tile.i + (0 if config.loads == 'tma' else stream.staged_bytes // 8)))"
-                        " // (config.warps * gpu.warp_size) + (66 if estimate.part19 else 48))"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "max(estimate.part31 - (estimate.part32 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + tile.j *"
-                        " ((max(config.stages - 1, 1) + (1 if estimate.part19 else 0)) * stream.staged_bytes +"
-                        " max(config.stages - 1, 1) * tile.i * bytes_of(T)) + 1024)), rate.registers // 4.0 //"
-                        " (float(gpu.warp_size) * min(estimate.part31, estimate.part32)) * 4.0 //"
-                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "max(float(estimate.part12) / (estimate.part34 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen"
-                        " else cdiv(float(estimate.part12), estimate.part34 * float(gpu.sms))"
-                    ),
-                ),
-                ("estimate.part36", "estimate.part23 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
-                (
-                    "estimate.part37",
-                    (
-                        "overlapped((0.0 + estimate.part20 + estimate.part24 + estimate.part28 + estimate.part29 +"
-                        " estimate.part33) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part27 > 0 else max(config.stages - 1, 1)) + estimate.part36) +"
-                        " (fitted.stream_bias_latency if bytes_of(T) > 0 else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "float(estimate.part11 * (stream.rows *"
-                        " (estimate.part21 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part22)) / rate.memory"
-                    ),
-                ),
-                ("estimate.part39", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part40", "fit(E, min(config.merge, 16384 // estimate.part39))"),
-                ("estimate.part41", "fit(8, estimate.part39 * estimate.part40 // 1024)"),
-                ("estimate.part42", "split.j * B * G * R * I"),
-                ("estimate.part43", "float(min(estimate.part2 * split.j, estimate.part42) * 4)"),
-                (
-                    "estimate.part44",
-                    (
-                        "estimate.part43 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
-                ("estimate.part45", "float(min(estimate.part2 * E * split.j, estimate.part42 * E) * 4)"),
-                ("estimate.part46", "float(G * R * bytes_of(T))"),
-                ("estimate.part47", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, estimate.part40)"),
-                ("estimate.part48", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part49", "float(max(G * R, 1))"),
-                (
-                    "estimate.part50",
-                    "1.0 * estimate.part48 * (estimate.part49 / estimate.part49) * float(max(split.j, 1)) * 4.0",
-                ),
-                ("estimate.part51", "fitted.nest_l1_hit if estimate.part43 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part52", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part40))"),
-                ("estimate.part53", "1.0 * estimate.part52 * estimate.part48 * (estimate.part49 / estimate.part49)"),
-                ("estimate.part54", "estimate.part53 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part55", "1.0 * (estimate.part49 / estimate.part49) * float(bytes_of(T))"),
-                ("estimate.part56", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
-                ("estimate.part57", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
-                ("estimate.part58", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
-                (
-                    "estimate.part59",
-                    (
-                        "max(min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
-                        " if stride4.partial_max == 1 else 1, estimate.part39),"
-                        " min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
-                        " if stride2.partial_max == 1 else 1, 1),"
-                        " min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
-                        " if stride1.partial_max == 1 else 1, 1))"
-                    ),
-                ),
-                (
-                    "estimate.part60",
-                    (
-                        "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc,"
-                        " split.j)"
-                    ),
-                ),
-                (
-                    "estimate.part61",
-                    (
-                        "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G"
-                        " * R)"
-                    ),
-                ),
-                (
-                    "estimate.part62",
-                    "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, I)",
-                ),
-                (
-                    "estimate.part63",
-                    "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
-                ),
-                (
-                    "estimate.part64",
-                    (
-                        "max(min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
-                        " if stride5.partial_acc == 1 else 1, estimate.part39),"
-                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, estimate.part40))"
-                    ),
-                ),
-                (
-                    "estimate.part65",
-                    (
-                        "max(min(estimate.part64, estimate.part39 * estimate.part40 //"
-                        " (estimate.part41 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part66", "cdiv(estimate.part41 * gpu.warp_size * estimate.part65, estimate.part40)"),
-                ("estimate.part67", "cdiv(1, min(1, estimate.part66)) * cdiv(1, min(1, estimate.part66))"),
-                ("estimate.part68", "estimate.part67 * cdiv(estimate.part39, min(estimate.part39, estimate.part66))"),
-                ("estimate.part69", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                ("estimate.part70", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part71", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
-                (
-                    "estimate.part72",
-                    (
-                        "max(min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part39),"
-                        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, 1))"
-                    ),
-                ),
-                (
-                    "estimate.part73",
-                    (
-                        "cdiv(estimate.part40, min(estimate.part41 * gpu.warp_size,"
-                        " cdiv(estimate.part40, estimate.part65))) * cdiv(1, min(1, estimate.part66)) *"
-                        " cdiv(1, min(1, estimate.part66))"
-                    ),
-                ),
-                ("estimate.part74", "estimate.part73 * cdiv(estimate.part39, min(estimate.part39, estimate.part66))"),
-                (
-                    "estimate.part75",
-                    (
-                        "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 16 // bytes_of(T))"
-                        " if stride1.sink == 1 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part76", "float(cdiv(1, min(1, estimate.part66)))"),
-                (
-                    "estimate.part77",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part59 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part68) + (1.0 if estimate.part72 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part68) + (1.0 if estimate.part64 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part74) + (float(bytes_of(T)) / 4.0 if estimate.part75 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part76 + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part68, estimate.part74, cdiv(1, min(1, estimate.part66)),"
-                        " estimate.part73))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part78",
-                    "min(min(estimate.part77, 255.0), rate.registers / float(estimate.part41 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part79",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part50 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_max == 1 else 1.0), estimate.part49 / estimate.part49"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part48 *"
-                        " (estimate.part49 / estimate.part49 if estimate.part48 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part51 / 1.0 +"
-                        " estimate.part50 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0),"
-                        " estimate.part49 / estimate.part49 if stride2.partial_sum == 1 else 1.0), estimate.part48 *"
-                        " (estimate.part49 / estimate.part49 if estimate.part48 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part51 / 1.0 +"
-                        " estimate.part54 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(max(1.0, float(max(split.j, 1)) if stride5.partial_acc == 1 else 1.0),"
-                        " estimate.part49 / estimate.part49 if stride3.partial_acc == 1 else 1.0), estimate.part48 *"
-                        " (estimate.part49 / estimate.part49 if estimate.part48 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part52 *"
-                        " (estimate.part48 if estimate.part52 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part55 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part49 / estimate.part49"
-                        " if stride1.sink == 1 else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part46 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part53 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part49 / estimate.part49"
-                        " if stride3.o == 1 else 1.0), estimate.part48 *"
-                        " (estimate.part49 / estimate.part49 if estimate.part48 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part52 *"
-                        " (estimate.part48 if estimate.part52 >= float(stride2.o) else 1.0) if stride1.o == 1"
-                        " else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part77 - estimate.part78) * float(estimate.part41 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part80", "float(cdiv(estimate.part47, gpu.sms)) * estimate.part79 / rate.clock"),
-                ("estimate.part81", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part68)"),
-                ("estimate.part82", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part83", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part84", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
-                    "estimate.part85",
-                    (
-                        "max(min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 16 // bytes_of(T))"
-                        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part83 < 16"
-                        " else estimate.part83, 16, 16 // bytes_of(T)) if stride2.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part84 < 16 else estimate.part84, 16, 16 // bytes_of(T))"
-                        " if stride1.o == 1 else 1, estimate.part40))"
-                    ),
-                ),
-                ("estimate.part86", "min(estimate.part39, cdiv(gpu.warp_size * estimate.part65, estimate.part40))"),
-                (
-                    "estimate.part87",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part86)) +"
-                        " (fitted.nest_across_warps if min(estimate.part39, estimate.part66) > estimate.part86"
-                        " else 0.0)"
-                    ),
-                ),
-                ("estimate.part88", "float(estimate.part67) * estimate.part87 * 1.0"),
-                (
-                    "estimate.part89",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part66)) + estimate.part73 * 10 +"
-                        " estimate.part67 * 40 + estimate.part68 * 16 + estimate.part74 * 4) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part68, estimate.part59)) +"
-                        " (0.0 if min(estimate.part59, cdiv(estimate.part39, estimate.part41 * gpu.warp_size)) == 0"
-                        " else estimate.part81)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part68, estimate.part72)) +"
-                        " (0.0 if min(estimate.part72, cdiv(estimate.part39, estimate.part41 * gpu.warp_size)) == 0"
-                        " else estimate.part81)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part74, estimate.part64)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(1, min(1, estimate.part66)), estimate.part75)) +"
-                        " (0.0 if min(estimate.part75, cdiv(1, estimate.part41 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part76)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part73, estimate.part85)) +"
-                        " (0.0 if min(estimate.part85, cdiv(estimate.part40, estimate.part41 * gpu.warp_size)) =="
-                        " estimate.part65 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part73))) / 1.0) +"
-                        " (0.0 + estimate.part88 + estimate.part88 + float(estimate.part73) * estimate.part87 * 1.0) +"
-                        " 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part90",
-                    (
-                        "float(cdiv(estimate.part47, gpu.sms) * estimate.part41 * gpu.warp_size) * estimate.part89 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part91",
-                    (
-                        "max(float(cdiv(estimate.part47, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part78, rate.threads) /"
-                        " float(estimate.part41 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part50 + estimate.part50 + estimate.part54 + estimate.part55),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part92", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part93", "log2(float(min(estimate.part39, estimate.part66))) * 1.0"),
-                ("estimate.part94", "float(estimate.part47) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_tail", "0.83"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1800.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_store", "65.1"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "55.0"),
-                ("fitted.stream_prologue", "770.0"),
-                ("fitted.stream_pointers", "0.534"),
-                ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_spill", "14.1"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "714.0"),
-                ("fitted.stream_load_latency", "1130.0"),
-                ("fitted.stream_bias_latency", "505.0"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R + I"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "tile.i * max(stream.width, tile.j) <= 65536",
-                "tile.j >= 16",
-                "config.warps * gpu.warp_size <= 1024",
-                (
-                    "config.registers == 255 or gpu.capability > 0"
-                    " and config.registers * config.warps * gpu.warp_size <= 65536"
-                ),
-                "gpu.pdl or config.overlap == 'none'",
-                "config.loads == 'pointers' or stream.allows_tma",
-                "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0",
-            ),
-            sensible=(
-                "tile.i <= max(16, next_power_of_2(stream.rows))",
-                "tile.i >= min(64, stream.rows // 4, 8192 // stream.width)",
-                "tile.j <= max(32, next_power_of_2(stream.columns))",
-                "tile.j >= min(32, 32768 // stream.key_bytes)",
-                "tile.i * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)",
-                (
-                    "config.registers == 255 or tile.i * (stream.width + tile.j) <= (config.registers - 64) *"
-                    " config.warps * gpu.warp_size"
-                ),
-                "max(tile.i * 2, 128, tile.i * stream.width // 32) >= config.warps * gpu.warp_size",
-                "tile.i < 64 or config.warps >= 4",
-                (
-                    "tile.i * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <="
-                    " gpu.shared_bytes"
-                ),
-                "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
-                "config.empty == 'compute' or config.loads == 'pointers'",
-                (
-                    "split.j == 1 or split.j * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= 16 *"
-                    " gpu.sms and split.j * tile.j <= stream.columns"
-                ),
-                "split.j > 1 or config.overlap != 'within' and config.merge == 128",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                    " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "q_aligned",
-                    "T",
-                    ("B", "G * R", "I", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "k_aligned",
-                    "T",
-                    ("B", "G", "J", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "v_aligned",
-                    "T",
-                    ("B", "G", "J", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(E, 16) * 16", "J * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="v",
-                ),
-                runtime.Tensor(
-                    "partial_max",
-                    "f32",
-                    ("split.j", "B", "G * R", "I"),
-                    role="scratch",
-                    exists="split.j > 1",
-                ),
-                runtime.Tensor(
-                    "partial_sum",
-                    "f32",
-                    ("split.j", "B", "G * R", "I"),
-                    role="scratch",
-                    exists="split.j > 1",
-                ),
-                runtime.Tensor(
-                    "partial_acc",
-                    "f32",
-                    ("split.j", "B", "G * R", "I", "E"),
-                    role="scratch",
-                    exists="split.j > 1",
-                ),
-                runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "sink_attention_stream_align",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
-                        ),
-                        "D",
-                        "G",
-                        "R",
-                        "I",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "sink_attention_stream_align_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
-                        ),
-                        "J",
-                        "D",
-                        "G",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "sink_attention_stream_align_3",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("v", "v_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))))"
-                        ),
-                        "J",
-                        "E",
-                        "G",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
-                        (
-                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "sink_attention_stream",
-                    programs="tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "q_aligned", "k_aligned", "v_aligned", "sink", "bias", "o", "redo_flags", "partial_max",
-                        "partial_sum", "partial_acc",
-                    ),
-                    scalars=("scale",),
-                    values=(
-                        "D",
-                        "J",
-                        "E",
-                        "tiles(I * R, tile.i)",
-                        "split.j",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "I",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.j == 1 and tile.i < 64"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "tile.i",
-                        "R",
-                        "main_tile(D, max(32 // bytes_of(T), 16))",
-                        "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
-                        "rest_tile(D, max(32 // bytes_of(T), 16))",
-                        "tile.j",
-                        "split.j > 1",
-                        "max(next_power_of_2(E), 16)",
-                        "config.empty == 'skip'",
-                        "config.stages",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "max(next_power_of_2(E), 16) <= E",
-                        "dtype(T)",
-                        "stream.redo_launch",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and main_tile(D, max(32 // bytes_of(T), 16)) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "main_tile(D, max(32 // bytes_of(T), 16))"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and rest_tile(D, max(32 // bytes_of(T), 16)) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "rest_tile(D, max(32 // bytes_of(T), 16))"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned",
-                            when="config.loads == 'tma' and max(next_power_of_2(E), 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=(
-                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v",
-                            ),
-                            block=("1", "1", "tile.j", "max(next_power_of_2(E), 16)"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "config.registers if config.registers < 255 else None"),
-                    ),
-                ),
-                runtime.Launch(
-                    "sink_attention_stream_redo",
-                    programs="min(stream.works, gpu.sms) if stream.redo_launch else 0",
-                    is_rare=True,
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "q_aligned", "k_aligned", "v_aligned", "sink", "bias", "o", "redo_flags", "partial_max",
-                        "partial_sum", "partial_acc",
-                    ),
-                    scalars=("scale",),
-                    values=(
-                        "D",
-                        "J",
-                        "E",
-                        "stream.works",
-                        "tiles(I * R, tile.i)",
-                        "split.j",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "I",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.j == 1 and tile.i < 64"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "tile.i",
-                        "R",
-                        "main_tile(D, max(32 // bytes_of(T), 16))",
-                        "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
-                        "rest_tile(D, max(32 // bytes_of(T), 16))",
-                        "tile.j",
-                        "split.j > 1",
-                        "max(next_power_of_2(E), 16)",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "max(next_power_of_2(E), 16) <= E",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "sink_attention_stream_merge",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) *"
-                        " tiles(E, fit(E, min(config.merge, 16384 //"
-                        " (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))) if split.j > 1 else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
-                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
-                        " 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("sink", "o", "partial_max", "partial_sum", "partial_acc"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(E, fit(E, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        ),
-                        "tiles(I, 1)",
-                        "tiles(G * R, 1)",
-                        "E",
-                        "G",
-                        "R",
-                        "I",
-                        "split.j",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
-                        (
-                            "divides(fit(E, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), E)"
-                        ),
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "config.overlap",
-                        "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="2f77af0b5f34",
-            applies=(
-                "not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0)"
-            ),
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.d",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(D, min(2 * gpu.tile, 64))",
-                    alternatives=(
-                        (
-                            "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, min(2 * gpu.tile, 64)) * cdiv(D, fit(D, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(J, min(2 * gpu.tile // max(tile.d, 1), 64))",
-                    alternatives=(
-                        (
-                            "fit(J, min(2 * gpu.tile // max(tile.d, 1), 64 if 8 * J >= 448 * cdiv(J, 64) else 32"
-                            " if 8 * J >= 224 * cdiv(J, 32) else 16)"
-                            " if 5 * J < 4 * fit(J, min(2 * gpu.tile // max(tile.d, 1), 64)) *"
-                            " cdiv(J, fit(J, min(2 * gpu.tile // max(tile.d, 1), 64)))"
-                            " else min(2 * gpu.tile // max(tile.d, 1), 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile // tile.j)",
-                    alternatives=(
-                        "fit(E, min(2 * gpu.tile // tile.j, 256))",
-                        "fit(E, min(2 * gpu.tile // tile.j, 64))",
-                        (
-                            "fit(E, min(2 * gpu.tile // tile.j, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) * cdiv(E, fit(E, 2 * gpu.tile // tile.j))"
-                            " else 2 * gpu.tile // tile.j)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(I, min(2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j), I * B * G * R *"
-                        " cdiv(E, tile.e) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(I, min(2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j), gpu.tile // 2 //"
-                            " max(tile.j * tile.d, tile.e * tile.j), I * B * G * R * cdiv(E, tile.e) // (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(I, min(2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j), I * B * G * R *"
-                            " cdiv(E, tile.e) // (2 * gpu.sms)) // 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(G * R, min(2 * gpu.tile // max(tile.i * tile.j * tile.d, tile.i * tile.e * tile.j), G * R"
-                        " * B * cdiv(I, tile.i) * cdiv(E, tile.e) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(G * R, min(2 * gpu.tile // max(tile.i * tile.j * tile.d, tile.i * tile.e * tile.j),"
-                            " gpu.tile // 2 // max(tile.i * tile.j * tile.d, tile.i * tile.e * tile.j), G * R * B *"
-                            " cdiv(I, tile.i) * cdiv(E, tile.e) // (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(G * R, 4 * min(2 * gpu.tile //"
-                            " max(tile.i * tile.j * tile.d, tile.i * tile.e * tile.j), G * R * B * cdiv(I, tile.i) *"
-                            " cdiv(E, tile.e) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2048 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (B * cdiv(G * R, tile.h) * cdiv(I, tile.i) * cdiv(E, tile.e) *"
-                        " max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.e * tile.j) > 16384 * gpu.sms"
-                        " or cdiv(J, tile.j) > 2) and B * cdiv(G * R, tile.h) * cdiv(I, tile.i) * cdiv(E, tile.e) *"
-                        " max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.e * tile.j) <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part2 + estimate.part3 +"
-                " estimate.part4 + estimate.part5 + (0.0 + float(estimate.part0 * E * bytes_of(T)))) / rate.memory,"
-                " estimate.part44, estimate.part56,"
-                " (estimate.part57 * (estimate.part59 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(J, tile.j)) * (0.0 + log2(float(estimate.part30)) * 1.0) + 1.0 *"
-                " (0.0 + log2(float(estimate.part35)) * 1.0 + log2(float(estimate.part35)) * 1.0 +"
-                " log2(float(estimate.part35)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part55 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part43) +"
-                " max(estimate.part57 * estimate.part59 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part60) + fitted.nest_not_overlapped *"
-                " (estimate.part44 + estimate.part56 + estimate.part60))"
-            ),
-            terms=(
-                ("launch.elements", "max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.e * tile.j)"),
-                ("estimate.part0", "B * G * R * I"),
-                ("estimate.part1", "float(estimate.part0 * D * bytes_of(T))"),
-                ("estimate.part2", "float(min(B * G * R * J * D, B * G * J * D) * bytes_of(T))"),
-                ("estimate.part3", "float(B * I * J * bytes_of(T))"),
-                ("estimate.part4", "float(min(B * G * R * E * J, B * G * J * E) * bytes_of(T))"),
-                ("estimate.part5", "float(G * R * bytes_of(T))"),
-                ("estimate.part6", "tiles(B, 1) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(E, tile.e)"),
-                ("estimate.part7", "cdiv(J, tile.j) * cdiv(D, tile.d)"),
-                ("estimate.part8", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part9", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
-                ("estimate.part10", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part11", "1.0 * estimate.part8 * estimate.part9 * estimate.part10 * float(bytes_of(T))"),
-                ("estimate.part12", "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j))"),
-                ("estimate.part13", "1.0 * estimate.part8 * estimate.part12 * estimate.part10 * float(bytes_of(T))"),
-                ("estimate.part14", "1.0 * estimate.part12 * estimate.part9 * float(bytes_of(T))"),
-                ("estimate.part15", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part16", "1.0 * estimate.part12 * estimate.part15 * estimate.part10 * float(bytes_of(T))"),
-                ("estimate.part17", "1.0 * estimate.part10 * float(bytes_of(T))"),
-                (
-                    "estimate.part18",
-                    (
-                        "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 16 // bytes_of(T))"
-                        " if stride1.sink == 1 else 1, tile.h)"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "gcd(16, J, D, E, stride3.bias, stride2.bias, stride4.q, stride3.q, stride2.q, stride4.k,"
-                        " stride3.k, stride2.k, stride4.v, stride3.v, stride2.v, stride4.o, stride3.o, stride2.o)"
-                    ),
-                ),
-                ("estimate.part20", "max(estimate.part19 if estimate.part19 < 16 else 1, 1)"),
-                (
-                    "estimate.part21",
-                    (
-                        "max(min(min(estimate.part20 if gcd(16, stride3.bias, stride1.bias, I) < 16"
-                        " else gcd(16, stride3.bias, stride1.bias, I), 16, 16 // bytes_of(T))"
-                        " if stride2.bias == 1 else 1, tile.i),"
-                        " min(min(estimate.part20 if gcd(16, stride3.bias, stride2.bias, J) < 16"
-                        " else gcd(16, stride3.bias, stride2.bias, J), 16, 16 // bytes_of(T))"
-                        " if stride1.bias == 1 else 1, tile.j))"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "max(min(estimate.part21, max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.e *"
-                        " tile.j) // (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part22, tile.i * tile.j"
-                        " * tile.d)))"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part22, tile.j)))",
-                ),
-                (
-                    "estimate.part25",
-                    "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part22, tile.j * tile.d)))",
-                ),
-                ("estimate.part26", "gcd(16, stride4.q, stride2.q, stride1.q, G * R)"),
-                ("estimate.part27", "gcd(16, stride4.q, stride3.q, stride1.q, I)"),
-                ("estimate.part28", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
-                (
-                    "estimate.part29",
-                    (
-                        "max(min(min(estimate.part20 if estimate.part26 < 16"
-                        " else estimate.part26, 16, 16 // bytes_of(T)) if stride3.q == 1 else 1, tile.h),"
-                        " min(min(estimate.part20 if estimate.part27 < 16 else estimate.part27, 16, 16 // bytes_of(T))"
-                        " if stride2.q == 1 else 1, tile.i),"
-                        " min(min(estimate.part20 if estimate.part28 < 16 else estimate.part28, 16, 16 // bytes_of(T))"
-                        " if stride1.q == 1 else 1, tile.d))"
-                    ),
-                ),
-                ("estimate.part30", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part22))"),
-                ("estimate.part31", "cdiv(tile.d, estimate.part30) * estimate.part25 * estimate.part23"),
-                ("estimate.part32", "gcd(16, stride4.k, stride3.k, stride1.k, J)"),
-                ("estimate.part33", "gcd(16, stride4.k, stride3.k, stride2.k, D)"),
-                (
-                    "estimate.part34",
-                    (
-                        "max(min(min(estimate.part20 if estimate.part32 < 16"
-                        " else estimate.part32, 16, 16 // bytes_of(T)) if stride2.k == 1 else 1, tile.j),"
-                        " min(min(estimate.part20 if estimate.part33 < 16 else estimate.part33, 16, 16 // bytes_of(T))"
-                        " if stride1.k == 1 else 1, tile.d))"
-                    ),
-                ),
-                ("estimate.part35", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part22, tile.d))"),
-                ("estimate.part36", "cdiv(tile.d, estimate.part30) * cdiv(tile.j, estimate.part35)"),
-                ("estimate.part37", "gcd(16, stride4.v, stride3.v, stride1.v, J)"),
-                ("estimate.part38", "gcd(16, stride4.v, stride3.v, stride2.v, E)"),
-                (
-                    "estimate.part39",
-                    (
-                        "max(min(min(estimate.part20 if estimate.part37 < 16"
-                        " else estimate.part37, 16, 16 // bytes_of(T)) if stride2.v == 1 else 1, tile.j),"
-                        " min(min(estimate.part20 if estimate.part38 < 16 else estimate.part38, 16, 16 // bytes_of(T))"
-                        " if stride1.v == 1 else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part40", "cdiv(tile.j, estimate.part35) * estimate.part24 * estimate.part23"),
-                (
-                    "estimate.part41",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part18 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part23) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part23, estimate.part24 * estimate.part25 * estimate.part23))) +"
-                        " max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part29 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part31) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part34 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part36 * estimate.part23) +"
-                        " float(estimate.part36 * estimate.part25 * estimate.part23) + fitted.nest_registers *"
-                        " float(max(estimate.part31, estimate.part36 * estimate.part23)), 0.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.j, estimate.part35) * estimate.part25) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part39 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part40) + 0.0 + fitted.nest_registers *"
-                        " float(max(cdiv(tile.j, estimate.part35) * estimate.part25, estimate.part40)))"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    "min(min(estimate.part41, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part43",
-                    (
-                        "(0.0 + float(estimate.part7) * (0.0 + estimate.part11 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10 if stride3.q == 1 else 1.0),"
-                        " estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride3.q) else 1.0)"
-                        " if stride2.q == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0)"
-                        " * float(bytes_of(T)))) * (fitted.nest_l1_hit"
-                        " if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part13 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part12 if stride2.k == 1 else 1.0),"
-                        " estimate.part8 * (estimate.part12 if estimate.part8 >= float(stride2.k) else 1.0)"
-                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " float(cdiv(J, tile.j)) * (0.0 + estimate.part14 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.bias == 1 else 1.0),"
-                        " estimate.part12 * (estimate.part9 if estimate.part12 >= float(stride2.bias) else 1.0)"
-                        " if stride1.bias == 1 else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part16 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part12 if stride2.v == 1 else 1.0), estimate.part15 *"
-                        " (estimate.part12 if estimate.part15 >= float(stride2.v) else 1.0) if stride1.v == 1"
-                        " else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part4 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 1.0"
-                        " * (0.0 + estimate.part17 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part10 if stride1.sink == 1 else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part5 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0"
-                        " * estimate.part15 * estimate.part9 * estimate.part10 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part10 if stride3.o == 1"
-                        " else 1.0), estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part15 *"
-                        " (estimate.part9 if estimate.part15 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0)"
-                        " * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part41 - estimate.part42) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part7, cdiv(J, tile.j), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part44", "float(cdiv(estimate.part6, gpu.sms)) * estimate.part43 / rate.clock"),
-                ("estimate.part45", "config.stages if estimate.part22 > 1 else 1"),
-                ("estimate.part46", "cdiv(tile.j, estimate.part35) * estimate.part25 * estimate.part23"),
-                ("estimate.part47", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part48", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part49", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
-                    "estimate.part50",
-                    (
-                        "max(min(min(estimate.part20 if estimate.part47 < 16"
-                        " else estimate.part47, 16, 16 // bytes_of(T)) if stride3.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part20 if estimate.part48 < 16 else estimate.part48, 16, 16 // bytes_of(T))"
-                        " if stride2.o == 1 else 1, tile.i),"
-                        " min(min(estimate.part20 if estimate.part49 < 16 else estimate.part49, 16, 16 // bytes_of(T))"
-                        " if stride1.o == 1 else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part51", "float(estimate.part24 * estimate.part25 * estimate.part23)"),
-                ("estimate.part52", "min(tile.j, cdiv(gpu.warp_size * estimate.part22, tile.d))"),
-                (
-                    "estimate.part53",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part52)) +"
-                        " (fitted.nest_across_warps if estimate.part35 > estimate.part52 else 0.0)"
-                    ),
-                ),
-                ("estimate.part54", "float(estimate.part25 * estimate.part23) * estimate.part53 * 1.0"),
-                (
-                    "estimate.part55",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part7) *"
-                        " (fitted.nest_issue * float(estimate.part36 * estimate.part25 * estimate.part23 * 3 +"
-                        " estimate.part31 + estimate.part36 * estimate.part23) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part31, estimate.part29)) +"
-                        " (0.0 if min(estimate.part29, cdiv(tile.d * tile.i * tile.h, config.warps * gpu.warp_size))"
-                        " == estimate.part22 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part31))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part36 * estimate.part23, estimate.part34)) +"
-                        " (0.0 if min(estimate.part34, cdiv(tile.d * tile.j * tile.h, config.warps * gpu.warp_size))"
-                        " == estimate.part22 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part36 * estimate.part23))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part45 > 1 else 0.0))) +"
-                        " float(cdiv(J, tile.j)) * (fitted.nest_issue *"
-                        " float(cdiv(tile.j, estimate.part35) * estimate.part25 * 3 + estimate.part46 * 12 +"
-                        " estimate.part40 + cdiv(tile.j, estimate.part35) * estimate.part24 * estimate.part25 *"
-                        " estimate.part23 * 8) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.j, estimate.part35) * estimate.part25, estimate.part21)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part40, estimate.part39)) +"
-                        " (0.0 if min(estimate.part39, cdiv(tile.j * tile.e * tile.h, config.warps * gpu.warp_size))"
-                        " == estimate.part22 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part40))) / 1.0) +"
-                        " (0.0 + float(estimate.part46) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part22)))) +"
-                        " (fitted.nest_across_warps if estimate.part30 >"
-                        " min(gpu.warp_size, cdiv(tile.d, estimate.part22)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part23 * 21 + estimate.part24 * estimate.part25 *"
-                        " estimate.part23 * 10 + estimate.part25 * estimate.part23 * 40) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part18)) +"
-                        " (0.0 if min(estimate.part18, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part23))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25 * estimate.part23,"
-                        " estimate.part50)) + (0.0 if min(estimate.part50,"
-                        " cdiv(tile.e * tile.i * tile.h, config.warps * gpu.warp_size)) == estimate.part22"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part51)) / 1.0) +"
-                        " (0.0 + estimate.part54 + estimate.part51 * estimate.part53 * 1.0 + estimate.part54) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part56",
-                    (
-                        "float(cdiv(estimate.part6, gpu.sms) * config.warps * gpu.warp_size) * estimate.part55 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part57",
-                    (
-                        "max(float(cdiv(estimate.part6, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part42, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part45 - 1) * (0.0 + estimate.part11 + estimate.part13), 0.0 *"
-                        " (0.0 + estimate.part14 + estimate.part16)), 0.0 * (0.0 + estimate.part17)), 1.0)), 32.0),"
-                        " 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part58", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
-                (
-                    "estimate.part59",
-                    (
-                        "0.0 + float(estimate.part7) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part45 - 1)))) + float(cdiv(J, tile.j))"
-                        " * estimate.part58 + 1.0 * estimate.part58"
-                    ),
-                ),
-                ("estimate.part60", "float(estimate.part6) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R + I"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "E"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.d <= next_power_of_2(D)",
-                "tile.j <= next_power_of_2(J)",
-                "tile.e <= next_power_of_2(E)",
-                "tile.i <= next_power_of_2(I)",
-                "tile.h <= next_power_of_2(G * R)",
-                (
-                    "min(64, next_power_of_2(D) * next_power_of_2(J) * next_power_of_2(E) * next_power_of_2(I) *"
-                    " next_power_of_2(G * R)) <= launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "sink_attention_looped",
-                    programs="tiles(B, 1) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(E, tile.e)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "sink", "bias", "o"),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(E, tile.e)",
-                        "tiles(I, tile.i)",
-                        "tiles(G * R, tile.h)",
-                        "E",
-                        "J",
-                        "D",
-                        "G",
-                        "I",
-                        "dtype(call.int)",
-                        "tile.h",
-                        "R",
-                        "tile.i",
-                        "tile.e",
-                        (
-                            "gcd(16, J, D, E, stride3.bias, stride2.bias, stride4.q, stride3.q, stride2.q, stride4.k,"
-                            " stride3.k, stride2.k, stride4.v, stride3.v, stride2.v, stride4.o, stride3.o, stride2.o)"
-                            " if gcd(16, J, D, E, stride3.bias, stride2.bias, stride4.q, stride3.q, stride2.q,"
-                            " stride4.k, stride3.k, stride2.k, stride4.v, stride3.v, stride2.v, stride4.o, stride3.o,"
-                            " stride2.o) < 16 else 1"
-                        ),
-                        "divides(tile.e, E)",
-                        "config.overlap",
-                        "tile.j",
-                        "divides(tile.j, J)",
-                        "cdiv(tile.j, 16)",
-                        "cdiv(tile.e, 16)",
-                        "tile.d",
-                        "config.stages",
-                        "divides(tile.d, D)",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(STREAM, LOOPED),
 )

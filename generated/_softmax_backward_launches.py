@@ -4,6 +4,801 @@
 
 from kdsl import runtime
 
+LAUNCH_ELEMENTS = "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"
+PART = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+PART_2 = "(fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+ESTIMATE_PART11 = "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"
+ESTIMATE_PART12 = "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"
+MIN = "min(min(estimate.part28, 255.0), estimate.part29)"
+ESTIMATE_PART33 = "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"
+MIN_2 = "min(gpu.warp_size, cdiv(tile.n, estimate.part21))"
+ESTIMATE_PART41 = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+MIN_3 = "min(min(estimate.part59, 255.0), estimate.part29)"
+SPLIT_TERMS = {
+    "stride2.partial_sum": "M if split.n > 1 else 0",
+    "stride1.partial_sum": "1 if M > 1 else 0",
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part0": f"{PART} / rate.clock",
+    "estimate.part1": "float(M * N * bytes_of(T))",
+    "estimate.part2": "float(split.n * M * 4)",
+    "estimate.part3": f"fitted.nest_l2_share * rate.l2_bytes * {PART_2}",
+    "estimate.part4": "tiles(M, tile.m) * tiles(split.n, 1)",
+    "estimate.part5": "stride1.dy == 1 and aligned.dy > 0",
+    "estimate.part6": "stride1.y == 1 and aligned.y > 0",
+    "estimate.part7": "folded2.y % (16 // bytes_of(T))",
+    "estimate.part8": "folded2.dy % (16 // bytes_of(T))",
+    "estimate.part9": (
+        "16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+        " and invariance.is_requested == 0 and estimate.part5 and folded2.dy >= 0 and estimate.part6"
+        " and folded2.y >= 0 and estimate.part7 == estimate.part8 else 1"
+    ),
+    "estimate.part10": "cdiv(cdiv(N + (estimate.part9 - 1), tile.n), split.n)",
+    "estimate.part11": ESTIMATE_PART11,
+    "estimate.part12": ESTIMATE_PART12,
+    "estimate.part13": "1.0 * estimate.part11 * estimate.part12 * float(bytes_of(T))",
+    "estimate.part14": (
+        "estimate.part13 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part12 if folded2.dy == 1 else 1.0), estimate.part11 *"
+        " (estimate.part12 if estimate.part11 >= float(folded2.dy) else 1.0) if stride1.dy == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part15": (
+        "estimate.part13 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part12 if folded2.y == 1 else 1.0), estimate.part11 *"
+        " (estimate.part12 if estimate.part11 >= float(folded2.y) else 1.0) if stride1.y == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part16": "gcd(16, stride1.dy, M) < 16",
+    "estimate.part17": (
+        "max(1 if estimate.part9 > 1 else 0 if stride1.dy == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
+        " else gcd(16, N, folded2.dy, folded2.y) if gcd(16, N, folded2.dy, folded2.y) < 16 else 1, 1)"
+    ),
+    "estimate.part18": "gcd(16, folded2.dy, N) < 16",
+    "estimate.part19": "min(estimate.part9, 16 // bytes_of(T))",
+    "estimate.part20": (
+        "max(min(min(estimate.part17 if estimate.part16 else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T))"
+        " if folded2.dy == 1 else 1, tile.m), min(min(estimate.part17 if estimate.part18"
+        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n), estimate.part19)"
+    ),
+    "estimate.part21": "max(min(estimate.part20, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part22": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part21, tile.n)))",
+    "estimate.part23": "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part21))",
+    "estimate.part24": "float(cdiv(tile.n, estimate.part23) * estimate.part22)",
+    "estimate.part25": "gcd(16, stride1.y, M) < 16",
+    "estimate.part26": "gcd(16, folded2.y, N) < 16",
+    "estimate.part27": (
+        "max(min(min(estimate.part17 if estimate.part25 else gcd(16, stride1.y, M), 16, 16 // bytes_of(T))"
+        " if folded2.y == 1 else 1, tile.m), min(min(estimate.part17 if estimate.part26"
+        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n), estimate.part19)"
+    ),
+    "estimate.part28": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part22)) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) * estimate.part24"
+        " + (float(bytes_of(T)) / 4.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) * estimate.part24 +"
+        " estimate.part24 + fitted.nest_registers * estimate.part24)"
+    ),
+    "estimate.part29": "rate.registers / float(config.warps * gpu.warp_size)",
+    "estimate.part30": (
+        "(0.0 + float(estimate.part10) * (0.0 + estimate.part14 + estimate.part15) + 1.0 *"
+        " (0.0 + 1.0 * estimate.part12 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part12 if stride1.partial_sum == 1 else 1.0) * 4.0))) +"
+        f" fitted.nest_spill_bytes * ((estimate.part28 - {MIN}) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part10, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part31": "float(cdiv(estimate.part4, gpu.sms)) * estimate.part30 / rate.clock",
+    "estimate.part32": "fitted.nest_peeled * estimate.part24 if estimate.part9 > 1 else 0.0",
+    "estimate.part33": ESTIMATE_PART33,
+    "estimate.part34": "config.stages if estimate.part21 > 1 else 1",
+    "estimate.part35": (
+        "min(min(1 if gcd(16, stride2.partial_sum, M) < 16 else gcd(16, stride2.partial_sum, M), 16, 4)"
+        " if stride1.partial_sum == 1 else 1, tile.m)"
+    ),
+    "estimate.part36": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part10) *"
+        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part23) * estimate.part22 * 5) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part23) * estimate.part22, estimate.part20))"
+        " + estimate.part32) / 1.0 + (fitted.nest_access *"
+        " float(cdiv(cdiv(tile.n, estimate.part23) * estimate.part22, estimate.part27)) + estimate.part32 +"
+        " (0.0 if min(estimate.part27, estimate.part33) == estimate.part21"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part24)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part34 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access * float(cdiv(estimate.part22, estimate.part35)) +"
+        " (0.0 if min(estimate.part35, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part22))) / 1.0) +"
+        f" (0.0 + float(estimate.part22) * (fitted.nest_shuffle * log2(float({MIN_2})) +"
+        f" (fitted.nest_across_warps if estimate.part23 > {MIN_2} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part37": (
+        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part36 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part38": (
+        "max(float(cdiv(estimate.part4, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part34 - 1) * (0.0 + estimate.part13 + estimate.part13),"
+        " 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part39": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part40": (
+        "0.0 + float(estimate.part10) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part34 - 1)))) +"
+        " 1.0 * (0.0 / estimate.part39)"
+    ),
+    "estimate.part41": ESTIMATE_PART41,
+    "estimate.part42": "float(estimate.part4) * fitted.nest_dispatch / rate.clock",
+    "estimate.part43": "estimate.part1 * max(1.0 - estimate.part3 / max(estimate.part1, 1.0), 0.0)",
+    "estimate.part44": "float(min(M * split.n, split.n * M) * 4)",
+    "estimate.part45": (
+        "16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+        " and invariance.is_requested == 0 and estimate.part6 and folded2.y >= 0 and estimate.part5"
+        " and folded2.dy >= 0 and estimate.part8 == estimate.part7 and stride1.dx == 1 and aligned.dx > 0"
+        " and folded2.dx >= 0 and folded2.dx % (16 // bytes_of(T)) == estimate.part7 else 1"
+    ),
+    "estimate.part46": "tiles(M, tile.m) * tiles(N + (estimate.part45 - 1), tile.n)",
+    "estimate.part47": "1.0 * float(max(split.n, 1)) * estimate.part12 * 4.0",
+    "estimate.part48": "gcd(16, N, folded2.y, folded2.dy, folded2.dx)",
+    "estimate.part49": (
+        "max(1 if estimate.part45 > 1 else 0 if stride1.y == 1 and stride1.dy == 1 and stride1.dx == 1 and N > 0"
+        " and N % 2 == 1 else estimate.part48 if estimate.part48 < 16 else 1, 1)"
+    ),
+    "estimate.part50": "min(estimate.part45, 16 // bytes_of(T))",
+    "estimate.part51": (
+        "max(min(min(estimate.part49 if estimate.part25 else gcd(16, stride1.y, M), 16, 16 // bytes_of(T))"
+        " if folded2.y == 1 else 1, tile.m), min(min(estimate.part49 if estimate.part26"
+        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n), estimate.part50)"
+    ),
+    "estimate.part52": f"max(min(estimate.part51, {LAUNCH_ELEMENTS} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part53": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part52, tile.n)))",
+    "estimate.part54": (
+        "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part52))) * estimate.part53"
+    ),
+    "estimate.part55": (
+        "max(min(min(estimate.part49 if estimate.part16 else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T))"
+        " if folded2.dy == 1 else 1, tile.m), min(min(estimate.part49 if estimate.part18"
+        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n), estimate.part50)"
+    ),
+    "estimate.part56": (
+        "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
+        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
+        " else 1, next_power_of_2(split.n)), estimate.part35)"
+    ),
+    "estimate.part57": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part52))",
+    "estimate.part58": "cdiv(next_power_of_2(split.n), estimate.part57) * estimate.part53",
+    "estimate.part59": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part51 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part54) + (float(bytes_of(T)) / 4.0 if estimate.part55 > 1 else fitted.nest_scalar_registers)"
+        " * float(estimate.part54) + (1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part58) + 0.0 + fitted.nest_registers * float(max(estimate.part54, estimate.part58))) + 1.0"
+    ),
+    "estimate.part60": (
+        "(0.0 + 1.0 * (0.0 + estimate.part15 + estimate.part14 + estimate.part47 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1)) if stride2.partial_sum == 1 else 1.0),"
+        " estimate.part12 * (float(max(split.n, 1)) if estimate.part12 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) *"
+        " (fitted.nest_l1_hit if estimate.part44 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part13 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part12 if folded2.dx == 1 else 1.0), estimate.part11"
+        " * (estimate.part12 if estimate.part11 >= float(folded2.dx) else 1.0) if stride1.dx == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part59 - {MIN_3}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part61": "float(cdiv(estimate.part46, gpu.sms)) * estimate.part60 / rate.clock",
+    "estimate.part62": "fitted.nest_peeled * float(estimate.part54) if estimate.part45 > 1 else 0.0",
+    "estimate.part63": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part54)",
+    "estimate.part64": (
+        "max(min(min(estimate.part49 if gcd(16, stride1.dx, M) < 16"
+        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
+        " min(min(estimate.part49 if gcd(16, folded2.dx, N) < 16 else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T))"
+        " if stride1.dx == 1 else 1, tile.n), estimate.part50)"
+    ),
+    "estimate.part65": "min(gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part52))",
+    "estimate.part66": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part54 * 4 + estimate.part58 * 3) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part54, estimate.part51)) + estimate.part62) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part54, estimate.part55)) + estimate.part62 +"
+        " (0.0 if min(estimate.part55, estimate.part33) == estimate.part52 else estimate.part63)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part58, estimate.part56)) +"
+        " (0.0 if min(estimate.part56, cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part58))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part54, estimate.part64)) + estimate.part62 +"
+        " (0.0 if min(estimate.part64, estimate.part33) == estimate.part52 else estimate.part63)) / 1.0) +"
+        " (0.0 + float(estimate.part53) * (fitted.nest_shuffle * log2(float(estimate.part65)) +"
+        " (fitted.nest_across_warps if estimate.part57 > estimate.part65 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part67": (
+        "float(cdiv(estimate.part46, gpu.sms) * config.warps * gpu.warp_size) * estimate.part66 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part68": (
+        "max(float(cdiv(estimate.part46, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_3}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part13 + estimate.part13 + estimate.part47), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part69": "0.0 + 1.0 * (1.0 / estimate.part39)",
+    "estimate.part70": "float(estimate.part46) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l1_hit": "0.235",
+}
+SHARED_TERMS = {
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "M",
+    "invariance.is_requested": "False",
+}
+SHARED_TERMS_2 = {
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_peeled": "6.42",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+TILE_N_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+ALTERNATIVE = (
+    "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+    " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
+)
+TILE_M_KNOB = runtime.Knob(
+    "tile.m",
+    TILE_N_VALUES,
+    "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
+    alternatives=(
+        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
+    ),
+)
+FIT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    f"fit(32, launch.elements // 1024) if gpu.tile < launch.elements else {FIT}",
+    alternatives=(
+        "fit(32, launch.elements // 1024)",
+    ),
+)
+PART_3 = (
+    "(16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+    " and invariance.is_requested == 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+    " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+    " and folded2.y % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1)"
+)
+LEGAL = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+SENSIBLE = "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements"
+SENSIBLE_2 = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_3 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+VALUE = "'' if config.cache == 'default' else 'evict_first'"
+PART_4 = (
+    "(16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+    " and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1"
+    " and aligned.dy > 0 and folded2.dy >= 0"
+    " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) and stride1.dx == 1"
+    " and aligned.dx > 0 and folded2.dx >= 0"
+    " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1)"
+)
+VALUE_2 = (
+    f"1 if {PART_4} > 1 else 0 if stride1.y == 1 and stride1.dy == 1 and stride1.dx == 1 and N > 0 and N % 2 == 1"
+    " else gcd(16, N, folded2.y, folded2.dy, folded2.dx) if gcd(16, N, folded2.y, folded2.dy, folded2.dx) < 16 else 1"
+)
+VALUE_3 = (
+    f"{PART_4} if {PART_4} > 1 else 1 if {PART_4} > 1 else 0 if stride1.y == 1 and stride1.dy == 1"
+    " and stride1.dx == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.y, folded2.dy, folded2.dx)"
+    " if gcd(16, N, folded2.y, folded2.dy, folded2.dx) < 16 else 1"
+)
+VALUE_4 = (
+    "16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+    " and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1"
+    " and aligned.dy > 0 and folded2.dy >= 0"
+    " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) and stride1.dx == 1"
+    " and aligned.dx > 0 and folded2.dx >= 0"
+    " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1"
+)
+VALUE_5 = "'evict_first' if config.cache == 'bypass' else ''"
+SPLIT = runtime.Variant(
+    name="split",
+    digest="ed71a2a94aa6",
+    preferred="M < 4 * gpu.sms and N > 8192",
+    knobs=(
+        runtime.Knob(
+            "tile.n",
+            TILE_N_VALUES,
+            "fit(N, 2 * gpu.tile)",
+            alternatives=(
+                "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                ALTERNATIVE,
+            ),
+        ),
+        TILE_M_KNOB,
+        runtime.Knob(
+            "split.n",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            "fit(cdiv(N, tile.n), max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
+            alternatives=(
+                "fit(cdiv(N, tile.n), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
+            ),
+        ),
+        WARPS_KNOB,
+        runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_3} > 1 else 3 if launch.elements <= 2730 else 1"),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(M, tile.m) * split.n * tile.m * tile.n > 16384 * gpu.sms"
+                f" or cdiv(cdiv(N + ({PART_3} - 1), tile.n), split.n) > 2)"
+                " and cdiv(M, tile.m) * split.n * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                " else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part1 + estimate.part1 +"
+        " (0.0 + estimate.part2 * max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0))) / rate.memory,"
+        " estimate.part31, estimate.part37, (estimate.part38 *"
+        " (estimate.part40 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part23)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part36 * estimate.part41 + estimate.part30) +"
+        " max(estimate.part38 * estimate.part40 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part42) +"
+        " fitted.nest_not_overlapped * (estimate.part31 + estimate.part37 + estimate.part42)) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part43 + estimate.part43 + estimate.part44 *"
+        " max(1.0 - estimate.part3 / max(estimate.part44, 1.0), 0.0) + (0.0 + estimate.part1)) / rate.memory,"
+        " estimate.part61, estimate.part67, (estimate.part68 *"
+        " (estimate.part69 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part57)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part66 * estimate.part41 + estimate.part60) +"
+        " max(estimate.part68 * estimate.part69 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part70) +"
+        " fitted.nest_not_overlapped * (estimate.part61 + estimate.part67 + estimate.part70))"
+    ),
+    terms=(*SPLIT_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.n <= next_power_of_2(N)",
+        "tile.m <= next_power_of_2(M)",
+        SENSIBLE,
+        "split.n <= next_power_of_2(cdiv(N, tile.n))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    scratch=(
+        runtime.Tensor("partial_sum", "f32", ("split.n", "M"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "softmax_backward_split_partials",
+            programs="tiles(M, tile.m) * tiles(split.n, 1)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "y", "partial_sum"),
+            scalars=(),
+            values=(
+                "tiles(split.n, 1)",
+                "N",
+                "M",
+                "split.n",
+                "dtype(call.int)",
+                "tile.m",
+                "config.overlap",
+                (
+                    f"1 if {PART_3} > 1 else 0 if stride1.dy == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
+                    " else gcd(16, N, folded2.dy, folded2.y) if gcd(16, N, folded2.dy, folded2.y) < 16 else 1"
+                ),
+                "tile.n",
+                "cdiv(tile.n, 16)",
+                f"tiles(N + ({PART_3} - 1), tile.n) == split.n",
+                (
+                    "16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+                    " and invariance.is_requested == 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                    " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+                    " and folded2.y % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1"
+                ),
+                "config.stages",
+                "divides(tile.n, N)",
+                (
+                    f"{PART_3} if {PART_3} > 1 else 1 if {PART_3} > 1 else 0 if stride1.dy == 1 and stride1.y == 1"
+                    " and N > 0 and N % 2 == 1 else gcd(16, N, folded2.dy, folded2.y)"
+                    " if gcd(16, N, folded2.dy, folded2.y) < 16 else 1"
+                ),
+                VALUE,
+            ),
+        ),
+        runtime.Launch(
+            "softmax_backward_split",
+            programs=f"tiles(M, tile.m) * tiles(N + ({PART_4} - 1), tile.n)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "y", "dx", "partial_sum"),
+            scalars=(),
+            values=(
+                f"tiles(N + ({PART_4} - 1), tile.n)", "N", "M", "split.n", "dtype(call.int)", "tile.m",
+                "next_power_of_2(split.n)", "config.overlap", VALUE_2, "tile.n", "cdiv(tile.n, 16)", VALUE_3,
+                "divides(tile.n, N)", VALUE_4, VALUE, "dtype(T)", VALUE_5,
+            ),
+        ),
+    ),
+)
+CDIV = "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+PART_5 = "(float(bytes_of(T)) / 4.0 if estimate.part6 > 1 else fitted.nest_scalar_registers)"
+FLOAT = "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size)"
+ESTIMATE_PART24 = "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"
+ROW_TERMS = {
+    "launch.elements": "tile.m * next_power_of_2(N)",
+    "estimate.part1": "float(cdiv(tiles(M, tile.m), gpu.sms))",
+    "estimate.part2": ESTIMATE_PART12,
+    "estimate.part3": "1.0 * float(max(N, 1)) * estimate.part2 * float(bytes_of(T))",
+    "estimate.part4": "gcd(16, N, folded2.y, folded2.dy, folded2.dx)",
+    "estimate.part5": (
+        "max(0 if stride1.y == 1 and stride1.dy == 1 and stride1.dx == 1 and N > 0 and N % 2 == 1"
+        " else estimate.part4 if estimate.part4 < 16 else 1, 1)"
+    ),
+    "estimate.part6": (
+        "max(min(min(estimate.part5 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16, 16 // bytes_of(T))"
+        " if folded2.y == 1 else 1, tile.m), min(min(estimate.part5 if gcd(16, folded2.y, N) < 16"
+        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, next_power_of_2(N)))"
+    ),
+    "estimate.part7": f"{CDIV} if next_power_of_2(N) >= 128 else next_power_of_2(N)",
+    "estimate.part8": "max(min(estimate.part6, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part9": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part8))",
+    "estimate.part10": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part8, next_power_of_2(N))))"
+    ),
+    "estimate.part11": "cdiv(cdiv(max(N, 1), estimate.part7) * estimate.part7, estimate.part9) * estimate.part10",
+    "estimate.part12": (
+        "max(min(min(estimate.part5 if gcd(16, stride1.dy, M) < 16 else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T))"
+        " if folded2.dy == 1 else 1, tile.m), min(min(estimate.part5 if gcd(16, folded2.dy, N) < 16"
+        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, next_power_of_2(N)))"
+    ),
+    "estimate.part13": (
+        f"16.0 + (0.0 + {PART_5} * float(estimate.part11) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part11) + 0.0 + fitted.nest_registers * float(estimate.part11)) + 1.0"
+    ),
+    "estimate.part14": "min(min(estimate.part13, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part15": (
+        "(0.0 + 1.0 * (0.0 + estimate.part3 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part2 if folded2.y == 1 else 1.0), float(max(N, 1)) *"
+        " (estimate.part2 if float(max(N, 1)) >= float(folded2.y) else 1.0) if stride1.y == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part3 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part2 if folded2.dy == 1 else 1.0), float(max(N, 1)) *"
+        " (estimate.part2 if float(max(N, 1)) >= float(folded2.dy) else 1.0) if stride1.dy == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part3 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if folded2.dx == 1 else 1.0), float(max(N, 1)) *"
+        " (estimate.part2 if float(max(N, 1)) >= float(folded2.dx) else 1.0) if stride1.dx == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part13 - estimate.part14) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part16": "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)",
+    "estimate.part17": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part11)",
+    "estimate.part18": (
+        "max(min(min(estimate.part5 if gcd(16, stride1.dx, M) < 16 else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T))"
+        " if folded2.dx == 1 else 1, tile.m), min(min(estimate.part5 if gcd(16, folded2.dx, N) < 16"
+        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, next_power_of_2(N)))"
+    ),
+    "estimate.part19": "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part8))",
+    "estimate.part20": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part11 * 7) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11, estimate.part6)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part12)) +"
+        " (0.0 if min(estimate.part12, estimate.part16) == estimate.part8 else estimate.part17)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part18)) +"
+        " (0.0 if min(estimate.part18, estimate.part16) == estimate.part8 else estimate.part17)) / 1.0) +"
+        " (0.0 + float(estimate.part10) * (fitted.nest_shuffle * log2(float(estimate.part19)) +"
+        " (fitted.nest_across_warps if estimate.part9 > estimate.part19 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part21": f"{FLOAT} * estimate.part20 / rate.lanes / rate.clock",
+    "estimate.part22": (
+        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part14, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part3 + estimate.part3), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part23": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part24": ESTIMATE_PART24,
+}
+SHARED_TERMS_3 = {
+    "estimate.part0": "float(M * N * bytes_of(T))",
+}
+CDIV_2 = f"cdiv(max(N, 1), {CDIV} if next_power_of_2(N) >= 128 else next_power_of_2(N))"
+PART_6 = f"({CDIV} if next_power_of_2(N) >= 128 else next_power_of_2(N))"
+PART_7 = "(0.0 + 1.0 * (0.0 + log2(float(estimate.part9)) * 1.0))"
+ROW = runtime.Variant(
+    name="row",
+    digest="c3c4b3908619",
+    preferred="next_power_of_2(N) <= 16384",
+    knobs=(
+        runtime.Knob(
+            "tile.m",
+            TILE_N_VALUES,
+            "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))",
+            alternatives=(
+                (
+                    "fit(M, min(min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N), gpu.tile // 2"
+                    " // next_power_of_2(N)))"
+                ),
+                (
+                    "fit(M, 2 * (min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))"
+                    " if min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N) > 1"
+                    " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            FIT,
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+                f"fit(32, launch.elements // 2048) if launch.elements >= 8192 else {FIT}",
+            ),
+        ),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            "'stream' if 0.0 + float(M * N * bytes_of(T)) <= rate.l2_bytes else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if cdiv(M, tile.m) * tile.m * {CDIV_2} * {PART_6} > 16384 * gpu.sms"
+                f" and cdiv(M, tile.m) * tile.m * {CDIV_2} * {PART_6} <= 32768 * gpu.sms else 'prefetch')"
+                " if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part0 + estimate.part0 + (0.0 + estimate.part0)) / rate.memory, estimate.part1 *"
+        " estimate.part15 / rate.clock, estimate.part21,"
+        f" (estimate.part22 * (estimate.part23 * fitted.nest_memory_latency + {PART_7} * fitted.nest_shuffle_latency +"
+        f" estimate.part20 * {ESTIMATE_PART41} + estimate.part15) + max(estimate.part22 * estimate.part23 - 1.0, 0.0)"
+        " * fitted.nest_queueing) / rate.clock, estimate.part24) + fitted.nest_not_overlapped *"
+        " (estimate.part1 * estimate.part15 / rate.clock + estimate.part21 + estimate.part24))"
+    ),
+    terms=(*SHARED_TERMS.items(), *ROW_TERMS.items(), *SHARED_TERMS_3.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.m <= next_power_of_2(M)",
+        "min(64, next_power_of_2(M)) <= launch.elements",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "softmax_backward_row",
+            programs="tiles(M, tile.m)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "y", "dx"),
+            scalars=(),
+            values=(
+                "N",
+                "M",
+                "dtype(call.int)",
+                "tile.m",
+                "next_power_of_2(N)",
+                (
+                    "0 if stride1.y == 1 and stride1.dy == 1 and stride1.dx == 1 and N > 0 and N % 2 == 1"
+                    " else gcd(16, N, folded2.y, folded2.dy, folded2.dx)"
+                    " if gcd(16, N, folded2.y, folded2.dy, folded2.dx) < 16 else 1"
+                ),
+                f"divides({CDIV_2} * {PART_6}, N)",
+                f"{CDIV_2} * {PART_6} - {PART_6}",
+                f"{CDIV_2} * {PART_6}",
+                "config.overlap",
+                "cdiv(next_power_of_2(N), 16)",
+                VALUE,
+                "dtype(T)",
+                VALUE_5,
+            ),
+        ),
+    ),
+)
+MIN_4 = "min(gpu.warp_size, cdiv(tile.n, estimate.part8))"
+LOOPED_TERMS = {
+    "launch.elements": "tile.m * tile.n",
+    "estimate.part1": "folded2.y % (16 // bytes_of(T))",
+    "estimate.part2": (
+        "16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+        " and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+        " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+        " and folded2.dy % (16 // bytes_of(T)) == estimate.part1 and stride1.dx == 1 and aligned.dx > 0"
+        " and folded2.dx >= 0 and folded2.dx % (16 // bytes_of(T)) == estimate.part1 else 1"
+    ),
+    "estimate.part3": "gcd(16, N, folded2.y, folded2.dy, folded2.dx)",
+    "estimate.part4": (
+        "max(1 if estimate.part2 > 1 else 0 if stride1.y == 1 and stride1.dy == 1 and stride1.dx == 1 and N > 0"
+        " and N % 2 == 1 else estimate.part3 if estimate.part3 < 16 else 1, 1)"
+    ),
+    "estimate.part5": "min(estimate.part2, 16 // bytes_of(T))",
+    "estimate.part6": (
+        "max(min(min(estimate.part4 if gcd(16, stride1.dy, M) < 16 else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T))"
+        " if folded2.dy == 1 else 1, tile.m), min(min(estimate.part4 if gcd(16, folded2.dy, N) < 16"
+        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n), estimate.part5)"
+    ),
+    "estimate.part7": (
+        "max(min(min(estimate.part4 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16, 16 // bytes_of(T))"
+        " if folded2.y == 1 else 1, tile.m), min(min(estimate.part4 if gcd(16, folded2.y, N) < 16"
+        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n), estimate.part5)"
+    ),
+    "estimate.part8": "max(min(estimate.part7, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part9": "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part8))",
+    "estimate.part10": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.n)))",
+    "estimate.part11": "float(cdiv(tile.n, estimate.part9) * estimate.part10)",
+    "estimate.part12": f"{PART_5} * estimate.part11",
+    "estimate.part13": (
+        "(float(bytes_of(T)) / 4.0 if estimate.part7 > 1 else fitted.nest_scalar_registers) * estimate.part11"
+    ),
+    "estimate.part14": (
+        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+        " max(0.0 + estimate.part12 + estimate.part13 + estimate.part11 + fitted.nest_registers * estimate.part11, 0.0"
+        " + estimate.part13 + estimate.part12 + 0.0 + fitted.nest_registers * estimate.part11)"
+    ),
+    "estimate.part15": "min(min(estimate.part14, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part16": "config.stages if estimate.part8 > 1 else 1",
+    "estimate.part17": ESTIMATE_PART11,
+    "estimate.part18": ESTIMATE_PART12,
+    "estimate.part19": "1.0 * estimate.part17 * estimate.part18 * float(bytes_of(T))",
+    "estimate.part20": (
+        "max(min(min(min(rate.registers / estimate.part15, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part16 - 1) * (0.0 + estimate.part19 + estimate.part19),"
+        " 0.0), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part21": "float(cdiv(tiles(M, tile.m), gpu.sms))",
+    "estimate.part22": (
+        "estimate.part0 + 1.0 * estimate.part0 *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_2} /"
+        " max(estimate.part0 * min(estimate.part20 / estimate.part21, 1.0), 1.0), 0.0)"
+    ),
+    "estimate.part23": "cdiv(N + (estimate.part2 - 1), tile.n)",
+    "estimate.part24": (
+        "estimate.part19 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part18 if folded2.dy == 1 else 1.0), estimate.part17 *"
+        " (estimate.part18 if estimate.part17 >= float(folded2.dy) else 1.0) if stride1.dy == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part25": (
+        "estimate.part19 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part18 if folded2.y == 1 else 1.0), estimate.part17 *"
+        " (estimate.part18 if estimate.part17 >= float(folded2.y) else 1.0) if stride1.y == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part26": (
+        "(0.0 + float(estimate.part23) * (0.0 + estimate.part24 + estimate.part25) + float(estimate.part23) *"
+        " (0.0 + estimate.part25 + estimate.part24 + estimate.part19 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part18 if folded2.dx == 1 else 1.0), estimate.part17 *"
+        " (estimate.part18 if estimate.part17 >= float(folded2.dx) else 1.0) if stride1.dx == 1 else 1.0) *"
+        " float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
+        " ((estimate.part14 - estimate.part15) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part23, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part27": "fitted.nest_peeled * estimate.part11 if estimate.part2 > 1 else 0.0",
+    "estimate.part28": ESTIMATE_PART33,
+    "estimate.part29": (
+        "(fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part9) * estimate.part10, estimate.part6)) +"
+        " estimate.part27 + (0.0 if min(estimate.part6, estimate.part28) == estimate.part8"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part11)) / 1.0"
+    ),
+    "estimate.part30": (
+        "(fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part9) * estimate.part10, estimate.part7)) +"
+        " estimate.part27) / 1.0"
+    ),
+    "estimate.part31": "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part16 > 1 else 0.0)",
+    "estimate.part32": (
+        "max(min(min(estimate.part4 if gcd(16, stride1.dx, M) < 16 else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T))"
+        " if folded2.dx == 1 else 1, tile.m), min(min(estimate.part4 if gcd(16, folded2.dx, N) < 16"
+        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n), estimate.part5)"
+    ),
+    "estimate.part33": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part23) *"
+        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part9) * estimate.part10 * 5) +"
+        " (0.0 + estimate.part29 + estimate.part30) + 0.0 + estimate.part31) + float(estimate.part23) *"
+        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part9) * estimate.part10 * 4) +"
+        " (0.0 + estimate.part30 + estimate.part29 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part9) * estimate.part10, estimate.part32)) +"
+        " estimate.part27 + (0.0 if min(estimate.part32, estimate.part28) == estimate.part8"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part11)) / 1.0) + 0.0 + estimate.part31) +"
+        " 1.0 * (fitted.nest_issue * 0.0 + 0.0 +"
+        f" (0.0 + float(estimate.part10) * (fitted.nest_shuffle * log2(float({MIN_4})) +"
+        f" (fitted.nest_across_warps if estimate.part9 > {MIN_4} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part34": f"{FLOAT} * estimate.part33 / rate.lanes / rate.clock",
+    "estimate.part35": (
+        "float(estimate.part23) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part16 - 1))))"
+    ),
+    "estimate.part36": (
+        "0.0 + estimate.part35 + estimate.part35 + 1.0 * (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+    ),
+    "estimate.part37": ESTIMATE_PART24,
+}
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="ebfb0f1600f6",
+    preferred="N > 8192",
+    knobs=(
+        runtime.Knob(
+            "tile.n",
+            TILE_N_VALUES,
+            "fit(N, 2 * gpu.tile)",
+            alternatives=(
+                "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                "fit(N, 16384 if N > 8192 else 2 * gpu.tile)",
+                "fit(N, 32768 if N > 8192 else 2 * gpu.tile)",
+                ALTERNATIVE,
+            ),
+        ),
+        TILE_M_KNOB,
+        WARPS_KNOB,
+        runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_4} > 1 else 3 if launch.elements <= 4096 else 1"),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(M, tile.m) * tile.m * tile.n > 16384 * gpu.sms"
+                f" or cdiv(N + ({PART_4} - 1), tile.n) > 2)"
+                " and cdiv(M, tile.m) * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part22 + estimate.part22 + (0.0 + estimate.part0)) / rate.memory, estimate.part21 *"
+        " estimate.part26 / rate.clock, estimate.part34,"
+        " (max(estimate.part21 / estimate.part20, 1.0) *"
+        f" (estimate.part36 * fitted.nest_memory_latency + {PART_7} * fitted.nest_shuffle_latency + estimate.part33 *"
+        f" {ESTIMATE_PART41} + estimate.part26) +"
+        " max(max(estimate.part21 / estimate.part20, 1.0) * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part37) + fitted.nest_not_overlapped *"
+        " (estimate.part21 * estimate.part26 / rate.clock + estimate.part34 + estimate.part37))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *LOOPED_TERMS.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.n <= next_power_of_2(N)",
+        "tile.m <= next_power_of_2(M)",
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "softmax_backward_looped",
+            programs="tiles(M, tile.m)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "y", "dx"),
+            scalars=(),
+            values=(
+                "N", "M", "dtype(call.int)", "tile.m", "config.overlap", VALUE_2, "cdiv(tile.n, 16)", "tile.n", VALUE_4,
+                "config.stages", "divides(tile.n, N)", VALUE_3, VALUE, "dtype(T)", VALUE_5,
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="softmax_backward",
     digest="49ff3453dec3",
@@ -18,1305 +813,5 @@ DESCRIPTION = runtime.Description(
             runtime.Tensor("dx", "T", ("M", "N"), role="output", folded=True),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="split",
-            digest="ed71a2a94aa6",
-            preferred="M < 4 * gpu.sms and N > 8192",
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
-                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.n), max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(N, tile.n), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and stride1.dy == 1 and aligned.dy > 0"
-                        " and folded2.dy >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) > 1"
-                        " else 3 if launch.elements <= 2730 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * split.n * tile.m * tile.n > 16384 * gpu.sms"
-                        " or cdiv(cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                        " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.dy == 1"
-                        " and aligned.dy > 0 and folded2.dy >= 0 and stride1.y == 1 and aligned.y > 0"
-                        " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
-                        " else 1) - 1), tile.n), split.n) > 2)"
-                        " and cdiv(M, tile.m) * split.n * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1 + estimate.part1 +"
-                " (0.0 + estimate.part2 * max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0))) / rate.memory,"
-                " estimate.part31, estimate.part37,"
-                " (estimate.part38 * (estimate.part40 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part23)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part36 * estimate.part41 + estimate.part30) +"
-                " max(estimate.part38 * estimate.part40 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part42) + fitted.nest_not_overlapped *"
-                " (estimate.part31 + estimate.part37 + estimate.part42)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part43 + estimate.part43 + estimate.part44 *"
-                " max(1.0 - estimate.part3 / max(estimate.part44, 1.0), 0.0) + (0.0 + estimate.part1)) / rate.memory,"
-                " estimate.part61, estimate.part67,"
-                " (estimate.part68 * (estimate.part69 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part57)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part66 * estimate.part41 + estimate.part60) +"
-                " max(estimate.part68 * estimate.part69 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part70) + fitted.nest_not_overlapped *"
-                " (estimate.part61 + estimate.part67 + estimate.part70))"
-            ),
-            terms=(
-                ("stride2.partial_sum", "M if split.n > 1 else 0"),
-                ("stride1.partial_sum", "1 if M > 1 else 0"),
-                ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "float(M * N * bytes_of(T))"),
-                ("estimate.part2", "float(split.n * M * 4)"),
-                (
-                    "estimate.part3",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part4", "tiles(M, tile.m) * tiles(split.n, 1)"),
-                ("estimate.part5", "stride1.dy == 1 and aligned.dy > 0"),
-                ("estimate.part6", "stride1.y == 1 and aligned.y > 0"),
-                ("estimate.part7", "folded2.y % (16 // bytes_of(T))"),
-                ("estimate.part8", "folded2.dy % (16 // bytes_of(T))"),
-                (
-                    "estimate.part9",
-                    (
-                        "16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and estimate.part5 and folded2.dy >= 0"
-                        " and estimate.part6 and folded2.y >= 0 and estimate.part7 == estimate.part8 else 1"
-                    ),
-                ),
-                ("estimate.part10", "cdiv(cdiv(N + (estimate.part9 - 1), tile.n), split.n)"),
-                ("estimate.part11", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part12", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part13", "1.0 * estimate.part11 * estimate.part12 * float(bytes_of(T))"),
-                (
-                    "estimate.part14",
-                    (
-                        "estimate.part13 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part12 if folded2.dy == 1 else 1.0), estimate.part11 *"
-                        " (estimate.part12 if estimate.part11 >= float(folded2.dy) else 1.0) if stride1.dy == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "estimate.part13 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part12 if folded2.y == 1 else 1.0), estimate.part11 *"
-                        " (estimate.part12 if estimate.part11 >= float(folded2.y) else 1.0) if stride1.y == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part16", "gcd(16, stride1.dy, M) < 16"),
-                (
-                    "estimate.part17",
-                    (
-                        "max(1 if estimate.part9 > 1 else 0 if stride1.dy == 1 and stride1.y == 1 and N > 0"
-                        " and N % 2 == 1 else gcd(16, N, folded2.dy, folded2.y)"
-                        " if gcd(16, N, folded2.dy, folded2.y) < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part18", "gcd(16, folded2.dy, N) < 16"),
-                ("estimate.part19", "min(estimate.part9, 16 // bytes_of(T))"),
-                (
-                    "estimate.part20",
-                    (
-                        "max(min(min(estimate.part17 if estimate.part16"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part17 if estimate.part18"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
-                        " estimate.part19)"
-                    ),
-                ),
-                ("estimate.part21", "max(min(estimate.part20, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
-                (
-                    "estimate.part22",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part21, tile.n)))",
-                ),
-                ("estimate.part23", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part21))"),
-                ("estimate.part24", "float(cdiv(tile.n, estimate.part23) * estimate.part22)"),
-                ("estimate.part25", "gcd(16, stride1.y, M) < 16"),
-                ("estimate.part26", "gcd(16, folded2.y, N) < 16"),
-                (
-                    "estimate.part27",
-                    (
-                        "max(min(min(estimate.part17 if estimate.part25"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part17 if estimate.part26"
-                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n),"
-                        " estimate.part19)"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part22)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part24 + (float(bytes_of(T)) / 4.0 if estimate.part27 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part24 + estimate.part24 +"
-                        " fitted.nest_registers * estimate.part24)"
-                    ),
-                ),
-                ("estimate.part29", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part30",
-                    (
-                        "(0.0 + float(estimate.part10) * (0.0 + estimate.part14 + estimate.part15) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part12 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part12 if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part28 - min(min(estimate.part28, 255.0), estimate.part29)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part10, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part31", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part30 / rate.clock"),
-                ("estimate.part32", "fitted.nest_peeled * estimate.part24 if estimate.part9 > 1 else 0.0"),
-                ("estimate.part33", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part34", "config.stages if estimate.part21 > 1 else 1"),
-                (
-                    "estimate.part35",
-                    (
-                        "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
-                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part10) *"
-                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part23) * estimate.part22 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part23) * estimate.part22,"
-                        " estimate.part20)) + estimate.part32) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part23) * estimate.part22,"
-                        " estimate.part27)) + estimate.part32 +"
-                        " (0.0 if min(estimate.part27, estimate.part33) == estimate.part21"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part24)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part34 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part22, estimate.part35)) +"
-                        " (0.0 if min(estimate.part35, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part22))) / 1.0) +"
-                        " (0.0 + float(estimate.part22) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part21)))) +"
-                        " (fitted.nest_across_warps if estimate.part23 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part21)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part36 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part28, 255.0), estimate.part29),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part34 - 1) * (0.0 + estimate.part13 + estimate.part13), 0.0), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part39", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part40",
-                    (
-                        "0.0 + float(estimate.part10) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part34 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part39)"
-                    ),
-                ),
-                ("estimate.part41", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part42", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part43", "estimate.part1 * max(1.0 - estimate.part3 / max(estimate.part1, 1.0), 0.0)"),
-                ("estimate.part44", "float(min(M * split.n, split.n * M) * 4)"),
-                (
-                    "estimate.part45",
-                    (
-                        "16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and estimate.part6 and folded2.y >= 0"
-                        " and estimate.part5 and folded2.dy >= 0 and estimate.part8 == estimate.part7"
-                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                        " and folded2.dx % (16 // bytes_of(T)) == estimate.part7 else 1"
-                    ),
-                ),
-                ("estimate.part46", "tiles(M, tile.m) * tiles(N + (estimate.part45 - 1), tile.n)"),
-                ("estimate.part47", "1.0 * float(max(split.n, 1)) * estimate.part12 * 4.0"),
-                ("estimate.part48", "gcd(16, N, folded2.y, folded2.dy, folded2.dx)"),
-                (
-                    "estimate.part49",
-                    (
-                        "max(1 if estimate.part45 > 1 else 0 if stride1.y == 1 and stride1.dy == 1"
-                        " and stride1.dx == 1 and N > 0 and N % 2 == 1 else estimate.part48"
-                        " if estimate.part48 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part50", "min(estimate.part45, 16 // bytes_of(T))"),
-                (
-                    "estimate.part51",
-                    (
-                        "max(min(min(estimate.part49 if estimate.part25"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part49 if estimate.part26"
-                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n),"
-                        " estimate.part50)"
-                    ),
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "max(min(estimate.part51, max(tile.m * tile.n, tile.m * next_power_of_2(split.n)) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part52, tile.n)))",
-                ),
-                (
-                    "estimate.part54",
-                    "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part52))) * estimate.part53",
-                ),
-                (
-                    "estimate.part55",
-                    (
-                        "max(min(min(estimate.part49 if estimate.part16"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part49 if estimate.part18"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
-                        " estimate.part50)"
-                    ),
-                ),
-                (
-                    "estimate.part56",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
-                        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part35)"
-                    ),
-                ),
-                (
-                    "estimate.part57",
-                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part52))",
-                ),
-                ("estimate.part58", "cdiv(next_power_of_2(split.n), estimate.part57) * estimate.part53"),
-                (
-                    "estimate.part59",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part51 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part54) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part54) + (1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part58) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part54, estimate.part58))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part60",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part15 + estimate.part14 + estimate.part47 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part12 *"
-                        " (float(max(split.n, 1)) if estimate.part12 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part44 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part13 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part12 if folded2.dx == 1 else 1.0), estimate.part11 *"
-                        " (estimate.part12 if estimate.part11 >= float(folded2.dx) else 1.0) if stride1.dx == 1"
-                        " else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part59 - min(min(estimate.part59, 255.0), estimate.part29)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part61", "float(cdiv(estimate.part46, gpu.sms)) * estimate.part60 / rate.clock"),
-                ("estimate.part62", "fitted.nest_peeled * float(estimate.part54) if estimate.part45 > 1 else 0.0"),
-                ("estimate.part63", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part54)"),
-                (
-                    "estimate.part64",
-                    (
-                        "max(min(min(estimate.part49 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
-                        " min(min(estimate.part49 if gcd(16, folded2.dx, N) < 16"
-                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n),"
-                        " estimate.part50)"
-                    ),
-                ),
-                ("estimate.part65", "min(gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part52))"),
-                (
-                    "estimate.part66",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part54 * 4 + estimate.part58 * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part54, estimate.part51)) +"
-                        " estimate.part62) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part54, estimate.part55))"
-                        " + estimate.part62 + (0.0 if min(estimate.part55, estimate.part33) == estimate.part52"
-                        " else estimate.part63)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part58, estimate.part56)) +"
-                        " (0.0 if min(estimate.part56, cdiv(next_power_of_2(split.n) * tile.m, config.warps *"
-                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part58))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part54, estimate.part64)) + estimate.part62 +"
-                        " (0.0 if min(estimate.part64, estimate.part33) == estimate.part52 else estimate.part63)) /"
-                        " 1.0) + (0.0 + float(estimate.part53) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part65)) +"
-                        " (fitted.nest_across_warps if estimate.part57 > estimate.part65 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part67",
-                    (
-                        "float(cdiv(estimate.part46, gpu.sms) * config.warps * gpu.warp_size) * estimate.part66 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part68",
-                    (
-                        "max(float(cdiv(estimate.part46, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part59, 255.0), estimate.part29),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part13 + estimate.part13 + estimate.part47), 1.0)), 32.0), 1.0),"
-                        " 1.0)"
-                    ),
-                ),
-                ("estimate.part69", "0.0 + 1.0 * (1.0 / estimate.part39)"),
-                ("estimate.part70", "float(estimate.part46) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
-                "split.n <= next_power_of_2(cdiv(N, tile.n))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.n", "M"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "softmax_backward_split_partials",
-                    programs="tiles(M, tile.m) * tiles(split.n, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "y", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.n, 1)",
-                        "N",
-                        "M",
-                        "split.n",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.dy == 1"
-                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.y == 1 and aligned.y > 0"
-                            " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.dy %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.dy == 1 and stride1.y == 1"
-                            " and N > 0 and N % 2 == 1 else gcd(16, N, folded2.dy, folded2.y)"
-                            " if gcd(16, N, folded2.dy, folded2.y) < 16 else 1"
-                        ),
-                        "tile.n",
-                        "cdiv(tile.n, 16)",
-                        (
-                            "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.dy == 1"
-                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.y == 1 and aligned.y > 0"
-                            " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.dy %"
-                            " (16 // bytes_of(T)) else 1) - 1), tile.n) == split.n"
-                        ),
-                        (
-                            "16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.n, N)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.dy == 1"
-                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.y == 1 and aligned.y > 0"
-                            " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.dy %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 1"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.dy == 1"
-                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.y == 1 and aligned.y > 0"
-                            " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.dy %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.dy == 1 and stride1.y == 1"
-                            " and N > 0 and N % 2 == 1 else gcd(16, N, folded2.dy, folded2.y)"
-                            " if gcd(16, N, folded2.dy, folded2.y) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "softmax_backward_split",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(N + ((16 // bytes_of(T)"
-                        " if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
-                        " and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                        " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                        " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
-                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                        " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) - 1), tile.n)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "y", "dx", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.y == 1"
-                            " and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and folded2.dy % (16 // bytes_of(T)) == folded2.y %"
-                            " (16 // bytes_of(T)) and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) - 1),"
-                            " tile.n)"
-                        ),
-                        "N",
-                        "M",
-                        "split.n",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "next_power_of_2(split.n)",
-                        "config.overlap",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.y == 1"
-                            " and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and folded2.dy % (16 // bytes_of(T)) == folded2.y %"
-                            " (16 // bytes_of(T)) and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.y == 1 and stride1.dy == 1 and stride1.dx == 1 and N > 0"
-                            " and N % 2 == 1 else gcd(16, N, folded2.y, folded2.dy, folded2.dx)"
-                            " if gcd(16, N, folded2.y, folded2.dy, folded2.dx) < 16 else 1"
-                        ),
-                        "tile.n",
-                        "cdiv(tile.n, 16)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
-                            " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
-                            " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) > 1"
-                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.y == 1"
-                            " and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and folded2.dy % (16 // bytes_of(T)) == folded2.y %"
-                            " (16 // bytes_of(T)) and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.y == 1 and stride1.dy == 1 and stride1.dx == 1 and N > 0"
-                            " and N % 2 == 1 else gcd(16, N, folded2.y, folded2.dy, folded2.dx)"
-                            " if gcd(16, N, folded2.y, folded2.dy, folded2.dx) < 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        (
-                            "16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
-                            " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row",
-            digest="c3c4b3908619",
-            preferred="next_power_of_2(N) <= 16384",
-            knobs=(
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))",
-                    alternatives=(
-                        (
-                            "fit(M, min(min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N),"
-                            " gpu.tile // 2 // next_power_of_2(N)))"
-                        ),
-                        (
-                            "fit(M, 2 * (min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))"
-                            " if min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N) > 1"
-                            " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                        (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(M * N * bytes_of(T)) <= rate.l2_bytes else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(M, tile.m) * tile.m *"
-                        " cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * tile.m * cdiv(max(N, 1),"
-                        " cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + (0.0 + estimate.part0)) /"
-                " rate.memory, estimate.part1 * estimate.part15 / rate.clock, estimate.part21,"
-                " (estimate.part22 * (estimate.part23 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part20 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part15)"
-                " + max(estimate.part22 * estimate.part23 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part24) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part15 / rate.clock + estimate.part21 + estimate.part24))"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * next_power_of_2(N)"),
-                ("estimate.part0", "float(M * N * bytes_of(T))"),
-                ("estimate.part1", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part3", "1.0 * float(max(N, 1)) * estimate.part2 * float(bytes_of(T))"),
-                ("estimate.part4", "gcd(16, N, folded2.y, folded2.dy, folded2.dx)"),
-                (
-                    "estimate.part5",
-                    (
-                        "max(0 if stride1.y == 1 and stride1.dy == 1 and stride1.dx == 1 and N > 0 and N % 2 == 1"
-                        " else estimate.part4 if estimate.part4 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part6",
-                    (
-                        "max(min(min(estimate.part5 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part5 if gcd(16, folded2.y, N) < 16"
-                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1"
-                        " else 1, next_power_of_2(N)))"
-                    ),
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    "max(min(estimate.part6, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part9", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part8))"),
-                (
-                    "estimate.part10",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part8,"
-                        " next_power_of_2(N))))"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    "cdiv(cdiv(max(N, 1), estimate.part7) * estimate.part7, estimate.part9) * estimate.part10",
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(min(estimate.part5 if gcd(16, stride1.dy, M) < 16"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part5 if gcd(16, folded2.dy, N) < 16"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1"
-                        " else 1, next_power_of_2(N)))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part6 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part11) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part11) + 0.0 + fitted.nest_registers * float(estimate.part11)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    "min(min(estimate.part13, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part3 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part2 if folded2.y == 1 else 1.0),"
-                        " float(max(N, 1)) * (estimate.part2 if float(max(N, 1)) >= float(folded2.y) else 1.0)"
-                        " if stride1.y == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part3 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part2 if folded2.dy == 1 else 1.0),"
-                        " float(max(N, 1)) * (estimate.part2 if float(max(N, 1)) >= float(folded2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part3 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if folded2.dx == 1 else 1.0),"
-                        " float(max(N, 1)) * (estimate.part2 if float(max(N, 1)) >= float(folded2.dx) else 1.0)"
-                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part13 - estimate.part14) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part16", "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part17", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part11)"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(estimate.part5 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
-                        " min(min(estimate.part5 if gcd(16, folded2.dx, N) < 16"
-                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1"
-                        " else 1, next_power_of_2(N)))"
-                    ),
-                ),
-                ("estimate.part19", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part8))"),
-                (
-                    "estimate.part20",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part11 * 7) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11, estimate.part6)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part12)) +"
-                        " (0.0 if min(estimate.part12, estimate.part16) == estimate.part8 else estimate.part17)) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part11, estimate.part18)) +"
-                        " (0.0 if min(estimate.part18, estimate.part16) == estimate.part8 else estimate.part17)) /"
-                        " 1.0) + (0.0 + float(estimate.part10) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part19)) +"
-                        " (fitted.nest_across_warps if estimate.part9 > estimate.part19 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part20 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part14, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part3 + estimate.part3), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part23", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part24", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "softmax_backward_row",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "y", "dx"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "next_power_of_2(N)",
-                        (
-                            "0 if stride1.y == 1 and stride1.dy == 1 and stride1.dx == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.y, folded2.dy, folded2.dx)"
-                            " if gcd(16, N, folded2.y, folded2.dy, folded2.dx) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)), N)"
-                        ),
-                        (
-                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)) -"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
-                        ),
-                        (
-                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
-                        ),
-                        "config.overlap",
-                        "cdiv(next_power_of_2(N), 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="ebfb0f1600f6",
-            preferred="N > 8192",
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
-                        "fit(N, 16384 if N > 8192 else 2 * gpu.tile)",
-                        "fit(N, 32768 if N > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
-                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
-                        " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                        " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
-                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                        " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) > 1"
-                        " else 3 if launch.elements <= 4096 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * tile.m * tile.n > 16384 * gpu.sms"
-                        " or cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
-                        " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.y == 1"
-                        " and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0"
-                        " and folded2.dy >= 0 and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
-                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                        " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) - 1),"
-                        " tile.n) > 2) and cdiv(M, tile.m) * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part22 + estimate.part22 + (0.0 + estimate.part0)) /"
-                " rate.memory, estimate.part21 * estimate.part26 / rate.clock, estimate.part34,"
-                " (max(estimate.part21 / estimate.part20, 1.0) *"
-                " (estimate.part36 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part33 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part26)"
-                " + max(max(estimate.part21 / estimate.part20, 1.0) * estimate.part36 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part37) + fitted.nest_not_overlapped *"
-                " (estimate.part21 * estimate.part26 / rate.clock + estimate.part34 + estimate.part37))"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * tile.n"),
-                ("estimate.part0", "float(M * N * bytes_of(T))"),
-                ("estimate.part1", "folded2.y % (16 // bytes_of(T))"),
-                (
-                    "estimate.part2",
-                    (
-                        "16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
-                        " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                        " and folded2.dy % (16 // bytes_of(T)) == estimate.part1 and stride1.dx == 1"
-                        " and aligned.dx > 0 and folded2.dx >= 0"
-                        " and folded2.dx % (16 // bytes_of(T)) == estimate.part1 else 1"
-                    ),
-                ),
-                ("estimate.part3", "gcd(16, N, folded2.y, folded2.dy, folded2.dx)"),
-                (
-                    "estimate.part4",
-                    (
-                        "max(1 if estimate.part2 > 1 else 0 if stride1.y == 1 and stride1.dy == 1"
-                        " and stride1.dx == 1 and N > 0 and N % 2 == 1 else estimate.part3 if estimate.part3 < 16"
-                        " else 1, 1)"
-                    ),
-                ),
-                ("estimate.part5", "min(estimate.part2, 16 // bytes_of(T))"),
-                (
-                    "estimate.part6",
-                    (
-                        "max(min(min(estimate.part4 if gcd(16, stride1.dy, M) < 16"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part4 if gcd(16, folded2.dy, N) < 16"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
-                        " estimate.part5)"
-                    ),
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "max(min(min(estimate.part4 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part4 if gcd(16, folded2.y, N) < 16"
-                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n),"
-                        " estimate.part5)"
-                    ),
-                ),
-                ("estimate.part8", "max(min(estimate.part7, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
-                ("estimate.part9", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part8))"),
-                (
-                    "estimate.part10",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.n)))",
-                ),
-                ("estimate.part11", "float(cdiv(tile.n, estimate.part9) * estimate.part10)"),
-                (
-                    "estimate.part12",
-                    (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part6 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part11"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part11"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(0.0 + estimate.part12 + estimate.part13 + estimate.part11 + fitted.nest_registers *"
-                        " estimate.part11, 0.0 + estimate.part13 + estimate.part12 + 0.0 + fitted.nest_registers *"
-                        " estimate.part11)"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    "min(min(estimate.part14, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part16", "config.stages if estimate.part8 > 1 else 1"),
-                ("estimate.part17", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part18", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part19", "1.0 * estimate.part17 * estimate.part18 * float(bytes_of(T))"),
-                (
-                    "estimate.part20",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part15, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part16 - 1) * (0.0 + estimate.part19 + estimate.part19), 0.0), 1.0)),"
-                        " 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part21", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                (
-                    "estimate.part22",
-                    (
-                        "estimate.part0 + 1.0 * estimate.part0 *"
-                        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
-                        " max(estimate.part0 * min(estimate.part20 / estimate.part21, 1.0), 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part23", "cdiv(N + (estimate.part2 - 1), tile.n)"),
-                (
-                    "estimate.part24",
-                    (
-                        "estimate.part19 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part18 if folded2.dy == 1 else 1.0), estimate.part17 *"
-                        " (estimate.part18 if estimate.part17 >= float(folded2.dy) else 1.0) if stride1.dy == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "estimate.part19 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part18 if folded2.y == 1 else 1.0), estimate.part17 *"
-                        " (estimate.part18 if estimate.part17 >= float(folded2.y) else 1.0) if stride1.y == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "(0.0 + float(estimate.part23) * (0.0 + estimate.part24 + estimate.part25) +"
-                        " float(estimate.part23) * (0.0 + estimate.part25 + estimate.part24 + estimate.part19 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part18 if folded2.dx == 1 else 1.0),"
-                        " estimate.part17 * (estimate.part18 if estimate.part17 >= float(folded2.dx) else 1.0)"
-                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part14 - estimate.part15) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part23, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part27", "fitted.nest_peeled * estimate.part11 if estimate.part2 > 1 else 0.0"),
-                ("estimate.part28", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part29",
-                    (
-                        "(fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part9) * estimate.part10,"
-                        " estimate.part6)) + estimate.part27 +"
-                        " (0.0 if min(estimate.part6, estimate.part28) == estimate.part8"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part11)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "(fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part9) * estimate.part10,"
-                        " estimate.part7)) + estimate.part27) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part16 > 1 else 0.0)",
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "max(min(min(estimate.part4 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
-                        " min(min(estimate.part4 if gcd(16, folded2.dx, N) < 16"
-                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n),"
-                        " estimate.part5)"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part23) *"
-                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part9) * estimate.part10 * 5) +"
-                        " (0.0 + estimate.part29 + estimate.part30) + 0.0 + estimate.part31) + float(estimate.part23)"
-                        " * (fitted.nest_issue * float(cdiv(tile.n, estimate.part9) * estimate.part10 * 4) +"
-                        " (0.0 + estimate.part30 + estimate.part29 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part9) * estimate.part10,"
-                        " estimate.part32)) + estimate.part27 +"
-                        " (0.0 if min(estimate.part32, estimate.part28) == estimate.part8"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part11)) / 1.0) + 0.0 +"
-                        " estimate.part31) + 1.0 * (fitted.nest_issue * 0.0 + 0.0 +"
-                        " (0.0 + float(estimate.part10) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part8)))) +"
-                        " (fitted.nest_across_warps if estimate.part9 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part8)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part33 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "float(estimate.part23) * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part16 - 1))))"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "0.0 + estimate.part35 + estimate.part35 + 1.0 *"
-                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part37", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "softmax_backward_looped",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "y", "dx"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.y == 1"
-                            " and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and folded2.dy % (16 // bytes_of(T)) == folded2.y %"
-                            " (16 // bytes_of(T)) and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.y == 1 and stride1.dy == 1 and stride1.dx == 1 and N > 0"
-                            " and N % 2 == 1 else gcd(16, N, folded2.y, folded2.dy, folded2.dx)"
-                            " if gcd(16, N, folded2.y, folded2.dy, folded2.dx) < 16 else 1"
-                        ),
-                        "cdiv(tile.n, 16)",
-                        "tile.n",
-                        (
-                            "16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
-                            " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.n, N)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
-                            " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.y == 1 and aligned.y > 0"
-                            " and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) > 1"
-                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.y) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.y == 1"
-                            " and aligned.y > 0 and folded2.y >= 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and folded2.dy % (16 // bytes_of(T)) == folded2.y %"
-                            " (16 // bytes_of(T)) and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.y % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.y == 1 and stride1.dy == 1 and stride1.dx == 1 and N > 0"
-                            " and N % 2 == 1 else gcd(16, N, folded2.y, folded2.dy, folded2.dx)"
-                            " if gcd(16, N, folded2.y, folded2.dy, folded2.dx) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(SPLIT, ROW, LOOPED),
 )

@@ -4,6 +4,766 @@
 
 from kdsl import runtime
 
+LAUNCH_ELEMENTS = "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"
+PART = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+PART_2 = "(fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+ESTIMATE_PART10 = "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"
+ESTIMATE_PART11 = "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"
+MIN = "min(min(estimate.part22, 255.0), estimate.part23)"
+MIN_2 = "min(gpu.warp_size, cdiv(tile.n, estimate.part18))"
+ESTIMATE_PART36 = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+MIN_3 = "min(min(estimate.part54, 255.0), estimate.part23)"
+CDIV = "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"
+SPLIT_TERMS = {
+    "stride2.partial_max": "M if split.n > 1 else 0",
+    "stride1.partial_max": "1 if M > 1 else 0",
+    "stride2.partial_sum": "M if split.n > 1 else 0",
+    "stride1.partial_sum": "1 if M > 1 else 0",
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part0": f"{PART} / rate.clock",
+    "estimate.part1": "float(M * N * bytes_of(T))",
+    "estimate.part2": "float(split.n * M * 4)",
+    "estimate.part3": f"fitted.nest_l2_share * rate.l2_bytes * {PART_2}",
+    "estimate.part4": "estimate.part2 * max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0)",
+    "estimate.part5": "tiles(M, tile.m) * tiles(split.n, 1)",
+    "estimate.part6": (
+        "gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0 and invariance.is_requested == 0"
+    ),
+    "estimate.part7": "stride1.x == 1 and aligned.x > 0 and folded2.x >= 0",
+    "estimate.part8": "16 // bytes_of(T) if estimate.part6 and estimate.part7 else 1",
+    "estimate.part9": "cdiv(cdiv(N + (estimate.part8 - 1), tile.n), split.n)",
+    "estimate.part10": ESTIMATE_PART10,
+    "estimate.part11": ESTIMATE_PART11,
+    "estimate.part12": "1.0 * estimate.part10 * estimate.part11 * float(bytes_of(T))",
+    "estimate.part13": (
+        "0.0 + estimate.part12 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part11 if folded2.x == 1 else 1.0), estimate.part10 *"
+        " (estimate.part11 if estimate.part10 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part14": "gcd(16, stride1.x, M) < 16",
+    "estimate.part15": (
+        "max(1 if estimate.part8 > 1 else 0 if stride1.x == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x)"
+        " if gcd(16, N, folded2.x) < 16 else 1, 1)"
+    ),
+    "estimate.part16": "gcd(16, folded2.x, N) < 16",
+    "estimate.part17": (
+        "max(min(min(estimate.part15 if estimate.part14 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m), min(min(estimate.part15 if estimate.part16"
+        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
+        " min(estimate.part8, 16 // bytes_of(T)))"
+    ),
+    "estimate.part18": "max(min(estimate.part17, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part19": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.n)))",
+    "estimate.part20": "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part18))",
+    "estimate.part21": "float(cdiv(tile.n, estimate.part20) * estimate.part19)",
+    "estimate.part22": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part19)) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) * estimate.part21"
+        " + 0.0 + fitted.nest_registers * estimate.part21)"
+    ),
+    "estimate.part23": "rate.registers / float(config.warps * gpu.warp_size)",
+    "estimate.part24": (
+        "(0.0 + float(estimate.part9) * estimate.part13 + 1.0 *"
+        " (0.0 + 1.0 * estimate.part11 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part11 if stride1.partial_max == 1 else 1.0) * 4.0)) +"
+        " 1.0 * estimate.part11 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part11 if stride1.partial_sum == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part22 - {MIN}) * float(config.warps * gpu.warp_size) * float(max(estimate.part9, 1)))) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part25": "float(cdiv(estimate.part5, gpu.sms)) * estimate.part24 / rate.clock",
+    "estimate.part26": "config.stages if estimate.part18 > 1 else 1",
+    "estimate.part27": (
+        "min(min(1 if gcd(16, stride2.partial_max, M) < 16 else gcd(16, stride2.partial_max, M), 16, 4)"
+        " if stride1.partial_max == 1 else 1, tile.m)"
+    ),
+    "estimate.part28": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part19)",
+    "estimate.part29": (
+        "min(min(1 if gcd(16, stride2.partial_sum, M) < 16 else gcd(16, stride2.partial_sum, M), 16, 4)"
+        " if stride1.partial_sum == 1 else 1, tile.m)"
+    ),
+    "estimate.part30": (
+        f"float(estimate.part19) * (fitted.nest_shuffle * log2(float({MIN_2})) +"
+        f" (fitted.nest_across_warps if estimate.part20 > {MIN_2} else 0.0)) * 1.0"
+    ),
+    "estimate.part31": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part9) *"
+        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part20) * estimate.part19 * 11) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part20) * estimate.part19, estimate.part17)) +"
+        " (fitted.nest_peeled * estimate.part21 if estimate.part8 > 1 else 0.0)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part26 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access * float(cdiv(estimate.part19, estimate.part27)) +"
+        " (0.0 if min(estimate.part27, cdiv(tile.m, config.warps * gpu.warp_size)) == 0 else estimate.part28)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part19, estimate.part29)) +"
+        " (0.0 if min(estimate.part29, cdiv(tile.m, config.warps * gpu.warp_size)) == 0 else estimate.part28)) / 1.0)"
+        " + (0.0 + estimate.part30 + estimate.part30) + 0.0))"
+    ),
+    "estimate.part32": (
+        "float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part33": (
+        "max(float(cdiv(estimate.part5, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part26 - 1) * (0.0 + estimate.part12), 0.0), 1.0)), 32.0),"
+        " 1.0), 1.0)"
+    ),
+    "estimate.part34": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part35": (
+        "0.0 + float(estimate.part9) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))) +"
+        " 1.0 * (0.0 / estimate.part34)"
+    ),
+    "estimate.part36": ESTIMATE_PART36,
+    "estimate.part37": "float(estimate.part5) * fitted.nest_dispatch / rate.clock",
+    "estimate.part38": "float(min(M * split.n, split.n * M) * 4)",
+    "estimate.part39": "estimate.part38 * max(1.0 - estimate.part3 / max(estimate.part38, 1.0), 0.0)",
+    "estimate.part40": (
+        "16 // bytes_of(T) if estimate.part6 and estimate.part7 and stride1.y == 1 and aligned.y > 0"
+        " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+    ),
+    "estimate.part41": "tiles(M, tile.m) * tiles(N + (estimate.part40 - 1), tile.n)",
+    "estimate.part42": "1.0 * float(max(split.n, 1)) * estimate.part11 * 4.0",
+    "estimate.part43": "fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part44": (
+        "max(1 if estimate.part40 > 1 else 0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
+        " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
+    ),
+    "estimate.part45": "min(estimate.part40, 16 // bytes_of(T))",
+    "estimate.part46": (
+        "max(min(min(estimate.part44 if estimate.part14 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m), min(min(estimate.part44 if estimate.part16"
+        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n), estimate.part45)"
+    ),
+    "estimate.part47": f"max(min(estimate.part46, {LAUNCH_ELEMENTS} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part48": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part47, tile.n)))",
+    "estimate.part49": (
+        "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part47))) * estimate.part48"
+    ),
+    "estimate.part50": (
+        "max(min(min(1 if gcd(16, stride1.partial_max, split.n) < 16"
+        " else gcd(16, stride1.partial_max, split.n), 16, 4) if stride2.partial_max == 1"
+        " else 1, next_power_of_2(split.n)), estimate.part27)"
+    ),
+    "estimate.part51": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part47))",
+    "estimate.part52": "cdiv(next_power_of_2(split.n), estimate.part51) * estimate.part48",
+    "estimate.part53": (
+        "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
+        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
+        " else 1, next_power_of_2(split.n)), estimate.part29)"
+    ),
+    "estimate.part54": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part46 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part49) + (1.0 if estimate.part50 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part52) + (1.0 if estimate.part53 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part52) + 0.0 + fitted.nest_registers * float(max(estimate.part49, estimate.part52))) + 1.0"
+    ),
+    "estimate.part55": (
+        "(0.0 + 1.0 * (estimate.part13 + estimate.part42 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1)) if stride2.partial_max == 1 else 1.0),"
+        " estimate.part11 * (float(max(split.n, 1)) if estimate.part11 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part43 / 1.0 + estimate.part42 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1)) if stride2.partial_sum == 1 else 1.0),"
+        " estimate.part11 * (float(max(split.n, 1)) if estimate.part11 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part43 / 1.0 + estimate.part12 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11 if folded2.y == 1 else 1.0), estimate.part10 *"
+        " (estimate.part11 if estimate.part10 >= float(folded2.y) else 1.0) if stride1.y == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part54 - {MIN_3}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part56": "float(cdiv(estimate.part41, gpu.sms)) * estimate.part55 / rate.clock",
+    "estimate.part57": "fitted.nest_peeled * float(estimate.part49) if estimate.part40 > 1 else 0.0",
+    "estimate.part58": "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)",
+    "estimate.part59": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part52)",
+    "estimate.part60": (
+        "max(min(min(estimate.part44 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16, 16 // bytes_of(T))"
+        " if folded2.y == 1 else 1, tile.m), min(min(estimate.part44 if gcd(16, folded2.y, N) < 16"
+        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n), estimate.part45)"
+    ),
+    "estimate.part61": "min(gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part47))",
+    "estimate.part62": (
+        "float(estimate.part48) * (fitted.nest_shuffle * log2(float(estimate.part61)) +"
+        " (fitted.nest_across_warps if estimate.part51 > estimate.part61 else 0.0)) * 1.0"
+    ),
+    "estimate.part63": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part48 * 4 + estimate.part49 * 18 + estimate.part52 * 16) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part49, estimate.part46)) + estimate.part57) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part52, estimate.part50)) +"
+        " (0.0 if min(estimate.part50, estimate.part58) == 0 else estimate.part59)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part52, estimate.part53)) +"
+        " (0.0 if min(estimate.part53, estimate.part58) == 0 else estimate.part59)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part49, estimate.part60)) + estimate.part57 +"
+        f" (0.0 if min(estimate.part60, {CDIV}) == estimate.part47"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part49))) / 1.0) +"
+        " (0.0 + estimate.part62 + estimate.part62) + 0.0))"
+    ),
+    "estimate.part64": (
+        "float(cdiv(estimate.part41, gpu.sms) * config.warps * gpu.warp_size) * estimate.part63 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part65": (
+        "max(float(cdiv(estimate.part41, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_3}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part12 + estimate.part42 + estimate.part42), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part66": "0.0 + 1.0 * (1.0 / estimate.part34)",
+    "estimate.part67": "float(estimate.part41) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l1_hit": "0.235",
+}
+SHARED_TERMS = {
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "M",
+    "invariance.is_requested": "False",
+}
+SHARED_TERMS_2 = {
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_peeled": "6.42",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+TILE_N_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+ALTERNATIVE = (
+    "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+    " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
+)
+TILE_M_KNOB = runtime.Knob(
+    "tile.m",
+    TILE_N_VALUES,
+    "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
+    alternatives=(
+        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
+    ),
+)
+FIT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    f"fit(32, launch.elements // 1024) if gpu.tile < launch.elements else {FIT}",
+    alternatives=(
+        "fit(32, launch.elements // 1024)",
+    ),
+)
+PART_3 = (
+    "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+    " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 else 1)"
+)
+LEGAL = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+SENSIBLE = "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements"
+SENSIBLE_2 = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_3 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+VALUE = "'' if config.cache == 'default' else 'evict_first'"
+PART_4 = (
+    "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+    " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+    " and aligned.y > 0 and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+    " else 1)"
+)
+VALUE_2 = (
+    f"1 if {PART_4} > 1 else 0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
+    " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
+)
+VALUE_3 = (
+    f"{PART_4} if {PART_4} > 1 else 1 if {PART_4} > 1 else 0 if stride1.x == 1 and stride1.y == 1 and N > 0"
+    " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
+)
+VALUE_4 = (
+    "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+    " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+    " and aligned.y > 0 and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+    " else 1"
+)
+VALUE_5 = "'evict_first' if config.cache == 'bypass' else ''"
+SPLIT = runtime.Variant(
+    name="split",
+    digest="12171a491b63",
+    preferred="M < 4 * gpu.sms and N > 8192",
+    knobs=(
+        runtime.Knob(
+            "tile.n",
+            TILE_N_VALUES,
+            "fit(N, 2 * gpu.tile)",
+            alternatives=(
+                "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                ALTERNATIVE,
+            ),
+        ),
+        TILE_M_KNOB,
+        runtime.Knob(
+            "split.n",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            "fit(cdiv(N, tile.n), max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
+            alternatives=(
+                "fit(cdiv(N, tile.n), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
+            ),
+        ),
+        WARPS_KNOB,
+        runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_3} > 1 else 3 if launch.elements <= 2730 else 1"),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(M, tile.m) * split.n * tile.m * tile.n > 16384 * gpu.sms"
+                f" or cdiv(cdiv(N + ({PART_3} - 1), tile.n), split.n) > 2)"
+                " and cdiv(M, tile.m) * split.n * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                " else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part1 + (0.0 + estimate.part4 + estimate.part4)) / rate.memory, estimate.part25,"
+        " estimate.part32, (estimate.part33 * (estimate.part35 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part20)) * 1.0 + log2(float(estimate.part20)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part31 * estimate.part36 + estimate.part24) +"
+        " max(estimate.part33 * estimate.part35 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part37) +"
+        " fitted.nest_not_overlapped * (estimate.part25 + estimate.part32 + estimate.part37)) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part1 * max(1.0 - estimate.part3 / max(estimate.part1, 1.0), 0.0) + estimate.part39 +"
+        " estimate.part39 + (0.0 + estimate.part1)) / rate.memory, estimate.part56, estimate.part64,"
+        " (estimate.part65 * (estimate.part66 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part51)) * 1.0 + log2(float(estimate.part51)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part63 * estimate.part36 + estimate.part55) +"
+        " max(estimate.part65 * estimate.part66 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part67) +"
+        " fitted.nest_not_overlapped * (estimate.part56 + estimate.part64 + estimate.part67))"
+    ),
+    terms=(*SPLIT_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.n <= next_power_of_2(N)",
+        "tile.m <= next_power_of_2(M)",
+        SENSIBLE,
+        "split.n <= next_power_of_2(cdiv(N, tile.n))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    scratch=(
+        runtime.Tensor("partial_max", "f32", ("split.n", "M"), role="scratch"),
+        runtime.Tensor("partial_sum", "f32", ("split.n", "M"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "softmax_split_partials",
+            programs="tiles(M, tile.m) * tiles(split.n, 1)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "partial_max", "partial_sum"),
+            scalars=(),
+            values=(
+                "tiles(split.n, 1)",
+                "N",
+                "M",
+                "split.n",
+                "dtype(call.int)",
+                "tile.m",
+                "config.overlap",
+                (
+                    f"1 if {PART_3} > 1 else 0 if stride1.x == 1 and N > 0 and N % 2 == 1"
+                    " else gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1"
+                ),
+                "tile.n",
+                "cdiv(tile.n, 16)",
+                f"tiles(N + ({PART_3} - 1), tile.n) == split.n",
+                (
+                    "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+                    " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 else 1"
+                ),
+                (
+                    "2 * config.warps * gpu.warp_size if tile.n >= 32 * config.warps * gpu.warp_size"
+                    f" and (divides(8, N) or {PART_3} - 1 > 0) else 1"
+                ),
+                "config.stages",
+                "divides(tile.n, N)",
+                (
+                    f"{PART_3} if {PART_3} > 1 else 1 if {PART_3} > 1 else 0 if stride1.x == 1 and N > 0"
+                    " and N % 2 == 1 else gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1"
+                ),
+                VALUE,
+            ),
+        ),
+        runtime.Launch(
+            "softmax_split",
+            programs=f"tiles(M, tile.m) * tiles(N + ({PART_4} - 1), tile.n)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "y", "partial_max", "partial_sum"),
+            scalars=(),
+            values=(
+                f"tiles(N + ({PART_4} - 1), tile.n)", "N", "M", "split.n", "dtype(call.int)", "tile.m",
+                "next_power_of_2(split.n)", "config.overlap", VALUE_2, "tile.n", "cdiv(tile.n, 16)", VALUE_3,
+                "divides(tile.n, N)", VALUE_4, VALUE, "dtype(T)", VALUE_5,
+            ),
+        ),
+    ),
+)
+CDIV_2 = "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+FLOAT = "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size)"
+ESTIMATE_PART21 = "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"
+ROW_TERMS = {
+    "launch.elements": "tile.m * next_power_of_2(N)",
+    "estimate.part0": "0.0 + float(M * N * bytes_of(T))",
+    "estimate.part1": "float(cdiv(tiles(M, tile.m), gpu.sms))",
+    "estimate.part2": ESTIMATE_PART11,
+    "estimate.part3": "1.0 * float(max(N, 1)) * estimate.part2 * float(bytes_of(T))",
+    "estimate.part4": (
+        "max(0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
+        " if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
+    ),
+    "estimate.part5": (
+        "max(min(min(estimate.part4 if gcd(16, stride1.x, M) < 16 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m), min(min(estimate.part4 if gcd(16, folded2.x, N) < 16"
+        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, next_power_of_2(N)))"
+    ),
+    "estimate.part6": f"{CDIV_2} if next_power_of_2(N) >= 128 else next_power_of_2(N)",
+    "estimate.part7": "max(min(estimate.part5, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part8": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part7))",
+    "estimate.part9": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part7, next_power_of_2(N))))"
+    ),
+    "estimate.part10": "cdiv(cdiv(max(N, 1), estimate.part6) * estimate.part6, estimate.part8) * estimate.part9",
+    "estimate.part11": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part5 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part10) + 0.0 + fitted.nest_registers * float(estimate.part10)) + 1.0"
+    ),
+    "estimate.part12": "min(min(estimate.part11, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part13": (
+        "(0.0 + 1.0 * (0.0 + estimate.part3 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part2 if folded2.x == 1 else 1.0), float(max(N, 1)) *"
+        " (estimate.part2 if float(max(N, 1)) >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part3 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if folded2.y == 1 else 1.0), float(max(N, 1)) *"
+        " (estimate.part2 if float(max(N, 1)) >= float(folded2.y) else 1.0) if stride1.y == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part11 - estimate.part12) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part14": (
+        "max(min(min(estimate.part4 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16, 16 // bytes_of(T))"
+        " if folded2.y == 1 else 1, tile.m), min(min(estimate.part4 if gcd(16, folded2.y, N) < 16"
+        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, next_power_of_2(N)))"
+    ),
+    "estimate.part15": "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part7))",
+    "estimate.part16": (
+        "float(estimate.part9) * (fitted.nest_shuffle * log2(float(estimate.part15)) +"
+        " (fitted.nest_across_warps if estimate.part8 > estimate.part15 else 0.0)) * 1.0"
+    ),
+    "estimate.part17": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part10 * 22) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part10, estimate.part5)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part10, estimate.part14)) +"
+        " (0.0 if min(estimate.part14, cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)) =="
+        " estimate.part7 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part10))) / 1.0) +"
+        " (0.0 + estimate.part16 + estimate.part16) + 0.0))"
+    ),
+    "estimate.part18": f"{FLOAT} * estimate.part17 / rate.lanes / rate.clock",
+    "estimate.part19": (
+        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part12, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part3), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part20": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part21": ESTIMATE_PART21,
+}
+CDIV_3 = f"cdiv(max(N, 1), {CDIV_2} if next_power_of_2(N) >= 128 else next_power_of_2(N))"
+PART_5 = f"({CDIV_2} if next_power_of_2(N) >= 128 else next_power_of_2(N))"
+ROW = runtime.Variant(
+    name="row",
+    digest="565c3f2e6efe",
+    preferred="next_power_of_2(N) <= 16384",
+    knobs=(
+        runtime.Knob(
+            "tile.m",
+            TILE_N_VALUES,
+            "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))",
+            alternatives=(
+                (
+                    "fit(M, min(min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N), gpu.tile // 2"
+                    " // next_power_of_2(N)))"
+                ),
+                (
+                    "fit(M, 2 * (min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))"
+                    " if min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N) > 1"
+                    " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            FIT,
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+                f"fit(32, launch.elements // 2048) if launch.elements >= 8192 else {FIT}",
+            ),
+        ),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            "'stream' if 0.0 + float(M * N * bytes_of(T)) <= rate.l2_bytes else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if cdiv(M, tile.m) * tile.m * {CDIV_3} * {PART_5} > 16384 * gpu.sms"
+                f" and cdiv(M, tile.m) * tile.m * {CDIV_3} * {PART_5} <= 32768 * gpu.sms else 'prefetch')"
+                " if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART} / rate.clock + overlapped(fitted.nest_dram * (estimate.part0 + estimate.part0) / rate.memory,"
+        " estimate.part1 * estimate.part13 / rate.clock, estimate.part18,"
+        " (estimate.part19 * (estimate.part20 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part8)) * 1.0 + log2(float(estimate.part8)) * 1.0)) *"
+        f" fitted.nest_shuffle_latency + estimate.part17 * {ESTIMATE_PART36} + estimate.part13) +"
+        " max(estimate.part19 * estimate.part20 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part21) +"
+        " fitted.nest_not_overlapped * (estimate.part1 * estimate.part13 / rate.clock + estimate.part18 +"
+        " estimate.part21))"
+    ),
+    terms=(*SHARED_TERMS.items(), *ROW_TERMS.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.m <= next_power_of_2(M)",
+        "min(64, next_power_of_2(M)) <= launch.elements",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "softmax_row",
+            programs="tiles(M, tile.m)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "y"),
+            scalars=(),
+            values=(
+                "N",
+                "M",
+                "dtype(call.int)",
+                "tile.m",
+                "next_power_of_2(N)",
+                (
+                    "0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
+                    " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
+                ),
+                f"divides({CDIV_3} * {PART_5}, N)",
+                f"{CDIV_3} * {PART_5} - {PART_5}",
+                f"{CDIV_3} * {PART_5}",
+                "config.overlap",
+                "cdiv(next_power_of_2(N), 16)",
+                VALUE,
+                "dtype(T)",
+                VALUE_5,
+            ),
+        ),
+    ),
+)
+MIN_4 = "min(gpu.warp_size, cdiv(tile.n, estimate.part5))"
+LOOPED_TERMS = {
+    "launch.elements": "tile.m * tile.n",
+    "estimate.part0": "float(M * N * bytes_of(T))",
+    "estimate.part1": VALUE_4,
+    "estimate.part2": (
+        "max(1 if estimate.part1 > 1 else 0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
+        " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
+    ),
+    "estimate.part3": "min(estimate.part1, 16 // bytes_of(T))",
+    "estimate.part4": (
+        "max(min(min(estimate.part2 if gcd(16, stride1.x, M) < 16 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m), min(min(estimate.part2 if gcd(16, folded2.x, N) < 16"
+        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n), estimate.part3)"
+    ),
+    "estimate.part5": "max(min(estimate.part4, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part6": "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part5))",
+    "estimate.part7": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part5, tile.n)))",
+    "estimate.part8": "float(cdiv(tile.n, estimate.part6) * estimate.part7)",
+    "estimate.part9": (
+        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) * estimate.part8 +"
+        " 0.0 + fitted.nest_registers * estimate.part8)"
+    ),
+    "estimate.part10": "min(min(estimate.part9, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part11": "config.stages if estimate.part5 > 1 else 1",
+    "estimate.part12": ESTIMATE_PART10,
+    "estimate.part13": ESTIMATE_PART11,
+    "estimate.part14": "1.0 * estimate.part12 * estimate.part13 * float(bytes_of(T))",
+    "estimate.part15": (
+        "max(min(min(min(rate.registers / estimate.part10, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part11 - 1) * (0.0 + estimate.part14), 0.0), 1.0)), 32.0),"
+        " 1.0)"
+    ),
+    "estimate.part16": "float(cdiv(tiles(M, tile.m), gpu.sms))",
+    "estimate.part17": "cdiv(N + (estimate.part1 - 1), tile.n)",
+    "estimate.part18": (
+        "0.0 + estimate.part14 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part13 if folded2.x == 1 else 1.0), estimate.part12 *"
+        " (estimate.part13 if estimate.part12 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part19": (
+        "(0.0 + float(estimate.part17) * estimate.part18 + float(estimate.part17) *"
+        " (estimate.part18 + estimate.part14 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part13 if folded2.y == 1 else 1.0), estimate.part12 *"
+        " (estimate.part13 if estimate.part12 >= float(folded2.y) else 1.0) if stride1.y == 1 else 1.0) *"
+        " float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
+        " ((estimate.part9 - estimate.part10) * float(config.warps * gpu.warp_size) * float(max(estimate.part17, 1))))"
+        " / fitted.nest_sm_bytes"
+    ),
+    "estimate.part20": "fitted.nest_peeled * estimate.part8 if estimate.part1 > 1 else 0.0",
+    "estimate.part21": (
+        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part6) * estimate.part7, estimate.part4)) +"
+        " estimate.part20) / 1.0"
+    ),
+    "estimate.part22": "fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part11 > 1 else 0.0)",
+    "estimate.part23": (
+        "max(min(min(estimate.part2 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16, 16 // bytes_of(T))"
+        " if folded2.y == 1 else 1, tile.m), min(min(estimate.part2 if gcd(16, folded2.y, N) < 16"
+        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n), estimate.part3)"
+    ),
+    "estimate.part24": (
+        f"float(estimate.part7) * (fitted.nest_shuffle * log2(float({MIN_4})) +"
+        f" (fitted.nest_across_warps if estimate.part6 > {MIN_4} else 0.0)) * 1.0"
+    ),
+    "estimate.part25": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part17) *"
+        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part6) * estimate.part7 * 11) + estimate.part21 + 0.0 +"
+        " estimate.part22) + float(estimate.part17) *"
+        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part6) * estimate.part7 * 18) +"
+        " (estimate.part21 + (fitted.nest_access *"
+        " float(cdiv(cdiv(tile.n, estimate.part6) * estimate.part7, estimate.part23)) + estimate.part20 +"
+        f" (0.0 if min(estimate.part23, {CDIV}) == estimate.part5"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part8)) / 1.0) + 0.0 + estimate.part22) +"
+        " 1.0 * (fitted.nest_issue * float(estimate.part7 * 3) + 0.0 + (0.0 + estimate.part24 + estimate.part24) +"
+        " 0.0))"
+    ),
+    "estimate.part26": f"{FLOAT} * estimate.part25 / rate.lanes / rate.clock",
+    "estimate.part27": (
+        "float(estimate.part17) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part11 - 1))))"
+    ),
+    "estimate.part28": (
+        "0.0 + estimate.part27 + estimate.part27 + 1.0 * (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+    ),
+    "estimate.part29": ESTIMATE_PART21,
+}
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="b55ff003869b",
+    preferred="N > 8192",
+    knobs=(
+        runtime.Knob(
+            "tile.n",
+            TILE_N_VALUES,
+            "fit(N, 2 * gpu.tile)",
+            alternatives=(
+                "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                "fit(N, 16384 if N > 8192 else 2 * gpu.tile)",
+                "fit(N, 32768 if N > 8192 else 2 * gpu.tile)",
+                ALTERNATIVE,
+            ),
+        ),
+        TILE_M_KNOB,
+        WARPS_KNOB,
+        runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_4} > 1 else 3 if launch.elements <= 8192 else 1"),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(M, tile.m) * tile.m * tile.n > 16384 * gpu.sms"
+                f" or cdiv(N + ({PART_4} - 1), tile.n) > 2)"
+                " and cdiv(M, tile.m) * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + (estimate.part0 + 1.0 * estimate.part0 *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_2} /"
+        " max(estimate.part0 * min(estimate.part15 / estimate.part16, 1.0), 1.0), 0.0)) + (0.0 + estimate.part0)) /"
+        " rate.memory, estimate.part16 * estimate.part19 / rate.clock, estimate.part26,"
+        " (max(estimate.part16 / estimate.part15, 1.0) *"
+        " (estimate.part28 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)) * 1.0 + log2(float(estimate.part6)) * 1.0)) *"
+        f" fitted.nest_shuffle_latency + estimate.part25 * {ESTIMATE_PART36} + estimate.part19) +"
+        " max(max(estimate.part16 / estimate.part15, 1.0) * estimate.part28 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part29) + fitted.nest_not_overlapped *"
+        " (estimate.part16 * estimate.part19 / rate.clock + estimate.part26 + estimate.part29))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *LOOPED_TERMS.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.n <= next_power_of_2(N)",
+        "tile.m <= next_power_of_2(M)",
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "softmax_looped",
+            programs="tiles(M, tile.m)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "y"),
+            scalars=(),
+            values=(
+                "N",
+                "M",
+                "dtype(call.int)",
+                "tile.m",
+                "config.overlap",
+                VALUE_2,
+                "cdiv(tile.n, 16)",
+                (
+                    "2 * config.warps * gpu.warp_size if tile.n >= 32 * config.warps * gpu.warp_size"
+                    f" and (divides(8, N) or {PART_4} - 1 > 0) else 1"
+                ),
+                "tile.n",
+                VALUE_4,
+                "config.stages",
+                "divides(tile.n, N)",
+                VALUE_3,
+                VALUE,
+                "dtype(T)",
+                VALUE_5,
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="softmax",
     digest="a5b44e777f27",
@@ -20,1205 +780,5 @@ DESCRIPTION = runtime.Description(
     gradients=(
         runtime.Gradient(("dy",), ("x",), "softmax_backward", (("dy", "dy"), ("y", "y"))),
     ),
-    variants=(
-        runtime.Variant(
-            name="split",
-            digest="12171a491b63",
-            preferred="M < 4 * gpu.sms and N > 8192",
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
-                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.n), max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(N, tile.n), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                        " and folded2.x >= 0 else 1) > 1 else 3 if launch.elements <= 2730 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * split.n * tile.m * tile.n > 16384 * gpu.sms"
-                        " or cdiv(cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                        " and aligned.x > 0 and folded2.x >= 0 else 1) - 1), tile.n), split.n) > 2)"
-                        " and cdiv(M, tile.m) * split.n * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1 + (0.0 + estimate.part4 + estimate.part4)) / rate.memory, estimate.part25,"
-                " estimate.part32, (estimate.part33 *"
-                " (estimate.part35 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part20)) * 1.0 + log2(float(estimate.part20)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part31 * estimate.part36 + estimate.part24) +"
-                " max(estimate.part33 * estimate.part35 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part37) + fitted.nest_not_overlapped *"
-                " (estimate.part25 + estimate.part32 + estimate.part37)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1 * max(1.0 - estimate.part3 / max(estimate.part1, 1.0), 0.0) + estimate.part39"
-                " + estimate.part39 + (0.0 + estimate.part1)) / rate.memory, estimate.part56, estimate.part64,"
-                " (estimate.part65 * (estimate.part66 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part51)) * 1.0 + log2(float(estimate.part51)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part63 * estimate.part36 + estimate.part55) +"
-                " max(estimate.part65 * estimate.part66 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part67) + fitted.nest_not_overlapped *"
-                " (estimate.part56 + estimate.part64 + estimate.part67))"
-            ),
-            terms=(
-                ("stride2.partial_max", "M if split.n > 1 else 0"),
-                ("stride1.partial_max", "1 if M > 1 else 0"),
-                ("stride2.partial_sum", "M if split.n > 1 else 0"),
-                ("stride1.partial_sum", "1 if M > 1 else 0"),
-                ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "float(M * N * bytes_of(T))"),
-                ("estimate.part2", "float(split.n * M * 4)"),
-                (
-                    "estimate.part3",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part4", "estimate.part2 * max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0)"),
-                ("estimate.part5", "tiles(M, tile.m) * tiles(split.n, 1)"),
-                (
-                    "estimate.part6",
-                    (
-                        "gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
-                        " and invariance.is_requested == 0"
-                    ),
-                ),
-                ("estimate.part7", "stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"),
-                ("estimate.part8", "16 // bytes_of(T) if estimate.part6 and estimate.part7 else 1"),
-                ("estimate.part9", "cdiv(cdiv(N + (estimate.part8 - 1), tile.n), split.n)"),
-                ("estimate.part10", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part11", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part12", "1.0 * estimate.part10 * estimate.part11 * float(bytes_of(T))"),
-                (
-                    "estimate.part13",
-                    (
-                        "0.0 + estimate.part12 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part11 if folded2.x == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part11 if estimate.part10 >= float(folded2.x) else 1.0) if stride1.x == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part14", "gcd(16, stride1.x, M) < 16"),
-                (
-                    "estimate.part15",
-                    (
-                        "max(1 if estimate.part8 > 1 else 0 if stride1.x == 1 and N > 0 and N % 2 == 1"
-                        " else gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part16", "gcd(16, folded2.x, N) < 16"),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(min(estimate.part15 if estimate.part14"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part15 if estimate.part16"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
-                        " min(estimate.part8, 16 // bytes_of(T)))"
-                    ),
-                ),
-                ("estimate.part18", "max(min(estimate.part17, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
-                (
-                    "estimate.part19",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.n)))",
-                ),
-                ("estimate.part20", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part18))"),
-                ("estimate.part21", "float(cdiv(tile.n, estimate.part20) * estimate.part19)"),
-                (
-                    "estimate.part22",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part19)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part21 + 0.0 + fitted.nest_registers * estimate.part21)"
-                    ),
-                ),
-                ("estimate.part23", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part24",
-                    (
-                        "(0.0 + float(estimate.part9) * estimate.part13 + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part11 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part11 if stride1.partial_max == 1"
-                        " else 1.0) * 4.0)) + 1.0 * estimate.part11 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part11 if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part22 - min(min(estimate.part22, 255.0), estimate.part23)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part9, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part25", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part24 / rate.clock"),
-                ("estimate.part26", "config.stages if estimate.part18 > 1 else 1"),
-                (
-                    "estimate.part27",
-                    (
-                        "min(min(1 if gcd(16, stride2.partial_max, M) < 16"
-                        " else gcd(16, stride2.partial_max, M), 16, 4) if stride1.partial_max == 1 else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part28", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part19)"),
-                (
-                    "estimate.part29",
-                    (
-                        "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
-                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "float(estimate.part19) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part18)))) +"
-                        " (fitted.nest_across_warps if estimate.part20 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part18)) else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part9) *"
-                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part20) * estimate.part19 * 11) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part20) * estimate.part19,"
-                        " estimate.part17)) + (fitted.nest_peeled * estimate.part21 if estimate.part8 > 1 else 0.0)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 1.0 if estimate.part26 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part19, estimate.part27)) +"
-                        " (0.0 if min(estimate.part27, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part28)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part19, estimate.part29)) +"
-                        " (0.0 if min(estimate.part29, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part28)) / 1.0) + (0.0 + estimate.part30 + estimate.part30) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "max(float(cdiv(estimate.part5, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part22, 255.0), estimate.part23),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part26 - 1) * (0.0 + estimate.part12), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part34", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part35",
-                    (
-                        "0.0 + float(estimate.part9) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part34)"
-                    ),
-                ),
-                ("estimate.part36", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part37", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part38", "float(min(M * split.n, split.n * M) * 4)"),
-                ("estimate.part39", "estimate.part38 * max(1.0 - estimate.part3 / max(estimate.part38, 1.0), 0.0)"),
-                (
-                    "estimate.part40",
-                    (
-                        "16 // bytes_of(T) if estimate.part6 and estimate.part7 and stride1.y == 1"
-                        " and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
-                    ),
-                ),
-                ("estimate.part41", "tiles(M, tile.m) * tiles(N + (estimate.part40 - 1), tile.n)"),
-                ("estimate.part42", "1.0 * float(max(split.n, 1)) * estimate.part11 * 4.0"),
-                ("estimate.part43", "fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0"),
-                (
-                    "estimate.part44",
-                    (
-                        "max(1 if estimate.part40 > 1 else 0 if stride1.x == 1 and stride1.y == 1 and N > 0"
-                        " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
-                        " if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part45", "min(estimate.part40, 16 // bytes_of(T))"),
-                (
-                    "estimate.part46",
-                    (
-                        "max(min(min(estimate.part44 if estimate.part14"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part44 if estimate.part16"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
-                        " estimate.part45)"
-                    ),
-                ),
-                (
-                    "estimate.part47",
-                    (
-                        "max(min(estimate.part46, max(tile.m * tile.n, tile.m * next_power_of_2(split.n)) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part48",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part47, tile.n)))",
-                ),
-                (
-                    "estimate.part49",
-                    "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part47))) * estimate.part48",
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_max, split.n) < 16"
-                        " else gcd(16, stride1.partial_max, split.n), 16, 4) if stride2.partial_max == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part27)"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part47))",
-                ),
-                ("estimate.part52", "cdiv(next_power_of_2(split.n), estimate.part51) * estimate.part48"),
-                (
-                    "estimate.part53",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
-                        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part29)"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part46 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part49) +"
-                        " (1.0 if estimate.part50 > 1 else fitted.nest_scalar_registers) * float(estimate.part52) +"
-                        " (1.0 if estimate.part53 > 1 else fitted.nest_scalar_registers) * float(estimate.part52) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part49, estimate.part52))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part55",
-                    (
-                        "(0.0 + 1.0 * (estimate.part13 + estimate.part42 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part11 *"
-                        " (float(max(split.n, 1)) if estimate.part11 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part43 / 1.0 + estimate.part42 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part11 *"
-                        " (float(max(split.n, 1)) if estimate.part11 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part43 / 1.0 + estimate.part12 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11 if folded2.y == 1 else 1.0),"
-                        " estimate.part10 * (estimate.part11 if estimate.part10 >= float(folded2.y) else 1.0)"
-                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part54 - min(min(estimate.part54, 255.0), estimate.part23)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part56", "float(cdiv(estimate.part41, gpu.sms)) * estimate.part55 / rate.clock"),
-                ("estimate.part57", "fitted.nest_peeled * float(estimate.part49) if estimate.part40 > 1 else 0.0"),
-                ("estimate.part58", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part59", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part52)"),
-                (
-                    "estimate.part60",
-                    (
-                        "max(min(min(estimate.part44 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part44 if gcd(16, folded2.y, N) < 16"
-                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n),"
-                        " estimate.part45)"
-                    ),
-                ),
-                ("estimate.part61", "min(gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part47))"),
-                (
-                    "estimate.part62",
-                    (
-                        "float(estimate.part48) * (fitted.nest_shuffle * log2(float(estimate.part61)) +"
-                        " (fitted.nest_across_warps if estimate.part51 > estimate.part61 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part63",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part48 * 4 + estimate.part49 * 18 + estimate.part52 *"
-                        " 16) + (0.0 + (fitted.nest_access * float(cdiv(estimate.part49, estimate.part46)) +"
-                        " estimate.part57) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part52, estimate.part50))"
-                        " + (0.0 if min(estimate.part50, estimate.part58) == 0 else estimate.part59)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part52, estimate.part53)) +"
-                        " (0.0 if min(estimate.part53, estimate.part58) == 0 else estimate.part59)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part49, estimate.part60)) + estimate.part57 +"
-                        " (0.0 if min(estimate.part60, cdiv(tile.n * tile.m, config.warps * gpu.warp_size)) =="
-                        " estimate.part47 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part49))) / 1.0) + (0.0 + estimate.part62 + estimate.part62) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part64",
-                    (
-                        "float(cdiv(estimate.part41, gpu.sms) * config.warps * gpu.warp_size) * estimate.part63 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part65",
-                    (
-                        "max(float(cdiv(estimate.part41, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part54, 255.0), estimate.part23),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part12 + estimate.part42 + estimate.part42), 1.0)), 32.0), 1.0),"
-                        " 1.0)"
-                    ),
-                ),
-                ("estimate.part66", "0.0 + 1.0 * (1.0 / estimate.part34)"),
-                ("estimate.part67", "float(estimate.part41) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
-                "split.n <= next_power_of_2(cdiv(N, tile.n))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_max", "f32", ("split.n", "M"), role="scratch"),
-                runtime.Tensor("partial_sum", "f32", ("split.n", "M"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "softmax_split_partials",
-                    programs="tiles(M, tile.m) * tiles(split.n, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "partial_max", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.n, 1)",
-                        "N",
-                        "M",
-                        "split.n",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 else 1) > 1 else 0 if stride1.x == 1 and N > 0"
-                            " and N % 2 == 1 else gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1"
-                        ),
-                        "tile.n",
-                        "cdiv(tile.n, 16)",
-                        (
-                            "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 else 1) - 1), tile.n) == split.n"
-                        ),
-                        (
-                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 else 1"
-                        ),
-                        (
-                            "2 * config.warps * gpu.warp_size if tile.n >= 32 * config.warps * gpu.warp_size"
-                            " and (divides(8, N) or (16 // bytes_of(T)"
-                            " if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 else 1) - 1 > 0) else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.n, N)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 else 1) if"
-                            " (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 else 1) > 1 else 1"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 else 1) > 1 else 0 if stride1.x == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "softmax_split",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(N + ((16 // bytes_of(T)"
-                        " if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
-                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1), tile.n)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "y", "partial_max", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0"
-                            " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) - 1), tile.n)"
-                        ),
-                        "N",
-                        "M",
-                        "split.n",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "next_power_of_2(split.n)",
-                        "config.overlap",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0"
-                            " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.x == 1 and stride1.y == 1"
-                            " and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
-                            " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
-                        ),
-                        "tile.n",
-                        "cdiv(tile.n, 16)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0"
-                            " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.x == 1 and stride1.y == 1"
-                            " and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
-                            " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        (
-                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row",
-            digest="565c3f2e6efe",
-            preferred="next_power_of_2(N) <= 16384",
-            knobs=(
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))",
-                    alternatives=(
-                        (
-                            "fit(M, min(min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N),"
-                            " gpu.tile // 2 // next_power_of_2(N)))"
-                        ),
-                        (
-                            "fit(M, 2 * (min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))"
-                            " if min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N) > 1"
-                            " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                        (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(M * N * bytes_of(T)) <= rate.l2_bytes else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(M, tile.m) * tile.m *"
-                        " cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * tile.m * cdiv(max(N, 1),"
-                        " cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part0 + estimate.part0) / rate.memory, estimate.part1 *"
-                " estimate.part13 / rate.clock, estimate.part18,"
-                " (estimate.part19 * (estimate.part20 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part8)) * 1.0 + log2(float(estimate.part8)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part17 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part13) +"
-                " max(estimate.part19 * estimate.part20 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part21) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part13 / rate.clock + estimate.part18 + estimate.part21))"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * next_power_of_2(N)"),
-                ("estimate.part0", "0.0 + float(M * N * bytes_of(T))"),
-                ("estimate.part1", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part3", "1.0 * float(max(N, 1)) * estimate.part2 * float(bytes_of(T))"),
-                (
-                    "estimate.part4",
-                    (
-                        "max(0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
-                        " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part5",
-                    (
-                        "max(min(min(estimate.part4 if gcd(16, stride1.x, M) < 16"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part4 if gcd(16, folded2.x, N) < 16"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, next_power_of_2(N)))"
-                    ),
-                ),
-                (
-                    "estimate.part6",
-                    (
-                        "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)"
-                    ),
-                ),
-                (
-                    "estimate.part7",
-                    "max(min(estimate.part5, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part8", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part7))"),
-                (
-                    "estimate.part9",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part7,"
-                        " next_power_of_2(N))))"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    "cdiv(cdiv(max(N, 1), estimate.part6) * estimate.part6, estimate.part8) * estimate.part9",
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part5 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part10) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part10)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    "min(min(estimate.part11, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part3 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part2 if folded2.x == 1 else 1.0),"
-                        " float(max(N, 1)) * (estimate.part2 if float(max(N, 1)) >= float(folded2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part3 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if folded2.y == 1 else 1.0),"
-                        " float(max(N, 1)) * (estimate.part2 if float(max(N, 1)) >= float(folded2.y) else 1.0)"
-                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part11 - estimate.part12) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "max(min(min(estimate.part4 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part4 if gcd(16, folded2.y, N) < 16"
-                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1"
-                        " else 1, next_power_of_2(N)))"
-                    ),
-                ),
-                ("estimate.part15", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part7))"),
-                (
-                    "estimate.part16",
-                    (
-                        "float(estimate.part9) * (fitted.nest_shuffle * log2(float(estimate.part15)) +"
-                        " (fitted.nest_across_warps if estimate.part8 > estimate.part15 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part10 * 22) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part10, estimate.part5)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part10, estimate.part14)) +"
-                        " (0.0 if min(estimate.part14, cdiv(next_power_of_2(N) * tile.m, config.warps *"
-                        " gpu.warp_size)) == estimate.part7"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part10))) / 1.0) +"
-                        " (0.0 + estimate.part16 + estimate.part16) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part17 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part12, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part3), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part20", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part21", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "softmax_row",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "y"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "next_power_of_2(N)",
-                        (
-                            "0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)), N)"
-                        ),
-                        (
-                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)) -"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
-                        ),
-                        (
-                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
-                        ),
-                        "config.overlap",
-                        "cdiv(next_power_of_2(N), 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="b55ff003869b",
-            preferred="N > 8192",
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
-                        "fit(N, 16384 if N > 8192 else 2 * gpu.tile)",
-                        "fit(N, 32768 if N > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
-                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                        " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1 else 3"
-                        " if launch.elements <= 8192 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * tile.m * tile.n > 16384 * gpu.sms"
-                        " or cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                        " and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0"
-                        " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                        " else 1) - 1), tile.n) > 2) and cdiv(M, tile.m) * tile.m * tile.n <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part0 + 1.0 * estimate.part0 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
-                " max(estimate.part0 * min(estimate.part15 / estimate.part16, 1.0), 1.0), 0.0)) +"
-                " (0.0 + estimate.part0)) / rate.memory, estimate.part16 * estimate.part19 / rate.clock,"
-                " estimate.part26, (max(estimate.part16 / estimate.part15, 1.0) *"
-                " (estimate.part28 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)) * 1.0 + log2(float(estimate.part6)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part25 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19) +"
-                " max(max(estimate.part16 / estimate.part15, 1.0) * estimate.part28 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part29) + fitted.nest_not_overlapped *"
-                " (estimate.part16 * estimate.part19 / rate.clock + estimate.part26 + estimate.part29))"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * tile.n"),
-                ("estimate.part0", "float(M * N * bytes_of(T))"),
-                (
-                    "estimate.part1",
-                    (
-                        "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                        " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part2",
-                    (
-                        "max(1 if estimate.part1 > 1 else 0 if stride1.x == 1 and stride1.y == 1 and N > 0"
-                        " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
-                        " if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part3", "min(estimate.part1, 16 // bytes_of(T))"),
-                (
-                    "estimate.part4",
-                    (
-                        "max(min(min(estimate.part2 if gcd(16, stride1.x, M) < 16"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part2 if gcd(16, folded2.x, N) < 16"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
-                        " estimate.part3)"
-                    ),
-                ),
-                ("estimate.part5", "max(min(estimate.part4, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
-                ("estimate.part6", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part5))"),
-                (
-                    "estimate.part7",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part5, tile.n)))",
-                ),
-                ("estimate.part8", "float(cdiv(tile.n, estimate.part6) * estimate.part7)"),
-                (
-                    "estimate.part9",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part8 + 0.0 + fitted.nest_registers * estimate.part8)"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    "min(min(estimate.part9, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part11", "config.stages if estimate.part5 > 1 else 1"),
-                ("estimate.part12", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part13", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part14", "1.0 * estimate.part12 * estimate.part13 * float(bytes_of(T))"),
-                (
-                    "estimate.part15",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part10, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part11 - 1) * (0.0 + estimate.part14), 0.0), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part16", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part17", "cdiv(N + (estimate.part1 - 1), tile.n)"),
-                (
-                    "estimate.part18",
-                    (
-                        "0.0 + estimate.part14 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part13 if folded2.x == 1 else 1.0), estimate.part12 *"
-                        " (estimate.part13 if estimate.part12 >= float(folded2.x) else 1.0) if stride1.x == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "(0.0 + float(estimate.part17) * estimate.part18 + float(estimate.part17) *"
-                        " (estimate.part18 + estimate.part14 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part13 if folded2.y == 1 else 1.0),"
-                        " estimate.part12 * (estimate.part13 if estimate.part12 >= float(folded2.y) else 1.0)"
-                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part9 - estimate.part10) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part17, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part20", "fitted.nest_peeled * estimate.part8 if estimate.part1 > 1 else 0.0"),
-                (
-                    "estimate.part21",
-                    (
-                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part6) * estimate.part7,"
-                        " estimate.part4)) + estimate.part20) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part11 > 1 else 0.0)",
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "max(min(min(estimate.part2 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part2 if gcd(16, folded2.y, N) < 16"
-                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n),"
-                        " estimate.part3)"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "float(estimate.part7) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part5)))) +"
-                        " (fitted.nest_across_warps if estimate.part6 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part5)) else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part17) *"
-                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part6) * estimate.part7 * 11) +"
-                        " estimate.part21 + 0.0 + estimate.part22) + float(estimate.part17) *"
-                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part6) * estimate.part7 * 18) +"
-                        " (estimate.part21 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.n, estimate.part6) * estimate.part7, estimate.part23)) +"
-                        " estimate.part20 + (0.0 if min(estimate.part23,"
-                        " cdiv(tile.n * tile.m, config.warps * gpu.warp_size)) == estimate.part5"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part8)) / 1.0) + 0.0 +"
-                        " estimate.part22) + 1.0 * (fitted.nest_issue * float(estimate.part7 * 3) + 0.0 +"
-                        " (0.0 + estimate.part24 + estimate.part24) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part25 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "float(estimate.part17) * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part11 - 1))))"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "0.0 + estimate.part27 + estimate.part27 + 1.0 *"
-                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part29", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "softmax_looped",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "y"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0"
-                            " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.x == 1 and stride1.y == 1"
-                            " and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
-                            " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
-                        ),
-                        "cdiv(tile.n, 16)",
-                        (
-                            "2 * config.warps * gpu.warp_size if tile.n >= 32 * config.warps * gpu.warp_size"
-                            " and (divides(8, N) or (16 // bytes_of(T)"
-                            " if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 > 0)"
-                            " else 1"
-                        ),
-                        "tile.n",
-                        (
-                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.n, N)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0"
-                            " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.x == 1 and stride1.y == 1"
-                            " and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
-                            " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(SPLIT, ROW, LOOPED),
 )

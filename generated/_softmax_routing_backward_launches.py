@@ -3,6 +3,2113 @@
 
 from kdsl import runtime
 
+SHARED_TERMS = {
+    "aligned.dlogits_total": "True",
+    "stride2.dlogits_total": "E if M > 1 else 0",
+    "stride1.dlogits_total": "1 if E > 1 else 0",
+    "bytes.dlogits_total": "4",
+    "estimate.part0": "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_peeled": "6.42",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "M",
+    "invariance.is_requested": "False",
+    "invariance.has_atomics": "True",
+}
+ESTIMATE_PART5 = (
+    "4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0 and invariance.is_requested == 0"
+    " and stride1.dgates == 1 and aligned.dgates > 0 and stride2.dgates >= 0 and stride1.gates == 1"
+    " and aligned.gates > 0 and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1"
+)
+ESTIMATE_PART7 = "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"
+ESTIMATE_PART8 = "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"
+ESTIMATE_PART24 = "rate.registers / float(config.warps * gpu.warp_size)"
+MIN = "min(min(estimate.part23, 255.0), estimate.part24)"
+ESTIMATE_PART28 = "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"
+MIN_2 = "min(gpu.warp_size, cdiv(tile.r, estimate.part16))"
+ESTIMATE_PART36 = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+ESTIMATE_PART38 = "fit(M, 4096 // max(fit(E, min(4096, config.merge)), next_power_of_2(split.r)))"
+ESTIMATE_PART58 = "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"
+PART = "(1.0 if estimate.part59 > 1 else fitted.nest_scalar_registers)"
+MAX = "max(estimate.part60, min(estimate.part30, estimate.part38))"
+SHARED_TERMS_2 = {
+    "stride2.partial_sum": "M if split.r > 1 else 0",
+    "stride1.partial_sum": "1 if M > 1 else 0",
+    "estimate.part2": "float(split.r * M * 4)",
+    "estimate.part4": "tiles(M, tile.m) * tiles(split.r, 1)",
+    "estimate.part5": ESTIMATE_PART5,
+    "estimate.part6": "cdiv(cdiv(K + (estimate.part5 - 1), tile.r), split.r)",
+    "estimate.part7": ESTIMATE_PART7,
+    "estimate.part8": ESTIMATE_PART8,
+    "estimate.part9": "1.0 * estimate.part7 * estimate.part8 * 4.0",
+    "estimate.part10": (
+        "estimate.part9 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part8 if stride2.dgates == 1 else 1.0), estimate.part7 *"
+        " (estimate.part8 if estimate.part7 >= float(stride2.dgates) else 1.0) if stride1.dgates == 1 else 1.0) *"
+        " 4.0)) * 1.0 / 1.0"
+    ),
+    "estimate.part11": (
+        "estimate.part9 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part8 if stride2.gates == 1 else 1.0), estimate.part7 *"
+        " (estimate.part8 if estimate.part7 >= float(stride2.gates) else 1.0) if stride1.gates == 1 else 1.0) * 4.0))"
+        " * 1.0 / 1.0"
+    ),
+    "estimate.part12": "gcd(16, stride1.dgates, M) < 16",
+    "estimate.part13": (
+        "max(1 if estimate.part5 > 1 else 0 if stride1.dgates == 1 and stride1.gates == 1 and K > 0"
+        " and K % 2 == 1 else gcd(16, K, stride2.dgates, stride2.gates)"
+        " if gcd(16, K, stride2.dgates, stride2.gates) < 16 else 1, 1)"
+    ),
+    "estimate.part14": "gcd(16, stride2.dgates, K) < 16",
+    "estimate.part15": (
+        "max(min(min(estimate.part13 if estimate.part12 else gcd(16, stride1.dgates, M), 16, 4)"
+        " if stride2.dgates == 1 else 1, tile.m),"
+        " min(min(estimate.part13 if estimate.part14 else gcd(16, stride2.dgates, K), 16, 4)"
+        " if stride1.dgates == 1 else 1, tile.r), min(estimate.part5, 4))"
+    ),
+    "estimate.part16": "max(min(estimate.part15, tile.m * tile.r // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part17": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.r)))",
+    "estimate.part18": "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part16))",
+    "estimate.part19": "float(cdiv(tile.r, estimate.part18) * estimate.part17)",
+    "estimate.part20": "gcd(16, stride1.gates, M) < 16",
+    "estimate.part21": "gcd(16, stride2.gates, K) < 16",
+    "estimate.part22": (
+        "max(min(min(estimate.part13 if estimate.part20 else gcd(16, stride1.gates, M), 16, 4)"
+        " if stride2.gates == 1 else 1, tile.m),"
+        " min(min(estimate.part13 if estimate.part21 else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1"
+        " else 1, tile.r), min(estimate.part5, 4))"
+    ),
+    "estimate.part23": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part17)) +"
+        " (0.0 + (1.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) * estimate.part19 +"
+        " (1.0 if estimate.part22 > 1 else fitted.nest_scalar_registers) * estimate.part19 + estimate.part19 +"
+        " fitted.nest_registers * estimate.part19)"
+    ),
+    "estimate.part24": ESTIMATE_PART24,
+    "estimate.part25": (
+        "(0.0 + float(estimate.part6) * (0.0 + estimate.part10 + estimate.part11) + 1.0 *"
+        " (0.0 + 1.0 * estimate.part8 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part8 if stride1.partial_sum == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part23 - {MIN}) * float(config.warps * gpu.warp_size) * float(max(estimate.part6, 1)))) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part26": "float(cdiv(estimate.part4, gpu.sms)) * estimate.part25 / rate.clock",
+    "estimate.part27": "fitted.nest_peeled * estimate.part19 if estimate.part5 > 1 else 0.0",
+    "estimate.part28": ESTIMATE_PART28,
+    "estimate.part29": "config.stages if estimate.part16 > 1 else 1",
+    "estimate.part30": (
+        "min(1 if gcd(16, stride2.partial_sum, M) < 16 else gcd(16, stride2.partial_sum, M), 16, 4)"
+        " if stride1.partial_sum == 1 else 1"
+    ),
+    "estimate.part31": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part6) *"
+        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part18) * estimate.part17 * 5) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part18) * estimate.part17, estimate.part15))"
+        " + estimate.part27) / 1.0 + (fitted.nest_access *"
+        " float(cdiv(cdiv(tile.r, estimate.part18) * estimate.part17, estimate.part22)) + estimate.part27 +"
+        " (0.0 if min(estimate.part22, estimate.part28) == estimate.part16"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part19)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part29 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part17, min(estimate.part30, tile.m))) +"
+        " (0.0 if min(estimate.part30, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17))) / 1.0) +"
+        f" (0.0 + float(estimate.part17) * (fitted.nest_shuffle * log2(float({MIN_2})) +"
+        f" (fitted.nest_across_warps if estimate.part18 > {MIN_2} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part32": (
+        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part33": (
+        "max(float(cdiv(estimate.part4, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part29 - 1) * (0.0 + estimate.part9 + estimate.part9),"
+        " 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part34": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part35": (
+        "0.0 + float(estimate.part6) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part29 - 1)))) +"
+        " 1.0 * (0.0 / estimate.part34)"
+    ),
+    "estimate.part36": ESTIMATE_PART36,
+    "estimate.part37": "float(estimate.part4) * fitted.nest_dispatch / rate.clock",
+    "estimate.part38": ESTIMATE_PART38,
+    "estimate.part39": (
+        "max(estimate.part38 * fit(E, min(4096, config.merge)), estimate.part38 * next_power_of_2(split.r))"
+    ),
+    "estimate.part40": "float(fit(8, estimate.part39 // 512))",
+    "estimate.part41": "0.0 + float(M * E * bytes_of(T))",
+    "estimate.part42": "float(min(M * split.r, split.r * M) * 4)",
+    "estimate.part43": "float(M * E * 4)",
+    "estimate.part44": "tiles(M, estimate.part38) * tiles(E, fit(E, min(4096, config.merge)))",
+    "estimate.part45": "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, min(4096, config.merge))))",
+    "estimate.part46": "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part38))",
+    "estimate.part47": "1.0 * estimate.part45 * estimate.part46 * float(bytes_of(T))",
+    "estimate.part48": "fitted.nest_l1_hit if float(M * 4) <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part49": "1.0 * float(max(split.r, 1)) * estimate.part46 * 4.0",
+    "estimate.part50": "max(1.0, float(max(split.r, 1)) if stride2.partial_sum == 1 else 1.0)",
+    "estimate.part51": "fitted.nest_l1_hit if estimate.part42 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part52": (
+        "min(1 if gcd(16, stride1.logits, M) < 16 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+        " if stride2.logits == 1 else 1"
+    ),
+    "estimate.part53": (
+        "max(min(estimate.part52, estimate.part38),"
+        " min(min(1 if gcd(16, stride2.logits, E) < 16 else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T))"
+        " if stride1.logits == 1 else 1, fit(E, min(4096, config.merge))))"
+    ),
+    "estimate.part54": "fit(8, estimate.part39 // 512) * gpu.warp_size",
+    "estimate.part55": "max(min(estimate.part53, estimate.part39 // estimate.part54), 1)",
+    "estimate.part56": (
+        "cdiv(estimate.part38, min(estimate.part38,"
+        " cdiv(estimate.part54 * estimate.part55, fit(E, min(4096, config.merge)))))"
+    ),
+    "estimate.part57": (
+        "cdiv(fit(E, min(4096, config.merge)),"
+        " min(estimate.part54, cdiv(fit(E, min(4096, config.merge)), estimate.part55))) * estimate.part56"
+    ),
+    "estimate.part58": ESTIMATE_PART58,
+    "estimate.part59": "min(estimate.part58 if stride1.saved_lse_2 == 1 else 1, estimate.part38)",
+    "estimate.part60": (
+        "min(min(1 if gcd(16, stride1.partial_sum, split.r) < 16 else gcd(16, stride1.partial_sum, split.r), 16, 4)"
+        " if stride2.partial_sum == 1 else 1, next_power_of_2(split.r))"
+    ),
+    "estimate.part61": "min(estimate.part54, cdiv(next_power_of_2(split.r), estimate.part55))",
+    "estimate.part62": "cdiv(next_power_of_2(split.r), estimate.part61) * estimate.part56",
+    "estimate.part63": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part53 > 1 else fitted.nest_scalar_registers) *"
+        f" float(estimate.part57) + ({PART} * float(estimate.part56) if given.saved_lse_2 else 0.0) +"
+        f" (1.0 if {MAX} > 1 else fitted.nest_scalar_registers) * float(estimate.part62) + 0.0 + fitted.nest_registers"
+        " * float(max(estimate.part57, estimate.part56, estimate.part62))) + 1.0"
+    ),
+    "estimate.part64": "min(min(estimate.part63, 255.0), rate.registers / float(estimate.part54))",
+    "estimate.part65": (
+        "(0.0 + 1.0 * (0.0 + estimate.part47 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part46 if stride2.logits == 1 else 1.0),"
+        " estimate.part45 * (estimate.part46 if estimate.part45 >= float(stride2.logits) else 1.0)"
+        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+        " (1.0 * estimate.part46 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part46 if stride1.saved_lse_2 == 1 else 1.0) * 4.0)) if given.saved_lse_2 else 0.0) *"
+        " estimate.part48 / 1.0 + estimate.part49 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part50, estimate.part46 *"
+        " (float(max(split.r, 1)) if estimate.part46 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part51 / 1.0 + 1.0 * estimate.part45 *"
+        " estimate.part46 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part46 if stride2.dlogits_total == 1 else 1.0), estimate.part45 *"
+        " (estimate.part46 if estimate.part45 >= float(stride2.dlogits_total) else 1.0)"
+        " if stride1.dlogits_total == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part63 - estimate.part64) * float(estimate.part54) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part66": "float(cdiv(estimate.part44, gpu.sms)) * estimate.part65 / rate.clock",
+    "fitted.nest_l1_hit": "0.235",
+}
+ESTIMATE_PART69 = "min(gpu.warp_size, cdiv(next_power_of_2(split.r), estimate.part55))"
+FLOAT = (
+    "float(estimate.part56 * 4 + estimate.part57 * (3 + (10 if 0 < K and not normalise else 0)) + estimate.part62 * 3)"
+)
+PART_2 = (
+    "((fitted.nest_access * float(cdiv(estimate.part56, estimate.part59)) +"
+    " (0.0 if min(estimate.part59, cdiv(estimate.part38, estimate.part54)) == 0"
+    " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part56))) / 1.0 if given.saved_lse_2"
+    " else 0.0)"
+)
+PART_3 = (
+    f"(fitted.nest_access * float(cdiv(estimate.part62, {MAX})) +"
+    f" (0.0 if min({MAX}, cdiv(next_power_of_2(split.r) * estimate.part38, estimate.part54)) == 0"
+    " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part62)))"
+)
+CDIV = "cdiv(fit(E, min(4096, config.merge)) * estimate.part38, estimate.part54)"
+FLOAT_2 = "float(cdiv(estimate.part44, gpu.sms) * estimate.part54)"
+ESTIMATE_PART72 = (
+    "max(float(cdiv(estimate.part44, gpu.sms)) /"
+    " max(min(min(min(rate.registers / estimate.part64, rate.threads) / float(estimate.part54),"
+    " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part47 +"
+    " (1.0 * estimate.part46 * 4.0 if given.saved_lse_2 else 0.0) + estimate.part49), 1.0)), 32.0), 1.0), 1.0)"
+)
+ESTIMATE_PART74 = "float(estimate.part44) * fitted.nest_dispatch / rate.clock"
+ESTIMATE_PART75 = "estimate.part1 * max(1.0 - estimate.part3 / max(estimate.part1, 1.0), 0.0)"
+ESTIMATE_PART78 = "1.0 * estimate.part7 * estimate.part8 * float(bytes_of(T))"
+ESTIMATE_PART79 = "1.0 * estimate.part8 * float(max(split.r, 1)) * 4.0"
+ESTIMATE_PART80 = "gcd(16, K, stride2.saved_expert, stride2.dgates, stride2.gates)"
+MAX_2 = "max(tile.m * tile.r, next_power_of_2(split.r) * tile.m)"
+ESTIMATE_PART88 = "min(estimate.part58 if stride1.saved_lse == 1 else 1, tile.m)"
+PART_4 = "(float(bytes_of(T)) / 4.0 if min(estimate.part52, tile.m) > 1 else fitted.nest_scalar_registers)"
+PART_5 = "(1.0 if estimate.part88 > 1 else fitted.nest_scalar_registers)"
+MAX_3 = "max(estimate.part60, min(estimate.part30, tile.m))"
+PART_6 = f"(1.0 if {MAX_3} > 1 else fitted.nest_scalar_registers)"
+PART_7 = (
+    "(1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8 if stride2.saved_expert == 1 else 1.0), estimate.part7"
+    " * (estimate.part8 if estimate.part7 >= float(stride2.saved_expert) else 1.0) if stride1.saved_expert == 1"
+    " else 1.0) * 4.0))"
+)
+PART_8 = (
+    "(1.0 + fitted.nest_load_run / (max(1.0, estimate.part8 if stride2.logits == 1 else 1.0) * float(bytes_of(T))))"
+)
+PART_9 = (
+    "(1.0 * estimate.part8 * 4.0 * (1.0 + fitted.nest_load_run /"
+    " (max(1.0, estimate.part8 if stride1.saved_lse == 1 else 1.0) * 4.0)) if given.saved_lse else 0.0)"
+)
+PART_10 = (
+    "(1.0 + fitted.nest_load_run / (max(estimate.part50, estimate.part8 *"
+    " (float(max(split.r, 1)) if estimate.part8 >= float(stride2.partial_sum) else 1.0)"
+    " if stride1.partial_sum == 1 else 1.0) * 4.0))"
+)
+PART_11 = "(1.0 + fitted.nest_store_run / (max(1.0, estimate.part8 if stride2.dlogits_total == 1 else 1.0) * 4.0))"
+MIN_3 = "min(min(estimate.part91, 255.0), estimate.part24)"
+PART_12 = "(7 + (2 if 0 < K else 0) + (10 if 0 < K and normalise else 0))"
+MIN_4 = f"min({MAX_3}, cdiv(tile.m * next_power_of_2(split.r), config.warps * gpu.warp_size))"
+PART_13 = "(1.0 * estimate.part8 * 4.0 if given.saved_lse else 0.0)"
+ESTIMATE_PART104 = "float(max(M * E, 1)) / float(cdiv(max(M * E, 1), tile.m_e))"
+MIN_5 = "min(min(estimate.part109, 255.0), estimate.part24)"
+SPLIT_FLAT_TERMS = {
+    "launch.elements": "max(tile.m * tile.r, next_power_of_2(split.r) * tile.m, tile.m_e)",
+    "estimate.part67": (
+        "min(1 if gcd(16, stride1.dlogits_total, M) < 16 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+        " if stride2.dlogits_total == 1 else 1"
+    ),
+    "estimate.part68": (
+        "max(min(estimate.part67, estimate.part38),"
+        " min(min(1 if gcd(16, stride2.dlogits_total, E) < 16 else gcd(16, stride2.dlogits_total, E), 16, 4)"
+        " if stride1.dlogits_total == 1 else 1, fit(E, min(4096, config.merge))))"
+    ),
+    "estimate.part69": ESTIMATE_PART69,
+    "estimate.part70": (
+        f"fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * {FLOAT} +"
+        f" (0.0 + fitted.nest_access * float(cdiv(estimate.part57, estimate.part53)) / 1.0 + {PART_2} + {PART_3} / 1.0"
+        " + (fitted.nest_access * float(cdiv(estimate.part57, estimate.part68)) +"
+        f" (0.0 if min(estimate.part68, {CDIV}) == estimate.part55"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part57))) / 1.0) +"
+        " (0.0 + float(estimate.part56) * (fitted.nest_shuffle * log2(float(estimate.part69)) +"
+        " (fitted.nest_across_warps if estimate.part61 > estimate.part69 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part71": f"{FLOAT_2} * estimate.part70 / rate.lanes / rate.clock",
+    "estimate.part72": ESTIMATE_PART72,
+    "estimate.part73": "0.0 + 1.0 * (1.0 / estimate.part34)",
+    "estimate.part74": ESTIMATE_PART74,
+    "estimate.part75": ESTIMATE_PART75,
+    "estimate.part76": "min(M * K, M * E)",
+    "estimate.part77": "tiles(M, tile.m) * tiles(K, tile.r)",
+    "estimate.part78": ESTIMATE_PART78,
+    "estimate.part79": ESTIMATE_PART79,
+    "estimate.part80": ESTIMATE_PART80,
+    "estimate.part81": (
+        "max(0 if stride1.saved_expert == 1 and stride1.dgates == 1 and stride1.gates == 1 and K > 0"
+        " and K % 2 == 1 else estimate.part80 if estimate.part80 < 16 else 1, 1)"
+    ),
+    "estimate.part82": (
+        "max(min(min(estimate.part81 if gcd(16, stride1.saved_expert, M) < 16"
+        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
+        " min(min(estimate.part81 if gcd(16, stride2.saved_expert, K) < 16"
+        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
+    ),
+    "estimate.part83": f"max(min(estimate.part82, {MAX_2} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part84": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part83, tile.r)))",
+    "estimate.part85": (
+        "cdiv(tile.r, min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part83))) * estimate.part84"
+    ),
+    "estimate.part86": (
+        "max(min(min(estimate.part81 if estimate.part12 else gcd(16, stride1.dgates, M), 16, 4)"
+        " if stride2.dgates == 1 else 1, tile.m),"
+        " min(min(estimate.part81 if estimate.part14 else gcd(16, stride2.dgates, K), 16, 4)"
+        " if stride1.dgates == 1 else 1, tile.r))"
+    ),
+    "estimate.part87": (
+        "max(min(min(estimate.part81 if estimate.part20 else gcd(16, stride1.gates, M), 16, 4)"
+        " if stride2.gates == 1 else 1, tile.m),"
+        " min(min(estimate.part81 if estimate.part21 else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1"
+        " else 1, tile.r))"
+    ),
+    "estimate.part88": ESTIMATE_PART88,
+    "estimate.part89": "min(next_power_of_2(split.r), cdiv(config.warps * gpu.warp_size * estimate.part83, tile.m))",
+    "estimate.part90": "estimate.part84 * cdiv(next_power_of_2(split.r), estimate.part89)",
+    "estimate.part91": (
+        "16.0 + (0.0 + (1.0 if estimate.part82 > 1 else fitted.nest_scalar_registers) * float(estimate.part85) +"
+        " (1.0 if estimate.part86 > 1 else fitted.nest_scalar_registers) * float(estimate.part85) +"
+        f" (1.0 if estimate.part87 > 1 else fitted.nest_scalar_registers) * float(estimate.part85) + {PART_4} *"
+        f" float(estimate.part85) + ({PART_5} * float(estimate.part84) if given.saved_lse else 0.0) + {PART_6} *"
+        " float(estimate.part90) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part85, estimate.part84, estimate.part90))) + 1.0"
+    ),
+    "estimate.part92": (
+        f"(0.0 + 1.0 * (0.0 + estimate.part9 * {PART_7} * 1.0 / 1.0 + estimate.part10 + estimate.part11 +"
+        f" estimate.part78 * {PART_8} * 1.0 / 1.0 + {PART_9} * estimate.part48 / 1.0 + estimate.part79 * {PART_10} *"
+        f" estimate.part51 / 1.0 + estimate.part9 * {PART_11}) + fitted.nest_spill_bytes *"
+        f" ((estimate.part91 - {MIN_3}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part93": "float(cdiv(estimate.part77, gpu.sms)) * estimate.part92 / rate.clock",
+    "estimate.part94": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part85)",
+    "estimate.part95": "min(next_power_of_2(split.r), cdiv(gpu.warp_size * estimate.part83, tile.m))",
+    "estimate.part96": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        f" float(estimate.part84 * 4 + estimate.part85 * {PART_12} + estimate.part90 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part85, estimate.part82)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part85, estimate.part86)) +"
+        " (0.0 if min(estimate.part86, estimate.part28) == estimate.part83 else estimate.part94)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part85, estimate.part87)) +"
+        " (0.0 if min(estimate.part87, estimate.part28) == estimate.part83 else estimate.part94)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part85, min(estimate.part52, tile.m))) +"
+        " (0.0 if min(estimate.part52, tile.m, estimate.part28) == 0 else estimate.part94)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part84, estimate.part88)) +"
+        " (0.0 if min(estimate.part88, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part84))) / 1.0"
+        f" if given.saved_lse else 0.0) + (fitted.nest_access * float(cdiv(estimate.part90, {MAX_3})) +"
+        f" (0.0 if {MIN_4} == 0 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part90))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part85, min(estimate.part67, tile.m))) +"
+        " (0.0 if min(estimate.part67, tile.m, estimate.part28) == 0 else estimate.part94)) / 1.0) +"
+        " (0.0 + float(estimate.part84) * (fitted.nest_shuffle * log2(float(estimate.part95)) +"
+        " (fitted.nest_across_warps if estimate.part89 > estimate.part95 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part97": (
+        "float(cdiv(estimate.part77, gpu.sms) * config.warps * gpu.warp_size) * estimate.part96 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part98": (
+        "max(float(cdiv(estimate.part77, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_3}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part9 + estimate.part9 + estimate.part9 +"
+        f" estimate.part78 + {PART_13} + estimate.part79), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part99": "0.0 + 1.0 * (2.0 / estimate.part34)",
+    "estimate.part100": "float(estimate.part77) * fitted.nest_dispatch / rate.clock",
+    "estimate.part101": "16 // min(4, bytes_of(T))",
+    "estimate.part102": (
+        "estimate.part101 if gcd(16, M * E) < estimate.part101 and tile.m_e >= 512 and M * E > 0"
+        " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0 and stride1.dlogits == 1"
+        " and aligned.dlogits > 0 else 1"
+    ),
+    "estimate.part103": "tiles(M * E + (estimate.part102 - 1), tile.m_e)",
+    "estimate.part104": ESTIMATE_PART104,
+    "estimate.part105": (
+        "min(max(1 if estimate.part102 > 1 else 0 if stride1.dlogits_total == 1 and stride1.dlogits == 1"
+        " and M * E > 0 and M * E % 2 == 1 else gcd(16, M * E), 1) if gcd(16, M * E) < 16 else gcd(16, M * E), 16)"
+    ),
+    "estimate.part106": (
+        "max(min(min(estimate.part105, 4) if stride1.dlogits_total == 1 else 1, tile.m_e), min(estimate.part102, 4))"
+    ),
+    "estimate.part107": "max(min(estimate.part106, tile.m_e // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part108": "cdiv(tile.m_e, min(config.warps * gpu.warp_size, cdiv(tile.m_e, estimate.part107)))",
+    "estimate.part109": (
+        "16.0 + (0.0 + (1.0 if estimate.part106 > 1 else fitted.nest_scalar_registers) * float(estimate.part108) + 0.0"
+        " + fitted.nest_registers * float(estimate.part108)) + 1.0"
+    ),
+    "estimate.part110": (
+        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part104 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part104 if stride1.dlogits_total == 1 else 1.0) * 4.0)) *"
+        " 1.0 / 1.0 + 1.0 * estimate.part104 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part104 if stride1.dlogits == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part109 - {MIN_5}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part111": "float(cdiv(estimate.part103, gpu.sms)) * estimate.part110 / rate.clock",
+    "estimate.part112": "fitted.nest_peeled * float(estimate.part108) if estimate.part102 > 1 else 0.0",
+    "estimate.part113": (
+        "max(min(min(estimate.part105, 16 // bytes_of(T)) if stride1.dlogits == 1 else 1, tile.m_e),"
+        " min(estimate.part102, 16 // bytes_of(T)))"
+    ),
+    "estimate.part114": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part108) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part108, estimate.part106)) + estimate.part112) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part108, estimate.part113)) + estimate.part112 +"
+        " (0.0 if min(estimate.part113, cdiv(tile.m_e, config.warps * gpu.warp_size)) == estimate.part107"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part108))) / 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part115": (
+        "float(cdiv(estimate.part103, gpu.sms) * config.warps * gpu.warp_size) * estimate.part114 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part116": (
+        "max(float(cdiv(estimate.part103, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_5}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + 1.0 * estimate.part104 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part117": "float(estimate.part103) * fitted.nest_dispatch / rate.clock",
+}
+SHARED_TERMS_3 = {
+    "estimate.part1": "float(M * K * 4)",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+    "invariance.columns": "E",
+}
+ESTIMATE_PART3 = "fitted.nest_l2_share * rate.l2_bytes * (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+SHARED_TERMS_4 = {
+    "estimate.part3": ESTIMATE_PART3,
+}
+APPLIES = "stride2.dlogits == stride1.dlogits * E or M == 1"
+TILE_R_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+ALTERNATIVE = (
+    "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
+    " if 5 * K < 4 * fit(K, 2 * gpu.tile) * cdiv(K, fit(K, 2 * gpu.tile)) else 2 * gpu.tile)"
+)
+TILE_R_KNOB = runtime.Knob(
+    "tile.r",
+    TILE_R_VALUES,
+    "fit(K, 2 * gpu.tile)",
+    alternatives=(
+        "fit(K, 8192 if K > 8192 else 2 * gpu.tile)",
+        ALTERNATIVE,
+    ),
+)
+TILE_M_KNOB = runtime.Knob(
+    "tile.m",
+    TILE_R_VALUES,
+    "fit(M, min(2 * gpu.tile // tile.r, M // (2 * gpu.sms)))",
+    alternatives=(
+        "fit(M, min(2 * gpu.tile // tile.r, gpu.tile // 2 // tile.r, M // (2 * gpu.sms)))",
+    ),
+)
+SPLIT_R_KNOB = runtime.Knob(
+    "split.r",
+    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+    "fit(cdiv(K, tile.r), max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
+    alternatives=(
+        "fit(cdiv(K, tile.r), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
+    ),
+)
+MERGE_KNOB = runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32")
+TILE_M_E_KNOB = runtime.Knob("tile.m_e", TILE_R_VALUES, "fit(M * E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))))")
+FIT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    f"fit(32, launch.elements // 1024) if gpu.tile < launch.elements else {FIT}",
+    alternatives=(
+        "fit(32, launch.elements // 1024)",
+    ),
+)
+PART_14 = (
+    "(4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0 and invariance.is_requested == 0"
+    " and stride1.dgates == 1 and aligned.dgates > 0 and stride2.dgates >= 0 and stride1.gates == 1"
+    " and aligned.gates > 0 and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1)"
+)
+STAGES_KNOB = runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_14} > 1 else 3 if launch.elements <= 1638 else 1")
+CACHE_KNOB = runtime.Knob("cache", ("default", "stream", "bypass"), "'default'")
+OVERLAP_KNOB = runtime.Knob(
+    "overlap",
+    ("none", "within", "late", "early", "prefetch"),
+    (
+        "('late' if (cdiv(M, tile.m) * split.r * tile.m * tile.r > 16384 * gpu.sms"
+        f" or cdiv(cdiv(K + ({PART_14} - 1), tile.r), split.r) > 2)"
+        " and cdiv(M, tile.m) * split.r * tile.m * tile.r <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+    ),
+)
+PART_15 = (
+    "(estimate.part0 + overlapped(fitted.nest_dram *"
+    " (0.0 + estimate.part1 + estimate.part1 +"
+    " (0.0 + estimate.part2 * max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0))) / rate.memory,"
+    " estimate.part26, estimate.part32, (estimate.part33 *"
+    " (estimate.part35 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part18)) * 1.0)) *"
+    " fitted.nest_shuffle_latency + estimate.part31 * estimate.part36 + estimate.part25) +"
+    " max(estimate.part33 * estimate.part35 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part37) +"
+    " fitted.nest_not_overlapped * (estimate.part26 + estimate.part32 + estimate.part37))"
+)
+PART_16 = "(fitted.nest_launch + fitted.nest_warp_start * estimate.part40)"
+PART_17 = (
+    "(estimate.part41 + (float(M * 4) if given.saved_lse_2 else 0.0) + estimate.part42 *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part42, 1.0), 0.0) +"
+    " (0.0 + estimate.part43 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0), 0.0)))"
+)
+PART_18 = "(0.0 + 1.0 * (0.0 + log2(float(estimate.part61)) * 1.0))"
+MAX_4 = "max(estimate.part40 / 4.0, fitted.nest_instruction_latency)"
+MAX_5 = "max(1.0 - estimate.part3 / max(estimate.part42, 1.0), 0.0)"
+PART_19 = "(0.0 + estimate.part43 * max(1.0 - estimate.part3 / max(estimate.part43, 1.0), 0.0) + estimate.part41)"
+LEGAL = (
+    "max(launch.elements, 1, next_power_of_2(split.r)) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+SENSIBLE = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_2 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+DLOGITS_TOTAL_TENSOR = runtime.Tensor("dlogits_total", "f32", ("M", "E"), role="scratch", cleared="True")
+SCRATCH = (
+    DLOGITS_TOTAL_TENSOR,
+    runtime.Tensor("partial_sum", "f32", ("split.r", "M"), role="scratch"),
+)
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+VALUE = "'' if config.cache == 'default' else 'evict_first'"
+SOFTMAX_ROUTING_BACKWARD_SPLIT_FLAT_PARTIALS_LAUNCH = runtime.Launch(
+    "softmax_routing_backward_split_flat_partials",
+    programs="tiles(M, tile.m) * tiles(split.r, 1)",
+    warps="config.warps",
+    pdl=PDL,
+    tensors=("dgates", "gates", "partial_sum"),
+    scalars=(),
+    values=(
+        "tiles(split.r, 1)",
+        "M",
+        "split.r",
+        "dtype(call.int)",
+        "tile.m",
+        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+        (
+            f"1 if {PART_14} > 1 else 0 if stride1.dgates == 1 and stride1.gates == 1 and K > 0 and K % 2 == 1"
+            " else gcd(16, K, stride2.dgates, stride2.gates) if gcd(16, K, stride2.dgates, stride2.gates) < 16 else 1"
+        ),
+        "tile.r",
+        "cdiv(tile.r, 16)",
+        "K",
+        f"tiles(K + ({PART_14} - 1), tile.r) == split.r",
+        ESTIMATE_PART5,
+        "config.stages",
+        "divides(tile.r, K)",
+        (
+            f"{PART_14} if {PART_14} > 1 else 1 if {PART_14} > 1 else 0 if stride1.dgates == 1"
+            " and stride1.gates == 1 and K > 0 and K % 2 == 1 else gcd(16, K, stride2.dgates, stride2.gates)"
+            " if gcd(16, K, stride2.dgates, stride2.gates) < 16 else 1"
+        ),
+        VALUE,
+    ),
+)
+SOFTMAX_ROUTING_BACKWARD_SPLIT_FLAT_MERGE_LAUNCH = runtime.Launch(
+    "softmax_routing_backward_split_flat_merge",
+    programs=f"tiles(M, {ESTIMATE_PART38}) * tiles(E, fit(E, min(4096, config.merge)))",
+    warps=(
+        f"fit(8, max({ESTIMATE_PART38} * fit(E, min(4096, config.merge)), {ESTIMATE_PART38} *"
+        " next_power_of_2(split.r)) // 512)"
+    ),
+    pdl="config.overlap != 'none'",
+    tensors=("saved_lse_2", "logits", "partial_sum", "dlogits_total"),
+    scalars=(),
+    values=(
+        "tiles(E, fit(E, min(4096, config.merge)))", "E", "M", "split.r", "dtype(call.int)", ESTIMATE_PART38,
+        "fit(E, min(4096, config.merge))", "divides(fit(E, min(4096, config.merge)), E)", "next_power_of_2(split.r)",
+        "config.overlap", "given.saved_lse_2", "K", "normalise",
+    ),
+)
+OPTIONS = (
+    ("debug", "True"),
+    ("sanitize_overflow", "False"),
+)
+SOFTMAX_ROUTING_BACKWARD_SPLIT_FLAT_LAUNCH = runtime.Launch(
+    "softmax_routing_backward_split_flat",
+    programs="tiles(M, tile.m) * tiles(K, tile.r)",
+    warps="config.warps",
+    pdl=PDL,
+    tensors=("dgates", "saved_expert", "gates", "saved_lse", "logits", "partial_sum", "dlogits_total"),
+    scalars=(),
+    values=(
+        "tiles(K, tile.r)",
+        "E",
+        "M",
+        "split.r",
+        "dtype(call.int)",
+        "tile.m",
+        "tile.r",
+        "K",
+        "divides(tile.r, K)",
+        "next_power_of_2(split.r)",
+        "config.overlap",
+        (
+            "0 if stride1.saved_expert == 1 and stride1.dgates == 1 and stride1.gates == 1 and K > 0"
+            f" and K % 2 == 1 else {ESTIMATE_PART80} if {ESTIMATE_PART80} < 16 else 1"
+        ),
+        "cdiv(tile.r, 16)",
+        "given.saved_lse",
+        "normalise",
+        VALUE,
+        "2 if gpu.capability > 0 else 1",
+    ),
+    options=OPTIONS,
+)
+PART_20 = (
+    "(16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T)) and tile.m_e >= 512 and M * E > 0"
+    " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0 and stride1.dlogits == 1"
+    " and aligned.dlogits > 0 else 1)"
+)
+VALUE_2 = "'evict_first' if config.cache == 'bypass' else ''"
+SOFTMAX_ROUTING_BACKWARD_SPLIT_FLAT_2_LAUNCH = runtime.Launch(
+    "softmax_routing_backward_split_flat_2",
+    programs=f"tiles(M * E + ({PART_20} - 1), tile.m_e)",
+    warps="config.warps",
+    pdl=PDL,
+    tensors=("dlogits", "dlogits_total"),
+    scalars=(),
+    values=(
+        "E",
+        "M",
+        "dtype(call.int)",
+        "tile.m_e",
+        "config.overlap",
+        (
+            f"1 if {PART_20} > 1 else 0 if stride1.dlogits_total == 1 and stride1.dlogits == 1 and M * E > 0"
+            " and M * E % 2 == 1 else gcd(16, M * E)"
+        ),
+        "divides(tile.m_e, M * E)",
+        (
+            "16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T)) and tile.m_e >= 512"
+            " and M * E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0 and stride1.dlogits == 1"
+            " and aligned.dlogits > 0 else 1"
+        ),
+        "dtype(T)",
+        VALUE_2,
+    ),
+)
+SPLIT_FLAT = runtime.Variant(
+    name="split_flat",
+    digest="6a9ac0fde74e",
+    applies=APPLIES,
+    preferred="not divides(fit(64, max(16, 2 * E - 1)), E)",
+    knobs=(
+        TILE_R_KNOB,
+        TILE_M_KNOB,
+        SPLIT_R_KNOB,
+        MERGE_KNOB,
+        TILE_M_E_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_15} + ({PART_16} / rate.clock +"
+        f" overlapped(fitted.nest_dram * {PART_17} / rate.memory, estimate.part66, estimate.part71,"
+        f" (estimate.part72 * (estimate.part73 * fitted.nest_memory_latency + {PART_18} * fitted.nest_shuffle_latency"
+        f" + estimate.part70 * {MAX_4} + estimate.part65) + max(estimate.part72 * estimate.part73 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part74) + fitted.nest_not_overlapped *"
+        " (estimate.part66 + estimate.part71 + estimate.part74)) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part1 + estimate.part75 + estimate.part75 + float(estimate.part76 * bytes_of(T)) *"
+        " max(1.0 - estimate.part3 / max(float(estimate.part76 * bytes_of(T)), 1.0), 0.0) +"
+        f" (float(M * 4) if given.saved_lse else 0.0) + estimate.part42 * {MAX_5} +"
+        " (0.0 + float(estimate.part76 * 4) * max(1.0 - estimate.part3 / max(float(estimate.part76 * 4), 1.0), 0.0)))"
+        " / rate.memory, estimate.part93, estimate.part97,"
+        " (estimate.part98 * (estimate.part99 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part89)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part96 *"
+        " estimate.part36 + estimate.part92) + max(estimate.part98 * estimate.part99 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part100) + fitted.nest_not_overlapped *"
+        " (estimate.part93 + estimate.part97 + estimate.part100)) +"
+        f" (estimate.part0 + overlapped(fitted.nest_dram * {PART_19} / rate.memory, estimate.part111,"
+        " estimate.part115, (estimate.part116 *"
+        " (estimate.part73 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency + estimate.part114 *"
+        " estimate.part36 + estimate.part110) + max(estimate.part116 * estimate.part73 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part117) + fitted.nest_not_overlapped *"
+        " (estimate.part111 + estimate.part115 + estimate.part117))"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SPLIT_FLAT_TERMS.items(), *SHARED_TERMS_3.items(),
+        *SHARED_TERMS_4.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.r <= next_power_of_2(K)",
+        "tile.m <= next_power_of_2(M)",
+        "tile.m_e <= next_power_of_2(M * E)",
+        "min(64, next_power_of_2(K) * next_power_of_2(M) * next_power_of_2(M * E)) <= launch.elements",
+        "split.r <= next_power_of_2(cdiv(K, tile.r))",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    scratch=SCRATCH,
+    launches=(
+        SOFTMAX_ROUTING_BACKWARD_SPLIT_FLAT_PARTIALS_LAUNCH,
+        SOFTMAX_ROUTING_BACKWARD_SPLIT_FLAT_MERGE_LAUNCH,
+        SOFTMAX_ROUTING_BACKWARD_SPLIT_FLAT_LAUNCH,
+        SOFTMAX_ROUTING_BACKWARD_SPLIT_FLAT_2_LAUNCH,
+    ),
+)
+MIN_6 = (
+    "min(min(estimate.part12 if estimate.part34 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+    " if stride2.dlogits_total == 1 else 1, tile.m)"
+)
+ESTIMATE_PART36_2 = (
+    "min(min(1 if estimate.part34 else gcd(16, stride1.dlogits_total, M), 16, 4) if stride2.dlogits_total == 1"
+    " else 1, tile.m)"
+)
+ESTIMATE_PART37 = "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part15))"
+FLOAT_3 = (
+    "float(estimate.part16 * 8 + estimate.part17 * (3 + (10 if 0 < K and not normalise else 0)) + estimate.part23 *"
+    " (9 + (2 if 0 < K else 0) + (10 if 0 < K and normalise else 0)))"
+)
+PART_21 = (
+    "((fitted.nest_access * float(cdiv(estimate.part16, estimate.part19)) +"
+    " (0.0 if min(estimate.part19, cdiv(tile.m, config.warps * gpu.warp_size)) == 0 else estimate.part31)) / 1.0"
+    " if given.saved_lse_2 else 0.0)"
+)
+PART_22 = (
+    "(fitted.nest_access * float(cdiv(estimate.part23, estimate.part20)) +"
+    " (0.0 if min(estimate.part20, estimate.part32) == estimate.part15 else estimate.part33))"
+)
+PART_23 = (
+    "(fitted.nest_access * float(cdiv(estimate.part23, estimate.part24)) +"
+    " (0.0 if min(estimate.part24, estimate.part32) == estimate.part15 else estimate.part33))"
+)
+PART_24 = (
+    "(fitted.nest_access * float(cdiv(estimate.part23, estimate.part25)) +"
+    " (0.0 if min(estimate.part25, estimate.part32) == estimate.part15 else estimate.part33))"
+)
+PART_25 = (
+    "(fitted.nest_access * float(cdiv(estimate.part23, estimate.part26)) +"
+    " (0.0 if min(estimate.part26, estimate.part32) == 0 else estimate.part33))"
+)
+PART_26 = (
+    "((fitted.nest_access * float(cdiv(estimate.part16, estimate.part27)) +"
+    " (0.0 if min(estimate.part27, cdiv(tile.m, config.warps * gpu.warp_size)) == 0 else estimate.part31)) / 1.0"
+    " if given.saved_lse else 0.0)"
+)
+CDIV_2 = "cdiv(next_power_of_2(E) * tile.m, config.warps * gpu.warp_size)"
+FLOAT_4 = "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size)"
+MIN_7 = "min(min(estimate.part28, 255.0), estimate.part29)"
+ESTIMATE_PART40 = (
+    f"max(estimate.part4 / max(min(min(min(rate.registers / {MIN_7}, rate.threads) /"
+    " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+    " max(0.0 * (0.0 + estimate.part6 * float(bytes_of(T)) +"
+    " (1.0 * estimate.part5 * 4.0 if given.saved_lse_2 else 0.0) + estimate.part8 * 4.0 + estimate.part8 * 4.0 +"
+    " estimate.part8 * 4.0 + estimate.part8 * float(bytes_of(T)) +"
+    " (1.0 * estimate.part5 * 4.0 if given.saved_lse else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+)
+ESTIMATE_PART44 = "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"
+MIN_8 = "min(min(estimate.part54, 255.0), estimate.part29)"
+ROW_FLAT_TERMS = {
+    "launch.elements": "max(tile.m * next_power_of_2(E), tile.m * next_power_of_2(K), tile.m_e)",
+    "estimate.part35": (
+        f"max({MIN_6}, min(min(estimate.part12 if gcd(16, stride2.dlogits_total, E) < 16"
+        " else gcd(16, stride2.dlogits_total, E), 16, 4) if stride1.dlogits_total == 1 else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part36": ESTIMATE_PART36_2,
+    "estimate.part37": ESTIMATE_PART37,
+    "estimate.part38": (
+        f"fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * {FLOAT_3} +"
+        f" (0.0 + fitted.nest_access * float(cdiv(estimate.part17, estimate.part13)) / 1.0 + {PART_21} + {PART_22} /"
+        f" 1.0 + {PART_23} / 1.0 + {PART_24} / 1.0 + {PART_25} / 1.0 + {PART_26} +"
+        " (fitted.nest_access * float(cdiv(estimate.part17, estimate.part35)) +"
+        f" (0.0 if min(estimate.part35, {CDIV_2}) == estimate.part15"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part23, estimate.part36)) +"
+        " (0.0 if min(estimate.part36, estimate.part32) == 0 else estimate.part33)) / 1.0) +"
+        " (0.0 + float(estimate.part16) * (fitted.nest_shuffle * log2(float(estimate.part37)) +"
+        " (fitted.nest_across_warps if estimate.part22 > estimate.part37 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part39": f"{FLOAT_4} * estimate.part38 / rate.lanes / rate.clock",
+    "estimate.part40": ESTIMATE_PART40,
+    "estimate.part41": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part42": "0.0 + 1.0 * (2.0 / estimate.part41)",
+    "estimate.part43": ESTIMATE_PART36,
+    "estimate.part44": ESTIMATE_PART44,
+    "estimate.part45": "float(M * E * 4)",
+    "estimate.part46": "16 // min(4, bytes_of(T))",
+    "estimate.part47": (
+        "estimate.part46 if gcd(16, M * E) < estimate.part46 and tile.m_e >= 512 and M * E > 0"
+        " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0 and stride1.dlogits == 1"
+        " and aligned.dlogits > 0 else 1"
+    ),
+    "estimate.part48": "tiles(M * E + (estimate.part47 - 1), tile.m_e)",
+    "estimate.part49": ESTIMATE_PART104,
+    "estimate.part50": (
+        "min(max(1 if estimate.part47 > 1 else 0 if stride1.dlogits_total == 1 and stride1.dlogits == 1"
+        " and M * E > 0 and M * E % 2 == 1 else gcd(16, M * E), 1) if gcd(16, M * E) < 16 else gcd(16, M * E), 16)"
+    ),
+    "estimate.part51": (
+        "max(min(min(estimate.part50, 4) if stride1.dlogits_total == 1 else 1, tile.m_e), min(estimate.part47, 4))"
+    ),
+    "estimate.part52": "max(min(estimate.part51, tile.m_e // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part53": "cdiv(tile.m_e, min(config.warps * gpu.warp_size, cdiv(tile.m_e, estimate.part52)))",
+    "estimate.part54": (
+        "16.0 + (0.0 + (1.0 if estimate.part51 > 1 else fitted.nest_scalar_registers) * float(estimate.part53) + 0.0 +"
+        " fitted.nest_registers * float(estimate.part53)) + 1.0"
+    ),
+    "estimate.part55": (
+        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part49 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part49 if stride1.dlogits_total == 1 else 1.0) * 4.0)) *"
+        " 1.0 / 1.0 + 1.0 * estimate.part49 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part49 if stride1.dlogits == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part54 - {MIN_8}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part56": "float(cdiv(estimate.part48, gpu.sms)) * estimate.part55 / rate.clock",
+    "estimate.part57": "fitted.nest_peeled * float(estimate.part53) if estimate.part47 > 1 else 0.0",
+    "estimate.part58": (
+        "max(min(min(estimate.part50, 16 // bytes_of(T)) if stride1.dlogits == 1 else 1, tile.m_e),"
+        " min(estimate.part47, 16 // bytes_of(T)))"
+    ),
+    "estimate.part59": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part53) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part53, estimate.part51)) + estimate.part57) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part53, estimate.part58)) + estimate.part57 +"
+        " (0.0 if min(estimate.part58, cdiv(tile.m_e, config.warps * gpu.warp_size)) == estimate.part52"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part53))) / 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part60": (
+        "float(cdiv(estimate.part48, gpu.sms) * config.warps * gpu.warp_size) * estimate.part59 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part61": (
+        "max(float(cdiv(estimate.part48, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_8}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + 1.0 * estimate.part49 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part62": "0.0 + 1.0 * (1.0 / estimate.part41)",
+    "estimate.part63": "float(estimate.part48) * fitted.nest_dispatch / rate.clock",
+}
+ESTIMATE_PART11 = (
+    "gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates, stride2.saved_expert, stride2.dlogits_total)"
+)
+CDIV_3 = "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+CDIV_4 = "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+PART_27 = "(1.0 if estimate.part19 > 1 else fitted.nest_scalar_registers)"
+SHARED_TERMS_5 = {
+    "estimate.part1": "min(M * E + M * K, M * E)",
+    "estimate.part2": "float(M * K * 4)",
+    "estimate.part4": "float(cdiv(tiles(M, tile.m), gpu.sms))",
+    "estimate.part5": ESTIMATE_PART8,
+    "estimate.part6": "1.0 * float(max(E, 1)) * estimate.part5",
+    "estimate.part7": "max(1.0, estimate.part5 if stride2.logits == 1 else 1.0)",
+    "estimate.part8": "1.0 * float(max(K, 1)) * estimate.part5",
+    "estimate.part9": "max(1.0, estimate.part5 if stride2.dlogits_total == 1 else 1.0)",
+    "estimate.part10": "gcd(16, stride1.logits, M) < 16",
+    "estimate.part11": ESTIMATE_PART11,
+    "estimate.part12": "max(estimate.part11 if estimate.part11 < 16 else 1, 1)",
+    "estimate.part13": (
+        "max(min(min(estimate.part12 if estimate.part10 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+        " if stride2.logits == 1 else 1, tile.m),"
+        " min(min(estimate.part12 if gcd(16, stride2.logits, E) < 16"
+        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1 else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part14": f"{CDIV_3} if next_power_of_2(E) >= 128 else next_power_of_2(E)",
+    "estimate.part15": (
+        "max(min(estimate.part13, max(tile.m * next_power_of_2(E), tile.m * next_power_of_2(K)) //"
+        " (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part16": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part15, next_power_of_2(E))))"
+    ),
+    "estimate.part17": (
+        "cdiv(cdiv(max(E, 1), estimate.part14) * estimate.part14,"
+        " min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part15))) * estimate.part16"
+    ),
+    "estimate.part18": ESTIMATE_PART58,
+    "estimate.part19": "min(estimate.part18 if stride1.saved_lse_2 == 1 else 1, tile.m)",
+    "estimate.part20": (
+        "max(min(min(estimate.part12 if gcd(16, stride1.dgates, M) < 16 else gcd(16, stride1.dgates, M), 16, 4)"
+        " if stride2.dgates == 1 else 1, tile.m),"
+        " min(min(estimate.part12 if gcd(16, stride2.dgates, K) < 16 else gcd(16, stride2.dgates, K), 16, 4)"
+        " if stride1.dgates == 1 else 1, next_power_of_2(K)))"
+    ),
+    "estimate.part21": f"{CDIV_4} if next_power_of_2(K) >= 128 else next_power_of_2(K)",
+    "estimate.part22": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part15))",
+    "estimate.part23": "cdiv(cdiv(max(K, 1), estimate.part21) * estimate.part21, estimate.part22) * estimate.part16",
+    "estimate.part24": (
+        "max(min(min(estimate.part12 if gcd(16, stride1.gates, M) < 16 else gcd(16, stride1.gates, M), 16, 4)"
+        " if stride2.gates == 1 else 1, tile.m),"
+        " min(min(estimate.part12 if gcd(16, stride2.gates, K) < 16 else gcd(16, stride2.gates, K), 16, 4)"
+        " if stride1.gates == 1 else 1, next_power_of_2(K)))"
+    ),
+    "estimate.part25": (
+        "max(min(min(estimate.part12 if gcd(16, stride1.saved_expert, M) < 16"
+        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
+        " min(min(estimate.part12 if gcd(16, stride2.saved_expert, K) < 16"
+        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, next_power_of_2(K)))"
+    ),
+    "estimate.part26": (
+        "min(min(1 if estimate.part10 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+        " if stride2.logits == 1 else 1, tile.m)"
+    ),
+    "estimate.part27": "min(estimate.part18 if stride1.saved_lse == 1 else 1, tile.m)",
+    "estimate.part28": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
+        f" float(estimate.part17) + ({PART_27} * float(estimate.part16) if given.saved_lse_2 else 0.0) +"
+        " (1.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) * float(estimate.part23) +"
+        " (1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) * float(estimate.part23) +"
+        " (1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) * float(estimate.part23) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part23) + ((1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part16) if given.saved_lse else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part17, estimate.part16, estimate.part23))) + 1.0"
+    ),
+    "estimate.part29": ESTIMATE_PART24,
+    "estimate.part30": (
+        "(0.0 + 1.0 * (0.0 + estimate.part6 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part7, float(max(E, 1)) *"
+        " (estimate.part5 if float(max(E, 1)) >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + (1.0 * estimate.part5 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5 if stride1.saved_lse_2 == 1 else 1.0) * 4.0))"
+        " if given.saved_lse_2 else 0.0) * 1.0 / 1.0 + estimate.part8 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.dgates == 1 else 1.0),"
+        " float(max(K, 1)) * (estimate.part5 if float(max(K, 1)) >= float(stride2.dgates) else 1.0)"
+        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.gates == 1 else 1.0),"
+        " float(max(K, 1)) * (estimate.part5 if float(max(K, 1)) >= float(stride2.gates) else 1.0)"
+        " if stride1.gates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.saved_expert == 1 else 1.0),"
+        " float(max(K, 1)) * (estimate.part5 if float(max(K, 1)) >= float(stride2.saved_expert) else 1.0)"
+        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_load_run / (estimate.part7 * float(bytes_of(T)))) * 1.0 / 1.0 +"
+        " (1.0 * estimate.part5 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part5 if stride1.saved_lse == 1 else 1.0) * 4.0)) if given.saved_lse else 0.0) * 1.0 /"
+        " 1.0 + estimate.part6 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(estimate.part9, float(max(E, 1)) *"
+        " (estimate.part5 if float(max(E, 1)) >= float(stride2.dlogits_total) else 1.0)"
+        " if stride1.dlogits_total == 1 else 1.0) * 4.0)) + estimate.part8 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (estimate.part9 * 4.0))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part28 - {MIN_7}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part31": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16)",
+    "estimate.part32": "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)",
+    "estimate.part33": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part23)",
+    "estimate.part34": "gcd(16, stride1.dlogits_total, M) < 16",
+}
+TILE_M_KNOB_2 = runtime.Knob(
+    "tile.m",
+    TILE_R_VALUES,
+    "fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // max(next_power_of_2(E), next_power_of_2(K)))",
+    alternatives=(
+        (
+            "fit(M, min(min(gpu.tile, max(512, M * E // (2 * gpu.sms))) //"
+            " max(next_power_of_2(E), next_power_of_2(K)), gpu.tile // 2 //"
+            " max(next_power_of_2(E), next_power_of_2(K))))"
+        ),
+        (
+            "fit(M, 2 * (min(gpu.tile, max(512, M * E // (2 * gpu.sms))) //"
+            " max(next_power_of_2(E), next_power_of_2(K)))"
+            " if min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // max(next_power_of_2(E), next_power_of_2(K)) > 1"
+            " else min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // max(next_power_of_2(E), next_power_of_2(K)))"
+        ),
+    ),
+)
+WARPS_KNOB_2 = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    FIT,
+    alternatives=(
+        f"fit(32, launch.elements // 1024) if gpu.tile // 2 >= launch.elements else {FIT}",
+    ),
+)
+CDIV_5 = f"cdiv(max(E, 1), {CDIV_3} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+PART_28 = f"({CDIV_3} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+CDIV_6 = f"cdiv(max(K, 1), {CDIV_4} if next_power_of_2(K) >= 128 else next_power_of_2(K))"
+PART_29 = f"({CDIV_4} if next_power_of_2(K) >= 128 else next_power_of_2(K))"
+MAX_6 = f"max(tile.m * {CDIV_5} * {PART_28}, tile.m * {CDIV_6} * {PART_29})"
+OVERLAP_KNOB_2 = runtime.Knob(
+    "overlap",
+    ("none", "late", "early", "prefetch"),
+    (
+        f"('late' if cdiv(M, tile.m) * {MAX_6} > 16384 * gpu.sms and cdiv(M, tile.m) * {MAX_6} <= 32768 * gpu.sms"
+        " else 'prefetch') if gpu.pdl else 'none'"
+    ),
+)
+PART_30 = (
+    "(0.0 + float(estimate.part1 * bytes_of(T)) + (float(M * 4) if given.saved_lse_2 else 0.0) + estimate.part2 +"
+    " estimate.part2 + estimate.part2 + (float(M * 4) if given.saved_lse else 0.0) +"
+    " (0.0 + float(estimate.part1 * 4) * max(1.0 - estimate.part3 / max(float(estimate.part1 * 4), 1.0), 0.0)))"
+)
+PART_31 = "(0.0 + 1.0 * (0.0 + log2(float(estimate.part22)) * 1.0))"
+LEGAL_2 = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+TENSORS = ("dgates", "saved_expert", "gates", "saved_lse", "saved_lse_2", "logits", "dlogits_total")
+VALUE_3 = f"{ESTIMATE_PART11} if {ESTIMATE_PART11} < 16 else 1"
+SOFTMAX_ROUTING_BACKWARD_ROW_FLAT_LAUNCH = runtime.Launch(
+    "softmax_routing_backward_row_flat",
+    programs="tiles(M, tile.m)",
+    warps="config.warps",
+    pdl=PDL,
+    tensors=TENSORS,
+    scalars=(),
+    values=(
+        "E", "M", "dtype(call.int)", "tile.m", "next_power_of_2(E)", VALUE_3, f"divides({CDIV_5} * {PART_28}, E)",
+        f"{CDIV_5} * {PART_28} - {PART_28}", f"{CDIV_5} * {PART_28}", "next_power_of_2(K)", "K",
+        f"divides({CDIV_6} * {PART_29}, K)", f"{CDIV_6} * {PART_29} - {PART_29}", f"{CDIV_6} * {PART_29}",
+        "config.overlap", "normalise", "cdiv(next_power_of_2(E), 16)", "given.saved_lse_2",
+        "cdiv(next_power_of_2(K), 16)", "given.saved_lse", VALUE, "2 if gpu.capability > 0 else 1",
+    ),
+    options=OPTIONS,
+)
+ROW_FLAT = runtime.Variant(
+    name="row_flat",
+    digest="e1bd2aad6b7a",
+    applies=APPLIES,
+    preferred="max(next_power_of_2(E), next_power_of_2(K), 1) <= 16384 and not divides(fit(64, max(16, 2 * E - 1)), E)",
+    knobs=(
+        TILE_M_KNOB_2,
+        TILE_M_E_KNOB,
+        WARPS_KNOB_2,
+        CACHE_KNOB,
+        OVERLAP_KNOB_2,
+    ),
+    estimate=(
+        f"0.0 + (estimate.part0 + overlapped(fitted.nest_dram * {PART_30} / rate.memory, estimate.part4 *"
+        " estimate.part30 / rate.clock, estimate.part39,"
+        f" (estimate.part40 * (estimate.part42 * fitted.nest_memory_latency + {PART_31} * fitted.nest_shuffle_latency"
+        " + estimate.part38 * estimate.part43 + estimate.part30) + max(estimate.part40 * estimate.part42 - 1.0, 0.0)"
+        " * fitted.nest_queueing) / rate.clock, estimate.part44) + fitted.nest_not_overlapped *"
+        " (estimate.part4 * estimate.part30 / rate.clock + estimate.part39 + estimate.part44)) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part45 * max(1.0 - estimate.part3 / max(estimate.part45, 1.0), 0.0) +"
+        " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part56, estimate.part60,"
+        " (estimate.part61 * (estimate.part62 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+        " estimate.part59 * estimate.part43 + estimate.part55) + max(estimate.part61 * estimate.part62 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part63) + fitted.nest_not_overlapped *"
+        " (estimate.part56 + estimate.part60 + estimate.part63))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_4.items(), *ROW_FLAT_TERMS.items(), *SHARED_TERMS_5.items()),
+    legal=LEGAL_2,
+    sensible=(
+        "tile.m <= next_power_of_2(M)",
+        "tile.m_e <= next_power_of_2(M * E)",
+        "min(64, next_power_of_2(M) * next_power_of_2(M * E)) <= launch.elements",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    scratch=(
+        DLOGITS_TOTAL_TENSOR,
+    ),
+    launches=(
+        SOFTMAX_ROUTING_BACKWARD_ROW_FLAT_LAUNCH,
+        SOFTMAX_ROUTING_BACKWARD_SPLIT_FLAT_2_LAUNCH,
+    ),
+)
+MIN_9 = (
+    "min(min(estimate.part7 if estimate.part42 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+    " if stride2.dlogits_total == 1 else 1, tile.m)"
+)
+ESTIMATE_PART44_2 = (
+    "min(min(1 if estimate.part42 else gcd(16, stride1.dlogits_total, M), 16, 4) if stride2.dlogits_total == 1"
+    " else 1, tile.m)"
+)
+ESTIMATE_PART45 = "fitted.nest_conversion + fitted.nest_converted * float(estimate.part10)"
+PART_32 = (
+    "(fitted.nest_issue * float(cdiv(tile.r, estimate.part13) * estimate.part10 * 5) +"
+    " (0.0 + estimate.part40 + estimate.part41) + 0.0 +"
+    " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part23 > 1 else 0.0)))"
+)
+FLOAT_5 = "float(estimate.part18 * (3 + (10 if 0 < K and not normalise else 0)))"
+CDIV_7 = "cdiv(tile.e * tile.m, config.warps * gpu.warp_size)"
+PART_33 = "(fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part23 > 1 else 0.0))"
+FLOAT_6 = f"float(cdiv(tile.r, estimate.part13) * estimate.part10 * {PART_12})"
+PART_34 = (
+    "(fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10, estimate.part19)) +"
+    " (0.0 if min(estimate.part19, estimate.part39) == estimate.part9"
+    " else fitted.nest_conversion + fitted.nest_converted * estimate.part14))"
+)
+PART_35 = (
+    "(fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10, estimate.part20)) +"
+    " (0.0 if min(estimate.part20, estimate.part39) == 0"
+    " else fitted.nest_conversion + fitted.nest_converted * estimate.part14))"
+)
+PART_36 = "(fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part23 > 1 else 0.0))"
+MIN_10 = "min(estimate.part4, cdiv(tile.m, config.warps * gpu.warp_size))"
+MIN_11 = "min(estimate.part11, cdiv(tile.m, config.warps * gpu.warp_size))"
+MIN_12 = "min(gpu.warp_size, cdiv(tile.r, estimate.part9))"
+PART_37 = (
+    f"(0.0 + float(estimate.part10) * (fitted.nest_shuffle * log2(float({MIN_12})) +"
+    f" (fitted.nest_across_warps if estimate.part13 > {MIN_12} else 0.0)) * 1.0)"
+)
+ESTIMATE_PART48 = "1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part23 - 1))"
+ESTIMATE_PART49 = "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+MIN_13 = "min(min(estimate.part62, 255.0), estimate.part22)"
+LOOPED_FLAT_TERMS = {
+    "launch.elements": "max(tile.m * tile.e, tile.m * tile.r, tile.m_e)",
+    "estimate.part43": (
+        f"max({MIN_9}, min(min(estimate.part7 if gcd(16, stride2.dlogits_total, E) < 16"
+        " else gcd(16, stride2.dlogits_total, E), 16, 4) if stride1.dlogits_total == 1 else 1, tile.e))"
+    ),
+    "estimate.part44": ESTIMATE_PART44_2,
+    "estimate.part45": ESTIMATE_PART45,
+    "estimate.part46": (
+        f"fitted.nest_prologue + (0.0 + float(cdiv(K, tile.r)) * {PART_32} + float(cdiv(E, tile.e)) *"
+        f" (fitted.nest_issue * {FLOAT_5} + (0.0 + fitted.nest_access * float(cdiv(estimate.part18, estimate.part8)) /"
+        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part18, estimate.part43)) +"
+        f" (0.0 if min(estimate.part43, {CDIV_7}) == estimate.part9"
+        f" else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18))) / 1.0) + 0.0 + {PART_33}) +"
+        f" float(cdiv(K, tile.r)) * (fitted.nest_issue * {FLOAT_6} +"
+        f" (0.0 + {PART_34} / 1.0 + estimate.part40 + estimate.part41 + {PART_35} / 1.0 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10, estimate.part44)) +"
+        " (0.0 if min(estimate.part44, estimate.part39) == 0"
+        f" else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0) + 0.0 + {PART_36}) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part10 * 8) +"
+        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part10, estimate.part4)) +"
+        f" (0.0 if {MIN_10} == 0 else estimate.part45)) / 1.0 if given.saved_lse_2 else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part10, estimate.part11)) +"
+        f" (0.0 if {MIN_11} == 0 else estimate.part45)) / 1.0 if given.saved_lse else 0.0)) + {PART_37} + 0.0))"
+    ),
+    "estimate.part47": f"{FLOAT_4} * estimate.part46 / rate.lanes / rate.clock",
+    "estimate.part48": ESTIMATE_PART48,
+    "estimate.part49": ESTIMATE_PART49,
+    "estimate.part50": (
+        "0.0 + float(cdiv(K, tile.r)) * (1.0 / estimate.part48) + float(cdiv(E, tile.e)) * (1.0 / estimate.part48) +"
+        " float(cdiv(K, tile.r)) * (2.0 / estimate.part48) + estimate.part49"
+    ),
+    "estimate.part51": ESTIMATE_PART36,
+    "estimate.part52": ESTIMATE_PART44,
+    "estimate.part53": "float(M * E * 4)",
+    "estimate.part54": "16 // min(4, bytes_of(T))",
+    "estimate.part55": (
+        "estimate.part54 if gcd(16, M * E) < estimate.part54 and tile.m_e >= 512 and M * E > 0"
+        " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0 and stride1.dlogits == 1"
+        " and aligned.dlogits > 0 else 1"
+    ),
+    "estimate.part56": "tiles(M * E + (estimate.part55 - 1), tile.m_e)",
+    "estimate.part57": ESTIMATE_PART104,
+    "estimate.part58": (
+        "min(max(1 if estimate.part55 > 1 else 0 if stride1.dlogits_total == 1 and stride1.dlogits == 1"
+        " and M * E > 0 and M * E % 2 == 1 else gcd(16, M * E), 1) if gcd(16, M * E) < 16 else gcd(16, M * E), 16)"
+    ),
+    "estimate.part59": (
+        "max(min(min(estimate.part58, 4) if stride1.dlogits_total == 1 else 1, tile.m_e), min(estimate.part55, 4))"
+    ),
+    "estimate.part60": "max(min(estimate.part59, tile.m_e // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part61": "cdiv(tile.m_e, min(config.warps * gpu.warp_size, cdiv(tile.m_e, estimate.part60)))",
+    "estimate.part62": (
+        f"16.0 + (0.0 + {PART} * float(estimate.part61) + 0.0 + fitted.nest_registers * float(estimate.part61)) + 1.0"
+    ),
+    "estimate.part63": (
+        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part57 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part57 if stride1.dlogits_total == 1 else 1.0) * 4.0)) *"
+        " 1.0 / 1.0 + 1.0 * estimate.part57 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part57 if stride1.dlogits == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part62 - {MIN_13}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part64": "float(cdiv(estimate.part56, gpu.sms)) * estimate.part63 / rate.clock",
+    "estimate.part65": "fitted.nest_peeled * float(estimate.part61) if estimate.part55 > 1 else 0.0",
+    "estimate.part66": (
+        "max(min(min(estimate.part58, 16 // bytes_of(T)) if stride1.dlogits == 1 else 1, tile.m_e),"
+        " min(estimate.part55, 16 // bytes_of(T)))"
+    ),
+    "estimate.part67": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part61) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part61, estimate.part59)) + estimate.part65) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part61, estimate.part66)) + estimate.part65 +"
+        " (0.0 if min(estimate.part66, cdiv(tile.m_e, config.warps * gpu.warp_size)) == estimate.part60"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part61))) / 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part68": (
+        "float(cdiv(estimate.part56, gpu.sms) * config.warps * gpu.warp_size) * estimate.part67 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part69": (
+        "max(float(cdiv(estimate.part56, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_13}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + 1.0 * estimate.part57 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part70": "float(estimate.part56) * fitted.nest_dispatch / rate.clock",
+}
+ESTIMATE_PART27 = "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"
+MIN_14 = "min(min(estimate.part21, 255.0), estimate.part22)"
+SHARED_TERMS_6 = {
+    "estimate.part2": ESTIMATE_PART3,
+    "estimate.part3": ESTIMATE_PART58,
+    "estimate.part4": "min(estimate.part3 if stride1.saved_lse_2 == 1 else 1, tile.m)",
+    "estimate.part5": "gcd(16, stride1.logits, M) < 16",
+    "estimate.part6": ESTIMATE_PART11,
+    "estimate.part7": "max(estimate.part6 if estimate.part6 < 16 else 1, 1)",
+    "estimate.part8": (
+        "max(min(min(estimate.part7 if estimate.part5 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+        " if stride2.logits == 1 else 1, tile.m),"
+        " min(min(estimate.part7 if gcd(16, stride2.logits, E) < 16"
+        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1 else 1, tile.e))"
+    ),
+    "estimate.part9": (
+        "max(min(estimate.part8, max(tile.m * tile.e, tile.m * tile.r) // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part10": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.e)))",
+    "estimate.part11": "min(estimate.part3 if stride1.saved_lse == 1 else 1, tile.m)",
+    "estimate.part12": (
+        "max(min(min(estimate.part7 if gcd(16, stride1.dgates, M) < 16 else gcd(16, stride1.dgates, M), 16, 4)"
+        " if stride2.dgates == 1 else 1, tile.m),"
+        " min(min(estimate.part7 if gcd(16, stride2.dgates, K) < 16 else gcd(16, stride2.dgates, K), 16, 4)"
+        " if stride1.dgates == 1 else 1, tile.r))"
+    ),
+    "estimate.part13": "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part9))",
+    "estimate.part14": "float(cdiv(tile.r, estimate.part13) * estimate.part10)",
+    "estimate.part15": "(1.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) * estimate.part14",
+    "estimate.part16": (
+        "max(min(min(estimate.part7 if gcd(16, stride1.gates, M) < 16 else gcd(16, stride1.gates, M), 16, 4)"
+        " if stride2.gates == 1 else 1, tile.m),"
+        " min(min(estimate.part7 if gcd(16, stride2.gates, K) < 16 else gcd(16, stride2.gates, K), 16, 4)"
+        " if stride1.gates == 1 else 1, tile.r))"
+    ),
+    "estimate.part17": "(1.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) * estimate.part14",
+    "estimate.part18": (
+        "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part9))) * estimate.part10"
+    ),
+    "estimate.part19": (
+        "max(min(min(estimate.part7 if gcd(16, stride1.saved_expert, M) < 16"
+        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
+        " min(min(estimate.part7 if gcd(16, stride2.saved_expert, K) < 16"
+        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
+    ),
+    "estimate.part20": (
+        "min(min(1 if estimate.part5 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+        " if stride2.logits == 1 else 1, tile.m)"
+    ),
+    "estimate.part21": (
+        "16.0 + (0.0 + ((1.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) * float(estimate.part10)"
+        " if given.saved_lse_2 else 0.0) + ((1.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part10) if given.saved_lse else 0.0) + 0.0 + fitted.nest_registers * float(estimate.part10))"
+        " + max(max(0.0 + estimate.part15 + estimate.part17 + estimate.part14 + fitted.nest_registers *"
+        " estimate.part14, 0.0 + (float(bytes_of(T)) / 4.0 if estimate.part8 > 1 else fitted.nest_scalar_registers) *"
+        f" float(estimate.part18) + 0.0 + fitted.nest_registers * float(estimate.part18)), 0.0 + {PART_27} *"
+        " estimate.part14 + estimate.part15 + estimate.part17 +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) * estimate.part14 + 0.0"
+        " + fitted.nest_registers * estimate.part14)"
+    ),
+    "estimate.part22": ESTIMATE_PART24,
+    "estimate.part23": "config.stages if estimate.part9 > 1 else 1",
+    "estimate.part24": ESTIMATE_PART7,
+    "estimate.part25": ESTIMATE_PART8,
+    "estimate.part26": "1.0 * estimate.part24 * estimate.part25 * 4.0",
+    "estimate.part27": ESTIMATE_PART27,
+    "estimate.part28": "1.0 * estimate.part27 * estimate.part25 * float(bytes_of(T))",
+    "estimate.part29": "1.0 * estimate.part24 * estimate.part25 * float(bytes_of(T))",
+    "estimate.part30": (
+        f"max(min(min(min(rate.registers / {MIN_14}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(max(float(estimate.part23 - 1) *"
+        " (0.0 + estimate.part26 + estimate.part26), float(estimate.part23 - 1) * (0.0 + estimate.part28)),"
+        " float(estimate.part23 - 1) * (0.0 + estimate.part26 + estimate.part26 + estimate.part26 +"
+        " estimate.part29)), 0.0 * (0.0 + (1.0 * estimate.part25 * 4.0 if given.saved_lse_2 else 0.0) +"
+        " (1.0 * estimate.part25 * 4.0 if given.saved_lse else 0.0))), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part31": "float(cdiv(tiles(M, tile.m), gpu.sms))",
+    "estimate.part32": (
+        "estimate.part1 + 1.0 * estimate.part1 *"
+        " max(1.0 - estimate.part2 / max(estimate.part1 * min(estimate.part30 / estimate.part31, 1.0), 1.0), 0.0)"
+    ),
+    "estimate.part33": "min(M * E + M * K, M * E)",
+    "estimate.part34": (
+        "estimate.part26 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part25 if stride2.dgates == 1 else 1.0), estimate.part24 *"
+        " (estimate.part25 if estimate.part24 >= float(stride2.dgates) else 1.0) if stride1.dgates == 1 else 1.0) *"
+        " 4.0)) * 1.0 / 1.0"
+    ),
+    "estimate.part35": (
+        "estimate.part26 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part25 if stride2.gates == 1 else 1.0), estimate.part24 *"
+        " (estimate.part25 if estimate.part24 >= float(stride2.gates) else 1.0) if stride1.gates == 1 else 1.0) *"
+        " 4.0)) * 1.0 / 1.0"
+    ),
+    "estimate.part36": "max(1.0, estimate.part25 if stride2.logits == 1 else 1.0)",
+    "estimate.part37": "max(1.0, estimate.part25 if stride2.dlogits_total == 1 else 1.0)",
+    "estimate.part38": (
+        "(0.0 + float(cdiv(K, tile.r)) * (0.0 + estimate.part34 + estimate.part35) + float(cdiv(E, tile.e)) *"
+        " (0.0 + estimate.part28 * (1.0 + fitted.nest_load_run /"
+        " (max(estimate.part36, estimate.part27 *"
+        " (estimate.part25 if estimate.part27 >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + 1.0 * estimate.part27 * estimate.part25 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(estimate.part37, estimate.part27 *"
+        " (estimate.part25 if estimate.part27 >= float(stride2.dlogits_total) else 1.0)"
+        " if stride1.dlogits_total == 1 else 1.0) * 4.0))) + float(cdiv(K, tile.r)) *"
+        " (0.0 + estimate.part26 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part25 if stride2.saved_expert == 1 else 1.0), estimate.part24 *"
+        " (estimate.part25 if estimate.part24 >= float(stride2.saved_expert) else 1.0)"
+        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part34 + estimate.part35 +"
+        " estimate.part29 * (1.0 + fitted.nest_load_run / (estimate.part36 * float(bytes_of(T)))) * 1.0 / 1.0 +"
+        " estimate.part26 * (1.0 + fitted.nest_store_run / (estimate.part37 * 4.0))) + 1.0 *"
+        " (0.0 + (1.0 * estimate.part25 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part25 if stride1.saved_lse_2 == 1 else 1.0) * 4.0))"
+        " if given.saved_lse_2 else 0.0) * 1.0 / 1.0 +"
+        " (1.0 * estimate.part25 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part25 if stride1.saved_lse == 1 else 1.0) * 4.0)) if given.saved_lse else 0.0) * 1.0 /"
+        f" 1.0) + fitted.nest_spill_bytes * ((estimate.part21 - {MIN_14}) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(K, tile.r), cdiv(E, tile.e), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part39": ESTIMATE_PART28,
+    "estimate.part40": (
+        "(fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10, estimate.part12)) +"
+        " (0.0 if min(estimate.part12, estimate.part39) == estimate.part9"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0"
+    ),
+    "estimate.part41": (
+        "(fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10, estimate.part16)) +"
+        " (0.0 if min(estimate.part16, estimate.part39) == estimate.part9"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0"
+    ),
+    "estimate.part42": "gcd(16, stride1.dlogits_total, M) < 16",
+}
+TILE_R_KNOB_2 = runtime.Knob(
+    "tile.r",
+    TILE_R_VALUES,
+    "fit(K, 2 * gpu.tile)",
+    alternatives=(
+        "fit(K, 8192 if K > 8192 else 2 * gpu.tile)",
+        "fit(K, 16384 if K > 8192 else 2 * gpu.tile)",
+        "fit(K, 32768 if K > 8192 else 2 * gpu.tile)",
+        ALTERNATIVE,
+    ),
+)
+TILE_E_KNOB = runtime.Knob(
+    "tile.e",
+    TILE_R_VALUES,
+    "fit(E, 2 * gpu.tile)",
+    alternatives=(
+        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+        "fit(E, 16384 if E > 8192 else 2 * gpu.tile)",
+        "fit(E, 32768 if E > 8192 else 2 * gpu.tile)",
+        (
+            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
+            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+        ),
+    ),
+)
+TILE_M_KNOB_3 = runtime.Knob(
+    "tile.m",
+    TILE_R_VALUES,
+    "fit(M, min(2 * gpu.tile // max(tile.e, tile.r), M // (2 * gpu.sms)))",
+    alternatives=(
+        "fit(M, min(2 * gpu.tile // max(tile.e, tile.r), gpu.tile // 2 // max(tile.e, tile.r), M // (2 * gpu.sms)))",
+    ),
+)
+STAGES_KNOB_2 = runtime.Knob("stages", (1, 2, 3, 4), "1")
+OVERLAP_KNOB_3 = runtime.Knob(
+    "overlap",
+    ("none", "late", "early", "prefetch"),
+    (
+        "('late' if (cdiv(M, tile.m) * max(tile.m * tile.e, tile.m * tile.r) > 16384 * gpu.sms"
+        " or max(cdiv(K, tile.r), cdiv(E, tile.e)) > 2)"
+        " and cdiv(M, tile.m) * max(tile.m * tile.e, tile.m * tile.r) <= 32768 * gpu.sms else 'prefetch')"
+        " if gpu.pdl else 'none'"
+    ),
+)
+PART_38 = (
+    "(0.0 + estimate.part32 + estimate.part32 + float(estimate.part33 * bytes_of(T)) + estimate.part1 +"
+    " (float(M * 4) if given.saved_lse_2 else 0.0) + (float(M * 4) if given.saved_lse else 0.0) +"
+    " (0.0 + float(estimate.part33 * 4) * max(1.0 - estimate.part2 / max(float(estimate.part33 * 4), 1.0), 0.0)))"
+)
+PART_39 = "(0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0))"
+SOFTMAX_ROUTING_BACKWARD_LOOPED_FLAT_LAUNCH = runtime.Launch(
+    "softmax_routing_backward_looped_flat",
+    programs="tiles(M, tile.m)",
+    warps="config.warps",
+    pdl=PDL,
+    tensors=TENSORS,
+    scalars=(),
+    values=(
+        "E", "M", "dtype(call.int)", "tile.m", "config.overlap", VALUE_3, "cdiv(tile.r, 16)", "K", "tile.r",
+        "config.stages if gpu.capability > 0 else 1", "divides(tile.r, K)", "tile.e", "divides(tile.e, E)",
+        "given.saved_lse_2", "normalise", VALUE, "given.saved_lse", "2 if gpu.capability > 0 else 1",
+    ),
+    options=OPTIONS,
+)
+LOOPED_FLAT = runtime.Variant(
+    name="looped_flat",
+    digest="08d6680c1e98",
+    applies=APPLIES,
+    preferred="False",
+    knobs=(
+        TILE_R_KNOB_2,
+        TILE_E_KNOB,
+        TILE_M_KNOB_3,
+        TILE_M_E_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB_2,
+        CACHE_KNOB,
+        OVERLAP_KNOB_3,
+    ),
+    estimate=(
+        f"0.0 + (estimate.part0 + overlapped(fitted.nest_dram * {PART_38} / rate.memory, estimate.part31 *"
+        " estimate.part38 / rate.clock, estimate.part47,"
+        " (max(estimate.part31 / estimate.part30, 1.0) *"
+        f" (estimate.part50 * fitted.nest_memory_latency + {PART_39} * fitted.nest_shuffle_latency + estimate.part46 *"
+        " estimate.part51 + estimate.part38) +"
+        " max(max(estimate.part31 / estimate.part30, 1.0) * estimate.part50 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part52) + fitted.nest_not_overlapped *"
+        " (estimate.part31 * estimate.part38 / rate.clock + estimate.part47 + estimate.part52)) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part53 * max(1.0 - estimate.part2 / max(estimate.part53, 1.0), 0.0) +"
+        " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part64, estimate.part68,"
+        " (estimate.part69 * ((0.0 + estimate.part49) * fitted.nest_memory_latency + 0.0 *"
+        " fitted.nest_shuffle_latency + estimate.part67 * estimate.part51 + estimate.part63) +"
+        " max(estimate.part69 * (0.0 + estimate.part49) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+        " estimate.part70) + fitted.nest_not_overlapped * (estimate.part64 + estimate.part68 + estimate.part70))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_3.items(), *LOOPED_FLAT_TERMS.items(), *SHARED_TERMS_6.items()),
+    legal=LEGAL_2,
+    sensible=(
+        "tile.r <= next_power_of_2(K)",
+        "tile.e <= next_power_of_2(E)",
+        "tile.m <= next_power_of_2(M)",
+        "tile.m_e <= next_power_of_2(M * E)",
+        (
+            "min(64, next_power_of_2(K) * next_power_of_2(E) * next_power_of_2(M) * next_power_of_2(M * E)) <="
+            " launch.elements"
+        ),
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    scratch=(
+        DLOGITS_TOTAL_TENSOR,
+    ),
+    launches=(
+        SOFTMAX_ROUTING_BACKWARD_LOOPED_FLAT_LAUNCH,
+        SOFTMAX_ROUTING_BACKWARD_SPLIT_FLAT_2_LAUNCH,
+    ),
+)
+FIT_2 = "fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.e)"
+MIN_15 = "min(min(estimate.part93, 255.0), estimate.part24)"
+GCD = "gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
+MIN_16 = "min(min(estimate.part114, 255.0), estimate.part24)"
+SPLIT_TERMS = {
+    "launch.elements": f"max(tile.m * tile.r, next_power_of_2(split.r) * tile.m, {FIT_2} * tile.e)",
+    "estimate.part67": "gcd(16, stride1.dlogits_total, M) < 16",
+    "estimate.part68": (
+        "min(1 if estimate.part67 else gcd(16, stride1.dlogits_total, M), 16, 4) if stride2.dlogits_total == 1 else 1"
+    ),
+    "estimate.part69": "gcd(16, stride2.dlogits_total, E) < 16",
+    "estimate.part70": (
+        "max(min(estimate.part68, estimate.part38),"
+        " min(min(1 if estimate.part69 else gcd(16, stride2.dlogits_total, E), 16, 4)"
+        " if stride1.dlogits_total == 1 else 1, fit(E, min(4096, config.merge))))"
+    ),
+    "estimate.part71": ESTIMATE_PART69,
+    "estimate.part72": (
+        f"fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * {FLOAT} +"
+        f" (0.0 + fitted.nest_access * float(cdiv(estimate.part57, estimate.part53)) / 1.0 + {PART_2} + {PART_3} / 1.0"
+        " + (fitted.nest_access * float(cdiv(estimate.part57, estimate.part70)) +"
+        f" (0.0 if min(estimate.part70, {CDIV}) == estimate.part55"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part57))) / 1.0) +"
+        " (0.0 + float(estimate.part56) * (fitted.nest_shuffle * log2(float(estimate.part71)) +"
+        " (fitted.nest_across_warps if estimate.part61 > estimate.part71 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part73": f"{FLOAT_2} * estimate.part72 / rate.lanes / rate.clock",
+    "estimate.part74": ESTIMATE_PART72,
+    "estimate.part75": "0.0 + 1.0 * (1.0 / estimate.part34)",
+    "estimate.part76": ESTIMATE_PART74,
+    "estimate.part77": ESTIMATE_PART75,
+    "estimate.part78": "min(M * K, M * E)",
+    "estimate.part79": "tiles(M, tile.m) * tiles(K, tile.r)",
+    "estimate.part80": ESTIMATE_PART78,
+    "estimate.part81": ESTIMATE_PART79,
+    "estimate.part82": ESTIMATE_PART80,
+    "estimate.part83": (
+        "max(0 if stride1.saved_expert == 1 and stride1.dgates == 1 and stride1.gates == 1 and K > 0"
+        " and K % 2 == 1 else estimate.part82 if estimate.part82 < 16 else 1, 1)"
+    ),
+    "estimate.part84": (
+        "max(min(min(estimate.part83 if gcd(16, stride1.saved_expert, M) < 16"
+        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
+        " min(min(estimate.part83 if gcd(16, stride2.saved_expert, K) < 16"
+        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
+    ),
+    "estimate.part85": f"max(min(estimate.part84, {MAX_2} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part86": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part85, tile.r)))",
+    "estimate.part87": (
+        "cdiv(tile.r, min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part85))) * estimate.part86"
+    ),
+    "estimate.part88": (
+        "max(min(min(estimate.part83 if estimate.part12 else gcd(16, stride1.dgates, M), 16, 4)"
+        " if stride2.dgates == 1 else 1, tile.m),"
+        " min(min(estimate.part83 if estimate.part14 else gcd(16, stride2.dgates, K), 16, 4)"
+        " if stride1.dgates == 1 else 1, tile.r))"
+    ),
+    "estimate.part89": (
+        "max(min(min(estimate.part83 if estimate.part20 else gcd(16, stride1.gates, M), 16, 4)"
+        " if stride2.gates == 1 else 1, tile.m),"
+        " min(min(estimate.part83 if estimate.part21 else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1"
+        " else 1, tile.r))"
+    ),
+    "estimate.part90": ESTIMATE_PART88,
+    "estimate.part91": "min(next_power_of_2(split.r), cdiv(config.warps * gpu.warp_size * estimate.part85, tile.m))",
+    "estimate.part92": "estimate.part86 * cdiv(next_power_of_2(split.r), estimate.part91)",
+    "estimate.part93": (
+        "16.0 + (0.0 + (1.0 if estimate.part84 > 1 else fitted.nest_scalar_registers) * float(estimate.part87) +"
+        f" {PART_5} * float(estimate.part87) + (1.0 if estimate.part89 > 1 else fitted.nest_scalar_registers) *"
+        f" float(estimate.part87) + {PART_4} * float(estimate.part87) +"
+        " ((1.0 if estimate.part90 > 1 else fitted.nest_scalar_registers) * float(estimate.part86)"
+        f" if given.saved_lse else 0.0) + {PART_6} * float(estimate.part92) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part87, estimate.part86, estimate.part92))) + 1.0"
+    ),
+    "estimate.part94": (
+        f"(0.0 + 1.0 * (0.0 + estimate.part9 * {PART_7} * 1.0 / 1.0 + estimate.part10 + estimate.part11 +"
+        f" estimate.part80 * {PART_8} * 1.0 / 1.0 + {PART_9} * estimate.part48 / 1.0 + estimate.part81 * {PART_10} *"
+        f" estimate.part51 / 1.0 + estimate.part9 * {PART_11}) + fitted.nest_spill_bytes *"
+        f" ((estimate.part93 - {MIN_15}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part95": "float(cdiv(estimate.part79, gpu.sms)) * estimate.part94 / rate.clock",
+    "estimate.part96": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part87)",
+    "estimate.part97": "min(next_power_of_2(split.r), cdiv(gpu.warp_size * estimate.part85, tile.m))",
+    "estimate.part98": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        f" float(estimate.part86 * 4 + estimate.part87 * {PART_12} + estimate.part92 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part87, estimate.part84)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part87, estimate.part88)) +"
+        " (0.0 if min(estimate.part88, estimate.part28) == estimate.part85 else estimate.part96)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part87, estimate.part89)) +"
+        " (0.0 if min(estimate.part89, estimate.part28) == estimate.part85 else estimate.part96)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part87, min(estimate.part52, tile.m))) +"
+        " (0.0 if min(estimate.part52, tile.m, estimate.part28) == 0 else estimate.part96)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part86, estimate.part90)) +"
+        " (0.0 if min(estimate.part90, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part86))) / 1.0"
+        f" if given.saved_lse else 0.0) + (fitted.nest_access * float(cdiv(estimate.part92, {MAX_3})) +"
+        f" (0.0 if {MIN_4} == 0 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part92))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part87, min(estimate.part68, tile.m))) +"
+        " (0.0 if min(estimate.part68, tile.m, estimate.part28) == 0 else estimate.part96)) / 1.0) +"
+        " (0.0 + float(estimate.part86) * (fitted.nest_shuffle * log2(float(estimate.part97)) +"
+        " (fitted.nest_across_warps if estimate.part91 > estimate.part97 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part99": (
+        "float(cdiv(estimate.part79, gpu.sms) * config.warps * gpu.warp_size) * estimate.part98 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part100": (
+        "max(float(cdiv(estimate.part79, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_15}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part9 + estimate.part9 + estimate.part9 +"
+        f" estimate.part80 + {PART_13} + estimate.part81), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part101": "0.0 + 1.0 * (2.0 / estimate.part34)",
+    "estimate.part102": "float(estimate.part79) * fitted.nest_dispatch / rate.clock",
+    "estimate.part103": FIT_2,
+    "estimate.part104": "16 // min(4, bytes_of(T))",
+    "estimate.part105": (
+        "estimate.part104 if gcd(16, E, stride2.dlogits_total) < estimate.part104 and tile.e >= 512 and E > 0"
+        " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0"
+        " and stride1.dlogits == 1 and aligned.dlogits > 0 and stride2.dlogits >= 0"
+        " and stride2.dlogits % estimate.part104 == stride2.dlogits_total % estimate.part104 else 1"
+    ),
+    "estimate.part106": "tiles(M, estimate.part103) * tiles(E + (estimate.part105 - 1), tile.e)",
+    "estimate.part107": ESTIMATE_PART27,
+    "estimate.part108": "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part103))",
+    "estimate.part109": "1.0 * estimate.part107 * estimate.part108 * 4.0",
+    "estimate.part110": (
+        "max(1 if estimate.part105 > 1 else 0 if stride1.dlogits_total == 1 and stride1.dlogits == 1 and E > 0"
+        f" and E % 2 == 1 else {GCD} if {GCD} < 16 else 1, 1)"
+    ),
+    "estimate.part111": (
+        "max(min(min(estimate.part110 if estimate.part67 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+        " if stride2.dlogits_total == 1 else 1, estimate.part103),"
+        " min(min(estimate.part110 if estimate.part69 else gcd(16, stride2.dlogits_total, E), 16, 4)"
+        " if stride1.dlogits_total == 1 else 1, tile.e), min(estimate.part105, 4))"
+    ),
+    "estimate.part112": "max(min(estimate.part111, estimate.part103 * tile.e // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part113": (
+        "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part112))) *"
+        " cdiv(estimate.part103, min(estimate.part103, cdiv(config.warps * gpu.warp_size * estimate.part112, tile.e)))"
+    ),
+    "estimate.part114": (
+        "16.0 + (0.0 + (1.0 if estimate.part111 > 1 else fitted.nest_scalar_registers) * float(estimate.part113) + 0.0"
+        " + fitted.nest_registers * float(estimate.part113)) + 1.0"
+    ),
+    "estimate.part115": (
+        "(0.0 + 1.0 * (0.0 + estimate.part109 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part108 if stride2.dlogits_total == 1 else 1.0),"
+        " estimate.part107 * (estimate.part108 if estimate.part107 >= float(stride2.dlogits_total) else 1.0)"
+        " if stride1.dlogits_total == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part107 * estimate.part108 *"
+        " float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part108 if stride2.dlogits == 1 else 1.0), estimate.part107 *"
+        " (estimate.part108 if estimate.part107 >= float(stride2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0)"
+        " * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part114 - {MIN_16}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part116": "float(cdiv(estimate.part106, gpu.sms)) * estimate.part115 / rate.clock",
+    "estimate.part117": "fitted.nest_peeled * float(estimate.part113) if estimate.part105 > 1 else 0.0",
+    "estimate.part118": (
+        "max(min(min(estimate.part110 if gcd(16, stride1.dlogits, M) < 16"
+        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1 else 1, estimate.part103),"
+        " min(min(estimate.part110 if gcd(16, stride2.dlogits, E) < 16"
+        " else gcd(16, stride2.dlogits, E), 16, 16 // bytes_of(T)) if stride1.dlogits == 1 else 1, tile.e),"
+        " min(estimate.part105, 16 // bytes_of(T)))"
+    ),
+    "estimate.part119": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part113) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part113, estimate.part111)) + estimate.part117) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part113, estimate.part118)) + estimate.part117 +"
+        " (0.0 if min(estimate.part118, cdiv(tile.e * estimate.part103, config.warps * gpu.warp_size)) =="
+        " estimate.part112 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part113))) / 1.0) +"
+        " 0.0 + 0.0))"
+    ),
+    "estimate.part120": (
+        "float(cdiv(estimate.part106, gpu.sms) * config.warps * gpu.warp_size) * estimate.part119 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part121": (
+        "max(float(cdiv(estimate.part106, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_16}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part109), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part122": "float(estimate.part106) * fitted.nest_dispatch / rate.clock",
+}
+PART_40 = "((stride2.dlogits == stride1.dlogits * E or M == 1) and not divides(fit(64, max(16, 2 * E - 1)), E))"
+TILE_E_DEFAULT = "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))))"
+TILE_E_KNOB_2 = runtime.Knob(
+    "tile.e",
+    TILE_R_VALUES,
+    TILE_E_DEFAULT,
+    alternatives=(
+        (
+            "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)), 64) if stride1.dlogits_total > 1"
+            f" or 5 * E < 4 * {TILE_E_DEFAULT} * cdiv(E, {TILE_E_DEFAULT})"
+            " else min(gpu.tile, max(512, M * E // (2 * gpu.sms))))"
+        ),
+        (
+            "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)), 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+            f" if 8 * E >= 224 * cdiv(E, 32) else 16) if 5 * E < 4 * {TILE_E_DEFAULT} * cdiv(E, {TILE_E_DEFAULT})"
+            " else min(gpu.tile, max(512, M * E // (2 * gpu.sms))))"
+        ),
+    ),
+)
+PART_41 = (
+    "(16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.e >= 512"
+    " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0"
+    " and stride1.dlogits == 1 and aligned.dlogits > 0 and stride2.dlogits >= 0"
+    " and stride2.dlogits % (16 // min(4, bytes_of(T))) == stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1)"
+)
+SOFTMAX_ROUTING_BACKWARD_SPLIT_LAUNCH = runtime.Launch(
+    "softmax_routing_backward_split",
+    programs=f"tiles(M, {FIT_2}) * tiles(E + ({PART_41} - 1), tile.e)",
+    warps="config.warps",
+    pdl=PDL,
+    tensors=("dlogits", "dlogits_total"),
+    scalars=(),
+    values=(
+        f"tiles(E + ({PART_41} - 1), tile.e)",
+        "E",
+        "M",
+        "dtype(call.int)",
+        FIT_2,
+        "config.overlap",
+        (
+            f"{PART_41} if {PART_41} > 1 else 1 if {PART_41} > 1 else 0 if stride1.dlogits_total == 1"
+            f" and stride1.dlogits == 1 and E > 0 and E % 2 == 1 else {GCD} if {GCD} < 16 else 1"
+        ),
+        "tile.e",
+        (
+            f"1 if {PART_41} > 1 else 0 if stride1.dlogits_total == 1 and stride1.dlogits == 1 and E > 0"
+            f" and E % 2 == 1 else {GCD} if {GCD} < 16 else 1"
+        ),
+        "divides(tile.e, E)",
+        (
+            "16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T))"
+            " and tile.e >= 512 and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) == stride2.dlogits_total %"
+            " (16 // min(4, bytes_of(T))) else 1"
+        ),
+        "dtype(T)",
+        VALUE_2,
+    ),
+)
+SPLIT = runtime.Variant(
+    name="split",
+    digest="a9dceef208ac",
+    preferred=f"not {PART_40}",
+    knobs=(
+        TILE_R_KNOB,
+        TILE_M_KNOB,
+        SPLIT_R_KNOB,
+        MERGE_KNOB,
+        TILE_E_KNOB_2,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_15} + ({PART_16} / rate.clock +"
+        f" overlapped(fitted.nest_dram * {PART_17} / rate.memory, estimate.part66, estimate.part73,"
+        f" (estimate.part74 * (estimate.part75 * fitted.nest_memory_latency + {PART_18} * fitted.nest_shuffle_latency"
+        f" + estimate.part72 * {MAX_4} + estimate.part65) + max(estimate.part74 * estimate.part75 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part76) + fitted.nest_not_overlapped *"
+        " (estimate.part66 + estimate.part73 + estimate.part76)) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part1 + estimate.part77 + estimate.part77 + float(estimate.part78 * bytes_of(T)) *"
+        " max(1.0 - estimate.part3 / max(float(estimate.part78 * bytes_of(T)), 1.0), 0.0) +"
+        f" (float(M * 4) if given.saved_lse else 0.0) + estimate.part42 * {MAX_5} +"
+        " (0.0 + float(estimate.part78 * 4) * max(1.0 - estimate.part3 / max(float(estimate.part78 * 4), 1.0), 0.0)))"
+        " / rate.memory, estimate.part95, estimate.part99,"
+        " (estimate.part100 * (estimate.part101 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part91)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part98 *"
+        " estimate.part36 + estimate.part94) + max(estimate.part100 * estimate.part101 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part102) + fitted.nest_not_overlapped *"
+        " (estimate.part95 + estimate.part99 + estimate.part102)) +"
+        f" (estimate.part0 + overlapped(fitted.nest_dram * {PART_19} / rate.memory, estimate.part116,"
+        " estimate.part120, (estimate.part121 *"
+        " (estimate.part75 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency + estimate.part119 *"
+        " estimate.part36 + estimate.part115) + max(estimate.part121 * estimate.part75 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part122) + fitted.nest_not_overlapped *"
+        " (estimate.part116 + estimate.part120 + estimate.part122))"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(),
+        *SPLIT_TERMS.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.r <= next_power_of_2(K)",
+        "tile.m <= next_power_of_2(M)",
+        "tile.e <= next_power_of_2(E)",
+        "min(64, next_power_of_2(K) * next_power_of_2(M) * next_power_of_2(E)) <= launch.elements",
+        "split.r <= next_power_of_2(cdiv(K, tile.r))",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    scratch=SCRATCH,
+    launches=(
+        SOFTMAX_ROUTING_BACKWARD_SPLIT_FLAT_PARTIALS_LAUNCH,
+        SOFTMAX_ROUTING_BACKWARD_SPLIT_FLAT_MERGE_LAUNCH,
+        SOFTMAX_ROUTING_BACKWARD_SPLIT_FLAT_LAUNCH,
+        SOFTMAX_ROUTING_BACKWARD_SPLIT_LAUNCH,
+    ),
+)
+MIN_17 = "min(min(estimate.part58, 255.0), estimate.part29)"
+ROW_TERMS = {
+    "launch.elements": f"max(tile.m * next_power_of_2(E), tile.m * next_power_of_2(K), {FIT_2} * tile.e)",
+    "estimate.part35": "gcd(16, stride2.dlogits_total, E) < 16",
+    "estimate.part36": (
+        f"max({MIN_6}, min(min(estimate.part12 if estimate.part35 else gcd(16, stride2.dlogits_total, E), 16, 4)"
+        " if stride1.dlogits_total == 1 else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part37": ESTIMATE_PART36_2,
+    "estimate.part38": ESTIMATE_PART37,
+    "estimate.part39": (
+        f"fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * {FLOAT_3} +"
+        f" (0.0 + fitted.nest_access * float(cdiv(estimate.part17, estimate.part13)) / 1.0 + {PART_21} + {PART_22} /"
+        f" 1.0 + {PART_23} / 1.0 + {PART_24} / 1.0 + {PART_25} / 1.0 + {PART_26} +"
+        " (fitted.nest_access * float(cdiv(estimate.part17, estimate.part36)) +"
+        f" (0.0 if min(estimate.part36, {CDIV_2}) == estimate.part15"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part23, estimate.part37)) +"
+        " (0.0 if min(estimate.part37, estimate.part32) == 0 else estimate.part33)) / 1.0) +"
+        " (0.0 + float(estimate.part16) * (fitted.nest_shuffle * log2(float(estimate.part38)) +"
+        " (fitted.nest_across_warps if estimate.part22 > estimate.part38 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part40": f"{FLOAT_4} * estimate.part39 / rate.lanes / rate.clock",
+    "estimate.part41": ESTIMATE_PART40,
+    "estimate.part42": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part43": "0.0 + 1.0 * (2.0 / estimate.part42)",
+    "estimate.part44": ESTIMATE_PART36,
+    "estimate.part45": ESTIMATE_PART44,
+    "estimate.part46": "float(M * E * 4)",
+    "estimate.part47": FIT_2,
+    "estimate.part48": "16 // min(4, bytes_of(T))",
+    "estimate.part49": (
+        "estimate.part48 if gcd(16, E, stride2.dlogits_total) < estimate.part48 and tile.e >= 512 and E > 0"
+        " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0"
+        " and stride1.dlogits == 1 and aligned.dlogits > 0 and stride2.dlogits >= 0"
+        " and stride2.dlogits % estimate.part48 == stride2.dlogits_total % estimate.part48 else 1"
+    ),
+    "estimate.part50": "tiles(M, estimate.part47) * tiles(E + (estimate.part49 - 1), tile.e)",
+    "estimate.part51": ESTIMATE_PART27,
+    "estimate.part52": "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part47))",
+    "estimate.part53": "1.0 * estimate.part51 * estimate.part52 * 4.0",
+    "estimate.part54": (
+        "max(1 if estimate.part49 > 1 else 0 if stride1.dlogits_total == 1 and stride1.dlogits == 1 and E > 0"
+        f" and E % 2 == 1 else {GCD} if {GCD} < 16 else 1, 1)"
+    ),
+    "estimate.part55": (
+        "max(min(min(estimate.part54 if estimate.part34 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+        " if stride2.dlogits_total == 1 else 1, estimate.part47),"
+        " min(min(estimate.part54 if estimate.part35 else gcd(16, stride2.dlogits_total, E), 16, 4)"
+        " if stride1.dlogits_total == 1 else 1, tile.e), min(estimate.part49, 4))"
+    ),
+    "estimate.part56": "max(min(estimate.part55, estimate.part47 * tile.e // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part57": (
+        "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part56))) *"
+        " cdiv(estimate.part47, min(estimate.part47, cdiv(config.warps * gpu.warp_size * estimate.part56, tile.e)))"
+    ),
+    "estimate.part58": (
+        "16.0 + (0.0 + (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) * float(estimate.part57) + 0.0 +"
+        " fitted.nest_registers * float(estimate.part57)) + 1.0"
+    ),
+    "estimate.part59": (
+        "(0.0 + 1.0 * (0.0 + estimate.part53 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part52 if stride2.dlogits_total == 1 else 1.0),"
+        " estimate.part51 * (estimate.part52 if estimate.part51 >= float(stride2.dlogits_total) else 1.0)"
+        " if stride1.dlogits_total == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part51 * estimate.part52 *"
+        " float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part52 if stride2.dlogits == 1 else 1.0), estimate.part51 *"
+        " (estimate.part52 if estimate.part51 >= float(stride2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part58 - {MIN_17}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part60": "float(cdiv(estimate.part50, gpu.sms)) * estimate.part59 / rate.clock",
+    "estimate.part61": "fitted.nest_peeled * float(estimate.part57) if estimate.part49 > 1 else 0.0",
+    "estimate.part62": (
+        "max(min(min(estimate.part54 if gcd(16, stride1.dlogits, M) < 16"
+        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1 else 1, estimate.part47),"
+        " min(min(estimate.part54 if gcd(16, stride2.dlogits, E) < 16"
+        " else gcd(16, stride2.dlogits, E), 16, 16 // bytes_of(T)) if stride1.dlogits == 1 else 1, tile.e),"
+        " min(estimate.part49, 16 // bytes_of(T)))"
+    ),
+    "estimate.part63": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part57) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part57, estimate.part55)) + estimate.part61) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part57, estimate.part62)) + estimate.part61 +"
+        " (0.0 if min(estimate.part62, cdiv(tile.e * estimate.part47, config.warps * gpu.warp_size)) =="
+        " estimate.part56 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part57))) / 1.0) + 0.0"
+        " + 0.0))"
+    ),
+    "estimate.part64": (
+        "float(cdiv(estimate.part50, gpu.sms) * config.warps * gpu.warp_size) * estimate.part63 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part65": (
+        "max(float(cdiv(estimate.part50, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_17}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part53), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part66": "0.0 + 1.0 * (1.0 / estimate.part42)",
+    "estimate.part67": "float(estimate.part50) * fitted.nest_dispatch / rate.clock",
+}
+ROW = runtime.Variant(
+    name="row",
+    digest="c83bd5ee195b",
+    preferred=f"max(next_power_of_2(E), next_power_of_2(K), 1) <= 16384 and not {PART_40}",
+    knobs=(
+        TILE_M_KNOB_2,
+        TILE_E_KNOB_2,
+        WARPS_KNOB_2,
+        CACHE_KNOB,
+        OVERLAP_KNOB_2,
+    ),
+    estimate=(
+        f"0.0 + (estimate.part0 + overlapped(fitted.nest_dram * {PART_30} / rate.memory, estimate.part4 *"
+        " estimate.part30 / rate.clock, estimate.part40,"
+        f" (estimate.part41 * (estimate.part43 * fitted.nest_memory_latency + {PART_31} * fitted.nest_shuffle_latency"
+        " + estimate.part39 * estimate.part44 + estimate.part30) + max(estimate.part41 * estimate.part43 - 1.0, 0.0)"
+        " * fitted.nest_queueing) / rate.clock, estimate.part45) + fitted.nest_not_overlapped *"
+        " (estimate.part4 * estimate.part30 / rate.clock + estimate.part40 + estimate.part45)) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part46 * max(1.0 - estimate.part3 / max(estimate.part46, 1.0), 0.0) +"
+        " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part60, estimate.part64,"
+        " (estimate.part65 * (estimate.part66 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+        " estimate.part63 * estimate.part44 + estimate.part59) + max(estimate.part65 * estimate.part66 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part67) + fitted.nest_not_overlapped *"
+        " (estimate.part60 + estimate.part64 + estimate.part67))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(), *ROW_TERMS.items()),
+    legal=LEGAL_2,
+    sensible=(
+        "tile.m <= next_power_of_2(M)",
+        "tile.e <= next_power_of_2(E)",
+        "min(64, next_power_of_2(M) * next_power_of_2(E)) <= launch.elements",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    scratch=(
+        DLOGITS_TOTAL_TENSOR,
+    ),
+    launches=(
+        SOFTMAX_ROUTING_BACKWARD_ROW_FLAT_LAUNCH,
+        SOFTMAX_ROUTING_BACKWARD_SPLIT_LAUNCH,
+    ),
+)
+FIT_3 = f"fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // {TILE_E_DEFAULT})"
+MIN_18 = "min(min(estimate.part67, 255.0), estimate.part22)"
+LOOPED_TERMS = {
+    "launch.elements": f"max(tile.m * tile.e, tile.m * tile.r, {FIT_3} * {TILE_E_DEFAULT})",
+    "estimate.part43": "gcd(16, stride2.dlogits_total, E) < 16",
+    "estimate.part44": (
+        f"max({MIN_9}, min(min(estimate.part7 if estimate.part43 else gcd(16, stride2.dlogits_total, E), 16, 4)"
+        " if stride1.dlogits_total == 1 else 1, tile.e))"
+    ),
+    "estimate.part45": ESTIMATE_PART44_2,
+    "estimate.part46": ESTIMATE_PART45,
+    "estimate.part47": (
+        f"fitted.nest_prologue + (0.0 + float(cdiv(K, tile.r)) * {PART_32} + float(cdiv(E, tile.e)) *"
+        f" (fitted.nest_issue * {FLOAT_5} + (0.0 + fitted.nest_access * float(cdiv(estimate.part18, estimate.part8)) /"
+        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part18, estimate.part44)) +"
+        f" (0.0 if min(estimate.part44, {CDIV_7}) == estimate.part9"
+        f" else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18))) / 1.0) + 0.0 + {PART_33}) +"
+        f" float(cdiv(K, tile.r)) * (fitted.nest_issue * {FLOAT_6} +"
+        f" (0.0 + {PART_34} / 1.0 + estimate.part40 + estimate.part41 + {PART_35} / 1.0 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10, estimate.part45)) +"
+        " (0.0 if min(estimate.part45, estimate.part39) == 0"
+        f" else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0) + 0.0 + {PART_36}) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part10 * 8) +"
+        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part10, estimate.part4)) +"
+        f" (0.0 if {MIN_10} == 0 else estimate.part46)) / 1.0 if given.saved_lse_2 else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part10, estimate.part11)) +"
+        f" (0.0 if {MIN_11} == 0 else estimate.part46)) / 1.0 if given.saved_lse else 0.0)) + {PART_37} + 0.0))"
+    ),
+    "estimate.part48": f"{FLOAT_4} * estimate.part47 / rate.lanes / rate.clock",
+    "estimate.part49": ESTIMATE_PART48,
+    "estimate.part50": ESTIMATE_PART49,
+    "estimate.part51": (
+        "0.0 + float(cdiv(K, tile.r)) * (1.0 / estimate.part49) + float(cdiv(E, tile.e)) * (1.0 / estimate.part49) +"
+        " float(cdiv(K, tile.r)) * (2.0 / estimate.part49) + estimate.part50"
+    ),
+    "estimate.part52": ESTIMATE_PART36,
+    "estimate.part53": ESTIMATE_PART44,
+    "estimate.part54": "float(M * E * 4)",
+    "estimate.part55": "min(gpu.tile, max(512, M * E // (2 * gpu.sms)))",
+    "estimate.part56": "fit(M, estimate.part55 // fit(E, estimate.part55))",
+    "estimate.part57": "16 // min(4, bytes_of(T))",
+    "estimate.part58": (
+        "estimate.part57 if gcd(16, E, stride2.dlogits_total) < estimate.part57 and fit(E, estimate.part55) >= 512"
+        " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0"
+        " and stride1.dlogits == 1 and aligned.dlogits > 0 and stride2.dlogits >= 0"
+        " and stride2.dlogits % estimate.part57 == stride2.dlogits_total % estimate.part57 else 1"
+    ),
+    "estimate.part59": "tiles(M, estimate.part56) * tiles(E + (estimate.part58 - 1), fit(E, estimate.part55))",
+    "estimate.part60": "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, estimate.part55)))",
+    "estimate.part61": "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part56))",
+    "estimate.part62": "1.0 * estimate.part60 * estimate.part61 * 4.0",
+    "estimate.part63": (
+        "max(1 if estimate.part58 > 1 else 0 if stride1.dlogits_total == 1 and stride1.dlogits == 1 and E > 0"
+        f" and E % 2 == 1 else {GCD} if {GCD} < 16 else 1, 1)"
+    ),
+    "estimate.part64": (
+        "max(min(min(estimate.part63 if estimate.part42 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+        " if stride2.dlogits_total == 1 else 1, estimate.part56),"
+        " min(min(estimate.part63 if estimate.part43 else gcd(16, stride2.dlogits_total, E), 16, 4)"
+        " if stride1.dlogits_total == 1 else 1, fit(E, estimate.part55)), min(estimate.part58, 4))"
+    ),
+    "estimate.part65": (
+        "max(min(estimate.part64, estimate.part56 * fit(E, estimate.part55) // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part66": (
+        "cdiv(fit(E, estimate.part55), min(config.warps * gpu.warp_size,"
+        " cdiv(fit(E, estimate.part55), estimate.part65))) *"
+        " cdiv(estimate.part56, min(estimate.part56,"
+        " cdiv(config.warps * gpu.warp_size * estimate.part65, fit(E, estimate.part55))))"
+    ),
+    "estimate.part67": (
+        "16.0 + (0.0 + (1.0 if estimate.part64 > 1 else fitted.nest_scalar_registers) * float(estimate.part66) + 0.0 +"
+        " fitted.nest_registers * float(estimate.part66)) + 1.0"
+    ),
+    "estimate.part68": (
+        "(0.0 + 1.0 * (0.0 + estimate.part62 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part61 if stride2.dlogits_total == 1 else 1.0),"
+        " estimate.part60 * (estimate.part61 if estimate.part60 >= float(stride2.dlogits_total) else 1.0)"
+        " if stride1.dlogits_total == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part60 * estimate.part61 *"
+        " float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part61 if stride2.dlogits == 1 else 1.0), estimate.part60 *"
+        " (estimate.part61 if estimate.part60 >= float(stride2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part67 - {MIN_18}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part69": "float(cdiv(estimate.part59, gpu.sms)) * estimate.part68 / rate.clock",
+    "estimate.part70": "fitted.nest_peeled * float(estimate.part66) if estimate.part58 > 1 else 0.0",
+    "estimate.part71": (
+        "max(min(min(estimate.part63 if gcd(16, stride1.dlogits, M) < 16"
+        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1 else 1, estimate.part56),"
+        " min(min(estimate.part63 if gcd(16, stride2.dlogits, E) < 16"
+        " else gcd(16, stride2.dlogits, E), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
+        " else 1, fit(E, estimate.part55)), min(estimate.part58, 16 // bytes_of(T)))"
+    ),
+    "estimate.part72": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part66) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part66, estimate.part64)) + estimate.part70) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part66, estimate.part71)) + estimate.part70 +"
+        " (0.0 if min(estimate.part71, cdiv(fit(E, estimate.part55) * estimate.part56, config.warps * gpu.warp_size))"
+        " == estimate.part65 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part66))) / 1.0) +"
+        " 0.0 + 0.0))"
+    ),
+    "estimate.part73": (
+        "float(cdiv(estimate.part59, gpu.sms) * config.warps * gpu.warp_size) * estimate.part72 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part74": (
+        "max(float(cdiv(estimate.part59, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_18}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part62), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part75": "float(estimate.part59) * fitted.nest_dispatch / rate.clock",
+}
+PART_42 = (
+    "(16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T))"
+    f" and {TILE_E_DEFAULT} >= 512 and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+    " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0 and stride2.dlogits >= 0"
+    " and stride2.dlogits % (16 // min(4, bytes_of(T))) == stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1)"
+)
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="957d85b2a250",
+    preferred="False",
+    knobs=(
+        TILE_R_KNOB_2,
+        TILE_E_KNOB,
+        TILE_M_KNOB_3,
+        WARPS_KNOB,
+        STAGES_KNOB_2,
+        CACHE_KNOB,
+        OVERLAP_KNOB_3,
+    ),
+    estimate=(
+        f"0.0 + (estimate.part0 + overlapped(fitted.nest_dram * {PART_38} / rate.memory, estimate.part31 *"
+        " estimate.part38 / rate.clock, estimate.part48,"
+        " (max(estimate.part31 / estimate.part30, 1.0) *"
+        f" (estimate.part51 * fitted.nest_memory_latency + {PART_39} * fitted.nest_shuffle_latency + estimate.part47 *"
+        " estimate.part52 + estimate.part38) +"
+        " max(max(estimate.part31 / estimate.part30, 1.0) * estimate.part51 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part53) + fitted.nest_not_overlapped *"
+        " (estimate.part31 * estimate.part38 / rate.clock + estimate.part48 + estimate.part53)) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part54 * max(1.0 - estimate.part2 / max(estimate.part54, 1.0), 0.0) +"
+        " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part69, estimate.part73,"
+        " (estimate.part74 * ((0.0 + estimate.part50) * fitted.nest_memory_latency + 0.0 *"
+        " fitted.nest_shuffle_latency + estimate.part72 * estimate.part52 + estimate.part68) +"
+        " max(estimate.part74 * (0.0 + estimate.part50) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+        " estimate.part75) + fitted.nest_not_overlapped * (estimate.part69 + estimate.part73 + estimate.part75))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_6.items(), *LOOPED_TERMS.items()),
+    legal=LEGAL_2,
+    sensible=(
+        "tile.r <= next_power_of_2(K)",
+        "tile.e <= next_power_of_2(E)",
+        "tile.m <= next_power_of_2(M)",
+        "min(64, next_power_of_2(K) * next_power_of_2(E) * next_power_of_2(M)) <= launch.elements",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    scratch=(
+        DLOGITS_TOTAL_TENSOR,
+    ),
+    launches=(
+        SOFTMAX_ROUTING_BACKWARD_LOOPED_FLAT_LAUNCH,
+        runtime.Launch(
+            "softmax_routing_backward_looped",
+            programs=f"tiles(M, {FIT_3}) * tiles(E + ({PART_42} - 1), {TILE_E_DEFAULT})",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dlogits", "dlogits_total"),
+            scalars=(),
+            values=(
+                f"tiles(E + ({PART_42} - 1), {TILE_E_DEFAULT})",
+                "E",
+                "M",
+                "dtype(call.int)",
+                FIT_3,
+                "config.overlap",
+                (
+                    f"{PART_42} if {PART_42} > 1 else 1 if {PART_42} > 1 else 0 if stride1.dlogits_total == 1"
+                    f" and stride1.dlogits == 1 and E > 0 and E % 2 == 1 else {GCD} if {GCD} < 16 else 1"
+                ),
+                TILE_E_DEFAULT,
+                (
+                    f"1 if {PART_42} > 1 else 0 if stride1.dlogits_total == 1 and stride1.dlogits == 1 and E > 0"
+                    f" and E % 2 == 1 else {GCD} if {GCD} < 16 else 1"
+                ),
+                f"divides({TILE_E_DEFAULT}, E)",
+                (
+                    "16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T))"
+                    f" and {TILE_E_DEFAULT} >= 512 and E > 0 and stride1.dlogits_total == 1"
+                    " and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0 and stride1.dlogits == 1"
+                    " and aligned.dlogits > 0 and stride2.dlogits >= 0"
+                    " and stride2.dlogits % (16 // min(4, bytes_of(T))) == stride2.dlogits_total %"
+                    " (16 // min(4, bytes_of(T))) else 1"
+                ),
+                "dtype(T)",
+                VALUE_2,
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="softmax_routing_backward",
     digest="17ae307ccc45",
@@ -33,4465 +2140,5 @@ DESCRIPTION = runtime.Description(
             "abs(K)",
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="split_flat",
-            digest="6a9ac0fde74e",
-            applies="stride2.dlogits == stride1.dlogits * E or M == 1",
-            preferred="not divides(fit(64, max(16, 2 * E - 1)), E)",
-            knobs=(
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(K, 8192 if K > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile) * cdiv(K, fit(K, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // tile.r, M // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(M, min(2 * gpu.tile // tile.r, gpu.tile // 2 // tile.r, M // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(K, tile.r), max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(K, tile.r), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "tile.m_e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M * E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))))",
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
-                        " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
-                        " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
-                        " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1) > 1 else 3"
-                        " if launch.elements <= 1638 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * split.r * tile.m * tile.r > 16384 * gpu.sms"
-                        " or cdiv(cdiv(K + ((4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
-                        " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
-                        " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
-                        " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1) - 1), tile.r),"
-                        " split.r) > 2) and cdiv(M, tile.m) * split.r * tile.m * tile.r <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1 + estimate.part1 +"
-                " (0.0 + estimate.part2 * max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0))) / rate.memory,"
-                " estimate.part26, estimate.part32,"
-                " (estimate.part33 * (estimate.part35 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part18)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part31 * estimate.part36 + estimate.part25) +"
-                " max(estimate.part33 * estimate.part35 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part37) + fitted.nest_not_overlapped *"
-                " (estimate.part26 + estimate.part32 + estimate.part37)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part40) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part41 + (float(M * 4) if given.saved_lse_2 else 0.0) +"
-                " estimate.part42 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part42, 1.0), 0.0) +"
-                " (0.0 + estimate.part43 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0),"
-                " 0.0))) / rate.memory, estimate.part66, estimate.part71,"
-                " (estimate.part72 * (estimate.part73 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part61)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part70 * max(estimate.part40 / 4.0, fitted.nest_instruction_latency) + estimate.part65) +"
-                " max(estimate.part72 * estimate.part73 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part74) + fitted.nest_not_overlapped *"
-                " (estimate.part66 + estimate.part71 + estimate.part74)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1 + estimate.part75 + estimate.part75 + float(estimate.part76 * bytes_of(T)) *"
-                " max(1.0 - estimate.part3 / max(float(estimate.part76 * bytes_of(T)), 1.0), 0.0) +"
-                " (float(M * 4) if given.saved_lse else 0.0) + estimate.part42 *"
-                " max(1.0 - estimate.part3 / max(estimate.part42, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part76 * 4) *"
-                " max(1.0 - estimate.part3 / max(float(estimate.part76 * 4), 1.0), 0.0))) / rate.memory,"
-                " estimate.part93, estimate.part97,"
-                " (estimate.part98 * (estimate.part99 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part89)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part96 * estimate.part36 + estimate.part92) +"
-                " max(estimate.part98 * estimate.part99 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part100) + fitted.nest_not_overlapped *"
-                " (estimate.part93 + estimate.part97 + estimate.part100)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part43 * max(1.0 - estimate.part3 / max(estimate.part43, 1.0), 0.0) +"
-                " estimate.part41) / rate.memory, estimate.part111, estimate.part115,"
-                " (estimate.part116 * (estimate.part73 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part114 * estimate.part36 + estimate.part110) +"
-                " max(estimate.part116 * estimate.part73 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part117) + fitted.nest_not_overlapped *"
-                " (estimate.part111 + estimate.part115 + estimate.part117))"
-            ),
-            terms=(
-                ("aligned.dlogits_total", "True"),
-                ("stride2.dlogits_total", "E if M > 1 else 0"),
-                ("stride1.dlogits_total", "1 if E > 1 else 0"),
-                ("stride2.partial_sum", "M if split.r > 1 else 0"),
-                ("stride1.partial_sum", "1 if M > 1 else 0"),
-                ("bytes.dlogits_total", "4"),
-                ("launch.elements", "max(tile.m * tile.r, next_power_of_2(split.r) * tile.m, tile.m_e)"),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "float(M * K * 4)"),
-                ("estimate.part2", "float(split.r * M * 4)"),
-                (
-                    "estimate.part3",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part4", "tiles(M, tile.m) * tiles(split.r, 1)"),
-                (
-                    "estimate.part5",
-                    (
-                        "4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
-                        " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
-                        " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
-                        " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1"
-                    ),
-                ),
-                ("estimate.part6", "cdiv(cdiv(K + (estimate.part5 - 1), tile.r), split.r)"),
-                ("estimate.part7", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
-                ("estimate.part8", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part9", "1.0 * estimate.part7 * estimate.part8 * 4.0"),
-                (
-                    "estimate.part10",
-                    (
-                        "estimate.part9 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part8 if stride2.dgates == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part8 if estimate.part7 >= float(stride2.dgates) else 1.0)"
-                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "estimate.part9 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part8 if stride2.gates == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part8 if estimate.part7 >= float(stride2.gates) else 1.0)"
-                        " if stride1.gates == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part12", "gcd(16, stride1.dgates, M) < 16"),
-                (
-                    "estimate.part13",
-                    (
-                        "max(1 if estimate.part5 > 1 else 0 if stride1.dgates == 1 and stride1.gates == 1"
-                        " and K > 0 and K % 2 == 1 else gcd(16, K, stride2.dgates, stride2.gates)"
-                        " if gcd(16, K, stride2.dgates, stride2.gates) < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part14", "gcd(16, stride2.dgates, K) < 16"),
-                (
-                    "estimate.part15",
-                    (
-                        "max(min(min(estimate.part13 if estimate.part12 else gcd(16, stride1.dgates, M), 16, 4)"
-                        " if stride2.dgates == 1 else 1, tile.m),"
-                        " min(min(estimate.part13 if estimate.part14 else gcd(16, stride2.dgates, K), 16, 4)"
-                        " if stride1.dgates == 1 else 1, tile.r), min(estimate.part5, 4))"
-                    ),
-                ),
-                ("estimate.part16", "max(min(estimate.part15, tile.m * tile.r // (config.warps * gpu.warp_size)), 1)"),
-                (
-                    "estimate.part17",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.r)))",
-                ),
-                ("estimate.part18", "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part16))"),
-                ("estimate.part19", "float(cdiv(tile.r, estimate.part18) * estimate.part17)"),
-                ("estimate.part20", "gcd(16, stride1.gates, M) < 16"),
-                ("estimate.part21", "gcd(16, stride2.gates, K) < 16"),
-                (
-                    "estimate.part22",
-                    (
-                        "max(min(min(estimate.part13 if estimate.part20 else gcd(16, stride1.gates, M), 16, 4)"
-                        " if stride2.gates == 1 else 1, tile.m),"
-                        " min(min(estimate.part13 if estimate.part21 else gcd(16, stride2.gates, K), 16, 4)"
-                        " if stride1.gates == 1 else 1, tile.r), min(estimate.part5, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part17)) +"
-                        " (0.0 + (1.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) * estimate.part19 +"
-                        " (1.0 if estimate.part22 > 1 else fitted.nest_scalar_registers) * estimate.part19 +"
-                        " estimate.part19 + fitted.nest_registers * estimate.part19)"
-                    ),
-                ),
-                ("estimate.part24", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part25",
-                    (
-                        "(0.0 + float(estimate.part6) * (0.0 + estimate.part10 + estimate.part11) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part8 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part8 if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part23 - min(min(estimate.part23, 255.0), estimate.part24)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part6, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part26", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part25 / rate.clock"),
-                ("estimate.part27", "fitted.nest_peeled * estimate.part19 if estimate.part5 > 1 else 0.0"),
-                ("estimate.part28", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part29", "config.stages if estimate.part16 > 1 else 1"),
-                (
-                    "estimate.part30",
-                    (
-                        "min(1 if gcd(16, stride2.partial_sum, M) < 16 else gcd(16, stride2.partial_sum, M), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part6) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part18) * estimate.part17 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part18) * estimate.part17,"
-                        " estimate.part15)) + estimate.part27) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part18) * estimate.part17,"
-                        " estimate.part22)) + estimate.part27 +"
-                        " (0.0 if min(estimate.part22, estimate.part28) == estimate.part16"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part19)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part29 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part17, min(estimate.part30, tile.m))) +"
-                        " (0.0 if min(estimate.part30, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17))) / 1.0) +"
-                        " (0.0 + float(estimate.part17) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.r, estimate.part16)))) +"
-                        " (fitted.nest_across_warps if estimate.part18 >"
-                        " min(gpu.warp_size, cdiv(tile.r, estimate.part16)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part23, 255.0), estimate.part24),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part29 - 1) * (0.0 + estimate.part9 + estimate.part9), 0.0), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part34", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part35",
-                    (
-                        "0.0 + float(estimate.part6) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part29 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part34)"
-                    ),
-                ),
-                ("estimate.part36", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part37", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part38", "fit(M, 4096 // max(fit(E, min(4096, config.merge)), next_power_of_2(split.r)))"),
-                (
-                    "estimate.part39",
-                    (
-                        "max(estimate.part38 * fit(E, min(4096, config.merge)), estimate.part38 *"
-                        " next_power_of_2(split.r))"
-                    ),
-                ),
-                ("estimate.part40", "float(fit(8, estimate.part39 // 512))"),
-                ("estimate.part41", "0.0 + float(M * E * bytes_of(T))"),
-                ("estimate.part42", "float(min(M * split.r, split.r * M) * 4)"),
-                ("estimate.part43", "float(M * E * 4)"),
-                ("estimate.part44", "tiles(M, estimate.part38) * tiles(E, fit(E, min(4096, config.merge)))"),
-                ("estimate.part45", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, min(4096, config.merge))))"),
-                ("estimate.part46", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part38))"),
-                ("estimate.part47", "1.0 * estimate.part45 * estimate.part46 * float(bytes_of(T))"),
-                ("estimate.part48", "fitted.nest_l1_hit if float(M * 4) <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part49", "1.0 * float(max(split.r, 1)) * estimate.part46 * 4.0"),
-                ("estimate.part50", "max(1.0, float(max(split.r, 1)) if stride2.partial_sum == 1 else 1.0)"),
-                ("estimate.part51", "fitted.nest_l1_hit if estimate.part42 <= float(gpu.shared_bytes // 2) else 1.0"),
-                (
-                    "estimate.part52",
-                    (
-                        "min(1 if gcd(16, stride1.logits, M) < 16"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "max(min(estimate.part52, estimate.part38),"
-                        " min(min(1 if gcd(16, stride2.logits, E) < 16"
-                        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, fit(E, min(4096, config.merge))))"
-                    ),
-                ),
-                ("estimate.part54", "fit(8, estimate.part39 // 512) * gpu.warp_size"),
-                ("estimate.part55", "max(min(estimate.part53, estimate.part39 // estimate.part54), 1)"),
-                (
-                    "estimate.part56",
-                    (
-                        "cdiv(estimate.part38, min(estimate.part38,"
-                        " cdiv(estimate.part54 * estimate.part55, fit(E, min(4096, config.merge)))))"
-                    ),
-                ),
-                (
-                    "estimate.part57",
-                    (
-                        "cdiv(fit(E, min(4096, config.merge)),"
-                        " min(estimate.part54, cdiv(fit(E, min(4096, config.merge)), estimate.part55))) *"
-                        " estimate.part56"
-                    ),
-                ),
-                ("estimate.part58", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
-                ("estimate.part59", "min(estimate.part58 if stride1.saved_lse_2 == 1 else 1, estimate.part38)"),
-                (
-                    "estimate.part60",
-                    (
-                        "min(min(1 if gcd(16, stride1.partial_sum, split.r) < 16"
-                        " else gcd(16, stride1.partial_sum, split.r), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.r))"
-                    ),
-                ),
-                ("estimate.part61", "min(estimate.part54, cdiv(next_power_of_2(split.r), estimate.part55))"),
-                ("estimate.part62", "cdiv(next_power_of_2(split.r), estimate.part61) * estimate.part56"),
-                (
-                    "estimate.part63",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part53 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part57) +"
-                        " ((1.0 if estimate.part59 > 1 else fitted.nest_scalar_registers) * float(estimate.part56)"
-                        " if given.saved_lse_2 else 0.0) +"
-                        " (1.0 if max(estimate.part60, min(estimate.part30, estimate.part38)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part62) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part57, estimate.part56, estimate.part62))) + 1.0"
-                    ),
-                ),
-                ("estimate.part64", "min(min(estimate.part63, 255.0), rate.registers / float(estimate.part54))"),
-                (
-                    "estimate.part65",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part47 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part46 if stride2.logits == 1"
-                        " else 1.0), estimate.part45 * (estimate.part46"
-                        " if estimate.part45 >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
-                        " float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part46 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part46 if stride1.saved_lse_2 == 1 else 1.0) * 4.0))"
-                        " if given.saved_lse_2 else 0.0) * estimate.part48 / 1.0 + estimate.part49 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part50, estimate.part46 *"
-                        " (float(max(split.r, 1)) if estimate.part46 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part51 / 1.0 + 1.0 *"
-                        " estimate.part45 * estimate.part46 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part46"
-                        " if stride2.dlogits_total == 1 else 1.0), estimate.part45 *"
-                        " (estimate.part46 if estimate.part45 >= float(stride2.dlogits_total) else 1.0)"
-                        " if stride1.dlogits_total == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part63 - estimate.part64) * float(estimate.part54) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part66", "float(cdiv(estimate.part44, gpu.sms)) * estimate.part65 / rate.clock"),
-                (
-                    "estimate.part67",
-                    (
-                        "min(1 if gcd(16, stride1.dlogits_total, M) < 16"
-                        " else gcd(16, stride1.dlogits_total, M), 16, 4) if stride2.dlogits_total == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part68",
-                    (
-                        "max(min(estimate.part67, estimate.part38),"
-                        " min(min(1 if gcd(16, stride2.dlogits_total, E) < 16"
-                        " else gcd(16, stride2.dlogits_total, E), 16, 4) if stride1.dlogits_total == 1"
-                        " else 1, fit(E, min(4096, config.merge))))"
-                    ),
-                ),
-                ("estimate.part69", "min(gpu.warp_size, cdiv(next_power_of_2(split.r), estimate.part55))"),
-                (
-                    "estimate.part70",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part56 * 4 + estimate.part57 *"
-                        " (3 + (10 if 0 < K and not normalise else 0)) + estimate.part62 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part57, estimate.part53)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part56, estimate.part59)) +"
-                        " (0.0 if min(estimate.part59, cdiv(estimate.part38, estimate.part54)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part56))) / 1.0"
-                        " if given.saved_lse_2 else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part62,"
-                        " max(estimate.part60, min(estimate.part30, estimate.part38)))) +"
-                        " (0.0 if min(max(estimate.part60, min(estimate.part30, estimate.part38)),"
-                        " cdiv(next_power_of_2(split.r) * estimate.part38, estimate.part54)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part62))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part57, estimate.part68)) +"
-                        " (0.0 if min(estimate.part68, cdiv(fit(E, min(4096, config.merge)) * estimate.part38,"
-                        " estimate.part54)) == estimate.part55"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part57))) / 1.0) +"
-                        " (0.0 + float(estimate.part56) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part69)) +"
-                        " (fitted.nest_across_warps if estimate.part61 > estimate.part69 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part71",
-                    (
-                        "float(cdiv(estimate.part44, gpu.sms) * estimate.part54) * estimate.part70 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part72",
-                    (
-                        "max(float(cdiv(estimate.part44, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part64, rate.threads) / float(estimate.part54),"
-                        " float(gpu.shared_bytes) / max(0.0 *"
-                        " (0.0 + estimate.part47 + (1.0 * estimate.part46 * 4.0 if given.saved_lse_2 else 0.0) +"
-                        " estimate.part49), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part73", "0.0 + 1.0 * (1.0 / estimate.part34)"),
-                ("estimate.part74", "float(estimate.part44) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part75", "estimate.part1 * max(1.0 - estimate.part3 / max(estimate.part1, 1.0), 0.0)"),
-                ("estimate.part76", "min(M * K, M * E)"),
-                ("estimate.part77", "tiles(M, tile.m) * tiles(K, tile.r)"),
-                ("estimate.part78", "1.0 * estimate.part7 * estimate.part8 * float(bytes_of(T))"),
-                ("estimate.part79", "1.0 * estimate.part8 * float(max(split.r, 1)) * 4.0"),
-                ("estimate.part80", "gcd(16, K, stride2.saved_expert, stride2.dgates, stride2.gates)"),
-                (
-                    "estimate.part81",
-                    (
-                        "max(0 if stride1.saved_expert == 1 and stride1.dgates == 1 and stride1.gates == 1"
-                        " and K > 0 and K % 2 == 1 else estimate.part80 if estimate.part80 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part82",
-                    (
-                        "max(min(min(estimate.part81 if gcd(16, stride1.saved_expert, M) < 16"
-                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part81 if gcd(16, stride2.saved_expert, K) < 16"
-                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part83",
-                    (
-                        "max(min(estimate.part82, max(tile.m * tile.r, next_power_of_2(split.r) * tile.m) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part84",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part83, tile.r)))",
-                ),
-                (
-                    "estimate.part85",
-                    "cdiv(tile.r, min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part83))) * estimate.part84",
-                ),
-                (
-                    "estimate.part86",
-                    (
-                        "max(min(min(estimate.part81 if estimate.part12 else gcd(16, stride1.dgates, M), 16, 4)"
-                        " if stride2.dgates == 1 else 1, tile.m),"
-                        " min(min(estimate.part81 if estimate.part14 else gcd(16, stride2.dgates, K), 16, 4)"
-                        " if stride1.dgates == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part87",
-                    (
-                        "max(min(min(estimate.part81 if estimate.part20 else gcd(16, stride1.gates, M), 16, 4)"
-                        " if stride2.gates == 1 else 1, tile.m),"
-                        " min(min(estimate.part81 if estimate.part21 else gcd(16, stride2.gates, K), 16, 4)"
-                        " if stride1.gates == 1 else 1, tile.r))"
-                    ),
-                ),
-                ("estimate.part88", "min(estimate.part58 if stride1.saved_lse == 1 else 1, tile.m)"),
-                (
-                    "estimate.part89",
-                    "min(next_power_of_2(split.r), cdiv(config.warps * gpu.warp_size * estimate.part83, tile.m))",
-                ),
-                ("estimate.part90", "estimate.part84 * cdiv(next_power_of_2(split.r), estimate.part89)"),
-                (
-                    "estimate.part91",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part82 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part85) + (1.0 if estimate.part86 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part85) + (1.0 if estimate.part87 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part85) + (float(bytes_of(T)) / 4.0 if min(estimate.part52, tile.m) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part85) +"
-                        " ((1.0 if estimate.part88 > 1 else fitted.nest_scalar_registers) * float(estimate.part84)"
-                        " if given.saved_lse else 0.0) + (1.0"
-                        " if max(estimate.part60, min(estimate.part30, tile.m)) > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part90) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part85, estimate.part84, estimate.part90))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part92",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8 if stride2.saved_expert == 1"
-                        " else 1.0), estimate.part7 * (estimate.part8"
-                        " if estimate.part7 >= float(stride2.saved_expert) else 1.0) if stride1.saved_expert == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part10 + estimate.part11 + estimate.part78 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part8 if stride2.logits == 1 else 1.0) *"
-                        " float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part8 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part8 if stride1.saved_lse == 1 else 1.0) * 4.0)) if given.saved_lse"
-                        " else 0.0) * estimate.part48 / 1.0 + estimate.part79 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part50, estimate.part8 *"
-                        " (float(max(split.r, 1)) if estimate.part8 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part51 / 1.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part8 if stride2.dlogits_total == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part91 - min(min(estimate.part91, 255.0), estimate.part24)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part93", "float(cdiv(estimate.part77, gpu.sms)) * estimate.part92 / rate.clock"),
-                ("estimate.part94", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part85)"),
-                ("estimate.part95", "min(next_power_of_2(split.r), cdiv(gpu.warp_size * estimate.part83, tile.m))"),
-                (
-                    "estimate.part96",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part84 * 4 + estimate.part85 *"
-                        " (7 + (2 if 0 < K else 0) + (10 if 0 < K and normalise else 0)) + estimate.part90 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part85, estimate.part82)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part85, estimate.part86)) +"
-                        " (0.0 if min(estimate.part86, estimate.part28) == estimate.part83 else estimate.part94)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part85, estimate.part87)) +"
-                        " (0.0 if min(estimate.part87, estimate.part28) == estimate.part83 else estimate.part94)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part85, min(estimate.part52, tile.m))) +"
-                        " (0.0 if min(estimate.part52, tile.m, estimate.part28) == 0 else estimate.part94)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part84, estimate.part88)) +"
-                        " (0.0 if min(estimate.part88, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part84))) / 1.0"
-                        " if given.saved_lse else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part90, max(estimate.part60, min(estimate.part30, tile.m)))) +"
-                        " (0.0 if min(max(estimate.part60, min(estimate.part30, tile.m)),"
-                        " cdiv(tile.m * next_power_of_2(split.r), config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part90))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part85, min(estimate.part67, tile.m))) +"
-                        " (0.0 if min(estimate.part67, tile.m, estimate.part28) == 0 else estimate.part94)) / 1.0) +"
-                        " (0.0 + float(estimate.part84) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part95)) +"
-                        " (fitted.nest_across_warps if estimate.part89 > estimate.part95 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part97",
-                    (
-                        "float(cdiv(estimate.part77, gpu.sms) * config.warps * gpu.warp_size) * estimate.part96 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part98",
-                    (
-                        "max(float(cdiv(estimate.part77, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part91, 255.0), estimate.part24),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part9 + estimate.part9 + estimate.part9 + estimate.part78 +"
-                        " (1.0 * estimate.part8 * 4.0 if given.saved_lse else 0.0) + estimate.part79), 1.0)), 32.0),"
-                        " 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part99", "0.0 + 1.0 * (2.0 / estimate.part34)"),
-                ("estimate.part100", "float(estimate.part77) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part101", "16 // min(4, bytes_of(T))"),
-                (
-                    "estimate.part102",
-                    (
-                        "estimate.part101 if gcd(16, M * E) < estimate.part101 and tile.m_e >= 512 and M * E > 0"
-                        " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0 and stride1.dlogits == 1"
-                        " and aligned.dlogits > 0 else 1"
-                    ),
-                ),
-                ("estimate.part103", "tiles(M * E + (estimate.part102 - 1), tile.m_e)"),
-                ("estimate.part104", "float(max(M * E, 1)) / float(cdiv(max(M * E, 1), tile.m_e))"),
-                (
-                    "estimate.part105",
-                    (
-                        "min(max(1 if estimate.part102 > 1 else 0 if stride1.dlogits_total == 1"
-                        " and stride1.dlogits == 1 and M * E > 0 and M * E % 2 == 1 else gcd(16, M * E), 1)"
-                        " if gcd(16, M * E) < 16 else gcd(16, M * E), 16)"
-                    ),
-                ),
-                (
-                    "estimate.part106",
-                    (
-                        "max(min(min(estimate.part105, 4) if stride1.dlogits_total == 1 else 1, tile.m_e),"
-                        " min(estimate.part102, 4))"
-                    ),
-                ),
-                ("estimate.part107", "max(min(estimate.part106, tile.m_e // (config.warps * gpu.warp_size)), 1)"),
-                (
-                    "estimate.part108",
-                    "cdiv(tile.m_e, min(config.warps * gpu.warp_size, cdiv(tile.m_e, estimate.part107)))",
-                ),
-                (
-                    "estimate.part109",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part106 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part108) + 0.0 + fitted.nest_registers * float(estimate.part108)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part110",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part104 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part104 if stride1.dlogits_total == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part104 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part104 if stride1.dlogits == 1 else 1.0)"
-                        " * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part109 - min(min(estimate.part109, 255.0), estimate.part24)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part111", "float(cdiv(estimate.part103, gpu.sms)) * estimate.part110 / rate.clock"),
-                ("estimate.part112", "fitted.nest_peeled * float(estimate.part108) if estimate.part102 > 1 else 0.0"),
-                (
-                    "estimate.part113",
-                    (
-                        "max(min(min(estimate.part105, 16 // bytes_of(T)) if stride1.dlogits == 1 else 1, tile.m_e),"
-                        " min(estimate.part102, 16 // bytes_of(T)))"
-                    ),
-                ),
-                (
-                    "estimate.part114",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part108) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part108, estimate.part106)) +"
-                        " estimate.part112) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part108, estimate.part113)) + estimate.part112 +"
-                        " (0.0 if min(estimate.part113, cdiv(tile.m_e, config.warps * gpu.warp_size)) =="
-                        " estimate.part107 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part108))) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part115",
-                    (
-                        "float(cdiv(estimate.part103, gpu.sms) * config.warps * gpu.warp_size) * estimate.part114 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part116",
-                    (
-                        "max(float(cdiv(estimate.part103, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part109, 255.0), estimate.part24),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part104 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part117", "float(estimate.part103) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "E"),
-                ("invariance.has_atomics", "True"),
-            ),
-            legal=(
-                "max(launch.elements, 1, next_power_of_2(split.r)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.r <= next_power_of_2(K)",
-                "tile.m <= next_power_of_2(M)",
-                "tile.m_e <= next_power_of_2(M * E)",
-                "min(64, next_power_of_2(K) * next_power_of_2(M) * next_power_of_2(M * E)) <= launch.elements",
-                "split.r <= next_power_of_2(cdiv(K, tile.r))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("dlogits_total", "f32", ("M", "E"), role="scratch", cleared="True"),
-                runtime.Tensor("partial_sum", "f32", ("split.r", "M"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "softmax_routing_backward_split_flat_partials",
-                    programs="tiles(M, tile.m) * tiles(split.r, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dgates", "gates", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.r, 1)",
-                        "M",
-                        "split.r",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        (
-                            "1 if (4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
-                            " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
-                            " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
-                            " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1) > 1 else 0"
-                            " if stride1.dgates == 1 and stride1.gates == 1 and K > 0 and K % 2 == 1"
-                            " else gcd(16, K, stride2.dgates, stride2.gates)"
-                            " if gcd(16, K, stride2.dgates, stride2.gates) < 16 else 1"
-                        ),
-                        "tile.r",
-                        "cdiv(tile.r, 16)",
-                        "K",
-                        (
-                            "tiles(K + ((4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
-                            " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
-                            " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
-                            " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1) - 1), tile.r)"
-                            " == split.r"
-                        ),
-                        (
-                            "4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
-                            " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
-                            " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
-                            " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.r, K)",
-                        (
-                            "(4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
-                            " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
-                            " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
-                            " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1)"
-                            " if (4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
-                            " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
-                            " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
-                            " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1) > 1 else 1"
-                            " if (4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
-                            " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
-                            " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
-                            " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1) > 1 else 0"
-                            " if stride1.dgates == 1 and stride1.gates == 1 and K > 0 and K % 2 == 1"
-                            " else gcd(16, K, stride2.dgates, stride2.gates)"
-                            " if gcd(16, K, stride2.dgates, stride2.gates) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "softmax_routing_backward_split_flat_merge",
-                    programs=(
-                        "tiles(M, fit(M, 4096 // max(fit(E, min(4096, config.merge)), next_power_of_2(split.r)))) *"
-                        " tiles(E, fit(E, min(4096, config.merge)))"
-                    ),
-                    warps=(
-                        "fit(8, max(fit(M, 4096 // max(fit(E, min(4096, config.merge)), next_power_of_2(split.r))) *"
-                        " fit(E, min(4096, config.merge)),"
-                        " fit(M, 4096 // max(fit(E, min(4096, config.merge)), next_power_of_2(split.r))) *"
-                        " next_power_of_2(split.r)) // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("saved_lse_2", "logits", "partial_sum", "dlogits_total"),
-                    scalars=(),
-                    values=(
-                        "tiles(E, fit(E, min(4096, config.merge)))",
-                        "E",
-                        "M",
-                        "split.r",
-                        "dtype(call.int)",
-                        "fit(M, 4096 // max(fit(E, min(4096, config.merge)), next_power_of_2(split.r)))",
-                        "fit(E, min(4096, config.merge))",
-                        "divides(fit(E, min(4096, config.merge)), E)",
-                        "next_power_of_2(split.r)",
-                        "config.overlap",
-                        "given.saved_lse_2",
-                        "K",
-                        "normalise",
-                    ),
-                ),
-                runtime.Launch(
-                    "softmax_routing_backward_split_flat",
-                    programs="tiles(M, tile.m) * tiles(K, tile.r)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dgates", "saved_expert", "gates", "saved_lse", "logits", "partial_sum", "dlogits_total"),
-                    scalars=(),
-                    values=(
-                        "tiles(K, tile.r)",
-                        "E",
-                        "M",
-                        "split.r",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.r",
-                        "K",
-                        "divides(tile.r, K)",
-                        "next_power_of_2(split.r)",
-                        "config.overlap",
-                        (
-                            "0 if stride1.saved_expert == 1 and stride1.dgates == 1 and stride1.gates == 1"
-                            " and K > 0 and K % 2 == 1 else"
-                            " gcd(16, K, stride2.saved_expert, stride2.dgates, stride2.gates)"
-                            " if gcd(16, K, stride2.saved_expert, stride2.dgates, stride2.gates) < 16 else 1"
-                        ),
-                        "cdiv(tile.r, 16)",
-                        "given.saved_lse",
-                        "normalise",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "2 if gpu.capability > 0 else 1",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "softmax_routing_backward_split_flat_2",
-                    programs=(
-                        "tiles(M * E + ((16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
-                        " and tile.m_e >= 512 and M * E > 0 and stride1.dlogits_total == 1"
-                        " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1) - 1),"
-                        " tile.m_e)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dlogits", "dlogits_total"),
-                    scalars=(),
-                    values=(
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m_e",
-                        "config.overlap",
-                        (
-                            "1 if (16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
-                            " and tile.m_e >= 512 and M * E > 0 and stride1.dlogits_total == 1"
-                            " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1) >"
-                            " 1 else 0 if stride1.dlogits_total == 1 and stride1.dlogits == 1 and M * E > 0"
-                            " and M * E % 2 == 1 else gcd(16, M * E)"
-                        ),
-                        "divides(tile.m_e, M * E)",
-                        (
-                            "16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
-                            " and tile.m_e >= 512 and M * E > 0 and stride1.dlogits_total == 1"
-                            " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row_flat",
-            digest="e1bd2aad6b7a",
-            applies="stride2.dlogits == stride1.dlogits * E or M == 1",
-            preferred=(
-                "max(next_power_of_2(E), next_power_of_2(K), 1) <= 16384"
-                " and not divides(fit(64, max(16, 2 * E - 1)), E)"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) //"
-                        " max(next_power_of_2(E), next_power_of_2(K)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(M, min(min(gpu.tile, max(512, M * E // (2 * gpu.sms))) //"
-                            " max(next_power_of_2(E), next_power_of_2(K)), gpu.tile // 2 //"
-                            " max(next_power_of_2(E), next_power_of_2(K))))"
-                        ),
-                        (
-                            "fit(M, 2 * (min(gpu.tile, max(512, M * E // (2 * gpu.sms))) //"
-                            " max(next_power_of_2(E), next_power_of_2(K)))"
-                            " if min(gpu.tile, max(512, M * E // (2 * gpu.sms))) //"
-                            " max(next_power_of_2(E), next_power_of_2(K)) > 1"
-                            " else min(gpu.tile, max(512, M * E // (2 * gpu.sms))) //"
-                            " max(next_power_of_2(E), next_power_of_2(K)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m_e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M * E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))))",
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        (
-                            "fit(32, launch.elements // 1024) if gpu.tile // 2 >= launch.elements"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(M, tile.m) * max(tile.m *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)), tile.m *"
-                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K))) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * max(tile.m *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)), tile.m *"
-                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K))) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(estimate.part1 * bytes_of(T)) + (float(M * 4) if given.saved_lse_2 else 0.0) +"
-                " estimate.part2 + estimate.part2 + estimate.part2 + (float(M * 4) if given.saved_lse else 0.0) +"
-                " (0.0 + float(estimate.part1 * 4) *"
-                " max(1.0 - estimate.part3 / max(float(estimate.part1 * 4), 1.0), 0.0))) / rate.memory, estimate.part4"
-                " * estimate.part30 / rate.clock, estimate.part39,"
-                " (estimate.part40 * (estimate.part42 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part22)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part38 * estimate.part43 + estimate.part30) +"
-                " max(estimate.part40 * estimate.part42 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part44) + fitted.nest_not_overlapped *"
-                " (estimate.part4 * estimate.part30 / rate.clock + estimate.part39 + estimate.part44)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part45 * max(1.0 - estimate.part3 / max(estimate.part45, 1.0), 0.0) +"
-                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part56, estimate.part60,"
-                " (estimate.part61 * (estimate.part62 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part59 * estimate.part43 + estimate.part55) +"
-                " max(estimate.part61 * estimate.part62 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part63) + fitted.nest_not_overlapped *"
-                " (estimate.part56 + estimate.part60 + estimate.part63))"
-            ),
-            terms=(
-                ("aligned.dlogits_total", "True"),
-                ("stride2.dlogits_total", "E if M > 1 else 0"),
-                ("stride1.dlogits_total", "1 if E > 1 else 0"),
-                ("bytes.dlogits_total", "4"),
-                ("launch.elements", "max(tile.m * next_power_of_2(E), tile.m * next_power_of_2(K), tile.m_e)"),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "min(M * E + M * K, M * E)"),
-                ("estimate.part2", "float(M * K * 4)"),
-                (
-                    "estimate.part3",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part4", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part5", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part6", "1.0 * float(max(E, 1)) * estimate.part5"),
-                ("estimate.part7", "max(1.0, estimate.part5 if stride2.logits == 1 else 1.0)"),
-                ("estimate.part8", "1.0 * float(max(K, 1)) * estimate.part5"),
-                ("estimate.part9", "max(1.0, estimate.part5 if stride2.dlogits_total == 1 else 1.0)"),
-                ("estimate.part10", "gcd(16, stride1.logits, M) < 16"),
-                (
-                    "estimate.part11",
-                    (
-                        "gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates, stride2.saved_expert,"
-                        " stride2.dlogits_total)"
-                    ),
-                ),
-                ("estimate.part12", "max(estimate.part11 if estimate.part11 < 16 else 1, 1)"),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(min(estimate.part12 if estimate.part10"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part12 if gcd(16, stride2.logits, E) < 16"
-                        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "max(min(estimate.part13, max(tile.m * next_power_of_2(E), tile.m * next_power_of_2(K)) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part15,"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "cdiv(cdiv(max(E, 1), estimate.part14) * estimate.part14,"
-                        " min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part15))) *"
-                        " estimate.part16"
-                    ),
-                ),
-                ("estimate.part18", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
-                ("estimate.part19", "min(estimate.part18 if stride1.saved_lse_2 == 1 else 1, tile.m)"),
-                (
-                    "estimate.part20",
-                    (
-                        "max(min(min(estimate.part12 if gcd(16, stride1.dgates, M) < 16"
-                        " else gcd(16, stride1.dgates, M), 16, 4) if stride2.dgates == 1 else 1, tile.m),"
-                        " min(min(estimate.part12 if gcd(16, stride2.dgates, K) < 16"
-                        " else gcd(16, stride2.dgates, K), 16, 4) if stride1.dgates == 1 else 1, next_power_of_2(K)))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)"
-                    ),
-                ),
-                ("estimate.part22", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part15))"),
-                (
-                    "estimate.part23",
-                    "cdiv(cdiv(max(K, 1), estimate.part21) * estimate.part21, estimate.part22) * estimate.part16",
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "max(min(min(estimate.part12 if gcd(16, stride1.gates, M) < 16"
-                        " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
-                        " min(min(estimate.part12 if gcd(16, stride2.gates, K) < 16"
-                        " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, next_power_of_2(K)))"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "max(min(min(estimate.part12 if gcd(16, stride1.saved_expert, M) < 16"
-                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part12 if gcd(16, stride2.saved_expert, K) < 16"
-                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1"
-                        " else 1, next_power_of_2(K)))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "min(min(1 if estimate.part10 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
-                        " if stride2.logits == 1 else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part27", "min(estimate.part18 if stride1.saved_lse == 1 else 1, tile.m)"),
-                (
-                    "estimate.part28",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part13 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part17) +"
-                        " ((1.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) * float(estimate.part16)"
-                        " if given.saved_lse_2 else 0.0) +"
-                        " (1.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) * float(estimate.part23) +"
-                        " (1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) * float(estimate.part23) +"
-                        " (1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) * float(estimate.part23) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part23) + ((1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16) if given.saved_lse else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part17, estimate.part16, estimate.part23))) + 1.0"
-                    ),
-                ),
-                ("estimate.part29", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part30",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part6 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part7, float(max(E, 1)) *"
-                        " (estimate.part5 if float(max(E, 1)) >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part5 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part5 if stride1.saved_lse_2 == 1 else 1.0) * 4.0))"
-                        " if given.saved_lse_2 else 0.0) * 1.0 / 1.0 + estimate.part8 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.dgates == 1 else 1.0),"
-                        " float(max(K, 1)) * (estimate.part5 if float(max(K, 1)) >= float(stride2.dgates) else 1.0)"
-                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.gates == 1 else 1.0),"
-                        " float(max(K, 1)) * (estimate.part5 if float(max(K, 1)) >= float(stride2.gates) else 1.0)"
-                        " if stride1.gates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.saved_expert == 1"
-                        " else 1.0), float(max(K, 1)) * (estimate.part5"
-                        " if float(max(K, 1)) >= float(stride2.saved_expert) else 1.0)"
-                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8 *"
-                        " float(bytes_of(T)) * (1.0 + fitted.nest_load_run / (estimate.part7 * float(bytes_of(T)))) *"
-                        " 1.0 / 1.0 + (1.0 * estimate.part5 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5 if stride1.saved_lse == 1 else 1.0) *"
-                        " 4.0)) if given.saved_lse else 0.0) * 1.0 / 1.0 + estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(estimate.part9, float(max(E, 1)) *"
-                        " (estimate.part5 if float(max(E, 1)) >= float(stride2.dlogits_total) else 1.0)"
-                        " if stride1.dlogits_total == 1 else 1.0) * 4.0)) + estimate.part8 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (estimate.part9 * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part28 - min(min(estimate.part28, 255.0), estimate.part29)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part31", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16)"),
-                ("estimate.part32", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part33", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part23)"),
-                ("estimate.part34", "gcd(16, stride1.dlogits_total, M) < 16"),
-                (
-                    "estimate.part35",
-                    (
-                        "max(min(min(estimate.part12 if estimate.part34 else gcd(16, stride1.dlogits_total, M), 16, 4)"
-                        " if stride2.dlogits_total == 1 else 1, tile.m),"
-                        " min(min(estimate.part12 if gcd(16, stride2.dlogits_total, E) < 16"
-                        " else gcd(16, stride2.dlogits_total, E), 16, 4) if stride1.dlogits_total == 1"
-                        " else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "min(min(1 if estimate.part34 else gcd(16, stride1.dlogits_total, M), 16, 4)"
-                        " if stride2.dlogits_total == 1 else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part37", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part15))"),
-                (
-                    "estimate.part38",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part16 * 8 + estimate.part17 *"
-                        " (3 + (10 if 0 < K and not normalise else 0)) + estimate.part23 *"
-                        " (9 + (2 if 0 < K else 0) + (10 if 0 < K and normalise else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part17, estimate.part13)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part16, estimate.part19)) +"
-                        " (0.0 if min(estimate.part19, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part31)) / 1.0 if given.saved_lse_2 else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part23, estimate.part20)) +"
-                        " (0.0 if min(estimate.part20, estimate.part32) == estimate.part15 else estimate.part33)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, estimate.part32) == estimate.part15 else estimate.part33)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, estimate.part32) == estimate.part15 else estimate.part33)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part26)) +"
-                        " (0.0 if min(estimate.part26, estimate.part32) == 0 else estimate.part33)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part16, estimate.part27)) +"
-                        " (0.0 if min(estimate.part27, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part31)) / 1.0 if given.saved_lse else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part17, estimate.part35)) +"
-                        " (0.0 if min(estimate.part35, cdiv(next_power_of_2(E) * tile.m, config.warps *"
-                        " gpu.warp_size)) == estimate.part15"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part23, estimate.part36)) +"
-                        " (0.0 if min(estimate.part36, estimate.part32) == 0 else estimate.part33)) / 1.0) +"
-                        " (0.0 + float(estimate.part16) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part37)) +"
-                        " (fitted.nest_across_warps if estimate.part22 > estimate.part37 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part38 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "max(estimate.part4 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part28, 255.0), estimate.part29), rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part6 * float(bytes_of(T)) +"
-                        " (1.0 * estimate.part5 * 4.0 if given.saved_lse_2 else 0.0) + estimate.part8 * 4.0 +"
-                        " estimate.part8 * 4.0 + estimate.part8 * 4.0 + estimate.part8 * float(bytes_of(T)) +"
-                        " (1.0 * estimate.part5 * 4.0 if given.saved_lse else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part41", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part42", "0.0 + 1.0 * (2.0 / estimate.part41)"),
-                ("estimate.part43", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part44", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part45", "float(M * E * 4)"),
-                ("estimate.part46", "16 // min(4, bytes_of(T))"),
-                (
-                    "estimate.part47",
-                    (
-                        "estimate.part46 if gcd(16, M * E) < estimate.part46 and tile.m_e >= 512 and M * E > 0"
-                        " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0 and stride1.dlogits == 1"
-                        " and aligned.dlogits > 0 else 1"
-                    ),
-                ),
-                ("estimate.part48", "tiles(M * E + (estimate.part47 - 1), tile.m_e)"),
-                ("estimate.part49", "float(max(M * E, 1)) / float(cdiv(max(M * E, 1), tile.m_e))"),
-                (
-                    "estimate.part50",
-                    (
-                        "min(max(1 if estimate.part47 > 1 else 0 if stride1.dlogits_total == 1"
-                        " and stride1.dlogits == 1 and M * E > 0 and M * E % 2 == 1 else gcd(16, M * E), 1)"
-                        " if gcd(16, M * E) < 16 else gcd(16, M * E), 16)"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "max(min(min(estimate.part50, 4) if stride1.dlogits_total == 1 else 1, tile.m_e),"
-                        " min(estimate.part47, 4))"
-                    ),
-                ),
-                ("estimate.part52", "max(min(estimate.part51, tile.m_e // (config.warps * gpu.warp_size)), 1)"),
-                (
-                    "estimate.part53",
-                    "cdiv(tile.m_e, min(config.warps * gpu.warp_size, cdiv(tile.m_e, estimate.part52)))",
-                ),
-                (
-                    "estimate.part54",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part51 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part53) + 0.0 + fitted.nest_registers * float(estimate.part53)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part55",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part49 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part49 if stride1.dlogits_total == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part49 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part49 if stride1.dlogits == 1 else 1.0) *"
-                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part54 - min(min(estimate.part54, 255.0), estimate.part29)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part56", "float(cdiv(estimate.part48, gpu.sms)) * estimate.part55 / rate.clock"),
-                ("estimate.part57", "fitted.nest_peeled * float(estimate.part53) if estimate.part47 > 1 else 0.0"),
-                (
-                    "estimate.part58",
-                    (
-                        "max(min(min(estimate.part50, 16 // bytes_of(T)) if stride1.dlogits == 1 else 1, tile.m_e),"
-                        " min(estimate.part47, 16 // bytes_of(T)))"
-                    ),
-                ),
-                (
-                    "estimate.part59",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part53) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part53, estimate.part51)) +"
-                        " estimate.part57) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part53, estimate.part58))"
-                        " + estimate.part57 + (0.0 if min(estimate.part58,"
-                        " cdiv(tile.m_e, config.warps * gpu.warp_size)) == estimate.part52"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part53))) / 1.0) + 0.0"
-                        " + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part60",
-                    (
-                        "float(cdiv(estimate.part48, gpu.sms) * config.warps * gpu.warp_size) * estimate.part59 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part61",
-                    (
-                        "max(float(cdiv(estimate.part48, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part54, 255.0), estimate.part29),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part49 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part62", "0.0 + 1.0 * (1.0 / estimate.part41)"),
-                ("estimate.part63", "float(estimate.part48) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_peeled", "6.42"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.has_atomics", "True"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.m <= next_power_of_2(M)",
-                "tile.m_e <= next_power_of_2(M * E)",
-                "min(64, next_power_of_2(M) * next_power_of_2(M * E)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("dlogits_total", "f32", ("M", "E"), role="scratch", cleared="True"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "softmax_routing_backward_row_flat",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dgates", "saved_expert", "gates", "saved_lse", "saved_lse_2", "logits", "dlogits_total"),
-                    scalars=(),
-                    values=(
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "next_power_of_2(E)",
-                        (
-                            "gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates, stride2.saved_expert,"
-                            " stride2.dlogits_total) if gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates,"
-                            " stride2.saved_expert, stride2.dlogits_total) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        "next_power_of_2(K)",
-                        "K",
-                        (
-                            "divides(cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)), K)"
-                        ),
-                        (
-                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)) -"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
-                        ),
-                        (
-                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
-                        ),
-                        "config.overlap",
-                        "normalise",
-                        "cdiv(next_power_of_2(E), 16)",
-                        "given.saved_lse_2",
-                        "cdiv(next_power_of_2(K), 16)",
-                        "given.saved_lse",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "2 if gpu.capability > 0 else 1",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "softmax_routing_backward_split_flat_2",
-                    programs=(
-                        "tiles(M * E + ((16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
-                        " and tile.m_e >= 512 and M * E > 0 and stride1.dlogits_total == 1"
-                        " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1) - 1),"
-                        " tile.m_e)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dlogits", "dlogits_total"),
-                    scalars=(),
-                    values=(
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m_e",
-                        "config.overlap",
-                        (
-                            "1 if (16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
-                            " and tile.m_e >= 512 and M * E > 0 and stride1.dlogits_total == 1"
-                            " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1) >"
-                            " 1 else 0 if stride1.dlogits_total == 1 and stride1.dlogits == 1 and M * E > 0"
-                            " and M * E % 2 == 1 else gcd(16, M * E)"
-                        ),
-                        "divides(tile.m_e, M * E)",
-                        (
-                            "16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
-                            " and tile.m_e >= 512 and M * E > 0 and stride1.dlogits_total == 1"
-                            " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped_flat",
-            digest="08d6680c1e98",
-            applies="stride2.dlogits == stride1.dlogits * E or M == 1",
-            preferred="False",
-            knobs=(
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(K, 8192 if K > 8192 else 2 * gpu.tile)",
-                        "fit(K, 16384 if K > 8192 else 2 * gpu.tile)",
-                        "fit(K, 32768 if K > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile) * cdiv(K, fit(K, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        "fit(E, 16384 if E > 8192 else 2 * gpu.tile)",
-                        "fit(E, 32768 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // max(tile.e, tile.r), M // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(M, min(2 * gpu.tile // max(tile.e, tile.r), gpu.tile // 2 // max(tile.e, tile.r), M"
-                            " // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m_e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M * E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))))",
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * max(tile.m * tile.e, tile.m * tile.r) > 16384 * gpu.sms"
-                        " or max(cdiv(K, tile.r), cdiv(E, tile.e)) > 2)"
-                        " and cdiv(M, tile.m) * max(tile.m * tile.e, tile.m * tile.r) <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part32 + estimate.part32 + float(estimate.part33 * bytes_of(T)) + estimate.part1 +"
-                " (float(M * 4) if given.saved_lse_2 else 0.0) + (float(M * 4) if given.saved_lse else 0.0) +"
-                " (0.0 + float(estimate.part33 * 4) *"
-                " max(1.0 - estimate.part2 / max(float(estimate.part33 * 4), 1.0), 0.0))) / rate.memory,"
-                " estimate.part31 * estimate.part38 / rate.clock, estimate.part47,"
-                " (max(estimate.part31 / estimate.part30, 1.0) *"
-                " (estimate.part50 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part46 * estimate.part51 + estimate.part38) +"
-                " max(max(estimate.part31 / estimate.part30, 1.0) * estimate.part50 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part52) + fitted.nest_not_overlapped *"
-                " (estimate.part31 * estimate.part38 / rate.clock + estimate.part47 + estimate.part52)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part53 * max(1.0 - estimate.part2 / max(estimate.part53, 1.0), 0.0) +"
-                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part64, estimate.part68,"
-                " (estimate.part69 * ((0.0 + estimate.part49) * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part67 * estimate.part51 + estimate.part63) +"
-                " max(estimate.part69 * (0.0 + estimate.part49) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part70) + fitted.nest_not_overlapped *"
-                " (estimate.part64 + estimate.part68 + estimate.part70))"
-            ),
-            terms=(
-                ("aligned.dlogits_total", "True"),
-                ("stride2.dlogits_total", "E if M > 1 else 0"),
-                ("stride1.dlogits_total", "1 if E > 1 else 0"),
-                ("bytes.dlogits_total", "4"),
-                ("launch.elements", "max(tile.m * tile.e, tile.m * tile.r, tile.m_e)"),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "float(M * K * 4)"),
-                (
-                    "estimate.part2",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part3", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
-                ("estimate.part4", "min(estimate.part3 if stride1.saved_lse_2 == 1 else 1, tile.m)"),
-                ("estimate.part5", "gcd(16, stride1.logits, M) < 16"),
-                (
-                    "estimate.part6",
-                    (
-                        "gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates, stride2.saved_expert,"
-                        " stride2.dlogits_total)"
-                    ),
-                ),
-                ("estimate.part7", "max(estimate.part6 if estimate.part6 < 16 else 1, 1)"),
-                (
-                    "estimate.part8",
-                    (
-                        "max(min(min(estimate.part7 if estimate.part5"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part7 if gcd(16, stride2.logits, E) < 16"
-                        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "max(min(estimate.part8, max(tile.m * tile.e, tile.m * tile.r) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.e)))",
-                ),
-                ("estimate.part11", "min(estimate.part3 if stride1.saved_lse == 1 else 1, tile.m)"),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(min(estimate.part7 if gcd(16, stride1.dgates, M) < 16"
-                        " else gcd(16, stride1.dgates, M), 16, 4) if stride2.dgates == 1 else 1, tile.m),"
-                        " min(min(estimate.part7 if gcd(16, stride2.dgates, K) < 16"
-                        " else gcd(16, stride2.dgates, K), 16, 4) if stride1.dgates == 1 else 1, tile.r))"
-                    ),
-                ),
-                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part9))"),
-                ("estimate.part14", "float(cdiv(tile.r, estimate.part13) * estimate.part10)"),
-                ("estimate.part15", "(1.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) * estimate.part14"),
-                (
-                    "estimate.part16",
-                    (
-                        "max(min(min(estimate.part7 if gcd(16, stride1.gates, M) < 16"
-                        " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
-                        " min(min(estimate.part7 if gcd(16, stride2.gates, K) < 16"
-                        " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, tile.r))"
-                    ),
-                ),
-                ("estimate.part17", "(1.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) * estimate.part14"),
-                (
-                    "estimate.part18",
-                    "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part9))) * estimate.part10",
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "max(min(min(estimate.part7 if gcd(16, stride1.saved_expert, M) < 16"
-                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part7 if gcd(16, stride2.saved_expert, K) < 16"
-                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "min(min(1 if estimate.part5 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
-                        " if stride2.logits == 1 else 1, tile.m)"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "16.0 + (0.0 + ((1.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part10) if given.saved_lse_2 else 0.0) +"
-                        " ((1.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) * float(estimate.part10)"
-                        " if given.saved_lse else 0.0) + 0.0 + fitted.nest_registers * float(estimate.part10)) +"
-                        " max(max(0.0 + estimate.part15 + estimate.part17 + estimate.part14 + fitted.nest_registers *"
-                        " estimate.part14, 0.0 + (float(bytes_of(T)) / 4.0 if estimate.part8 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part18) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part18)), 0.0 + (1.0 if estimate.part19 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part14 + estimate.part15 + estimate.part17 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part14 + 0.0 + fitted.nest_registers * estimate.part14)"
-                    ),
-                ),
-                ("estimate.part22", "rate.registers / float(config.warps * gpu.warp_size)"),
-                ("estimate.part23", "config.stages if estimate.part9 > 1 else 1"),
-                ("estimate.part24", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
-                ("estimate.part25", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part26", "1.0 * estimate.part24 * estimate.part25 * 4.0"),
-                ("estimate.part27", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part28", "1.0 * estimate.part27 * estimate.part25 * float(bytes_of(T))"),
-                ("estimate.part29", "1.0 * estimate.part24 * estimate.part25 * float(bytes_of(T))"),
-                (
-                    "estimate.part30",
-                    (
-                        "max(min(min(min(rate.registers / min(min(estimate.part21, 255.0), estimate.part22),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(float(estimate.part23 - 1) * (0.0 + estimate.part26 + estimate.part26),"
-                        " float(estimate.part23 - 1) * (0.0 + estimate.part28)), float(estimate.part23 - 1) *"
-                        " (0.0 + estimate.part26 + estimate.part26 + estimate.part26 + estimate.part29)), 0.0 *"
-                        " (0.0 + (1.0 * estimate.part25 * 4.0 if given.saved_lse_2 else 0.0) +"
-                        " (1.0 * estimate.part25 * 4.0 if given.saved_lse else 0.0))), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part31", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                (
-                    "estimate.part32",
-                    (
-                        "estimate.part1 + 1.0 * estimate.part1 *"
-                        " max(1.0 - estimate.part2 / max(estimate.part1 * min(estimate.part30 / estimate.part31, 1.0),"
-                        " 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part33", "min(M * E + M * K, M * E)"),
-                (
-                    "estimate.part34",
-                    (
-                        "estimate.part26 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part25 if stride2.dgates == 1 else 1.0), estimate.part24 *"
-                        " (estimate.part25 if estimate.part24 >= float(stride2.dgates) else 1.0)"
-                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "estimate.part26 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part25 if stride2.gates == 1 else 1.0), estimate.part24 *"
-                        " (estimate.part25 if estimate.part24 >= float(stride2.gates) else 1.0)"
-                        " if stride1.gates == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part36", "max(1.0, estimate.part25 if stride2.logits == 1 else 1.0)"),
-                ("estimate.part37", "max(1.0, estimate.part25 if stride2.dlogits_total == 1 else 1.0)"),
-                (
-                    "estimate.part38",
-                    (
-                        "(0.0 + float(cdiv(K, tile.r)) * (0.0 + estimate.part34 + estimate.part35) +"
-                        " float(cdiv(E, tile.e)) * (0.0 + estimate.part28 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part36, estimate.part27 *"
-                        " (estimate.part25 if estimate.part27 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + 1.0 * estimate.part27"
-                        " * estimate.part25 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(estimate.part37, estimate.part27 *"
-                        " (estimate.part25 if estimate.part27 >= float(stride2.dlogits_total) else 1.0)"
-                        " if stride1.dlogits_total == 1 else 1.0) * 4.0))) + float(cdiv(K, tile.r)) *"
-                        " (0.0 + estimate.part26 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part25 if stride2.saved_expert == 1 else 1.0), estimate.part24 *"
-                        " (estimate.part25 if estimate.part24 >= float(stride2.saved_expert) else 1.0)"
-                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part34 +"
-                        " estimate.part35 + estimate.part29 *"
-                        " (1.0 + fitted.nest_load_run / (estimate.part36 * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part26 * (1.0 + fitted.nest_store_run / (estimate.part37 * 4.0))) + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part25 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part25 if stride1.saved_lse_2 == 1"
-                        " else 1.0) * 4.0)) if given.saved_lse_2 else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part25 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part25 if stride1.saved_lse == 1 else 1.0) * 4.0))"
-                        " if given.saved_lse else 0.0) * 1.0 / 1.0) + fitted.nest_spill_bytes *"
-                        " ((estimate.part21 - min(min(estimate.part21, 255.0), estimate.part22)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(K, tile.r), cdiv(E, tile.e), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part39", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part40",
-                    (
-                        "(fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10,"
-                        " estimate.part12)) + (0.0 if min(estimate.part12, estimate.part39) == estimate.part9"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part41",
-                    (
-                        "(fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10,"
-                        " estimate.part16)) + (0.0 if min(estimate.part16, estimate.part39) == estimate.part9"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0"
-                    ),
-                ),
-                ("estimate.part42", "gcd(16, stride1.dlogits_total, M) < 16"),
-                (
-                    "estimate.part43",
-                    (
-                        "max(min(min(estimate.part7 if estimate.part42 else gcd(16, stride1.dlogits_total, M), 16, 4)"
-                        " if stride2.dlogits_total == 1 else 1, tile.m),"
-                        " min(min(estimate.part7 if gcd(16, stride2.dlogits_total, E) < 16"
-                        " else gcd(16, stride2.dlogits_total, E), 16, 4) if stride1.dlogits_total == 1 else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "min(min(1 if estimate.part42 else gcd(16, stride1.dlogits_total, M), 16, 4)"
-                        " if stride2.dlogits_total == 1 else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part45", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part10)"),
-                (
-                    "estimate.part46",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part13) * estimate.part10 * 5) +"
-                        " (0.0 + estimate.part40 + estimate.part41) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part23 > 1 else 0.0))) +"
-                        " float(cdiv(E, tile.e)) * (fitted.nest_issue *"
-                        " float(estimate.part18 * (3 + (10 if 0 < K and not normalise else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part18, estimate.part8)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part43)) +"
-                        " (0.0 if min(estimate.part43, cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) =="
-                        " estimate.part9 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part18))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part23 > 1 else 0.0))) +"
-                        " float(cdiv(K, tile.r)) * (fitted.nest_issue *"
-                        " float(cdiv(tile.r, estimate.part13) * estimate.part10 *"
-                        " (7 + (2 if 0 < K else 0) + (10 if 0 < K and normalise else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10,"
-                        " estimate.part19)) + (0.0 if min(estimate.part19, estimate.part39) == estimate.part9"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0 +"
-                        " estimate.part40 + estimate.part41 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10,"
-                        " estimate.part20)) + (0.0 if min(estimate.part20, estimate.part39) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10,"
-                        " estimate.part44)) + (0.0 if min(estimate.part44, estimate.part39) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part23 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * float(estimate.part10 * 8) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part10, estimate.part4)) +"
-                        " (0.0 if min(estimate.part4, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part45)) / 1.0 if given.saved_lse_2 else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part10, estimate.part11)) +"
-                        " (0.0 if min(estimate.part11, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part45)) / 1.0 if given.saved_lse else 0.0)) +"
-                        " (0.0 + float(estimate.part10) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.r, estimate.part9)))) +"
-                        " (fitted.nest_across_warps if estimate.part13 >"
-                        " min(gpu.warp_size, cdiv(tile.r, estimate.part9)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part47",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part46 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                ("estimate.part48", "1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part23 - 1))"),
-                ("estimate.part49", "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part50",
-                    (
-                        "0.0 + float(cdiv(K, tile.r)) * (1.0 / estimate.part48) + float(cdiv(E, tile.e)) *"
-                        " (1.0 / estimate.part48) + float(cdiv(K, tile.r)) * (2.0 / estimate.part48) + estimate.part49"
-                    ),
-                ),
-                ("estimate.part51", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part52", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part53", "float(M * E * 4)"),
-                ("estimate.part54", "16 // min(4, bytes_of(T))"),
-                (
-                    "estimate.part55",
-                    (
-                        "estimate.part54 if gcd(16, M * E) < estimate.part54 and tile.m_e >= 512 and M * E > 0"
-                        " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0 and stride1.dlogits == 1"
-                        " and aligned.dlogits > 0 else 1"
-                    ),
-                ),
-                ("estimate.part56", "tiles(M * E + (estimate.part55 - 1), tile.m_e)"),
-                ("estimate.part57", "float(max(M * E, 1)) / float(cdiv(max(M * E, 1), tile.m_e))"),
-                (
-                    "estimate.part58",
-                    (
-                        "min(max(1 if estimate.part55 > 1 else 0 if stride1.dlogits_total == 1"
-                        " and stride1.dlogits == 1 and M * E > 0 and M * E % 2 == 1 else gcd(16, M * E), 1)"
-                        " if gcd(16, M * E) < 16 else gcd(16, M * E), 16)"
-                    ),
-                ),
-                (
-                    "estimate.part59",
-                    (
-                        "max(min(min(estimate.part58, 4) if stride1.dlogits_total == 1 else 1, tile.m_e),"
-                        " min(estimate.part55, 4))"
-                    ),
-                ),
-                ("estimate.part60", "max(min(estimate.part59, tile.m_e // (config.warps * gpu.warp_size)), 1)"),
-                (
-                    "estimate.part61",
-                    "cdiv(tile.m_e, min(config.warps * gpu.warp_size, cdiv(tile.m_e, estimate.part60)))",
-                ),
-                (
-                    "estimate.part62",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part59 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part61) + 0.0 + fitted.nest_registers * float(estimate.part61)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part63",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part57 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part57 if stride1.dlogits_total == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part57 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part57 if stride1.dlogits == 1 else 1.0) *"
-                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part62 - min(min(estimate.part62, 255.0), estimate.part22)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part64", "float(cdiv(estimate.part56, gpu.sms)) * estimate.part63 / rate.clock"),
-                ("estimate.part65", "fitted.nest_peeled * float(estimate.part61) if estimate.part55 > 1 else 0.0"),
-                (
-                    "estimate.part66",
-                    (
-                        "max(min(min(estimate.part58, 16 // bytes_of(T)) if stride1.dlogits == 1 else 1, tile.m_e),"
-                        " min(estimate.part55, 16 // bytes_of(T)))"
-                    ),
-                ),
-                (
-                    "estimate.part67",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part61) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part61, estimate.part59)) +"
-                        " estimate.part65) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part61, estimate.part66))"
-                        " + estimate.part65 + (0.0 if min(estimate.part66,"
-                        " cdiv(tile.m_e, config.warps * gpu.warp_size)) == estimate.part60"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part61))) / 1.0) + 0.0"
-                        " + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part68",
-                    (
-                        "float(cdiv(estimate.part56, gpu.sms) * config.warps * gpu.warp_size) * estimate.part67 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part69",
-                    (
-                        "max(float(cdiv(estimate.part56, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part62, 255.0), estimate.part22),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part57 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part70", "float(estimate.part56) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_peeled", "6.42"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "E"),
-                ("invariance.has_atomics", "True"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.r <= next_power_of_2(K)",
-                "tile.e <= next_power_of_2(E)",
-                "tile.m <= next_power_of_2(M)",
-                "tile.m_e <= next_power_of_2(M * E)",
-                (
-                    "min(64, next_power_of_2(K) * next_power_of_2(E) * next_power_of_2(M) * next_power_of_2(M * E)) <="
-                    " launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("dlogits_total", "f32", ("M", "E"), role="scratch", cleared="True"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "softmax_routing_backward_looped_flat",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dgates", "saved_expert", "gates", "saved_lse", "saved_lse_2", "logits", "dlogits_total"),
-                    scalars=(),
-                    values=(
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        (
-                            "gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates, stride2.saved_expert,"
-                            " stride2.dlogits_total) if gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates,"
-                            " stride2.saved_expert, stride2.dlogits_total) < 16 else 1"
-                        ),
-                        "cdiv(tile.r, 16)",
-                        "K",
-                        "tile.r",
-                        "config.stages if gpu.capability > 0 else 1",
-                        "divides(tile.r, K)",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "given.saved_lse_2",
-                        "normalise",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.saved_lse",
-                        "2 if gpu.capability > 0 else 1",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "softmax_routing_backward_split_flat_2",
-                    programs=(
-                        "tiles(M * E + ((16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
-                        " and tile.m_e >= 512 and M * E > 0 and stride1.dlogits_total == 1"
-                        " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1) - 1),"
-                        " tile.m_e)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dlogits", "dlogits_total"),
-                    scalars=(),
-                    values=(
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m_e",
-                        "config.overlap",
-                        (
-                            "1 if (16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
-                            " and tile.m_e >= 512 and M * E > 0 and stride1.dlogits_total == 1"
-                            " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1) >"
-                            " 1 else 0 if stride1.dlogits_total == 1 and stride1.dlogits == 1 and M * E > 0"
-                            " and M * E % 2 == 1 else gcd(16, M * E)"
-                        ),
-                        "divides(tile.m_e, M * E)",
-                        (
-                            "16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
-                            " and tile.m_e >= 512 and M * E > 0 and stride1.dlogits_total == 1"
-                            " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="split",
-            digest="a9dceef208ac",
-            preferred=(
-                "not ((stride2.dlogits == stride1.dlogits * E or M == 1)"
-                " and not divides(fit(64, max(16, 2 * E - 1)), E))"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(K, 8192 if K > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile) * cdiv(K, fit(K, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // tile.r, M // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(M, min(2 * gpu.tile // tile.r, gpu.tile // 2 // tile.r, M // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(K, tile.r), max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(K, tile.r), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))))",
-                    alternatives=(
-                        (
-                            "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)), 64)"
-                            " if stride1.dlogits_total > 1 or 5 * E < 4 *"
-                            " fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) *"
-                            " cdiv(E, fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, M * E // (2 * gpu.sms))))"
-                        ),
-                        (
-                            "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)), 64"
-                            " if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) *"
-                            " cdiv(E, fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, M * E // (2 * gpu.sms))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
-                        " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
-                        " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
-                        " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1) > 1 else 3"
-                        " if launch.elements <= 1638 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * split.r * tile.m * tile.r > 16384 * gpu.sms"
-                        " or cdiv(cdiv(K + ((4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
-                        " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
-                        " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
-                        " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1) - 1), tile.r),"
-                        " split.r) > 2) and cdiv(M, tile.m) * split.r * tile.m * tile.r <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1 + estimate.part1 +"
-                " (0.0 + estimate.part2 * max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0))) / rate.memory,"
-                " estimate.part26, estimate.part32,"
-                " (estimate.part33 * (estimate.part35 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part18)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part31 * estimate.part36 + estimate.part25) +"
-                " max(estimate.part33 * estimate.part35 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part37) + fitted.nest_not_overlapped *"
-                " (estimate.part26 + estimate.part32 + estimate.part37)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part40) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part41 + (float(M * 4) if given.saved_lse_2 else 0.0) +"
-                " estimate.part42 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part42, 1.0), 0.0) +"
-                " (0.0 + estimate.part43 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0),"
-                " 0.0))) / rate.memory, estimate.part66, estimate.part73,"
-                " (estimate.part74 * (estimate.part75 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part61)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part72 * max(estimate.part40 / 4.0, fitted.nest_instruction_latency) + estimate.part65) +"
-                " max(estimate.part74 * estimate.part75 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part76) + fitted.nest_not_overlapped *"
-                " (estimate.part66 + estimate.part73 + estimate.part76)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1 + estimate.part77 + estimate.part77 + float(estimate.part78 * bytes_of(T)) *"
-                " max(1.0 - estimate.part3 / max(float(estimate.part78 * bytes_of(T)), 1.0), 0.0) +"
-                " (float(M * 4) if given.saved_lse else 0.0) + estimate.part42 *"
-                " max(1.0 - estimate.part3 / max(estimate.part42, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part78 * 4) *"
-                " max(1.0 - estimate.part3 / max(float(estimate.part78 * 4), 1.0), 0.0))) / rate.memory,"
-                " estimate.part95, estimate.part99,"
-                " (estimate.part100 * (estimate.part101 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part91)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part98 * estimate.part36 + estimate.part94) +"
-                " max(estimate.part100 * estimate.part101 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part102) + fitted.nest_not_overlapped *"
-                " (estimate.part95 + estimate.part99 + estimate.part102)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part43 * max(1.0 - estimate.part3 / max(estimate.part43, 1.0), 0.0) +"
-                " estimate.part41) / rate.memory, estimate.part116, estimate.part120,"
-                " (estimate.part121 * (estimate.part75 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part119 * estimate.part36 + estimate.part115) +"
-                " max(estimate.part121 * estimate.part75 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part122) + fitted.nest_not_overlapped *"
-                " (estimate.part116 + estimate.part120 + estimate.part122))"
-            ),
-            terms=(
-                ("aligned.dlogits_total", "True"),
-                ("stride2.dlogits_total", "E if M > 1 else 0"),
-                ("stride1.dlogits_total", "1 if E > 1 else 0"),
-                ("stride2.partial_sum", "M if split.r > 1 else 0"),
-                ("stride1.partial_sum", "1 if M > 1 else 0"),
-                ("bytes.dlogits_total", "4"),
-                (
-                    "launch.elements",
-                    (
-                        "max(tile.m * tile.r, next_power_of_2(split.r) * tile.m,"
-                        " fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.e) * tile.e)"
-                    ),
-                ),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "float(M * K * 4)"),
-                ("estimate.part2", "float(split.r * M * 4)"),
-                (
-                    "estimate.part3",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part4", "tiles(M, tile.m) * tiles(split.r, 1)"),
-                (
-                    "estimate.part5",
-                    (
-                        "4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
-                        " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
-                        " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
-                        " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1"
-                    ),
-                ),
-                ("estimate.part6", "cdiv(cdiv(K + (estimate.part5 - 1), tile.r), split.r)"),
-                ("estimate.part7", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
-                ("estimate.part8", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part9", "1.0 * estimate.part7 * estimate.part8 * 4.0"),
-                (
-                    "estimate.part10",
-                    (
-                        "estimate.part9 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part8 if stride2.dgates == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part8 if estimate.part7 >= float(stride2.dgates) else 1.0)"
-                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "estimate.part9 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part8 if stride2.gates == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part8 if estimate.part7 >= float(stride2.gates) else 1.0)"
-                        " if stride1.gates == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part12", "gcd(16, stride1.dgates, M) < 16"),
-                (
-                    "estimate.part13",
-                    (
-                        "max(1 if estimate.part5 > 1 else 0 if stride1.dgates == 1 and stride1.gates == 1"
-                        " and K > 0 and K % 2 == 1 else gcd(16, K, stride2.dgates, stride2.gates)"
-                        " if gcd(16, K, stride2.dgates, stride2.gates) < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part14", "gcd(16, stride2.dgates, K) < 16"),
-                (
-                    "estimate.part15",
-                    (
-                        "max(min(min(estimate.part13 if estimate.part12 else gcd(16, stride1.dgates, M), 16, 4)"
-                        " if stride2.dgates == 1 else 1, tile.m),"
-                        " min(min(estimate.part13 if estimate.part14 else gcd(16, stride2.dgates, K), 16, 4)"
-                        " if stride1.dgates == 1 else 1, tile.r), min(estimate.part5, 4))"
-                    ),
-                ),
-                ("estimate.part16", "max(min(estimate.part15, tile.m * tile.r // (config.warps * gpu.warp_size)), 1)"),
-                (
-                    "estimate.part17",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.r)))",
-                ),
-                ("estimate.part18", "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part16))"),
-                ("estimate.part19", "float(cdiv(tile.r, estimate.part18) * estimate.part17)"),
-                ("estimate.part20", "gcd(16, stride1.gates, M) < 16"),
-                ("estimate.part21", "gcd(16, stride2.gates, K) < 16"),
-                (
-                    "estimate.part22",
-                    (
-                        "max(min(min(estimate.part13 if estimate.part20 else gcd(16, stride1.gates, M), 16, 4)"
-                        " if stride2.gates == 1 else 1, tile.m),"
-                        " min(min(estimate.part13 if estimate.part21 else gcd(16, stride2.gates, K), 16, 4)"
-                        " if stride1.gates == 1 else 1, tile.r), min(estimate.part5, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part17)) +"
-                        " (0.0 + (1.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) * estimate.part19 +"
-                        " (1.0 if estimate.part22 > 1 else fitted.nest_scalar_registers) * estimate.part19 +"
-                        " estimate.part19 + fitted.nest_registers * estimate.part19)"
-                    ),
-                ),
-                ("estimate.part24", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part25",
-                    (
-                        "(0.0 + float(estimate.part6) * (0.0 + estimate.part10 + estimate.part11) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part8 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part8 if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part23 - min(min(estimate.part23, 255.0), estimate.part24)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part6, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part26", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part25 / rate.clock"),
-                ("estimate.part27", "fitted.nest_peeled * estimate.part19 if estimate.part5 > 1 else 0.0"),
-                ("estimate.part28", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part29", "config.stages if estimate.part16 > 1 else 1"),
-                (
-                    "estimate.part30",
-                    (
-                        "min(1 if gcd(16, stride2.partial_sum, M) < 16 else gcd(16, stride2.partial_sum, M), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part6) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part18) * estimate.part17 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part18) * estimate.part17,"
-                        " estimate.part15)) + estimate.part27) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part18) * estimate.part17,"
-                        " estimate.part22)) + estimate.part27 +"
-                        " (0.0 if min(estimate.part22, estimate.part28) == estimate.part16"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part19)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part29 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part17, min(estimate.part30, tile.m))) +"
-                        " (0.0 if min(estimate.part30, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17))) / 1.0) +"
-                        " (0.0 + float(estimate.part17) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.r, estimate.part16)))) +"
-                        " (fitted.nest_across_warps if estimate.part18 >"
-                        " min(gpu.warp_size, cdiv(tile.r, estimate.part16)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part23, 255.0), estimate.part24),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part29 - 1) * (0.0 + estimate.part9 + estimate.part9), 0.0), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part34", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part35",
-                    (
-                        "0.0 + float(estimate.part6) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part29 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part34)"
-                    ),
-                ),
-                ("estimate.part36", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part37", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part38", "fit(M, 4096 // max(fit(E, min(4096, config.merge)), next_power_of_2(split.r)))"),
-                (
-                    "estimate.part39",
-                    (
-                        "max(estimate.part38 * fit(E, min(4096, config.merge)), estimate.part38 *"
-                        " next_power_of_2(split.r))"
-                    ),
-                ),
-                ("estimate.part40", "float(fit(8, estimate.part39 // 512))"),
-                ("estimate.part41", "0.0 + float(M * E * bytes_of(T))"),
-                ("estimate.part42", "float(min(M * split.r, split.r * M) * 4)"),
-                ("estimate.part43", "float(M * E * 4)"),
-                ("estimate.part44", "tiles(M, estimate.part38) * tiles(E, fit(E, min(4096, config.merge)))"),
-                ("estimate.part45", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, min(4096, config.merge))))"),
-                ("estimate.part46", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part38))"),
-                ("estimate.part47", "1.0 * estimate.part45 * estimate.part46 * float(bytes_of(T))"),
-                ("estimate.part48", "fitted.nest_l1_hit if float(M * 4) <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part49", "1.0 * float(max(split.r, 1)) * estimate.part46 * 4.0"),
-                ("estimate.part50", "max(1.0, float(max(split.r, 1)) if stride2.partial_sum == 1 else 1.0)"),
-                ("estimate.part51", "fitted.nest_l1_hit if estimate.part42 <= float(gpu.shared_bytes // 2) else 1.0"),
-                (
-                    "estimate.part52",
-                    (
-                        "min(1 if gcd(16, stride1.logits, M) < 16"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "max(min(estimate.part52, estimate.part38),"
-                        " min(min(1 if gcd(16, stride2.logits, E) < 16"
-                        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, fit(E, min(4096, config.merge))))"
-                    ),
-                ),
-                ("estimate.part54", "fit(8, estimate.part39 // 512) * gpu.warp_size"),
-                ("estimate.part55", "max(min(estimate.part53, estimate.part39 // estimate.part54), 1)"),
-                (
-                    "estimate.part56",
-                    (
-                        "cdiv(estimate.part38, min(estimate.part38,"
-                        " cdiv(estimate.part54 * estimate.part55, fit(E, min(4096, config.merge)))))"
-                    ),
-                ),
-                (
-                    "estimate.part57",
-                    (
-                        "cdiv(fit(E, min(4096, config.merge)),"
-                        " min(estimate.part54, cdiv(fit(E, min(4096, config.merge)), estimate.part55))) *"
-                        " estimate.part56"
-                    ),
-                ),
-                ("estimate.part58", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
-                ("estimate.part59", "min(estimate.part58 if stride1.saved_lse_2 == 1 else 1, estimate.part38)"),
-                (
-                    "estimate.part60",
-                    (
-                        "min(min(1 if gcd(16, stride1.partial_sum, split.r) < 16"
-                        " else gcd(16, stride1.partial_sum, split.r), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.r))"
-                    ),
-                ),
-                ("estimate.part61", "min(estimate.part54, cdiv(next_power_of_2(split.r), estimate.part55))"),
-                ("estimate.part62", "cdiv(next_power_of_2(split.r), estimate.part61) * estimate.part56"),
-                (
-                    "estimate.part63",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part53 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part57) +"
-                        " ((1.0 if estimate.part59 > 1 else fitted.nest_scalar_registers) * float(estimate.part56)"
-                        " if given.saved_lse_2 else 0.0) +"
-                        " (1.0 if max(estimate.part60, min(estimate.part30, estimate.part38)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part62) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part57, estimate.part56, estimate.part62))) + 1.0"
-                    ),
-                ),
-                ("estimate.part64", "min(min(estimate.part63, 255.0), rate.registers / float(estimate.part54))"),
-                (
-                    "estimate.part65",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part47 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part46 if stride2.logits == 1"
-                        " else 1.0), estimate.part45 * (estimate.part46"
-                        " if estimate.part45 >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
-                        " float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part46 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part46 if stride1.saved_lse_2 == 1 else 1.0) * 4.0))"
-                        " if given.saved_lse_2 else 0.0) * estimate.part48 / 1.0 + estimate.part49 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part50, estimate.part46 *"
-                        " (float(max(split.r, 1)) if estimate.part46 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part51 / 1.0 + 1.0 *"
-                        " estimate.part45 * estimate.part46 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part46"
-                        " if stride2.dlogits_total == 1 else 1.0), estimate.part45 *"
-                        " (estimate.part46 if estimate.part45 >= float(stride2.dlogits_total) else 1.0)"
-                        " if stride1.dlogits_total == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part63 - estimate.part64) * float(estimate.part54) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part66", "float(cdiv(estimate.part44, gpu.sms)) * estimate.part65 / rate.clock"),
-                ("estimate.part67", "gcd(16, stride1.dlogits_total, M) < 16"),
-                (
-                    "estimate.part68",
-                    (
-                        "min(1 if estimate.part67 else gcd(16, stride1.dlogits_total, M), 16, 4)"
-                        " if stride2.dlogits_total == 1 else 1"
-                    ),
-                ),
-                ("estimate.part69", "gcd(16, stride2.dlogits_total, E) < 16"),
-                (
-                    "estimate.part70",
-                    (
-                        "max(min(estimate.part68, estimate.part38),"
-                        " min(min(1 if estimate.part69 else gcd(16, stride2.dlogits_total, E), 16, 4)"
-                        " if stride1.dlogits_total == 1 else 1, fit(E, min(4096, config.merge))))"
-                    ),
-                ),
-                ("estimate.part71", "min(gpu.warp_size, cdiv(next_power_of_2(split.r), estimate.part55))"),
-                (
-                    "estimate.part72",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part56 * 4 + estimate.part57 *"
-                        " (3 + (10 if 0 < K and not normalise else 0)) + estimate.part62 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part57, estimate.part53)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part56, estimate.part59)) +"
-                        " (0.0 if min(estimate.part59, cdiv(estimate.part38, estimate.part54)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part56))) / 1.0"
-                        " if given.saved_lse_2 else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part62,"
-                        " max(estimate.part60, min(estimate.part30, estimate.part38)))) +"
-                        " (0.0 if min(max(estimate.part60, min(estimate.part30, estimate.part38)),"
-                        " cdiv(next_power_of_2(split.r) * estimate.part38, estimate.part54)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part62))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part57, estimate.part70)) +"
-                        " (0.0 if min(estimate.part70, cdiv(fit(E, min(4096, config.merge)) * estimate.part38,"
-                        " estimate.part54)) == estimate.part55"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part57))) / 1.0) +"
-                        " (0.0 + float(estimate.part56) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part71)) +"
-                        " (fitted.nest_across_warps if estimate.part61 > estimate.part71 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part73",
-                    (
-                        "float(cdiv(estimate.part44, gpu.sms) * estimate.part54) * estimate.part72 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part74",
-                    (
-                        "max(float(cdiv(estimate.part44, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part64, rate.threads) / float(estimate.part54),"
-                        " float(gpu.shared_bytes) / max(0.0 *"
-                        " (0.0 + estimate.part47 + (1.0 * estimate.part46 * 4.0 if given.saved_lse_2 else 0.0) +"
-                        " estimate.part49), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part75", "0.0 + 1.0 * (1.0 / estimate.part34)"),
-                ("estimate.part76", "float(estimate.part44) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part77", "estimate.part1 * max(1.0 - estimate.part3 / max(estimate.part1, 1.0), 0.0)"),
-                ("estimate.part78", "min(M * K, M * E)"),
-                ("estimate.part79", "tiles(M, tile.m) * tiles(K, tile.r)"),
-                ("estimate.part80", "1.0 * estimate.part7 * estimate.part8 * float(bytes_of(T))"),
-                ("estimate.part81", "1.0 * estimate.part8 * float(max(split.r, 1)) * 4.0"),
-                ("estimate.part82", "gcd(16, K, stride2.saved_expert, stride2.dgates, stride2.gates)"),
-                (
-                    "estimate.part83",
-                    (
-                        "max(0 if stride1.saved_expert == 1 and stride1.dgates == 1 and stride1.gates == 1"
-                        " and K > 0 and K % 2 == 1 else estimate.part82 if estimate.part82 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part84",
-                    (
-                        "max(min(min(estimate.part83 if gcd(16, stride1.saved_expert, M) < 16"
-                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part83 if gcd(16, stride2.saved_expert, K) < 16"
-                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part85",
-                    (
-                        "max(min(estimate.part84, max(tile.m * tile.r, next_power_of_2(split.r) * tile.m) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part86",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part85, tile.r)))",
-                ),
-                (
-                    "estimate.part87",
-                    "cdiv(tile.r, min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part85))) * estimate.part86",
-                ),
-                (
-                    "estimate.part88",
-                    (
-                        "max(min(min(estimate.part83 if estimate.part12 else gcd(16, stride1.dgates, M), 16, 4)"
-                        " if stride2.dgates == 1 else 1, tile.m),"
-                        " min(min(estimate.part83 if estimate.part14 else gcd(16, stride2.dgates, K), 16, 4)"
-                        " if stride1.dgates == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part89",
-                    (
-                        "max(min(min(estimate.part83 if estimate.part20 else gcd(16, stride1.gates, M), 16, 4)"
-                        " if stride2.gates == 1 else 1, tile.m),"
-                        " min(min(estimate.part83 if estimate.part21 else gcd(16, stride2.gates, K), 16, 4)"
-                        " if stride1.gates == 1 else 1, tile.r))"
-                    ),
-                ),
-                ("estimate.part90", "min(estimate.part58 if stride1.saved_lse == 1 else 1, tile.m)"),
-                (
-                    "estimate.part91",
-                    "min(next_power_of_2(split.r), cdiv(config.warps * gpu.warp_size * estimate.part85, tile.m))",
-                ),
-                ("estimate.part92", "estimate.part86 * cdiv(next_power_of_2(split.r), estimate.part91)"),
-                (
-                    "estimate.part93",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part84 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part87) + (1.0 if estimate.part88 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part87) + (1.0 if estimate.part89 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part87) + (float(bytes_of(T)) / 4.0 if min(estimate.part52, tile.m) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part87) +"
-                        " ((1.0 if estimate.part90 > 1 else fitted.nest_scalar_registers) * float(estimate.part86)"
-                        " if given.saved_lse else 0.0) + (1.0"
-                        " if max(estimate.part60, min(estimate.part30, tile.m)) > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part92) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part87, estimate.part86, estimate.part92))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part94",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8 if stride2.saved_expert == 1"
-                        " else 1.0), estimate.part7 * (estimate.part8"
-                        " if estimate.part7 >= float(stride2.saved_expert) else 1.0) if stride1.saved_expert == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part10 + estimate.part11 + estimate.part80 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part8 if stride2.logits == 1 else 1.0) *"
-                        " float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part8 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part8 if stride1.saved_lse == 1 else 1.0) * 4.0)) if given.saved_lse"
-                        " else 0.0) * estimate.part48 / 1.0 + estimate.part81 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part50, estimate.part8 *"
-                        " (float(max(split.r, 1)) if estimate.part8 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part51 / 1.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part8 if stride2.dlogits_total == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part93 - min(min(estimate.part93, 255.0), estimate.part24)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part95", "float(cdiv(estimate.part79, gpu.sms)) * estimate.part94 / rate.clock"),
-                ("estimate.part96", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part87)"),
-                ("estimate.part97", "min(next_power_of_2(split.r), cdiv(gpu.warp_size * estimate.part85, tile.m))"),
-                (
-                    "estimate.part98",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part86 * 4 + estimate.part87 *"
-                        " (7 + (2 if 0 < K else 0) + (10 if 0 < K and normalise else 0)) + estimate.part92 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part87, estimate.part84)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part87, estimate.part88)) +"
-                        " (0.0 if min(estimate.part88, estimate.part28) == estimate.part85 else estimate.part96)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part87, estimate.part89)) +"
-                        " (0.0 if min(estimate.part89, estimate.part28) == estimate.part85 else estimate.part96)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part87, min(estimate.part52, tile.m))) +"
-                        " (0.0 if min(estimate.part52, tile.m, estimate.part28) == 0 else estimate.part96)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part86, estimate.part90)) +"
-                        " (0.0 if min(estimate.part90, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part86))) / 1.0"
-                        " if given.saved_lse else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part92, max(estimate.part60, min(estimate.part30, tile.m)))) +"
-                        " (0.0 if min(max(estimate.part60, min(estimate.part30, tile.m)),"
-                        " cdiv(tile.m * next_power_of_2(split.r), config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part92))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part87, min(estimate.part68, tile.m))) +"
-                        " (0.0 if min(estimate.part68, tile.m, estimate.part28) == 0 else estimate.part96)) / 1.0) +"
-                        " (0.0 + float(estimate.part86) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part97)) +"
-                        " (fitted.nest_across_warps if estimate.part91 > estimate.part97 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part99",
-                    (
-                        "float(cdiv(estimate.part79, gpu.sms) * config.warps * gpu.warp_size) * estimate.part98 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part100",
-                    (
-                        "max(float(cdiv(estimate.part79, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part93, 255.0), estimate.part24),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part9 + estimate.part9 + estimate.part9 + estimate.part80 +"
-                        " (1.0 * estimate.part8 * 4.0 if given.saved_lse else 0.0) + estimate.part81), 1.0)), 32.0),"
-                        " 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part101", "0.0 + 1.0 * (2.0 / estimate.part34)"),
-                ("estimate.part102", "float(estimate.part79) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part103", "fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.e)"),
-                ("estimate.part104", "16 // min(4, bytes_of(T))"),
-                (
-                    "estimate.part105",
-                    (
-                        "estimate.part104 if gcd(16, E, stride2.dlogits_total) < estimate.part104"
-                        " and tile.e >= 512 and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                        " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                        " and stride2.dlogits >= 0 and stride2.dlogits % estimate.part104 == stride2.dlogits_total %"
-                        " estimate.part104 else 1"
-                    ),
-                ),
-                ("estimate.part106", "tiles(M, estimate.part103) * tiles(E + (estimate.part105 - 1), tile.e)"),
-                ("estimate.part107", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part108", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part103))"),
-                ("estimate.part109", "1.0 * estimate.part107 * estimate.part108 * 4.0"),
-                (
-                    "estimate.part110",
-                    (
-                        "max(1 if estimate.part105 > 1 else 0 if stride1.dlogits_total == 1"
-                        " and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
-                        " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
-                        " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part111",
-                    (
-                        "max(min(min(estimate.part110 if estimate.part67"
-                        " else gcd(16, stride1.dlogits_total, M), 16, 4) if stride2.dlogits_total == 1"
-                        " else 1, estimate.part103), min(min(estimate.part110 if estimate.part69"
-                        " else gcd(16, stride2.dlogits_total, E), 16, 4) if stride1.dlogits_total == 1"
-                        " else 1, tile.e), min(estimate.part105, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part112",
-                    "max(min(estimate.part111, estimate.part103 * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part113",
-                    (
-                        "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part112))) *"
-                        " cdiv(estimate.part103, min(estimate.part103,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part112, tile.e)))"
-                    ),
-                ),
-                (
-                    "estimate.part114",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part111 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part113) + 0.0 + fitted.nest_registers * float(estimate.part113)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part115",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part109 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part108"
-                        " if stride2.dlogits_total == 1 else 1.0), estimate.part107 *"
-                        " (estimate.part108 if estimate.part107 >= float(stride2.dlogits_total) else 1.0)"
-                        " if stride1.dlogits_total == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part107 *"
-                        " estimate.part108 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part108 if stride2.dlogits == 1"
-                        " else 1.0), estimate.part107 * (estimate.part108"
-                        " if estimate.part107 >= float(stride2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
-                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part114 - min(min(estimate.part114, 255.0), estimate.part24)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part116", "float(cdiv(estimate.part106, gpu.sms)) * estimate.part115 / rate.clock"),
-                ("estimate.part117", "fitted.nest_peeled * float(estimate.part113) if estimate.part105 > 1 else 0.0"),
-                (
-                    "estimate.part118",
-                    (
-                        "max(min(min(estimate.part110 if gcd(16, stride1.dlogits, M) < 16"
-                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
-                        " else 1, estimate.part103), min(min(estimate.part110 if gcd(16, stride2.dlogits, E) < 16"
-                        " else gcd(16, stride2.dlogits, E), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
-                        " else 1, tile.e), min(estimate.part105, 16 // bytes_of(T)))"
-                    ),
-                ),
-                (
-                    "estimate.part119",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part113) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part113, estimate.part111)) +"
-                        " estimate.part117) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part113, estimate.part118)) + estimate.part117 +"
-                        " (0.0 if min(estimate.part118, cdiv(tile.e * estimate.part103, config.warps * gpu.warp_size))"
-                        " == estimate.part112 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part113))) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part120",
-                    (
-                        "float(cdiv(estimate.part106, gpu.sms) * config.warps * gpu.warp_size) * estimate.part119 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part121",
-                    (
-                        "max(float(cdiv(estimate.part106, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part114, 255.0), estimate.part24),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part109), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part122", "float(estimate.part106) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "E"),
-                ("invariance.has_atomics", "True"),
-            ),
-            legal=(
-                "max(launch.elements, 1, next_power_of_2(split.r)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.r <= next_power_of_2(K)",
-                "tile.m <= next_power_of_2(M)",
-                "tile.e <= next_power_of_2(E)",
-                "min(64, next_power_of_2(K) * next_power_of_2(M) * next_power_of_2(E)) <= launch.elements",
-                "split.r <= next_power_of_2(cdiv(K, tile.r))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("dlogits_total", "f32", ("M", "E"), role="scratch", cleared="True"),
-                runtime.Tensor("partial_sum", "f32", ("split.r", "M"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "softmax_routing_backward_split_flat_partials",
-                    programs="tiles(M, tile.m) * tiles(split.r, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dgates", "gates", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.r, 1)",
-                        "M",
-                        "split.r",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        (
-                            "1 if (4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
-                            " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
-                            " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
-                            " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1) > 1 else 0"
-                            " if stride1.dgates == 1 and stride1.gates == 1 and K > 0 and K % 2 == 1"
-                            " else gcd(16, K, stride2.dgates, stride2.gates)"
-                            " if gcd(16, K, stride2.dgates, stride2.gates) < 16 else 1"
-                        ),
-                        "tile.r",
-                        "cdiv(tile.r, 16)",
-                        "K",
-                        (
-                            "tiles(K + ((4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
-                            " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
-                            " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
-                            " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1) - 1), tile.r)"
-                            " == split.r"
-                        ),
-                        (
-                            "4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
-                            " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
-                            " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
-                            " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.r, K)",
-                        (
-                            "(4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
-                            " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
-                            " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
-                            " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1)"
-                            " if (4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
-                            " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
-                            " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
-                            " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1) > 1 else 1"
-                            " if (4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
-                            " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
-                            " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
-                            " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1) > 1 else 0"
-                            " if stride1.dgates == 1 and stride1.gates == 1 and K > 0 and K % 2 == 1"
-                            " else gcd(16, K, stride2.dgates, stride2.gates)"
-                            " if gcd(16, K, stride2.dgates, stride2.gates) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "softmax_routing_backward_split_flat_merge",
-                    programs=(
-                        "tiles(M, fit(M, 4096 // max(fit(E, min(4096, config.merge)), next_power_of_2(split.r)))) *"
-                        " tiles(E, fit(E, min(4096, config.merge)))"
-                    ),
-                    warps=(
-                        "fit(8, max(fit(M, 4096 // max(fit(E, min(4096, config.merge)), next_power_of_2(split.r))) *"
-                        " fit(E, min(4096, config.merge)),"
-                        " fit(M, 4096 // max(fit(E, min(4096, config.merge)), next_power_of_2(split.r))) *"
-                        " next_power_of_2(split.r)) // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("saved_lse_2", "logits", "partial_sum", "dlogits_total"),
-                    scalars=(),
-                    values=(
-                        "tiles(E, fit(E, min(4096, config.merge)))",
-                        "E",
-                        "M",
-                        "split.r",
-                        "dtype(call.int)",
-                        "fit(M, 4096 // max(fit(E, min(4096, config.merge)), next_power_of_2(split.r)))",
-                        "fit(E, min(4096, config.merge))",
-                        "divides(fit(E, min(4096, config.merge)), E)",
-                        "next_power_of_2(split.r)",
-                        "config.overlap",
-                        "given.saved_lse_2",
-                        "K",
-                        "normalise",
-                    ),
-                ),
-                runtime.Launch(
-                    "softmax_routing_backward_split_flat",
-                    programs="tiles(M, tile.m) * tiles(K, tile.r)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dgates", "saved_expert", "gates", "saved_lse", "logits", "partial_sum", "dlogits_total"),
-                    scalars=(),
-                    values=(
-                        "tiles(K, tile.r)",
-                        "E",
-                        "M",
-                        "split.r",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.r",
-                        "K",
-                        "divides(tile.r, K)",
-                        "next_power_of_2(split.r)",
-                        "config.overlap",
-                        (
-                            "0 if stride1.saved_expert == 1 and stride1.dgates == 1 and stride1.gates == 1"
-                            " and K > 0 and K % 2 == 1 else"
-                            " gcd(16, K, stride2.saved_expert, stride2.dgates, stride2.gates)"
-                            " if gcd(16, K, stride2.saved_expert, stride2.dgates, stride2.gates) < 16 else 1"
-                        ),
-                        "cdiv(tile.r, 16)",
-                        "given.saved_lse",
-                        "normalise",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "2 if gpu.capability > 0 else 1",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "softmax_routing_backward_split",
-                    programs=(
-                        "tiles(M, fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.e)) *"
-                        " tiles(E + ((16 // min(4, bytes_of(T))"
-                        " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.e >= 512"
-                        " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                        " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                        " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                        " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) - 1), tile.e)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dlogits", "dlogits_total"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(E + ((16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.e >= 512"
-                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) - 1), tile.e)"
-                        ),
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.e)",
-                        "config.overlap",
-                        (
-                            "(16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 //"
-                            " min(4, bytes_of(T)) and tile.e >= 512 and E > 0 and stride1.dlogits_total == 1"
-                            " and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0"
-                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and stride2.dlogits >= 0"
-                            " and stride2.dlogits % (16 // min(4, bytes_of(T))) == stride2.dlogits_total %"
-                            " (16 // min(4, bytes_of(T))) else 1)"
-                            " if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.e >= 512"
-                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 1"
-                            " if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.e >= 512"
-                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 0"
-                            " if stride1.dlogits_total == 1 and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
-                            " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1"
-                        ),
-                        "tile.e",
-                        (
-                            "1 if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.e >= 512"
-                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 0"
-                            " if stride1.dlogits_total == 1 and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
-                            " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1"
-                        ),
-                        "divides(tile.e, E)",
-                        (
-                            "16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 //"
-                            " min(4, bytes_of(T)) and tile.e >= 512 and E > 0 and stride1.dlogits_total == 1"
-                            " and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0"
-                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and stride2.dlogits >= 0"
-                            " and stride2.dlogits % (16 // min(4, bytes_of(T))) == stride2.dlogits_total %"
-                            " (16 // min(4, bytes_of(T))) else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row",
-            digest="c83bd5ee195b",
-            preferred=(
-                "max(next_power_of_2(E), next_power_of_2(K), 1) <= 16384"
-                " and not ((stride2.dlogits == stride1.dlogits * E or M == 1)"
-                " and not divides(fit(64, max(16, 2 * E - 1)), E))"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) //"
-                        " max(next_power_of_2(E), next_power_of_2(K)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(M, min(min(gpu.tile, max(512, M * E // (2 * gpu.sms))) //"
-                            " max(next_power_of_2(E), next_power_of_2(K)), gpu.tile // 2 //"
-                            " max(next_power_of_2(E), next_power_of_2(K))))"
-                        ),
-                        (
-                            "fit(M, 2 * (min(gpu.tile, max(512, M * E // (2 * gpu.sms))) //"
-                            " max(next_power_of_2(E), next_power_of_2(K)))"
-                            " if min(gpu.tile, max(512, M * E // (2 * gpu.sms))) //"
-                            " max(next_power_of_2(E), next_power_of_2(K)) > 1"
-                            " else min(gpu.tile, max(512, M * E // (2 * gpu.sms))) //"
-                            " max(next_power_of_2(E), next_power_of_2(K)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))))",
-                    alternatives=(
-                        (
-                            "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)), 64)"
-                            " if stride1.dlogits_total > 1 or 5 * E < 4 *"
-                            " fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) *"
-                            " cdiv(E, fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, M * E // (2 * gpu.sms))))"
-                        ),
-                        (
-                            "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)), 64"
-                            " if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) *"
-                            " cdiv(E, fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, M * E // (2 * gpu.sms))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        (
-                            "fit(32, launch.elements // 1024) if gpu.tile // 2 >= launch.elements"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(M, tile.m) * max(tile.m *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)), tile.m *"
-                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K))) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * max(tile.m *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)), tile.m *"
-                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K))) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(estimate.part1 * bytes_of(T)) + (float(M * 4) if given.saved_lse_2 else 0.0) +"
-                " estimate.part2 + estimate.part2 + estimate.part2 + (float(M * 4) if given.saved_lse else 0.0) +"
-                " (0.0 + float(estimate.part1 * 4) *"
-                " max(1.0 - estimate.part3 / max(float(estimate.part1 * 4), 1.0), 0.0))) / rate.memory, estimate.part4"
-                " * estimate.part30 / rate.clock, estimate.part40,"
-                " (estimate.part41 * (estimate.part43 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part22)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part39 * estimate.part44 + estimate.part30) +"
-                " max(estimate.part41 * estimate.part43 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part45) + fitted.nest_not_overlapped *"
-                " (estimate.part4 * estimate.part30 / rate.clock + estimate.part40 + estimate.part45)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part46 * max(1.0 - estimate.part3 / max(estimate.part46, 1.0), 0.0) +"
-                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part60, estimate.part64,"
-                " (estimate.part65 * (estimate.part66 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part63 * estimate.part44 + estimate.part59) +"
-                " max(estimate.part65 * estimate.part66 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part67) + fitted.nest_not_overlapped *"
-                " (estimate.part60 + estimate.part64 + estimate.part67))"
-            ),
-            terms=(
-                ("aligned.dlogits_total", "True"),
-                ("stride2.dlogits_total", "E if M > 1 else 0"),
-                ("stride1.dlogits_total", "1 if E > 1 else 0"),
-                ("bytes.dlogits_total", "4"),
-                (
-                    "launch.elements",
-                    (
-                        "max(tile.m * next_power_of_2(E), tile.m * next_power_of_2(K),"
-                        " fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.e) * tile.e)"
-                    ),
-                ),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "min(M * E + M * K, M * E)"),
-                ("estimate.part2", "float(M * K * 4)"),
-                (
-                    "estimate.part3",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part4", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part5", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part6", "1.0 * float(max(E, 1)) * estimate.part5"),
-                ("estimate.part7", "max(1.0, estimate.part5 if stride2.logits == 1 else 1.0)"),
-                ("estimate.part8", "1.0 * float(max(K, 1)) * estimate.part5"),
-                ("estimate.part9", "max(1.0, estimate.part5 if stride2.dlogits_total == 1 else 1.0)"),
-                ("estimate.part10", "gcd(16, stride1.logits, M) < 16"),
-                (
-                    "estimate.part11",
-                    (
-                        "gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates, stride2.saved_expert,"
-                        " stride2.dlogits_total)"
-                    ),
-                ),
-                ("estimate.part12", "max(estimate.part11 if estimate.part11 < 16 else 1, 1)"),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(min(estimate.part12 if estimate.part10"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part12 if gcd(16, stride2.logits, E) < 16"
-                        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "max(min(estimate.part13, max(tile.m * next_power_of_2(E), tile.m * next_power_of_2(K)) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part15,"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "cdiv(cdiv(max(E, 1), estimate.part14) * estimate.part14,"
-                        " min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part15))) *"
-                        " estimate.part16"
-                    ),
-                ),
-                ("estimate.part18", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
-                ("estimate.part19", "min(estimate.part18 if stride1.saved_lse_2 == 1 else 1, tile.m)"),
-                (
-                    "estimate.part20",
-                    (
-                        "max(min(min(estimate.part12 if gcd(16, stride1.dgates, M) < 16"
-                        " else gcd(16, stride1.dgates, M), 16, 4) if stride2.dgates == 1 else 1, tile.m),"
-                        " min(min(estimate.part12 if gcd(16, stride2.dgates, K) < 16"
-                        " else gcd(16, stride2.dgates, K), 16, 4) if stride1.dgates == 1 else 1, next_power_of_2(K)))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)"
-                    ),
-                ),
-                ("estimate.part22", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part15))"),
-                (
-                    "estimate.part23",
-                    "cdiv(cdiv(max(K, 1), estimate.part21) * estimate.part21, estimate.part22) * estimate.part16",
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "max(min(min(estimate.part12 if gcd(16, stride1.gates, M) < 16"
-                        " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
-                        " min(min(estimate.part12 if gcd(16, stride2.gates, K) < 16"
-                        " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, next_power_of_2(K)))"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "max(min(min(estimate.part12 if gcd(16, stride1.saved_expert, M) < 16"
-                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part12 if gcd(16, stride2.saved_expert, K) < 16"
-                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1"
-                        " else 1, next_power_of_2(K)))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "min(min(1 if estimate.part10 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
-                        " if stride2.logits == 1 else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part27", "min(estimate.part18 if stride1.saved_lse == 1 else 1, tile.m)"),
-                (
-                    "estimate.part28",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part13 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part17) +"
-                        " ((1.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) * float(estimate.part16)"
-                        " if given.saved_lse_2 else 0.0) +"
-                        " (1.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) * float(estimate.part23) +"
-                        " (1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) * float(estimate.part23) +"
-                        " (1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) * float(estimate.part23) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part23) + ((1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16) if given.saved_lse else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part17, estimate.part16, estimate.part23))) + 1.0"
-                    ),
-                ),
-                ("estimate.part29", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part30",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part6 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part7, float(max(E, 1)) *"
-                        " (estimate.part5 if float(max(E, 1)) >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part5 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part5 if stride1.saved_lse_2 == 1 else 1.0) * 4.0))"
-                        " if given.saved_lse_2 else 0.0) * 1.0 / 1.0 + estimate.part8 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.dgates == 1 else 1.0),"
-                        " float(max(K, 1)) * (estimate.part5 if float(max(K, 1)) >= float(stride2.dgates) else 1.0)"
-                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.gates == 1 else 1.0),"
-                        " float(max(K, 1)) * (estimate.part5 if float(max(K, 1)) >= float(stride2.gates) else 1.0)"
-                        " if stride1.gates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.saved_expert == 1"
-                        " else 1.0), float(max(K, 1)) * (estimate.part5"
-                        " if float(max(K, 1)) >= float(stride2.saved_expert) else 1.0)"
-                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8 *"
-                        " float(bytes_of(T)) * (1.0 + fitted.nest_load_run / (estimate.part7 * float(bytes_of(T)))) *"
-                        " 1.0 / 1.0 + (1.0 * estimate.part5 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5 if stride1.saved_lse == 1 else 1.0) *"
-                        " 4.0)) if given.saved_lse else 0.0) * 1.0 / 1.0 + estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(estimate.part9, float(max(E, 1)) *"
-                        " (estimate.part5 if float(max(E, 1)) >= float(stride2.dlogits_total) else 1.0)"
-                        " if stride1.dlogits_total == 1 else 1.0) * 4.0)) + estimate.part8 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (estimate.part9 * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part28 - min(min(estimate.part28, 255.0), estimate.part29)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part31", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16)"),
-                ("estimate.part32", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part33", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part23)"),
-                ("estimate.part34", "gcd(16, stride1.dlogits_total, M) < 16"),
-                ("estimate.part35", "gcd(16, stride2.dlogits_total, E) < 16"),
-                (
-                    "estimate.part36",
-                    (
-                        "max(min(min(estimate.part12 if estimate.part34 else gcd(16, stride1.dlogits_total, M), 16, 4)"
-                        " if stride2.dlogits_total == 1 else 1, tile.m),"
-                        " min(min(estimate.part12 if estimate.part35 else gcd(16, stride2.dlogits_total, E), 16, 4)"
-                        " if stride1.dlogits_total == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "min(min(1 if estimate.part34 else gcd(16, stride1.dlogits_total, M), 16, 4)"
-                        " if stride2.dlogits_total == 1 else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part38", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part15))"),
-                (
-                    "estimate.part39",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part16 * 8 + estimate.part17 *"
-                        " (3 + (10 if 0 < K and not normalise else 0)) + estimate.part23 *"
-                        " (9 + (2 if 0 < K else 0) + (10 if 0 < K and normalise else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part17, estimate.part13)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part16, estimate.part19)) +"
-                        " (0.0 if min(estimate.part19, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part31)) / 1.0 if given.saved_lse_2 else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part23, estimate.part20)) +"
-                        " (0.0 if min(estimate.part20, estimate.part32) == estimate.part15 else estimate.part33)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, estimate.part32) == estimate.part15 else estimate.part33)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, estimate.part32) == estimate.part15 else estimate.part33)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part26)) +"
-                        " (0.0 if min(estimate.part26, estimate.part32) == 0 else estimate.part33)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part16, estimate.part27)) +"
-                        " (0.0 if min(estimate.part27, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part31)) / 1.0 if given.saved_lse else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part17, estimate.part36)) +"
-                        " (0.0 if min(estimate.part36, cdiv(next_power_of_2(E) * tile.m, config.warps *"
-                        " gpu.warp_size)) == estimate.part15"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part23, estimate.part37)) +"
-                        " (0.0 if min(estimate.part37, estimate.part32) == 0 else estimate.part33)) / 1.0) +"
-                        " (0.0 + float(estimate.part16) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part38)) +"
-                        " (fitted.nest_across_warps if estimate.part22 > estimate.part38 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part39 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part41",
-                    (
-                        "max(estimate.part4 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part28, 255.0), estimate.part29), rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part6 * float(bytes_of(T)) +"
-                        " (1.0 * estimate.part5 * 4.0 if given.saved_lse_2 else 0.0) + estimate.part8 * 4.0 +"
-                        " estimate.part8 * 4.0 + estimate.part8 * 4.0 + estimate.part8 * float(bytes_of(T)) +"
-                        " (1.0 * estimate.part5 * 4.0 if given.saved_lse else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part42", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part43", "0.0 + 1.0 * (2.0 / estimate.part42)"),
-                ("estimate.part44", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part45", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part46", "float(M * E * 4)"),
-                ("estimate.part47", "fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.e)"),
-                ("estimate.part48", "16 // min(4, bytes_of(T))"),
-                (
-                    "estimate.part49",
-                    (
-                        "estimate.part48 if gcd(16, E, stride2.dlogits_total) < estimate.part48 and tile.e >= 512"
-                        " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                        " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                        " and stride2.dlogits >= 0 and stride2.dlogits % estimate.part48 == stride2.dlogits_total %"
-                        " estimate.part48 else 1"
-                    ),
-                ),
-                ("estimate.part50", "tiles(M, estimate.part47) * tiles(E + (estimate.part49 - 1), tile.e)"),
-                ("estimate.part51", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part52", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part47))"),
-                ("estimate.part53", "1.0 * estimate.part51 * estimate.part52 * 4.0"),
-                (
-                    "estimate.part54",
-                    (
-                        "max(1 if estimate.part49 > 1 else 0 if stride1.dlogits_total == 1"
-                        " and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
-                        " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
-                        " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part55",
-                    (
-                        "max(min(min(estimate.part54 if estimate.part34 else gcd(16, stride1.dlogits_total, M), 16, 4)"
-                        " if stride2.dlogits_total == 1 else 1, estimate.part47),"
-                        " min(min(estimate.part54 if estimate.part35 else gcd(16, stride2.dlogits_total, E), 16, 4)"
-                        " if stride1.dlogits_total == 1 else 1, tile.e), min(estimate.part49, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part56",
-                    "max(min(estimate.part55, estimate.part47 * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part57",
-                    (
-                        "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part56))) *"
-                        " cdiv(estimate.part47, min(estimate.part47,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part56, tile.e)))"
-                    ),
-                ),
-                (
-                    "estimate.part58",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part57) + 0.0 + fitted.nest_registers * float(estimate.part57)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part59",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part53 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part52"
-                        " if stride2.dlogits_total == 1 else 1.0), estimate.part51 *"
-                        " (estimate.part52 if estimate.part51 >= float(stride2.dlogits_total) else 1.0)"
-                        " if stride1.dlogits_total == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part51 *"
-                        " estimate.part52 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part52 if stride2.dlogits == 1"
-                        " else 1.0), estimate.part51 * (estimate.part52"
-                        " if estimate.part51 >= float(stride2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
-                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part58 - min(min(estimate.part58, 255.0), estimate.part29)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part60", "float(cdiv(estimate.part50, gpu.sms)) * estimate.part59 / rate.clock"),
-                ("estimate.part61", "fitted.nest_peeled * float(estimate.part57) if estimate.part49 > 1 else 0.0"),
-                (
-                    "estimate.part62",
-                    (
-                        "max(min(min(estimate.part54 if gcd(16, stride1.dlogits, M) < 16"
-                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
-                        " else 1, estimate.part47), min(min(estimate.part54 if gcd(16, stride2.dlogits, E) < 16"
-                        " else gcd(16, stride2.dlogits, E), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
-                        " else 1, tile.e), min(estimate.part49, 16 // bytes_of(T)))"
-                    ),
-                ),
-                (
-                    "estimate.part63",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part57) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part57, estimate.part55)) +"
-                        " estimate.part61) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part57, estimate.part62))"
-                        " + estimate.part61 + (0.0 if min(estimate.part62,"
-                        " cdiv(tile.e * estimate.part47, config.warps * gpu.warp_size)) == estimate.part56"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part57))) / 1.0) + 0.0"
-                        " + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part64",
-                    (
-                        "float(cdiv(estimate.part50, gpu.sms) * config.warps * gpu.warp_size) * estimate.part63 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part65",
-                    (
-                        "max(float(cdiv(estimate.part50, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part58, 255.0), estimate.part29),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part53), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part66", "0.0 + 1.0 * (1.0 / estimate.part42)"),
-                ("estimate.part67", "float(estimate.part50) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_peeled", "6.42"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.has_atomics", "True"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.m <= next_power_of_2(M)",
-                "tile.e <= next_power_of_2(E)",
-                "min(64, next_power_of_2(M) * next_power_of_2(E)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("dlogits_total", "f32", ("M", "E"), role="scratch", cleared="True"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "softmax_routing_backward_row_flat",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dgates", "saved_expert", "gates", "saved_lse", "saved_lse_2", "logits", "dlogits_total"),
-                    scalars=(),
-                    values=(
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "next_power_of_2(E)",
-                        (
-                            "gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates, stride2.saved_expert,"
-                            " stride2.dlogits_total) if gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates,"
-                            " stride2.saved_expert, stride2.dlogits_total) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        "next_power_of_2(K)",
-                        "K",
-                        (
-                            "divides(cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)), K)"
-                        ),
-                        (
-                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)) -"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
-                        ),
-                        (
-                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
-                        ),
-                        "config.overlap",
-                        "normalise",
-                        "cdiv(next_power_of_2(E), 16)",
-                        "given.saved_lse_2",
-                        "cdiv(next_power_of_2(K), 16)",
-                        "given.saved_lse",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "2 if gpu.capability > 0 else 1",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "softmax_routing_backward_split",
-                    programs=(
-                        "tiles(M, fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.e)) *"
-                        " tiles(E + ((16 // min(4, bytes_of(T))"
-                        " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.e >= 512"
-                        " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                        " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                        " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                        " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) - 1), tile.e)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dlogits", "dlogits_total"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(E + ((16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.e >= 512"
-                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) - 1), tile.e)"
-                        ),
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.e)",
-                        "config.overlap",
-                        (
-                            "(16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 //"
-                            " min(4, bytes_of(T)) and tile.e >= 512 and E > 0 and stride1.dlogits_total == 1"
-                            " and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0"
-                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and stride2.dlogits >= 0"
-                            " and stride2.dlogits % (16 // min(4, bytes_of(T))) == stride2.dlogits_total %"
-                            " (16 // min(4, bytes_of(T))) else 1)"
-                            " if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.e >= 512"
-                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 1"
-                            " if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.e >= 512"
-                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 0"
-                            " if stride1.dlogits_total == 1 and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
-                            " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1"
-                        ),
-                        "tile.e",
-                        (
-                            "1 if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.e >= 512"
-                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 0"
-                            " if stride1.dlogits_total == 1 and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
-                            " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1"
-                        ),
-                        "divides(tile.e, E)",
-                        (
-                            "16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 //"
-                            " min(4, bytes_of(T)) and tile.e >= 512 and E > 0 and stride1.dlogits_total == 1"
-                            " and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0"
-                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and stride2.dlogits >= 0"
-                            " and stride2.dlogits % (16 // min(4, bytes_of(T))) == stride2.dlogits_total %"
-                            " (16 // min(4, bytes_of(T))) else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="957d85b2a250",
-            preferred="False",
-            knobs=(
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(K, 8192 if K > 8192 else 2 * gpu.tile)",
-                        "fit(K, 16384 if K > 8192 else 2 * gpu.tile)",
-                        "fit(K, 32768 if K > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile) * cdiv(K, fit(K, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        "fit(E, 16384 if E > 8192 else 2 * gpu.tile)",
-                        "fit(E, 32768 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // max(tile.e, tile.r), M // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(M, min(2 * gpu.tile // max(tile.e, tile.r), gpu.tile // 2 // max(tile.e, tile.r), M"
-                            " // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * max(tile.m * tile.e, tile.m * tile.r) > 16384 * gpu.sms"
-                        " or max(cdiv(K, tile.r), cdiv(E, tile.e)) > 2)"
-                        " and cdiv(M, tile.m) * max(tile.m * tile.e, tile.m * tile.r) <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part32 + estimate.part32 + float(estimate.part33 * bytes_of(T)) + estimate.part1 +"
-                " (float(M * 4) if given.saved_lse_2 else 0.0) + (float(M * 4) if given.saved_lse else 0.0) +"
-                " (0.0 + float(estimate.part33 * 4) *"
-                " max(1.0 - estimate.part2 / max(float(estimate.part33 * 4), 1.0), 0.0))) / rate.memory,"
-                " estimate.part31 * estimate.part38 / rate.clock, estimate.part48,"
-                " (max(estimate.part31 / estimate.part30, 1.0) *"
-                " (estimate.part51 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part47 * estimate.part52 + estimate.part38) +"
-                " max(max(estimate.part31 / estimate.part30, 1.0) * estimate.part51 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part53) + fitted.nest_not_overlapped *"
-                " (estimate.part31 * estimate.part38 / rate.clock + estimate.part48 + estimate.part53)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part54 * max(1.0 - estimate.part2 / max(estimate.part54, 1.0), 0.0) +"
-                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part69, estimate.part73,"
-                " (estimate.part74 * ((0.0 + estimate.part50) * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part72 * estimate.part52 + estimate.part68) +"
-                " max(estimate.part74 * (0.0 + estimate.part50) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part75) + fitted.nest_not_overlapped *"
-                " (estimate.part69 + estimate.part73 + estimate.part75))"
-            ),
-            terms=(
-                ("aligned.dlogits_total", "True"),
-                ("stride2.dlogits_total", "E if M > 1 else 0"),
-                ("stride1.dlogits_total", "1 if E > 1 else 0"),
-                ("bytes.dlogits_total", "4"),
-                (
-                    "launch.elements",
-                    (
-                        "max(tile.m * tile.e, tile.m * tile.r,"
-                        " fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) //"
-                        " fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))))) *"
-                        " fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))))"
-                    ),
-                ),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "float(M * K * 4)"),
-                (
-                    "estimate.part2",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part3", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
-                ("estimate.part4", "min(estimate.part3 if stride1.saved_lse_2 == 1 else 1, tile.m)"),
-                ("estimate.part5", "gcd(16, stride1.logits, M) < 16"),
-                (
-                    "estimate.part6",
-                    (
-                        "gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates, stride2.saved_expert,"
-                        " stride2.dlogits_total)"
-                    ),
-                ),
-                ("estimate.part7", "max(estimate.part6 if estimate.part6 < 16 else 1, 1)"),
-                (
-                    "estimate.part8",
-                    (
-                        "max(min(min(estimate.part7 if estimate.part5"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part7 if gcd(16, stride2.logits, E) < 16"
-                        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "max(min(estimate.part8, max(tile.m * tile.e, tile.m * tile.r) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.e)))",
-                ),
-                ("estimate.part11", "min(estimate.part3 if stride1.saved_lse == 1 else 1, tile.m)"),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(min(estimate.part7 if gcd(16, stride1.dgates, M) < 16"
-                        " else gcd(16, stride1.dgates, M), 16, 4) if stride2.dgates == 1 else 1, tile.m),"
-                        " min(min(estimate.part7 if gcd(16, stride2.dgates, K) < 16"
-                        " else gcd(16, stride2.dgates, K), 16, 4) if stride1.dgates == 1 else 1, tile.r))"
-                    ),
-                ),
-                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part9))"),
-                ("estimate.part14", "float(cdiv(tile.r, estimate.part13) * estimate.part10)"),
-                ("estimate.part15", "(1.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) * estimate.part14"),
-                (
-                    "estimate.part16",
-                    (
-                        "max(min(min(estimate.part7 if gcd(16, stride1.gates, M) < 16"
-                        " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
-                        " min(min(estimate.part7 if gcd(16, stride2.gates, K) < 16"
-                        " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, tile.r))"
-                    ),
-                ),
-                ("estimate.part17", "(1.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) * estimate.part14"),
-                (
-                    "estimate.part18",
-                    "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part9))) * estimate.part10",
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "max(min(min(estimate.part7 if gcd(16, stride1.saved_expert, M) < 16"
-                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part7 if gcd(16, stride2.saved_expert, K) < 16"
-                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "min(min(1 if estimate.part5 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
-                        " if stride2.logits == 1 else 1, tile.m)"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "16.0 + (0.0 + ((1.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part10) if given.saved_lse_2 else 0.0) +"
-                        " ((1.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) * float(estimate.part10)"
-                        " if given.saved_lse else 0.0) + 0.0 + fitted.nest_registers * float(estimate.part10)) +"
-                        " max(max(0.0 + estimate.part15 + estimate.part17 + estimate.part14 + fitted.nest_registers *"
-                        " estimate.part14, 0.0 + (float(bytes_of(T)) / 4.0 if estimate.part8 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part18) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part18)), 0.0 + (1.0 if estimate.part19 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part14 + estimate.part15 + estimate.part17 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part14 + 0.0 + fitted.nest_registers * estimate.part14)"
-                    ),
-                ),
-                ("estimate.part22", "rate.registers / float(config.warps * gpu.warp_size)"),
-                ("estimate.part23", "config.stages if estimate.part9 > 1 else 1"),
-                ("estimate.part24", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
-                ("estimate.part25", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part26", "1.0 * estimate.part24 * estimate.part25 * 4.0"),
-                ("estimate.part27", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part28", "1.0 * estimate.part27 * estimate.part25 * float(bytes_of(T))"),
-                ("estimate.part29", "1.0 * estimate.part24 * estimate.part25 * float(bytes_of(T))"),
-                (
-                    "estimate.part30",
-                    (
-                        "max(min(min(min(rate.registers / min(min(estimate.part21, 255.0), estimate.part22),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(float(estimate.part23 - 1) * (0.0 + estimate.part26 + estimate.part26),"
-                        " float(estimate.part23 - 1) * (0.0 + estimate.part28)), float(estimate.part23 - 1) *"
-                        " (0.0 + estimate.part26 + estimate.part26 + estimate.part26 + estimate.part29)), 0.0 *"
-                        " (0.0 + (1.0 * estimate.part25 * 4.0 if given.saved_lse_2 else 0.0) +"
-                        " (1.0 * estimate.part25 * 4.0 if given.saved_lse else 0.0))), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part31", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                (
-                    "estimate.part32",
-                    (
-                        "estimate.part1 + 1.0 * estimate.part1 *"
-                        " max(1.0 - estimate.part2 / max(estimate.part1 * min(estimate.part30 / estimate.part31, 1.0),"
-                        " 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part33", "min(M * E + M * K, M * E)"),
-                (
-                    "estimate.part34",
-                    (
-                        "estimate.part26 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part25 if stride2.dgates == 1 else 1.0), estimate.part24 *"
-                        " (estimate.part25 if estimate.part24 >= float(stride2.dgates) else 1.0)"
-                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "estimate.part26 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part25 if stride2.gates == 1 else 1.0), estimate.part24 *"
-                        " (estimate.part25 if estimate.part24 >= float(stride2.gates) else 1.0)"
-                        " if stride1.gates == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part36", "max(1.0, estimate.part25 if stride2.logits == 1 else 1.0)"),
-                ("estimate.part37", "max(1.0, estimate.part25 if stride2.dlogits_total == 1 else 1.0)"),
-                (
-                    "estimate.part38",
-                    (
-                        "(0.0 + float(cdiv(K, tile.r)) * (0.0 + estimate.part34 + estimate.part35) +"
-                        " float(cdiv(E, tile.e)) * (0.0 + estimate.part28 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part36, estimate.part27 *"
-                        " (estimate.part25 if estimate.part27 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + 1.0 * estimate.part27"
-                        " * estimate.part25 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(estimate.part37, estimate.part27 *"
-                        " (estimate.part25 if estimate.part27 >= float(stride2.dlogits_total) else 1.0)"
-                        " if stride1.dlogits_total == 1 else 1.0) * 4.0))) + float(cdiv(K, tile.r)) *"
-                        " (0.0 + estimate.part26 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part25 if stride2.saved_expert == 1 else 1.0), estimate.part24 *"
-                        " (estimate.part25 if estimate.part24 >= float(stride2.saved_expert) else 1.0)"
-                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part34 +"
-                        " estimate.part35 + estimate.part29 *"
-                        " (1.0 + fitted.nest_load_run / (estimate.part36 * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part26 * (1.0 + fitted.nest_store_run / (estimate.part37 * 4.0))) + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part25 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part25 if stride1.saved_lse_2 == 1"
-                        " else 1.0) * 4.0)) if given.saved_lse_2 else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part25 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part25 if stride1.saved_lse == 1 else 1.0) * 4.0))"
-                        " if given.saved_lse else 0.0) * 1.0 / 1.0) + fitted.nest_spill_bytes *"
-                        " ((estimate.part21 - min(min(estimate.part21, 255.0), estimate.part22)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(K, tile.r), cdiv(E, tile.e), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part39", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part40",
-                    (
-                        "(fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10,"
-                        " estimate.part12)) + (0.0 if min(estimate.part12, estimate.part39) == estimate.part9"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part41",
-                    (
-                        "(fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10,"
-                        " estimate.part16)) + (0.0 if min(estimate.part16, estimate.part39) == estimate.part9"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0"
-                    ),
-                ),
-                ("estimate.part42", "gcd(16, stride1.dlogits_total, M) < 16"),
-                ("estimate.part43", "gcd(16, stride2.dlogits_total, E) < 16"),
-                (
-                    "estimate.part44",
-                    (
-                        "max(min(min(estimate.part7 if estimate.part42 else gcd(16, stride1.dlogits_total, M), 16, 4)"
-                        " if stride2.dlogits_total == 1 else 1, tile.m),"
-                        " min(min(estimate.part7 if estimate.part43 else gcd(16, stride2.dlogits_total, E), 16, 4)"
-                        " if stride1.dlogits_total == 1 else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "min(min(1 if estimate.part42 else gcd(16, stride1.dlogits_total, M), 16, 4)"
-                        " if stride2.dlogits_total == 1 else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part46", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part10)"),
-                (
-                    "estimate.part47",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part13) * estimate.part10 * 5) +"
-                        " (0.0 + estimate.part40 + estimate.part41) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part23 > 1 else 0.0))) +"
-                        " float(cdiv(E, tile.e)) * (fitted.nest_issue *"
-                        " float(estimate.part18 * (3 + (10 if 0 < K and not normalise else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part18, estimate.part8)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part44)) +"
-                        " (0.0 if min(estimate.part44, cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) =="
-                        " estimate.part9 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part18))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part23 > 1 else 0.0))) +"
-                        " float(cdiv(K, tile.r)) * (fitted.nest_issue *"
-                        " float(cdiv(tile.r, estimate.part13) * estimate.part10 *"
-                        " (7 + (2 if 0 < K else 0) + (10 if 0 < K and normalise else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10,"
-                        " estimate.part19)) + (0.0 if min(estimate.part19, estimate.part39) == estimate.part9"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0 +"
-                        " estimate.part40 + estimate.part41 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10,"
-                        " estimate.part20)) + (0.0 if min(estimate.part20, estimate.part39) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10,"
-                        " estimate.part45)) + (0.0 if min(estimate.part45, estimate.part39) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part23 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * float(estimate.part10 * 8) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part10, estimate.part4)) +"
-                        " (0.0 if min(estimate.part4, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part46)) / 1.0 if given.saved_lse_2 else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part10, estimate.part11)) +"
-                        " (0.0 if min(estimate.part11, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part46)) / 1.0 if given.saved_lse else 0.0)) +"
-                        " (0.0 + float(estimate.part10) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.r, estimate.part9)))) +"
-                        " (fitted.nest_across_warps if estimate.part13 >"
-                        " min(gpu.warp_size, cdiv(tile.r, estimate.part9)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part48",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part47 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                ("estimate.part49", "1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part23 - 1))"),
-                ("estimate.part50", "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part51",
-                    (
-                        "0.0 + float(cdiv(K, tile.r)) * (1.0 / estimate.part49) + float(cdiv(E, tile.e)) *"
-                        " (1.0 / estimate.part49) + float(cdiv(K, tile.r)) * (2.0 / estimate.part49) + estimate.part50"
-                    ),
-                ),
-                ("estimate.part52", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part53", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part54", "float(M * E * 4)"),
-                ("estimate.part55", "min(gpu.tile, max(512, M * E // (2 * gpu.sms)))"),
-                ("estimate.part56", "fit(M, estimate.part55 // fit(E, estimate.part55))"),
-                ("estimate.part57", "16 // min(4, bytes_of(T))"),
-                (
-                    "estimate.part58",
-                    (
-                        "estimate.part57 if gcd(16, E, stride2.dlogits_total) < estimate.part57"
-                        " and fit(E, estimate.part55) >= 512 and E > 0 and stride1.dlogits_total == 1"
-                        " and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0 and stride1.dlogits == 1"
-                        " and aligned.dlogits > 0 and stride2.dlogits >= 0"
-                        " and stride2.dlogits % estimate.part57 == stride2.dlogits_total % estimate.part57 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part59",
-                    "tiles(M, estimate.part56) * tiles(E + (estimate.part58 - 1), fit(E, estimate.part55))",
-                ),
-                ("estimate.part60", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, estimate.part55)))"),
-                ("estimate.part61", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part56))"),
-                ("estimate.part62", "1.0 * estimate.part60 * estimate.part61 * 4.0"),
-                (
-                    "estimate.part63",
-                    (
-                        "max(1 if estimate.part58 > 1 else 0 if stride1.dlogits_total == 1"
-                        " and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
-                        " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
-                        " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part64",
-                    (
-                        "max(min(min(estimate.part63 if estimate.part42 else gcd(16, stride1.dlogits_total, M), 16, 4)"
-                        " if stride2.dlogits_total == 1 else 1, estimate.part56),"
-                        " min(min(estimate.part63 if estimate.part43 else gcd(16, stride2.dlogits_total, E), 16, 4)"
-                        " if stride1.dlogits_total == 1 else 1, fit(E, estimate.part55)), min(estimate.part58, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part65",
-                    (
-                        "max(min(estimate.part64, estimate.part56 * fit(E, estimate.part55) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part66",
-                    (
-                        "cdiv(fit(E, estimate.part55), min(config.warps * gpu.warp_size,"
-                        " cdiv(fit(E, estimate.part55), estimate.part65))) *"
-                        " cdiv(estimate.part56, min(estimate.part56,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part65, fit(E, estimate.part55))))"
-                    ),
-                ),
-                (
-                    "estimate.part67",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part64 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part66) + 0.0 + fitted.nest_registers * float(estimate.part66)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part68",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part62 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part61"
-                        " if stride2.dlogits_total == 1 else 1.0), estimate.part60 *"
-                        " (estimate.part61 if estimate.part60 >= float(stride2.dlogits_total) else 1.0)"
-                        " if stride1.dlogits_total == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part60 *"
-                        " estimate.part61 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part61 if stride2.dlogits == 1"
-                        " else 1.0), estimate.part60 * (estimate.part61"
-                        " if estimate.part60 >= float(stride2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
-                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part67 - min(min(estimate.part67, 255.0), estimate.part22)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part69", "float(cdiv(estimate.part59, gpu.sms)) * estimate.part68 / rate.clock"),
-                ("estimate.part70", "fitted.nest_peeled * float(estimate.part66) if estimate.part58 > 1 else 0.0"),
-                (
-                    "estimate.part71",
-                    (
-                        "max(min(min(estimate.part63 if gcd(16, stride1.dlogits, M) < 16"
-                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
-                        " else 1, estimate.part56), min(min(estimate.part63 if gcd(16, stride2.dlogits, E) < 16"
-                        " else gcd(16, stride2.dlogits, E), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
-                        " else 1, fit(E, estimate.part55)), min(estimate.part58, 16 // bytes_of(T)))"
-                    ),
-                ),
-                (
-                    "estimate.part72",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part66) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part66, estimate.part64)) +"
-                        " estimate.part70) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part66, estimate.part71))"
-                        " + estimate.part70 + (0.0 if min(estimate.part71,"
-                        " cdiv(fit(E, estimate.part55) * estimate.part56, config.warps * gpu.warp_size)) =="
-                        " estimate.part65 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part66))) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part73",
-                    (
-                        "float(cdiv(estimate.part59, gpu.sms) * config.warps * gpu.warp_size) * estimate.part72 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part74",
-                    (
-                        "max(float(cdiv(estimate.part59, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part67, 255.0), estimate.part22),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part62), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part75", "float(estimate.part59) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_peeled", "6.42"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "E"),
-                ("invariance.has_atomics", "True"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.r <= next_power_of_2(K)",
-                "tile.e <= next_power_of_2(E)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(K) * next_power_of_2(E) * next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("dlogits_total", "f32", ("M", "E"), role="scratch", cleared="True"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "softmax_routing_backward_looped_flat",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dgates", "saved_expert", "gates", "saved_lse", "saved_lse_2", "logits", "dlogits_total"),
-                    scalars=(),
-                    values=(
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        (
-                            "gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates, stride2.saved_expert,"
-                            " stride2.dlogits_total) if gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates,"
-                            " stride2.saved_expert, stride2.dlogits_total) < 16 else 1"
-                        ),
-                        "cdiv(tile.r, 16)",
-                        "K",
-                        "tile.r",
-                        "config.stages if gpu.capability > 0 else 1",
-                        "divides(tile.r, K)",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "given.saved_lse_2",
-                        "normalise",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.saved_lse",
-                        "2 if gpu.capability > 0 else 1",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "softmax_routing_backward_looped",
-                    programs=(
-                        "tiles(M, fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) //"
-                        " fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))))) *"
-                        " tiles(E + ((16 // min(4, bytes_of(T))"
-                        " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T))"
-                        " and fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) >= 512 and E > 0"
-                        " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                        " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                        " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                        " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) - 1),"
-                        " fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))))"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dlogits", "dlogits_total"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(E + ((16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T))"
-                            " and fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) >= 512 and E > 0"
-                            " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) - 1),"
-                            " fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))))"
-                        ),
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        (
-                            "fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) //"
-                            " fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))))"
-                        ),
-                        "config.overlap",
-                        (
-                            "(16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 //"
-                            " min(4, bytes_of(T)) and fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) >= 512"
-                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1)"
-                            " if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T))"
-                            " and fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) >= 512 and E > 0"
-                            " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 1"
-                            " if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T))"
-                            " and fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) >= 512 and E > 0"
-                            " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 0"
-                            " if stride1.dlogits_total == 1 and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
-                            " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1"
-                        ),
-                        "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))))",
-                        (
-                            "1 if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T))"
-                            " and fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) >= 512 and E > 0"
-                            " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 0"
-                            " if stride1.dlogits_total == 1 and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
-                            " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1"
-                        ),
-                        "divides(fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))), E)",
-                        (
-                            "16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 //"
-                            " min(4, bytes_of(T)) and fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) >= 512"
-                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(SPLIT_FLAT, ROW_FLAT, LOOPED_FLAT, SPLIT, ROW, LOOPED),
 )

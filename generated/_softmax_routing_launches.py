@@ -3,6 +3,257 @@
 
 from kdsl import runtime
 
+LAUNCH_ELEMENTS = "max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E))"
+ESTIMATE_PART7 = "gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates)"
+CDIV = "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+CDIV_2 = "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+ROW_TERMS = {
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part0": "float(M * K * 4)",
+    "estimate.part1": "float(cdiv(tiles(M, tile.m), gpu.sms))",
+    "estimate.part2": "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))",
+    "estimate.part3": "1.0 * float(max(E, 1)) * estimate.part2 * float(bytes_of(T))",
+    "estimate.part4": "max(1.0, estimate.part2 if stride2.logits == 1 else 1.0)",
+    "estimate.part5": "1.0 * float(max(K, 1)) * estimate.part2",
+    "estimate.part6": "gcd(16, stride1.logits, M) < 16",
+    "estimate.part7": ESTIMATE_PART7,
+    "estimate.part8": "max(estimate.part7 if estimate.part7 < 16 else 1, 1)",
+    "estimate.part9": (
+        "max(min(min(estimate.part8 if estimate.part6 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+        " if stride2.logits == 1 else 1, tile.m),"
+        " min(min(estimate.part8 if gcd(16, stride2.logits, E) < 16"
+        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1 else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part10": f"{CDIV} if next_power_of_2(E) >= 128 else next_power_of_2(E)",
+    "estimate.part11": f"max(min(estimate.part9, {LAUNCH_ELEMENTS} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part12": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part11))",
+    "estimate.part13": "cdiv(cdiv(max(E, 1), estimate.part10) * estimate.part10, estimate.part12)",
+    "estimate.part14": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part11, next_power_of_2(K))))"
+    ),
+    "estimate.part15": (
+        "min(min(1 if estimate.part6 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+        " if stride2.logits == 1 else 1, tile.m)"
+    ),
+    "estimate.part16": f"{CDIV_2} if next_power_of_2(K) >= 128 else next_power_of_2(K)",
+    "estimate.part17": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part11))",
+    "estimate.part18": "cdiv(cdiv(max(K, 1), estimate.part16) * estimate.part16, estimate.part17) * estimate.part14",
+    "estimate.part19": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part13 * estimate.part14) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) * float(estimate.part18)"
+        " + 0.0 + fitted.nest_registers * float(max(estimate.part13 * estimate.part14, estimate.part18))) + 1.0"
+    ),
+    "estimate.part20": "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part21": (
+        "(0.0 + 1.0 * (0.0 + estimate.part3 * (1.0 + fitted.nest_load_run /"
+        " (max(estimate.part4, float(max(E, 1)) *"
+        " (estimate.part2 if float(max(E, 1)) >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part5 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_load_run / (estimate.part4 * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part5 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if stride2.ids == 1 else 1.0), float(max(K, 1))"
+        " * (estimate.part2 if float(max(K, 1)) >= float(stride2.ids) else 1.0) if stride1.ids == 1 else 1.0) * 4.0))"
+        " + estimate.part5 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part2 if stride2.gates == 1 else 1.0), float(max(K, 1)) *"
+        " (estimate.part2 if float(max(K, 1)) >= float(stride2.gates) else 1.0) if stride1.gates == 1 else 1.0) *"
+        " 4.0))) + fitted.nest_spill_bytes * ((estimate.part19 - estimate.part20) *"
+        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part22": "max(K, 1) if K <= 16 else 0",
+    "estimate.part23": "next_power_of_2(max(min(K, E), 1))",
+    "estimate.part24": (
+        "(log2(float(estimate.part23)) * (log2(float(estimate.part23)) + 1.0) / 2.0 +"
+        " (log2(float(estimate.part23)) + 1.0 if next_power_of_2(E) > estimate.part23 else 0.0)) *"
+        " max(float(estimate.part23) / float(next_power_of_2(E)), 1.0)"
+    ),
+    "estimate.part25": "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)",
+    "estimate.part26": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18)",
+    "estimate.part27": (
+        "max(min(min(estimate.part8 if gcd(16, stride1.ids, M) < 16 else gcd(16, stride1.ids, M), 16, 4)"
+        " if stride2.ids == 1 else 1, tile.m),"
+        " min(min(estimate.part8 if gcd(16, stride2.ids, K) < 16 else gcd(16, stride2.ids, K), 16, 4)"
+        " if stride1.ids == 1 else 1, next_power_of_2(K)))"
+    ),
+    "estimate.part28": (
+        "max(min(min(estimate.part8 if gcd(16, stride1.gates, M) < 16 else gcd(16, stride1.gates, M), 16, 4)"
+        " if stride2.gates == 1 else 1, tile.m),"
+        " min(min(estimate.part8 if gcd(16, stride2.gates, K) < 16 else gcd(16, stride2.gates, K), 16, 4)"
+        " if stride1.gates == 1 else 1, next_power_of_2(K)))"
+    ),
+    "estimate.part29": "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part11))",
+    "estimate.part30": (
+        "fitted.nest_shuffle * log2(float(estimate.part29)) +"
+        " (fitted.nest_across_warps if estimate.part12 > estimate.part29 else 0.0)"
+    ),
+    "estimate.part31": (
+        "float(estimate.part22 * 2) if estimate.part22 > 0"
+        " else fitted.select_exchange_crossings * estimate.part24 / log2(float(max(next_power_of_2(E), 2)))"
+    ),
+    "estimate.part32": "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part11))",
+    "estimate.part33": (
+        "float(estimate.part14) * (fitted.nest_shuffle * log2(float(estimate.part32)) +"
+        " (fitted.nest_across_warps if estimate.part17 > estimate.part32 else 0.0)) * 1.0"
+    ),
+    "estimate.part34": "float(estimate.part14) * estimate.part30 * 1.0",
+    "estimate.part35": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " (float(estimate.part14 * (2 + (22 if normalise else 0) + (21 if not normalise else 0)) + estimate.part18 *"
+        " (16 + (13 if normalise else 0))) + float(estimate.part13 * estimate.part14) *"
+        " (0.0 + (0.0 + (fitted.select_extract * float(estimate.part22) if estimate.part22 > 0"
+        " else fitted.select_exchange * estimate.part24) * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 + 1.0 + 1.0 + 0.0 +"
+        " 2.0 + 1.0) + (10.0 if not normalise else 0.0)) + float(estimate.part13 * 3)) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part9)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part15)) +"
+        " (0.0 if min(estimate.part15, estimate.part25) == 0 else estimate.part26)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part27)) +"
+        " (0.0 if min(estimate.part27, estimate.part25) == estimate.part11 else estimate.part26)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part28)) +"
+        " (0.0 if min(estimate.part28, estimate.part25) == estimate.part11 else estimate.part26)) / 1.0) +"
+        " (0.0 + float(estimate.part18) * estimate.part30 * estimate.part31 + estimate.part33 + estimate.part33 +"
+        " estimate.part34 + estimate.part34) + 0.0))"
+    ),
+    "estimate.part36": (
+        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part35 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part37": (
+        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part20, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part3 + estimate.part5 * float(bytes_of(T))), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part38": "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part39": "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.select_exchange_crossings": "2.37",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.select_extract": "29.9",
+    "fitted.select_exchange": "13.5",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "M",
+    "invariance.is_requested": "False",
+}
+WARPS_DEFAULT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+CDIV_3 = f"cdiv(max(K, 1), {CDIV_2} if next_power_of_2(K) >= 128 else next_power_of_2(K))"
+PART = f"({CDIV_2} if next_power_of_2(K) >= 128 else next_power_of_2(K))"
+CDIV_4 = f"cdiv(max(E, 1), {CDIV} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+PART_2 = f"({CDIV} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+MAX = f"max(tile.m * {CDIV_3} * {PART}, tile.m * {CDIV_4} * {PART_2})"
+ROW = runtime.Variant(
+    name="row",
+    digest="4e4e7cb33d0a",
+    applies="next_power_of_2(max(min(K, E), 1)) <= 4096",
+    preferred="max(next_power_of_2(K), next_power_of_2(E)) <= 32768",
+    knobs=(
+        runtime.Knob(
+            "tile.m",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+            "fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // max(next_power_of_2(K), next_power_of_2(E)))",
+            alternatives=(
+                (
+                    "fit(M, min(min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
+                    " max(next_power_of_2(K), next_power_of_2(E)), gpu.tile // 2 //"
+                    " max(next_power_of_2(K), next_power_of_2(E))))"
+                ),
+                (
+                    "fit(M, 2 * (min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
+                    " max(next_power_of_2(K), next_power_of_2(E)))"
+                    " if min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
+                    " max(next_power_of_2(K), next_power_of_2(E)) > 1"
+                    " else min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
+                    " max(next_power_of_2(K), next_power_of_2(E)))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            WARPS_DEFAULT,
+            alternatives=(
+                "fit(16, launch.elements // 512)",
+                "fit(32, launch.elements // 1024)",
+                f"fit(16, launch.elements // 64) if K > 64 and launch.elements >= 1024 else {WARPS_DEFAULT}",
+            ),
+        ),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            "'stream' if 0.0 + float(M * K * 4) + float(M * K * 4) <= rate.l2_bytes else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if cdiv(M, tile.m) * {MAX} > 16384 * gpu.sms"
+                f" and cdiv(M, tile.m) * {MAX} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + float(min(M * E + M * K, M * E) * bytes_of(T)) +"
+        " (0.0 + estimate.part0 + estimate.part0)) / rate.memory, estimate.part1 * estimate.part21 / rate.clock,"
+        " estimate.part36, (estimate.part37 * (estimate.part38 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * estimate.part31 + log2(float(estimate.part17)) * 1.0 +"
+        " log2(float(estimate.part17)) * 1.0 + log2(float(estimate.part12)) * 1.0 + log2(float(estimate.part12)) *"
+        " 1.0)) * fitted.nest_shuffle_latency + estimate.part35 *"
+        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21) +"
+        " max(estimate.part37 * estimate.part38 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part39) +"
+        " fitted.nest_not_overlapped * (estimate.part1 * estimate.part21 / rate.clock + estimate.part36 +"
+        " estimate.part39))"
+    ),
+    terms=(*ROW_TERMS.items(),),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.m <= next_power_of_2(M)",
+        "min(64, next_power_of_2(M)) <= launch.elements",
+        "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "softmax_routing_row",
+            programs="tiles(M, tile.m)",
+            warps="config.warps",
+            pdl="config.overlap != 'none' and config.overlap != 'within'",
+            tensors=("logits", "ids", "gates"),
+            scalars=(),
+            values=(
+                "M", "E", "dtype(call.int)", "tile.m", "next_power_of_2(K)", "K", f"divides({CDIV_3} * {PART}, K)",
+                f"{CDIV_3} * {PART} - {PART}", f"{CDIV_3} * {PART}", "next_power_of_2(E)",
+                f"{ESTIMATE_PART7} if {ESTIMATE_PART7} < 16 else 1", f"divides({CDIV_4} * {PART_2}, E)",
+                f"{CDIV_4} * {PART_2} - {PART_2}", f"{CDIV_4} * {PART_2}", "config.overlap",
+                "cdiv(next_power_of_2(E), 16)", "'' if config.cache == 'default' else 'evict_first'",
+                "max(K, 1) if K <= 16 else 0", "next_power_of_2(max(min(K, E), 1))",
+                "next_power_of_2(K) == next_power_of_2(max(min(K, E), 1))", "2 if gpu.capability > 0 else 1",
+                "'evict_first' if config.cache == 'bypass' else ''", "normalise",
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="softmax_routing",
     digest="7f71d3bdb267",
@@ -42,397 +293,5 @@ DESCRIPTION = runtime.Description(
             runtime.BackwardStep("softmax_routing_backward", (), ()),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="row",
-            digest="4e4e7cb33d0a",
-            applies="next_power_of_2(max(min(K, E), 1)) <= 4096",
-            preferred="max(next_power_of_2(K), next_power_of_2(E)) <= 32768",
-            knobs=(
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
-                        " max(next_power_of_2(K), next_power_of_2(E)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(M, min(min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
-                            " max(next_power_of_2(K), next_power_of_2(E)), gpu.tile // 2 //"
-                            " max(next_power_of_2(K), next_power_of_2(E))))"
-                        ),
-                        (
-                            "fit(M, 2 * (min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
-                            " max(next_power_of_2(K), next_power_of_2(E)))"
-                            " if min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
-                            " max(next_power_of_2(K), next_power_of_2(E)) > 1"
-                            " else min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
-                            " max(next_power_of_2(K), next_power_of_2(E)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(16, launch.elements // 512)",
-                        "fit(32, launch.elements // 1024)",
-                        (
-                            "fit(16, launch.elements // 64) if K > 64 and launch.elements >= 1024"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(M * K * 4) + float(M * K * 4) <= rate.l2_bytes else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(M, tile.m) * max(tile.m *"
-                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)), tile.m *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E))) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * max(tile.m *"
-                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)), tile.m *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E))) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(min(M * E + M * K, M * E) * bytes_of(T)) +"
-                " (0.0 + estimate.part0 + estimate.part0)) / rate.memory, estimate.part1 * estimate.part21 /"
-                " rate.clock, estimate.part36, (estimate.part37 *"
-                " (estimate.part38 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * estimate.part31 + log2(float(estimate.part17)) *"
-                " 1.0 + log2(float(estimate.part17)) * 1.0 + log2(float(estimate.part12)) * 1.0 +"
-                " log2(float(estimate.part12)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part35 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21) +"
-                " max(estimate.part37 * estimate.part38 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part39) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part21 / rate.clock + estimate.part36 + estimate.part39))"
-            ),
-            terms=(
-                ("launch.elements", "max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E))"),
-                ("estimate.part0", "float(M * K * 4)"),
-                ("estimate.part1", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part3", "1.0 * float(max(E, 1)) * estimate.part2 * float(bytes_of(T))"),
-                ("estimate.part4", "max(1.0, estimate.part2 if stride2.logits == 1 else 1.0)"),
-                ("estimate.part5", "1.0 * float(max(K, 1)) * estimate.part2"),
-                ("estimate.part6", "gcd(16, stride1.logits, M) < 16"),
-                ("estimate.part7", "gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates)"),
-                ("estimate.part8", "max(estimate.part7 if estimate.part7 < 16 else 1, 1)"),
-                (
-                    "estimate.part9",
-                    (
-                        "max(min(min(estimate.part8 if estimate.part6"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part8 if gcd(16, stride2.logits, E) < 16"
-                        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "max(min(estimate.part9, max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E)) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part11))"),
-                ("estimate.part13", "cdiv(cdiv(max(E, 1), estimate.part10) * estimate.part10, estimate.part12)"),
-                (
-                    "estimate.part14",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part11,"
-                        " next_power_of_2(K))))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "min(min(1 if estimate.part6 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
-                        " if stride2.logits == 1 else 1, tile.m)"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)"
-                    ),
-                ),
-                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part11))"),
-                (
-                    "estimate.part18",
-                    "cdiv(cdiv(max(K, 1), estimate.part16) * estimate.part16, estimate.part17) * estimate.part14",
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part13 * estimate.part14) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part18) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part13 * estimate.part14, estimate.part18))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part3 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part4, float(max(E, 1)) *"
-                        " (estimate.part2 if float(max(E, 1)) >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part5 *"
-                        " float(bytes_of(T)) * (1.0 + fitted.nest_load_run / (estimate.part4 * float(bytes_of(T)))) *"
-                        " 1.0 / 1.0 + estimate.part5 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if stride2.ids == 1 else 1.0),"
-                        " float(max(K, 1)) * (estimate.part2 if float(max(K, 1)) >= float(stride2.ids) else 1.0)"
-                        " if stride1.ids == 1 else 1.0) * 4.0)) + estimate.part5 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if stride2.gates == 1 else 1.0),"
-                        " float(max(K, 1)) * (estimate.part2 if float(max(K, 1)) >= float(stride2.gates) else 1.0)"
-                        " if stride1.gates == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part22", "max(K, 1) if K <= 16 else 0"),
-                ("estimate.part23", "next_power_of_2(max(min(K, E), 1))"),
-                (
-                    "estimate.part24",
-                    (
-                        "(log2(float(estimate.part23)) * (log2(float(estimate.part23)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part23)) + 1.0 if next_power_of_2(E) > estimate.part23 else 0.0)) *"
-                        " max(float(estimate.part23) / float(next_power_of_2(E)), 1.0)"
-                    ),
-                ),
-                ("estimate.part25", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part26", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18)"),
-                (
-                    "estimate.part27",
-                    (
-                        "max(min(min(estimate.part8 if gcd(16, stride1.ids, M) < 16"
-                        " else gcd(16, stride1.ids, M), 16, 4) if stride2.ids == 1 else 1, tile.m),"
-                        " min(min(estimate.part8 if gcd(16, stride2.ids, K) < 16 else gcd(16, stride2.ids, K), 16, 4)"
-                        " if stride1.ids == 1 else 1, next_power_of_2(K)))"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "max(min(min(estimate.part8 if gcd(16, stride1.gates, M) < 16"
-                        " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
-                        " min(min(estimate.part8 if gcd(16, stride2.gates, K) < 16"
-                        " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, next_power_of_2(K)))"
-                    ),
-                ),
-                ("estimate.part29", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part11))"),
-                (
-                    "estimate.part30",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part29)) +"
-                        " (fitted.nest_across_warps if estimate.part12 > estimate.part29 else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "float(estimate.part22 * 2) if estimate.part22 > 0"
-                        " else fitted.select_exchange_crossings * estimate.part24 /"
-                        " log2(float(max(next_power_of_2(E), 2)))"
-                    ),
-                ),
-                ("estimate.part32", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part11))"),
-                (
-                    "estimate.part33",
-                    (
-                        "float(estimate.part14) * (fitted.nest_shuffle * log2(float(estimate.part32)) +"
-                        " (fitted.nest_across_warps if estimate.part17 > estimate.part32 else 0.0)) * 1.0"
-                    ),
-                ),
-                ("estimate.part34", "float(estimate.part14) * estimate.part30 * 1.0"),
-                (
-                    "estimate.part35",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part14 *"
-                        " (2 + (22 if normalise else 0) + (21 if not normalise else 0)) + estimate.part18 *"
-                        " (16 + (13 if normalise else 0))) + float(estimate.part13 * estimate.part14) *"
-                        " (0.0 + (0.0 + (fitted.select_extract * float(estimate.part22) if estimate.part22 > 0"
-                        " else fitted.select_exchange * estimate.part24) * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 +"
-                        " 1.0 + 1.0 + 0.0 + 2.0 + 1.0) + (10.0 if not normalise else 0.0)) +"
-                        " float(estimate.part13 * 3)) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part13 * estimate.part14, estimate.part9)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part15)) +"
-                        " (0.0 if min(estimate.part15, estimate.part25) == 0 else estimate.part26)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part27)) +"
-                        " (0.0 if min(estimate.part27, estimate.part25) == estimate.part11 else estimate.part26)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part18, estimate.part28)) +"
-                        " (0.0 if min(estimate.part28, estimate.part25) == estimate.part11 else estimate.part26)) /"
-                        " 1.0) + (0.0 + float(estimate.part18) * estimate.part30 * estimate.part31 + estimate.part33 +"
-                        " estimate.part33 + estimate.part34 + estimate.part34) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part35 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part20, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part3 + estimate.part5 * float(bytes_of(T))), 1.0)), 32.0), 1.0),"
-                        " 1.0)"
-                    ),
-                ),
-                ("estimate.part38", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part39", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.select_exchange_crossings", "2.37"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.select_extract", "29.9"),
-                ("fitted.select_exchange", "13.5"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "softmax_routing_row",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "ids", "gates"),
-                    scalars=(),
-                    values=(
-                        "M",
-                        "E",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "next_power_of_2(K)",
-                        "K",
-                        (
-                            "divides(cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)), K)"
-                        ),
-                        (
-                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)) -"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
-                        ),
-                        (
-                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
-                        ),
-                        "next_power_of_2(E)",
-                        (
-                            "gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates)"
-                            " if gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        "config.overlap",
-                        "cdiv(next_power_of_2(E), 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "max(K, 1) if K <= 16 else 0",
-                        "next_power_of_2(max(min(K, E), 1))",
-                        "next_power_of_2(K) == next_power_of_2(max(min(K, E), 1))",
-                        "2 if gpu.capability > 0 else 1",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "normalise",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(ROW,),
 )

@@ -3,6 +3,1884 @@
 
 from kdsl import runtime
 
+ESTIMATE_PART3 = (
+    "min(max(0 if stride1.ids == 1 and stride1.rows == 1 and P > 0 and P % 2 == 1 else gcd(16, P)"
+    " if gcd(16, P) < 16 else 1, 1) if gcd(16, P) < 16 else gcd(16, P), 16)"
+)
+CDIV = "cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024 and divides(64, P) else 4)"
+ESTIMATE_PART10 = "rate.registers / float(config.warps * gpu.warp_size)"
+MIN = "min(min(estimate.part9, 255.0), estimate.part10)"
+FLOAT = "float(cdiv(1, gpu.sms) * config.warps * gpu.warp_size)"
+ESTIMATE_PART26 = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+ESTIMATE_PART28 = "float(max(E + 1, 1)) / float(cdiv(max(E + 1, 1), tile.e))"
+PART = "(fitted.nest_l1_hit if float(P * bytes_of(I)) <= float(gpu.shared_bytes // 2) else 1.0)"
+MIN_2 = "min(min(estimate.part35, 255.0), estimate.part10)"
+ESTIMATE_PART43 = "float(tiles(E + 1, tile.e)) * fitted.nest_dispatch / rate.clock"
+ROW_TERMS = {
+    "launch.elements": "max(next_power_of_2(P), tile.e * next_power_of_2(P))",
+    "estimate.part1": "1.0 * float(max(P, 1))",
+    "estimate.part2": (
+        "estimate.part1 * float(bytes_of(I)) *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(P, 1)) if stride1.ids == 1 else 1.0) * float(bytes_of(I))))"
+    ),
+    "estimate.part3": ESTIMATE_PART3,
+    "estimate.part4": "min(min(estimate.part3, 16 // bytes_of(I)) if stride1.ids == 1 else 1, next_power_of_2(P))",
+    "estimate.part5": f"{CDIV} if next_power_of_2(P) >= 128 else next_power_of_2(P)",
+    "estimate.part6": "cdiv(max(P, 1), estimate.part5) * estimate.part5",
+    "estimate.part7": "max(min(estimate.part4, next_power_of_2(P) // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part8": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(P), estimate.part7))",
+    "estimate.part9": (
+        "16.0 + (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) *"
+        " float(cdiv(estimate.part6, estimate.part8)) + 0.0 + fitted.nest_registers *"
+        " float(cdiv(estimate.part6, estimate.part8))) + 1.0"
+    ),
+    "estimate.part10": ESTIMATE_PART10,
+    "estimate.part11": (
+        "(0.0 + 1.0 * (0.0 + estimate.part2 * 1.0 / 1.0 + estimate.part1 * 4.0 * (1.0 + fitted.nest_store_run / 4.0)"
+        " + estimate.part1 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, float(max(P, 1)) if stride1.rows == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part9 - {MIN}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part12": "float(cdiv(1, gpu.sms)) * estimate.part11 / rate.clock",
+    "estimate.part13": "max(P, 1) if P <= 16 else 0",
+    "estimate.part14": "log2(float(next_power_of_2(max(P, 1))))",
+    "estimate.part15": (
+        "(estimate.part14 * (estimate.part14 + 1.0) / 2.0 +"
+        " (estimate.part14 + 1.0 if next_power_of_2(P) > next_power_of_2(max(P, 1)) else 0.0)) *"
+        " max(float(next_power_of_2(max(P, 1))) / float(next_power_of_2(P)), 1.0)"
+    ),
+    "estimate.part16": "cdiv(next_power_of_2(P), config.warps * gpu.warp_size)",
+    "estimate.part17": "fitted.nest_conversion + fitted.nest_converted * float(cdiv(estimate.part6, estimate.part8))",
+    "estimate.part18": "min(min(estimate.part3, 4) if stride1.rows == 1 else 1, next_power_of_2(P))",
+    "estimate.part19": "min(gpu.warp_size, cdiv(next_power_of_2(P), estimate.part7))",
+    "estimate.part20": (
+        "float(estimate.part13 * 2) if estimate.part13 > 0"
+        " else fitted.select_exchange_crossings * estimate.part15 / log2(float(max(next_power_of_2(P), 2)))"
+    ),
+    "estimate.part21": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " (0.0 + float(cdiv(estimate.part6, estimate.part8)) *"
+        " (0.0 + (2.0 + (fitted.select_extract * float(estimate.part13) if estimate.part13 > 0"
+        " else fitted.select_exchange * estimate.part15) * 2.0 + 0.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 +"
+        " 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0)) + 0.0) +"
+        " (0.0 + fitted.nest_access * float(cdiv(cdiv(estimate.part6, estimate.part8), estimate.part4)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part6, estimate.part8)) +"
+        " (0.0 if min(1, estimate.part16) == 0 else estimate.part17)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(cdiv(estimate.part6, estimate.part8), estimate.part18)) +"
+        " (0.0 if min(estimate.part18, estimate.part16) == estimate.part7 else estimate.part17)) / 1.0) +"
+        " (0.0 + float(cdiv(estimate.part6, estimate.part8)) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part19)) +"
+        " (fitted.nest_across_warps if estimate.part8 > estimate.part19 else 0.0)) * estimate.part20) + 0.0))"
+    ),
+    "estimate.part22": f"{FLOAT} * estimate.part21 / rate.lanes / rate.clock",
+    "estimate.part23": "float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part1 * float(bytes_of(I))), 1.0)",
+    "estimate.part24": (
+        f"max(float(cdiv(1, gpu.sms)) / max(min(min(min(rate.registers / {MIN}, rate.threads) /"
+        " float(config.warps * gpu.warp_size), estimate.part23), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part25": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part26": ESTIMATE_PART26,
+    "estimate.part27": "cdiv(tiles(E + 1, tile.e), gpu.sms)",
+    "estimate.part28": ESTIMATE_PART28,
+    "estimate.part29": "gcd(16, P, E + 1)",
+    "estimate.part30": "max(estimate.part29 if estimate.part29 < 16 else 1, 1)",
+    "estimate.part31": (
+        "min(min(estimate.part30 if gcd(16, P) < 16 else gcd(16, P), 16, 16 // bytes_of(I)) if stride1.ids == 1"
+        " else 1, next_power_of_2(P))"
+    ),
+    "estimate.part32": (
+        "max(min(estimate.part31, min(tile.e * next_power_of_2(P), next_power_of_2(P)) //"
+        " (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part33": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(P), estimate.part32))",
+    "estimate.part34": (
+        "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part32, next_power_of_2(P))))"
+    ),
+    "estimate.part35": (
+        "16.0 + (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part31 > 1 else fitted.nest_scalar_registers) *"
+        " float(cdiv(estimate.part6, estimate.part33)) + 0.0 + fitted.nest_registers *"
+        " float(max(cdiv(estimate.part6, estimate.part33), estimate.part34))) + 1.0"
+    ),
+    "estimate.part36": (
+        f"(0.0 + 1.0 * (0.0 + estimate.part2 * {PART} / 1.0 + 1.0 * estimate.part28 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part28 if stride1.starts == 1 else 1.0) * 4.0))) +"
+        f" fitted.nest_spill_bytes * ((estimate.part35 - {MIN_2}) * float(config.warps * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part37": "float(estimate.part27) * estimate.part36 / rate.clock",
+    "estimate.part38": (
+        "min(min(estimate.part30 if gcd(16, E + 1) < 16 else gcd(16, E + 1), 16, 4) if stride1.starts == 1"
+        " else 1, tile.e)"
+    ),
+    "estimate.part39": "min(gpu.warp_size, cdiv(next_power_of_2(P), estimate.part32))",
+    "estimate.part40": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(cdiv(estimate.part6, estimate.part33) * estimate.part34 * 4 + cdiv(estimate.part6, estimate.part33) *"
+        " 6) + (0.0 + fitted.nest_access * float(cdiv(cdiv(estimate.part6, estimate.part33), estimate.part31)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part34, estimate.part38)) +"
+        " (0.0 if min(estimate.part38, cdiv(tile.e, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part34))) / 1.0) +"
+        " (0.0 + float(estimate.part34) * (fitted.nest_shuffle * log2(float(estimate.part39)) +"
+        " (fitted.nest_across_warps if estimate.part33 > estimate.part39 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part41": (
+        "float(estimate.part27 * config.warps * gpu.warp_size) * estimate.part40 / rate.lanes / rate.clock"
+    ),
+    "estimate.part42": (
+        f"max(float(estimate.part27) / max(min(min(min(rate.registers / {MIN_2}, rate.threads) /"
+        " float(config.warps * gpu.warp_size), estimate.part23), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part43": ESTIMATE_PART43,
+    "fitted.select_extract": "29.9",
+}
+ESTIMATE_PART0 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"
+SHARED_TERMS = {
+    "estimate.part0": ESTIMATE_PART0,
+}
+SHARED_TERMS_2 = {
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_dispatch": "1.96",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_l1_hit": "0.235",
+    "invariance.batch": "P",
+    "invariance.is_requested": "False",
+}
+SHARED_TERMS_3 = {
+    "fitted.select_exchange_crossings": "2.37",
+    "fitted.select_exchange": "13.5",
+}
+TILE_E_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+WARPS_DEFAULT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+CACHE_KNOB = runtime.Knob("cache", ("default", "stream", "bypass"), "'default'")
+CDIV_2 = f"cdiv(max(P, 1), {CDIV} if next_power_of_2(P) >= 128 else next_power_of_2(P))"
+PART_2 = f"({CDIV} if next_power_of_2(P) >= 128 else next_power_of_2(P))"
+PART_3 = "(0.0 + float(P * bytes_of(I)) + (0.0 + float(P * 4) + float(P * 4)))"
+PART_4 = "(fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+PART_5 = (
+    f"(0.0 + float(P * bytes_of(I)) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_4} /"
+    " max(float(P * bytes_of(I)), 1.0), 0.0) + (0.0 + float((E + 1) * 4)))"
+)
+LEGAL = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+SENSIBLE = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_2 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+VALUE = "0 if stride1.ids == 1 and stride1.rows == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1"
+VALUE_2 = "'evict_first' if config.cache == 'bypass' else ''"
+VALUE_3 = "gcd(16, P, E + 1) if gcd(16, P, E + 1) < 16 else 1"
+ROW = runtime.Variant(
+    name="row",
+    digest="4ead44d1e5d2",
+    applies="next_power_of_2(max(P, 1)) <= 4096",
+    preferred="next_power_of_2(P) <= 16384",
+    knobs=(
+        runtime.Knob(
+            "tile.e",
+            TILE_E_VALUES,
+            "fit(E + 1, min(gpu.tile, max(512, (E + 1) * P // (2 * gpu.sms))) // next_power_of_2(P))",
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            WARPS_DEFAULT,
+            alternatives=(
+                "fit(16, launch.elements // 512)",
+                "fit(32, launch.elements // 1024)",
+                f"fit(16, launch.elements // 64) if P > 64 and launch.elements >= 1024 else {WARPS_DEFAULT}",
+            ),
+        ),
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if {CDIV_2} * {PART_2} > 16384 * gpu.sms and {CDIV_2} * {PART_2} <= 32768 * gpu.sms"
+                " else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + (estimate.part0 + overlapped(fitted.nest_dram * {PART_3} / rate.memory, estimate.part12,"
+        " estimate.part22, (estimate.part24 * (estimate.part25 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part8)) * estimate.part20)) * fitted.nest_shuffle_latency +"
+        " estimate.part21 * estimate.part26 + estimate.part11) + max(estimate.part24 * estimate.part25 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, 1.0 * fitted.nest_dispatch / rate.clock) + fitted.nest_not_overlapped *"
+        " (estimate.part12 + estimate.part22 + 1.0 * fitted.nest_dispatch / rate.clock)) +"
+        f" (estimate.part0 + overlapped(fitted.nest_dram * {PART_5} / rate.memory, estimate.part37, estimate.part41,"
+        " (estimate.part42 * (estimate.part25 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part33)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part40 *"
+        " estimate.part26 + estimate.part36) + max(estimate.part42 * estimate.part25 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part43) + fitted.nest_not_overlapped *"
+        " (estimate.part37 + estimate.part41 + estimate.part43))"
+    ),
+    terms=(*ROW_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.e <= next_power_of_2(E + 1)",
+        "min(64, next_power_of_2(E + 1)) <= launch.elements",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    launches=(
+        runtime.Launch(
+            "sort_by_expert_row",
+            programs="1",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("ids", "rows", "places"),
+            scalars=(),
+            values=(
+                "P", "next_power_of_2(P)", "dtype(call.int)", VALUE, f"divides({CDIV_2} * {PART_2}, P)",
+                f"{CDIV_2} * {PART_2} - {PART_2}", f"{CDIV_2} * {PART_2}", "next_power_of_2(P)",
+                f"divides({CDIV_2} * {PART_2}, P)", f"{CDIV_2} * {PART_2} - {PART_2}", f"{CDIV_2} * {PART_2}",
+                "config.overlap", "cdiv(next_power_of_2(P), 16)", "max(P, 1) if P <= 16 else 0", "E",
+                "next_power_of_2(max(P, 1))", "next_power_of_2(P) == next_power_of_2(max(P, 1))", VALUE_2,
+            ),
+        ),
+        runtime.Launch(
+            "sort_by_expert_row_2",
+            programs="tiles(E + 1, tile.e)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("ids", "starts"),
+            scalars=(),
+            values=(
+                "P", "dtype(call.int)", "tile.e", "E", "divides(tile.e, E + 1)", "next_power_of_2(P)", VALUE_3,
+                f"divides({CDIV_2} * {PART_2}, P)", f"{CDIV_2} * {PART_2} - {PART_2}", f"{CDIV_2} * {PART_2}",
+                "config.overlap", "cdiv(next_power_of_2(P), 16)", VALUE_2,
+            ),
+        ),
+    ),
+)
+ESTIMATE_PART6 = f"fitted.nest_l2_share * rate.l2_bytes * {PART_4}"
+CDIV_3 = "cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512) else 4)"
+ESTIMATE_PART15 = f"{CDIV_3} if next_power_of_2(512) >= 128 else next_power_of_2(512)"
+MIN_3 = "min(min(estimate.part21, 255.0), estimate.part22)"
+ESTIMATE_PART36 = "fit(8, next_power_of_2(cdiv(P, 512)) // gpu.warp_size)"
+ESTIMATE_PART45 = "gcd(16, cdiv(P, 512), stride2.ahead, stride2.bucket_shifts)"
+CDIV_4 = (
+    "cdiv(next_power_of_2(cdiv(P, 512)), 8 if next_power_of_2(cdiv(P, 512)) >= 1024 and divides(64, cdiv(P, 512))"
+    " else 4)"
+)
+MIN_4 = "min(estimate.part36 * gpu.warp_size, estimate.part52)"
+ESTIMATE_PART76 = "gcd(16, 512, cdiv(P, 512), stride2.bucket_shifts)"
+MAX = "max(float(next_power_of_2(512)) / float(next_power_of_2(512)), 1.0)"
+ESTIMATE_PART100 = "float(tiles(cdiv(P, 512), 1)) * fitted.nest_dispatch / rate.clock"
+FIT = "fit(P, min(4096 // next_power_of_2(512), config.merge))"
+ESTIMATE_PART115 = "float(max(P, 1)) / float(cdiv(max(P, 1), tile.r))"
+MIN_5 = "min(min(estimate.part120, 255.0), estimate.part22)"
+MIN_6 = "min(1, cdiv(tile.r, config.warps * gpu.warp_size))"
+FLOAT_2 = "float(cdiv(tiles(P, tile.r), gpu.sms) * config.warps * gpu.warp_size)"
+ESTIMATE_PART127 = "float(tiles(P, tile.r)) * fitted.nest_dispatch / rate.clock"
+MIN_7 = "min(min(estimate.part136, 255.0), estimate.part22)"
+COUNTING_TERMS = {
+    "stride1.order": "1 if P > 1 else 0",
+    "stride1.greater": "1 if max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 > 1 else 0",
+    "stride2.ahead": "cdiv(P, 512) if max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2 > 1 else 0",
+    "stride1.ahead": "1 if cdiv(P, 512) > 1 else 0",
+    "stride2.bucket_shifts": "cdiv(P, 512) if max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 > 1 else 0",
+    "stride1.bucket_shifts": "1 if cdiv(P, 512) > 1 else 0",
+    "aligned.order": "True",
+    "bytes.order": "4",
+    "aligned.greater": "True",
+    "bytes.greater": "4",
+    "aligned.ahead": "True",
+    "bytes.ahead": "4",
+    "aligned.bucket_shifts": "True",
+    "bytes.bucket_shifts": "4",
+    "launch.elements": "max(tile.edge * tile.p_tile * next_power_of_2(512), tile.r, tile.e)",
+    "estimate.part1": "min(cdiv(P, 512) * 512, P)",
+    "estimate.part2": "0.0 + float(estimate.part1 * bytes_of(I))",
+    "estimate.part3": "max(-min(0, E) - -max(E - 1, E) + 1, 0)",
+    "estimate.part4": "(estimate.part3 + 2) * cdiv(P, 512)",
+    "estimate.part5": "float(min(cdiv(P, 512) * (estimate.part3 + 2), estimate.part4) * 4)",
+    "estimate.part6": ESTIMATE_PART6,
+    "estimate.part7": "tiles(estimate.part3 + 2, tile.edge) * tiles(cdiv(P, 512), tile.p_tile)",
+    "estimate.part8": "float(max(cdiv(P, 512), 1))",
+    "estimate.part9": "estimate.part8 / float(cdiv(max(cdiv(P, 512), 1), tile.p_tile))",
+    "estimate.part10": "512.0 * estimate.part9 * float(bytes_of(I))",
+    "estimate.part11": "float(max(estimate.part3 + 2, 1)) / float(cdiv(max(estimate.part3 + 2, 1), tile.edge))",
+    "estimate.part12": "gcd(16, 512, cdiv(P, 512), stride2.ahead)",
+    "estimate.part13": "max(estimate.part12 if estimate.part12 < 16 else 1, 1)",
+    "estimate.part14": (
+        "min(min(estimate.part13 if gcd(16, 512) < 16 else gcd(16, 512), gcd(16, 512), 16 // bytes_of(I))"
+        " if stride1.ids == 1 else 1, next_power_of_2(512))"
+    ),
+    "estimate.part15": ESTIMATE_PART15,
+    "estimate.part16": (
+        "max(min(estimate.part14, tile.edge * tile.p_tile * next_power_of_2(512) // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part17": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(512), estimate.part16))",
+    "estimate.part18": (
+        "cdiv(tile.p_tile, min(tile.p_tile, cdiv(config.warps * gpu.warp_size * estimate.part16,"
+        " next_power_of_2(512))))"
+    ),
+    "estimate.part19": "cdiv(cdiv(512, estimate.part15) * estimate.part15, estimate.part17) * estimate.part18",
+    "estimate.part20": (
+        "cdiv(tile.edge, min(tile.edge, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.p_tile *"
+        " next_power_of_2(512))))"
+    ),
+    "estimate.part21": (
+        "16.0 + (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part19) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part19, estimate.part18 * estimate.part20))) + 1.0"
+    ),
+    "estimate.part22": ESTIMATE_PART10,
+    "estimate.part23": (
+        "(0.0 + 1.0 * (0.0 + estimate.part10 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, 512.0 * estimate.part9 if stride1.ids == 1 else 1.0) *"
+        " float(bytes_of(I)))) * (fitted.nest_l1_hit"
+        " if float(estimate.part1 * bytes_of(I)) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0 *"
+        " estimate.part9 * estimate.part11 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11 if stride2.ahead == 1 else 1.0),"
+        " estimate.part9 * (estimate.part11 if estimate.part9 >= float(stride2.ahead) else 1.0)"
+        " if stride1.ahead == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part21 - {MIN_3}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part24": "float(cdiv(estimate.part7, gpu.sms)) * estimate.part23 / rate.clock",
+    "estimate.part25": "gcd(16, stride1.ahead, estimate.part3 + 2)",
+    "estimate.part26": "gcd(16, stride2.ahead, cdiv(P, 512))",
+    "estimate.part27": (
+        "max(min(min(estimate.part13 if estimate.part25 < 16 else estimate.part25, 16, 4) if stride2.ahead == 1"
+        " else 1, tile.edge), min(min(estimate.part13 if estimate.part26 < 16 else estimate.part26, 16, 4)"
+        " if stride1.ahead == 1 else 1, tile.p_tile))"
+    ),
+    "estimate.part28": "min(gpu.warp_size, cdiv(next_power_of_2(512), estimate.part16))",
+    "estimate.part29": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part18 + estimate.part20 * 2 + estimate.part19 * estimate.part20 * 5 + estimate.part19 * 10)"
+        " + (0.0 + fitted.nest_access * float(cdiv(estimate.part19, estimate.part14)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part18 * estimate.part20, estimate.part27)) +"
+        " (0.0 if min(estimate.part27, cdiv(tile.p_tile * tile.edge, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18 * estimate.part20))) / 1.0) +"
+        " (0.0 + float(estimate.part18 * estimate.part20) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part28)) +"
+        " (fitted.nest_across_warps if estimate.part17 > estimate.part28 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part30": (
+        "float(cdiv(estimate.part7, gpu.sms) * config.warps * gpu.warp_size) * estimate.part29 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part31": (
+        "max(float(cdiv(estimate.part7, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_3}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part10), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part32": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part33": "0.0 + 1.0 * (1.0 / estimate.part32)",
+    "estimate.part34": ESTIMATE_PART26,
+    "estimate.part35": "float(estimate.part7) * fitted.nest_dispatch / rate.clock",
+    "estimate.part36": ESTIMATE_PART36,
+    "estimate.part37": "(estimate.part3 + 1) * cdiv(P, 512)",
+    "estimate.part38": "float(min(estimate.part37 + estimate.part37 + cdiv(P, 512), estimate.part4) * 4)",
+    "estimate.part39": "float((estimate.part3 + 1) * 4)",
+    "estimate.part40": "cdiv(tiles(estimate.part3 + 1, 1), gpu.sms)",
+    "estimate.part41": "float(max(estimate.part3 + 1, 1))",
+    "estimate.part42": "1.0 * estimate.part8 * (estimate.part41 / estimate.part41) * 4.0",
+    "estimate.part43": (
+        "estimate.part42 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part41 / estimate.part41 if stride2.ahead == 1 else 1.0), estimate.part8 *"
+        " (estimate.part41 / estimate.part41 if estimate.part8 >= float(stride2.ahead) else 1.0)"
+        " if stride1.ahead == 1 else 1.0) * 4.0))"
+    ),
+    "estimate.part44": "gcd(16, stride1.ahead, estimate.part3 + 1)",
+    "estimate.part45": ESTIMATE_PART45,
+    "estimate.part46": (
+        "max(0 if stride1.ahead == 1 and stride1.bucket_shifts == 1 and cdiv(P, 512) > 0"
+        " and cdiv(P, 512) % 2 == 1 else estimate.part45 if estimate.part45 < 16 else 1, 1)"
+    ),
+    "estimate.part47": "estimate.part46 if estimate.part44 < 16 else estimate.part44",
+    "estimate.part48": (
+        "min(min(estimate.part46 if estimate.part26 < 16 else estimate.part26, 16, 4) if stride1.ahead == 1"
+        " else 1, next_power_of_2(cdiv(P, 512)))"
+    ),
+    "estimate.part49": "max(min(min(estimate.part47, 16, 4) if stride2.ahead == 1 else 1, 1), estimate.part48)",
+    "estimate.part50": f"{CDIV_4} if next_power_of_2(cdiv(P, 512)) >= 128 else next_power_of_2(cdiv(P, 512))",
+    "estimate.part51": (
+        "max(min(estimate.part49, next_power_of_2(cdiv(P, 512)) // (estimate.part36 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part52": "cdiv(next_power_of_2(cdiv(P, 512)), estimate.part51)",
+    "estimate.part53": f"cdiv(cdiv(max(cdiv(P, 512), 1), estimate.part50) * estimate.part50, {MIN_4})",
+    "estimate.part54": (
+        "cdiv(1, min(1, cdiv(estimate.part36 * gpu.warp_size * estimate.part51, next_power_of_2(cdiv(P, 512)))))"
+    ),
+    "estimate.part55": "max(min(min(estimate.part47, gcd(16, 1), 4) if stride2.ahead == 1 else 1, 1), estimate.part48)",
+    "estimate.part56": (
+        "min(min(estimate.part46 if gcd(16, cdiv(P, 512)) < 16 else gcd(16, cdiv(P, 512)), 16, 4)"
+        " if stride1.ahead == 1 else 1, next_power_of_2(cdiv(P, 512)))"
+    ),
+    "estimate.part57": (
+        "16.0 + (0.0 + (1.0 if estimate.part49 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part53 * estimate.part54) + (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part53 * estimate.part54) + (1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part53) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part53 * estimate.part54, estimate.part53, estimate.part54))) + 1.0"
+    ),
+    "estimate.part58": "min(min(estimate.part57, 255.0), rate.registers / float(estimate.part36 * gpu.warp_size))",
+    "estimate.part59": (
+        "(0.0 + 1.0 * (0.0 + estimate.part43 * 1.0 / 1.0 + estimate.part43 * fitted.nest_l1_hit / 1.0 + 1.0 *"
+        " estimate.part8 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part8 if stride1.ahead == 1 else 1.0) * 4.0)) *"
+        " (fitted.nest_l1_hit if float(min(cdiv(P, 512), estimate.part4) * 4) <= float(gpu.shared_bytes // 2)"
+        " else 1.0) / 1.0 + estimate.part42 * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part41 / estimate.part41 if stride2.bucket_shifts == 1 else 1.0), estimate.part8 *"
+        " (estimate.part41 / estimate.part41 if estimate.part8 >= float(stride2.bucket_shifts) else 1.0)"
+        " if stride1.bucket_shifts == 1 else 1.0) * 4.0)) + 1.0 * (estimate.part41 / estimate.part41) * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part41 / estimate.part41 if stride1.greater == 1 else 1.0)"
+        " * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part57 - estimate.part58) * float(estimate.part36 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part60": "float(estimate.part40) * estimate.part59 / rate.clock",
+    "estimate.part61": "cdiv(next_power_of_2(cdiv(P, 512)), estimate.part36 * gpu.warp_size)",
+    "estimate.part62": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part53 * estimate.part54)",
+    "estimate.part63": "gcd(16, stride1.bucket_shifts, estimate.part3 + 1)",
+    "estimate.part64": "gcd(16, stride2.bucket_shifts, cdiv(P, 512))",
+    "estimate.part65": (
+        "max(min(min(estimate.part46 if estimate.part63 < 16 else estimate.part63, 16, 4)"
+        " if stride2.bucket_shifts == 1 else 1, 1),"
+        " min(min(estimate.part46 if estimate.part64 < 16 else estimate.part64, 16, 4)"
+        " if stride1.bucket_shifts == 1 else 1, next_power_of_2(cdiv(P, 512))))"
+    ),
+    "estimate.part66": (
+        "min(min(1 if gcd(16, estimate.part3 + 1) < 16 else gcd(16, estimate.part3 + 1), 16, 4)"
+        " if stride1.greater == 1 else 1, 1)"
+    ),
+    "estimate.part67": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part54 + estimate.part53 + estimate.part53 * estimate.part54 * 16) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part53 * estimate.part54, estimate.part49)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part53 * estimate.part54, estimate.part55)) +"
+        " (0.0 if min(estimate.part55, estimate.part61) == estimate.part51 else estimate.part62)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part53, estimate.part56)) +"
+        " (0.0 if min(estimate.part56, estimate.part61) == estimate.part51"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part53))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part53 * estimate.part54, estimate.part65)) +"
+        " (0.0 if min(estimate.part65, estimate.part61) == estimate.part51 else estimate.part62)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part54, estimate.part66)) +"
+        " (0.0 if min(estimate.part66, cdiv(1, estimate.part36 * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part54))) / 1.0) +"
+        " (0.0 + float(estimate.part54) * (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part52))) +"
+        f" (fitted.nest_across_warps if {MIN_4} > min(gpu.warp_size, estimate.part52) else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part68": (
+        "float(estimate.part40 * estimate.part36 * gpu.warp_size) * estimate.part67 / rate.lanes / rate.clock"
+    ),
+    "estimate.part69": (
+        "max(float(estimate.part40) / max(min(min(min(rate.registers / estimate.part58, rate.threads) /"
+        " float(estimate.part36 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part42 + estimate.part42 + 1.0 * estimate.part8 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part70": "float(tiles(estimate.part3 + 1, 1)) * fitted.nest_dispatch / rate.clock",
+    "estimate.part71": "fit(8, next_power_of_2(512) // gpu.warp_size)",
+    "estimate.part72": "float(min(cdiv(P, 512) * 512, estimate.part37) * 4)",
+    "estimate.part73": "cdiv(tiles(cdiv(P, 512), 1), gpu.sms)",
+    "estimate.part74": "512.0 * (estimate.part8 / estimate.part8) * float(bytes_of(I))",
+    "estimate.part75": "512.0 * (estimate.part8 / estimate.part8) * 4.0",
+    "estimate.part76": ESTIMATE_PART76,
+    "estimate.part77": "max(estimate.part76 if estimate.part76 < 16 else 1, 1)",
+    "estimate.part78": "estimate.part77 if gcd(16, 512) < 16 else gcd(16, 512)",
+    "estimate.part79": (
+        "min(min(estimate.part78, gcd(16, 512), 16 // bytes_of(I)) if stride1.ids == 1 else 1, next_power_of_2(512))"
+    ),
+    "estimate.part80": "max(min(estimate.part79, next_power_of_2(512) // (estimate.part71 * gpu.warp_size)), 1)",
+    "estimate.part81": "min(estimate.part71 * gpu.warp_size, cdiv(next_power_of_2(512), estimate.part80))",
+    "estimate.part82": "cdiv(cdiv(512, estimate.part15) * estimate.part15, estimate.part81)",
+    "estimate.part83": "cdiv(1, min(1, cdiv(estimate.part71 * gpu.warp_size * estimate.part80, next_power_of_2(512))))",
+    "estimate.part84": (
+        "min(min(estimate.part77 if estimate.part64 < 16 else estimate.part64, 16, 4)"
+        " if stride1.bucket_shifts == 1 else 1, 1)"
+    ),
+    "estimate.part85": (
+        "16.0 + (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part79 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part82 * estimate.part83) + (1.0 if estimate.part84 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part82 * estimate.part83) + 0.0 + fitted.nest_registers *"
+        " float(estimate.part82 * estimate.part83)) + 1.0"
+    ),
+    "estimate.part86": "min(min(estimate.part85, 255.0), rate.registers / float(estimate.part71 * gpu.warp_size))",
+    "estimate.part87": (
+        "(0.0 + 1.0 * (0.0 + estimate.part74 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, 512.0 * (estimate.part8 / estimate.part8) if stride1.ids == 1"
+        " else 1.0) * float(bytes_of(I)))) * 1.0 / 1.0 + estimate.part75 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part8 / estimate.part8 if stride1.bucket_shifts == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part75 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, 512.0 if stride1.order == 1 else 1.0) * 4.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part85 - estimate.part86) * float(estimate.part71 * gpu.warp_size) *"
+        " 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part88": "float(estimate.part73) * estimate.part87 / rate.clock",
+    "estimate.part89": "log2(float(next_power_of_2(512))) + 1.0",
+    "estimate.part90": (
+        "(log2(float(next_power_of_2(512))) * estimate.part89 / 2.0 +"
+        f" (estimate.part89 if next_power_of_2(512) > next_power_of_2(512) else 0.0)) * {MAX}"
+    ),
+    "estimate.part91": "cdiv(next_power_of_2(512), estimate.part71 * gpu.warp_size)",
+    "estimate.part92": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part82 * estimate.part83)",
+    "estimate.part93": "min(min(estimate.part78, gcd(16, 1), 4) if stride1.order == 1 else 1, next_power_of_2(512))",
+    "estimate.part94": "min(gpu.warp_size, cdiv(next_power_of_2(512), estimate.part80))",
+    "estimate.part95": "fitted.select_exchange_crossings * estimate.part90 / log2(float(max(next_power_of_2(512), 2)))",
+    "estimate.part96": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " (float(estimate.part83 + estimate.part82) + float(estimate.part82 * estimate.part83) *"
+        " (0.0 + (1.0 + fitted.select_exchange * estimate.part90 * 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0"
+        " + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 2.0 + 1.0 + 1.0"
+        " + 2.0)) + 0.0) + (0.0 + fitted.nest_access * float(cdiv(estimate.part82 * estimate.part83, estimate.part79))"
+        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part82 * estimate.part83, estimate.part84)) +"
+        " (0.0 if min(estimate.part84, estimate.part91) == 0 else estimate.part92)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part82 * estimate.part83, estimate.part93)) +"
+        " (0.0 if min(estimate.part93, estimate.part91) == estimate.part80 else estimate.part92)) / 1.0) +"
+        " (0.0 + float(estimate.part82 * estimate.part83) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part94)) +"
+        " (fitted.nest_across_warps if estimate.part81 > estimate.part94 else 0.0)) * estimate.part95) + 0.0))"
+    ),
+    "estimate.part97": (
+        "float(estimate.part73 * estimate.part71 * gpu.warp_size) * estimate.part96 / rate.lanes / rate.clock"
+    ),
+    "estimate.part98": (
+        "max(float(estimate.part73) / max(min(min(min(rate.registers / estimate.part86, rate.threads) /"
+        " float(estimate.part71 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part74 + estimate.part75), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part99": "0.0 + 1.0 * (2.0 / estimate.part32)",
+    "estimate.part100": ESTIMATE_PART100,
+    "estimate.part101": f"fit(8, next_power_of_2(512) * {FIT} // 512)",
+    "estimate.part102": "float(min(cdiv(P, 512) + cdiv(P, 512) + cdiv(P, 512), estimate.part4) * 4)",
+    "estimate.part103": "float(min(cdiv(P, 512), P) * 4)",
+    "estimate.part104": "4.0 * (1.0 + fitted.nest_load_run / 4.0) * 1.0 / 1.0",
+    "estimate.part105": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers * 1.0 +"
+        " fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers * 1.0) + 1.0"
+    ),
+    "estimate.part106": "min(min(estimate.part105, 255.0), rate.registers / float(estimate.part101 * gpu.warp_size))",
+    "estimate.part107": (
+        "(0.0 + 1.0 * (0.0 + estimate.part104 + estimate.part104 + estimate.part104 + 4.0 *"
+        " (1.0 + fitted.nest_store_run / 4.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part105 - estimate.part106) * float(estimate.part101 * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part108": "float(estimate.part73) * estimate.part107 / rate.clock",
+    "estimate.part109": (
+        "(fitted.nest_access * 1.0 + (0.0 if min(1, cdiv(1, estimate.part101 * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0"
+    ),
+    "estimate.part110": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * 5.0 +"
+        " (0.0 + fitted.nest_access * 1.0 / 1.0 + estimate.part109 + estimate.part109 + estimate.part109) + 0.0 + 0.0))"
+    ),
+    "estimate.part111": (
+        "float(estimate.part73 * estimate.part101 * gpu.warp_size) * estimate.part110 / rate.lanes / rate.clock"
+    ),
+    "estimate.part112": (
+        "max(float(estimate.part73) / max(min(min(min(rate.registers / estimate.part106, rate.threads) /"
+        " float(estimate.part101 * gpu.warp_size), float(gpu.shared_bytes) / 1.0), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part113": "estimate.part33 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency",
+    "estimate.part114": "float(cdiv(tiles(P, tile.r), gpu.sms))",
+    "estimate.part115": ESTIMATE_PART115,
+    "estimate.part116": (
+        "min(max(0 if stride1.order == 1 and stride1.rows == 1 and P > 0 and P % 2 == 1 else gcd(16, P)"
+        " if gcd(16, P) < 16 else 1, 1) if gcd(16, P) < 16 else gcd(16, P), 16, 4)"
+    ),
+    "estimate.part117": "min(estimate.part116 if stride1.order == 1 else 1, tile.r)",
+    "estimate.part118": "max(min(estimate.part117, tile.r // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part119": "cdiv(tile.r, min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part118)))",
+    "estimate.part120": (
+        "16.0 + (0.0 + (1.0 if estimate.part117 > 1 else fitted.nest_scalar_registers) * float(estimate.part119) + 0.0"
+        " + fitted.nest_registers * float(estimate.part119)) + 1.0"
+    ),
+    "estimate.part121": (
+        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part115 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part115 if stride1.order == 1 else 1.0) * 4.0)) * 1.0 /"
+        " 1.0 + 1.0 * estimate.part115 * 4.0 * (1.0 + fitted.nest_store_run / 4.0) + 1.0 * estimate.part115 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part115 if stride1.rows == 1 else 1.0) * 4.0))) +"
+        f" fitted.nest_spill_bytes * ((estimate.part120 - {MIN_5}) * float(config.warps * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part122": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part119)",
+    "estimate.part123": "min(estimate.part116 if stride1.rows == 1 else 1, tile.r)",
+    "estimate.part124": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part119) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part119, estimate.part117)) / 1.0 +"
+        f" (fitted.nest_access * float(estimate.part119) + (0.0 if {MIN_6} == 0 else estimate.part122)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part119, estimate.part123)) +"
+        " (0.0 if min(estimate.part123, cdiv(tile.r, config.warps * gpu.warp_size)) == estimate.part118"
+        " else estimate.part122)) / 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part125": f"{FLOAT_2} * estimate.part124 / rate.lanes / rate.clock",
+    "estimate.part126": (
+        f"max(estimate.part114 / max(min(min(min(rate.registers / {MIN_5}, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + 1.0 * estimate.part115 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part127": ESTIMATE_PART127,
+    "estimate.part128": "float(min(E + 1, estimate.part3 + 1) * 4)",
+    "estimate.part129": "cdiv(tiles(E + 1, tile.e), gpu.sms)",
+    "estimate.part130": ESTIMATE_PART28,
+    "estimate.part131": "gcd(16, E + 1) < 16",
+    "estimate.part132": (
+        "max(0 if stride1.greater == 1 and stride1.starts == 1 and E + 1 > 0 and (E + 1) % 2 == 1"
+        " else gcd(16, E + 1) if estimate.part131 else 1, 1) if estimate.part131 else gcd(16, E + 1)"
+    ),
+    "estimate.part133": "min(min(estimate.part132, gcd(16, 0 - min(0, E)), 4) if stride1.greater == 1 else 1, tile.e)",
+    "estimate.part134": "max(min(estimate.part133, tile.e // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part135": "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part134)))",
+    "estimate.part136": (
+        "16.0 + (0.0 + (1.0 if estimate.part133 > 1 else fitted.nest_scalar_registers) * float(estimate.part135) + 0.0"
+        " + fitted.nest_registers * float(estimate.part135)) + 1.0"
+    ),
+    "estimate.part137": (
+        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part130 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part130 if stride1.greater == 1 else 1.0) * 4.0)) * 1.0 /"
+        " 1.0 + 1.0 * estimate.part130 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part130 if stride1.starts == 1 else 1.0) * 4.0))) +"
+        f" fitted.nest_spill_bytes * ((estimate.part136 - {MIN_7}) * float(config.warps * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part138": "float(estimate.part129) * estimate.part137 / rate.clock",
+    "estimate.part139": "min(min(estimate.part132, 16, 4) if stride1.starts == 1 else 1, tile.e)",
+    "estimate.part140": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part135 * 2) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part135, estimate.part133)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part135, estimate.part139)) +"
+        " (0.0 if min(estimate.part139, cdiv(tile.e, config.warps * gpu.warp_size)) == estimate.part134"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part135))) / 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part141": (
+        "float(estimate.part129 * config.warps * gpu.warp_size) * estimate.part140 / rate.lanes / rate.clock"
+    ),
+    "estimate.part142": (
+        f"max(float(estimate.part129) / max(min(min(min(rate.registers / {MIN_7}, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + 1.0 * estimate.part130 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part143": ESTIMATE_PART43,
+}
+MIN_8 = "min(gpu.tile, max(512, (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2) * cdiv(P, 512) * 512 // (2 * gpu.sms)))"
+NEXT_POWER_OF_2 = "next_power_of_2(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
+PART_6 = f"(({NEXT_POWER_OF_2} if max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2 <= 9 else 1) * next_power_of_2(512))"
+MERGE_KNOB = runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32")
+TILE_R_KNOB = runtime.Knob("tile.r", TILE_E_VALUES, "fit(P, min(gpu.tile, max(512, P // (2 * gpu.sms))))")
+CDIV_5 = "cdiv(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2, tile.edge)"
+CDIV_6 = f"cdiv(512, {CDIV_3} if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+PART_7 = f"({CDIV_3} if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+VALUE_4 = "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+CDIV_7 = (
+    f"cdiv(max(cdiv(P, 512), 1), {CDIV_4} if next_power_of_2(cdiv(P, 512)) >= 128 else next_power_of_2(cdiv(P, 512)))"
+)
+PART_8 = f"({CDIV_4} if next_power_of_2(cdiv(P, 512)) >= 128 else next_power_of_2(cdiv(P, 512)))"
+COUNTING = runtime.Variant(
+    name="counting",
+    digest="9cce3396d4f5",
+    applies=(
+        "max(-min(0, E) - -max(E - 1, E) + 1, 0) <= 2048 and -max(E - 1, E) > -1073741824"
+        " and -min(0, E) < 1073741824 and P <= 4194304"
+        " and P + max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2) *"
+        " cdiv(P, 512) + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1) * cdiv(P, 512) <= 16 *"
+        " max(P + P + P + E + 1, 262144)"
+    ),
+    preferred="P > 1024",
+    knobs=(
+        runtime.Knob(
+            "tile.p_tile",
+            TILE_E_VALUES,
+            f"fit(cdiv(P, 512), {MIN_8} // {PART_6})",
+            alternatives=(
+                f"fit(cdiv(P, 512), min({MIN_8} // {PART_6}, 256))",
+                f"fit(cdiv(P, 512), min({MIN_8} // {PART_6}, 64))",
+                (
+                    f"fit(cdiv(P, 512), min({MIN_8} // {PART_6}, 64"
+                    " if 8 * cdiv(P, 512) >= 448 * cdiv(cdiv(P, 512), 64) else 32"
+                    " if 8 * cdiv(P, 512) >= 224 * cdiv(cdiv(P, 512), 32) else 16)"
+                    f" if 5 * cdiv(P, 512) < 4 * fit(cdiv(P, 512), {MIN_8} // {PART_6}) *"
+                    f" cdiv(cdiv(P, 512), fit(cdiv(P, 512), {MIN_8} // {PART_6})) else {MIN_8} // {PART_6})"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.edge",
+            TILE_E_VALUES,
+            f"fit(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2, {MIN_8} // (tile.p_tile * next_power_of_2(512)))",
+            alternatives=(
+                (
+                    "fit(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2,"
+                    f" min({MIN_8} // (tile.p_tile * next_power_of_2(512)), gpu.tile // 2 //"
+                    " (tile.p_tile * next_power_of_2(512))))"
+                ),
+                (
+                    "fit(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2, 4 *"
+                    f" ({MIN_8} // (tile.p_tile * next_power_of_2(512))))"
+                ),
+            ),
+        ),
+        MERGE_KNOB,
+        TILE_R_KNOB,
+        runtime.Knob("tile.e", TILE_E_VALUES, "fit(E + 1, min(gpu.tile, max(512, (E + 1) // (2 * gpu.sms))))"),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            WARPS_DEFAULT,
+            alternatives=(
+                f"fit(32, launch.elements // 1024) if gpu.tile // 2 >= launch.elements else {WARPS_DEFAULT}",
+            ),
+        ),
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                f"('late' if {CDIV_5} * cdiv(cdiv(P, 512), tile.p_tile) * tile.edge * tile.p_tile * {CDIV_6} *"
+                f" {PART_7} > 16384 * gpu.sms and {CDIV_5} * cdiv(cdiv(P, 512), tile.p_tile) * tile.edge * tile.p_tile"
+                f" * {CDIV_6} * {PART_7} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (estimate.part2 + (0.0 + estimate.part5 * max(1.0 - estimate.part6 / max(estimate.part5, 1.0), 0.0))) /"
+        " rate.memory, estimate.part24, estimate.part30,"
+        " (estimate.part31 * (estimate.part33 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part17)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part29 *"
+        " estimate.part34 + estimate.part23) + max(estimate.part31 * estimate.part33 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part35) + fitted.nest_not_overlapped *"
+        " (estimate.part24 + estimate.part30 + estimate.part35)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part36)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part38 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38, 1.0), 0.0) +"
+        " (0.0 + float(estimate.part37 * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+        " max(float(estimate.part37 * 4), 1.0), 0.0) + estimate.part39 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39, 1.0), 0.0))) / rate.memory,"
+        " estimate.part60, estimate.part68, (estimate.part69 *"
+        f" (estimate.part33 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float({MIN_4})) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part67 *"
+        " max(float(estimate.part36) / 4.0, fitted.nest_instruction_latency) + estimate.part59) +"
+        " max(estimate.part69 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part70) +"
+        " fitted.nest_not_overlapped * (estimate.part60 + estimate.part68 + estimate.part70)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part71)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (estimate.part2 + estimate.part72 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part72, 1.0), 0.0) +"
+        " (0.0 + float(estimate.part1 * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+        " max(float(estimate.part1 * 4), 1.0), 0.0))) / rate.memory, estimate.part88, estimate.part97,"
+        " (estimate.part98 * (estimate.part99 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part81)) * estimate.part95)) * fitted.nest_shuffle_latency +"
+        " estimate.part96 * max(float(estimate.part71) / 4.0, fitted.nest_instruction_latency) + estimate.part87) +"
+        " max(estimate.part98 * estimate.part99 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part100) +"
+        " fitted.nest_not_overlapped * (estimate.part88 + estimate.part97 + estimate.part100)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part101)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part102 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part102, 1.0), 0.0) +"
+        " (0.0 + estimate.part103 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part103, 1.0),"
+        " 0.0))) / rate.memory, estimate.part108, estimate.part111,"
+        " (estimate.part112 * (estimate.part113 + estimate.part110 *"
+        " max(float(estimate.part101) / 4.0, fitted.nest_instruction_latency) + estimate.part107) +"
+        " max(estimate.part112 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part100)"
+        " + fitted.nest_not_overlapped * (estimate.part108 + estimate.part111 + estimate.part100)) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + float(P * 4) * max(1.0 - estimate.part6 / max(float(P * 4), 1.0), 0.0) +"
+        " (0.0 + float(P * 4) + float(P * 4))) / rate.memory, estimate.part114 * estimate.part121 / rate.clock,"
+        " estimate.part125, (estimate.part126 *"
+        " (estimate.part113 + estimate.part124 * estimate.part34 + estimate.part121) +"
+        " max(estimate.part126 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part127)"
+        " + fitted.nest_not_overlapped * (estimate.part114 * estimate.part121 / rate.clock + estimate.part125 +"
+        " estimate.part127)) + (estimate.part0 +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part128 *"
+        " max(1.0 - estimate.part6 / max(estimate.part128, 1.0), 0.0) + (0.0 + float((E + 1) * 4))) / rate.memory,"
+        " estimate.part138, estimate.part141, (estimate.part142 *"
+        " (estimate.part113 + estimate.part140 * estimate.part34 + estimate.part137) +"
+        " max(estimate.part142 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part143)"
+        " + fitted.nest_not_overlapped * (estimate.part138 + estimate.part141 + estimate.part143))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *COUNTING_TERMS.items()),
+    legal=(
+        "max(launch.elements, next_power_of_2(cdiv(P, 512)), next_power_of_2(512)) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.p_tile <= next_power_of_2(cdiv(P, 512))",
+        f"tile.edge <= {NEXT_POWER_OF_2}",
+        "tile.r <= next_power_of_2(P)",
+        "tile.e <= next_power_of_2(E + 1)",
+        (
+            f"min(64, next_power_of_2(cdiv(P, 512)) * {NEXT_POWER_OF_2} * next_power_of_2(P) * next_power_of_2(E + 1))"
+            " <= launch.elements"
+        ),
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    scratch=(
+        runtime.Tensor("order", "call.int", ("P",), role="scratch"),
+        runtime.Tensor("greater", "call.int", ("max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1",), role="scratch"),
+        runtime.Tensor(
+            "ahead",
+            "call.int",
+            ("max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2", "cdiv(P, 512)"),
+            role="scratch",
+        ),
+        runtime.Tensor(
+            "bucket_shifts",
+            "call.int",
+            ("max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1", "cdiv(P, 512)"),
+            role="scratch",
+        ),
+    ),
+    launches=(
+        runtime.Launch(
+            "sort_by_expert_counting",
+            programs="tiles(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2, tile.edge) * tiles(cdiv(P, 512), tile.p_tile)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("ids", "ahead"),
+            scalars=(),
+            values=(
+                "tiles(cdiv(P, 512), tile.p_tile)",
+                "P",
+                "dtype(call.int)",
+                "tile.edge",
+                "E",
+                "tile.p_tile",
+                "gcd(16, 512, cdiv(P, 512), stride2.ahead) if gcd(16, 512, cdiv(P, 512), stride2.ahead) < 16 else 1",
+                "divides(tile.p_tile, cdiv(P, 512))",
+                "next_power_of_2(512)",
+                f"divides({CDIV_6} * {PART_7}, 512)",
+                f"{CDIV_6} * {PART_7} - {PART_7}",
+                f"{CDIV_6} * {PART_7}",
+                VALUE_4,
+                "cdiv(next_power_of_2(512), 16)",
+            ),
+        ),
+        runtime.Launch(
+            "sort_by_expert_counting_2",
+            programs="tiles(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1, 1)",
+            warps=ESTIMATE_PART36,
+            pdl="config.overlap != 'none'",
+            tensors=("ahead", "bucket_shifts", "greater"),
+            scalars=(),
+            values=(
+                "P",
+                "dtype(call.int)",
+                "1",
+                "E",
+                "next_power_of_2(cdiv(P, 512))",
+                (
+                    "0 if stride1.ahead == 1 and stride1.bucket_shifts == 1 and cdiv(P, 512) > 0"
+                    f" and cdiv(P, 512) % 2 == 1 else {ESTIMATE_PART45} if {ESTIMATE_PART45} < 16 else 1"
+                ),
+                f"divides({CDIV_7} * {PART_8}, cdiv(P, 512))",
+                f"{CDIV_7} * {PART_8} - {PART_8}",
+                f"{CDIV_7} * {PART_8}",
+                VALUE_4,
+            ),
+        ),
+        runtime.Launch(
+            "sort_by_expert_counting_3",
+            programs="tiles(cdiv(P, 512), 1)",
+            warps="fit(8, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("ids", "bucket_shifts", "order"),
+            scalars=(),
+            values=(
+                "P", "dtype(call.int)", "1", f"{ESTIMATE_PART76} if {ESTIMATE_PART76} < 16 else 1",
+                "divides(1, cdiv(P, 512))", "next_power_of_2(512)", f"divides({CDIV_6} * {PART_7}, 512)",
+                f"{CDIV_6} * {PART_7} - {PART_7}", f"{CDIV_6} * {PART_7}", "next_power_of_2(512)",
+                f"divides({CDIV_6} * {PART_7}, 512)", f"{CDIV_6} * {PART_7} - {PART_7}", f"{CDIV_6} * {PART_7}",
+                VALUE_4, "cdiv(next_power_of_2(512), 16)", "E", "0", "next_power_of_2(512)", "True",
+            ),
+        ),
+        runtime.Launch(
+            "sort_by_expert_counting_merge",
+            programs="tiles(cdiv(P, 512), 1)",
+            warps=f"fit(8, next_power_of_2(512) * {FIT} // 512)",
+            pdl="config.overlap != 'none'",
+            tensors=("ids", "ahead", "order"),
+            scalars=(),
+            values=(
+                "P", "dtype(call.int)", "next_power_of_2(512)", f"divides({CDIV_6} * {PART_7}, 512)",
+                f"{CDIV_6} * {PART_7} - {PART_7}", f"{CDIV_6} * {PART_7}", "config.overlap", "E", FIT,
+            ),
+        ),
+        runtime.Launch(
+            "sort_by_expert_counting_4",
+            programs="tiles(P, tile.r)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("rows", "places", "order"),
+            scalars=(),
+            values=(
+                "P",
+                "dtype(call.int)",
+                "tile.r",
+                (
+                    "0 if stride1.order == 1 and stride1.rows == 1 and P > 0 and P % 2 == 1 else gcd(16, P)"
+                    " if gcd(16, P) < 16 else 1"
+                ),
+                "divides(tile.r, P)",
+                "config.overlap",
+                VALUE_2,
+            ),
+        ),
+        runtime.Launch(
+            "sort_by_expert_counting_5",
+            programs="tiles(E + 1, tile.e)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("starts", "greater"),
+            scalars=(),
+            values=("dtype(call.int)", "tile.e", "E", "divides(tile.e, E + 1)", "config.overlap", VALUE_2),
+        ),
+    ),
+)
+ESTIMATE_PART33 = "float(max(P, 1)) / float(cdiv(max(P, 1), tile.p))"
+MIN_9 = "min(min(estimate.part43, 255.0), estimate.part44)"
+MIN_10 = "min(gpu.warp_size, cdiv(tile.p, estimate.part40))"
+MIN_11 = "min(min(estimate.part65, 255.0), estimate.part44)"
+ESTIMATE_PART73 = "fit(E + 1, min(4096 // next_power_of_2(split.p), config.merge))"
+MERGED_TERMS = {
+    "stride1.runs": "1 if cdiv(P, 512) * 512 > 1 else 0",
+    "stride1.merged": "1 if cdiv(P, 512) * 512 > 1 else 0",
+    "stride2.partial_sum": "E + 1 if split.p > 1 else 0",
+    "stride1.partial_sum": "1 if E + 1 > 1 else 0",
+    "merges": (
+        "int(P > 512) + int(P > 1024) + int(P > 2048) + int(P > 4096) + int(P > 8192) + int(P > 16384) +"
+        " int(P > 32768) + int(P > 65536) + int(P > 131072) + int(P > 262144) + int(P > 524288) + int(P > 1048576) +"
+        " int(P > 2097152) + int(P > 4194304) + int(P > 8388608) + int(P > 16777216) + int(P > 33554432) +"
+        " int(P > 67108864) + int(P > 134217728) + int(P > 268435456) + int(P > 536870912) + int(P > 1073741824)"
+    ),
+    "aligned.runs": "True",
+    "bytes.runs": "8",
+    "aligned.merged": "True",
+    "bytes.merged": "8",
+    "launch.elements": "max(tile.e * tile.p, tile.r)",
+    "estimate.part0": "fit(1, next_power_of_2(512) // gpu.warp_size)",
+    "estimate.part1": "float(cdiv(P, 512) * 512 * 8)",
+    "estimate.part2": "cdiv(tiles(cdiv(P, 512), 1), gpu.sms)",
+    "estimate.part3": "float(max(cdiv(P, 512), 1))",
+    "estimate.part4": "512.0 * (estimate.part3 / estimate.part3) * float(bytes_of(I))",
+    "estimate.part5": (
+        "min(max(gcd(16, 512) if gcd(16, 512) < 16 else 1, 1) if gcd(16, 512) < 16 else gcd(16, 512), gcd(16, 512))"
+    ),
+    "estimate.part6": "min(min(estimate.part5, 16 // bytes_of(I)) if stride1.ids == 1 else 1, next_power_of_2(512))",
+    "estimate.part7": ESTIMATE_PART15,
+    "estimate.part8": "max(min(estimate.part6, next_power_of_2(512) // (estimate.part0 * gpu.warp_size)), 1)",
+    "estimate.part9": "min(estimate.part0 * gpu.warp_size, cdiv(next_power_of_2(512), estimate.part8))",
+    "estimate.part10": "cdiv(1, min(1, cdiv(estimate.part0 * gpu.warp_size * estimate.part8, next_power_of_2(512))))",
+    "estimate.part11": "cdiv(cdiv(512, estimate.part7) * estimate.part7, estimate.part9) * estimate.part10",
+    "estimate.part12": (
+        "16.0 + (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part6 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part11) + 0.0 + fitted.nest_registers * float(estimate.part11)) + 1.0"
+    ),
+    "estimate.part13": "min(min(estimate.part12, 255.0), rate.registers / float(estimate.part0 * gpu.warp_size))",
+    "estimate.part14": (
+        "(0.0 + 1.0 * (0.0 + estimate.part4 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, 512.0 * (estimate.part3 / estimate.part3) if stride1.ids == 1 else 1.0) * float(bytes_of(I)))) *"
+        " 1.0 / 1.0 + 512.0 * (estimate.part3 / estimate.part3) * 8.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, 512.0 * (estimate.part3 / estimate.part3) if stride1.runs == 1"
+        " else 1.0) * 8.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part12 - estimate.part13) * float(estimate.part0 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part15": "float(estimate.part2) * estimate.part14 / rate.clock",
+    "estimate.part16": "log2(float(next_power_of_2(512))) + 1.0",
+    "estimate.part17": (
+        "(log2(float(next_power_of_2(512))) * estimate.part16 / 2.0 +"
+        f" (estimate.part16 if next_power_of_2(512) > next_power_of_2(512) else 0.0)) * {MAX}"
+    ),
+    "estimate.part18": "min(min(estimate.part5, 2) if stride1.runs == 1 else 1, next_power_of_2(512))",
+    "estimate.part19": "min(gpu.warp_size, cdiv(next_power_of_2(512), estimate.part8))",
+    "estimate.part20": "fitted.select_exchange_crossings * estimate.part17 / log2(float(max(next_power_of_2(512), 2)))",
+    "estimate.part21": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " (float(estimate.part10) + float(estimate.part11) *"
+        " (0.0 + (1.0 + fitted.select_exchange * estimate.part17 * 2.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0"
+        " + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0))) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11, estimate.part6)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part18)) +"
+        " (0.0 if min(estimate.part18, cdiv(next_power_of_2(512), estimate.part0 * gpu.warp_size)) == estimate.part8"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11))) / 1.0) +"
+        " (0.0 + float(estimate.part11) * (fitted.nest_shuffle * log2(float(estimate.part19)) +"
+        " (fitted.nest_across_warps if estimate.part9 > estimate.part19 else 0.0)) * estimate.part20) + 0.0))"
+    ),
+    "estimate.part22": (
+        "float(estimate.part2 * estimate.part0 * gpu.warp_size) * estimate.part21 / rate.lanes / rate.clock"
+    ),
+    "estimate.part23": (
+        "max(float(estimate.part2) / max(min(min(min(rate.registers / estimate.part13, rate.threads) /"
+        " float(estimate.part0 * gpu.warp_size), float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part4), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part24": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part25": "0.0 + 1.0 * (1.0 / estimate.part24)",
+    "estimate.part26": ESTIMATE_PART100,
+    "estimate.part27": (
+        "(fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 * (float(P) * fitted.select_merge_key) /"
+        " float(gpu.sms) / rate.clock"
+    ),
+    "estimate.part28": ESTIMATE_PART0,
+    "estimate.part29": ESTIMATE_PART6,
+    "estimate.part30": "float(split.p * (E + 1) * 4)",
+    "estimate.part31": "tiles(E + 1, tile.e) * tiles(split.p, 1)",
+    "estimate.part32": "float(cdiv(cdiv(P, tile.p), split.p))",
+    "estimate.part33": ESTIMATE_PART33,
+    "estimate.part34": "1.0 * estimate.part33 * float(bytes_of(I))",
+    "estimate.part35": "float(max(E + 1, 1))",
+    "estimate.part36": "estimate.part35 / float(cdiv(max(E + 1, 1), tile.e))",
+    "estimate.part37": "gcd(16, P, E + 1, stride2.partial_sum)",
+    "estimate.part38": "max(estimate.part37 if estimate.part37 < 16 else 1, 1)",
+    "estimate.part39": (
+        "min(min(estimate.part38 if gcd(16, P) < 16 else gcd(16, P), 16, 16 // bytes_of(I)) if stride1.ids == 1"
+        " else 1, tile.p)"
+    ),
+    "estimate.part40": "max(min(estimate.part39, tile.e * tile.p // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part41": "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part40, tile.p)))",
+    "estimate.part42": "min(config.warps * gpu.warp_size, cdiv(tile.p, estimate.part40))",
+    "estimate.part43": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part41)) +"
+        " (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part39 > 1 else fitted.nest_scalar_registers) *"
+        " float(cdiv(tile.p, estimate.part42)) + float(cdiv(tile.p, estimate.part42) * estimate.part41) +"
+        " fitted.nest_registers * float(cdiv(tile.p, estimate.part42)))"
+    ),
+    "estimate.part44": ESTIMATE_PART10,
+    "estimate.part45": (
+        "(0.0 + estimate.part32 * (0.0 + estimate.part34 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part33 if stride1.ids == 1 else 1.0) *"
+        f" float(bytes_of(I)))) * {PART} / 1.0) + 1.0 *"
+        " (0.0 + 1.0 * estimate.part36 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part36 if stride1.partial_sum == 1 else 1.0) * 4.0))) +"
+        f" fitted.nest_spill_bytes * ((estimate.part43 - {MIN_9}) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(cdiv(P, tile.p), split.p), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part46": "float(cdiv(estimate.part31, gpu.sms)) * estimate.part45 / rate.clock",
+    "estimate.part47": "config.stages if estimate.part40 > 1 else 1",
+    "estimate.part48": "gcd(16, stride2.partial_sum, E + 1)",
+    "estimate.part49": (
+        "min(min(estimate.part38 if estimate.part48 < 16 else estimate.part48, 16, 4) if stride1.partial_sum == 1"
+        " else 1, tile.e)"
+    ),
+    "estimate.part50": (
+        "fitted.nest_prologue + (0.0 + estimate.part32 *"
+        " (fitted.nest_issue * float(cdiv(tile.p, estimate.part42) * 6 + cdiv(tile.p, estimate.part42) *"
+        " estimate.part41 * 4) + (0.0 + fitted.nest_access *"
+        " float(cdiv(cdiv(tile.p, estimate.part42), estimate.part39)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part47 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access * float(cdiv(estimate.part41, estimate.part49)) +"
+        " (0.0 if min(estimate.part49, cdiv(tile.e, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part41))) / 1.0) +"
+        f" (0.0 + float(estimate.part41) * (fitted.nest_shuffle * log2(float({MIN_10})) +"
+        f" (fitted.nest_across_warps if estimate.part42 > {MIN_10} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part51": (
+        "float(cdiv(estimate.part31, gpu.sms) * config.warps * gpu.warp_size) * estimate.part50 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part52": (
+        "max(float(cdiv(estimate.part31, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_9}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part47 - 1) * (0.0 + estimate.part34), 0.0), 1.0)), 32.0),"
+        " 1.0), 1.0)"
+    ),
+    "estimate.part53": (
+        "0.0 + estimate.part32 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part47 - 1)))) + 1.0 *"
+        " (0.0 / estimate.part24)"
+    ),
+    "estimate.part54": ESTIMATE_PART26,
+    "estimate.part55": "float(estimate.part31) * fitted.nest_dispatch / rate.clock",
+    "estimate.part56": "float(min(P, cdiv(P, 512) * 512) * 8)",
+    "estimate.part57": "estimate.part56 * max(1.0 - estimate.part29 / max(estimate.part56, 1.0), 0.0)",
+    "estimate.part58": "float(cdiv(tiles(P, tile.r), gpu.sms))",
+    "estimate.part59": ESTIMATE_PART115,
+    "estimate.part60": (
+        "min(max(0 if stride1.runs == 1 and stride1.merged == 1 and stride1.rows == 1 and P > 0 and P % 2 == 1"
+        " else gcd(16, P) if gcd(16, P) < 16 else 1, 1) if gcd(16, P) < 16 else gcd(16, P), 16)"
+    ),
+    "estimate.part61": "min(min(estimate.part60, 2) if stride1.runs == 1 else 1, tile.r)",
+    "estimate.part62": "max(min(estimate.part61, tile.r // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part63": "cdiv(tile.r, min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part62)))",
+    "estimate.part64": "min(min(estimate.part60, 2) if stride1.merged == 1 else 1, tile.r)",
+    "estimate.part65": (
+        "16.0 + (0.0 + (2.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) * float(estimate.part63) +"
+        " (2.0 if estimate.part64 > 1 else fitted.nest_scalar_registers) * float(estimate.part63) + 0.0 +"
+        " fitted.nest_registers * float(estimate.part63)) + 1.0"
+    ),
+    "estimate.part66": (
+        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part59 * 8.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part59 if stride1.runs == 1 else 1.0) * 8.0)) * 1.0 / 1.0"
+        " + 1.0 * estimate.part59 * 8.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part59 if stride1.merged == 1 else 1.0) * 8.0)) * 1.0 / 1.0 + 1.0 * estimate.part59 *"
+        " 4.0 * (1.0 + fitted.nest_store_run / 4.0) + 1.0 * estimate.part59 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part59 if stride1.rows == 1 else 1.0) * 4.0))) +"
+        f" fitted.nest_spill_bytes * ((estimate.part65 - {MIN_11}) * float(config.warps * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part67": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part63)",
+    "estimate.part68": "min(min(estimate.part60, 4) if stride1.rows == 1 else 1, tile.r)",
+    "estimate.part69": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part63 * 9) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part63, estimate.part61)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part63, estimate.part64)) +"
+        " (0.0 if min(estimate.part64, cdiv(tile.r, config.warps * gpu.warp_size)) == estimate.part62"
+        " else estimate.part67)) / 1.0 + (fitted.nest_access * float(estimate.part63) +"
+        f" (0.0 if {MIN_6} == 0 else estimate.part67)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part63, estimate.part68)) +"
+        " (0.0 if min(estimate.part68, cdiv(tile.r, config.warps * gpu.warp_size)) == estimate.part62"
+        " else estimate.part67)) / 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part70": f"{FLOAT_2} * estimate.part69 / rate.lanes / rate.clock",
+    "estimate.part71": (
+        f"max(estimate.part58 / max(min(min(min(rate.registers / {MIN_11}, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + 1.0 * estimate.part59 * 8.0 + 1.0 * estimate.part59 * 8.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part72": ESTIMATE_PART127,
+    "estimate.part73": ESTIMATE_PART73,
+    "estimate.part74": "fit(8, next_power_of_2(split.p) * estimate.part73 // 512)",
+    "estimate.part75": "float(min((E + 1) * split.p, split.p * (E + 1)) * 4)",
+    "estimate.part76": "cdiv(tiles(E + 1, estimate.part73), gpu.sms)",
+    "estimate.part77": "estimate.part35 / float(cdiv(max(E + 1, 1), estimate.part73))",
+    "estimate.part78": "1.0 * estimate.part77 * float(max(split.p, 1)) * 4.0",
+    "estimate.part79": (
+        "max(min(min(1 if gcd(16, stride1.partial_sum, split.p) < 16"
+        " else gcd(16, stride1.partial_sum, split.p), 16, 4) if stride2.partial_sum == 1"
+        " else 1, next_power_of_2(split.p)), min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
+        " if stride1.partial_sum == 1 else 1, estimate.part73))"
+    ),
+    "estimate.part80": (
+        "max(min(estimate.part79, next_power_of_2(split.p) * estimate.part73 // (estimate.part74 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part81": (
+        "cdiv(estimate.part73, min(estimate.part74 * gpu.warp_size, cdiv(estimate.part73, estimate.part80)))"
+    ),
+    "estimate.part82": (
+        "min(next_power_of_2(split.p), cdiv(estimate.part74 * gpu.warp_size * estimate.part80, estimate.part73))"
+    ),
+    "estimate.part83": "estimate.part81 * cdiv(next_power_of_2(split.p), estimate.part82)",
+    "estimate.part84": (
+        "16.0 + (0.0 + (1.0 if estimate.part79 > 1 else fitted.nest_scalar_registers) * float(estimate.part83) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part83, estimate.part81))) + 1.0"
+    ),
+    "estimate.part85": "min(min(estimate.part84, 255.0), rate.registers / float(estimate.part74 * gpu.warp_size))",
+    "estimate.part86": (
+        "(0.0 + 1.0 * (0.0 + estimate.part78 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.p, 1)) if stride2.partial_sum == 1 else 1.0),"
+        " estimate.part77 * (float(max(split.p, 1)) if estimate.part77 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part77 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part77 if stride1.starts == 1 else 1.0) * 4.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part84 - estimate.part85) * float(estimate.part74 * gpu.warp_size) *"
+        " 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part87": "float(estimate.part76) * estimate.part86 / rate.clock",
+    "estimate.part88": (
+        "min(min(1 if gcd(16, E + 1) < 16 else gcd(16, E + 1), 16, 4) if stride1.starts == 1 else 1, estimate.part73)"
+    ),
+    "estimate.part89": "min(next_power_of_2(split.p), cdiv(gpu.warp_size * estimate.part80, estimate.part73))",
+    "estimate.part90": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part83 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part83, estimate.part79)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part81, estimate.part88)) +"
+        " (0.0 if min(estimate.part88, cdiv(estimate.part73, estimate.part74 * gpu.warp_size)) == estimate.part80"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part81))) / 1.0) +"
+        " (0.0 + float(estimate.part81) * (fitted.nest_shuffle * log2(float(estimate.part89)) +"
+        " (fitted.nest_across_warps if estimate.part82 > estimate.part89 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part91": (
+        "float(estimate.part76 * estimate.part74 * gpu.warp_size) * estimate.part90 / rate.lanes / rate.clock"
+    ),
+    "estimate.part92": (
+        "max(float(estimate.part76) / max(min(min(min(rate.registers / estimate.part85, rate.threads) /"
+        " float(estimate.part74 * gpu.warp_size), float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part78), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part93": "float(tiles(E + 1, estimate.part73)) * fitted.nest_dispatch / rate.clock",
+    "fitted.select_merge_cycles": "3000.0",
+    "fitted.select_merge_key": "1.5",
+}
+SHARED_TERMS_4 = {
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+TILE_E_KNOB = runtime.Knob("tile.e", TILE_E_VALUES, "fit(E + 1, 2 * gpu.tile // tile.p)")
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    f"fit(32, launch.elements // 1024) if gpu.tile < launch.elements else {WARPS_DEFAULT}",
+    alternatives=(
+        "fit(32, launch.elements // 1024)",
+    ),
+)
+MERGED = runtime.Variant(
+    name="merged",
+    digest="10c2202316ad",
+    applies="P <= 2147483136 and cdiv(P, 512) * 512 + cdiv(P, 512) * 512 <= 16 * max(P + P + P + E + 1, 262144)",
+    preferred="P > 4096",
+    knobs=(
+        runtime.Knob("tile.p", TILE_E_VALUES, "min(fit(P, min(2 * gpu.tile, 256)), 2048)"),
+        TILE_E_KNOB,
+        runtime.Knob(
+            "split.p",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            "min(fit(cdiv(P, tile.p), max(4 * gpu.sms // max(cdiv(E + 1, tile.e), 1), 1)), 128)",
+        ),
+        TILE_R_KNOB,
+        MERGE_KNOB,
+        WARPS_KNOB,
+        runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(E + 1, tile.e) * split.p * tile.e * tile.p > 16384 * gpu.sms"
+                " or cdiv(cdiv(P, tile.p), split.p) > 2)"
+                " and cdiv(E + 1, tile.e) * split.p * tile.e * tile.p <= 32768 * gpu.sms else 'prefetch')"
+                " if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part0)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + float(min(cdiv(P, 512) * 512, P) * bytes_of(I)) +"
+        " (0.0 + estimate.part1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part1, 1.0), 0.0))) /"
+        " rate.memory, estimate.part15, estimate.part22,"
+        " (estimate.part23 * (estimate.part25 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)) * estimate.part20)) * fitted.nest_shuffle_latency +"
+        " estimate.part21 * max(float(estimate.part0) / 4.0, fitted.nest_instruction_latency) + estimate.part14) +"
+        " max(estimate.part23 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part26) +"
+        " fitted.nest_not_overlapped * (estimate.part15 + estimate.part22 + estimate.part26)) +"
+        " (estimate.part27 if P > 512 else 0.0) + (estimate.part27 if P > 1024 else 0.0) +"
+        " (estimate.part27 if P > 2048 else 0.0) + (estimate.part27 if P > 4096 else 0.0) +"
+        " (estimate.part27 if P > 8192 else 0.0) + (estimate.part27 if P > 16384 else 0.0) +"
+        " (estimate.part27 if P > 32768 else 0.0) + (estimate.part27 if P > 65536 else 0.0) +"
+        " (estimate.part27 if P > 131072 else 0.0) + (estimate.part27 if P > 262144 else 0.0) +"
+        " (estimate.part27 if P > 524288 else 0.0) + (estimate.part27 if P > 1048576 else 0.0) +"
+        " (estimate.part27 if P > 2097152 else 0.0) + (estimate.part27 if P > 4194304 else 0.0) +"
+        " (estimate.part27 if P > 8388608 else 0.0) + (estimate.part27 if P > 16777216 else 0.0) +"
+        " (estimate.part27 if P > 33554432 else 0.0) + (estimate.part27 if P > 67108864 else 0.0) +"
+        " (estimate.part27 if P > 134217728 else 0.0) + (estimate.part27 if P > 268435456 else 0.0) +"
+        " (estimate.part27 if P > 536870912 else 0.0) + (estimate.part27 if P > 1073741824 else 0.0) +"
+        " (estimate.part28 + overlapped(fitted.nest_dram *"
+        " (0.0 + float(P * bytes_of(I)) * max(1.0 - estimate.part29 / max(float(P * bytes_of(I)), 1.0), 0.0) +"
+        " (0.0 + estimate.part30 * max(1.0 - estimate.part29 / max(estimate.part30, 1.0), 0.0))) / rate.memory,"
+        " estimate.part46, estimate.part51, (estimate.part52 *"
+        " (estimate.part53 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part42)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part50 * estimate.part54 + estimate.part45) +"
+        " max(estimate.part52 * estimate.part53 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part55) +"
+        " fitted.nest_not_overlapped * (estimate.part46 + estimate.part51 + estimate.part55)) +"
+        " (estimate.part28 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part57 + estimate.part57 + (0.0 + float(P * 4) + float(P * 4))) / rate.memory,"
+        " estimate.part58 * estimate.part66 / rate.clock, estimate.part70,"
+        " (estimate.part71 * (estimate.part25 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+        " estimate.part69 * estimate.part54 + estimate.part66) + max(estimate.part71 * estimate.part25 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part72) + fitted.nest_not_overlapped *"
+        " (estimate.part58 * estimate.part66 / rate.clock + estimate.part70 + estimate.part72)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part74)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part75 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part75, 1.0), 0.0) +"
+        " (0.0 + float((E + 1) * 4))) / rate.memory, estimate.part87, estimate.part91,"
+        " (estimate.part92 * (estimate.part25 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part82)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part90 *"
+        " max(float(estimate.part74) / 4.0, fitted.nest_instruction_latency) + estimate.part86) +"
+        " max(estimate.part92 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part93) +"
+        " fitted.nest_not_overlapped * (estimate.part87 + estimate.part91 + estimate.part93))"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *MERGED_TERMS.items(), *SHARED_TERMS_4.items()),
+    legal=(
+        "max(launch.elements, next_power_of_2(512), next_power_of_2(split.p)) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.p <= next_power_of_2(P)",
+        "tile.e <= next_power_of_2(E + 1)",
+        "tile.r <= next_power_of_2(P)",
+        "min(64, next_power_of_2(P) * next_power_of_2(E + 1) * next_power_of_2(P)) <= launch.elements",
+        "split.p <= next_power_of_2(cdiv(P, tile.p))",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    scratch=(
+        runtime.Tensor("runs", "i64", ("cdiv(P, 512) * 512",), role="scratch"),
+        runtime.Tensor("merged", "i64", ("cdiv(P, 512) * 512",), role="scratch"),
+        runtime.Tensor("partial_sum", "call.int", ("split.p", "E + 1"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "sort_by_expert_merged",
+            programs="tiles(cdiv(P, 512), 1)",
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("ids", "runs"),
+            scalars=(),
+            values=(
+                "P", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_6} * {PART_7}, 512)",
+                f"{CDIV_6} * {PART_7} - {PART_7}", f"{CDIV_6} * {PART_7}", "next_power_of_2(512)",
+                f"divides({CDIV_6} * {PART_7}, 512)", f"{CDIV_6} * {PART_7} - {PART_7}", f"{CDIV_6} * {PART_7}",
+                VALUE_4, "cdiv(next_power_of_2(512), 16)", "0", "E", "next_power_of_2(512)", "True",
+            ),
+        ),
+        runtime.Launch(
+            "sort_by_expert_merged_2",
+            programs="tiles(cdiv(P, 512), 1) if P > 512 else 0",
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("runs", "merged"),
+            scalars=(),
+            values=(
+                "P", "9", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_6} * {PART_7}, 512)",
+                f"{CDIV_6} * {PART_7} - {PART_7}", f"{CDIV_6} * {PART_7}", "config.overlap",
+            ),
+        ),
+        runtime.Launch(
+            "sort_by_expert_merged_2",
+            programs="tiles(cdiv(P, 512), 1) if P > 1024 else 0",
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("merged", "runs"),
+            scalars=(),
+            values=(
+                "P", "10", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_6} * {PART_7}, 512)",
+                f"{CDIV_6} * {PART_7} - {PART_7}", f"{CDIV_6} * {PART_7}", "config.overlap",
+            ),
+        ),
+        runtime.Launch(
+            "sort_by_expert_merged_2",
+            programs="tiles(cdiv(P, 512), 1) if P > 2048 else 0",
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("runs", "merged"),
+            scalars=(),
+            values=(
+                "P", "11", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_6} * {PART_7}, 512)",
+                f"{CDIV_6} * {PART_7} - {PART_7}", f"{CDIV_6} * {PART_7}", "config.overlap",
+            ),
+        ),
+        runtime.Launch(
+            "sort_by_expert_merged_2",
+            programs="tiles(cdiv(P, 512), 1) if P > 4096 else 0",
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("merged", "runs"),
+            scalars=(),
+            values=(
+                "P", "12", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_6} * {PART_7}, 512)",
+                f"{CDIV_6} * {PART_7} - {PART_7}", f"{CDIV_6} * {PART_7}", "config.overlap",
+            ),
+        ),
+        runtime.Launch(
+            "sort_by_expert_merged_2",
+            programs="tiles(cdiv(P, 512), 1) if P > 8192 else 0",
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("runs", "merged"),
+            scalars=(),
+            values=(
+                "P", "13", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_6} * {PART_7}, 512)",
+                f"{CDIV_6} * {PART_7} - {PART_7}", f"{CDIV_6} * {PART_7}", "config.overlap",
+            ),
+        ),
+        runtime.Launch(
+            "sort_by_expert_merged_2",
+            programs="tiles(cdiv(P, 512), 1) if P > 16384 else 0",
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("merged", "runs"),
+            scalars=(),
+            values=(
+                "P", "14", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_6} * {PART_7}, 512)",
+                f"{CDIV_6} * {PART_7} - {PART_7}", f"{CDIV_6} * {PART_7}", "config.overlap",
+            ),
+        ),
+        runtime.Launch(
+            "sort_by_expert_merged_2",
+            programs="tiles(cdiv(P, 512), 1) if P > 32768 else 0",
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("runs", "merged"),
+            scalars=(),
+            values=(
+                "P", "15", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_6} * {PART_7}, 512)",
+                f"{CDIV_6} * {PART_7} - {PART_7}", f"{CDIV_6} * {PART_7}", "config.overlap",
+            ),
+        ),
+        runtime.Launch(
+            "sort_by_expert_merged_2",
+            programs="tiles(cdiv(P, 512), 1) if P > 65536 else 0",
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("merged", "runs"),
+            scalars=(),
+            values=(
+                "P", "16", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_6} * {PART_7}, 512)",
+                f"{CDIV_6} * {PART_7} - {PART_7}", f"{CDIV_6} * {PART_7}", "config.overlap",
+            ),
+        ),
+        runtime.Launch(
+            "sort_by_expert_merged_2",
+            programs="tiles(cdiv(P, 512), 1) if P > 131072 else 0",
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("runs", "merged"),
+            scalars=(),
+            values=(
+                "P", "17", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_6} * {PART_7}, 512)",
+                f"{CDIV_6} * {PART_7} - {PART_7}", f"{CDIV_6} * {PART_7}", "config.overlap",
+            ),
+        ),
+        runtime.Launch(
+            "sort_by_expert_merged_2",
+            programs="tiles(cdiv(P, 512), 1) if P > 262144 else 0",
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("merged", "runs"),
+            scalars=(),
+            values=(
+                "P", "18", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_6} * {PART_7}, 512)",
+                f"{CDIV_6} * {PART_7} - {PART_7}", f"{CDIV_6} * {PART_7}", "config.overlap",
+            ),
+        ),
+        runtime.Launch(
+            "sort_by_expert_merged_2",
+            programs="tiles(cdiv(P, 512), 1) if P > 524288 else 0",
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("runs", "merged"),
+            scalars=(),
+            values=(
+                "P", "19", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_6} * {PART_7}, 512)",
+                f"{CDIV_6} * {PART_7} - {PART_7}", f"{CDIV_6} * {PART_7}", "config.overlap",
+            ),
+        ),
+        runtime.Launch(
+            "sort_by_expert_merged_2",
+            programs="tiles(cdiv(P, 512), 1) if P > 1048576 else 0",
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("merged", "runs"),
+            scalars=(),
+            values=(
+                "P", "20", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_6} * {PART_7}, 512)",
+                f"{CDIV_6} * {PART_7} - {PART_7}", f"{CDIV_6} * {PART_7}", "config.overlap",
+            ),
+        ),
+        runtime.Launch(
+            "sort_by_expert_merged_2",
+            programs="tiles(cdiv(P, 512), 1) if P > 2097152 else 0",
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("runs", "merged"),
+            scalars=(),
+            values=(
+                "P", "21", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_6} * {PART_7}, 512)",
+                f"{CDIV_6} * {PART_7} - {PART_7}", f"{CDIV_6} * {PART_7}", "config.overlap",
+            ),
+        ),
+        runtime.Launch(
+            "sort_by_expert_merged_2",
+            programs="tiles(cdiv(P, 512), 1) if P > 4194304 else 0",
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("merged", "runs"),
+            scalars=(),
+            values=(
+                "P", "22", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_6} * {PART_7}, 512)",
+                f"{CDIV_6} * {PART_7} - {PART_7}", f"{CDIV_6} * {PART_7}", "config.overlap",
+            ),
+        ),
+        runtime.Launch(
+            "sort_by_expert_merged_2",
+            programs="tiles(cdiv(P, 512), 1) if P > 8388608 else 0",
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("runs", "merged"),
+            scalars=(),
+            values=(
+                "P", "23", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_6} * {PART_7}, 512)",
+                f"{CDIV_6} * {PART_7} - {PART_7}", f"{CDIV_6} * {PART_7}", "config.overlap",
+            ),
+        ),
+        runtime.Launch(
+            "sort_by_expert_merged_2",
+            programs="tiles(cdiv(P, 512), 1) if P > 16777216 else 0",
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("merged", "runs"),
+            scalars=(),
+            values=(
+                "P", "24", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_6} * {PART_7}, 512)",
+                f"{CDIV_6} * {PART_7} - {PART_7}", f"{CDIV_6} * {PART_7}", "config.overlap",
+            ),
+        ),
+        runtime.Launch(
+            "sort_by_expert_merged_2",
+            programs="tiles(cdiv(P, 512), 1) if P > 33554432 else 0",
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("runs", "merged"),
+            scalars=(),
+            values=(
+                "P", "25", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_6} * {PART_7}, 512)",
+                f"{CDIV_6} * {PART_7} - {PART_7}", f"{CDIV_6} * {PART_7}", "config.overlap",
+            ),
+        ),
+        runtime.Launch(
+            "sort_by_expert_merged_2",
+            programs="tiles(cdiv(P, 512), 1) if P > 67108864 else 0",
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("merged", "runs"),
+            scalars=(),
+            values=(
+                "P", "26", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_6} * {PART_7}, 512)",
+                f"{CDIV_6} * {PART_7} - {PART_7}", f"{CDIV_6} * {PART_7}", "config.overlap",
+            ),
+        ),
+        runtime.Launch(
+            "sort_by_expert_merged_2",
+            programs="tiles(cdiv(P, 512), 1) if P > 134217728 else 0",
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("runs", "merged"),
+            scalars=(),
+            values=(
+                "P", "27", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_6} * {PART_7}, 512)",
+                f"{CDIV_6} * {PART_7} - {PART_7}", f"{CDIV_6} * {PART_7}", "config.overlap",
+            ),
+        ),
+        runtime.Launch(
+            "sort_by_expert_merged_2",
+            programs="tiles(cdiv(P, 512), 1) if P > 268435456 else 0",
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("merged", "runs"),
+            scalars=(),
+            values=(
+                "P", "28", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_6} * {PART_7}, 512)",
+                f"{CDIV_6} * {PART_7} - {PART_7}", f"{CDIV_6} * {PART_7}", "config.overlap",
+            ),
+        ),
+        runtime.Launch(
+            "sort_by_expert_merged_2",
+            programs="tiles(cdiv(P, 512), 1) if P > 536870912 else 0",
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("runs", "merged"),
+            scalars=(),
+            values=(
+                "P", "29", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_6} * {PART_7}, 512)",
+                f"{CDIV_6} * {PART_7} - {PART_7}", f"{CDIV_6} * {PART_7}", "config.overlap",
+            ),
+        ),
+        runtime.Launch(
+            "sort_by_expert_merged_2",
+            programs="tiles(cdiv(P, 512), 1) if P > 1073741824 else 0",
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("merged", "runs"),
+            scalars=(),
+            values=(
+                "P", "30", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_6} * {PART_7}, 512)",
+                f"{CDIV_6} * {PART_7} - {PART_7}", f"{CDIV_6} * {PART_7}", "config.overlap",
+            ),
+        ),
+        runtime.Launch(
+            "sort_by_expert_merged_partials",
+            programs="tiles(E + 1, tile.e) * tiles(split.p, 1)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("ids", "partial_sum"),
+            scalars=(),
+            values=(
+                "tiles(split.p, 1)",
+                "P",
+                "split.p",
+                "dtype(call.int)",
+                "tile.e",
+                "E",
+                "divides(tile.e, E + 1)",
+                "config.overlap",
+                "tile.p",
+                "cdiv(tile.p, 16)",
+                "gcd(16, P, E + 1, stride2.partial_sum) if gcd(16, P, E + 1, stride2.partial_sum) < 16 else 1",
+                "tiles(P, tile.p) == split.p",
+                "config.stages",
+                "divides(tile.p, P)",
+            ),
+        ),
+        runtime.Launch(
+            "sort_by_expert_merged_3",
+            programs="tiles(P, tile.r)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("rows", "places", "runs", "merged"),
+            scalars=(),
+            values=(
+                "P",
+                "merges",
+                "dtype(call.int)",
+                "tile.r",
+                (
+                    "0 if stride1.runs == 1 and stride1.merged == 1 and stride1.rows == 1 and P > 0"
+                    " and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1"
+                ),
+                "divides(tile.r, P)",
+                VALUE_4,
+                VALUE_2,
+            ),
+        ),
+        runtime.Launch(
+            "sort_by_expert_merged_merge",
+            programs=f"tiles(E + 1, {ESTIMATE_PART73})",
+            warps=f"fit(8, next_power_of_2(split.p) * {ESTIMATE_PART73} // 512)",
+            pdl="config.overlap != 'none'",
+            tensors=("starts", "partial_sum"),
+            scalars=(),
+            values=(
+                "split.p", "dtype(call.int)", ESTIMATE_PART73, "E", f"divides({ESTIMATE_PART73}, E + 1)",
+                "next_power_of_2(split.p)", "config.overlap",
+            ),
+        ),
+    ),
+)
+MIN_12 = "min(min(estimate.part12, 255.0), estimate.part13)"
+MIN_13 = "min(gpu.warp_size, cdiv(tile.p, estimate.part8))"
+MIN_14 = "min(min(estimate.part33, 255.0), estimate.part13)"
+MIN_15 = "min(gpu.warp_size, cdiv(tile.p, estimate.part30))"
+LOOPED_TERMS = {
+    "launch.elements": "max(tile.r * tile.p, tile.e * tile.p)",
+    "estimate.part1": "cdiv(P, tile.r) * cdiv(P, tile.p) * 12",
+    "estimate.part2": ESTIMATE_PART33,
+    "estimate.part3": "1.0 * estimate.part2 * float(bytes_of(I))",
+    "estimate.part4": (
+        "estimate.part3 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part2 if stride1.ids == 1 else 1.0) * float(bytes_of(I))))"
+    ),
+    "estimate.part5": ESTIMATE_PART115,
+    "estimate.part6": ESTIMATE_PART3,
+    "estimate.part7": "min(min(estimate.part6, 16 // bytes_of(I)) if stride1.ids == 1 else 1, tile.p)",
+    "estimate.part8": "max(min(estimate.part7, min(tile.r * tile.p, tile.p) // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part9": "min(config.warps * gpu.warp_size, cdiv(tile.p, estimate.part8))",
+    "estimate.part10": "cdiv(tile.r, min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.p)))",
+    "estimate.part11": "float(cdiv(tile.p, estimate.part9) * estimate.part10)",
+    "estimate.part12": (
+        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+        " max(0.0 + (float(bytes_of(I)) / 4.0 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
+        " float(cdiv(tile.p, estimate.part9)) + estimate.part11 + fitted.nest_registers *"
+        " float(cdiv(tile.p, estimate.part9)), 0.0 + fitted.nest_registers * float(estimate.part10))"
+    ),
+    "estimate.part13": ESTIMATE_PART10,
+    "estimate.part14": (
+        "(0.0 + float(estimate.part1) * (0.0 + estimate.part4 * 1.0 / 1.0) + float(cdiv(P, tile.r)) *"
+        " (0.0 + 1.0 * estimate.part5 * 4.0 * (1.0 + fitted.nest_store_run / 4.0) + 1.0 * estimate.part5 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part5 if stride1.rows == 1 else 1.0) * 4.0))) + 0.0 +"
+        f" fitted.nest_spill_bytes * ((estimate.part12 - {MIN_12}) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part1, cdiv(P, tile.r), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part15": "float(cdiv(1, gpu.sms)) * estimate.part14 / rate.clock",
+    "estimate.part16": "config.stages if estimate.part8 > 1 else 1",
+    "estimate.part17": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part10)",
+    "estimate.part18": "min(min(estimate.part6, 4) if stride1.rows == 1 else 1, tile.r)",
+    "estimate.part19": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part1) *"
+        " (fitted.nest_issue * (float(cdiv(tile.p, estimate.part9) * 12) + estimate.part11 *"
+        " (0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0))) +"
+        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.p, estimate.part9), estimate.part7)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part16 > 1 else 0.0))) +"
+        " float(cdiv(P, tile.r)) * (fitted.nest_issue * float(estimate.part10 * 5) +"
+        f" (0.0 + (fitted.nest_access * float(estimate.part10) + (0.0 if {MIN_6} == 0 else estimate.part17)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part10, estimate.part18)) +"
+        " (0.0 if min(estimate.part18, cdiv(tile.r, config.warps * gpu.warp_size)) == 0 else estimate.part17)) / 1.0)"
+        f" + (0.0 + float(estimate.part10) * (fitted.nest_shuffle * log2(float({MIN_13})) +"
+        f" (fitted.nest_across_warps if estimate.part9 > {MIN_13} else 0.0)) * (fitted.select_pass_crossings * 12.0))"
+        " + (fitted.nest_step / 1.0 + 0.0)) + 1.0 * (fitted.nest_issue * 0.0 + 0.0 + 0.0 + 0.0))"
+    ),
+    "estimate.part20": f"{FLOAT} * estimate.part19 / rate.lanes / rate.clock",
+    "estimate.part21": (
+        f"max(float(cdiv(1, gpu.sms)) / max(min(min(min(rate.registers / {MIN_12}, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(float(estimate.part16 - 1) * (0.0 + estimate.part3), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part22": "0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))",
+    "estimate.part23": (
+        "0.0 + float(estimate.part1) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part16 - 1)))) +"
+        " float(cdiv(P, tile.r)) * estimate.part22 + 1.0 * estimate.part22"
+    ),
+    "estimate.part24": ESTIMATE_PART26,
+    "estimate.part25": "cdiv(tiles(E + 1, tile.e), gpu.sms)",
+    "estimate.part26": ESTIMATE_PART28,
+    "estimate.part27": "gcd(16, P, E + 1)",
+    "estimate.part28": "max(estimate.part27 if estimate.part27 < 16 else 1, 1)",
+    "estimate.part29": (
+        "min(min(estimate.part28 if gcd(16, P) < 16 else gcd(16, P), 16, 16 // bytes_of(I)) if stride1.ids == 1"
+        " else 1, tile.p)"
+    ),
+    "estimate.part30": "max(min(estimate.part29, min(tile.e * tile.p, tile.p) // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part31": "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part30, tile.p)))",
+    "estimate.part32": "min(config.warps * gpu.warp_size, cdiv(tile.p, estimate.part30))",
+    "estimate.part33": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part31)) +"
+        " (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
+        " float(cdiv(tile.p, estimate.part32)) + float(cdiv(tile.p, estimate.part32) * estimate.part31) +"
+        " fitted.nest_registers * float(cdiv(tile.p, estimate.part32)))"
+    ),
+    "estimate.part34": (
+        f"(0.0 + float(cdiv(P, tile.p)) * (0.0 + estimate.part4 * {PART} / 1.0) + 1.0 *"
+        " (0.0 + 1.0 * estimate.part26 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part26 if stride1.starts == 1 else 1.0) * 4.0))) +"
+        f" fitted.nest_spill_bytes * ((estimate.part33 - {MIN_14}) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(P, tile.p), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part35": "float(estimate.part25) * estimate.part34 / rate.clock",
+    "estimate.part36": "config.stages if estimate.part30 > 1 else 1",
+    "estimate.part37": (
+        "min(min(estimate.part28 if gcd(16, E + 1) < 16 else gcd(16, E + 1), 16, 4) if stride1.starts == 1"
+        " else 1, tile.e)"
+    ),
+    "estimate.part38": (
+        "fitted.nest_prologue + (0.0 + float(cdiv(P, tile.p)) *"
+        " (fitted.nest_issue * float(cdiv(tile.p, estimate.part32) * 6 + cdiv(tile.p, estimate.part32) *"
+        " estimate.part31 * 4) + (0.0 + fitted.nest_access *"
+        " float(cdiv(cdiv(tile.p, estimate.part32), estimate.part29)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part36 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access * float(cdiv(estimate.part31, estimate.part37)) +"
+        " (0.0 if min(estimate.part37, cdiv(tile.e, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part31))) / 1.0) +"
+        f" (0.0 + float(estimate.part31) * (fitted.nest_shuffle * log2(float({MIN_15})) +"
+        f" (fitted.nest_across_warps if estimate.part32 > {MIN_15} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part39": (
+        "float(estimate.part25 * config.warps * gpu.warp_size) * estimate.part38 / rate.lanes / rate.clock"
+    ),
+    "estimate.part40": (
+        f"max(float(estimate.part25) / max(min(min(min(rate.registers / {MIN_14}, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(float(estimate.part36 - 1) * (0.0 + estimate.part3), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part41": (
+        "0.0 + float(cdiv(P, tile.p)) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part36 - 1)))) +"
+        " 1.0 * estimate.part22"
+    ),
+    "estimate.part42": ESTIMATE_PART43,
+    "fitted.select_pass_crossings": "4.46",
+    "fitted.select_pass": "47.2",
+}
+MIN_16 = "min(2 * gpu.tile // tile.p, 64 if 8 * P >= 448 * cdiv(P, 64) else 32 if 8 * P >= 224 * cdiv(P, 32) else 16)"
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="035635b1469f",
+    preferred="not (P <= 4096 and next_power_of_2(max(P, 1)) <= 4096 and next_power_of_2(P) <= 16384)",
+    knobs=(
+        runtime.Knob(
+            "tile.p",
+            TILE_E_VALUES,
+            "fit(P, min(2 * gpu.tile, 256))",
+            alternatives=(
+                "fit(P, min(2 * gpu.tile, 64))",
+                (
+                    "fit(P, min(2 * gpu.tile, 64 if 8 * P >= 448 * cdiv(P, 64) else 32"
+                    " if 8 * P >= 224 * cdiv(P, 32) else 16))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.r",
+            TILE_E_VALUES,
+            (
+                f"fit(P, {MIN_16} if 5 * P < 4 * fit(P, 2 * gpu.tile // tile.p) *"
+                " cdiv(P, fit(P, 2 * gpu.tile // tile.p)) else 2 * gpu.tile // tile.p)"
+            ),
+            alternatives=(
+                (
+                    f"fit(P, 8192 if P > 8192 else {MIN_16}"
+                    " if 5 * P < 4 * fit(P, 2 * gpu.tile // tile.p) * cdiv(P, fit(P, 2 * gpu.tile // tile.p))"
+                    " else 2 * gpu.tile // tile.p)"
+                ),
+            ),
+        ),
+        TILE_E_KNOB,
+        WARPS_KNOB,
+        runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (tile.r * tile.p > 16384 * gpu.sms or cdiv(P, tile.r) > 2)"
+                " and tile.r * tile.p <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + (estimate.part0 + overlapped(fitted.nest_dram * {PART_3} / rate.memory, estimate.part15,"
+        " estimate.part20, (estimate.part21 * (estimate.part23 * fitted.nest_memory_latency +"
+        " (0.0 + float(cdiv(P, tile.r)) * (0.0 + log2(float(estimate.part9)) * (fitted.select_pass_crossings * 12.0))"
+        " + 0.0) * fitted.nest_shuffle_latency + estimate.part19 * estimate.part24 + estimate.part14) +"
+        " max(estimate.part21 * estimate.part23 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, 1.0 *"
+        " fitted.nest_dispatch / rate.clock) + fitted.nest_not_overlapped *"
+        " (estimate.part15 + estimate.part20 + 1.0 * fitted.nest_dispatch / rate.clock)) +"
+        f" (estimate.part0 + overlapped(fitted.nest_dram * {PART_5} / rate.memory, estimate.part35, estimate.part39,"
+        " (estimate.part40 * (estimate.part41 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part32)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part38 *"
+        " estimate.part24 + estimate.part34) + max(estimate.part40 * estimate.part41 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part42) + fitted.nest_not_overlapped *"
+        " (estimate.part35 + estimate.part39 + estimate.part42))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_4.items(), *LOOPED_TERMS.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.p <= next_power_of_2(P)",
+        "tile.r <= next_power_of_2(P)",
+        "tile.e <= next_power_of_2(E + 1)",
+        "min(64, next_power_of_2(P) * next_power_of_2(P) * next_power_of_2(E + 1)) <= launch.elements",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    launches=(
+        runtime.Launch(
+            "sort_by_expert_looped",
+            programs="1",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("ids", "rows", "places"),
+            scalars=(),
+            values=(
+                "P", "config.overlap", VALUE, "tile.r", "dtype(call.int)", "divides(tile.r, P)", "tile.p",
+                "config.stages", "divides(tile.p, P)", "E", VALUE_2,
+            ),
+        ),
+        runtime.Launch(
+            "sort_by_expert_looped_2",
+            programs="tiles(E + 1, tile.e)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("ids", "starts"),
+            scalars=(),
+            values=(
+                "P", "dtype(call.int)", "tile.e", "E", "divides(tile.e, E + 1)", "config.overlap", "cdiv(tile.p, 16)",
+                VALUE_3, "tile.p", "config.stages", "divides(tile.p, P)", VALUE_2,
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="sort_by_expert",
     digest="58d32253904c",
@@ -28,3425 +1906,5 @@ DESCRIPTION = runtime.Description(
             "abs(E + 1)",
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="row",
-            digest="4ead44d1e5d2",
-            applies="next_power_of_2(max(P, 1)) <= 4096",
-            preferred="next_power_of_2(P) <= 16384",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E + 1, min(gpu.tile, max(512, (E + 1) * P // (2 * gpu.sms))) // next_power_of_2(P))",
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(16, launch.elements // 512)",
-                        "fit(32, launch.elements // 1024)",
-                        (
-                            "fit(16, launch.elements // 64) if P > 64 and launch.elements >= 1024"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(max(P, 1), cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024"
-                        " and divides(64, P) else 4) if next_power_of_2(P) >= 128 else next_power_of_2(P)) *"
-                        " (cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024 and divides(64, P) else 4)"
-                        " if next_power_of_2(P) >= 128 else next_power_of_2(P)) > 16384 * gpu.sms"
-                        " and cdiv(max(P, 1), cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024"
-                        " and divides(64, P) else 4) if next_power_of_2(P) >= 128 else next_power_of_2(P)) *"
-                        " (cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024 and divides(64, P) else 4)"
-                        " if next_power_of_2(P) >= 128 else next_power_of_2(P)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(P * bytes_of(I)) + (0.0 + float(P * 4) + float(P * 4))) / rate.memory, estimate.part12,"
-                " estimate.part22, (estimate.part24 *"
-                " (estimate.part25 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part8)) * estimate.part20)) * fitted.nest_shuffle_latency +"
-                " estimate.part21 * estimate.part26 + estimate.part11) +"
-                " max(estimate.part24 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, 1.0 *"
-                " fitted.nest_dispatch / rate.clock) + fitted.nest_not_overlapped *"
-                " (estimate.part12 + estimate.part22 + 1.0 * fitted.nest_dispatch / rate.clock)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(P * bytes_of(I)) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(float(P * bytes_of(I)), 1.0),"
-                " 0.0) + (0.0 + float((E + 1) * 4))) / rate.memory, estimate.part37, estimate.part41,"
-                " (estimate.part42 * (estimate.part25 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part33)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part40 * estimate.part26 + estimate.part36) +"
-                " max(estimate.part42 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part43) + fitted.nest_not_overlapped *"
-                " (estimate.part37 + estimate.part41 + estimate.part43))"
-            ),
-            terms=(
-                ("launch.elements", "max(next_power_of_2(P), tile.e * next_power_of_2(P))"),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "1.0 * float(max(P, 1))"),
-                (
-                    "estimate.part2",
-                    (
-                        "estimate.part1 * float(bytes_of(I)) *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(P, 1)) if stride1.ids == 1 else 1.0) *"
-                        " float(bytes_of(I))))"
-                    ),
-                ),
-                (
-                    "estimate.part3",
-                    (
-                        "min(max(0 if stride1.ids == 1 and stride1.rows == 1 and P > 0 and P % 2 == 1"
-                        " else gcd(16, P) if gcd(16, P) < 16 else 1, 1) if gcd(16, P) < 16 else gcd(16, P), 16)"
-                    ),
-                ),
-                (
-                    "estimate.part4",
-                    "min(min(estimate.part3, 16 // bytes_of(I)) if stride1.ids == 1 else 1, next_power_of_2(P))",
-                ),
-                (
-                    "estimate.part5",
-                    (
-                        "cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024 and divides(64, P) else 4)"
-                        " if next_power_of_2(P) >= 128 else next_power_of_2(P)"
-                    ),
-                ),
-                ("estimate.part6", "cdiv(max(P, 1), estimate.part5) * estimate.part5"),
-                ("estimate.part7", "max(min(estimate.part4, next_power_of_2(P) // (config.warps * gpu.warp_size)), 1)"),
-                ("estimate.part8", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(P), estimate.part7))"),
-                (
-                    "estimate.part9",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part4 > 1"
-                        " else fitted.nest_scalar_registers) * float(cdiv(estimate.part6, estimate.part8)) + 0.0 +"
-                        " fitted.nest_registers * float(cdiv(estimate.part6, estimate.part8))) + 1.0"
-                    ),
-                ),
-                ("estimate.part10", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part11",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part2 * 1.0 / 1.0 + estimate.part1 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / 4.0) + estimate.part1 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, float(max(P, 1)) if stride1.rows == 1 else 1.0) *"
-                        " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part9 - min(min(estimate.part9, 255.0), estimate.part10)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part12", "float(cdiv(1, gpu.sms)) * estimate.part11 / rate.clock"),
-                ("estimate.part13", "max(P, 1) if P <= 16 else 0"),
-                ("estimate.part14", "log2(float(next_power_of_2(max(P, 1))))"),
-                (
-                    "estimate.part15",
-                    (
-                        "(estimate.part14 * (estimate.part14 + 1.0) / 2.0 +"
-                        " (estimate.part14 + 1.0 if next_power_of_2(P) > next_power_of_2(max(P, 1)) else 0.0)) *"
-                        " max(float(next_power_of_2(max(P, 1))) / float(next_power_of_2(P)), 1.0)"
-                    ),
-                ),
-                ("estimate.part16", "cdiv(next_power_of_2(P), config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part17",
-                    "fitted.nest_conversion + fitted.nest_converted * float(cdiv(estimate.part6, estimate.part8))",
-                ),
-                ("estimate.part18", "min(min(estimate.part3, 4) if stride1.rows == 1 else 1, next_power_of_2(P))"),
-                ("estimate.part19", "min(gpu.warp_size, cdiv(next_power_of_2(P), estimate.part7))"),
-                (
-                    "estimate.part20",
-                    (
-                        "float(estimate.part13 * 2) if estimate.part13 > 0"
-                        " else fitted.select_exchange_crossings * estimate.part15 /"
-                        " log2(float(max(next_power_of_2(P), 2)))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (0.0 + float(cdiv(estimate.part6, estimate.part8)) *"
-                        " (0.0 + (2.0 + (fitted.select_extract * float(estimate.part13) if estimate.part13 > 0"
-                        " else fitted.select_exchange * estimate.part15) * 2.0 + 0.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 +"
-                        " 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0)) + 0.0) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(estimate.part6, estimate.part8),"
-                        " estimate.part4)) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part6, estimate.part8)) +"
-                        " (0.0 if min(1, estimate.part16) == 0 else estimate.part17)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(estimate.part6, estimate.part8), estimate.part18)) +"
-                        " (0.0 if min(estimate.part18, estimate.part16) == estimate.part7 else estimate.part17)) /"
-                        " 1.0) + (0.0 + float(cdiv(estimate.part6, estimate.part8)) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part19)) +"
-                        " (fitted.nest_across_warps if estimate.part8 > estimate.part19 else 0.0)) * estimate.part20)"
-                        " + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "float(cdiv(1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part21 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    "float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part1 * float(bytes_of(I))), 1.0)",
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "max(float(cdiv(1, gpu.sms)) / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part9, 255.0), estimate.part10), rate.threads) /"
-                        " float(config.warps * gpu.warp_size), estimate.part23), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part25", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part26", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part27", "cdiv(tiles(E + 1, tile.e), gpu.sms)"),
-                ("estimate.part28", "float(max(E + 1, 1)) / float(cdiv(max(E + 1, 1), tile.e))"),
-                ("estimate.part29", "gcd(16, P, E + 1)"),
-                ("estimate.part30", "max(estimate.part29 if estimate.part29 < 16 else 1, 1)"),
-                (
-                    "estimate.part31",
-                    (
-                        "min(min(estimate.part30 if gcd(16, P) < 16 else gcd(16, P), 16, 16 // bytes_of(I))"
-                        " if stride1.ids == 1 else 1, next_power_of_2(P))"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "max(min(estimate.part31, min(tile.e * next_power_of_2(P), next_power_of_2(P)) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part33", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(P), estimate.part32))"),
-                (
-                    "estimate.part34",
-                    (
-                        "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part32,"
-                        " next_power_of_2(P))))"
-                    ),
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part31 > 1"
-                        " else fitted.nest_scalar_registers) * float(cdiv(estimate.part6, estimate.part33)) + 0.0 +"
-                        " fitted.nest_registers * float(max(cdiv(estimate.part6, estimate.part33), estimate.part34)))"
-                        " + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part2 *"
-                        " (fitted.nest_l1_hit if float(P * bytes_of(I)) <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + 1.0 * estimate.part28 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part28 if stride1.starts == 1 else 1.0) *"
-                        " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part35 - min(min(estimate.part35, 255.0), estimate.part10)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part37", "float(estimate.part27) * estimate.part36 / rate.clock"),
-                (
-                    "estimate.part38",
-                    (
-                        "min(min(estimate.part30 if gcd(16, E + 1) < 16 else gcd(16, E + 1), 16, 4)"
-                        " if stride1.starts == 1 else 1, tile.e)"
-                    ),
-                ),
-                ("estimate.part39", "min(gpu.warp_size, cdiv(next_power_of_2(P), estimate.part32))"),
-                (
-                    "estimate.part40",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(estimate.part6, estimate.part33) * estimate.part34 * 4 +"
-                        " cdiv(estimate.part6, estimate.part33) * 6) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(estimate.part6, estimate.part33),"
-                        " estimate.part31)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part34, estimate.part38)) +"
-                        " (0.0 if min(estimate.part38, cdiv(tile.e, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part34))) / 1.0) +"
-                        " (0.0 + float(estimate.part34) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part39)) +"
-                        " (fitted.nest_across_warps if estimate.part33 > estimate.part39 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part41",
-                    "float(estimate.part27 * config.warps * gpu.warp_size) * estimate.part40 / rate.lanes / rate.clock",
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "max(float(estimate.part27) / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part35, 255.0), estimate.part10), rate.threads) /"
-                        " float(config.warps * gpu.warp_size), estimate.part23), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part43", "float(tiles(E + 1, tile.e)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.select_exchange_crossings", "2.37"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.select_extract", "29.9"),
-                ("fitted.select_exchange", "13.5"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("invariance.batch", "P"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E + 1)",
-                "min(64, next_power_of_2(E + 1)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "sort_by_expert_row",
-                    programs="1",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("ids", "rows", "places"),
-                    scalars=(),
-                    values=(
-                        "P",
-                        "next_power_of_2(P)",
-                        "dtype(call.int)",
-                        (
-                            "0 if stride1.ids == 1 and stride1.rows == 1 and P > 0 and P % 2 == 1 else gcd(16, P)"
-                            " if gcd(16, P) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(P, 1), cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024"
-                            " and divides(64, P) else 4) if next_power_of_2(P) >= 128 else next_power_of_2(P)) *"
-                            " (cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024 and divides(64, P) else 4)"
-                            " if next_power_of_2(P) >= 128 else next_power_of_2(P)), P)"
-                        ),
-                        (
-                            "cdiv(max(P, 1), cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024"
-                            " and divides(64, P) else 4) if next_power_of_2(P) >= 128 else next_power_of_2(P)) *"
-                            " (cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024 and divides(64, P) else 4)"
-                            " if next_power_of_2(P) >= 128 else next_power_of_2(P)) -"
-                            " (cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024 and divides(64, P) else 4)"
-                            " if next_power_of_2(P) >= 128 else next_power_of_2(P))"
-                        ),
-                        (
-                            "cdiv(max(P, 1), cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024"
-                            " and divides(64, P) else 4) if next_power_of_2(P) >= 128 else next_power_of_2(P)) *"
-                            " (cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024 and divides(64, P) else 4)"
-                            " if next_power_of_2(P) >= 128 else next_power_of_2(P))"
-                        ),
-                        "next_power_of_2(P)",
-                        (
-                            "divides(cdiv(max(P, 1), cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024"
-                            " and divides(64, P) else 4) if next_power_of_2(P) >= 128 else next_power_of_2(P)) *"
-                            " (cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024 and divides(64, P) else 4)"
-                            " if next_power_of_2(P) >= 128 else next_power_of_2(P)), P)"
-                        ),
-                        (
-                            "cdiv(max(P, 1), cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024"
-                            " and divides(64, P) else 4) if next_power_of_2(P) >= 128 else next_power_of_2(P)) *"
-                            " (cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024 and divides(64, P) else 4)"
-                            " if next_power_of_2(P) >= 128 else next_power_of_2(P)) -"
-                            " (cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024 and divides(64, P) else 4)"
-                            " if next_power_of_2(P) >= 128 else next_power_of_2(P))"
-                        ),
-                        (
-                            "cdiv(max(P, 1), cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024"
-                            " and divides(64, P) else 4) if next_power_of_2(P) >= 128 else next_power_of_2(P)) *"
-                            " (cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024 and divides(64, P) else 4)"
-                            " if next_power_of_2(P) >= 128 else next_power_of_2(P))"
-                        ),
-                        "config.overlap",
-                        "cdiv(next_power_of_2(P), 16)",
-                        "max(P, 1) if P <= 16 else 0",
-                        "E",
-                        "next_power_of_2(max(P, 1))",
-                        "next_power_of_2(P) == next_power_of_2(max(P, 1))",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-                runtime.Launch(
-                    "sort_by_expert_row_2",
-                    programs="tiles(E + 1, tile.e)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("ids", "starts"),
-                    scalars=(),
-                    values=(
-                        "P",
-                        "dtype(call.int)",
-                        "tile.e",
-                        "E",
-                        "divides(tile.e, E + 1)",
-                        "next_power_of_2(P)",
-                        "gcd(16, P, E + 1) if gcd(16, P, E + 1) < 16 else 1",
-                        (
-                            "divides(cdiv(max(P, 1), cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024"
-                            " and divides(64, P) else 4) if next_power_of_2(P) >= 128 else next_power_of_2(P)) *"
-                            " (cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024 and divides(64, P) else 4)"
-                            " if next_power_of_2(P) >= 128 else next_power_of_2(P)), P)"
-                        ),
-                        (
-                            "cdiv(max(P, 1), cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024"
-                            " and divides(64, P) else 4) if next_power_of_2(P) >= 128 else next_power_of_2(P)) *"
-                            " (cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024 and divides(64, P) else 4)"
-                            " if next_power_of_2(P) >= 128 else next_power_of_2(P)) -"
-                            " (cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024 and divides(64, P) else 4)"
-                            " if next_power_of_2(P) >= 128 else next_power_of_2(P))"
-                        ),
-                        (
-                            "cdiv(max(P, 1), cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024"
-                            " and divides(64, P) else 4) if next_power_of_2(P) >= 128 else next_power_of_2(P)) *"
-                            " (cdiv(next_power_of_2(P), 8 if next_power_of_2(P) >= 1024 and divides(64, P) else 4)"
-                            " if next_power_of_2(P) >= 128 else next_power_of_2(P))"
-                        ),
-                        "config.overlap",
-                        "cdiv(next_power_of_2(P), 16)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="counting",
-            digest="9cce3396d4f5",
-            applies=(
-                "max(-min(0, E) - -max(E - 1, E) + 1, 0) <= 2048 and -max(E - 1, E) > -1073741824"
-                " and -min(0, E) < 1073741824 and P <= 4194304"
-                " and P + max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
-                " * cdiv(P, 512) + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1) * cdiv(P, 512) <= 16 *"
-                " max(P + P + P + E + 1, 262144)"
-            ),
-            preferred="P > 1024",
-            knobs=(
-                runtime.Knob(
-                    "tile.p_tile",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(cdiv(P, 512), min(gpu.tile, max(512, (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2) *"
-                        " cdiv(P, 512) * 512 // (2 * gpu.sms))) //"
-                        " ((next_power_of_2(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
-                        " if max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2 <= 9 else 1) * next_power_of_2(512)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(cdiv(P, 512), min(min(gpu.tile,"
-                            " max(512, (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2) * cdiv(P, 512) * 512 //"
-                            " (2 * gpu.sms))) // ((next_power_of_2(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
-                            " if max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2 <= 9 else 1) * next_power_of_2(512)),"
-                            " 256))"
-                        ),
-                        (
-                            "fit(cdiv(P, 512), min(min(gpu.tile,"
-                            " max(512, (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2) * cdiv(P, 512) * 512 //"
-                            " (2 * gpu.sms))) // ((next_power_of_2(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
-                            " if max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2 <= 9 else 1) * next_power_of_2(512)), 64))"
-                        ),
-                        (
-                            "fit(cdiv(P, 512), min(min(gpu.tile,"
-                            " max(512, (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2) * cdiv(P, 512) * 512 //"
-                            " (2 * gpu.sms))) // ((next_power_of_2(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
-                            " if max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2 <= 9 else 1) * next_power_of_2(512)), 64"
-                            " if 8 * cdiv(P, 512) >= 448 * cdiv(cdiv(P, 512), 64) else 32"
-                            " if 8 * cdiv(P, 512) >= 224 * cdiv(cdiv(P, 512), 32) else 16)"
-                            " if 5 * cdiv(P, 512) < 4 * fit(cdiv(P, 512),"
-                            " min(gpu.tile, max(512, (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2) * cdiv(P, 512) *"
-                            " 512 // (2 * gpu.sms))) // ((next_power_of_2(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
-                            " if max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2 <= 9 else 1) * next_power_of_2(512))) *"
-                            " cdiv(cdiv(P, 512), fit(cdiv(P, 512),"
-                            " min(gpu.tile, max(512, (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2) * cdiv(P, 512) *"
-                            " 512 // (2 * gpu.sms))) // ((next_power_of_2(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
-                            " if max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2 <= 9 else 1) * next_power_of_2(512))))"
-                            " else min(gpu.tile, max(512, (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2) * cdiv(P, 512)"
-                            " * 512 // (2 * gpu.sms))) // ((next_power_of_2(max(-min(0, E) - -max(E - 1, E) + 1, 0) +"
-                            " 2) if max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2 <= 9 else 1) * next_power_of_2(512)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.edge",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2,"
-                        " min(gpu.tile, max(512, (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2) * cdiv(P, 512) * 512 //"
-                        " (2 * gpu.sms))) // (tile.p_tile * next_power_of_2(512)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2,"
-                            " min(min(gpu.tile, max(512, (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2) * cdiv(P, 512)"
-                            " * 512 // (2 * gpu.sms))) // (tile.p_tile * next_power_of_2(512)), gpu.tile // 2 //"
-                            " (tile.p_tile * next_power_of_2(512))))"
-                        ),
-                        (
-                            "fit(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2, 4 *"
-                            " (min(gpu.tile, max(512, (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2) * cdiv(P, 512) *"
-                            " 512 // (2 * gpu.sms))) // (tile.p_tile * next_power_of_2(512))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(P, min(gpu.tile, max(512, P // (2 * gpu.sms))))",
-                ),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E + 1, min(gpu.tile, max(512, (E + 1) // (2 * gpu.sms))))",
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        (
-                            "fit(32, launch.elements // 1024) if gpu.tile // 2 >= launch.elements"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2, tile.edge) *"
-                        " cdiv(cdiv(P, 512), tile.p_tile) * tile.edge * tile.p_tile *"
-                        " cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                        " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                        " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512) else 4)"
-                        " if next_power_of_2(512) >= 128 else next_power_of_2(512)) > 16384 * gpu.sms"
-                        " and cdiv(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2, tile.edge) *"
-                        " cdiv(cdiv(P, 512), tile.p_tile) * tile.edge * tile.p_tile *"
-                        " cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                        " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                        " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512) else 4)"
-                        " if next_power_of_2(512) >= 128 else next_power_of_2(512)) <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (estimate.part2 + (0.0 + estimate.part5 *"
-                " max(1.0 - estimate.part6 / max(estimate.part5, 1.0), 0.0))) / rate.memory, estimate.part24,"
-                " estimate.part30, (estimate.part31 *"
-                " (estimate.part33 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part17)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part29 * estimate.part34 + estimate.part23) +"
-                " max(estimate.part31 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part35) + fitted.nest_not_overlapped *"
-                " (estimate.part24 + estimate.part30 + estimate.part35)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part36)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part38 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part37 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part37 * 4), 1.0), 0.0) +"
-                " estimate.part39 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39, 1.0), 0.0)))"
-                " / rate.memory, estimate.part60, estimate.part68,"
-                " (estimate.part69 * (estimate.part33 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part36 * gpu.warp_size, estimate.part52))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part67 *"
-                " max(float(estimate.part36) / 4.0, fitted.nest_instruction_latency) + estimate.part59) +"
-                " max(estimate.part69 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part70) + fitted.nest_not_overlapped *"
-                " (estimate.part60 + estimate.part68 + estimate.part70)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part71)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part2 + estimate.part72 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part72, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part1 * 4), 1.0), 0.0))) /"
-                " rate.memory, estimate.part88, estimate.part97,"
-                " (estimate.part98 * (estimate.part99 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part81)) * estimate.part95)) * fitted.nest_shuffle_latency +"
-                " estimate.part96 * max(float(estimate.part71) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part87) + max(estimate.part98 * estimate.part99 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part100) + fitted.nest_not_overlapped *"
-                " (estimate.part88 + estimate.part97 + estimate.part100)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part101)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part102 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part102, 1.0), 0.0) +"
-                " (0.0 + estimate.part103 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " max(estimate.part103, 1.0), 0.0))) / rate.memory, estimate.part108, estimate.part111,"
-                " (estimate.part112 * (estimate.part113 + estimate.part110 *"
-                " max(float(estimate.part101) / 4.0, fitted.nest_instruction_latency) + estimate.part107) +"
-                " max(estimate.part112 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part100) + fitted.nest_not_overlapped *"
-                " (estimate.part108 + estimate.part111 + estimate.part100)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(P * 4) * max(1.0 - estimate.part6 / max(float(P * 4), 1.0), 0.0) +"
-                " (0.0 + float(P * 4) + float(P * 4))) / rate.memory, estimate.part114 * estimate.part121 /"
-                " rate.clock, estimate.part125, (estimate.part126 *"
-                " (estimate.part113 + estimate.part124 * estimate.part34 + estimate.part121) +"
-                " max(estimate.part126 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part127) + fitted.nest_not_overlapped *"
-                " (estimate.part114 * estimate.part121 / rate.clock + estimate.part125 + estimate.part127)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part128 * max(1.0 - estimate.part6 / max(estimate.part128, 1.0), 0.0) +"
-                " (0.0 + float((E + 1) * 4))) / rate.memory, estimate.part138, estimate.part141,"
-                " (estimate.part142 * (estimate.part113 + estimate.part140 * estimate.part34 + estimate.part137) +"
-                " max(estimate.part142 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part143) + fitted.nest_not_overlapped *"
-                " (estimate.part138 + estimate.part141 + estimate.part143))"
-            ),
-            terms=(
-                ("stride1.order", "1 if P > 1 else 0"),
-                ("stride1.greater", "1 if max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 > 1 else 0"),
-                ("stride2.ahead", "cdiv(P, 512) if max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2 > 1 else 0"),
-                ("stride1.ahead", "1 if cdiv(P, 512) > 1 else 0"),
-                ("stride2.bucket_shifts", "cdiv(P, 512) if max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 > 1 else 0"),
-                ("stride1.bucket_shifts", "1 if cdiv(P, 512) > 1 else 0"),
-                ("aligned.order", "True"),
-                ("bytes.order", "4"),
-                ("aligned.greater", "True"),
-                ("bytes.greater", "4"),
-                ("aligned.ahead", "True"),
-                ("bytes.ahead", "4"),
-                ("aligned.bucket_shifts", "True"),
-                ("bytes.bucket_shifts", "4"),
-                ("launch.elements", "max(tile.edge * tile.p_tile * next_power_of_2(512), tile.r, tile.e)"),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "min(cdiv(P, 512) * 512, P)"),
-                ("estimate.part2", "0.0 + float(estimate.part1 * bytes_of(I))"),
-                ("estimate.part3", "max(-min(0, E) - -max(E - 1, E) + 1, 0)"),
-                ("estimate.part4", "(estimate.part3 + 2) * cdiv(P, 512)"),
-                ("estimate.part5", "float(min(cdiv(P, 512) * (estimate.part3 + 2), estimate.part4) * 4)"),
-                (
-                    "estimate.part6",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part7", "tiles(estimate.part3 + 2, tile.edge) * tiles(cdiv(P, 512), tile.p_tile)"),
-                ("estimate.part8", "float(max(cdiv(P, 512), 1))"),
-                ("estimate.part9", "estimate.part8 / float(cdiv(max(cdiv(P, 512), 1), tile.p_tile))"),
-                ("estimate.part10", "512.0 * estimate.part9 * float(bytes_of(I))"),
-                (
-                    "estimate.part11",
-                    "float(max(estimate.part3 + 2, 1)) / float(cdiv(max(estimate.part3 + 2, 1), tile.edge))",
-                ),
-                ("estimate.part12", "gcd(16, 512, cdiv(P, 512), stride2.ahead)"),
-                ("estimate.part13", "max(estimate.part12 if estimate.part12 < 16 else 1, 1)"),
-                (
-                    "estimate.part14",
-                    (
-                        "min(min(estimate.part13 if gcd(16, 512) < 16"
-                        " else gcd(16, 512), gcd(16, 512), 16 // bytes_of(I)) if stride1.ids == 1"
-                        " else 1, next_power_of_2(512))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512) else 4)"
-                        " if next_power_of_2(512) >= 128 else next_power_of_2(512)"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "max(min(estimate.part14, tile.edge * tile.p_tile * next_power_of_2(512) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(512), estimate.part16))"),
-                (
-                    "estimate.part18",
-                    (
-                        "cdiv(tile.p_tile, min(tile.p_tile,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part16, next_power_of_2(512))))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    "cdiv(cdiv(512, estimate.part15) * estimate.part15, estimate.part17) * estimate.part18",
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "cdiv(tile.edge, min(tile.edge, cdiv(config.warps * gpu.warp_size * estimate.part16,"
-                        " tile.p_tile * next_power_of_2(512))))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part14 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part19) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part19, estimate.part18 * estimate.part20))) + 1.0"
-                    ),
-                ),
-                ("estimate.part22", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part23",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, 512.0 * estimate.part9 if stride1.ids == 1 else 1.0)"
-                        " * float(bytes_of(I)))) * (fitted.nest_l1_hit"
-                        " if float(estimate.part1 * bytes_of(I)) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0"
-                        " * estimate.part9 * estimate.part11 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11 if stride2.ahead == 1"
-                        " else 1.0), estimate.part9 * (estimate.part11 if estimate.part9 >= float(stride2.ahead)"
-                        " else 1.0) if stride1.ahead == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part21 - min(min(estimate.part21, 255.0), estimate.part22)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part24", "float(cdiv(estimate.part7, gpu.sms)) * estimate.part23 / rate.clock"),
-                ("estimate.part25", "gcd(16, stride1.ahead, estimate.part3 + 2)"),
-                ("estimate.part26", "gcd(16, stride2.ahead, cdiv(P, 512))"),
-                (
-                    "estimate.part27",
-                    (
-                        "max(min(min(estimate.part13 if estimate.part25 < 16 else estimate.part25, 16, 4)"
-                        " if stride2.ahead == 1 else 1, tile.edge),"
-                        " min(min(estimate.part13 if estimate.part26 < 16 else estimate.part26, 16, 4)"
-                        " if stride1.ahead == 1 else 1, tile.p_tile))"
-                    ),
-                ),
-                ("estimate.part28", "min(gpu.warp_size, cdiv(next_power_of_2(512), estimate.part16))"),
-                (
-                    "estimate.part29",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part18 + estimate.part20 * 2 + estimate.part19 *"
-                        " estimate.part20 * 5 + estimate.part19 * 10) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part19, estimate.part14)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18 * estimate.part20, estimate.part27)) +"
-                        " (0.0 if min(estimate.part27, cdiv(tile.p_tile * tile.edge, config.warps * gpu.warp_size)) =="
-                        " 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part18 * estimate.part20))) / 1.0) +"
-                        " (0.0 + float(estimate.part18 * estimate.part20) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part28)) +"
-                        " (fitted.nest_across_warps if estimate.part17 > estimate.part28 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "float(cdiv(estimate.part7, gpu.sms) * config.warps * gpu.warp_size) * estimate.part29 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "max(float(cdiv(estimate.part7, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part21, 255.0), estimate.part22),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part10), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part32", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part33", "0.0 + 1.0 * (1.0 / estimate.part32)"),
-                ("estimate.part34", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part35", "float(estimate.part7) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part36", "fit(8, next_power_of_2(cdiv(P, 512)) // gpu.warp_size)"),
-                ("estimate.part37", "(estimate.part3 + 1) * cdiv(P, 512)"),
-                ("estimate.part38", "float(min(estimate.part37 + estimate.part37 + cdiv(P, 512), estimate.part4) * 4)"),
-                ("estimate.part39", "float((estimate.part3 + 1) * 4)"),
-                ("estimate.part40", "cdiv(tiles(estimate.part3 + 1, 1), gpu.sms)"),
-                ("estimate.part41", "float(max(estimate.part3 + 1, 1))"),
-                ("estimate.part42", "1.0 * estimate.part8 * (estimate.part41 / estimate.part41) * 4.0"),
-                (
-                    "estimate.part43",
-                    (
-                        "estimate.part42 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part41 / estimate.part41 if stride2.ahead == 1 else 1.0),"
-                        " estimate.part8 * (estimate.part41 / estimate.part41"
-                        " if estimate.part8 >= float(stride2.ahead) else 1.0) if stride1.ahead == 1 else 1.0) * 4.0))"
-                    ),
-                ),
-                ("estimate.part44", "gcd(16, stride1.ahead, estimate.part3 + 1)"),
-                ("estimate.part45", "gcd(16, cdiv(P, 512), stride2.ahead, stride2.bucket_shifts)"),
-                (
-                    "estimate.part46",
-                    (
-                        "max(0 if stride1.ahead == 1 and stride1.bucket_shifts == 1 and cdiv(P, 512) > 0"
-                        " and cdiv(P, 512) % 2 == 1 else estimate.part45 if estimate.part45 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part47", "estimate.part46 if estimate.part44 < 16 else estimate.part44"),
-                (
-                    "estimate.part48",
-                    (
-                        "min(min(estimate.part46 if estimate.part26 < 16 else estimate.part26, 16, 4)"
-                        " if stride1.ahead == 1 else 1, next_power_of_2(cdiv(P, 512)))"
-                    ),
-                ),
-                (
-                    "estimate.part49",
-                    "max(min(min(estimate.part47, 16, 4) if stride2.ahead == 1 else 1, 1), estimate.part48)",
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "cdiv(next_power_of_2(cdiv(P, 512)), 8 if next_power_of_2(cdiv(P, 512)) >= 1024"
-                        " and divides(64, cdiv(P, 512)) else 4) if next_power_of_2(cdiv(P, 512)) >= 128"
-                        " else next_power_of_2(cdiv(P, 512))"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    "max(min(estimate.part49, next_power_of_2(cdiv(P, 512)) // (estimate.part36 * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part52", "cdiv(next_power_of_2(cdiv(P, 512)), estimate.part51)"),
-                (
-                    "estimate.part53",
-                    (
-                        "cdiv(cdiv(max(cdiv(P, 512), 1), estimate.part50) * estimate.part50,"
-                        " min(estimate.part36 * gpu.warp_size, estimate.part52))"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    (
-                        "cdiv(1, min(1, cdiv(estimate.part36 * gpu.warp_size * estimate.part51,"
-                        " next_power_of_2(cdiv(P, 512)))))"
-                    ),
-                ),
-                (
-                    "estimate.part55",
-                    "max(min(min(estimate.part47, gcd(16, 1), 4) if stride2.ahead == 1 else 1, 1), estimate.part48)",
-                ),
-                (
-                    "estimate.part56",
-                    (
-                        "min(min(estimate.part46 if gcd(16, cdiv(P, 512)) < 16 else gcd(16, cdiv(P, 512)), 16, 4)"
-                        " if stride1.ahead == 1 else 1, next_power_of_2(cdiv(P, 512)))"
-                    ),
-                ),
-                (
-                    "estimate.part57",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part49 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part53 * estimate.part54) +"
-                        " (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part53 * estimate.part54) +"
-                        " (1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) * float(estimate.part53) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part53 * estimate.part54, estimate.part53,"
-                        " estimate.part54))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part58",
-                    "min(min(estimate.part57, 255.0), rate.registers / float(estimate.part36 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part59",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part43 * 1.0 / 1.0 + estimate.part43 * fitted.nest_l1_hit / 1.0"
-                        " + 1.0 * estimate.part8 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part8 if stride1.ahead == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if float(min(cdiv(P, 512), estimate.part4) * 4) <="
-                        " float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part42 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part41 / estimate.part41"
-                        " if stride2.bucket_shifts == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part41 / estimate.part41 if estimate.part8 >= float(stride2.bucket_shifts)"
-                        " else 1.0) if stride1.bucket_shifts == 1 else 1.0) * 4.0)) + 1.0 *"
-                        " (estimate.part41 / estimate.part41) * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part41 / estimate.part41"
-                        " if stride1.greater == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part57 - estimate.part58) * float(estimate.part36 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part60", "float(estimate.part40) * estimate.part59 / rate.clock"),
-                ("estimate.part61", "cdiv(next_power_of_2(cdiv(P, 512)), estimate.part36 * gpu.warp_size)"),
-                (
-                    "estimate.part62",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part53 * estimate.part54)",
-                ),
-                ("estimate.part63", "gcd(16, stride1.bucket_shifts, estimate.part3 + 1)"),
-                ("estimate.part64", "gcd(16, stride2.bucket_shifts, cdiv(P, 512))"),
-                (
-                    "estimate.part65",
-                    (
-                        "max(min(min(estimate.part46 if estimate.part63 < 16 else estimate.part63, 16, 4)"
-                        " if stride2.bucket_shifts == 1 else 1, 1),"
-                        " min(min(estimate.part46 if estimate.part64 < 16 else estimate.part64, 16, 4)"
-                        " if stride1.bucket_shifts == 1 else 1, next_power_of_2(cdiv(P, 512))))"
-                    ),
-                ),
-                (
-                    "estimate.part66",
-                    (
-                        "min(min(1 if gcd(16, estimate.part3 + 1) < 16 else gcd(16, estimate.part3 + 1), 16, 4)"
-                        " if stride1.greater == 1 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part67",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part54 + estimate.part53 + estimate.part53 *"
-                        " estimate.part54 * 16) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part53 * estimate.part54, estimate.part49)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part53 * estimate.part54, estimate.part55)) +"
-                        " (0.0 if min(estimate.part55, estimate.part61) == estimate.part51 else estimate.part62)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part53, estimate.part56)) +"
-                        " (0.0 if min(estimate.part56, estimate.part61) == estimate.part51"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part53))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part53 * estimate.part54, estimate.part65)) +"
-                        " (0.0 if min(estimate.part65, estimate.part61) == estimate.part51 else estimate.part62)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part54, estimate.part66)) +"
-                        " (0.0 if min(estimate.part66, cdiv(1, estimate.part36 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part54))) / 1.0) +"
-                        " (0.0 + float(estimate.part54) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part52))) +"
-                        " (fitted.nest_across_warps if min(estimate.part36 * gpu.warp_size, estimate.part52) >"
-                        " min(gpu.warp_size, estimate.part52) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part68",
-                    (
-                        "float(estimate.part40 * estimate.part36 * gpu.warp_size) * estimate.part67 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part69",
-                    (
-                        "max(float(estimate.part40) / max(min(min(min(rate.registers / estimate.part58, rate.threads)"
-                        " / float(estimate.part36 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part42 + estimate.part42 + 1.0 * estimate.part8 * 4.0), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part70", "float(tiles(estimate.part3 + 1, 1)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part71", "fit(8, next_power_of_2(512) // gpu.warp_size)"),
-                ("estimate.part72", "float(min(cdiv(P, 512) * 512, estimate.part37) * 4)"),
-                ("estimate.part73", "cdiv(tiles(cdiv(P, 512), 1), gpu.sms)"),
-                ("estimate.part74", "512.0 * (estimate.part8 / estimate.part8) * float(bytes_of(I))"),
-                ("estimate.part75", "512.0 * (estimate.part8 / estimate.part8) * 4.0"),
-                ("estimate.part76", "gcd(16, 512, cdiv(P, 512), stride2.bucket_shifts)"),
-                ("estimate.part77", "max(estimate.part76 if estimate.part76 < 16 else 1, 1)"),
-                ("estimate.part78", "estimate.part77 if gcd(16, 512) < 16 else gcd(16, 512)"),
-                (
-                    "estimate.part79",
-                    (
-                        "min(min(estimate.part78, gcd(16, 512), 16 // bytes_of(I)) if stride1.ids == 1"
-                        " else 1, next_power_of_2(512))"
-                    ),
-                ),
-                (
-                    "estimate.part80",
-                    "max(min(estimate.part79, next_power_of_2(512) // (estimate.part71 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part81",
-                    "min(estimate.part71 * gpu.warp_size, cdiv(next_power_of_2(512), estimate.part80))",
-                ),
-                ("estimate.part82", "cdiv(cdiv(512, estimate.part15) * estimate.part15, estimate.part81)"),
-                (
-                    "estimate.part83",
-                    "cdiv(1, min(1, cdiv(estimate.part71 * gpu.warp_size * estimate.part80, next_power_of_2(512))))",
-                ),
-                (
-                    "estimate.part84",
-                    (
-                        "min(min(estimate.part77 if estimate.part64 < 16 else estimate.part64, 16, 4)"
-                        " if stride1.bucket_shifts == 1 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part85",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part79 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part82 * estimate.part83) +"
-                        " (1.0 if estimate.part84 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part82 * estimate.part83) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part82 * estimate.part83)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part86",
-                    "min(min(estimate.part85, 255.0), rate.registers / float(estimate.part71 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part87",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part74 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, 512.0 * (estimate.part8 / estimate.part8)"
-                        " if stride1.ids == 1 else 1.0) * float(bytes_of(I)))) * 1.0 / 1.0 + estimate.part75 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part8 / estimate.part8"
-                        " if stride1.bucket_shifts == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part75 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, 512.0 if stride1.order == 1 else 1.0) * 4.0))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part85 - estimate.part86) *"
-                        " float(estimate.part71 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part88", "float(estimate.part73) * estimate.part87 / rate.clock"),
-                ("estimate.part89", "log2(float(next_power_of_2(512))) + 1.0"),
-                (
-                    "estimate.part90",
-                    (
-                        "(log2(float(next_power_of_2(512))) * estimate.part89 / 2.0 +"
-                        " (estimate.part89 if next_power_of_2(512) > next_power_of_2(512) else 0.0)) *"
-                        " max(float(next_power_of_2(512)) / float(next_power_of_2(512)), 1.0)"
-                    ),
-                ),
-                ("estimate.part91", "cdiv(next_power_of_2(512), estimate.part71 * gpu.warp_size)"),
-                (
-                    "estimate.part92",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part82 * estimate.part83)",
-                ),
-                (
-                    "estimate.part93",
-                    "min(min(estimate.part78, gcd(16, 1), 4) if stride1.order == 1 else 1, next_power_of_2(512))",
-                ),
-                ("estimate.part94", "min(gpu.warp_size, cdiv(next_power_of_2(512), estimate.part80))"),
-                (
-                    "estimate.part95",
-                    "fitted.select_exchange_crossings * estimate.part90 / log2(float(max(next_power_of_2(512), 2)))",
-                ),
-                (
-                    "estimate.part96",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part83 + estimate.part82) +"
-                        " float(estimate.part82 * estimate.part83) *"
-                        " (0.0 + (1.0 + fitted.select_exchange * estimate.part90 * 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 +"
-                        " 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 +"
-                        " 1.0 + 1.0 + 1.0 + 2.0 + 1.0 + 1.0 + 2.0)) + 0.0) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part82 * estimate.part83, estimate.part79))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part82 * estimate.part83,"
-                        " estimate.part84)) + (0.0 if min(estimate.part84, estimate.part91) == 0"
-                        " else estimate.part92)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part82 * estimate.part83, estimate.part93)) +"
-                        " (0.0 if min(estimate.part93, estimate.part91) == estimate.part80 else estimate.part92)) /"
-                        " 1.0) + (0.0 + float(estimate.part82 * estimate.part83) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part94)) +"
-                        " (fitted.nest_across_warps if estimate.part81 > estimate.part94 else 0.0)) * estimate.part95)"
-                        " + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part97",
-                    (
-                        "float(estimate.part73 * estimate.part71 * gpu.warp_size) * estimate.part96 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part98",
-                    (
-                        "max(float(estimate.part73) / max(min(min(min(rate.registers / estimate.part86, rate.threads)"
-                        " / float(estimate.part71 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part74 + estimate.part75), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part99", "0.0 + 1.0 * (2.0 / estimate.part32)"),
-                ("estimate.part100", "float(tiles(cdiv(P, 512), 1)) * fitted.nest_dispatch / rate.clock"),
-                (
-                    "estimate.part101",
-                    "fit(8, next_power_of_2(512) * fit(P, min(4096 // next_power_of_2(512), config.merge)) // 512)",
-                ),
-                ("estimate.part102", "float(min(cdiv(P, 512) + cdiv(P, 512) + cdiv(P, 512), estimate.part4) * 4)"),
-                ("estimate.part103", "float(min(cdiv(P, 512), P) * 4)"),
-                ("estimate.part104", "4.0 * (1.0 + fitted.nest_load_run / 4.0) * 1.0 / 1.0"),
-                (
-                    "estimate.part105",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers * 1.0) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part106",
-                    "min(min(estimate.part105, 255.0), rate.registers / float(estimate.part101 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part107",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part104 + estimate.part104 + estimate.part104 + 4.0 *"
-                        " (1.0 + fitted.nest_store_run / 4.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part105 - estimate.part106) * float(estimate.part101 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part108", "float(estimate.part73) * estimate.part107 / rate.clock"),
-                (
-                    "estimate.part109",
-                    (
-                        "(fitted.nest_access * 1.0 + (0.0"
-                        " if min(1, cdiv(1, estimate.part101 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part110",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * 5.0 + (0.0 + fitted.nest_access * 1.0 / 1.0 + estimate.part109 +"
-                        " estimate.part109 + estimate.part109) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part111",
-                    (
-                        "float(estimate.part73 * estimate.part101 * gpu.warp_size) * estimate.part110 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part112",
-                    (
-                        "max(float(estimate.part73) / max(min(min(min(rate.registers / estimate.part106, rate.threads)"
-                        " / float(estimate.part101 * gpu.warp_size), float(gpu.shared_bytes) / 1.0), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part113",
-                    "estimate.part33 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency",
-                ),
-                ("estimate.part114", "float(cdiv(tiles(P, tile.r), gpu.sms))"),
-                ("estimate.part115", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.r))"),
-                (
-                    "estimate.part116",
-                    (
-                        "min(max(0 if stride1.order == 1 and stride1.rows == 1 and P > 0 and P % 2 == 1"
-                        " else gcd(16, P) if gcd(16, P) < 16 else 1, 1) if gcd(16, P) < 16 else gcd(16, P), 16, 4)"
-                    ),
-                ),
-                ("estimate.part117", "min(estimate.part116 if stride1.order == 1 else 1, tile.r)"),
-                ("estimate.part118", "max(min(estimate.part117, tile.r // (config.warps * gpu.warp_size)), 1)"),
-                ("estimate.part119", "cdiv(tile.r, min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part118)))"),
-                (
-                    "estimate.part120",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part117 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part119) + 0.0 + fitted.nest_registers * float(estimate.part119)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part121",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part115 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part115 if stride1.order == 1 else 1.0) *"
-                        " 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part115 * 4.0 * (1.0 + fitted.nest_store_run / 4.0) + 1.0"
-                        " * estimate.part115 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part115 if stride1.rows == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes"
-                        " * ((estimate.part120 - min(min(estimate.part120, 255.0), estimate.part22)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part122", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part119)"),
-                ("estimate.part123", "min(estimate.part116 if stride1.rows == 1 else 1, tile.r)"),
-                (
-                    "estimate.part124",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part119) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part119, estimate.part117)) / 1.0 +"
-                        " (fitted.nest_access * float(estimate.part119) +"
-                        " (0.0 if min(1, cdiv(tile.r, config.warps * gpu.warp_size)) == 0 else estimate.part122)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part119, estimate.part123)) +"
-                        " (0.0 if min(estimate.part123, cdiv(tile.r, config.warps * gpu.warp_size)) =="
-                        " estimate.part118 else estimate.part122)) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part125",
-                    (
-                        "float(cdiv(tiles(P, tile.r), gpu.sms) * config.warps * gpu.warp_size) * estimate.part124 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part126",
-                    (
-                        "max(estimate.part114 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part120, 255.0), estimate.part22), rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part115 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part127", "float(tiles(P, tile.r)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part128", "float(min(E + 1, estimate.part3 + 1) * 4)"),
-                ("estimate.part129", "cdiv(tiles(E + 1, tile.e), gpu.sms)"),
-                ("estimate.part130", "float(max(E + 1, 1)) / float(cdiv(max(E + 1, 1), tile.e))"),
-                ("estimate.part131", "gcd(16, E + 1) < 16"),
-                (
-                    "estimate.part132",
-                    (
-                        "max(0 if stride1.greater == 1 and stride1.starts == 1 and E + 1 > 0 and (E + 1) % 2 == 1"
-                        " else gcd(16, E + 1) if estimate.part131 else 1, 1) if estimate.part131 else gcd(16, E + 1)"
-                    ),
-                ),
-                (
-                    "estimate.part133",
-                    "min(min(estimate.part132, gcd(16, 0 - min(0, E)), 4) if stride1.greater == 1 else 1, tile.e)",
-                ),
-                ("estimate.part134", "max(min(estimate.part133, tile.e // (config.warps * gpu.warp_size)), 1)"),
-                ("estimate.part135", "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part134)))"),
-                (
-                    "estimate.part136",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part133 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part135) + 0.0 + fitted.nest_registers * float(estimate.part135)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part137",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part130 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part130 if stride1.greater == 1 else 1.0) *"
-                        " 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part130 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part130 if stride1.starts == 1 else 1.0) *"
-                        " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part136 - min(min(estimate.part136, 255.0), estimate.part22)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part138", "float(estimate.part129) * estimate.part137 / rate.clock"),
-                ("estimate.part139", "min(min(estimate.part132, 16, 4) if stride1.starts == 1 else 1, tile.e)"),
-                (
-                    "estimate.part140",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part135 * 2) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part135, estimate.part133)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part135, estimate.part139)) +"
-                        " (0.0 if min(estimate.part139, cdiv(tile.e, config.warps * gpu.warp_size)) =="
-                        " estimate.part134 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part135))) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part141",
-                    (
-                        "float(estimate.part129 * config.warps * gpu.warp_size) * estimate.part140 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part142",
-                    (
-                        "max(float(estimate.part129) / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part136, 255.0), estimate.part22), rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part130 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part143", "float(tiles(E + 1, tile.e)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.select_exchange_crossings", "2.37"),
-                ("fitted.select_exchange", "13.5"),
-                ("invariance.batch", "P"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(cdiv(P, 512)), next_power_of_2(512)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.p_tile <= next_power_of_2(cdiv(P, 512))",
-                "tile.edge <= next_power_of_2(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)",
-                "tile.r <= next_power_of_2(P)",
-                "tile.e <= next_power_of_2(E + 1)",
-                (
-                    "min(64, next_power_of_2(cdiv(P, 512)) *"
-                    " next_power_of_2(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2) * next_power_of_2(P) *"
-                    " next_power_of_2(E + 1)) <= launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("order", "call.int", ("P",), role="scratch"),
-                runtime.Tensor("greater", "call.int", ("max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1",), role="scratch"),
-                runtime.Tensor(
-                    "ahead",
-                    "call.int",
-                    ("max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2", "cdiv(P, 512)"),
-                    role="scratch",
-                ),
-                runtime.Tensor(
-                    "bucket_shifts",
-                    "call.int",
-                    ("max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1", "cdiv(P, 512)"),
-                    role="scratch",
-                ),
-            ),
-            launches=(
-                runtime.Launch(
-                    "sort_by_expert_counting",
-                    programs=(
-                        "tiles(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2, tile.edge) *"
-                        " tiles(cdiv(P, 512), tile.p_tile)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("ids", "ahead"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(P, 512), tile.p_tile)",
-                        "P",
-                        "dtype(call.int)",
-                        "tile.edge",
-                        "E",
-                        "tile.p_tile",
-                        (
-                            "gcd(16, 512, cdiv(P, 512), stride2.ahead)"
-                            " if gcd(16, 512, cdiv(P, 512), stride2.ahead) < 16 else 1"
-                        ),
-                        "divides(tile.p_tile, cdiv(P, 512))",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "cdiv(next_power_of_2(512), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "sort_by_expert_counting_2",
-                    programs="tiles(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1, 1)",
-                    warps="fit(8, next_power_of_2(cdiv(P, 512)) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("ahead", "bucket_shifts", "greater"),
-                    scalars=(),
-                    values=(
-                        "P",
-                        "dtype(call.int)",
-                        "1",
-                        "E",
-                        "next_power_of_2(cdiv(P, 512))",
-                        (
-                            "0 if stride1.ahead == 1 and stride1.bucket_shifts == 1 and cdiv(P, 512) > 0"
-                            " and cdiv(P, 512) % 2 == 1 else"
-                            " gcd(16, cdiv(P, 512), stride2.ahead, stride2.bucket_shifts)"
-                            " if gcd(16, cdiv(P, 512), stride2.ahead, stride2.bucket_shifts) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(cdiv(P, 512), 1),"
-                            " cdiv(next_power_of_2(cdiv(P, 512)), 8 if next_power_of_2(cdiv(P, 512)) >= 1024"
-                            " and divides(64, cdiv(P, 512)) else 4) if next_power_of_2(cdiv(P, 512)) >= 128"
-                            " else next_power_of_2(cdiv(P, 512))) *"
-                            " (cdiv(next_power_of_2(cdiv(P, 512)), 8 if next_power_of_2(cdiv(P, 512)) >= 1024"
-                            " and divides(64, cdiv(P, 512)) else 4) if next_power_of_2(cdiv(P, 512)) >= 128"
-                            " else next_power_of_2(cdiv(P, 512))), cdiv(P, 512))"
-                        ),
-                        (
-                            "cdiv(max(cdiv(P, 512), 1), cdiv(next_power_of_2(cdiv(P, 512)), 8"
-                            " if next_power_of_2(cdiv(P, 512)) >= 1024 and divides(64, cdiv(P, 512)) else 4)"
-                            " if next_power_of_2(cdiv(P, 512)) >= 128 else next_power_of_2(cdiv(P, 512))) *"
-                            " (cdiv(next_power_of_2(cdiv(P, 512)), 8 if next_power_of_2(cdiv(P, 512)) >= 1024"
-                            " and divides(64, cdiv(P, 512)) else 4) if next_power_of_2(cdiv(P, 512)) >= 128"
-                            " else next_power_of_2(cdiv(P, 512))) -"
-                            " (cdiv(next_power_of_2(cdiv(P, 512)), 8 if next_power_of_2(cdiv(P, 512)) >= 1024"
-                            " and divides(64, cdiv(P, 512)) else 4) if next_power_of_2(cdiv(P, 512)) >= 128"
-                            " else next_power_of_2(cdiv(P, 512)))"
-                        ),
-                        (
-                            "cdiv(max(cdiv(P, 512), 1), cdiv(next_power_of_2(cdiv(P, 512)), 8"
-                            " if next_power_of_2(cdiv(P, 512)) >= 1024 and divides(64, cdiv(P, 512)) else 4)"
-                            " if next_power_of_2(cdiv(P, 512)) >= 128 else next_power_of_2(cdiv(P, 512))) *"
-                            " (cdiv(next_power_of_2(cdiv(P, 512)), 8 if next_power_of_2(cdiv(P, 512)) >= 1024"
-                            " and divides(64, cdiv(P, 512)) else 4) if next_power_of_2(cdiv(P, 512)) >= 128"
-                            " else next_power_of_2(cdiv(P, 512)))"
-                        ),
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "sort_by_expert_counting_3",
-                    programs="tiles(cdiv(P, 512), 1)",
-                    warps="fit(8, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("ids", "bucket_shifts", "order"),
-                    scalars=(),
-                    values=(
-                        "P",
-                        "dtype(call.int)",
-                        "1",
-                        (
-                            "gcd(16, 512, cdiv(P, 512), stride2.bucket_shifts)"
-                            " if gcd(16, 512, cdiv(P, 512), stride2.bucket_shifts) < 16 else 1"
-                        ),
-                        "divides(1, cdiv(P, 512))",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "cdiv(next_power_of_2(512), 16)",
-                        "E",
-                        "0",
-                        "next_power_of_2(512)",
-                        "True",
-                    ),
-                ),
-                runtime.Launch(
-                    "sort_by_expert_counting_merge",
-                    programs="tiles(cdiv(P, 512), 1)",
-                    warps=(
-                        "fit(8, next_power_of_2(512) * fit(P, min(4096 // next_power_of_2(512), config.merge)) // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("ids", "ahead", "order"),
-                    scalars=(),
-                    values=(
-                        "P",
-                        "dtype(call.int)",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                        "E",
-                        "fit(P, min(4096 // next_power_of_2(512), config.merge))",
-                    ),
-                ),
-                runtime.Launch(
-                    "sort_by_expert_counting_4",
-                    programs="tiles(P, tile.r)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("rows", "places", "order"),
-                    scalars=(),
-                    values=(
-                        "P",
-                        "dtype(call.int)",
-                        "tile.r",
-                        (
-                            "0 if stride1.order == 1 and stride1.rows == 1 and P > 0 and P % 2 == 1 else gcd(16, P)"
-                            " if gcd(16, P) < 16 else 1"
-                        ),
-                        "divides(tile.r, P)",
-                        "config.overlap",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-                runtime.Launch(
-                    "sort_by_expert_counting_5",
-                    programs="tiles(E + 1, tile.e)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("starts", "greater"),
-                    scalars=(),
-                    values=(
-                        "dtype(call.int)", "tile.e", "E", "divides(tile.e, E + 1)", "config.overlap",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="merged",
-            digest="10c2202316ad",
-            applies=(
-                "P <= 2147483136 and cdiv(P, 512) * 512 + cdiv(P, 512) * 512 <= 16 * max(P + P + P + E + 1, 262144)"
-            ),
-            preferred="P > 4096",
-            knobs=(
-                runtime.Knob(
-                    "tile.p",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "min(fit(P, min(2 * gpu.tile, 256)), 2048)",
-                ),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E + 1, 2 * gpu.tile // tile.p)",
-                ),
-                runtime.Knob(
-                    "split.p",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "min(fit(cdiv(P, tile.p), max(4 * gpu.sms // max(cdiv(E + 1, tile.e), 1), 1)), 128)",
-                ),
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(P, min(gpu.tile, max(512, P // (2 * gpu.sms))))",
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(E + 1, tile.e) * split.p * tile.e * tile.p > 16384 * gpu.sms"
-                        " or cdiv(cdiv(P, tile.p), split.p) > 2)"
-                        " and cdiv(E + 1, tile.e) * split.p * tile.e * tile.p <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part0)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(min(cdiv(P, 512) * 512, P) * bytes_of(I)) +"
-                " (0.0 + estimate.part1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part1, 1.0),"
-                " 0.0))) / rate.memory, estimate.part15, estimate.part22,"
-                " (estimate.part23 * (estimate.part25 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)) * estimate.part20)) * fitted.nest_shuffle_latency +"
-                " estimate.part21 * max(float(estimate.part0) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part14) + max(estimate.part23 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part26) + fitted.nest_not_overlapped *"
-                " (estimate.part15 + estimate.part22 + estimate.part26)) + (estimate.part27 if P > 512 else 0.0) +"
-                " (estimate.part27 if P > 1024 else 0.0) + (estimate.part27 if P > 2048 else 0.0) +"
-                " (estimate.part27 if P > 4096 else 0.0) + (estimate.part27 if P > 8192 else 0.0) +"
-                " (estimate.part27 if P > 16384 else 0.0) + (estimate.part27 if P > 32768 else 0.0) +"
-                " (estimate.part27 if P > 65536 else 0.0) + (estimate.part27 if P > 131072 else 0.0) +"
-                " (estimate.part27 if P > 262144 else 0.0) + (estimate.part27 if P > 524288 else 0.0) +"
-                " (estimate.part27 if P > 1048576 else 0.0) + (estimate.part27 if P > 2097152 else 0.0) +"
-                " (estimate.part27 if P > 4194304 else 0.0) + (estimate.part27 if P > 8388608 else 0.0) +"
-                " (estimate.part27 if P > 16777216 else 0.0) + (estimate.part27 if P > 33554432 else 0.0) +"
-                " (estimate.part27 if P > 67108864 else 0.0) + (estimate.part27 if P > 134217728 else 0.0) +"
-                " (estimate.part27 if P > 268435456 else 0.0) + (estimate.part27 if P > 536870912 else 0.0) +"
-                " (estimate.part27 if P > 1073741824 else 0.0) +"
-                " (estimate.part28 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(P * bytes_of(I)) * max(1.0 - estimate.part29 / max(float(P * bytes_of(I)), 1.0), 0.0) +"
-                " (0.0 + estimate.part30 * max(1.0 - estimate.part29 / max(estimate.part30, 1.0), 0.0))) /"
-                " rate.memory, estimate.part46, estimate.part51,"
-                " (estimate.part52 * (estimate.part53 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part42)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part50 * estimate.part54 + estimate.part45) +"
-                " max(estimate.part52 * estimate.part53 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part55) + fitted.nest_not_overlapped *"
-                " (estimate.part46 + estimate.part51 + estimate.part55)) +"
-                " (estimate.part28 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part57 + estimate.part57 + (0.0 + float(P * 4) + float(P * 4))) / rate.memory,"
-                " estimate.part58 * estimate.part66 / rate.clock, estimate.part70,"
-                " (estimate.part71 * (estimate.part25 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part69 * estimate.part54 + estimate.part66) +"
-                " max(estimate.part71 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part72) + fitted.nest_not_overlapped *"
-                " (estimate.part58 * estimate.part66 / rate.clock + estimate.part70 + estimate.part72)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part74)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part75 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part75, 1.0), 0.0) +"
-                " (0.0 + float((E + 1) * 4))) / rate.memory, estimate.part87, estimate.part91,"
-                " (estimate.part92 * (estimate.part25 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part82)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part90 * max(float(estimate.part74) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part86) + max(estimate.part92 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part93) + fitted.nest_not_overlapped *"
-                " (estimate.part87 + estimate.part91 + estimate.part93))"
-            ),
-            terms=(
-                ("stride1.runs", "1 if cdiv(P, 512) * 512 > 1 else 0"),
-                ("stride1.merged", "1 if cdiv(P, 512) * 512 > 1 else 0"),
-                ("stride2.partial_sum", "E + 1 if split.p > 1 else 0"),
-                ("stride1.partial_sum", "1 if E + 1 > 1 else 0"),
-                (
-                    "merges",
-                    (
-                        "int(P > 512) + int(P > 1024) + int(P > 2048) + int(P > 4096) + int(P > 8192) + int(P > 16384)"
-                        " + int(P > 32768) + int(P > 65536) + int(P > 131072) + int(P > 262144) + int(P > 524288) +"
-                        " int(P > 1048576) + int(P > 2097152) + int(P > 4194304) + int(P > 8388608) +"
-                        " int(P > 16777216) + int(P > 33554432) + int(P > 67108864) + int(P > 134217728) +"
-                        " int(P > 268435456) + int(P > 536870912) + int(P > 1073741824)"
-                    ),
-                ),
-                ("aligned.runs", "True"),
-                ("bytes.runs", "8"),
-                ("aligned.merged", "True"),
-                ("bytes.merged", "8"),
-                ("launch.elements", "max(tile.e * tile.p, tile.r)"),
-                ("estimate.part0", "fit(1, next_power_of_2(512) // gpu.warp_size)"),
-                ("estimate.part1", "float(cdiv(P, 512) * 512 * 8)"),
-                ("estimate.part2", "cdiv(tiles(cdiv(P, 512), 1), gpu.sms)"),
-                ("estimate.part3", "float(max(cdiv(P, 512), 1))"),
-                ("estimate.part4", "512.0 * (estimate.part3 / estimate.part3) * float(bytes_of(I))"),
-                (
-                    "estimate.part5",
-                    (
-                        "min(max(gcd(16, 512) if gcd(16, 512) < 16 else 1, 1) if gcd(16, 512) < 16"
-                        " else gcd(16, 512), gcd(16, 512))"
-                    ),
-                ),
-                (
-                    "estimate.part6",
-                    "min(min(estimate.part5, 16 // bytes_of(I)) if stride1.ids == 1 else 1, next_power_of_2(512))",
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512) else 4)"
-                        " if next_power_of_2(512) >= 128 else next_power_of_2(512)"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    "max(min(estimate.part6, next_power_of_2(512) // (estimate.part0 * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part9", "min(estimate.part0 * gpu.warp_size, cdiv(next_power_of_2(512), estimate.part8))"),
-                (
-                    "estimate.part10",
-                    "cdiv(1, min(1, cdiv(estimate.part0 * gpu.warp_size * estimate.part8, next_power_of_2(512))))",
-                ),
-                (
-                    "estimate.part11",
-                    "cdiv(cdiv(512, estimate.part7) * estimate.part7, estimate.part9) * estimate.part10",
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part6 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part11) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part11)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    "min(min(estimate.part12, 255.0), rate.registers / float(estimate.part0 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part4 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, 512.0 * (estimate.part3 / estimate.part3)"
-                        " if stride1.ids == 1 else 1.0) * float(bytes_of(I)))) * 1.0 / 1.0 + 512.0 *"
-                        " (estimate.part3 / estimate.part3) * 8.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, 512.0 * (estimate.part3 / estimate.part3)"
-                        " if stride1.runs == 1 else 1.0) * 8.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part12 - estimate.part13) * float(estimate.part0 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part15", "float(estimate.part2) * estimate.part14 / rate.clock"),
-                ("estimate.part16", "log2(float(next_power_of_2(512))) + 1.0"),
-                (
-                    "estimate.part17",
-                    (
-                        "(log2(float(next_power_of_2(512))) * estimate.part16 / 2.0 +"
-                        " (estimate.part16 if next_power_of_2(512) > next_power_of_2(512) else 0.0)) *"
-                        " max(float(next_power_of_2(512)) / float(next_power_of_2(512)), 1.0)"
-                    ),
-                ),
-                ("estimate.part18", "min(min(estimate.part5, 2) if stride1.runs == 1 else 1, next_power_of_2(512))"),
-                ("estimate.part19", "min(gpu.warp_size, cdiv(next_power_of_2(512), estimate.part8))"),
-                (
-                    "estimate.part20",
-                    "fitted.select_exchange_crossings * estimate.part17 / log2(float(max(next_power_of_2(512), 2)))",
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part10) + float(estimate.part11) *"
-                        " (0.0 + (1.0 + fitted.select_exchange * estimate.part17 * 2.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 +"
-                        " 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11, estimate.part6)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part18)) +"
-                        " (0.0 if min(estimate.part18, cdiv(next_power_of_2(512), estimate.part0 * gpu.warp_size)) =="
-                        " estimate.part8 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part11))) / 1.0) +"
-                        " (0.0 + float(estimate.part11) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part19)) +"
-                        " (fitted.nest_across_warps if estimate.part9 > estimate.part19 else 0.0)) * estimate.part20)"
-                        " + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "float(estimate.part2 * estimate.part0 * gpu.warp_size) * estimate.part21 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "max(float(estimate.part2) / max(min(min(min(rate.registers / estimate.part13, rate.threads) /"
-                        " float(estimate.part0 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part4), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part24", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part25", "0.0 + 1.0 * (1.0 / estimate.part24)"),
-                ("estimate.part26", "float(tiles(cdiv(P, 512), 1)) * fitted.nest_dispatch / rate.clock"),
-                (
-                    "estimate.part27",
-                    (
-                        "(fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
-                        " (float(P) * fitted.select_merge_key) / float(gpu.sms) / rate.clock"
-                    ),
-                ),
-                ("estimate.part28", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                (
-                    "estimate.part29",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part30", "float(split.p * (E + 1) * 4)"),
-                ("estimate.part31", "tiles(E + 1, tile.e) * tiles(split.p, 1)"),
-                ("estimate.part32", "float(cdiv(cdiv(P, tile.p), split.p))"),
-                ("estimate.part33", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.p))"),
-                ("estimate.part34", "1.0 * estimate.part33 * float(bytes_of(I))"),
-                ("estimate.part35", "float(max(E + 1, 1))"),
-                ("estimate.part36", "estimate.part35 / float(cdiv(max(E + 1, 1), tile.e))"),
-                ("estimate.part37", "gcd(16, P, E + 1, stride2.partial_sum)"),
-                ("estimate.part38", "max(estimate.part37 if estimate.part37 < 16 else 1, 1)"),
-                (
-                    "estimate.part39",
-                    (
-                        "min(min(estimate.part38 if gcd(16, P) < 16 else gcd(16, P), 16, 16 // bytes_of(I))"
-                        " if stride1.ids == 1 else 1, tile.p)"
-                    ),
-                ),
-                ("estimate.part40", "max(min(estimate.part39, tile.e * tile.p // (config.warps * gpu.warp_size)), 1)"),
-                (
-                    "estimate.part41",
-                    "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part40, tile.p)))",
-                ),
-                ("estimate.part42", "min(config.warps * gpu.warp_size, cdiv(tile.p, estimate.part40))"),
-                (
-                    "estimate.part43",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part41)) +"
-                        " (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part39 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.p, estimate.part42)) +"
-                        " float(cdiv(tile.p, estimate.part42) * estimate.part41) + fitted.nest_registers *"
-                        " float(cdiv(tile.p, estimate.part42)))"
-                    ),
-                ),
-                ("estimate.part44", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part45",
-                    (
-                        "(0.0 + estimate.part32 * (0.0 + estimate.part34 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part33 if stride1.ids == 1 else 1.0) *"
-                        " float(bytes_of(I)))) * (fitted.nest_l1_hit"
-                        " if float(P * bytes_of(I)) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part36 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part36 if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part43 - min(min(estimate.part43, 255.0), estimate.part44)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(P, tile.p), split.p), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part46", "float(cdiv(estimate.part31, gpu.sms)) * estimate.part45 / rate.clock"),
-                ("estimate.part47", "config.stages if estimate.part40 > 1 else 1"),
-                ("estimate.part48", "gcd(16, stride2.partial_sum, E + 1)"),
-                (
-                    "estimate.part49",
-                    (
-                        "min(min(estimate.part38 if estimate.part48 < 16 else estimate.part48, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, tile.e)"
-                    ),
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part32 *"
-                        " (fitted.nest_issue * float(cdiv(tile.p, estimate.part42) * 6 + cdiv(tile.p, estimate.part42)"
-                        " * estimate.part41 * 4) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.p, estimate.part42), estimate.part39)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part47 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part41, estimate.part49)) +"
-                        " (0.0 if min(estimate.part49, cdiv(tile.e, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part41))) / 1.0) +"
-                        " (0.0 + float(estimate.part41) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.p, estimate.part40)))) +"
-                        " (fitted.nest_across_warps if estimate.part42 >"
-                        " min(gpu.warp_size, cdiv(tile.p, estimate.part40)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "float(cdiv(estimate.part31, gpu.sms) * config.warps * gpu.warp_size) * estimate.part50 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "max(float(cdiv(estimate.part31, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part43, 255.0), estimate.part44),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part47 - 1) * (0.0 + estimate.part34), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "0.0 + estimate.part32 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part47 - 1)))) + 1.0 * (0.0 / estimate.part24)"
-                    ),
-                ),
-                ("estimate.part54", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part55", "float(estimate.part31) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part56", "float(min(P, cdiv(P, 512) * 512) * 8)"),
-                ("estimate.part57", "estimate.part56 * max(1.0 - estimate.part29 / max(estimate.part56, 1.0), 0.0)"),
-                ("estimate.part58", "float(cdiv(tiles(P, tile.r), gpu.sms))"),
-                ("estimate.part59", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.r))"),
-                (
-                    "estimate.part60",
-                    (
-                        "min(max(0 if stride1.runs == 1 and stride1.merged == 1 and stride1.rows == 1 and P > 0"
-                        " and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1, 1) if gcd(16, P) < 16"
-                        " else gcd(16, P), 16)"
-                    ),
-                ),
-                ("estimate.part61", "min(min(estimate.part60, 2) if stride1.runs == 1 else 1, tile.r)"),
-                ("estimate.part62", "max(min(estimate.part61, tile.r // (config.warps * gpu.warp_size)), 1)"),
-                ("estimate.part63", "cdiv(tile.r, min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part62)))"),
-                ("estimate.part64", "min(min(estimate.part60, 2) if stride1.merged == 1 else 1, tile.r)"),
-                (
-                    "estimate.part65",
-                    (
-                        "16.0 + (0.0 + (2.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part63) + (2.0 if estimate.part64 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part63) + 0.0 + fitted.nest_registers * float(estimate.part63)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part66",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part59 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part59 if stride1.runs == 1 else 1.0) *"
-                        " 8.0)) * 1.0 / 1.0 + 1.0 * estimate.part59 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part59 if stride1.merged == 1 else 1.0) *"
-                        " 8.0)) * 1.0 / 1.0 + 1.0 * estimate.part59 * 4.0 * (1.0 + fitted.nest_store_run / 4.0) + 1.0"
-                        " * estimate.part59 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part59 if stride1.rows == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes"
-                        " * ((estimate.part65 - min(min(estimate.part65, 255.0), estimate.part44)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part67", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part63)"),
-                ("estimate.part68", "min(min(estimate.part60, 4) if stride1.rows == 1 else 1, tile.r)"),
-                (
-                    "estimate.part69",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part63 * 9) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part63, estimate.part61)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part63, estimate.part64)) +"
-                        " (0.0 if min(estimate.part64, cdiv(tile.r, config.warps * gpu.warp_size)) == estimate.part62"
-                        " else estimate.part67)) / 1.0 + (fitted.nest_access * float(estimate.part63) +"
-                        " (0.0 if min(1, cdiv(tile.r, config.warps * gpu.warp_size)) == 0 else estimate.part67)) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part63, estimate.part68)) +"
-                        " (0.0 if min(estimate.part68, cdiv(tile.r, config.warps * gpu.warp_size)) == estimate.part62"
-                        " else estimate.part67)) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part70",
-                    (
-                        "float(cdiv(tiles(P, tile.r), gpu.sms) * config.warps * gpu.warp_size) * estimate.part69 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part71",
-                    (
-                        "max(estimate.part58 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part65, 255.0), estimate.part44), rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part59 * 8.0 + 1.0 * estimate.part59 * 8.0), 1.0)), 32.0),"
-                        " 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part72", "float(tiles(P, tile.r)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part73", "fit(E + 1, min(4096 // next_power_of_2(split.p), config.merge))"),
-                ("estimate.part74", "fit(8, next_power_of_2(split.p) * estimate.part73 // 512)"),
-                ("estimate.part75", "float(min((E + 1) * split.p, split.p * (E + 1)) * 4)"),
-                ("estimate.part76", "cdiv(tiles(E + 1, estimate.part73), gpu.sms)"),
-                ("estimate.part77", "estimate.part35 / float(cdiv(max(E + 1, 1), estimate.part73))"),
-                ("estimate.part78", "1.0 * estimate.part77 * float(max(split.p, 1)) * 4.0"),
-                (
-                    "estimate.part79",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.p) < 16"
-                        " else gcd(16, stride1.partial_sum, split.p), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.p)),"
-                        " min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part73))"
-                    ),
-                ),
-                (
-                    "estimate.part80",
-                    (
-                        "max(min(estimate.part79, next_power_of_2(split.p) * estimate.part73 //"
-                        " (estimate.part74 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part81",
-                    (
-                        "cdiv(estimate.part73, min(estimate.part74 * gpu.warp_size,"
-                        " cdiv(estimate.part73, estimate.part80)))"
-                    ),
-                ),
-                (
-                    "estimate.part82",
-                    (
-                        "min(next_power_of_2(split.p), cdiv(estimate.part74 * gpu.warp_size * estimate.part80,"
-                        " estimate.part73))"
-                    ),
-                ),
-                ("estimate.part83", "estimate.part81 * cdiv(next_power_of_2(split.p), estimate.part82)"),
-                (
-                    "estimate.part84",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part79 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part83) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part83, estimate.part81))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part85",
-                    "min(min(estimate.part84, 255.0), rate.registers / float(estimate.part74 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part86",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part78 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.p, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part77 *"
-                        " (float(max(split.p, 1)) if estimate.part77 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part77 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part77 if stride1.starts == 1 else 1.0) *"
-                        " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part84 - estimate.part85) * float(estimate.part74 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part87", "float(estimate.part76) * estimate.part86 / rate.clock"),
-                (
-                    "estimate.part88",
-                    (
-                        "min(min(1 if gcd(16, E + 1) < 16 else gcd(16, E + 1), 16, 4) if stride1.starts == 1"
-                        " else 1, estimate.part73)"
-                    ),
-                ),
-                (
-                    "estimate.part89",
-                    "min(next_power_of_2(split.p), cdiv(gpu.warp_size * estimate.part80, estimate.part73))",
-                ),
-                (
-                    "estimate.part90",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part83 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part83, estimate.part79)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part81, estimate.part88)) +"
-                        " (0.0 if min(estimate.part88, cdiv(estimate.part73, estimate.part74 * gpu.warp_size)) =="
-                        " estimate.part80 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part81))) / 1.0) +"
-                        " (0.0 + float(estimate.part81) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part89)) +"
-                        " (fitted.nest_across_warps if estimate.part82 > estimate.part89 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part91",
-                    (
-                        "float(estimate.part76 * estimate.part74 * gpu.warp_size) * estimate.part90 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part92",
-                    (
-                        "max(float(estimate.part76) / max(min(min(min(rate.registers / estimate.part85, rate.threads)"
-                        " / float(estimate.part74 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part78), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part93", "float(tiles(E + 1, estimate.part73)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.select_exchange_crossings", "2.37"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.select_exchange", "13.5"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.select_merge_cycles", "3000.0"),
-                ("fitted.select_merge_key", "1.5"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("invariance.batch", "P"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(512), next_power_of_2(split.p)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.p <= next_power_of_2(P)",
-                "tile.e <= next_power_of_2(E + 1)",
-                "tile.r <= next_power_of_2(P)",
-                "min(64, next_power_of_2(P) * next_power_of_2(E + 1) * next_power_of_2(P)) <= launch.elements",
-                "split.p <= next_power_of_2(cdiv(P, tile.p))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("runs", "i64", ("cdiv(P, 512) * 512",), role="scratch"),
-                runtime.Tensor("merged", "i64", ("cdiv(P, 512) * 512",), role="scratch"),
-                runtime.Tensor("partial_sum", "call.int", ("split.p", "E + 1"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "sort_by_expert_merged",
-                    programs="tiles(cdiv(P, 512), 1)",
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("ids", "runs"),
-                    scalars=(),
-                    values=(
-                        "P",
-                        "dtype(call.int)",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "cdiv(next_power_of_2(512), 16)",
-                        "0",
-                        "E",
-                        "next_power_of_2(512)",
-                        "True",
-                    ),
-                ),
-                runtime.Launch(
-                    "sort_by_expert_merged_2",
-                    programs="tiles(cdiv(P, 512), 1) if P > 512 else 0",
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("runs", "merged"),
-                    scalars=(),
-                    values=(
-                        "P",
-                        "9",
-                        "dtype(call.int)",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "sort_by_expert_merged_2",
-                    programs="tiles(cdiv(P, 512), 1) if P > 1024 else 0",
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("merged", "runs"),
-                    scalars=(),
-                    values=(
-                        "P",
-                        "10",
-                        "dtype(call.int)",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "sort_by_expert_merged_2",
-                    programs="tiles(cdiv(P, 512), 1) if P > 2048 else 0",
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("runs", "merged"),
-                    scalars=(),
-                    values=(
-                        "P",
-                        "11",
-                        "dtype(call.int)",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "sort_by_expert_merged_2",
-                    programs="tiles(cdiv(P, 512), 1) if P > 4096 else 0",
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("merged", "runs"),
-                    scalars=(),
-                    values=(
-                        "P",
-                        "12",
-                        "dtype(call.int)",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "sort_by_expert_merged_2",
-                    programs="tiles(cdiv(P, 512), 1) if P > 8192 else 0",
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("runs", "merged"),
-                    scalars=(),
-                    values=(
-                        "P",
-                        "13",
-                        "dtype(call.int)",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "sort_by_expert_merged_2",
-                    programs="tiles(cdiv(P, 512), 1) if P > 16384 else 0",
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("merged", "runs"),
-                    scalars=(),
-                    values=(
-                        "P",
-                        "14",
-                        "dtype(call.int)",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "sort_by_expert_merged_2",
-                    programs="tiles(cdiv(P, 512), 1) if P > 32768 else 0",
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("runs", "merged"),
-                    scalars=(),
-                    values=(
-                        "P",
-                        "15",
-                        "dtype(call.int)",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "sort_by_expert_merged_2",
-                    programs="tiles(cdiv(P, 512), 1) if P > 65536 else 0",
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("merged", "runs"),
-                    scalars=(),
-                    values=(
-                        "P",
-                        "16",
-                        "dtype(call.int)",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "sort_by_expert_merged_2",
-                    programs="tiles(cdiv(P, 512), 1) if P > 131072 else 0",
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("runs", "merged"),
-                    scalars=(),
-                    values=(
-                        "P",
-                        "17",
-                        "dtype(call.int)",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "sort_by_expert_merged_2",
-                    programs="tiles(cdiv(P, 512), 1) if P > 262144 else 0",
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("merged", "runs"),
-                    scalars=(),
-                    values=(
-                        "P",
-                        "18",
-                        "dtype(call.int)",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "sort_by_expert_merged_2",
-                    programs="tiles(cdiv(P, 512), 1) if P > 524288 else 0",
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("runs", "merged"),
-                    scalars=(),
-                    values=(
-                        "P",
-                        "19",
-                        "dtype(call.int)",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "sort_by_expert_merged_2",
-                    programs="tiles(cdiv(P, 512), 1) if P > 1048576 else 0",
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("merged", "runs"),
-                    scalars=(),
-                    values=(
-                        "P",
-                        "20",
-                        "dtype(call.int)",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "sort_by_expert_merged_2",
-                    programs="tiles(cdiv(P, 512), 1) if P > 2097152 else 0",
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("runs", "merged"),
-                    scalars=(),
-                    values=(
-                        "P",
-                        "21",
-                        "dtype(call.int)",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "sort_by_expert_merged_2",
-                    programs="tiles(cdiv(P, 512), 1) if P > 4194304 else 0",
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("merged", "runs"),
-                    scalars=(),
-                    values=(
-                        "P",
-                        "22",
-                        "dtype(call.int)",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "sort_by_expert_merged_2",
-                    programs="tiles(cdiv(P, 512), 1) if P > 8388608 else 0",
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("runs", "merged"),
-                    scalars=(),
-                    values=(
-                        "P",
-                        "23",
-                        "dtype(call.int)",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "sort_by_expert_merged_2",
-                    programs="tiles(cdiv(P, 512), 1) if P > 16777216 else 0",
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("merged", "runs"),
-                    scalars=(),
-                    values=(
-                        "P",
-                        "24",
-                        "dtype(call.int)",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "sort_by_expert_merged_2",
-                    programs="tiles(cdiv(P, 512), 1) if P > 33554432 else 0",
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("runs", "merged"),
-                    scalars=(),
-                    values=(
-                        "P",
-                        "25",
-                        "dtype(call.int)",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "sort_by_expert_merged_2",
-                    programs="tiles(cdiv(P, 512), 1) if P > 67108864 else 0",
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("merged", "runs"),
-                    scalars=(),
-                    values=(
-                        "P",
-                        "26",
-                        "dtype(call.int)",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "sort_by_expert_merged_2",
-                    programs="tiles(cdiv(P, 512), 1) if P > 134217728 else 0",
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("runs", "merged"),
-                    scalars=(),
-                    values=(
-                        "P",
-                        "27",
-                        "dtype(call.int)",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "sort_by_expert_merged_2",
-                    programs="tiles(cdiv(P, 512), 1) if P > 268435456 else 0",
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("merged", "runs"),
-                    scalars=(),
-                    values=(
-                        "P",
-                        "28",
-                        "dtype(call.int)",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "sort_by_expert_merged_2",
-                    programs="tiles(cdiv(P, 512), 1) if P > 536870912 else 0",
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("runs", "merged"),
-                    scalars=(),
-                    values=(
-                        "P",
-                        "29",
-                        "dtype(call.int)",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "sort_by_expert_merged_2",
-                    programs="tiles(cdiv(P, 512), 1) if P > 1073741824 else 0",
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("merged", "runs"),
-                    scalars=(),
-                    values=(
-                        "P",
-                        "30",
-                        "dtype(call.int)",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "sort_by_expert_merged_partials",
-                    programs="tiles(E + 1, tile.e) * tiles(split.p, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("ids", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.p, 1)",
-                        "P",
-                        "split.p",
-                        "dtype(call.int)",
-                        "tile.e",
-                        "E",
-                        "divides(tile.e, E + 1)",
-                        "config.overlap",
-                        "tile.p",
-                        "cdiv(tile.p, 16)",
-                        "gcd(16, P, E + 1, stride2.partial_sum) if gcd(16, P, E + 1, stride2.partial_sum) < 16 else 1",
-                        "tiles(P, tile.p) == split.p",
-                        "config.stages",
-                        "divides(tile.p, P)",
-                    ),
-                ),
-                runtime.Launch(
-                    "sort_by_expert_merged_3",
-                    programs="tiles(P, tile.r)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("rows", "places", "runs", "merged"),
-                    scalars=(),
-                    values=(
-                        "P",
-                        "merges",
-                        "dtype(call.int)",
-                        "tile.r",
-                        (
-                            "0 if stride1.runs == 1 and stride1.merged == 1 and stride1.rows == 1 and P > 0"
-                            " and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1"
-                        ),
-                        "divides(tile.r, P)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-                runtime.Launch(
-                    "sort_by_expert_merged_merge",
-                    programs="tiles(E + 1, fit(E + 1, min(4096 // next_power_of_2(split.p), config.merge)))",
-                    warps=(
-                        "fit(8, next_power_of_2(split.p) *"
-                        " fit(E + 1, min(4096 // next_power_of_2(split.p), config.merge)) // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("starts", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "split.p",
-                        "dtype(call.int)",
-                        "fit(E + 1, min(4096 // next_power_of_2(split.p), config.merge))",
-                        "E",
-                        "divides(fit(E + 1, min(4096 // next_power_of_2(split.p), config.merge)), E + 1)",
-                        "next_power_of_2(split.p)",
-                        "config.overlap",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="035635b1469f",
-            preferred="not (P <= 4096 and next_power_of_2(max(P, 1)) <= 4096 and next_power_of_2(P) <= 16384)",
-            knobs=(
-                runtime.Knob(
-                    "tile.p",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(P, min(2 * gpu.tile, 256))",
-                    alternatives=(
-                        "fit(P, min(2 * gpu.tile, 64))",
-                        (
-                            "fit(P, min(2 * gpu.tile, 64 if 8 * P >= 448 * cdiv(P, 64) else 32"
-                            " if 8 * P >= 224 * cdiv(P, 32) else 16))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(P, min(2 * gpu.tile // tile.p, 64 if 8 * P >= 448 * cdiv(P, 64) else 32"
-                        " if 8 * P >= 224 * cdiv(P, 32) else 16)"
-                        " if 5 * P < 4 * fit(P, 2 * gpu.tile // tile.p) * cdiv(P, fit(P, 2 * gpu.tile // tile.p))"
-                        " else 2 * gpu.tile // tile.p)"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(P, 8192 if P > 8192 else min(2 * gpu.tile // tile.p, 64"
-                            " if 8 * P >= 448 * cdiv(P, 64) else 32 if 8 * P >= 224 * cdiv(P, 32) else 16)"
-                            " if 5 * P < 4 * fit(P, 2 * gpu.tile // tile.p) * cdiv(P, fit(P, 2 * gpu.tile // tile.p))"
-                            " else 2 * gpu.tile // tile.p)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E + 1, 2 * gpu.tile // tile.p)",
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (tile.r * tile.p > 16384 * gpu.sms or cdiv(P, tile.r) > 2)"
-                        " and tile.r * tile.p <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(P * bytes_of(I)) + (0.0 + float(P * 4) + float(P * 4))) / rate.memory, estimate.part15,"
-                " estimate.part20, (estimate.part21 *"
-                " (estimate.part23 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(P, tile.r)) * (0.0 + log2(float(estimate.part9)) *"
-                " (fitted.select_pass_crossings * 12.0)) + 0.0) * fitted.nest_shuffle_latency + estimate.part19 *"
-                " estimate.part24 + estimate.part14) + max(estimate.part21 * estimate.part23 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, 1.0 * fitted.nest_dispatch / rate.clock) +"
-                " fitted.nest_not_overlapped * (estimate.part15 + estimate.part20 + 1.0 * fitted.nest_dispatch /"
-                " rate.clock)) + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(P * bytes_of(I)) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(float(P * bytes_of(I)), 1.0),"
-                " 0.0) + (0.0 + float((E + 1) * 4))) / rate.memory, estimate.part35, estimate.part39,"
-                " (estimate.part40 * (estimate.part41 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part32)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part38 * estimate.part24 + estimate.part34) +"
-                " max(estimate.part40 * estimate.part41 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part42) + fitted.nest_not_overlapped *"
-                " (estimate.part35 + estimate.part39 + estimate.part42))"
-            ),
-            terms=(
-                ("launch.elements", "max(tile.r * tile.p, tile.e * tile.p)"),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "cdiv(P, tile.r) * cdiv(P, tile.p) * 12"),
-                ("estimate.part2", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.p))"),
-                ("estimate.part3", "1.0 * estimate.part2 * float(bytes_of(I))"),
-                (
-                    "estimate.part4",
-                    (
-                        "estimate.part3 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part2 if stride1.ids == 1 else 1.0) * float(bytes_of(I))))"
-                    ),
-                ),
-                ("estimate.part5", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.r))"),
-                (
-                    "estimate.part6",
-                    (
-                        "min(max(0 if stride1.ids == 1 and stride1.rows == 1 and P > 0 and P % 2 == 1"
-                        " else gcd(16, P) if gcd(16, P) < 16 else 1, 1) if gcd(16, P) < 16 else gcd(16, P), 16)"
-                    ),
-                ),
-                ("estimate.part7", "min(min(estimate.part6, 16 // bytes_of(I)) if stride1.ids == 1 else 1, tile.p)"),
-                (
-                    "estimate.part8",
-                    "max(min(estimate.part7, min(tile.r * tile.p, tile.p) // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part9", "min(config.warps * gpu.warp_size, cdiv(tile.p, estimate.part8))"),
-                (
-                    "estimate.part10",
-                    "cdiv(tile.r, min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.p)))",
-                ),
-                ("estimate.part11", "float(cdiv(tile.p, estimate.part9) * estimate.part10)"),
-                (
-                    "estimate.part12",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(0.0 + (float(bytes_of(I)) / 4.0 if estimate.part7 > 1 else fitted.nest_scalar_registers)"
-                        " * float(cdiv(tile.p, estimate.part9)) + estimate.part11 + fitted.nest_registers *"
-                        " float(cdiv(tile.p, estimate.part9)), 0.0 + fitted.nest_registers * float(estimate.part10))"
-                    ),
-                ),
-                ("estimate.part13", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part14",
-                    (
-                        "(0.0 + float(estimate.part1) * (0.0 + estimate.part4 * 1.0 / 1.0) + float(cdiv(P, tile.r)) *"
-                        " (0.0 + 1.0 * estimate.part5 * 4.0 * (1.0 + fitted.nest_store_run / 4.0) + 1.0 *"
-                        " estimate.part5 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part5 if stride1.rows == 1 else 1.0) * 4.0))) + 0.0 +"
-                        " fitted.nest_spill_bytes * ((estimate.part12 -"
-                        " min(min(estimate.part12, 255.0), estimate.part13)) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part1, cdiv(P, tile.r), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part15", "float(cdiv(1, gpu.sms)) * estimate.part14 / rate.clock"),
-                ("estimate.part16", "config.stages if estimate.part8 > 1 else 1"),
-                ("estimate.part17", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part10)"),
-                ("estimate.part18", "min(min(estimate.part6, 4) if stride1.rows == 1 else 1, tile.r)"),
-                (
-                    "estimate.part19",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part1) *"
-                        " (fitted.nest_issue * (float(cdiv(tile.p, estimate.part9) * 12) + estimate.part11 *"
-                        " (0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.p, estimate.part9), estimate.part7)) / 1.0)"
-                        " + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 1.0 if estimate.part16 > 1 else 0.0))) + float(cdiv(P, tile.r)) *"
-                        " (fitted.nest_issue * float(estimate.part10 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(estimate.part10) +"
-                        " (0.0 if min(1, cdiv(tile.r, config.warps * gpu.warp_size)) == 0 else estimate.part17)) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part10, estimate.part18)) +"
-                        " (0.0 if min(estimate.part18, cdiv(tile.r, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part17)) / 1.0) +"
-                        " (0.0 + float(estimate.part10) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.p, estimate.part8)))) +"
-                        " (fitted.nest_across_warps if estimate.part9 >"
-                        " min(gpu.warp_size, cdiv(tile.p, estimate.part8)) else 0.0)) *"
-                        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "float(cdiv(1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part19 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "max(float(cdiv(1, gpu.sms)) / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part12, 255.0), estimate.part13), rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part16 - 1) * (0.0 + estimate.part3), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part22", "0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
-                (
-                    "estimate.part23",
-                    (
-                        "0.0 + float(estimate.part1) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part16 - 1)))) + float(cdiv(P, tile.r))"
-                        " * estimate.part22 + 1.0 * estimate.part22"
-                    ),
-                ),
-                ("estimate.part24", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part25", "cdiv(tiles(E + 1, tile.e), gpu.sms)"),
-                ("estimate.part26", "float(max(E + 1, 1)) / float(cdiv(max(E + 1, 1), tile.e))"),
-                ("estimate.part27", "gcd(16, P, E + 1)"),
-                ("estimate.part28", "max(estimate.part27 if estimate.part27 < 16 else 1, 1)"),
-                (
-                    "estimate.part29",
-                    (
-                        "min(min(estimate.part28 if gcd(16, P) < 16 else gcd(16, P), 16, 16 // bytes_of(I))"
-                        " if stride1.ids == 1 else 1, tile.p)"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    "max(min(estimate.part29, min(tile.e * tile.p, tile.p) // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part31",
-                    "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part30, tile.p)))",
-                ),
-                ("estimate.part32", "min(config.warps * gpu.warp_size, cdiv(tile.p, estimate.part30))"),
-                (
-                    "estimate.part33",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part31)) +"
-                        " (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.p, estimate.part32)) +"
-                        " float(cdiv(tile.p, estimate.part32) * estimate.part31) + fitted.nest_registers *"
-                        " float(cdiv(tile.p, estimate.part32)))"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "(0.0 + float(cdiv(P, tile.p)) * (0.0 + estimate.part4 *"
-                        " (fitted.nest_l1_hit if float(P * bytes_of(I)) <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0) + 1.0 * (0.0 + 1.0 * estimate.part26 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part26 if stride1.starts == 1 else 1.0) *"
-                        " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part33 - min(min(estimate.part33, 255.0), estimate.part13)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(P, tile.p), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part35", "float(estimate.part25) * estimate.part34 / rate.clock"),
-                ("estimate.part36", "config.stages if estimate.part30 > 1 else 1"),
-                (
-                    "estimate.part37",
-                    (
-                        "min(min(estimate.part28 if gcd(16, E + 1) < 16 else gcd(16, E + 1), 16, 4)"
-                        " if stride1.starts == 1 else 1, tile.e)"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(P, tile.p)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.p, estimate.part32) * 6 + cdiv(tile.p, estimate.part32)"
-                        " * estimate.part31 * 4) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.p, estimate.part32), estimate.part29)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part36 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part31, estimate.part37)) +"
-                        " (0.0 if min(estimate.part37, cdiv(tile.e, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part31))) / 1.0) +"
-                        " (0.0 + float(estimate.part31) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.p, estimate.part30)))) +"
-                        " (fitted.nest_across_warps if estimate.part32 >"
-                        " min(gpu.warp_size, cdiv(tile.p, estimate.part30)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    "float(estimate.part25 * config.warps * gpu.warp_size) * estimate.part38 / rate.lanes / rate.clock",
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "max(float(estimate.part25) / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part33, 255.0), estimate.part13), rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part36 - 1) * (0.0 + estimate.part3), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part41",
-                    (
-                        "0.0 + float(cdiv(P, tile.p)) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part36 - 1)))) + 1.0 * estimate.part22"
-                    ),
-                ),
-                ("estimate.part42", "float(tiles(E + 1, tile.e)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.select_pass_crossings", "4.46"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.select_pass", "47.2"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("invariance.batch", "P"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.p <= next_power_of_2(P)",
-                "tile.r <= next_power_of_2(P)",
-                "tile.e <= next_power_of_2(E + 1)",
-                "min(64, next_power_of_2(P) * next_power_of_2(P) * next_power_of_2(E + 1)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "sort_by_expert_looped",
-                    programs="1",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("ids", "rows", "places"),
-                    scalars=(),
-                    values=(
-                        "P",
-                        "config.overlap",
-                        (
-                            "0 if stride1.ids == 1 and stride1.rows == 1 and P > 0 and P % 2 == 1 else gcd(16, P)"
-                            " if gcd(16, P) < 16 else 1"
-                        ),
-                        "tile.r",
-                        "dtype(call.int)",
-                        "divides(tile.r, P)",
-                        "tile.p",
-                        "config.stages",
-                        "divides(tile.p, P)",
-                        "E",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-                runtime.Launch(
-                    "sort_by_expert_looped_2",
-                    programs="tiles(E + 1, tile.e)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("ids", "starts"),
-                    scalars=(),
-                    values=(
-                        "P", "dtype(call.int)", "tile.e", "E", "divides(tile.e, E + 1)", "config.overlap",
-                        "cdiv(tile.p, 16)", "gcd(16, P, E + 1) if gcd(16, P, E + 1) < 16 else 1", "tile.p",
-                        "config.stages", "divides(tile.p, P)", "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(ROW, COUNTING, MERGED, LOOPED),
 )

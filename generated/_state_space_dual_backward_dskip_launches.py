@@ -4,6 +4,1126 @@
 
 from kdsl import runtime
 
+ESTIMATE_PART3 = "tiles(G * R, tile.h) * tiles(split.t, 1) * tiles(split.e, 1)"
+ESTIMATE_PART10 = "gcd(16, E, stride3.dy, stride2.dy, stride3.x, stride2.x)"
+PART = "(float(bytes_of(T)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers)"
+ESTIMATE_PART27 = "gcd(16, stride3.partial_sum, stride2.partial_sum, G * R)"
+PART_2 = "(fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part25 > 1 else 0.0))"
+MIN = "min(rate.registers / estimate.part22, rate.threads)"
+PART_3 = "(1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1)))"
+ESTIMATE_PART36 = "fit(G * R, min(4096 // (next_power_of_2(split.t) * next_power_of_2(split.e)), config.merge))"
+GCD = "gcd(16, stride2.partial_sum, stride1.partial_sum, split.t)"
+GCD_2 = "gcd(16, stride3.partial_sum, stride1.partial_sum, split.e)"
+MIN_2 = f"min(min(1 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride2.partial_sum == 1 else 1, next_power_of_2(split.e))"
+MIN_3 = "min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4)"
+TOKENS_SPLIT_TERMS = {
+    "stride3.partial_sum": "split.e * G * R if split.t > 1 else 0",
+    "launch.elements": "tile.t * tile.h * tile.e",
+    "estimate.part1": "float(min(1, B + 1) * 4)",
+    "estimate.part2": "split.t * split.e * G * R",
+    "estimate.part3": ESTIMATE_PART3,
+    "estimate.part4": "cdiv(cdiv(N, tile.t), split.t) * cdiv(cdiv(E, tile.e), split.e)",
+    "estimate.part6": "float(max(G * R, 1))",
+    "estimate.part7": "estimate.part6 / float(cdiv(max(G * R, 1), tile.h))",
+    "estimate.part8": "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))",
+    "estimate.part9": "1.0 * estimate.part5 * estimate.part7 * estimate.part8 * float(bytes_of(T))",
+    "estimate.part10": ESTIMATE_PART10,
+    "estimate.part11": (
+        "max(0 if stride1.dy == 1 and stride1.x == 1 and E > 0 and E % 2 == 1 else estimate.part10"
+        " if estimate.part10 < 16 else 1, 1)"
+    ),
+    "estimate.part12": "gcd(16, stride3.dy, stride1.dy, G * R)",
+    "estimate.part13": (
+        "max(min(min(estimate.part11 if gcd(16, stride2.dy, stride1.dy, N) < 16"
+        " else gcd(16, stride2.dy, stride1.dy, N), 16, 16 // bytes_of(T)) if stride3.dy == 1 else 1, tile.t),"
+        " min(min(estimate.part11 if estimate.part12 < 16 else estimate.part12, 16, 16 // bytes_of(T))"
+        " if stride2.dy == 1 else 1, tile.h), min(min(estimate.part11 if gcd(16, stride3.dy, stride2.dy, E) < 16"
+        " else gcd(16, stride3.dy, stride2.dy, E), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.e))"
+    ),
+    "estimate.part14": "max(min(estimate.part13, tile.t * tile.h * tile.e // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part15": "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.e)))",
+    "estimate.part16": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part14))",
+    "estimate.part17": "min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.h * tile.e))",
+    "estimate.part18": "cdiv(tile.e, estimate.part16) * estimate.part15 * cdiv(tile.t, estimate.part17)",
+    "estimate.part20": (
+        "max(min(min(estimate.part11 if gcd(16, stride2.x, stride1.x, N) < 16"
+        " else gcd(16, stride2.x, stride1.x, N), 16, 16 // bytes_of(T)) if stride3.x == 1 else 1, tile.t),"
+        " min(min(estimate.part11 if estimate.part19 < 16 else estimate.part19, 16, 16 // bytes_of(T))"
+        " if stride2.x == 1 else 1, tile.h), min(min(estimate.part11 if gcd(16, stride3.x, stride2.x, E) < 16"
+        " else gcd(16, stride3.x, stride2.x, E), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.e))"
+    ),
+    "estimate.part21": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers *"
+        " float(max(1, estimate.part15))) + max(0.0 +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
+        f" float(estimate.part18) + {PART} * float(estimate.part18) + float(estimate.part18) + fitted.nest_registers *"
+        " float(estimate.part18), 0.0 + fitted.nest_registers * 1.0)"
+    ),
+    "estimate.part23": (
+        "(0.0 + float(estimate.part4) * (0.0 + estimate.part9 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8 if stride3.dy == 1 else 1.0), estimate.part7"
+        " * (estimate.part8 if estimate.part7 >= float(stride3.dy) else 1.0) if stride2.dy == 1 else 1.0),"
+        " estimate.part5 * (estimate.part7 if estimate.part5 >= float(stride2.dy) else 1.0) if stride1.dy == 1"
+        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part9 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8 if stride3.x == 1 else 1.0), estimate.part7 *"
+        " (estimate.part8 if estimate.part7 >= float(stride3.x) else 1.0) if stride2.x == 1 else 1.0), estimate.part5"
+        " * (estimate.part7 if estimate.part5 >= float(stride2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0) + 0.0 + 1.0 *"
+        " (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0 * estimate.part7"
+        " * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part7 if stride1.partial_sum == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part21 - estimate.part22) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part4, cdiv(cdiv(N, tile.t), split.t), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part24": "float(cdiv(estimate.part3, gpu.sms)) * estimate.part23 / rate.clock",
+    "estimate.part25": "config.stages if estimate.part14 > 1 else 1",
+    "estimate.part26": "float(cdiv(cdiv(N, tile.t), split.t))",
+    "estimate.part27": ESTIMATE_PART27,
+    "estimate.part28": "min(1 if estimate.part27 < 16 else estimate.part27, 16, 4) if stride1.partial_sum == 1 else 1",
+    "estimate.part29": (
+        "min(gpu.warp_size, cdiv(tile.e, estimate.part14)) *"
+        " min(tile.t, cdiv(gpu.warp_size * estimate.part14, tile.h * tile.e))"
+    ),
+    "estimate.part30": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
+        " (fitted.nest_issue * float(estimate.part18 * 5) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part18, estimate.part13)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part20)) +"
+        " (0.0 if min(estimate.part20, cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size)) =="
+        " estimate.part14 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18))) / 1.0) + 0.0"
+        f" + {PART_2}) + estimate.part26 * (fitted.nest_issue * float(cdiv(tile.t, estimate.part17)) + 0.0 + 0.0 +"
+        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * 1.0 + (0.0 + fitted.nest_access * 1.0 / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part15, min(estimate.part28, tile.h))) +"
+        " (0.0 if min(estimate.part28, tile.h, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15))) / 1.0) +"
+        " (0.0 + float(estimate.part15) * (fitted.nest_shuffle * log2(float(estimate.part29)) +"
+        " (fitted.nest_across_warps if estimate.part16 * estimate.part17 > estimate.part29 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part31": (
+        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part30 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part32": (
+        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+        f" max(min(min({MIN} / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(float(estimate.part25 - 1) * (0.0 + estimate.part9 + estimate.part9), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part33": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part34": (
+        f"0.0 + float(estimate.part4) * (1.0 / {PART_3}) + estimate.part26 * (0.0 / estimate.part33) + 1.0 *"
+        " (1.0 / estimate.part33)"
+    ),
+    "estimate.part35": "float(estimate.part3) * fitted.nest_dispatch / rate.clock",
+    "estimate.part36": ESTIMATE_PART36,
+    "estimate.part37": "next_power_of_2(split.t) * next_power_of_2(split.e) * estimate.part36",
+    "estimate.part38": "float(fit(8, estimate.part37 // 512))",
+    "estimate.part39": "float(min(G * R * split.t * split.e, estimate.part2) * 4)",
+    "estimate.part40": "cdiv(tiles(G * R, estimate.part36), gpu.sms)",
+    "estimate.part41": "estimate.part6 / float(cdiv(max(G * R, 1), estimate.part36))",
+    "estimate.part42": "1.0 * estimate.part41 * float(max(split.e, 1)) * float(max(split.t, 1)) * 4.0",
+    "estimate.part43": (
+        f"max(min(min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride3.partial_sum == 1"
+        f" else 1, next_power_of_2(split.t)), {MIN_2}, min(estimate.part28, estimate.part36))"
+    ),
+    "estimate.part44": "fit(8, estimate.part37 // 512) * gpu.warp_size",
+    "estimate.part45": "max(min(estimate.part43, estimate.part37 // estimate.part44), 1)",
+    "estimate.part46": "cdiv(estimate.part36, min(estimate.part44, cdiv(estimate.part36, estimate.part45)))",
+    "estimate.part47": "min(next_power_of_2(split.e), cdiv(estimate.part44 * estimate.part45, estimate.part36))",
+    "estimate.part48": (
+        "min(next_power_of_2(split.t), cdiv(estimate.part44 * estimate.part45, next_power_of_2(split.e) *"
+        " estimate.part36))"
+    ),
+    "estimate.part49": (
+        "estimate.part46 * cdiv(next_power_of_2(split.e), estimate.part47) *"
+        " cdiv(next_power_of_2(split.t), estimate.part48)"
+    ),
+    "estimate.part50": (
+        "16.0 + (0.0 + (1.0 if estimate.part43 > 1 else fitted.nest_scalar_registers) * float(estimate.part49) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part49, estimate.part46))) + 1.0"
+    ),
+    "estimate.part51": "min(min(estimate.part50, 255.0), rate.registers / float(estimate.part44))",
+    "estimate.part52": (
+        "(0.0 + 1.0 * (0.0 + estimate.part42 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.t, 1)) if stride3.partial_sum == 1"
+        " else 1.0), float(max(split.e, 1)) * (float(max(split.t, 1))"
+        " if float(max(split.e, 1)) >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1 else 1.0),"
+        " estimate.part41 * (float(max(split.e, 1)) if estimate.part41 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+        " (1.0 * estimate.part41 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part41 if stride1.dskip == 1 else 1.0) * 4.0)) if given.skip else 0.0)) +"
+        " fitted.nest_spill_bytes * ((estimate.part50 - estimate.part51) * float(estimate.part44) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part53": "float(estimate.part40) * estimate.part52 / rate.clock",
+    "estimate.part54": f"min({MIN_3} if stride1.dskip == 1 else 1, estimate.part36)",
+    "estimate.part55": (
+        "min(next_power_of_2(split.e), cdiv(gpu.warp_size * estimate.part45, estimate.part36)) *"
+        " min(next_power_of_2(split.t), cdiv(gpu.warp_size * estimate.part45, next_power_of_2(split.e) *"
+        " estimate.part36))"
+    ),
+    "estimate.part56": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part49 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part49, estimate.part43)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part46, estimate.part54)) +"
+        " (0.0 if min(estimate.part54, cdiv(estimate.part36, estimate.part44)) == estimate.part45"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part46))) / 1.0 if given.skip"
+        " else 0.0)) + (0.0 + float(estimate.part46) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part55)) +"
+        " (fitted.nest_across_warps if estimate.part47 * estimate.part48 > estimate.part55 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part57": "float(estimate.part40 * estimate.part44) * estimate.part56 / rate.lanes / rate.clock",
+    "estimate.part58": (
+        "max(float(estimate.part40) / max(min(min(min(rate.registers / estimate.part51, rate.threads) /"
+        " float(estimate.part44), float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part42), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part59": "0.0 + 1.0 * (1.0 / estimate.part33)",
+    "estimate.part60": "float(tiles(G * R, estimate.part36)) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l1_hit": "0.235",
+}
+SHARED_TERMS = {
+    "stride2.partial_sum": "G * R if split.e > 1 else 0",
+    "stride1.partial_sum": "1 if G * R > 1 else 0",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+}
+SHARED_TERMS_2 = {
+    "estimate.part0": "float(min(G * R * N * E, N * G * R * E) * bytes_of(T))",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "N + B",
+    "invariance.is_requested": "False",
+    "invariance.columns": "G + R + D",
+}
+ESTIMATE_PART5 = "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"
+SHARED_TERMS_3 = {
+    "estimate.part5": ESTIMATE_PART5,
+}
+SHARED_TERMS_4 = {
+    "estimate.part19": "gcd(16, stride3.x, stride1.x, G * R)",
+    "estimate.part22": "min(min(estimate.part21, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+}
+TILE_E_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MIN_4 = "min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
+PART_4 = "(cdiv(E, tile.e) if cdiv(E, tile.e) == 2 or cdiv(E, tile.e) == 4 else 1)"
+PART_5 = f"(4 * gpu.sms // max(cdiv(G * R, tile.h), 1) // {PART_4})"
+MERGE_KNOB = runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32")
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    (
+        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+    ),
+    alternatives=(
+        "fit(32, launch.elements // 1024)",
+    ),
+)
+STAGES_KNOB = runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1")
+CACHE_KNOB = runtime.Knob("cache", ("default", "stream", "bypass"), "'default'")
+PART_6 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+PART_7 = "(fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+MAX = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+PART_8 = "(0.0 + (float(G * R * 4) if given.skip else 0.0))"
+SENSIBLE = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_2 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+CHECKERS = "tiles(B + 1, 2 * config.warps * gpu.warp_size)"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+VALUE = "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+VALUE_2 = "'' if config.cache == 'default' else 'evict_first'"
+OPTIONS = (
+    ("debug", "True"),
+    ("sanitize_overflow", "False"),
+)
+TOKENS_SPLIT = runtime.Variant(
+    name="tokens_split",
+    digest="6cfc88e47ebe",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.e",
+            TILE_E_VALUES,
+            "fit(E, 2 * gpu.tile)",
+            alternatives=(
+                "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+                (
+                    f"fit(E, {MIN_4} if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile))"
+                    " else 2 * gpu.tile)"
+                ),
+            ),
+        ),
+        runtime.Knob("tile.h", TILE_E_VALUES, "fit(G * R, min(2 * gpu.tile // tile.e, 128 // tile.e))"),
+        runtime.Knob(
+            "tile.t",
+            TILE_E_VALUES,
+            "fit(N, 2 * gpu.tile // (tile.h * tile.e))",
+            alternatives=(
+                "fit(N, min(2 * gpu.tile // (tile.h * tile.e), gpu.tile // 2 // (tile.h * tile.e)))",
+            ),
+        ),
+        runtime.Knob(
+            "split.t",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(N, tile.t), 4 * gpu.sms // max(cdiv(G * R, tile.h), 1) // {PART_4})",
+            alternatives=(
+                f"fit(cdiv(N, tile.t), 4 * {PART_5})",
+            ),
+        ),
+        runtime.Knob(
+            "split.e",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            (
+                "fit(cdiv(E, tile.e), max(4 * gpu.sms // max(cdiv(G * R, tile.h) * split.t, 1), cdiv(E, tile.e)"
+                " if cdiv(E, tile.e) == 2 or cdiv(E, tile.e) == 4 else 1))"
+            ),
+        ),
+        MERGE_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(G * R, tile.h) * split.t * split.e * tile.t * tile.h * tile.e > 16384 * gpu.sms"
+                " or cdiv(cdiv(N, tile.t), split.t) > 2)"
+                " and cdiv(G * R, tile.h) * split.t * split.e * tile.t * tile.h * tile.e <= 32768 * gpu.sms"
+                " else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_6} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part0 + estimate.part0 + estimate.part1 +"
+        f" (0.0 + float(estimate.part2 * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_7} /"
+        " max(float(estimate.part2 * 4), 1.0), 0.0))) / rate.memory, estimate.part24, estimate.part31,"
+        " (estimate.part32 * (estimate.part34 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part16 * estimate.part17)) * 1.0)) * fitted.nest_shuffle_latency +"
+        f" estimate.part30 * {MAX} + estimate.part23) + max(estimate.part32 * estimate.part34 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part35) + fitted.nest_not_overlapped *"
+        " (estimate.part24 + estimate.part31 + estimate.part35)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part38) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part39 *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39, 1.0), 0.0) + {PART_8}) / rate.memory,"
+        " estimate.part53, estimate.part57, (estimate.part58 *"
+        " (estimate.part59 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part47 * estimate.part48)) * 1.0)) * fitted.nest_shuffle_latency +"
+        " estimate.part56 * max(estimate.part38 / 4.0, fitted.nest_instruction_latency) + estimate.part52) +"
+        " max(estimate.part58 * estimate.part59 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part60) +"
+        " fitted.nest_not_overlapped * (estimate.part53 + estimate.part57 + estimate.part60) if given.skip else 0.0)"
+    ),
+    terms=(
+        *TOKENS_SPLIT_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(),
+        *SHARED_TERMS_4.items(),
+    ),
+    legal=(
+        "max(launch.elements, next_power_of_2(split.t) * next_power_of_2(split.e)) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.t <= next_power_of_2(N)",
+        "min(64, next_power_of_2(E) * next_power_of_2(G * R) * next_power_of_2(N)) <= launch.elements",
+        "split.t <= next_power_of_2(cdiv(N, tile.t))",
+        "split.e <= next_power_of_2(cdiv(E, tile.e))",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    scratch=(
+        runtime.Tensor("partial_sum", "f32", ("split.t", "split.e", "G * R"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "state_space_dual_backward_dskip_tokens_split_partials",
+            programs=ESTIMATE_PART3,
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "x", "cu", "partial_sum"),
+            scalars=(),
+            values=(
+                "tiles(split.e, 1)",
+                "tiles(split.t, 1)",
+                "G",
+                "R",
+                "E",
+                CHECKERS,
+                "B + 1",
+                "N",
+                "split.t",
+                "split.e",
+                "B",
+                "dtype(call.int)",
+                VALUE,
+                "2 * config.warps * gpu.warp_size",
+                "tile.h",
+                "tile.t",
+                "tiles(N, tile.t) == split.t",
+                "tile.e",
+                "config.stages",
+                "tiles(E, tile.e) == split.e",
+                (
+                    f"0 if stride1.dy == 1 and stride1.x == 1 and E > 0 and E % 2 == 1 else {ESTIMATE_PART10}"
+                    f" if {ESTIMATE_PART10} < 16 else 1"
+                ),
+                "divides(tile.e, E)",
+                VALUE_2,
+            ),
+            options=OPTIONS,
+        ),
+        runtime.Launch(
+            "state_space_dual_backward_dskip_tokens_split_merge",
+            programs=f"tiles(G * R, {ESTIMATE_PART36}) if given.skip else 0",
+            warps=f"fit(8, next_power_of_2(split.t) * next_power_of_2(split.e) * {ESTIMATE_PART36} // 512)",
+            pdl="config.overlap != 'none'",
+            tensors=("dskip", "partial_sum"),
+            scalars=(),
+            values=(
+                "G", "R", "split.t", "split.e", "dtype(call.int)", ESTIMATE_PART36,
+                f"divides({ESTIMATE_PART36}, G * R)", "next_power_of_2(split.t)", "next_power_of_2(split.e)",
+                "config.overlap", "given.skip",
+            ),
+        ),
+    ),
+)
+ESTIMATE_PART2 = "tiles(G * R, tile.h) * tiles(split.b, 1) * tiles(split.e, 1)"
+PART_9 = "(float(max(B, 1)) / float(cdiv(max(B, 1), tile.b)))"
+ESTIMATE_PART11 = "gcd(16, B, E, stride3.dy, stride2.dy, stride3.x, stride2.x)"
+ESTIMATE_PART28 = "fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)"
+CDIV = "cdiv(tile.e * tile.b * tile.h * tile.t, config.warps * gpu.warp_size)"
+ESTIMATE_PART39 = "fit(G * R, min(4096 // (next_power_of_2(split.b) * next_power_of_2(split.e)), config.merge))"
+GCD_3 = "gcd(16, stride2.partial_sum, stride1.partial_sum, split.b)"
+SPLIT_TERMS = {
+    "stride3.partial_sum": "split.e * G * R if split.b > 1 else 0",
+    "estimate.part1": "split.b * split.e * G * R",
+    "estimate.part2": ESTIMATE_PART2,
+    "estimate.part3": "cdiv(N, max(B + 1 - 1, 1))",
+    "estimate.part4": "cdiv(cdiv(B, tile.b), split.b) * cdiv(estimate.part3, tile.t)",
+    "estimate.part5": "estimate.part4 * cdiv(cdiv(E, tile.e), split.e)",
+    "estimate.part6": ESTIMATE_PART5,
+    "estimate.part7": "float(max(G * R, 1))",
+    "estimate.part8": "estimate.part7 / float(cdiv(max(G * R, 1), tile.h))",
+    "estimate.part9": "float(max(estimate.part3, 1)) / float(cdiv(max(estimate.part3, 1), tile.t))",
+    "estimate.part10": f"1.0 * estimate.part6 * {PART_9} * estimate.part8 * estimate.part9 * float(bytes_of(T))",
+    "estimate.part11": ESTIMATE_PART11,
+    "estimate.part12": "max(estimate.part11 if estimate.part11 < 16 else 1, 1)",
+    "estimate.part13": "gcd(16, stride3.dy, stride1.dy, G * R)",
+    "estimate.part14": (
+        "max(min(min(estimate.part12 if gcd(16, stride2.dy, stride1.dy) < 16"
+        " else gcd(16, stride2.dy, stride1.dy), 16, 16 // bytes_of(T)) if stride3.dy == 1 else 1, tile.t),"
+        " min(min(estimate.part12 if estimate.part13 < 16 else estimate.part13, 16, 16 // bytes_of(T))"
+        " if stride2.dy == 1 else 1, tile.h), min(min(estimate.part12 if gcd(16, stride3.dy, stride2.dy, E) < 16"
+        " else gcd(16, stride3.dy, stride2.dy, E), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.e))"
+    ),
+    "estimate.part15": (
+        "max(min(estimate.part14, tile.t * tile.h * tile.b * tile.e // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part16": (
+        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.b * tile.e)))"
+    ),
+    "estimate.part17": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part15))",
+    "estimate.part18": "min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.e))",
+    "estimate.part19": "min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.h * tile.b * tile.e))",
+    "estimate.part20": (
+        "cdiv(tile.e, estimate.part17) * cdiv(tile.b, estimate.part18) * estimate.part16 *"
+        " cdiv(tile.t, estimate.part19)"
+    ),
+    "estimate.part21": "gcd(16, stride3.x, stride1.x, G * R)",
+    "estimate.part22": (
+        "max(min(min(estimate.part12 if gcd(16, stride2.x, stride1.x) < 16"
+        " else gcd(16, stride2.x, stride1.x), 16, 16 // bytes_of(T)) if stride3.x == 1 else 1, tile.t),"
+        " min(min(estimate.part12 if estimate.part21 < 16 else estimate.part21, 16, 16 // bytes_of(T))"
+        " if stride2.x == 1 else 1, tile.h), min(min(estimate.part12 if gcd(16, stride3.x, stride2.x, E) < 16"
+        " else gcd(16, stride3.x, stride2.x, E), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.e))"
+    ),
+    "estimate.part23": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part16)) +"
+        " max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part20) + (float(bytes_of(T)) / 4.0 if estimate.part22 > 1 else fitted.nest_scalar_registers)"
+        " * float(estimate.part20) + float(estimate.part20) + fitted.nest_registers * float(estimate.part20), 0.0 +"
+        " fitted.nest_registers * 1.0)"
+    ),
+    "estimate.part24": "min(min(estimate.part23, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part25": (
+        "(0.0 + float(estimate.part5) * (0.0 + estimate.part10 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9 if stride3.dy == 1 else 1.0), estimate.part8"
+        " * (estimate.part9 if estimate.part8 >= float(stride3.dy) else 1.0) if stride2.dy == 1 else 1.0),"
+        " estimate.part6 * (estimate.part8 if estimate.part6 >= float(stride2.dy) else 1.0) if stride1.dy == 1"
+        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part10 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9 if stride3.x == 1 else 1.0), estimate.part8 *"
+        " (estimate.part9 if estimate.part8 >= float(stride3.x) else 1.0) if stride2.x == 1 else 1.0), estimate.part6"
+        " * (estimate.part8 if estimate.part6 >= float(stride2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0) + 0.0 + 0.0 + 1.0 *"
+        " (0.0 + 1.0 * estimate.part8 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part8 if stride1.partial_sum == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part23 - estimate.part24) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part5, estimate.part4, cdiv(cdiv(B, tile.b), split.b), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part26": "float(cdiv(estimate.part2, gpu.sms)) * estimate.part25 / rate.clock",
+    "estimate.part27": "config.stages if estimate.part15 > 1 else 1",
+    "estimate.part28": ESTIMATE_PART28,
+    "estimate.part29": "float(cdiv(cdiv(B, tile.b), split.b))",
+    "estimate.part30": ESTIMATE_PART27,
+    "estimate.part31": "min(1 if estimate.part30 < 16 else estimate.part30, 16, 4) if stride1.partial_sum == 1 else 1",
+    "estimate.part32": (
+        "min(gpu.warp_size, cdiv(tile.e, estimate.part15)) *"
+        " min(tile.b, cdiv(gpu.warp_size * estimate.part15, tile.e)) *"
+        " min(tile.t, cdiv(gpu.warp_size * estimate.part15, tile.h * tile.b * tile.e))"
+    ),
+    "estimate.part33": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
+        " (fitted.nest_issue * float(estimate.part20 * 5) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part20, estimate.part14)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part22)) +"
+        f" (0.0 if min(estimate.part22, {CDIV}) == estimate.part15"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part20))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part27 > 1 else 0.0))) +"
+        " float(estimate.part4) * estimate.part28 + estimate.part29 * estimate.part28 + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part16, min(estimate.part31, tile.h))) +"
+        " (0.0 if min(estimate.part31, tile.h, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part16))) / 1.0) +"
+        " (0.0 + float(estimate.part16) * (fitted.nest_shuffle * log2(float(estimate.part32)) +"
+        " (fitted.nest_across_warps if estimate.part17 * estimate.part18 * estimate.part19 > estimate.part32"
+        " else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part34": (
+        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part33 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part35": (
+        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part24, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part27 - 1) * (0.0 + estimate.part10 + estimate.part10),"
+        " 0.0), 1.0)), 32.0), 1.0), max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
+    ),
+    "estimate.part36": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part37": (
+        "0.0 + float(estimate.part5) * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part27 - 1)))) +"
+        " float(estimate.part4) * (0.0 / estimate.part36) + estimate.part29 * (0.0 / estimate.part36) + 1.0 *"
+        " (0.0 / estimate.part36)"
+    ),
+    "estimate.part38": "float(estimate.part2) * fitted.nest_dispatch / rate.clock",
+    "estimate.part39": ESTIMATE_PART39,
+    "estimate.part40": "next_power_of_2(split.b) * next_power_of_2(split.e) * estimate.part39",
+    "estimate.part41": "float(fit(8, estimate.part40 // 512))",
+    "estimate.part42": "float(min(G * R * split.b * split.e, estimate.part1) * 4)",
+    "estimate.part43": "cdiv(tiles(G * R, estimate.part39), gpu.sms)",
+    "estimate.part44": "estimate.part7 / float(cdiv(max(G * R, 1), estimate.part39))",
+    "estimate.part45": "1.0 * estimate.part44 * float(max(split.e, 1)) * float(max(split.b, 1)) * 4.0",
+    "estimate.part46": (
+        f"max(min(min(1 if {GCD_3} < 16 else {GCD_3}, 16, 4) if stride3.partial_sum == 1"
+        f" else 1, next_power_of_2(split.b)), {MIN_2}, min(estimate.part31, estimate.part39))"
+    ),
+    "estimate.part47": "fit(8, estimate.part40 // 512) * gpu.warp_size",
+    "estimate.part48": "max(min(estimate.part46, estimate.part40 // estimate.part47), 1)",
+    "estimate.part49": "cdiv(estimate.part39, min(estimate.part47, cdiv(estimate.part39, estimate.part48)))",
+    "estimate.part50": "min(next_power_of_2(split.e), cdiv(estimate.part47 * estimate.part48, estimate.part39))",
+    "estimate.part51": (
+        "min(next_power_of_2(split.b), cdiv(estimate.part47 * estimate.part48, next_power_of_2(split.e) *"
+        " estimate.part39))"
+    ),
+    "estimate.part52": (
+        "estimate.part49 * cdiv(next_power_of_2(split.e), estimate.part50) *"
+        " cdiv(next_power_of_2(split.b), estimate.part51)"
+    ),
+    "estimate.part53": (
+        "16.0 + (0.0 + (1.0 if estimate.part46 > 1 else fitted.nest_scalar_registers) * float(estimate.part52) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part52, estimate.part49))) + 1.0"
+    ),
+    "estimate.part54": "min(min(estimate.part53, 255.0), rate.registers / float(estimate.part47))",
+    "estimate.part55": (
+        "(0.0 + 1.0 * (0.0 + estimate.part45 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.b, 1)) if stride3.partial_sum == 1"
+        " else 1.0), float(max(split.e, 1)) * (float(max(split.b, 1))"
+        " if float(max(split.e, 1)) >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1 else 1.0),"
+        " estimate.part44 * (float(max(split.e, 1)) if estimate.part44 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+        " (1.0 * estimate.part44 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part44 if stride1.dskip == 1 else 1.0) * 4.0)) if given.skip else 0.0)) +"
+        " fitted.nest_spill_bytes * ((estimate.part53 - estimate.part54) * float(estimate.part47) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part56": "float(estimate.part43) * estimate.part55 / rate.clock",
+    "estimate.part57": f"min({MIN_3} if stride1.dskip == 1 else 1, estimate.part39)",
+    "estimate.part58": (
+        "min(next_power_of_2(split.e), cdiv(gpu.warp_size * estimate.part48, estimate.part39)) *"
+        " min(next_power_of_2(split.b), cdiv(gpu.warp_size * estimate.part48, next_power_of_2(split.e) *"
+        " estimate.part39))"
+    ),
+    "estimate.part59": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part52 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part52, estimate.part46)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part49, estimate.part57)) +"
+        " (0.0 if min(estimate.part57, cdiv(estimate.part39, estimate.part47)) == estimate.part48"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part49))) / 1.0 if given.skip"
+        " else 0.0)) + (0.0 + float(estimate.part49) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part58)) +"
+        " (fitted.nest_across_warps if estimate.part50 * estimate.part51 > estimate.part58 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part60": "float(estimate.part43 * estimate.part47) * estimate.part59 / rate.lanes / rate.clock",
+    "estimate.part61": (
+        "max(float(estimate.part43) / max(min(min(min(rate.registers / estimate.part54, rate.threads) /"
+        " float(estimate.part47), float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part45), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part62": "0.0 + 1.0 * (1.0 / estimate.part36)",
+    "estimate.part63": "float(tiles(G * R, estimate.part39)) * fitted.nest_dispatch / rate.clock",
+}
+SHARED_TERMS_5 = {
+    "launch.elements": "tile.t * tile.h * tile.b * tile.e",
+}
+TILE_E_KNOB = runtime.Knob(
+    "tile.e",
+    TILE_E_VALUES,
+    "fit(E, min(2 * gpu.tile, 64))",
+    alternatives=(
+        (
+            f"fit(E, {MIN_4} if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
+            " else min(2 * gpu.tile, 64))"
+        ),
+    ),
+)
+MIN_5 = "min(2 * gpu.tile // tile.e, 64 if 8 * B >= 448 * cdiv(B, 64) else 32 if 8 * B >= 224 * cdiv(B, 32) else 16)"
+TILE_B_KNOB = runtime.Knob(
+    "tile.b",
+    TILE_E_VALUES,
+    (
+        f"fit(B, {MIN_5} if 5 * B < 4 * fit(B, 2 * gpu.tile // tile.e) * cdiv(B, fit(B, 2 * gpu.tile // tile.e))"
+        " else 2 * gpu.tile // tile.e)"
+    ),
+    alternatives=(
+        "fit(B, min(2 * gpu.tile // tile.e, 256))",
+        (
+            f"fit(B, min({MIN_5} if 5 * B < 4 * fit(B, 2 * gpu.tile // tile.e) *"
+            " cdiv(B, fit(B, 2 * gpu.tile // tile.e)) else 2 * gpu.tile // tile.e, 16))"
+        ),
+        (
+            f"fit(B, min({MIN_5} if 5 * B < 4 * fit(B, 2 * gpu.tile // tile.e) *"
+            " cdiv(B, fit(B, 2 * gpu.tile // tile.e)) else 2 * gpu.tile // tile.e, 64"
+            " if 8 * B >= 448 * cdiv(B, 64) else 32 if 8 * B >= 224 * cdiv(B, 32) else 16)"
+            f" if 5 * B < 4 * fit(B, 2 * gpu.tile // tile.e) * cdiv(B, fit(B, 2 * gpu.tile // tile.e)) else {MIN_5}"
+            " if 5 * B < 4 * fit(B, 2 * gpu.tile // tile.e) * cdiv(B, fit(B, 2 * gpu.tile // tile.e))"
+            " else 2 * gpu.tile // tile.e)"
+        ),
+    ),
+)
+TILE_H_KNOB = runtime.Knob(
+    "tile.h",
+    TILE_E_VALUES,
+    "fit(G * R, min(2 * gpu.tile // (tile.b * tile.e), 128 // (tile.b * tile.e)))",
+)
+TILE_T_KNOB = runtime.Knob(
+    "tile.t",
+    TILE_E_VALUES,
+    "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h * tile.b * tile.e))",
+    alternatives=(
+        (
+            "fit(cdiv(N, max(B + 1 - 1, 1)), min(2 * gpu.tile // (tile.h * tile.b * tile.e), gpu.tile // 2 //"
+            " (tile.h * tile.b * tile.e)))"
+        ),
+        "fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.h * tile.b * tile.e)))",
+    ),
+)
+SENSIBLE_3 = (
+    "min(64, next_power_of_2(E) * next_power_of_2(B) * next_power_of_2(G * R) * next_power_of_2(N)) <= launch.elements"
+)
+VALUE_3 = f"{ESTIMATE_PART11} if {ESTIMATE_PART11} < 16 else 1"
+SPLIT = runtime.Variant(
+    name="split",
+    digest="d0afd419ced0",
+    preferred="True",
+    knobs=(
+        TILE_E_KNOB,
+        TILE_B_KNOB,
+        TILE_H_KNOB,
+        TILE_T_KNOB,
+        runtime.Knob(
+            "split.b",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(B, tile.b), 4 * gpu.sms // max(cdiv(G * R, tile.h), 1) // {PART_4})",
+            alternatives=(
+                f"fit(cdiv(B, tile.b), 4 * {PART_5})",
+            ),
+        ),
+        runtime.Knob(
+            "split.e",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            (
+                "fit(cdiv(E, tile.e), max(4 * gpu.sms // max(cdiv(G * R, tile.h) * split.b, 1), cdiv(E, tile.e)"
+                " if cdiv(E, tile.e) == 2 or cdiv(E, tile.e) == 4 else 1))"
+            ),
+        ),
+        MERGE_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(G * R, tile.h) * split.b * split.e * tile.t * tile.h * tile.b * tile.e > 16384 *"
+                " gpu.sms or cdiv(cdiv(B, tile.b), split.b) > 2)"
+                " and cdiv(G * R, tile.h) * split.b * split.e * tile.t * tile.h * tile.b * tile.e <= 32768 * gpu.sms"
+                " else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_6} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part0 + estimate.part0 +"
+        f" (0.0 + float(estimate.part1 * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_7} /"
+        " max(float(estimate.part1 * 4), 1.0), 0.0))) / rate.memory, estimate.part26, estimate.part34,"
+        " (estimate.part35 * (estimate.part37 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part17 * estimate.part18 * estimate.part19)) * 1.0)) *"
+        f" fitted.nest_shuffle_latency + estimate.part33 * {MAX} + estimate.part25) +"
+        " max(estimate.part35 * estimate.part37 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part38) +"
+        " fitted.nest_not_overlapped * (estimate.part26 + estimate.part34 + estimate.part38)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part41) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part42 *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part42, 1.0), 0.0) + {PART_8}) / rate.memory,"
+        " estimate.part56, estimate.part60, (estimate.part61 *"
+        " (estimate.part62 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part50 * estimate.part51)) * 1.0)) * fitted.nest_shuffle_latency +"
+        " estimate.part59 * max(estimate.part41 / 4.0, fitted.nest_instruction_latency) + estimate.part55) +"
+        " max(estimate.part61 * estimate.part62 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part63) +"
+        " fitted.nest_not_overlapped * (estimate.part56 + estimate.part60 + estimate.part63) if given.skip else 0.0)"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SPLIT_TERMS.items(), *SHARED_TERMS_5.items()),
+    legal=(
+        "max(launch.elements, next_power_of_2(split.b) * next_power_of_2(split.e)) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.b <= next_power_of_2(B)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.t <= next_power_of_2(N)",
+        SENSIBLE_3,
+        "split.b <= next_power_of_2(cdiv(B, tile.b))",
+        "split.e <= next_power_of_2(cdiv(E, tile.e))",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    scratch=(
+        runtime.Tensor("partial_sum", "f32", ("split.b", "split.e", "G * R"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "state_space_dual_backward_dskip_split_partials",
+            programs=ESTIMATE_PART2,
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "x", "cu", "partial_sum"),
+            scalars=(),
+            values=(
+                "tiles(split.e, 1)", "tiles(split.b, 1)", "G", "R", "E", CHECKERS, "B + 1", "N", "B", "split.b",
+                "split.e", "dtype(call.int)", VALUE, "2 * config.warps * gpu.warp_size", "tile.h", "tile.b",
+                "tiles(B, tile.b) == split.b", VALUE_3, "tile.t", "tile.e", "divides(tile.b, B)", "config.stages",
+                "tiles(E, tile.e) == split.e", "divides(tile.e, E)", VALUE_2,
+            ),
+            options=OPTIONS,
+        ),
+        runtime.Launch(
+            "state_space_dual_backward_dskip_split_merge",
+            programs=f"tiles(G * R, {ESTIMATE_PART39}) if given.skip else 0",
+            warps=f"fit(8, next_power_of_2(split.b) * next_power_of_2(split.e) * {ESTIMATE_PART39} // 512)",
+            pdl="config.overlap != 'none'",
+            tensors=("dskip", "partial_sum"),
+            scalars=(),
+            values=(
+                "G", "R", "split.b", "split.e", "dtype(call.int)", ESTIMATE_PART39,
+                f"divides({ESTIMATE_PART39}, G * R)", "next_power_of_2(split.b)", "next_power_of_2(split.e)",
+                "config.overlap", "given.skip",
+            ),
+        ),
+    ),
+)
+ESTIMATE_PART3_2 = "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"
+ESTIMATE_PART4 = "float(max(estimate.part2, 1)) / float(cdiv(max(estimate.part2, 1), tile.t))"
+CDIV_2 = "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+CDIV_3 = "cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
+ESTIMATE_PART26 = f"min({MIN_3} if stride1.dskip == 1 else 1, tile.h)"
+FLOAT = "float(estimate.part1 * config.warps * gpu.warp_size)"
+ESTIMATE_PART32 = "float(tiles(G * R, tile.h)) * fitted.nest_dispatch / rate.clock"
+ROW_TERMS = {
+    "launch.elements": "tile.t * tile.h * next_power_of_2(B) * next_power_of_2(E)",
+    "estimate.part3": ESTIMATE_PART3_2,
+    "estimate.part4": ESTIMATE_PART4,
+    "estimate.part5": (
+        "1.0 * float(max(E, 1)) * float(max(B, 1)) * estimate.part3 * estimate.part4 * float(bytes_of(T))"
+    ),
+    "estimate.part6": ESTIMATE_PART11,
+    "estimate.part7": "max(estimate.part6 if estimate.part6 < 16 else 1, 1)",
+    "estimate.part8": "gcd(16, stride3.dy, stride1.dy, G * R)",
+    "estimate.part9": (
+        "max(min(min(estimate.part7 if gcd(16, stride2.dy, stride1.dy) < 16"
+        " else gcd(16, stride2.dy, stride1.dy), 16, 16 // bytes_of(T)) if stride3.dy == 1 else 1, tile.t),"
+        " min(min(estimate.part7 if estimate.part8 < 16 else estimate.part8, 16, 16 // bytes_of(T))"
+        " if stride2.dy == 1 else 1, tile.h), min(min(estimate.part7 if gcd(16, stride3.dy, stride2.dy, E) < 16"
+        " else gcd(16, stride3.dy, stride2.dy, E), 16, 16 // bytes_of(T)) if stride1.dy == 1"
+        " else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part10": (
+        "max(min(estimate.part9, tile.t * tile.h * next_power_of_2(B) * next_power_of_2(E) //"
+        " (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part11": (
+        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part10, next_power_of_2(B) *"
+        " next_power_of_2(E))))"
+    ),
+    "estimate.part12": f"{CDIV_2} if next_power_of_2(E) >= 128 else next_power_of_2(E)",
+    "estimate.part13": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part10))",
+    "estimate.part14": f"{CDIV_3} if next_power_of_2(B) >= 128 else next_power_of_2(B)",
+    "estimate.part15": (
+        "min(next_power_of_2(B), cdiv(config.warps * gpu.warp_size * estimate.part10, next_power_of_2(E)))"
+    ),
+    "estimate.part16": "tile.h * next_power_of_2(B) * next_power_of_2(E)",
+    "estimate.part17": "min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part10, estimate.part16))",
+    "estimate.part18": (
+        "cdiv(cdiv(max(E, 1), estimate.part12) * estimate.part12, estimate.part13) *"
+        " cdiv(cdiv(max(B, 1), estimate.part14) * estimate.part14, estimate.part15) * estimate.part11 *"
+        " cdiv(tile.t, estimate.part17)"
+    ),
+    "estimate.part20": (
+        "max(min(min(estimate.part7 if gcd(16, stride2.x, stride1.x) < 16"
+        " else gcd(16, stride2.x, stride1.x), 16, 16 // bytes_of(T)) if stride3.x == 1 else 1, tile.t),"
+        " min(min(estimate.part7 if estimate.part19 < 16 else estimate.part19, 16, 16 // bytes_of(T))"
+        " if stride2.x == 1 else 1, tile.h), min(min(estimate.part7 if gcd(16, stride3.x, stride2.x, E) < 16"
+        " else gcd(16, stride3.x, stride2.x, E), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part21": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part11)) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
+        f" float(estimate.part18) + {PART} * float(estimate.part18) + float(estimate.part18) + fitted.nest_registers *"
+        " float(estimate.part18))"
+    ),
+    "estimate.part23": (
+        "(0.0 + float(cdiv(estimate.part2, tile.t)) *"
+        " (0.0 + estimate.part5 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part4 if stride3.dy == 1 else 1.0), estimate.part3 *"
+        " (estimate.part4 if estimate.part3 >= float(stride3.dy) else 1.0) if stride2.dy == 1 else 1.0),"
+        " float(max(E, 1)) * (estimate.part3 if float(max(E, 1)) >= float(stride2.dy) else 1.0)"
+        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part5 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part4 if stride3.x == 1 else 1.0), estimate.part3 *"
+        " (estimate.part4 if estimate.part3 >= float(stride3.x) else 1.0) if stride2.x == 1 else 1.0),"
+        " float(max(E, 1)) * (estimate.part3 if float(max(E, 1)) >= float(stride2.x) else 1.0) if stride1.x == 1"
+        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + (1.0 * estimate.part3 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part3 if stride1.dskip == 1 else 1.0) * 4.0))"
+        " if given.skip else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part21 - estimate.part22) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(estimate.part2, tile.t), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part25": "config.stages if estimate.part10 > 1 else 1",
+    "estimate.part26": ESTIMATE_PART26,
+    "estimate.part27": (
+        "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part10)) *"
+        " min(next_power_of_2(B), cdiv(gpu.warp_size * estimate.part10, next_power_of_2(E))) *"
+        " min(tile.t, cdiv(gpu.warp_size * estimate.part10, estimate.part16))"
+    ),
+    "estimate.part28": (
+        "fitted.nest_prologue + (0.0 + float(cdiv(estimate.part2, tile.t)) *"
+        " (fitted.nest_issue * float(estimate.part18 * 5) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part18, estimate.part9)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part20)) +"
+        " (0.0 if min(estimate.part20, cdiv(next_power_of_2(E) * next_power_of_2(B) * tile.h * tile.t, config.warps *"
+        " gpu.warp_size)) == estimate.part10 else fitted.nest_conversion + fitted.nest_converted *"
+        f" float(estimate.part18))) / 1.0) + 0.0 + {PART_2}) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + ((fitted.nest_access * float(cdiv(estimate.part11, estimate.part26)) +"
+        " (0.0 if min(estimate.part26, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11))) / 1.0 if given.skip"
+        " else 0.0)) + (0.0 + float(estimate.part11) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part27)) +"
+        " (fitted.nest_across_warps if estimate.part13 * estimate.part15 * estimate.part17 > estimate.part27"
+        " else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part29": f"{FLOAT} * estimate.part28 / rate.lanes / rate.clock",
+    "estimate.part30": (
+        f"max(float(estimate.part1) / max(min(min({MIN} / float(config.warps * gpu.warp_size), float(gpu.shared_bytes)"
+        " / max(max(float(estimate.part25 - 1) * (0.0 + estimate.part5 + estimate.part5), 0.0), 1.0)), 32.0), 1.0),"
+        " 1.0 + log(float(max(B, 1))) / 2.0)"
+    ),
+    "estimate.part31": (
+        f"0.0 + float(cdiv(estimate.part2, tile.t)) * (2.0 / {PART_3}) + 1.0 *"
+        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+    ),
+    "estimate.part32": ESTIMATE_PART32,
+}
+SHARED_TERMS_6 = {
+    "estimate.part1": "cdiv(tiles(G * R, tile.h), gpu.sms)",
+    "estimate.part2": "cdiv(N, max(B + 1 - 1, 1))",
+    "estimate.part24": "float(estimate.part1) * estimate.part23 / rate.clock",
+}
+PART_10 = "(tile.h * next_power_of_2(B) * next_power_of_2(E))"
+CDIV_4 = f"cdiv(max(B, 1), {CDIV_3} if next_power_of_2(B) >= 128 else next_power_of_2(B))"
+PART_11 = f"({CDIV_3} if next_power_of_2(B) >= 128 else next_power_of_2(B))"
+CDIV_5 = f"cdiv(max(E, 1), {CDIV_2} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+PART_12 = f"({CDIV_2} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+PART_13 = f"(0.0 + estimate.part0 + estimate.part0 + {PART_8})"
+LEGAL = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+VALUE_4 = "'evict_first' if config.cache == 'bypass' else ''"
+ROW = runtime.Variant(
+    name="row",
+    digest="fa28dd440aba",
+    preferred="next_power_of_2(B) * next_power_of_2(E) <= 32768",
+    knobs=(
+        runtime.Knob(
+            "tile.h",
+            TILE_E_VALUES,
+            (
+                "fit(G * R, min(2 * gpu.tile // (next_power_of_2(B) * next_power_of_2(E)), 128 //"
+                " (next_power_of_2(B) * next_power_of_2(E))))"
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            TILE_E_VALUES,
+            f"fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // {PART_10})",
+            alternatives=(
+                f"fit(cdiv(N, max(B + 1 - 1, 1)), min(2 * gpu.tile // {PART_10}, gpu.tile // 2 // {PART_10}))",
+                f"fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (2 * gpu.tile // {PART_10}))",
+            ),
+        ),
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if (cdiv(G * R, tile.h) * tile.t * tile.h * {CDIV_4} * {PART_11} * {CDIV_5} * {PART_12} >"
+                " 16384 * gpu.sms or cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t) > 2)"
+                f" and cdiv(G * R, tile.h) * tile.t * tile.h * {CDIV_4} * {PART_11} * {CDIV_5} * {PART_12} <= 32768 *"
+                " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_6} / rate.clock + overlapped(fitted.nest_dram * {PART_13} / rate.memory, estimate.part24,"
+        " estimate.part29, (estimate.part30 * (estimate.part31 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13 * estimate.part15 * estimate.part17)) * 1.0)) *"
+        f" fitted.nest_shuffle_latency + estimate.part28 * {MAX} + estimate.part23) +"
+        " max(estimate.part30 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part32) +"
+        " fitted.nest_not_overlapped * (estimate.part24 + estimate.part29 + estimate.part32) if given.skip else 0.0)"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *SHARED_TERMS_4.items(), *ROW_TERMS.items(), *SHARED_TERMS_6.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.t <= next_power_of_2(N)",
+        "min(64, next_power_of_2(G * R) * next_power_of_2(N)) <= launch.elements",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    launches=(
+        runtime.Launch(
+            "state_space_dual_backward_dskip_row",
+            programs="tiles(G * R, tile.h) if given.skip else 0",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "x", "cu", "dskip"),
+            scalars=(),
+            values=(
+                "G", "R", "E", CHECKERS, "B + 1", "N", "B", "dtype(call.int)", "config.overlap",
+                "2 * config.warps * gpu.warp_size", "tile.h", "next_power_of_2(B)", VALUE_3,
+                f"divides({CDIV_4} * {PART_11}, B)", f"{CDIV_4} * {PART_11} - {PART_11}", f"{CDIV_4} * {PART_11}",
+                "next_power_of_2(E)", f"divides({CDIV_5} * {PART_12}, E)", f"{CDIV_5} * {PART_12} - {PART_12}",
+                f"{CDIV_5} * {PART_12}", "tile.t", "config.stages", VALUE_2, "given.skip", VALUE_4,
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
+LOOPED_TERMS = {
+    "estimate.part3": "cdiv(B, tile.b) * cdiv(estimate.part2, tile.t)",
+    "estimate.part4": "float(estimate.part3 * cdiv(E, tile.e))",
+    "estimate.part6": ESTIMATE_PART3_2,
+    "estimate.part7": ESTIMATE_PART4,
+    "estimate.part8": f"1.0 * estimate.part5 * {PART_9} * estimate.part6 * estimate.part7 * float(bytes_of(T))",
+    "estimate.part9": ESTIMATE_PART11,
+    "estimate.part10": "max(estimate.part9 if estimate.part9 < 16 else 1, 1)",
+    "estimate.part11": "gcd(16, stride3.dy, stride1.dy, G * R)",
+    "estimate.part12": (
+        "max(min(min(estimate.part10 if gcd(16, stride2.dy, stride1.dy) < 16"
+        " else gcd(16, stride2.dy, stride1.dy), 16, 16 // bytes_of(T)) if stride3.dy == 1 else 1, tile.t),"
+        " min(min(estimate.part10 if estimate.part11 < 16 else estimate.part11, 16, 16 // bytes_of(T))"
+        " if stride2.dy == 1 else 1, tile.h), min(min(estimate.part10 if gcd(16, stride3.dy, stride2.dy, E) < 16"
+        " else gcd(16, stride3.dy, stride2.dy, E), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.e))"
+    ),
+    "estimate.part13": (
+        "max(min(estimate.part12, tile.t * tile.h * tile.b * tile.e // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part14": (
+        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.b * tile.e)))"
+    ),
+    "estimate.part15": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part13))",
+    "estimate.part16": "min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.e))",
+    "estimate.part17": "min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.h * tile.b * tile.e))",
+    "estimate.part18": (
+        "cdiv(tile.e, estimate.part15) * cdiv(tile.b, estimate.part16) * estimate.part14 *"
+        " cdiv(tile.t, estimate.part17)"
+    ),
+    "estimate.part20": (
+        "max(min(min(estimate.part10 if gcd(16, stride2.x, stride1.x) < 16"
+        " else gcd(16, stride2.x, stride1.x), 16, 16 // bytes_of(T)) if stride3.x == 1 else 1, tile.t),"
+        " min(min(estimate.part10 if estimate.part19 < 16 else estimate.part19, 16, 16 // bytes_of(T))"
+        " if stride2.x == 1 else 1, tile.h), min(min(estimate.part10 if gcd(16, stride3.x, stride2.x, E) < 16"
+        " else gcd(16, stride3.x, stride2.x, E), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.e))"
+    ),
+    "estimate.part21": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part14)) +"
+        " max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
+        f" float(estimate.part18) + {PART} * float(estimate.part18) + float(estimate.part18) + fitted.nest_registers *"
+        " float(estimate.part18), 0.0 + fitted.nest_registers * 1.0)"
+    ),
+    "estimate.part23": (
+        "(0.0 + estimate.part4 * (0.0 + estimate.part8 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7 if stride3.dy == 1 else 1.0), estimate.part6"
+        " * (estimate.part7 if estimate.part6 >= float(stride3.dy) else 1.0) if stride2.dy == 1 else 1.0),"
+        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.dy) else 1.0) if stride1.dy == 1"
+        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part8 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7 if stride3.x == 1 else 1.0), estimate.part6 *"
+        " (estimate.part7 if estimate.part6 >= float(stride3.x) else 1.0) if stride2.x == 1 else 1.0), estimate.part5"
+        " * (estimate.part6 if estimate.part5 >= float(stride2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0) + 0.0 + 0.0 + 1.0 *"
+        " (0.0 + (1.0 * estimate.part6 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part6 if stride1.dskip == 1 else 1.0) * 4.0))"
+        " if given.skip else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part21 - estimate.part22) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part3 * cdiv(E, tile.e), estimate.part3, cdiv(B, tile.b), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part25": "config.stages if estimate.part13 > 1 else 1",
+    "estimate.part26": ESTIMATE_PART28,
+    "estimate.part27": ESTIMATE_PART26,
+    "estimate.part28": (
+        "min(gpu.warp_size, cdiv(tile.e, estimate.part13)) *"
+        " min(tile.b, cdiv(gpu.warp_size * estimate.part13, tile.e)) *"
+        " min(tile.t, cdiv(gpu.warp_size * estimate.part13, tile.h * tile.b * tile.e))"
+    ),
+    "estimate.part29": (
+        "fitted.nest_prologue + (0.0 + estimate.part4 *"
+        " (fitted.nest_issue * float(estimate.part18 * 5) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part18, estimate.part12)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part20)) +"
+        f" (0.0 if min(estimate.part20, {CDIV}) == estimate.part13"
+        f" else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18))) / 1.0) + 0.0 + {PART_2}) +"
+        " float(estimate.part3) * estimate.part26 + float(cdiv(B, tile.b)) * estimate.part26 + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + ((fitted.nest_access * float(cdiv(estimate.part14, estimate.part27)) +"
+        " (0.0 if min(estimate.part27, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) / 1.0 if given.skip"
+        " else 0.0)) + (0.0 + float(estimate.part14) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part28)) +"
+        " (fitted.nest_across_warps if estimate.part15 * estimate.part16 * estimate.part17 > estimate.part28"
+        " else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part30": f"{FLOAT} * estimate.part29 / rate.lanes / rate.clock",
+    "estimate.part31": (
+        f"max(float(estimate.part1) / max(min(min({MIN} / float(config.warps * gpu.warp_size), float(gpu.shared_bytes)"
+        " / max(max(float(estimate.part25 - 1) * (0.0 + estimate.part8 + estimate.part8), 0.0), 1.0)), 32.0), 1.0),"
+        " max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
+    ),
+    "estimate.part32": "0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))",
+    "estimate.part33": (
+        f"0.0 + estimate.part4 * (2.0 / {PART_3}) + float(estimate.part3) * estimate.part32 + float(cdiv(B, tile.b)) *"
+        " estimate.part32 + 1.0 * estimate.part32"
+    ),
+    "estimate.part34": ESTIMATE_PART32,
+}
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="b87254e97b28",
+    preferred="True",
+    knobs=(
+        TILE_E_KNOB,
+        TILE_B_KNOB,
+        TILE_H_KNOB,
+        TILE_T_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(G * R, tile.h) * tile.t * tile.h * tile.b * tile.e > 16384 * gpu.sms"
+                " or cdiv(B, tile.b) > 2) and cdiv(G * R, tile.h) * tile.t * tile.h * tile.b * tile.e <= 32768 *"
+                " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_6} / rate.clock + overlapped(fitted.nest_dram * {PART_13} / rate.memory, estimate.part24,"
+        " estimate.part30, (estimate.part31 * (estimate.part33 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part15 * estimate.part16 * estimate.part17)) * 1.0)) *"
+        f" fitted.nest_shuffle_latency + estimate.part29 * {MAX} + estimate.part23) +"
+        " max(estimate.part31 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part34) +"
+        " fitted.nest_not_overlapped * (estimate.part24 + estimate.part30 + estimate.part34) if given.skip else 0.0)"
+    ),
+    terms=(
+        *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(),
+        *SHARED_TERMS_6.items(), *LOOPED_TERMS.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.b <= next_power_of_2(B)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.t <= next_power_of_2(N)",
+        SENSIBLE_3,
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    launches=(
+        runtime.Launch(
+            "state_space_dual_backward_dskip_looped",
+            programs="tiles(G * R, tile.h) if given.skip else 0",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "x", "cu", "dskip"),
+            scalars=(),
+            values=(
+                "G", "R", "E", CHECKERS, "B + 1", "N", "B", "dtype(call.int)", "config.overlap",
+                "2 * config.warps * gpu.warp_size", "tile.h", "tile.t", "tile.b", "tile.e", VALUE_3,
+                "divides(tile.b, B)", "config.stages", "divides(tile.e, E)", VALUE_2, "given.skip", VALUE_4,
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="state_space_dual_backward_dskip",
     digest="026bd27faf17",
@@ -29,1821 +1149,5 @@ DESCRIPTION = runtime.Description(
             "abs(B + 1)",
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="tokens_split",
-            digest="6cfc88e47ebe",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, min(2 * gpu.tile // tile.e, 128 // tile.e))",
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, 2 * gpu.tile // (tile.h * tile.e))",
-                    alternatives=(
-                        "fit(N, min(2 * gpu.tile // (tile.h * tile.e), gpu.tile // 2 // (tile.h * tile.e)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "fit(cdiv(N, tile.t), 4 * gpu.sms // max(cdiv(G * R, tile.h), 1) //"
-                        " (cdiv(E, tile.e) if cdiv(E, tile.e) == 2 or cdiv(E, tile.e) == 4 else 1))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(cdiv(N, tile.t), 4 * (4 * gpu.sms // max(cdiv(G * R, tile.h), 1) //"
-                            " (cdiv(E, tile.e) if cdiv(E, tile.e) == 2 or cdiv(E, tile.e) == 4 else 1)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "fit(cdiv(E, tile.e), max(4 * gpu.sms // max(cdiv(G * R, tile.h) * split.t, 1),"
-                        " cdiv(E, tile.e) if cdiv(E, tile.e) == 2 or cdiv(E, tile.e) == 4 else 1))"
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(G * R, tile.h) * split.t * split.e * tile.t * tile.h * tile.e > 16384 *"
-                        " gpu.sms or cdiv(cdiv(N, tile.t), split.t) > 2)"
-                        " and cdiv(G * R, tile.h) * split.t * split.e * tile.t * tile.h * tile.e <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + estimate.part1 +"
-                " (0.0 + float(estimate.part2 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
-                " max(float(estimate.part2 * 4), 1.0), 0.0))) / rate.memory, estimate.part24, estimate.part31,"
-                " (estimate.part32 * (estimate.part34 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part16 * estimate.part17)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part30 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part23) +"
-                " max(estimate.part32 * estimate.part34 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part35) + fitted.nest_not_overlapped *"
-                " (estimate.part24 + estimate.part31 + estimate.part35)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part38) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part39 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39, 1.0), 0.0) +"
-                " (0.0 + (float(G * R * 4) if given.skip else 0.0))) / rate.memory, estimate.part53, estimate.part57,"
-                " (estimate.part58 * (estimate.part59 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part47 * estimate.part48)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part56 *"
-                " max(estimate.part38 / 4.0, fitted.nest_instruction_latency) + estimate.part52) +"
-                " max(estimate.part58 * estimate.part59 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part60) + fitted.nest_not_overlapped *"
-                " (estimate.part53 + estimate.part57 + estimate.part60) if given.skip else 0.0)"
-            ),
-            terms=(
-                ("stride3.partial_sum", "split.e * G * R if split.t > 1 else 0"),
-                ("stride2.partial_sum", "G * R if split.e > 1 else 0"),
-                ("stride1.partial_sum", "1 if G * R > 1 else 0"),
-                ("launch.elements", "tile.t * tile.h * tile.e"),
-                ("estimate.part0", "float(min(G * R * N * E, N * G * R * E) * bytes_of(T))"),
-                ("estimate.part1", "float(min(1, B + 1) * 4)"),
-                ("estimate.part2", "split.t * split.e * G * R"),
-                ("estimate.part3", "tiles(G * R, tile.h) * tiles(split.t, 1) * tiles(split.e, 1)"),
-                ("estimate.part4", "cdiv(cdiv(N, tile.t), split.t) * cdiv(cdiv(E, tile.e), split.e)"),
-                ("estimate.part5", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part6", "float(max(G * R, 1))"),
-                ("estimate.part7", "estimate.part6 / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part8", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"),
-                ("estimate.part9", "1.0 * estimate.part5 * estimate.part7 * estimate.part8 * float(bytes_of(T))"),
-                ("estimate.part10", "gcd(16, E, stride3.dy, stride2.dy, stride3.x, stride2.x)"),
-                (
-                    "estimate.part11",
-                    (
-                        "max(0 if stride1.dy == 1 and stride1.x == 1 and E > 0 and E % 2 == 1 else estimate.part10"
-                        " if estimate.part10 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part12", "gcd(16, stride3.dy, stride1.dy, G * R)"),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(min(estimate.part11 if gcd(16, stride2.dy, stride1.dy, N) < 16"
-                        " else gcd(16, stride2.dy, stride1.dy, N), 16, 16 // bytes_of(T)) if stride3.dy == 1"
-                        " else 1, tile.t), min(min(estimate.part11 if estimate.part12 < 16"
-                        " else estimate.part12, 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.h),"
-                        " min(min(estimate.part11 if gcd(16, stride3.dy, stride2.dy, E) < 16"
-                        " else gcd(16, stride3.dy, stride2.dy, E), 16, 16 // bytes_of(T)) if stride1.dy == 1"
-                        " else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    "max(min(estimate.part13, tile.t * tile.h * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part15",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.e)))",
-                ),
-                ("estimate.part16", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part14))"),
-                (
-                    "estimate.part17",
-                    "min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.h * tile.e))",
-                ),
-                ("estimate.part18", "cdiv(tile.e, estimate.part16) * estimate.part15 * cdiv(tile.t, estimate.part17)"),
-                ("estimate.part19", "gcd(16, stride3.x, stride1.x, G * R)"),
-                (
-                    "estimate.part20",
-                    (
-                        "max(min(min(estimate.part11 if gcd(16, stride2.x, stride1.x, N) < 16"
-                        " else gcd(16, stride2.x, stride1.x, N), 16, 16 // bytes_of(T)) if stride3.x == 1"
-                        " else 1, tile.t), min(min(estimate.part11 if estimate.part19 < 16"
-                        " else estimate.part19, 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.h),"
-                        " min(min(estimate.part11 if gcd(16, stride3.x, stride2.x, E) < 16"
-                        " else gcd(16, stride3.x, stride2.x, E), 16, 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers *"
-                        " float(max(1, estimate.part15))) +"
-                        " max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part13 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part18) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part18) + float(estimate.part18) + fitted.nest_registers *"
-                        " float(estimate.part18), 0.0 + fitted.nest_registers * 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    "min(min(estimate.part21, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "(0.0 + float(estimate.part4) * (0.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8 if stride3.dy == 1 else 1.0),"
-                        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride3.dy) else 1.0)"
-                        " if stride2.dy == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part7 if estimate.part5 >= float(stride2.dy) else 1.0) if stride1.dy == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8 if stride3.x == 1 else 1.0),"
-                        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride3.x) else 1.0)"
-                        " if stride2.x == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part7 if estimate.part5 >= float(stride2.x) else 1.0) if stride1.x == 1 else 1.0)"
-                        " * float(bytes_of(T)))) * 1.0 / 1.0) + 0.0 + 1.0 *"
-                        " (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0"
-                        " * estimate.part7 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part7 if stride1.partial_sum == 1 else 1.0) * 4.0))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part21 - estimate.part22) *"
-                        " float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part4, cdiv(cdiv(N, tile.t), split.t), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part24", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part23 / rate.clock"),
-                ("estimate.part25", "config.stages if estimate.part14 > 1 else 1"),
-                ("estimate.part26", "float(cdiv(cdiv(N, tile.t), split.t))"),
-                ("estimate.part27", "gcd(16, stride3.partial_sum, stride2.partial_sum, G * R)"),
-                (
-                    "estimate.part28",
-                    "min(1 if estimate.part27 < 16 else estimate.part27, 16, 4) if stride1.partial_sum == 1 else 1",
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "min(gpu.warp_size, cdiv(tile.e, estimate.part14)) *"
-                        " min(tile.t, cdiv(gpu.warp_size * estimate.part14, tile.h * tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
-                        " (fitted.nest_issue * float(estimate.part18 * 5) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part18, estimate.part13)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part20)) +"
-                        " (0.0 if min(estimate.part20, cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size))"
-                        " == estimate.part14 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part18))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part25 > 1 else 0.0))) +"
-                        " estimate.part26 * (fitted.nest_issue * float(cdiv(tile.t, estimate.part17)) + 0.0 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * 1.0 + (0.0 + fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15, min(estimate.part28, tile.h))) +"
-                        " (0.0 if min(estimate.part28, tile.h, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15))) / 1.0) +"
-                        " (0.0 + float(estimate.part15) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part29)) +"
-                        " (fitted.nest_across_warps if estimate.part16 * estimate.part17 > estimate.part29 else 0.0))"
-                        " * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part30 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part22, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part25 - 1) * (0.0 + estimate.part9 + estimate.part9), 0.0), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part33", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part34",
-                    (
-                        "0.0 + float(estimate.part4) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1)))) + estimate.part26 *"
-                        " (0.0 / estimate.part33) + 1.0 * (1.0 / estimate.part33)"
-                    ),
-                ),
-                ("estimate.part35", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
-                (
-                    "estimate.part36",
-                    "fit(G * R, min(4096 // (next_power_of_2(split.t) * next_power_of_2(split.e)), config.merge))",
-                ),
-                ("estimate.part37", "next_power_of_2(split.t) * next_power_of_2(split.e) * estimate.part36"),
-                ("estimate.part38", "float(fit(8, estimate.part37 // 512))"),
-                ("estimate.part39", "float(min(G * R * split.t * split.e, estimate.part2) * 4)"),
-                ("estimate.part40", "cdiv(tiles(G * R, estimate.part36), gpu.sms)"),
-                ("estimate.part41", "estimate.part6 / float(cdiv(max(G * R, 1), estimate.part36))"),
-                ("estimate.part42", "1.0 * estimate.part41 * float(max(split.e, 1)) * float(max(split.t, 1)) * 4.0"),
-                (
-                    "estimate.part43",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.t) < 16"
-                        " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.t), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, next_power_of_2(split.t)),"
-                        " min(min(1 if gcd(16, stride3.partial_sum, stride1.partial_sum, split.e) < 16"
-                        " else gcd(16, stride3.partial_sum, stride1.partial_sum, split.e), 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, next_power_of_2(split.e)),"
-                        " min(estimate.part28, estimate.part36))"
-                    ),
-                ),
-                ("estimate.part44", "fit(8, estimate.part37 // 512) * gpu.warp_size"),
-                ("estimate.part45", "max(min(estimate.part43, estimate.part37 // estimate.part44), 1)"),
-                (
-                    "estimate.part46",
-                    "cdiv(estimate.part36, min(estimate.part44, cdiv(estimate.part36, estimate.part45)))",
-                ),
-                (
-                    "estimate.part47",
-                    "min(next_power_of_2(split.e), cdiv(estimate.part44 * estimate.part45, estimate.part36))",
-                ),
-                (
-                    "estimate.part48",
-                    (
-                        "min(next_power_of_2(split.t), cdiv(estimate.part44 * estimate.part45,"
-                        " next_power_of_2(split.e) * estimate.part36))"
-                    ),
-                ),
-                (
-                    "estimate.part49",
-                    (
-                        "estimate.part46 * cdiv(next_power_of_2(split.e), estimate.part47) *"
-                        " cdiv(next_power_of_2(split.t), estimate.part48)"
-                    ),
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part43 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part49) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part49, estimate.part46))) + 1.0"
-                    ),
-                ),
-                ("estimate.part51", "min(min(estimate.part50, 255.0), rate.registers / float(estimate.part44))"),
-                (
-                    "estimate.part52",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part42 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.t, 1))"
-                        " if stride3.partial_sum == 1 else 1.0), float(max(split.e, 1)) *"
-                        " (float(max(split.t, 1)) if float(max(split.e, 1)) >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part41 *"
-                        " (float(max(split.e, 1)) if estimate.part41 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part41 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part41 if stride1.dskip == 1 else 1.0) * 4.0)) if given.skip else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part50 - estimate.part51) * float(estimate.part44) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part53", "float(estimate.part40) * estimate.part52 / rate.clock"),
-                (
-                    "estimate.part54",
-                    (
-                        "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.dskip == 1"
-                        " else 1, estimate.part36)"
-                    ),
-                ),
-                (
-                    "estimate.part55",
-                    (
-                        "min(next_power_of_2(split.e), cdiv(gpu.warp_size * estimate.part45, estimate.part36)) *"
-                        " min(next_power_of_2(split.t), cdiv(gpu.warp_size * estimate.part45, next_power_of_2(split.e)"
-                        " * estimate.part36))"
-                    ),
-                ),
-                (
-                    "estimate.part56",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part49 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part49, estimate.part43)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part46, estimate.part54)) +"
-                        " (0.0 if min(estimate.part54, cdiv(estimate.part36, estimate.part44)) == estimate.part45"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part46))) / 1.0"
-                        " if given.skip else 0.0)) + (0.0 + float(estimate.part46) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part55)) +"
-                        " (fitted.nest_across_warps if estimate.part47 * estimate.part48 > estimate.part55 else 0.0))"
-                        " * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part57",
-                    "float(estimate.part40 * estimate.part44) * estimate.part56 / rate.lanes / rate.clock",
-                ),
-                (
-                    "estimate.part58",
-                    (
-                        "max(float(estimate.part40) / max(min(min(min(rate.registers / estimate.part51, rate.threads)"
-                        " / float(estimate.part44), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part42), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part59", "0.0 + 1.0 * (1.0 / estimate.part33)"),
-                ("estimate.part60", "float(tiles(G * R, estimate.part36)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "N + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R + D"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.t) * next_power_of_2(split.e)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.t <= next_power_of_2(N)",
-                "min(64, next_power_of_2(E) * next_power_of_2(G * R) * next_power_of_2(N)) <= launch.elements",
-                "split.t <= next_power_of_2(cdiv(N, tile.t))",
-                "split.e <= next_power_of_2(cdiv(E, tile.e))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.t", "split.e", "G * R"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "state_space_dual_backward_dskip_tokens_split_partials",
-                    programs="tiles(G * R, tile.h) * tiles(split.t, 1) * tiles(split.e, 1)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "cu", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.e, 1)",
-                        "tiles(split.t, 1)",
-                        "G",
-                        "R",
-                        "E",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "split.t",
-                        "split.e",
-                        "B",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.h",
-                        "tile.t",
-                        "tiles(N, tile.t) == split.t",
-                        "tile.e",
-                        "config.stages",
-                        "tiles(E, tile.e) == split.e",
-                        (
-                            "0 if stride1.dy == 1 and stride1.x == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride3.dy, stride2.dy, stride3.x, stride2.x)"
-                            " if gcd(16, E, stride3.dy, stride2.dy, stride3.x, stride2.x) < 16 else 1"
-                        ),
-                        "divides(tile.e, E)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "state_space_dual_backward_dskip_tokens_split_merge",
-                    programs=(
-                        "tiles(G * R, fit(G * R, min(4096 // (next_power_of_2(split.t) * next_power_of_2(split.e)),"
-                        " config.merge))) if given.skip else 0"
-                    ),
-                    warps=(
-                        "fit(8, next_power_of_2(split.t) * next_power_of_2(split.e) *"
-                        " fit(G * R, min(4096 // (next_power_of_2(split.t) * next_power_of_2(split.e)), config.merge))"
-                        " // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("dskip", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "G",
-                        "R",
-                        "split.t",
-                        "split.e",
-                        "dtype(call.int)",
-                        "fit(G * R, min(4096 // (next_power_of_2(split.t) * next_power_of_2(split.e)), config.merge))",
-                        (
-                            "divides(fit(G * R, min(4096 // (next_power_of_2(split.t) * next_power_of_2(split.e)),"
-                            " config.merge)), G * R)"
-                        ),
-                        "next_power_of_2(split.t)",
-                        "next_power_of_2(split.e)",
-                        "config.overlap",
-                        "given.skip",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="split",
-            digest="d0afd419ced0",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(2 * gpu.tile, 64))",
-                    alternatives=(
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(2 * gpu.tile // tile.e, 64 if 8 * B >= 448 * cdiv(B, 64) else 32"
-                        " if 8 * B >= 224 * cdiv(B, 32) else 16)"
-                        " if 5 * B < 4 * fit(B, 2 * gpu.tile // tile.e) * cdiv(B, fit(B, 2 * gpu.tile // tile.e))"
-                        " else 2 * gpu.tile // tile.e)"
-                    ),
-                    alternatives=(
-                        "fit(B, min(2 * gpu.tile // tile.e, 256))",
-                        (
-                            "fit(B, min(min(2 * gpu.tile // tile.e, 64 if 8 * B >= 448 * cdiv(B, 64) else 32"
-                            " if 8 * B >= 224 * cdiv(B, 32) else 16)"
-                            " if 5 * B < 4 * fit(B, 2 * gpu.tile // tile.e) * cdiv(B, fit(B, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e, 16))"
-                        ),
-                        (
-                            "fit(B, min(min(2 * gpu.tile // tile.e, 64 if 8 * B >= 448 * cdiv(B, 64) else 32"
-                            " if 8 * B >= 224 * cdiv(B, 32) else 16)"
-                            " if 5 * B < 4 * fit(B, 2 * gpu.tile // tile.e) * cdiv(B, fit(B, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e, 64 if 8 * B >= 448 * cdiv(B, 64) else 32"
-                            " if 8 * B >= 224 * cdiv(B, 32) else 16)"
-                            " if 5 * B < 4 * fit(B, 2 * gpu.tile // tile.e) * cdiv(B, fit(B, 2 * gpu.tile // tile.e))"
-                            " else min(2 * gpu.tile // tile.e, 64 if 8 * B >= 448 * cdiv(B, 64) else 32"
-                            " if 8 * B >= 224 * cdiv(B, 32) else 16)"
-                            " if 5 * B < 4 * fit(B, 2 * gpu.tile // tile.e) * cdiv(B, fit(B, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, min(2 * gpu.tile // (tile.b * tile.e), 128 // (tile.b * tile.e)))",
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h * tile.b * tile.e))",
-                    alternatives=(
-                        (
-                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
-                            " min(2 * gpu.tile // (tile.h * tile.b * tile.e), gpu.tile // 2 //"
-                            " (tile.h * tile.b * tile.e)))"
-                        ),
-                        "fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.h * tile.b * tile.e)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "fit(cdiv(B, tile.b), 4 * gpu.sms // max(cdiv(G * R, tile.h), 1) //"
-                        " (cdiv(E, tile.e) if cdiv(E, tile.e) == 2 or cdiv(E, tile.e) == 4 else 1))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(cdiv(B, tile.b), 4 * (4 * gpu.sms // max(cdiv(G * R, tile.h), 1) //"
-                            " (cdiv(E, tile.e) if cdiv(E, tile.e) == 2 or cdiv(E, tile.e) == 4 else 1)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "fit(cdiv(E, tile.e), max(4 * gpu.sms // max(cdiv(G * R, tile.h) * split.b, 1),"
-                        " cdiv(E, tile.e) if cdiv(E, tile.e) == 2 or cdiv(E, tile.e) == 4 else 1))"
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(G * R, tile.h) * split.b * split.e * tile.t * tile.h * tile.b * tile.e >"
-                        " 16384 * gpu.sms or cdiv(cdiv(B, tile.b), split.b) > 2)"
-                        " and cdiv(G * R, tile.h) * split.b * split.e * tile.t * tile.h * tile.b * tile.e <= 32768 *"
-                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 +"
-                " (0.0 + float(estimate.part1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
-                " max(float(estimate.part1 * 4), 1.0), 0.0))) / rate.memory, estimate.part26, estimate.part34,"
-                " (estimate.part35 * (estimate.part37 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part17 * estimate.part18 * estimate.part19)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part33 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part25) +"
-                " max(estimate.part35 * estimate.part37 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part38) + fitted.nest_not_overlapped *"
-                " (estimate.part26 + estimate.part34 + estimate.part38)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part41) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part42 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part42, 1.0), 0.0) +"
-                " (0.0 + (float(G * R * 4) if given.skip else 0.0))) / rate.memory, estimate.part56, estimate.part60,"
-                " (estimate.part61 * (estimate.part62 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part50 * estimate.part51)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part59 *"
-                " max(estimate.part41 / 4.0, fitted.nest_instruction_latency) + estimate.part55) +"
-                " max(estimate.part61 * estimate.part62 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part63) + fitted.nest_not_overlapped *"
-                " (estimate.part56 + estimate.part60 + estimate.part63) if given.skip else 0.0)"
-            ),
-            terms=(
-                ("stride3.partial_sum", "split.e * G * R if split.b > 1 else 0"),
-                ("stride2.partial_sum", "G * R if split.e > 1 else 0"),
-                ("stride1.partial_sum", "1 if G * R > 1 else 0"),
-                ("launch.elements", "tile.t * tile.h * tile.b * tile.e"),
-                ("estimate.part0", "float(min(G * R * N * E, N * G * R * E) * bytes_of(T))"),
-                ("estimate.part1", "split.b * split.e * G * R"),
-                ("estimate.part2", "tiles(G * R, tile.h) * tiles(split.b, 1) * tiles(split.e, 1)"),
-                ("estimate.part3", "cdiv(N, max(B + 1 - 1, 1))"),
-                ("estimate.part4", "cdiv(cdiv(B, tile.b), split.b) * cdiv(estimate.part3, tile.t)"),
-                ("estimate.part5", "estimate.part4 * cdiv(cdiv(E, tile.e), split.e)"),
-                ("estimate.part6", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part7", "float(max(G * R, 1))"),
-                ("estimate.part8", "estimate.part7 / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part9", "float(max(estimate.part3, 1)) / float(cdiv(max(estimate.part3, 1), tile.t))"),
-                (
-                    "estimate.part10",
-                    (
-                        "1.0 * estimate.part6 * (float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))) * estimate.part8 *"
-                        " estimate.part9 * float(bytes_of(T))"
-                    ),
-                ),
-                ("estimate.part11", "gcd(16, B, E, stride3.dy, stride2.dy, stride3.x, stride2.x)"),
-                ("estimate.part12", "max(estimate.part11 if estimate.part11 < 16 else 1, 1)"),
-                ("estimate.part13", "gcd(16, stride3.dy, stride1.dy, G * R)"),
-                (
-                    "estimate.part14",
-                    (
-                        "max(min(min(estimate.part12 if gcd(16, stride2.dy, stride1.dy) < 16"
-                        " else gcd(16, stride2.dy, stride1.dy), 16, 16 // bytes_of(T)) if stride3.dy == 1"
-                        " else 1, tile.t), min(min(estimate.part12 if estimate.part13 < 16"
-                        " else estimate.part13, 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.h),"
-                        " min(min(estimate.part12 if gcd(16, stride3.dy, stride2.dy, E) < 16"
-                        " else gcd(16, stride3.dy, stride2.dy, E), 16, 16 // bytes_of(T)) if stride1.dy == 1"
-                        " else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    "max(min(estimate.part14, tile.t * tile.h * tile.b * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part16",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.b * tile.e)))",
-                ),
-                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part15))"),
-                ("estimate.part18", "min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.e))"),
-                (
-                    "estimate.part19",
-                    "min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.h * tile.b * tile.e))",
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "cdiv(tile.e, estimate.part17) * cdiv(tile.b, estimate.part18) * estimate.part16 *"
-                        " cdiv(tile.t, estimate.part19)"
-                    ),
-                ),
-                ("estimate.part21", "gcd(16, stride3.x, stride1.x, G * R)"),
-                (
-                    "estimate.part22",
-                    (
-                        "max(min(min(estimate.part12 if gcd(16, stride2.x, stride1.x) < 16"
-                        " else gcd(16, stride2.x, stride1.x), 16, 16 // bytes_of(T)) if stride3.x == 1"
-                        " else 1, tile.t), min(min(estimate.part12 if estimate.part21 < 16"
-                        " else estimate.part21, 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.h),"
-                        " min(min(estimate.part12 if gcd(16, stride3.x, stride2.x, E) < 16"
-                        " else gcd(16, stride3.x, stride2.x, E), 16, 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part16)) +"
-                        " max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part14 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part20) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part22 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part20) + float(estimate.part20) + fitted.nest_registers *"
-                        " float(estimate.part20), 0.0 + fitted.nest_registers * 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    "min(min(estimate.part23, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "(0.0 + float(estimate.part5) * (0.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9 if stride3.dy == 1 else 1.0),"
-                        " estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride3.dy) else 1.0)"
-                        " if stride2.dy == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part8 if estimate.part6 >= float(stride2.dy) else 1.0) if stride1.dy == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9 if stride3.x == 1 else 1.0),"
-                        " estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride3.x) else 1.0)"
-                        " if stride2.x == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part8 if estimate.part6 >= float(stride2.x) else 1.0) if stride1.x == 1 else 1.0)"
-                        " * float(bytes_of(T)))) * 1.0 / 1.0) + 0.0 + 0.0 + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part8 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part8 if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part23 - estimate.part24) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part5, estimate.part4, cdiv(cdiv(B, tile.b), split.b), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part26", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part25 / rate.clock"),
-                ("estimate.part27", "config.stages if estimate.part15 > 1 else 1"),
-                ("estimate.part28", "fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)"),
-                ("estimate.part29", "float(cdiv(cdiv(B, tile.b), split.b))"),
-                ("estimate.part30", "gcd(16, stride3.partial_sum, stride2.partial_sum, G * R)"),
-                (
-                    "estimate.part31",
-                    "min(1 if estimate.part30 < 16 else estimate.part30, 16, 4) if stride1.partial_sum == 1 else 1",
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "min(gpu.warp_size, cdiv(tile.e, estimate.part15)) *"
-                        " min(tile.b, cdiv(gpu.warp_size * estimate.part15, tile.e)) *"
-                        " min(tile.t, cdiv(gpu.warp_size * estimate.part15, tile.h * tile.b * tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
-                        " (fitted.nest_issue * float(estimate.part20 * 5) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part20, estimate.part14)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part22)) +"
-                        " (0.0 if min(estimate.part22, cdiv(tile.e * tile.b * tile.h * tile.t, config.warps *"
-                        " gpu.warp_size)) == estimate.part15"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part20))) / 1.0) + 0.0"
-                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part27 > 1 else 0.0))) +"
-                        " float(estimate.part4) * estimate.part28 + estimate.part29 * estimate.part28 + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16, min(estimate.part31, tile.h))) +"
-                        " (0.0 if min(estimate.part31, tile.h, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part16))) / 1.0) +"
-                        " (0.0 + float(estimate.part16) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part32)) +"
-                        " (fitted.nest_across_warps if estimate.part17 * estimate.part18 * estimate.part19 >"
-                        " estimate.part32 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part33 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part24, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part27 - 1) * (0.0 + estimate.part10 + estimate.part10), 0.0), 1.0)),"
-                        " 32.0), 1.0), max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
-                    ),
-                ),
-                ("estimate.part36", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part37",
-                    (
-                        "0.0 + float(estimate.part5) * (2.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part27 - 1)))) + float(estimate.part4)"
-                        " * (0.0 / estimate.part36) + estimate.part29 * (0.0 / estimate.part36) + 1.0 *"
-                        " (0.0 / estimate.part36)"
-                    ),
-                ),
-                ("estimate.part38", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                (
-                    "estimate.part39",
-                    "fit(G * R, min(4096 // (next_power_of_2(split.b) * next_power_of_2(split.e)), config.merge))",
-                ),
-                ("estimate.part40", "next_power_of_2(split.b) * next_power_of_2(split.e) * estimate.part39"),
-                ("estimate.part41", "float(fit(8, estimate.part40 // 512))"),
-                ("estimate.part42", "float(min(G * R * split.b * split.e, estimate.part1) * 4)"),
-                ("estimate.part43", "cdiv(tiles(G * R, estimate.part39), gpu.sms)"),
-                ("estimate.part44", "estimate.part7 / float(cdiv(max(G * R, 1), estimate.part39))"),
-                ("estimate.part45", "1.0 * estimate.part44 * float(max(split.e, 1)) * float(max(split.b, 1)) * 4.0"),
-                (
-                    "estimate.part46",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.b) < 16"
-                        " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.b), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, next_power_of_2(split.b)),"
-                        " min(min(1 if gcd(16, stride3.partial_sum, stride1.partial_sum, split.e) < 16"
-                        " else gcd(16, stride3.partial_sum, stride1.partial_sum, split.e), 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, next_power_of_2(split.e)),"
-                        " min(estimate.part31, estimate.part39))"
-                    ),
-                ),
-                ("estimate.part47", "fit(8, estimate.part40 // 512) * gpu.warp_size"),
-                ("estimate.part48", "max(min(estimate.part46, estimate.part40 // estimate.part47), 1)"),
-                (
-                    "estimate.part49",
-                    "cdiv(estimate.part39, min(estimate.part47, cdiv(estimate.part39, estimate.part48)))",
-                ),
-                (
-                    "estimate.part50",
-                    "min(next_power_of_2(split.e), cdiv(estimate.part47 * estimate.part48, estimate.part39))",
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "min(next_power_of_2(split.b), cdiv(estimate.part47 * estimate.part48,"
-                        " next_power_of_2(split.e) * estimate.part39))"
-                    ),
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "estimate.part49 * cdiv(next_power_of_2(split.e), estimate.part50) *"
-                        " cdiv(next_power_of_2(split.b), estimate.part51)"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part46 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part52) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part52, estimate.part49))) + 1.0"
-                    ),
-                ),
-                ("estimate.part54", "min(min(estimate.part53, 255.0), rate.registers / float(estimate.part47))"),
-                (
-                    "estimate.part55",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part45 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.b, 1))"
-                        " if stride3.partial_sum == 1 else 1.0), float(max(split.e, 1)) *"
-                        " (float(max(split.b, 1)) if float(max(split.e, 1)) >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part44 *"
-                        " (float(max(split.e, 1)) if estimate.part44 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part44 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part44 if stride1.dskip == 1 else 1.0) * 4.0)) if given.skip else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part53 - estimate.part54) * float(estimate.part47) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part56", "float(estimate.part43) * estimate.part55 / rate.clock"),
-                (
-                    "estimate.part57",
-                    (
-                        "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.dskip == 1"
-                        " else 1, estimate.part39)"
-                    ),
-                ),
-                (
-                    "estimate.part58",
-                    (
-                        "min(next_power_of_2(split.e), cdiv(gpu.warp_size * estimate.part48, estimate.part39)) *"
-                        " min(next_power_of_2(split.b), cdiv(gpu.warp_size * estimate.part48, next_power_of_2(split.e)"
-                        " * estimate.part39))"
-                    ),
-                ),
-                (
-                    "estimate.part59",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part52 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part52, estimate.part46)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part49, estimate.part57)) +"
-                        " (0.0 if min(estimate.part57, cdiv(estimate.part39, estimate.part47)) == estimate.part48"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part49))) / 1.0"
-                        " if given.skip else 0.0)) + (0.0 + float(estimate.part49) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part58)) +"
-                        " (fitted.nest_across_warps if estimate.part50 * estimate.part51 > estimate.part58 else 0.0))"
-                        " * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part60",
-                    "float(estimate.part43 * estimate.part47) * estimate.part59 / rate.lanes / rate.clock",
-                ),
-                (
-                    "estimate.part61",
-                    (
-                        "max(float(estimate.part43) / max(min(min(min(rate.registers / estimate.part54, rate.threads)"
-                        " / float(estimate.part47), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part45), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part62", "0.0 + 1.0 * (1.0 / estimate.part36)"),
-                ("estimate.part63", "float(tiles(G * R, estimate.part39)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "N + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R + D"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.b) * next_power_of_2(split.e)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.b <= next_power_of_2(B)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.t <= next_power_of_2(N)",
-                (
-                    "min(64, next_power_of_2(E) * next_power_of_2(B) * next_power_of_2(G * R) * next_power_of_2(N)) <="
-                    " launch.elements"
-                ),
-                "split.b <= next_power_of_2(cdiv(B, tile.b))",
-                "split.e <= next_power_of_2(cdiv(E, tile.e))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.b", "split.e", "G * R"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "state_space_dual_backward_dskip_split_partials",
-                    programs="tiles(G * R, tile.h) * tiles(split.b, 1) * tiles(split.e, 1)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "cu", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.e, 1)",
-                        "tiles(split.b, 1)",
-                        "G",
-                        "R",
-                        "E",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "B",
-                        "split.b",
-                        "split.e",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.h",
-                        "tile.b",
-                        "tiles(B, tile.b) == split.b",
-                        (
-                            "gcd(16, B, E, stride3.dy, stride2.dy, stride3.x, stride2.x)"
-                            " if gcd(16, B, E, stride3.dy, stride2.dy, stride3.x, stride2.x) < 16 else 1"
-                        ),
-                        "tile.t",
-                        "tile.e",
-                        "divides(tile.b, B)",
-                        "config.stages",
-                        "tiles(E, tile.e) == split.e",
-                        "divides(tile.e, E)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "state_space_dual_backward_dskip_split_merge",
-                    programs=(
-                        "tiles(G * R, fit(G * R, min(4096 // (next_power_of_2(split.b) * next_power_of_2(split.e)),"
-                        " config.merge))) if given.skip else 0"
-                    ),
-                    warps=(
-                        "fit(8, next_power_of_2(split.b) * next_power_of_2(split.e) *"
-                        " fit(G * R, min(4096 // (next_power_of_2(split.b) * next_power_of_2(split.e)), config.merge))"
-                        " // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("dskip", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "G",
-                        "R",
-                        "split.b",
-                        "split.e",
-                        "dtype(call.int)",
-                        "fit(G * R, min(4096 // (next_power_of_2(split.b) * next_power_of_2(split.e)), config.merge))",
-                        (
-                            "divides(fit(G * R, min(4096 // (next_power_of_2(split.b) * next_power_of_2(split.e)),"
-                            " config.merge)), G * R)"
-                        ),
-                        "next_power_of_2(split.b)",
-                        "next_power_of_2(split.e)",
-                        "config.overlap",
-                        "given.skip",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row",
-            digest="fa28dd440aba",
-            preferred="next_power_of_2(B) * next_power_of_2(E) <= 32768",
-            knobs=(
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(G * R, min(2 * gpu.tile // (next_power_of_2(B) * next_power_of_2(E)), 128 //"
-                        " (next_power_of_2(B) * next_power_of_2(E))))"
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile //"
-                        " (tile.h * next_power_of_2(B) * next_power_of_2(E)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
-                            " min(2 * gpu.tile // (tile.h * next_power_of_2(B) * next_power_of_2(E)), gpu.tile // 2 //"
-                            " (tile.h * next_power_of_2(B) * next_power_of_2(E))))"
-                        ),
-                        (
-                            "fit(cdiv(N, max(B + 1 - 1, 1)), 4 *"
-                            " (2 * gpu.tile // (tile.h * next_power_of_2(B) * next_power_of_2(E))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(G * R, tile.h) * tile.t * tile.h *"
-                        " cdiv(max(B, 1), cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024"
-                        " and divides(64, B) else 4) if next_power_of_2(B) >= 128 else next_power_of_2(B)) *"
-                        " (cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
-                        " if next_power_of_2(B) >= 128 else next_power_of_2(B)) *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
-                        " or cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t) > 2)"
-                        " and cdiv(G * R, tile.h) * tile.t * tile.h *"
-                        " cdiv(max(B, 1), cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024"
-                        " and divides(64, B) else 4) if next_power_of_2(B) >= 128 else next_power_of_2(B)) *"
-                        " (cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
-                        " if next_power_of_2(B) >= 128 else next_power_of_2(B)) *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 +"
-                " (0.0 + (float(G * R * 4) if given.skip else 0.0))) / rate.memory, estimate.part24, estimate.part29,"
-                " (estimate.part30 * (estimate.part31 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13 * estimate.part15 * estimate.part17)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part28 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part23) +"
-                " max(estimate.part30 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part32) + fitted.nest_not_overlapped *"
-                " (estimate.part24 + estimate.part29 + estimate.part32) if given.skip else 0.0)"
-            ),
-            terms=(
-                ("launch.elements", "tile.t * tile.h * next_power_of_2(B) * next_power_of_2(E)"),
-                ("estimate.part0", "float(min(G * R * N * E, N * G * R * E) * bytes_of(T))"),
-                ("estimate.part1", "cdiv(tiles(G * R, tile.h), gpu.sms)"),
-                ("estimate.part2", "cdiv(N, max(B + 1 - 1, 1))"),
-                ("estimate.part3", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part4", "float(max(estimate.part2, 1)) / float(cdiv(max(estimate.part2, 1), tile.t))"),
-                (
-                    "estimate.part5",
-                    "1.0 * float(max(E, 1)) * float(max(B, 1)) * estimate.part3 * estimate.part4 * float(bytes_of(T))",
-                ),
-                ("estimate.part6", "gcd(16, B, E, stride3.dy, stride2.dy, stride3.x, stride2.x)"),
-                ("estimate.part7", "max(estimate.part6 if estimate.part6 < 16 else 1, 1)"),
-                ("estimate.part8", "gcd(16, stride3.dy, stride1.dy, G * R)"),
-                (
-                    "estimate.part9",
-                    (
-                        "max(min(min(estimate.part7 if gcd(16, stride2.dy, stride1.dy) < 16"
-                        " else gcd(16, stride2.dy, stride1.dy), 16, 16 // bytes_of(T)) if stride3.dy == 1"
-                        " else 1, tile.t), min(min(estimate.part7 if estimate.part8 < 16"
-                        " else estimate.part8, 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.h),"
-                        " min(min(estimate.part7 if gcd(16, stride3.dy, stride2.dy, E) < 16"
-                        " else gcd(16, stride3.dy, stride2.dy, E), 16, 16 // bytes_of(T)) if stride1.dy == 1"
-                        " else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min(estimate.part9, tile.t * tile.h * next_power_of_2(B) * next_power_of_2(E) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part10,"
-                        " next_power_of_2(B) * next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
-                    ),
-                ),
-                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part10))"),
-                (
-                    "estimate.part14",
-                    (
-                        "cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
-                        " if next_power_of_2(B) >= 128 else next_power_of_2(B)"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    "min(next_power_of_2(B), cdiv(config.warps * gpu.warp_size * estimate.part10, next_power_of_2(E)))",
-                ),
-                ("estimate.part16", "tile.h * next_power_of_2(B) * next_power_of_2(E)"),
-                (
-                    "estimate.part17",
-                    "min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part10, estimate.part16))",
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "cdiv(cdiv(max(E, 1), estimate.part12) * estimate.part12, estimate.part13) *"
-                        " cdiv(cdiv(max(B, 1), estimate.part14) * estimate.part14, estimate.part15) * estimate.part11"
-                        " * cdiv(tile.t, estimate.part17)"
-                    ),
-                ),
-                ("estimate.part19", "gcd(16, stride3.x, stride1.x, G * R)"),
-                (
-                    "estimate.part20",
-                    (
-                        "max(min(min(estimate.part7 if gcd(16, stride2.x, stride1.x) < 16"
-                        " else gcd(16, stride2.x, stride1.x), 16, 16 // bytes_of(T)) if stride3.x == 1"
-                        " else 1, tile.t), min(min(estimate.part7 if estimate.part19 < 16"
-                        " else estimate.part19, 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.h),"
-                        " min(min(estimate.part7 if gcd(16, stride3.x, stride2.x, E) < 16"
-                        " else gcd(16, stride3.x, stride2.x, E), 16, 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part11)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part18) + (float(bytes_of(T)) / 4.0 if estimate.part20 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part18) + float(estimate.part18) +"
-                        " fitted.nest_registers * float(estimate.part18))"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    "min(min(estimate.part21, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "(0.0 + float(cdiv(estimate.part2, tile.t)) *"
-                        " (0.0 + estimate.part5 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part4 if stride3.dy == 1 else 1.0), estimate.part3 *"
-                        " (estimate.part4 if estimate.part3 >= float(stride3.dy) else 1.0) if stride2.dy == 1"
-                        " else 1.0), float(max(E, 1)) * (estimate.part3 if float(max(E, 1)) >= float(stride2.dy)"
-                        " else 1.0) if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part5 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part4 if stride3.x == 1 else 1.0),"
-                        " estimate.part3 * (estimate.part4 if estimate.part3 >= float(stride3.x) else 1.0)"
-                        " if stride2.x == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part3 if float(max(E, 1)) >= float(stride2.x) else 1.0) if stride1.x == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part3 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part3 if stride1.dskip == 1 else 1.0) *"
-                        " 4.0)) if given.skip else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part21 - estimate.part22) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(estimate.part2, tile.t), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part24", "float(estimate.part1) * estimate.part23 / rate.clock"),
-                ("estimate.part25", "config.stages if estimate.part10 > 1 else 1"),
-                (
-                    "estimate.part26",
-                    (
-                        "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.dskip == 1"
-                        " else 1, tile.h)"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part10)) *"
-                        " min(next_power_of_2(B), cdiv(gpu.warp_size * estimate.part10, next_power_of_2(E))) *"
-                        " min(tile.t, cdiv(gpu.warp_size * estimate.part10, estimate.part16))"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(estimate.part2, tile.t)) *"
-                        " (fitted.nest_issue * float(estimate.part18 * 5) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part18, estimate.part9)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part20)) +"
-                        " (0.0 if min(estimate.part20, cdiv(next_power_of_2(E) * next_power_of_2(B) * tile.h * tile.t,"
-                        " config.warps * gpu.warp_size)) == estimate.part10"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18))) / 1.0) + 0.0"
-                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part25 > 1 else 0.0))) +"
-                        " 1.0 * (fitted.nest_issue * 0.0 +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part11, estimate.part26)) +"
-                        " (0.0 if min(estimate.part26, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11))) / 1.0"
-                        " if given.skip else 0.0)) + (0.0 + float(estimate.part11) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part27)) +"
-                        " (fitted.nest_across_warps if estimate.part13 * estimate.part15 * estimate.part17 >"
-                        " estimate.part27 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    "float(estimate.part1 * config.warps * gpu.warp_size) * estimate.part28 / rate.lanes / rate.clock",
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "max(float(estimate.part1) / max(min(min(min(rate.registers / estimate.part22, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part25 - 1) * (0.0 + estimate.part5 + estimate.part5), 0.0), 1.0)),"
-                        " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "0.0 + float(cdiv(estimate.part2, tile.t)) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1)))) + 1.0 *"
-                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part32", "float(tiles(G * R, tile.h)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "N + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.t <= next_power_of_2(N)",
-                "min(64, next_power_of_2(G * R) * next_power_of_2(N)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "state_space_dual_backward_dskip_row",
-                    programs="tiles(G * R, tile.h) if given.skip else 0",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "cu", "dskip"),
-                    scalars=(),
-                    values=(
-                        "G",
-                        "R",
-                        "E",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "B",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.h",
-                        "next_power_of_2(B)",
-                        (
-                            "gcd(16, B, E, stride3.dy, stride2.dy, stride3.x, stride2.x)"
-                            " if gcd(16, B, E, stride3.dy, stride2.dy, stride3.x, stride2.x) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(B, 1), cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024"
-                            " and divides(64, B) else 4) if next_power_of_2(B) >= 128 else next_power_of_2(B)) *"
-                            " (cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
-                            " if next_power_of_2(B) >= 128 else next_power_of_2(B)), B)"
-                        ),
-                        (
-                            "cdiv(max(B, 1), cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024"
-                            " and divides(64, B) else 4) if next_power_of_2(B) >= 128 else next_power_of_2(B)) *"
-                            " (cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
-                            " if next_power_of_2(B) >= 128 else next_power_of_2(B)) -"
-                            " (cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
-                            " if next_power_of_2(B) >= 128 else next_power_of_2(B))"
-                        ),
-                        (
-                            "cdiv(max(B, 1), cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024"
-                            " and divides(64, B) else 4) if next_power_of_2(B) >= 128 else next_power_of_2(B)) *"
-                            " (cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
-                            " if next_power_of_2(B) >= 128 else next_power_of_2(B))"
-                        ),
-                        "next_power_of_2(E)",
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        "tile.t",
-                        "config.stages",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.skip",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="b87254e97b28",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(2 * gpu.tile, 64))",
-                    alternatives=(
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(2 * gpu.tile // tile.e, 64 if 8 * B >= 448 * cdiv(B, 64) else 32"
-                        " if 8 * B >= 224 * cdiv(B, 32) else 16)"
-                        " if 5 * B < 4 * fit(B, 2 * gpu.tile // tile.e) * cdiv(B, fit(B, 2 * gpu.tile // tile.e))"
-                        " else 2 * gpu.tile // tile.e)"
-                    ),
-                    alternatives=(
-                        "fit(B, min(2 * gpu.tile // tile.e, 256))",
-                        (
-                            "fit(B, min(min(2 * gpu.tile // tile.e, 64 if 8 * B >= 448 * cdiv(B, 64) else 32"
-                            " if 8 * B >= 224 * cdiv(B, 32) else 16)"
-                            " if 5 * B < 4 * fit(B, 2 * gpu.tile // tile.e) * cdiv(B, fit(B, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e, 16))"
-                        ),
-                        (
-                            "fit(B, min(min(2 * gpu.tile // tile.e, 64 if 8 * B >= 448 * cdiv(B, 64) else 32"
-                            " if 8 * B >= 224 * cdiv(B, 32) else 16)"
-                            " if 5 * B < 4 * fit(B, 2 * gpu.tile // tile.e) * cdiv(B, fit(B, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e, 64 if 8 * B >= 448 * cdiv(B, 64) else 32"
-                            " if 8 * B >= 224 * cdiv(B, 32) else 16)"
-                            " if 5 * B < 4 * fit(B, 2 * gpu.tile // tile.e) * cdiv(B, fit(B, 2 * gpu.tile // tile.e))"
-                            " else min(2 * gpu.tile // tile.e, 64 if 8 * B >= 448 * cdiv(B, 64) else 32"
-                            " if 8 * B >= 224 * cdiv(B, 32) else 16)"
-                            " if 5 * B < 4 * fit(B, 2 * gpu.tile // tile.e) * cdiv(B, fit(B, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, min(2 * gpu.tile // (tile.b * tile.e), 128 // (tile.b * tile.e)))",
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h * tile.b * tile.e))",
-                    alternatives=(
-                        (
-                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
-                            " min(2 * gpu.tile // (tile.h * tile.b * tile.e), gpu.tile // 2 //"
-                            " (tile.h * tile.b * tile.e)))"
-                        ),
-                        "fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.h * tile.b * tile.e)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(G * R, tile.h) * tile.t * tile.h * tile.b * tile.e > 16384 * gpu.sms"
-                        " or cdiv(B, tile.b) > 2) and cdiv(G * R, tile.h) * tile.t * tile.h * tile.b * tile.e <= 32768"
-                        " * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 +"
-                " (0.0 + (float(G * R * 4) if given.skip else 0.0))) / rate.memory, estimate.part24, estimate.part30,"
-                " (estimate.part31 * (estimate.part33 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part15 * estimate.part16 * estimate.part17)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part29 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part23) +"
-                " max(estimate.part31 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part34) + fitted.nest_not_overlapped *"
-                " (estimate.part24 + estimate.part30 + estimate.part34) if given.skip else 0.0)"
-            ),
-            terms=(
-                ("launch.elements", "tile.t * tile.h * tile.b * tile.e"),
-                ("estimate.part0", "float(min(G * R * N * E, N * G * R * E) * bytes_of(T))"),
-                ("estimate.part1", "cdiv(tiles(G * R, tile.h), gpu.sms)"),
-                ("estimate.part2", "cdiv(N, max(B + 1 - 1, 1))"),
-                ("estimate.part3", "cdiv(B, tile.b) * cdiv(estimate.part2, tile.t)"),
-                ("estimate.part4", "float(estimate.part3 * cdiv(E, tile.e))"),
-                ("estimate.part5", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part6", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part7", "float(max(estimate.part2, 1)) / float(cdiv(max(estimate.part2, 1), tile.t))"),
-                (
-                    "estimate.part8",
-                    (
-                        "1.0 * estimate.part5 * (float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))) * estimate.part6 *"
-                        " estimate.part7 * float(bytes_of(T))"
-                    ),
-                ),
-                ("estimate.part9", "gcd(16, B, E, stride3.dy, stride2.dy, stride3.x, stride2.x)"),
-                ("estimate.part10", "max(estimate.part9 if estimate.part9 < 16 else 1, 1)"),
-                ("estimate.part11", "gcd(16, stride3.dy, stride1.dy, G * R)"),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(min(estimate.part10 if gcd(16, stride2.dy, stride1.dy) < 16"
-                        " else gcd(16, stride2.dy, stride1.dy), 16, 16 // bytes_of(T)) if stride3.dy == 1"
-                        " else 1, tile.t), min(min(estimate.part10 if estimate.part11 < 16"
-                        " else estimate.part11, 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.h),"
-                        " min(min(estimate.part10 if gcd(16, stride3.dy, stride2.dy, E) < 16"
-                        " else gcd(16, stride3.dy, stride2.dy, E), 16, 16 // bytes_of(T)) if stride1.dy == 1"
-                        " else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    "max(min(estimate.part12, tile.t * tile.h * tile.b * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part14",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.b * tile.e)))",
-                ),
-                ("estimate.part15", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part13))"),
-                ("estimate.part16", "min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.e))"),
-                (
-                    "estimate.part17",
-                    "min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.h * tile.b * tile.e))",
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "cdiv(tile.e, estimate.part15) * cdiv(tile.b, estimate.part16) * estimate.part14 *"
-                        " cdiv(tile.t, estimate.part17)"
-                    ),
-                ),
-                ("estimate.part19", "gcd(16, stride3.x, stride1.x, G * R)"),
-                (
-                    "estimate.part20",
-                    (
-                        "max(min(min(estimate.part10 if gcd(16, stride2.x, stride1.x) < 16"
-                        " else gcd(16, stride2.x, stride1.x), 16, 16 // bytes_of(T)) if stride3.x == 1"
-                        " else 1, tile.t), min(min(estimate.part10 if estimate.part19 < 16"
-                        " else estimate.part19, 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.h),"
-                        " min(min(estimate.part10 if gcd(16, stride3.x, stride2.x, E) < 16"
-                        " else gcd(16, stride3.x, stride2.x, E), 16, 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part14)) +"
-                        " max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part12 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part18) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part18) + float(estimate.part18) + fitted.nest_registers *"
-                        " float(estimate.part18), 0.0 + fitted.nest_registers * 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    "min(min(estimate.part21, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "(0.0 + estimate.part4 * (0.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7 if stride3.dy == 1 else 1.0),"
-                        " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride3.dy) else 1.0)"
-                        " if stride2.dy == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part6 if estimate.part5 >= float(stride2.dy) else 1.0) if stride1.dy == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7 if stride3.x == 1 else 1.0),"
-                        " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride3.x) else 1.0)"
-                        " if stride2.x == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part6 if estimate.part5 >= float(stride2.x) else 1.0) if stride1.x == 1 else 1.0)"
-                        " * float(bytes_of(T)))) * 1.0 / 1.0) + 0.0 + 0.0 + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part6 if stride1.dskip == 1 else 1.0) *"
-                        " 4.0)) if given.skip else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part21 - estimate.part22) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part3 * cdiv(E, tile.e), estimate.part3, cdiv(B, tile.b), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part24", "float(estimate.part1) * estimate.part23 / rate.clock"),
-                ("estimate.part25", "config.stages if estimate.part13 > 1 else 1"),
-                ("estimate.part26", "fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)"),
-                (
-                    "estimate.part27",
-                    (
-                        "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.dskip == 1"
-                        " else 1, tile.h)"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "min(gpu.warp_size, cdiv(tile.e, estimate.part13)) *"
-                        " min(tile.b, cdiv(gpu.warp_size * estimate.part13, tile.e)) *"
-                        " min(tile.t, cdiv(gpu.warp_size * estimate.part13, tile.h * tile.b * tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part4 *"
-                        " (fitted.nest_issue * float(estimate.part18 * 5) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part18, estimate.part12)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part20)) +"
-                        " (0.0 if min(estimate.part20, cdiv(tile.e * tile.b * tile.h * tile.t, config.warps *"
-                        " gpu.warp_size)) == estimate.part13"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18))) / 1.0) + 0.0"
-                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part25 > 1 else 0.0))) +"
-                        " float(estimate.part3) * estimate.part26 + float(cdiv(B, tile.b)) * estimate.part26 + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part14, estimate.part27)) +"
-                        " (0.0 if min(estimate.part27, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) / 1.0"
-                        " if given.skip else 0.0)) + (0.0 + float(estimate.part14) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part28)) +"
-                        " (fitted.nest_across_warps if estimate.part15 * estimate.part16 * estimate.part17 >"
-                        " estimate.part28 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    "float(estimate.part1 * config.warps * gpu.warp_size) * estimate.part29 / rate.lanes / rate.clock",
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "max(float(estimate.part1) / max(min(min(min(rate.registers / estimate.part22, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part25 - 1) * (0.0 + estimate.part8 + estimate.part8), 0.0), 1.0)),"
-                        " 32.0), 1.0), max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
-                    ),
-                ),
-                ("estimate.part32", "0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
-                (
-                    "estimate.part33",
-                    (
-                        "0.0 + estimate.part4 * (2.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1)))) + float(estimate.part3) *"
-                        " estimate.part32 + float(cdiv(B, tile.b)) * estimate.part32 + 1.0 * estimate.part32"
-                    ),
-                ),
-                ("estimate.part34", "float(tiles(G * R, tile.h)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "N + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.b <= next_power_of_2(B)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.t <= next_power_of_2(N)",
-                (
-                    "min(64, next_power_of_2(E) * next_power_of_2(B) * next_power_of_2(G * R) * next_power_of_2(N)) <="
-                    " launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "state_space_dual_backward_dskip_looped",
-                    programs="tiles(G * R, tile.h) if given.skip else 0",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "cu", "dskip"),
-                    scalars=(),
-                    values=(
-                        "G",
-                        "R",
-                        "E",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "B",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.h",
-                        "tile.t",
-                        "tile.b",
-                        "tile.e",
-                        (
-                            "gcd(16, B, E, stride3.dy, stride2.dy, stride3.x, stride2.x)"
-                            " if gcd(16, B, E, stride3.dy, stride2.dy, stride3.x, stride2.x) < 16 else 1"
-                        ),
-                        "divides(tile.b, B)",
-                        "config.stages",
-                        "divides(tile.e, E)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.skip",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(TOKENS_SPLIT, SPLIT, ROW, LOOPED),
 )

@@ -4,6 +4,959 @@
 
 from kdsl import runtime
 
+SHARED_TERMS = {
+    "estimate.part0": "4 * min(B, B + 1)",
+    "fitted.nest_launch": "964.0",
+    "fitted.scan_dram": "1.53",
+    "invariance.batch": "N + B",
+    "invariance.is_requested": "False",
+    "invariance.columns": "G + R + E",
+}
+SHARED_TERMS_2 = {
+    "estimate.part1": "B * G * R * E",
+    "estimate.part2": "4 * estimate.part1 * D if given.first else 0",
+    "estimate.part3": "max(cdiv(N, max(B + 1 - 1, 1)), 0)",
+    "estimate.part4": "4 * min(B * G * R * estimate.part3, N * G * R)",
+    "estimate.part5": "bytes_of(T) * min(estimate.part1 * estimate.part3, N * G * R * E)",
+    "estimate.part6": "bytes_of(T) * min(B * G * R * D * estimate.part3, N * G * D)",
+    "estimate.part7": "4 * G * R if given.skip else 0",
+}
+ESTIMATE_PART8 = "float(estimate.part0 * tiles(G * R, 1) * tiles(E, tile.e)) * 8.0"
+ESTIMATE_PART11 = "float(estimate.part5) * max(32.0 / float(bytes_of(T) * tile.e), 1.0)"
+ESTIMATE_PART13 = "4.0 * (float(B) * float(G * R) * float(E) * float(D))"
+ESTIMATE_PART14 = "cdiv(tiles(B, 1) * tiles(G * R, 1) * tiles(E, tile.e), gpu.sms)"
+SHARED_TERMS_3 = {
+    "estimate.part8": ESTIMATE_PART8,
+    "estimate.part10": "tiles(B, 1) * tiles(E, tile.e)",
+    "estimate.part11": ESTIMATE_PART11,
+    "estimate.part13": ESTIMATE_PART13,
+    "estimate.part14": ESTIMATE_PART14,
+}
+ESTIMATE_PART9 = "max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0)"
+MAX = "max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)"
+FLOAT = (
+    "float(tile.t * tile.e * 24 + 3 * max(next_power_of_2(D), 16) * tile.e + 2 * tile.t * max(next_power_of_2(D), 16)"
+    " * 2)"
+)
+CHUNKED_TERMS = {
+    "estimate.part9": ESTIMATE_PART9,
+    "estimate.part12": f"float(estimate.part6 * tiles(E, tile.e)) * {MAX}",
+    "estimate.part15": (
+        "32.0 + float(max(next_power_of_2(D), 16) * tile.e + 2 * tile.t * tile.e + 3 * tile.t * tile.t + 3 * tile.t *"
+        " max(next_power_of_2(D), 16) * 0) / float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.part16": (
+        f"({FLOAT} * fitted.scan_chunks_issue + float(tile.t * tile.t * 16) * fitted.scan_inline_issue + 4.0 *"
+        " max(estimate.part15 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
+    ),
+    "estimate.part17": "2 * (6 if bytes_of(T) > 2 else 1) * tile.t",
+    "estimate.part18": (
+        "float(estimate.part17 * tile.e * (2 * max(next_power_of_2(D), 16) + tile.t) + estimate.part17 * tile.t *"
+        " max(next_power_of_2(D), 16)) / rate.mma"
+    ),
+    "fitted.scan_inline_latency": "12.7",
+    "fitted.scan_inline_issue": "1.02",
+}
+SHARED_TERMS_4 = {
+    "fitted.scan_chunks_latency": "1.53",
+    "fitted.scan_chunks_issue": "1.51",
+}
+TILE_E_KNOB = runtime.Knob(
+    "tile.e",
+    (16, 32, 64, 128, 256),
+    "max(fit(E, min(64, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)",
+)
+PART = "(gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e * bytes_of(T))"
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (2, 4, 8, 16),
+    "8 if max(next_power_of_2(D), 16) * tile.e > (4096 if gpu.capability >= 100 else 8192) else 4",
+)
+OVERLAP_KNOB = runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'")
+FLOAT_2 = (
+    "float(estimate.part0 + estimate.part2 + estimate.part0 + estimate.part4 + 4 * G * R + estimate.part5 +"
+    " estimate.part6 + estimate.part6 + estimate.part7 + estimate.part5 + 4 * estimate.part1 * D)"
+)
+PART_2 = (
+    "(0.0 + estimate.part8 + float(estimate.part2) * estimate.part9 + estimate.part8 +"
+    " float(estimate.part4 * tiles(E, tile.e)) * 8.0 + float(4 * G * R * estimate.part10) * 8.0 + estimate.part11 +"
+    " estimate.part12 + estimate.part12 + float(estimate.part7 * estimate.part10) * 8.0 + estimate.part11 +"
+    " (estimate.part13 if abs(estimate.part13) >= 4.611686018427388e+18 else float(4 * estimate.part1 * D)) *"
+    " estimate.part9)"
+)
+MAX_2 = (
+    "max(min(min(rate.registers / (min(estimate.part15, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
+    " float(config.warps * gpu.warp_size)), 32.0), 1.0)"
+)
+LEGAL = (
+    "max(next_power_of_2(D), 16) * max(tile.e, tile.t) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+SENSIBLE = "tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0)), 16)"
+SENSIBLE_2 = "max(next_power_of_2(D), 16) * tile.e + tile.t * (tile.t + tile.e) <= 160 * config.warps * gpu.warp_size"
+PROGRAMS = "(tiles(B, 1) + 1) * tiles(G * R, 1) * tiles(E, tile.e)"
+CHECKERS = "tiles(B + 1, 2 * config.warps * gpu.warp_size)"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+TENSORS = ("x", "dt", "log_rate", "k", "q", "cu", "skip", "first", "y", "last")
+CDIV = "cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+CDIV_2 = f"cdiv(max(D, 1), {CDIV} if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16))"
+PART_3 = f"({CDIV} if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16))"
+OPTIONS = (
+    ("debug", "True"),
+    ("sanitize_overflow", "False"),
+)
+CHUNKED = runtime.Variant(
+    name="chunked",
+    digest="5ffa708259fb",
+    applies="max(next_power_of_2(D), 16) <= 256",
+    preferred="max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8",
+    knobs=(
+        TILE_E_KNOB,
+        runtime.Knob(
+            "tile.t",
+            (16, 32, 64, 128),
+            (
+                f"max(fit(fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), 64), {PART} //"
+                " ((max(next_power_of_2(D), 16) * 2 + tile.e) * bytes_of(T))), 16)"
+            ),
+        ),
+        WARPS_KNOB,
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4),
+            (
+                "2 if 3 * tile.t * (max(next_power_of_2(D), 16) * 2 + tile.e) * bytes_of(T) <= gpu.shared_bytes -"
+                " max(next_power_of_2(D), 16) * tile.e * bytes_of(T) else 1"
+            ),
+        ),
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        "0.0 + (fitted.nest_launch / rate.clock +"
+        f" overlapped(fitted.scan_dram * {FLOAT_2} / rate.memory, {PART_2} / rate.l2,"
+        " float(estimate.part14 * cdiv(estimate.part3, tile.t)) * (estimate.part16 + estimate.part18) / rate.clock,"
+        f" max(float(estimate.part14) / {MAX_2}, 1.0 + log(float(max(B, 1))) / 2.0) *"
+        " (float(cdiv(estimate.part3, tile.t)) *"
+        " ((600.0 / float(config.stages) + 450.0) * fitted.scan_chunks_latency + 350.0 * fitted.scan_inline_latency +"
+        " estimate.part18 + estimate.part16 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *CHUNKED_TERMS.items(),
+        *SHARED_TERMS_4.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.e <= max(next_power_of_2(E), 16)",
+        SENSIBLE,
+        SENSIBLE_2,
+        (
+            "(config.stages - 1) * tile.t * (max(next_power_of_2(D), 16) * 2 + tile.e) * bytes_of(T) <="
+            " gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e * bytes_of(T)"
+        ),
+    ),
+    launches=(
+        runtime.Launch(
+            "state_space_dual_chunked",
+            programs=PROGRAMS,
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "tiles(E, tile.e)", "tiles(G * R, 1)", "E", "D", CHECKERS, "B + 1", "N", "B", "dtype(call.int)",
+                "config.overlap", "2 * config.warps * gpu.warp_size", "gpu.capability == 90 and tile.e >= 64", "tile.e",
+                "divides(tile.e, E)", "max(next_power_of_2(D), 16)", f"divides({CDIV_2} * {PART_3}, D)",
+                f"{CDIV_2} * {PART_3} - {PART_3}", f"{CDIV_2} * {PART_3}", "tile.t", "dtype(T)", "given.first",
+                "config.stages", "R", "'tf32x3' if gpu.capability > 0 else 'ieee'", "given.skip",
+                "gpu.reuses_registers",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
+SHARED_TERMS_5 = {
+    "estimate.part1": "max(cdiv(N, max(B + 1 - 1, 1)), 0)",
+    "estimate.part2": "4 * min(B * G * R * estimate.part1, N * G * R)",
+    "estimate.part3": "bytes_of(T) * min(B * G * R * D * estimate.part1, N * G * D)",
+    "estimate.part4": "4 * G * R if given.skip else 0",
+    "estimate.part5": "N // tile.t + (B + 1 - 1)",
+    "estimate.part6": (
+        "4 * estimate.part5 * G * R * max(next_power_of_2(tile.t + 3 * tile.t), 64) + bytes_of(T) * estimate.part5 * G"
+        " * R * tile.t * tile.t"
+    ),
+    "fitted.scan_factors_latency": "1.63",
+    "fitted.scan_factors_issue": "0.473",
+}
+ESTIMATE_PART11_2 = "float(cdiv(tiles(estimate.part5, 1) * tiles(G * R, 1), gpu.sms))"
+FLOAT_3 = "float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0)"
+CHUNKED_STAGED_TERMS = {
+    "estimate.part7": "float(estimate.part0 * tiles(G * R, 1)) * 8.0",
+    "estimate.part8": "float(B) * float(G * R)",
+    "estimate.part9": "4.0 * min(estimate.part8 * float(estimate.part1), float(N) * float(G * R))",
+    "estimate.part10": MAX,
+    "estimate.part11": ESTIMATE_PART11_2,
+    "estimate.part12": f"32.0 + {FLOAT_3} / float(4 * gpu.warp_size)",
+    "estimate.part13": (
+        "(float(tile.t * tile.t * 16) * fitted.scan_factors_issue + 4.0 * max(estimate.part12 - 255.0, 0.0) *"
+        " float(4 * gpu.warp_size)) / rate.lanes"
+    ),
+    "estimate.part14": "2 * (6 if bytes_of(T) > 2 else 1) * tile.t",
+    "estimate.part15": "float(estimate.part14 * tile.t * max(next_power_of_2(D), 16)) / rate.mma",
+    "estimate.part16": "B * G * R * E",
+    "estimate.part17": "4 * estimate.part16 * D if given.first else 0",
+    "estimate.part18": "bytes_of(T) * min(estimate.part16 * estimate.part1, N * G * R * E)",
+    "estimate.part19": ESTIMATE_PART8,
+    "estimate.part20": ESTIMATE_PART9,
+    "estimate.part21": "tiles(B, 1) * tiles(E, tile.e)",
+    "estimate.part22": "float(estimate.part18) * max(32.0 / float(bytes_of(T) * tile.e), 1.0)",
+    "estimate.part23": "float(estimate.part3 * tiles(E, tile.e)) * estimate.part10",
+    "estimate.part24": "4.0 * (estimate.part8 * float(E) * float(D))",
+    "estimate.part25": ESTIMATE_PART14,
+    "estimate.part26": (
+        "32.0 + float(max(next_power_of_2(D), 16) * tile.e + 2 * tile.t * tile.e) / float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.part27": (
+        f"({FLOAT} * fitted.scan_chunks_issue + 4.0 * max(estimate.part26 - 255.0, 0.0) *"
+        " float(config.warps * gpu.warp_size)) / rate.lanes"
+    ),
+    "estimate.part28": "float(estimate.part14 * tile.e * (2 * max(next_power_of_2(D), 16) + tile.t)) / rate.mma",
+}
+TILE_T_KNOB = runtime.Knob(
+    "tile.t",
+    (16, 32, 64, 128),
+    (
+        f"max(fit(fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), 64), {PART} //"
+        " ((max(next_power_of_2(D), 16) * 2 + tile.e + 64) * bytes_of(T))), 16)"
+    ),
+)
+FLOAT_4 = (
+    "float(estimate.part0 + estimate.part0 + estimate.part2 + 4 * G * R + estimate.part3 + estimate.part3 +"
+    " estimate.part4 + estimate.part6)"
+)
+CHUNK_VECTORS_TENSOR = runtime.Tensor(
+    "chunk_vectors",
+    "f32",
+    ("N // tile.t + (B + 1 - 1)", "G * R", "max(next_power_of_2(tile.t + 3 * tile.t), 64)", "1"),
+    role="scratch",
+)
+CHUNK_SCORES_TENSOR = runtime.Tensor(
+    "chunk_scores",
+    "T",
+    ("N // tile.t + (B + 1 - 1)", "G * R", "tile.t", "tile.t"),
+    role="scratch",
+)
+TENSORS_2 = ("dt", "log_rate", "k", "q", "cu", "chunk_vectors", "chunk_scores")
+VALUES = (
+    "tiles(G * R, 1)", "D", "tile.t", "B", "N", "dtype(call.int)", "max(next_power_of_2(D), 16)",
+    f"divides({CDIV_2} * {PART_3}, D)", f"{CDIV_2} * {PART_3} - {PART_3}", f"{CDIV_2} * {PART_3}", "config.overlap",
+    "tile.t", "0", "tile.t", "tile.t + tile.t", "tile.t + 2 * tile.t", "R",
+    "'tf32x3' if gpu.capability > 0 else 'ieee'", "dtype(T)",
+)
+CHUNKED_STAGED = runtime.Variant(
+    name="chunked_staged",
+    digest="a04785387d0a",
+    applies="max(next_power_of_2(D), 16) <= 256",
+    preferred="max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8",
+    knobs=(
+        TILE_E_KNOB,
+        TILE_T_KNOB,
+        WARPS_KNOB,
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4),
+            (
+                "2 if 3 * tile.t * (max(next_power_of_2(D), 16) * 2 + tile.e + 64) * bytes_of(T) <= gpu.shared_bytes -"
+                " max(next_power_of_2(D), 16) * tile.e * bytes_of(T) else 1"
+            ),
+        ),
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        "0.0 + (fitted.nest_launch / rate.clock +"
+        f" overlapped(fitted.scan_dram * {FLOAT_4} / rate.memory,"
+        " (0.0 + estimate.part7 + estimate.part7 +"
+        " (estimate.part9 if abs(estimate.part9) >= 4.611686018427388e+18 else float(estimate.part2)) * 8.0 +"
+        " float(4 * G * R) * 8.0 + float(estimate.part3) * estimate.part10 + float(estimate.part3) * estimate.part10"
+        " + float(estimate.part4) * 8.0 + float(estimate.part6)) / rate.l2, estimate.part11 *"
+        " (estimate.part13 + estimate.part15) / rate.clock,"
+        " max(estimate.part11 / max(min(min(rate.registers /"
+        " (min(estimate.part12, 255.0) * float(4 * gpu.warp_size)), rate.threads / float(4 * gpu.warp_size)), 32.0),"
+        " 1.0), 1.0) * (1.0 * (950.0 * fitted.scan_factors_latency + estimate.part15 + estimate.part13 * 1.0) +"
+        " 600.0) / rate.clock) if B + 1 > 1 else 0.0) +"
+        " (fitted.nest_launch / rate.clock + overlapped(fitted.scan_dram *"
+        " float(estimate.part0 + estimate.part17 + estimate.part0 + estimate.part2 + 4 * G * R + estimate.part18 +"
+        " estimate.part3 + estimate.part3 + estimate.part4 + estimate.part18 + 4 * estimate.part16 * D +"
+        " estimate.part6) / rate.memory, (0.0 + estimate.part19 + float(estimate.part17) * estimate.part20 +"
+        " estimate.part19 + float(estimate.part2 * tiles(E, tile.e)) * 8.0 + float(4 * G * R * estimate.part21) * 8.0"
+        " + estimate.part22 + estimate.part23 + estimate.part23 + float(estimate.part4 * estimate.part21) * 8.0 +"
+        " estimate.part22 + (estimate.part24 if abs(estimate.part24) >= 4.611686018427388e+18"
+        " else float(4 * estimate.part16 * D)) * estimate.part20 + float(estimate.part6 * tiles(E, tile.e))) /"
+        " rate.l2, float(estimate.part25 * cdiv(estimate.part1, tile.t)) * (estimate.part27 + estimate.part28) /"
+        " rate.clock, max(float(estimate.part25) /"
+        " max(min(min(rate.registers / (min(estimate.part26, 255.0) * float(config.warps * gpu.warp_size)),"
+        " rate.threads / float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+        " (float(cdiv(estimate.part1, tile.t)) *"
+        " ((600.0 / float(config.stages) + 450.0) * fitted.scan_chunks_latency + estimate.part28 + estimate.part27 *"
+        " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(), *CHUNKED_STAGED_TERMS.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.e <= max(next_power_of_2(E), 16)",
+        SENSIBLE,
+        SENSIBLE_2,
+        (
+            "(config.stages - 1) * tile.t * (max(next_power_of_2(D), 16) * 2 + tile.e + 64) * bytes_of(T) <="
+            " gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e * bytes_of(T)"
+        ),
+    ),
+    scratch=(
+        CHUNK_VECTORS_TENSOR,
+        CHUNK_SCORES_TENSOR,
+    ),
+    launches=(
+        runtime.Launch(
+            "state_space_dual_chunked_staged_factors",
+            programs="tiles(N // tile.t + (B + 1 - 1), 1) * tiles(G * R, 1) if B + 1 > 1 else 0",
+            warps="4",
+            pdl=PDL,
+            tensors=TENSORS_2,
+            scalars=(),
+            values=VALUES,
+        ),
+        runtime.Launch(
+            "state_space_dual_chunked_staged",
+            programs=PROGRAMS,
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=(
+                "x", "dt", "log_rate", "k", "q", "cu", "skip", "first", "y", "last", "chunk_vectors", "chunk_scores",
+            ),
+            scalars=(),
+            values=(
+                "tiles(E, tile.e)", "tiles(G * R, 1)", "E", "D", "tile.t", CHECKERS, "B + 1", "N", "B",
+                "dtype(call.int)", "config.overlap", "2 * config.warps * gpu.warp_size",
+                "gpu.capability == 90 and tile.e >= 64", "tile.e", "divides(tile.e, E)", "max(next_power_of_2(D), 16)",
+                f"divides({CDIV_2} * {PART_3}, D)", f"{CDIV_2} * {PART_3} - {PART_3}", f"{CDIV_2} * {PART_3}", "tile.t",
+                "dtype(T)", "given.first", "config.stages", "tile.t", "R", "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                "tile.t + tile.t", "given.skip", "0", "tile.t + 2 * tile.t", "gpu.reuses_registers",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
+CHUNKED_HOPPER_TERMS = {
+    "estimate.part7": f"fitted.scan_dram * {FLOAT_4} / rate.memory",
+    "estimate.part8": "float(estimate.part0 * tiles(G * R, 1)) * 8.0",
+    "estimate.part9": "float(B) * float(G * R)",
+    "estimate.part10": "4.0 * min(estimate.part9 * float(estimate.part1), float(N) * float(G * R))",
+    "estimate.part11": MAX,
+    "estimate.part12": (
+        "(0.0 + estimate.part8 + estimate.part8 +"
+        " (estimate.part10 if abs(estimate.part10) >= 4.611686018427388e+18 else float(estimate.part2)) * 8.0 +"
+        " float(4 * G * R) * 8.0 + float(estimate.part3) * estimate.part11 + float(estimate.part3) * estimate.part11 +"
+        " float(estimate.part4) * 8.0 + float(estimate.part6)) / rate.l2"
+    ),
+    "estimate.part13": ESTIMATE_PART11_2,
+    "estimate.part14": "float(tile.t * tile.t * 16)",
+    "estimate.part15": FLOAT_3,
+    "estimate.part16": "32.0 + estimate.part15 / float(4 * gpu.warp_size)",
+    "estimate.part17": (
+        "(estimate.part14 * fitted.scan_factors_issue + 4.0 * max(estimate.part16 - 255.0, 0.0) *"
+        " float(4 * gpu.warp_size)) / rate.lanes"
+    ),
+    "estimate.part18": "2 * (6 if bytes_of(T) > 2 else 1) * tile.t",
+    "estimate.part19": "float(estimate.part18 * tile.t * max(next_power_of_2(D), 16)) / rate.mma",
+    "estimate.part20": "rate.threads / float(4 * gpu.warp_size)",
+    "estimate.part21": "32.0 + estimate.part15 / float(config.warps * gpu.warp_size)",
+    "estimate.part22": (
+        "(estimate.part14 * fitted.scan_fetched_factors_issue + 4.0 * max(estimate.part21 - 255.0, 0.0) *"
+        " float(config.warps * gpu.warp_size)) / rate.lanes"
+    ),
+    "estimate.part23": "B * G * R * E",
+    "estimate.part24": "4 * estimate.part23 * D if given.first else 0",
+    "estimate.part25": "bytes_of(T) * min(estimate.part23 * estimate.part1, N * G * R * E)",
+    "estimate.part26": ESTIMATE_PART8,
+    "estimate.part27": ESTIMATE_PART9,
+    "estimate.part28": "tiles(B, 1) * tiles(E, tile.e)",
+    "estimate.part29": "float(estimate.part25) * max(32.0 / float(bytes_of(T) * tile.e), 1.0)",
+    "estimate.part30": "float(estimate.part3 * tiles(E, tile.e)) * estimate.part11",
+    "estimate.part31": "4.0 * (estimate.part9 * float(E) * float(D))",
+    "estimate.part32": ESTIMATE_PART14,
+    "estimate.part33": "2 * max(next_power_of_2(D), 16)",
+    "estimate.part34": "32.0 + 0.0 / float(4 * gpu.warp_size)",
+    "estimate.part35": (
+        "(float(tile.t * tile.e * 5 + estimate.part33 * tile.e) * fitted.scan_hopper_issue + 4.0 *"
+        " max(estimate.part34 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+    ),
+    "estimate.part36": "float(estimate.part18 * tile.e * (estimate.part33 + tile.t)) / rate.mma",
+    "fitted.scan_fetched_factors_latency": "1.2",
+    "fitted.scan_hopper_latency": "1.64",
+    "fitted.scan_fetched_factors_issue": "0.35",
+    "fitted.scan_hopper_issue": "0.747",
+}
+PART_4 = "(span.k * bytes.k >= 262144 or gpu.capability <= 90)"
+PART_5 = "(span.q * bytes.q >= 262144 or gpu.capability <= 90)"
+PART_6 = (
+    "(tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t"
+    " * tile.e * bytes_of(T) + 4 * (max(next_power_of_2(tile.t + 3 * tile.t), 64) // 4) * 4 + tile.t * tile.t *"
+    " bytes_of(T))"
+)
+MAX_3 = (
+    "max(tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * max(next_power_of_2(D), 16) * bytes_of(T), 1)"
+)
+BLOCK = ("1", "1", "tile.t", "max(next_power_of_2(D), 16)")
+K_DESCRIPTOR = runtime.Descriptor(
+    "k",
+    when="True",
+    shape=("1073741825", "2147483647", "tile.t", "D"),
+    strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
+    block=BLOCK,
+    offset="0",
+)
+Q_DESCRIPTOR = runtime.Descriptor(
+    "q",
+    when="True",
+    shape=("1073741825", "2147483647", "tile.t", "D"),
+    strides=("17179869168 // bytes.q", "16 // bytes.q", "stride3.q", "stride1.q"),
+    block=BLOCK,
+    offset="0",
+)
+SHAPE = "max(next_power_of_2(tile.t + 3 * tile.t), 64) // 4"
+CHUNKED_HOPPER = runtime.Variant(
+    name="chunked_hopper",
+    digest="5a11d9e66718",
+    applies=(
+        "max(next_power_of_2(D), 16) <= 256 and gpu.capability == 90 and bytes_of(T) == 2 and D > 0 and E > 0"
+        " and max(cdiv(N, max(B + 1 - 1, 1)), 0) > 0 and aligned.k and stride1.k == 1"
+        " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
+        f" and (span.k + 256 * stride3.k) * bytes.k < 17179869184 and {PART_4} and aligned.q and stride1.q == 1"
+        " and describable(256, stride3.q, bytes.q) and stride2.q * bytes.q % 16 == 0"
+        f" and (span.q + 256 * stride3.q) * bytes.q < 17179869184 and {PART_5} and aligned.x and stride1.x == 1"
+        " and describable(256, stride3.x, bytes.x) and stride2.x * bytes.x % 16 == 0"
+        " and (span.x + 256 * stride3.x) * bytes.x < 17179869184"
+        " and (span.x * bytes.x >= 262144 or gpu.capability <= 90) and aligned.y and stride1.y == 1"
+        " and describable(256, stride3.y, bytes.y) and stride2.y * bytes.y % 16 == 0"
+        " and (span.y + 256 * stride3.y) * bytes.y < 17179869184"
+        " and (span.y * bytes.y >= 262144 or gpu.capability <= 90)"
+    ),
+    preferred="max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8",
+    knobs=(
+        runtime.Knob(
+            "tile.e",
+            (64, 128),
+            "64",
+            alternatives=(
+                "128 if E > 64 else 64",
+            ),
+        ),
+        TILE_T_KNOB,
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4),
+            f"max(min((gpu.shared_bytes - 2048 - tile.e // 64 * tile.t * 64 * bytes_of(T)) // {PART_6}, 3), 1)",
+        ),
+        runtime.Knob("warps", (4, 8), "4"),
+        runtime.Knob(
+            "loads",
+            ("pointers", "tma"),
+            (
+                "'tma' if gpu.capability == 90 and (T == 'bf16' or T == 'f16') and tile.t == 64"
+                " and max(next_power_of_2(D), 16) >= 64 and N > 0 and G > 0 and D > 0 and aligned.k"
+                " and stride1.k == 1 and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
+                f" and (span.k + 256 * stride3.k) * bytes.k < 17179869184 and {PART_4} and aligned.q"
+                " and stride1.q == 1 and describable(256, stride3.q, bytes.q) and stride2.q * bytes.q % 16 == 0"
+                f" and (span.q + 256 * stride3.q) * bytes.q < 17179869184 and {PART_5}"
+                f" and gpu.shared_bytes // 2 // {MAX_3} >= 1 else 'pointers'"
+            ),
+        ),
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        "0.0 + (fitted.nest_launch / rate.clock +"
+        " overlapped(estimate.part7, estimate.part12, estimate.part13 * (estimate.part17 + estimate.part19) /"
+        " rate.clock, max(estimate.part13 / max(min(min(rate.registers /"
+        " (min(estimate.part16, 255.0) * float(4 * gpu.warp_size)), estimate.part20), 32.0), 1.0), 1.0) *"
+        " (1.0 * (950.0 * fitted.scan_factors_latency + estimate.part19 + estimate.part17 * 1.0) + 600.0) /"
+        " rate.clock) if B + 1 > 1 and config.loads != 'tma' else 0.0) +"
+        " (fitted.nest_launch / rate.clock + overlapped(estimate.part7, estimate.part12, estimate.part13 *"
+        " (estimate.part22 + estimate.part19) / rate.clock,"
+        " max(estimate.part13 / max(min(min(rate.registers /"
+        " (min(estimate.part21, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
+        " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+        " (1.0 * (950.0 * fitted.scan_fetched_factors_latency + estimate.part19 + estimate.part22 *"
+        " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock) if B + 1 > 1 and config.loads == 'tma' else 0.0)"
+        " + (fitted.nest_launch / rate.clock +"
+        " overlapped(fitted.scan_dram * float(estimate.part0 + estimate.part24 + estimate.part0 + estimate.part2 + 4 *"
+        " G * R + estimate.part25 + estimate.part3 + estimate.part3 + estimate.part4 + estimate.part25 + 4 *"
+        " estimate.part23 * D + estimate.part6) / rate.memory,"
+        " (0.0 + estimate.part26 + float(estimate.part24) * estimate.part27 + estimate.part26 +"
+        " float(estimate.part2 * tiles(E, tile.e)) * 8.0 + float(4 * G * R * estimate.part28) * 8.0 + estimate.part29"
+        " + estimate.part30 + estimate.part30 + float(estimate.part4 * estimate.part28) * 8.0 + estimate.part29 +"
+        " (estimate.part31 if abs(estimate.part31) >= 4.611686018427388e+18 else float(4 * estimate.part23 * D)) *"
+        " estimate.part27 + float(estimate.part6 * tiles(E, tile.e))) / rate.l2,"
+        " float(estimate.part32 * cdiv(estimate.part1, tile.t)) * (estimate.part35 + estimate.part36) / rate.clock,"
+        " max(float(estimate.part32) / max(min(min(rate.registers /"
+        " (min(estimate.part34, 255.0) * float(4 * gpu.warp_size)), estimate.part20), 1.0), 1.0), 1.0 +"
+        " log(float(max(B, 1))) / 2.0) * (float(cdiv(estimate.part1, tile.t)) *"
+        " (450.0 * fitted.scan_hopper_latency + estimate.part36 + estimate.part35 * 1.0) + 600.0) / rate.clock)) +"
+        " (fitted.nest_launch + 600.0) / rate.clock"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_5.items(), *CHUNKED_HOPPER_TERMS.items()),
+    legal=(
+        f"config.stages * {PART_6} <= gpu.shared_bytes - 2048 - tile.e // 64 * tile.t * 64 * bytes_of(T)",
+        "max(next_power_of_2(tile.t + 3 * tile.t), 64) <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+        (
+            "config.loads != 'tma' or gpu.capability == 90 and (T == 'bf16' or T == 'f16') and tile.t == 64"
+            " and max(next_power_of_2(D), 16) >= 64 and N > 0 and G > 0 and D > 0 and aligned.k"
+            " and stride1.k == 1 and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
+            f" and (span.k + 256 * stride3.k) * bytes.k < 17179869184 and {PART_4} and aligned.q"
+            " and stride1.q == 1 and describable(256, stride3.q, bytes.q) and stride2.q * bytes.q % 16 == 0"
+            f" and (span.q + 256 * stride3.q) * bytes.q < 17179869184 and {PART_5}"
+            f" and gpu.shared_bytes // 2 // {MAX_3} >= 1"
+        ),
+    ),
+    sensible=(
+        "tile.e <= (128 if E > 64 else 64)",
+        "tile.t == 64 or tile.t <= 32",
+    ),
+    scratch=(
+        CHUNK_VECTORS_TENSOR,
+        CHUNK_SCORES_TENSOR,
+        runtime.Tensor("is_redone", "i32", ("B", "G * R", "cdiv(E, 64)"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "state_space_dual_chunked_staged_factors",
+            programs=(
+                "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(G * R, 1) if B + 1 > 1 and config.loads != 'tma' else 0"
+            ),
+            warps="4",
+            pdl=PDL,
+            tensors=TENSORS_2,
+            scalars=(),
+            values=VALUES,
+        ),
+        runtime.Launch(
+            "state_space_dual_chunked_hopper_factors",
+            programs=(
+                "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(G * R, 1) if B + 1 > 1 and config.loads == 'tma' else 0"
+            ),
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS_2,
+            scalars=(),
+            values=(
+                "tiles(G * R, 1)",
+                "tile.t",
+                "B",
+                "N",
+                "min(max(next_power_of_2(D), 16), 64) * 4 // config.warps",
+                "config.warps",
+                "dtype(call.int)",
+                "config.overlap",
+                "tile.t",
+                "dtype(T)",
+                f"min(gpu.shared_bytes // 2 // {MAX_3}, max(next_power_of_2(D), 16) // max(next_power_of_2(D), 16))",
+                "tile.t",
+                "max(next_power_of_2(D), 16)",
+                "R",
+                "max(next_power_of_2(D), 16)",
+                "0",
+                "tile.t",
+                "tile.t + tile.t",
+                "tile.t + 2 * tile.t",
+            ),
+            descriptors=(
+                K_DESCRIPTOR,
+                Q_DESCRIPTOR,
+            ),
+        ),
+        runtime.Launch(
+            "state_space_dual_chunked_hopper_chunks",
+            programs="tiles(B, 1) * tiles(G * R, 1) * tiles(E, tile.e)",
+            warps="4",
+            pdl=PDL,
+            tensors=("x", "k", "q", "cu", "skip", "first", "y", "last", "is_redone", "chunk_vectors", "chunk_scores"),
+            scalars=(),
+            values=(
+                "tiles(E, tile.e)", "tiles(G * R, 1)", "tile.t", "G", "E", "D", "N", "dtype(T)", "config.stages",
+                "tile.t", "max(next_power_of_2(D), 16)", "tile.e", "max(next_power_of_2(tile.t + 3 * tile.t), 64)",
+                "tile.t", "tile.e // 64", "64", "config.overlap", "dtype(call.int)", "tile.t", "R", "tile.e", "4",
+                "max(next_power_of_2(D), 16)", "given.first", "tile.t", "0", "tile.t + tile.t", "tile.t + 2 * tile.t",
+                "given.skip",
+            ),
+            descriptors=(
+                K_DESCRIPTOR,
+                Q_DESCRIPTOR,
+                runtime.Descriptor(
+                    "x",
+                    when="True",
+                    shape=("1073741825", "2147483647", "tile.t", "E"),
+                    strides=("17179869168 // bytes.x", "16 // bytes.x", "stride3.x", "stride1.x"),
+                    block=("1", "1", "tile.t", "tile.e"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "chunk_vectors",
+                    when="True",
+                    shape=("(N // tile.t + (B + 1 - 1)) * G * R * 4", SHAPE),
+                    strides=(SHAPE, "1"),
+                    block=("4", SHAPE),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "chunk_scores",
+                    when="True",
+                    shape=("(N // tile.t + (B + 1 - 1)) * G * R * tile.t", "tile.t"),
+                    strides=("tile.t", "1"),
+                    block=("tile.t", "tile.t"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "y",
+                    when="True",
+                    shape=("1073741825", "2147483647", "tile.t", "E"),
+                    strides=("17179869168 // bytes.y", "16 // bytes.y", "stride3.y", "stride1.y"),
+                    block=("1", "1", "tile.t", "64"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "168"),
+            ),
+        ),
+        runtime.Launch(
+            "state_space_dual_chunked_hopper_redo",
+            programs="(tiles(B, 1) + 1) * tiles(G * R, 1) * tiles(E, 64)",
+            checkers="tiles(B + 1, 8 * gpu.warp_size)",
+            is_rare=True,
+            warps="4",
+            pdl=PDL,
+            tensors=("x", "dt", "log_rate", "k", "q", "cu", "skip", "first", "y", "last", "is_redone"),
+            scalars=(),
+            values=(
+                "tiles(E, 64)", "tiles(G * R, 1)", "E", "D", "tiles(B + 1, 8 * gpu.warp_size)", "B + 1", "N", "B",
+                "dtype(call.int)", "config.overlap", "8 * gpu.warp_size", "64", "divides(64, E)",
+                "max(next_power_of_2(D), 16)", f"divides({CDIV_2} * {PART_3}, D)", f"{CDIV_2} * {PART_3} - {PART_3}",
+                f"{CDIV_2} * {PART_3}", "tile.t", "dtype(T)", "given.first", "R", "given.skip",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+    is_portable=False,
+)
+ESTIMATE_PART13_2 = (
+    "float(estimate.part6 * tiles(E, tile.e)) * max(32.0 / float(bytes_of(T) * next_power_of_2(D)), 1.0)"
+)
+LOOP_TERMS = {
+    "launch.elements": "tile.h * tile.e * next_power_of_2(D)",
+    "estimate.part8": "float(estimate.part0 * tiles(G * R, tile.h) * tiles(E, tile.e)) * 8.0",
+    "estimate.part10": "max(32.0 / float(4 * tile.h), 1.0)",
+    "estimate.part11": "tiles(B, 1) * tiles(E, tile.e)",
+    "estimate.part12": ESTIMATE_PART11,
+    "estimate.part13": ESTIMATE_PART13_2,
+    "estimate.part14": ESTIMATE_PART13,
+    "estimate.part15": "cdiv(tiles(B, 1) * tiles(G * R, tile.h) * tiles(E, tile.e), gpu.sms)",
+    "estimate.part16": "32.0 + float(3 * tile.h * tile.e * next_power_of_2(D)) / float(config.warps * gpu.warp_size)",
+    "estimate.part17": (
+        "(float(11 * max(tile.h, config.warps * gpu.warp_size) + 3 *"
+        " max(next_power_of_2(D) * tile.h * tile.e, config.warps * gpu.warp_size) + 5 *"
+        " max(tile.h * tile.e, config.warps * gpu.warp_size) + 2 *"
+        " max(next_power_of_2(D) * tile.h, config.warps * gpu.warp_size)) * fitted.scan_loop_issue + 4.0 *"
+        " max(estimate.part16 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
+    ),
+}
+SHARED_TERMS_6 = {
+    "estimate.part9": "max(32.0 / float(4 * next_power_of_2(D)), 1.0)",
+}
+SHARED_TERMS_7 = {
+    "fitted.scan_loop_latency": "1.51",
+    "fitted.scan_loop_issue": "2.19",
+}
+TILE_E_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
+MIN = (
+    "min(rate.registers / (min(estimate.part16, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
+    " float(config.warps * gpu.warp_size))"
+)
+CDIV_3 = "cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+CDIV_4 = f"cdiv(max(D, 1), {CDIV_3} if next_power_of_2(D) >= 128 else next_power_of_2(D))"
+PART_7 = f"({CDIV_3} if next_power_of_2(D) >= 128 else next_power_of_2(D))"
+LOOP = runtime.Variant(
+    name="loop",
+    digest="bdcac432ef9b",
+    applies="next_power_of_2(D) <= 32768",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.e",
+            TILE_E_VALUES,
+            "fit(E, max(4096 // next_power_of_2(D), 1))",
+            alternatives=(
+                "fit(E, max(1024 // next_power_of_2(D), 1))",
+                "fit(E, max(256 // next_power_of_2(D), 1))",
+                "fit(E, max(64 // next_power_of_2(D), 1))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_E_VALUES,
+            "fit(G * R, max(max(4096 // next_power_of_2(D), 1) // tile.e, 1))",
+            alternatives=(
+                "fit(G * R, max(max(1024 // next_power_of_2(D), 1) // tile.e, 1))",
+                "fit(G * R, max(max(256 // next_power_of_2(D), 1) // tile.e, 1))",
+                "fit(G * R, max(max(64 // next_power_of_2(D), 1) // tile.e, 1))",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16),
+            (
+                "fit(16, max(launch.elements // 1024, 2 * next_power_of_2(D) // gpu.warp_size"
+                " if 16 * next_power_of_2(D) <= launch.elements else 1, 1))"
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "4 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 8 else 1"),
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        "0.0 + (fitted.nest_launch / rate.clock +"
+        f" overlapped(fitted.scan_dram * {FLOAT_2} / rate.memory,"
+        " (0.0 + estimate.part8 + float(estimate.part2) * estimate.part9 + estimate.part8 +"
+        " float(estimate.part4 * tiles(E, tile.e)) * estimate.part10 + float(4 * G * R * estimate.part11) *"
+        " estimate.part10 + estimate.part12 + estimate.part13 + estimate.part13 +"
+        " float(estimate.part7 * estimate.part11) * estimate.part10 + estimate.part12 +"
+        " (estimate.part14 if abs(estimate.part14) >= 4.611686018427388e+18 else float(4 * estimate.part1 * D)) *"
+        " estimate.part9) / rate.l2, float(estimate.part15 * estimate.part3) * (estimate.part17 + 0.0 / rate.mma) /"
+        f" rate.clock, max(float(estimate.part15) / max(min({MIN}, 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+        " (float(estimate.part3) * ((600.0 / float(config.stages) + 80.0) * fitted.scan_loop_latency + 0.0 / rate.mma"
+        " + estimate.part17 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *LOOP_TERMS.items(), *SHARED_TERMS_6.items(),
+        *SHARED_TERMS_7.items(),
+    ),
+    legal=(
+        "launch.elements <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.h <= next_power_of_2(G * R)",
+        "config.warps == 1 or config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "state_space_dual_loop",
+            programs="(tiles(B, 1) + 1) * tiles(G * R, tile.h) * tiles(E, tile.e)",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "tiles(E, tile.e)", "tiles(G * R, tile.h)", "G", "E", "D", CHECKERS, "B + 1", "N", "B",
+                "dtype(call.int)", "config.overlap", "2 * config.warps * gpu.warp_size", "tile.h", "R", "tile.e",
+                "divides(tile.e, E)", "next_power_of_2(D)", f"divides({CDIV_4} * {PART_7}, D)",
+                f"{CDIV_4} * {PART_7} - {PART_7}", f"{CDIV_4} * {PART_7}", "dtype(T)", "given.first", "config.stages",
+                "given.skip",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
+LOOP_HOPPER_TERMS = {
+    "estimate.part12": ESTIMATE_PART13_2,
+    "estimate.part15": "max(tile.e * lanes.d, config.warps * gpu.warp_size)",
+    "estimate.part16": (
+        "32.0 + 1.5 * float(tile.e) * float(next_power_of_2(D)) * 1.0 / float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.part17": (
+        "((float(3 * max(next_power_of_2(D) * tile.e, config.warps * gpu.warp_size) + 2 *"
+        " max(tile.e, config.warps * gpu.warp_size) + tile.e * 14 + next_power_of_2(D) * 2 + 3 * estimate.part15 + 2 *"
+        " config.warps * gpu.warp_size * cdiv(next_power_of_2(D), 4 * lanes.d)) + 2.0 * (log2(float(lanes.d)) * 1.0) *"
+        " float(estimate.part15) - 0.0) * fitted.scan_hopper_loop_issue + 4.0 * max(estimate.part16 - 255.0, 0.0) *"
+        " float(config.warps * gpu.warp_size)) / rate.lanes"
+    ),
+    "fitted.scan_hopper_loop_latency": "1.5",
+    "fitted.scan_hopper_loop_issue": "1.5",
+}
+PART_8 = "(4 if next_power_of_2(D) > gpu.warp_size else 1)"
+FIT = (
+    "fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+    " else 32, max(B * G * R * E * next_power_of_2(D) // (gpu.sms * 4 * gpu.warp_size), 4))"
+)
+TILE_E_DEFAULT = f"fit(E, {PART_8} * max(gpu.warp_size * {FIT} // next_power_of_2(D), 1))"
+LOOP_HOPPER = runtime.Variant(
+    name="loop_hopper",
+    digest="12633d3c94a2",
+    applies=(
+        "gpu.capability == 90 and 4 * (3 + next_power_of_2(D) * 2) <= gpu.shared_bytes // 2"
+        " and next_power_of_2(D) <= 2048"
+    ),
+    preferred="True",
+    knobs=(
+        runtime.Knob("tile.e", TILE_E_VALUES, TILE_E_DEFAULT),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8),
+            (
+                "fit(min(tile.e, 4 if next_power_of_2(D) > gpu.warp_size else 1),"
+                f" max(tile.e * next_power_of_2(D) // (gpu.warp_size * {FIT}), 1))"
+            ),
+        ),
+        runtime.Knob(
+            "lanes.d",
+            (1, 2, 4, 8, 16, 32),
+            (
+                "fit(min(next_power_of_2(D), gpu.warp_size),"
+                " max(min(next_power_of_2(D) // 4, 8), config.warps * gpu.warp_size // tile.e, 1)"
+                " if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8 else max(config.warps * gpu.warp_size // tile.e, 1))"
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            (1, 2, 4, 8, 16, 32),
+            (
+                "fit(max(cdiv(N, max(B + 1 - 1, 1)), 0),"
+                f" min(max(16 * {PART_8} * gpu.warp_size // max({TILE_E_DEFAULT}, next_power_of_2(D)), 1), 32))"
+            ),
+        ),
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        "0.0 + (fitted.nest_launch / rate.clock +"
+        f" overlapped(fitted.scan_dram * {FLOAT_2} / rate.memory, {PART_2} / rate.l2,"
+        " float(estimate.part14 * estimate.part3) * (estimate.part17 + 0.0 / rate.mma) / rate.clock,"
+        f" max(float(estimate.part14) / max(min({MIN},"
+        " float(min(gpu.shared_bytes // (4 * tile.t * (tile.e * 3 + next_power_of_2(D) * 2) + 1024), 32))), 1.0), 1.0"
+        " + log(float(max(B, 1))) / 2.0) * (float(estimate.part3) *"
+        " ((680.0 / float(tile.t) + 10.0 * (log2(float(lanes.d)) * 1.0)) * fitted.scan_hopper_loop_latency + 0.0 /"
+        " rate.mma + estimate.part17 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_6.items(),
+        *LOOP_HOPPER_TERMS.items(),
+    ),
+    legal=(
+        "tile.e * next_power_of_2(D) <= 65536",
+        "4 * tile.t * (tile.e * 3 + next_power_of_2(D) * 2) <= gpu.shared_bytes // 2",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.t <= next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0, 1))",
+        "lanes.d <= next_power_of_2(D)",
+        "config.warps == 1 or tile.e * lanes.d >= config.warps * gpu.warp_size",
+        "tile.e * next_power_of_2(D) <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "state_space_dual_loop_hopper",
+            programs=PROGRAMS,
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "tiles(E, tile.e)",
+                "tiles(G * R, 1)",
+                "E",
+                "D",
+                CHECKERS,
+                "B + 1",
+                "N",
+                "B",
+                "tile.e",
+                "next_power_of_2(D)",
+                "lanes.d",
+                "config.warps",
+                "dtype(call.int)",
+                "config.overlap",
+                "2 * config.warps * gpu.warp_size",
+                "divides(tile.e, E)",
+                f"divides({CDIV_4} * {PART_7}, D)",
+                f"{CDIV_4} * {PART_7} - {PART_7}",
+                f"{CDIV_4} * {PART_7}",
+                "dtype(T)",
+                "given.first",
+                "tile.t",
+                "R",
+                "given.skip",
+                "fit(tile.t, max(256 * config.warps * gpu.warp_size // (tile.e * next_power_of_2(D)), 1))",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+    is_portable=False,
+)
+STEPWISE_TERMS = {
+    "estimate.part8": "float(estimate.part0 * tiles(G * R, 1) * tiles(E, 1)) * 8.0",
+    "estimate.part9": "tiles(B, 1) * tiles(E, 1)",
+    "estimate.part10": "max(32.0 / float(bytes_of(T)), 1.0)",
+    "estimate.part11": "float(estimate.part6 * tiles(E, 1)) * estimate.part10",
+    "estimate.part12": ESTIMATE_PART13,
+    "estimate.part13": "cdiv(tiles(B, 1) * tiles(G * R, 1) * tiles(E, 1), gpu.sms)",
+    "estimate.part14": "16 * max(1, config.warps * gpu.warp_size) + 5 * max(D, config.warps * gpu.warp_size)",
+    "estimate.part15": "32.0 + 12288.0 / float(config.warps * gpu.warp_size)",
+    "estimate.part16": (
+        "(float(2 * estimate.part14) * fitted.scan_loop_issue + 4.0 * max(estimate.part15 - 255.0, 0.0) *"
+        " float(config.warps * gpu.warp_size)) / rate.lanes"
+    ),
+}
+STEPWISE = runtime.Variant(
+    name="stepwise",
+    digest="680222cab6e2",
+    preferred="next_power_of_2(D) > 32768",
+    knobs=(
+        runtime.Knob("warps", (1, 2, 4, 8, 16), "8"),
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        "0.0 + (fitted.nest_launch / rate.clock +"
+        f" overlapped(fitted.scan_dram * {FLOAT_2} / rate.memory,"
+        " (0.0 + estimate.part8 + float(estimate.part2) * 8.0 + estimate.part8 + float(estimate.part4 * tiles(E, 1))"
+        " * 8.0 + float(4 * G * R * estimate.part9) * 8.0 + float(estimate.part5) * estimate.part10 + estimate.part11"
+        " + estimate.part11 + float(estimate.part7 * estimate.part9) * 8.0 + float(estimate.part5) * estimate.part10"
+        " + (estimate.part12 if abs(estimate.part12) >= 4.611686018427388e+18 else float(4 * estimate.part1 * D)) *"
+        " 8.0) / rate.l2, float(estimate.part13 * estimate.part3) * (estimate.part16 + 0.0 / rate.mma) / rate.clock,"
+        f" max(float(estimate.part13) / {MAX_2}, 1.0 + log(float(max(B, 1))) / 2.0) *"
+        " (float(estimate.part3) * (600.0 * (2.0 + float(estimate.part14) / 4096.0) * fitted.scan_loop_latency + 0.0"
+        " / rate.mma + estimate.part16 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_7.items(), *STEPWISE_TERMS.items()),
+    legal=(
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    scratch=(
+        runtime.Tensor("s_copies", "f32", ("2", "B", "G * R", "E", "D"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "state_space_dual_stepwise",
+            programs="(tiles(B, 1) + 1) * tiles(G * R, 1) * tiles(E, 1)",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "dt", "log_rate", "k", "q", "cu", "skip", "first", "y", "last", "s_copies"),
+            scalars=(),
+            values=(
+                "tiles(E, 1)", "tiles(G * R, 1)", "D", CHECKERS, "B + 1", "N", "B", "dtype(call.int)", "config.overlap",
+                "2 * config.warps * gpu.warp_size", "dtype(T)", "fit(max(D, 1), 4096)", "given.first", "R",
+                "given.skip",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="state_space_dual",
     digest="47ab8c4e6ced",
@@ -59,1436 +1012,5 @@ DESCRIPTION = runtime.Description(
             ),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="chunked",
-            digest="5ffa708259fb",
-            applies="max(next_power_of_2(D), 16) <= 256",
-            preferred="max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (16, 32, 64, 128, 256),
-                    "max(fit(E, min(64, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)",
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (16, 32, 64, 128),
-                    (
-                        "max(fit(fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), 64),"
-                        " (gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e * bytes_of(T)) //"
-                        " ((max(next_power_of_2(D), 16) * 2 + tile.e) * bytes_of(T))), 16)"
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (2, 4, 8, 16),
-                    "8 if max(next_power_of_2(D), 16) * tile.e > (4096 if gpu.capability >= 100 else 8192) else 4",
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "2 if 3 * tile.t * (max(next_power_of_2(D), 16) * 2 + tile.e) * bytes_of(T) <="
-                        " gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e * bytes_of(T) else 1"
-                    ),
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0 + estimate.part2 + estimate.part0 +"
-                " estimate.part4 + 4 * G * R + estimate.part5 + estimate.part6 + estimate.part6 + estimate.part7 +"
-                " estimate.part5 + 4 * estimate.part1 * D) / rate.memory,"
-                " (0.0 + estimate.part8 + float(estimate.part2) * estimate.part9 + estimate.part8 +"
-                " float(estimate.part4 * tiles(E, tile.e)) * 8.0 + float(4 * G * R * estimate.part10) * 8.0 +"
-                " estimate.part11 + estimate.part12 + estimate.part12 + float(estimate.part7 * estimate.part10) * 8.0"
-                " + estimate.part11 + (estimate.part13 if abs(estimate.part13) >= 4.611686018427388e+18"
-                " else float(4 * estimate.part1 * D)) * estimate.part9) / rate.l2,"
-                " float(estimate.part14 * cdiv(estimate.part3, tile.t)) * (estimate.part16 + estimate.part18) /"
-                " rate.clock, max(float(estimate.part14) /"
-                " max(min(min(rate.registers / (min(estimate.part15, 255.0) * float(config.warps * gpu.warp_size)),"
-                " rate.threads / float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
-                " * (float(cdiv(estimate.part3, tile.t)) *"
-                " ((600.0 / float(config.stages) + 450.0) * fitted.scan_chunks_latency + 350.0 *"
-                " fitted.scan_inline_latency + estimate.part18 + estimate.part16 *"
-                " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
-            ),
-            terms=(
-                ("estimate.part0", "4 * min(B, B + 1)"),
-                ("estimate.part1", "B * G * R * E"),
-                ("estimate.part2", "4 * estimate.part1 * D if given.first else 0"),
-                ("estimate.part3", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part4", "4 * min(B * G * R * estimate.part3, N * G * R)"),
-                ("estimate.part5", "bytes_of(T) * min(estimate.part1 * estimate.part3, N * G * R * E)"),
-                ("estimate.part6", "bytes_of(T) * min(B * G * R * D * estimate.part3, N * G * D)"),
-                ("estimate.part7", "4 * G * R if given.skip else 0"),
-                ("estimate.part8", "float(estimate.part0 * tiles(G * R, 1) * tiles(E, tile.e)) * 8.0"),
-                ("estimate.part9", "max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0)"),
-                ("estimate.part10", "tiles(B, 1) * tiles(E, tile.e)"),
-                ("estimate.part11", "float(estimate.part5) * max(32.0 / float(bytes_of(T) * tile.e), 1.0)"),
-                (
-                    "estimate.part12",
-                    (
-                        "float(estimate.part6 * tiles(E, tile.e)) *"
-                        " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)"
-                    ),
-                ),
-                ("estimate.part13", "4.0 * (float(B) * float(G * R) * float(E) * float(D))"),
-                ("estimate.part14", "cdiv(tiles(B, 1) * tiles(G * R, 1) * tiles(E, tile.e), gpu.sms)"),
-                (
-                    "estimate.part15",
-                    (
-                        "32.0 + float(max(next_power_of_2(D), 16) * tile.e + 2 * tile.t * tile.e + 3 * tile.t * tile.t"
-                        " + 3 * tile.t * max(next_power_of_2(D), 16) * 0) / float(config.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "(float(tile.t * tile.e * 24 + 3 * max(next_power_of_2(D), 16) * tile.e + 2 * tile.t *"
-                        " max(next_power_of_2(D), 16) * 2) * fitted.scan_chunks_issue + float(tile.t * tile.t * 16) *"
-                        " fitted.scan_inline_issue + 4.0 * max(estimate.part15 - 255.0, 0.0) *"
-                        " float(config.warps * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part17", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
-                (
-                    "estimate.part18",
-                    (
-                        "float(estimate.part17 * tile.e * (2 * max(next_power_of_2(D), 16) + tile.t) + estimate.part17"
-                        " * tile.t * max(next_power_of_2(D), 16)) / rate.mma"
-                    ),
-                ),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.53"),
-                ("fitted.scan_chunks_latency", "1.53"),
-                ("fitted.scan_inline_latency", "12.7"),
-                ("fitted.scan_chunks_issue", "1.51"),
-                ("fitted.scan_inline_issue", "1.02"),
-                ("invariance.batch", "N + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R + E"),
-            ),
-            legal=(
-                "max(next_power_of_2(D), 16) * max(tile.e, tile.t) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= max(next_power_of_2(E), 16)",
-                "tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0)), 16)",
-                (
-                    "max(next_power_of_2(D), 16) * tile.e + tile.t * (tile.t + tile.e) <= 160 * config.warps *"
-                    " gpu.warp_size"
-                ),
-                (
-                    "(config.stages - 1) * tile.t * (max(next_power_of_2(D), 16) * 2 + tile.e) * bytes_of(T) <="
-                    " gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e * bytes_of(T)"
-                ),
-            ),
-            launches=(
-                runtime.Launch(
-                    "state_space_dual_chunked",
-                    programs="(tiles(B, 1) + 1) * tiles(G * R, 1) * tiles(E, tile.e)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "dt", "log_rate", "k", "q", "cu", "skip", "first", "y", "last"),
-                    scalars=(),
-                    values=(
-                        "tiles(E, tile.e)",
-                        "tiles(G * R, 1)",
-                        "E",
-                        "D",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "B",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "gpu.capability == 90 and tile.e >= 64",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "max(next_power_of_2(D), 16)",
-                        (
-                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)), D)"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)) -"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        "tile.t",
-                        "dtype(T)",
-                        "given.first",
-                        "config.stages",
-                        "R",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "given.skip",
-                        "gpu.reuses_registers",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="chunked_staged",
-            digest="a04785387d0a",
-            applies="max(next_power_of_2(D), 16) <= 256",
-            preferred="max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (16, 32, 64, 128, 256),
-                    "max(fit(E, min(64, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)",
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (16, 32, 64, 128),
-                    (
-                        "max(fit(fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), 64),"
-                        " (gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e * bytes_of(T)) //"
-                        " ((max(next_power_of_2(D), 16) * 2 + tile.e + 64) * bytes_of(T))), 16)"
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (2, 4, 8, 16),
-                    "8 if max(next_power_of_2(D), 16) * tile.e > (4096 if gpu.capability >= 100 else 8192) else 4",
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "2 if 3 * tile.t * (max(next_power_of_2(D), 16) * 2 + tile.e + 64) * bytes_of(T) <="
-                        " gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e * bytes_of(T) else 1"
-                    ),
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0 + estimate.part0 + estimate.part2 + 4 * G * R +"
-                " estimate.part3 + estimate.part3 + estimate.part4 + estimate.part6) / rate.memory,"
-                " (0.0 + estimate.part7 + estimate.part7 +"
-                " (estimate.part9 if abs(estimate.part9) >= 4.611686018427388e+18 else float(estimate.part2)) * 8.0 +"
-                " float(4 * G * R) * 8.0 + float(estimate.part3) * estimate.part10 + float(estimate.part3) *"
-                " estimate.part10 + float(estimate.part4) * 8.0 + float(estimate.part6)) / rate.l2, estimate.part11 *"
-                " (estimate.part13 + estimate.part15) / rate.clock,"
-                " max(estimate.part11 / max(min(min(rate.registers /"
-                " (min(estimate.part12, 255.0) * float(4 * gpu.warp_size)), rate.threads / float(4 * gpu.warp_size)),"
-                " 32.0), 1.0), 1.0) * (1.0 * (950.0 * fitted.scan_factors_latency + estimate.part15 + estimate.part13"
-                " * 1.0) + 600.0) / rate.clock) if B + 1 > 1 else 0.0) +"
-                " (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0 + estimate.part17 + estimate.part0 +"
-                " estimate.part2 + 4 * G * R + estimate.part18 + estimate.part3 + estimate.part3 + estimate.part4 +"
-                " estimate.part18 + 4 * estimate.part16 * D + estimate.part6) / rate.memory,"
-                " (0.0 + estimate.part19 + float(estimate.part17) * estimate.part20 + estimate.part19 +"
-                " float(estimate.part2 * tiles(E, tile.e)) * 8.0 + float(4 * G * R * estimate.part21) * 8.0 +"
-                " estimate.part22 + estimate.part23 + estimate.part23 + float(estimate.part4 * estimate.part21) * 8.0"
-                " + estimate.part22 + (estimate.part24 if abs(estimate.part24) >= 4.611686018427388e+18"
-                " else float(4 * estimate.part16 * D)) * estimate.part20 + float(estimate.part6 * tiles(E, tile.e))) /"
-                " rate.l2, float(estimate.part25 * cdiv(estimate.part1, tile.t)) * (estimate.part27 + estimate.part28)"
-                " / rate.clock, max(float(estimate.part25) /"
-                " max(min(min(rate.registers / (min(estimate.part26, 255.0) * float(config.warps * gpu.warp_size)),"
-                " rate.threads / float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
-                " * (float(cdiv(estimate.part1, tile.t)) *"
-                " ((600.0 / float(config.stages) + 450.0) * fitted.scan_chunks_latency + estimate.part28 +"
-                " estimate.part27 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
-            ),
-            terms=(
-                ("estimate.part0", "4 * min(B, B + 1)"),
-                ("estimate.part1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part2", "4 * min(B * G * R * estimate.part1, N * G * R)"),
-                ("estimate.part3", "bytes_of(T) * min(B * G * R * D * estimate.part1, N * G * D)"),
-                ("estimate.part4", "4 * G * R if given.skip else 0"),
-                ("estimate.part5", "N // tile.t + (B + 1 - 1)"),
-                (
-                    "estimate.part6",
-                    (
-                        "4 * estimate.part5 * G * R * max(next_power_of_2(tile.t + 3 * tile.t), 64) + bytes_of(T) *"
-                        " estimate.part5 * G * R * tile.t * tile.t"
-                    ),
-                ),
-                ("estimate.part7", "float(estimate.part0 * tiles(G * R, 1)) * 8.0"),
-                ("estimate.part8", "float(B) * float(G * R)"),
-                ("estimate.part9", "4.0 * min(estimate.part8 * float(estimate.part1), float(N) * float(G * R))"),
-                ("estimate.part10", "max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)"),
-                ("estimate.part11", "float(cdiv(tiles(estimate.part5, 1) * tiles(G * R, 1), gpu.sms))"),
-                (
-                    "estimate.part12",
-                    (
-                        "32.0 + float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0) /"
-                        " float(4 * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "(float(tile.t * tile.t * 16) * fitted.scan_factors_issue + 4.0 *"
-                        " max(estimate.part12 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part14", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
-                ("estimate.part15", "float(estimate.part14 * tile.t * max(next_power_of_2(D), 16)) / rate.mma"),
-                ("estimate.part16", "B * G * R * E"),
-                ("estimate.part17", "4 * estimate.part16 * D if given.first else 0"),
-                ("estimate.part18", "bytes_of(T) * min(estimate.part16 * estimate.part1, N * G * R * E)"),
-                ("estimate.part19", "float(estimate.part0 * tiles(G * R, 1) * tiles(E, tile.e)) * 8.0"),
-                ("estimate.part20", "max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0)"),
-                ("estimate.part21", "tiles(B, 1) * tiles(E, tile.e)"),
-                ("estimate.part22", "float(estimate.part18) * max(32.0 / float(bytes_of(T) * tile.e), 1.0)"),
-                ("estimate.part23", "float(estimate.part3 * tiles(E, tile.e)) * estimate.part10"),
-                ("estimate.part24", "4.0 * (estimate.part8 * float(E) * float(D))"),
-                ("estimate.part25", "cdiv(tiles(B, 1) * tiles(G * R, 1) * tiles(E, tile.e), gpu.sms)"),
-                (
-                    "estimate.part26",
-                    (
-                        "32.0 + float(max(next_power_of_2(D), 16) * tile.e + 2 * tile.t * tile.e) /"
-                        " float(config.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "(float(tile.t * tile.e * 24 + 3 * max(next_power_of_2(D), 16) * tile.e + 2 * tile.t *"
-                        " max(next_power_of_2(D), 16) * 2) * fitted.scan_chunks_issue + 4.0 *"
-                        " max(estimate.part26 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    "float(estimate.part14 * tile.e * (2 * max(next_power_of_2(D), 16) + tile.t)) / rate.mma",
-                ),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.53"),
-                ("fitted.scan_factors_latency", "1.63"),
-                ("fitted.scan_chunks_latency", "1.53"),
-                ("fitted.scan_factors_issue", "0.473"),
-                ("fitted.scan_chunks_issue", "1.51"),
-                ("invariance.batch", "N + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R + E"),
-            ),
-            legal=(
-                "max(next_power_of_2(D), 16) * max(tile.e, tile.t) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= max(next_power_of_2(E), 16)",
-                "tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0)), 16)",
-                (
-                    "max(next_power_of_2(D), 16) * tile.e + tile.t * (tile.t + tile.e) <= 160 * config.warps *"
-                    " gpu.warp_size"
-                ),
-                (
-                    "(config.stages - 1) * tile.t * (max(next_power_of_2(D), 16) * 2 + tile.e + 64) * bytes_of(T) <="
-                    " gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e * bytes_of(T)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "chunk_vectors",
-                    "f32",
-                    ("N // tile.t + (B + 1 - 1)", "G * R", "max(next_power_of_2(tile.t + 3 * tile.t), 64)", "1"),
-                    role="scratch",
-                ),
-                runtime.Tensor(
-                    "chunk_scores",
-                    "T",
-                    ("N // tile.t + (B + 1 - 1)", "G * R", "tile.t", "tile.t"),
-                    role="scratch",
-                ),
-            ),
-            launches=(
-                runtime.Launch(
-                    "state_space_dual_chunked_staged_factors",
-                    programs="tiles(N // tile.t + (B + 1 - 1), 1) * tiles(G * R, 1) if B + 1 > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dt", "log_rate", "k", "q", "cu", "chunk_vectors", "chunk_scores"),
-                    scalars=(),
-                    values=(
-                        "tiles(G * R, 1)",
-                        "D",
-                        "tile.t",
-                        "B",
-                        "N",
-                        "dtype(call.int)",
-                        "max(next_power_of_2(D), 16)",
-                        (
-                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)), D)"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)) -"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        "config.overlap",
-                        "tile.t",
-                        "0",
-                        "tile.t",
-                        "tile.t + tile.t",
-                        "tile.t + 2 * tile.t",
-                        "R",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "state_space_dual_chunked_staged",
-                    programs="(tiles(B, 1) + 1) * tiles(G * R, 1) * tiles(E, tile.e)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "x", "dt", "log_rate", "k", "q", "cu", "skip", "first", "y", "last", "chunk_vectors",
-                        "chunk_scores",
-                    ),
-                    scalars=(),
-                    values=(
-                        "tiles(E, tile.e)",
-                        "tiles(G * R, 1)",
-                        "E",
-                        "D",
-                        "tile.t",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "B",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "gpu.capability == 90 and tile.e >= 64",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "max(next_power_of_2(D), 16)",
-                        (
-                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)), D)"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)) -"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        "tile.t",
-                        "dtype(T)",
-                        "given.first",
-                        "config.stages",
-                        "tile.t",
-                        "R",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "tile.t + tile.t",
-                        "given.skip",
-                        "0",
-                        "tile.t + 2 * tile.t",
-                        "gpu.reuses_registers",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="chunked_hopper",
-            digest="5a11d9e66718",
-            applies=(
-                "max(next_power_of_2(D), 16) <= 256 and gpu.capability == 90 and bytes_of(T) == 2 and D > 0"
-                " and E > 0 and max(cdiv(N, max(B + 1 - 1, 1)), 0) > 0 and aligned.k and stride1.k == 1"
-                " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
-                " and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
-                " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q and stride1.q == 1"
-                " and describable(256, stride3.q, bytes.q) and stride2.q * bytes.q % 16 == 0"
-                " and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
-                " and (span.q * bytes.q >= 262144 or gpu.capability <= 90) and aligned.x and stride1.x == 1"
-                " and describable(256, stride3.x, bytes.x) and stride2.x * bytes.x % 16 == 0"
-                " and (span.x + 256 * stride3.x) * bytes.x < 17179869184"
-                " and (span.x * bytes.x >= 262144 or gpu.capability <= 90) and aligned.y and stride1.y == 1"
-                " and describable(256, stride3.y, bytes.y) and stride2.y * bytes.y % 16 == 0"
-                " and (span.y + 256 * stride3.y) * bytes.y < 17179869184"
-                " and (span.y * bytes.y >= 262144 or gpu.capability <= 90)"
-            ),
-            preferred="max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (64, 128),
-                    "64",
-                    alternatives=(
-                        "128 if E > 64 else 64",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (16, 32, 64, 128),
-                    (
-                        "max(fit(fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), 64),"
-                        " (gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e * bytes_of(T)) //"
-                        " ((max(next_power_of_2(D), 16) * 2 + tile.e + 64) * bytes_of(T))), 16)"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "max(min((gpu.shared_bytes - 2048 - tile.e // 64 * tile.t * 64 * bytes_of(T)) //"
-                        " (tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * max(next_power_of_2(D), 16) *"
-                        " bytes_of(T) + tile.t * tile.e * bytes_of(T) + 4 *"
-                        " (max(next_power_of_2(tile.t + 3 * tile.t), 64) // 4) * 4 + tile.t * tile.t * bytes_of(T)),"
-                        " 3), 1)"
-                    ),
-                ),
-                runtime.Knob("warps", (4, 8), "4"),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    (
-                        "'tma' if gpu.capability == 90 and (T == 'bf16' or T == 'f16') and tile.t == 64"
-                        " and max(next_power_of_2(D), 16) >= 64 and N > 0 and G > 0 and D > 0 and aligned.k"
-                        " and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
-                        " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
-                        " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q"
-                        " and stride1.q == 1 and describable(256, stride3.q, bytes.q)"
-                        " and stride2.q * bytes.q % 16 == 0 and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
-                        " and (span.q * bytes.q >= 262144 or gpu.capability <= 90)"
-                        " and gpu.shared_bytes // 2 // max(tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t"
-                        " * max(next_power_of_2(D), 16) * bytes_of(T), 1) >= 1 else 'pointers'"
-                    ),
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(estimate.part7, estimate.part12, estimate.part13 * (estimate.part17 + estimate.part19) /"
-                " rate.clock, max(estimate.part13 /"
-                " max(min(min(rate.registers / (min(estimate.part16, 255.0) * float(4 * gpu.warp_size)),"
-                " estimate.part20), 32.0), 1.0), 1.0) *"
-                " (1.0 * (950.0 * fitted.scan_factors_latency + estimate.part19 + estimate.part17 * 1.0) + 600.0) /"
-                " rate.clock) if B + 1 > 1 and config.loads != 'tma' else 0.0) +"
-                " (fitted.nest_launch / rate.clock +"
-                " overlapped(estimate.part7, estimate.part12, estimate.part13 * (estimate.part22 + estimate.part19) /"
-                " rate.clock, max(estimate.part13 /"
-                " max(min(min(rate.registers / (min(estimate.part21, 255.0) * float(config.warps * gpu.warp_size)),"
-                " rate.threads / float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (1.0 * (950.0 * fitted.scan_fetched_factors_latency + estimate.part19 + estimate.part22 *"
-                " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock) if B + 1 > 1"
-                " and config.loads == 'tma' else 0.0) +"
-                " (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0 + estimate.part24 + estimate.part0 +"
-                " estimate.part2 + 4 * G * R + estimate.part25 + estimate.part3 + estimate.part3 + estimate.part4 +"
-                " estimate.part25 + 4 * estimate.part23 * D + estimate.part6) / rate.memory,"
-                " (0.0 + estimate.part26 + float(estimate.part24) * estimate.part27 + estimate.part26 +"
-                " float(estimate.part2 * tiles(E, tile.e)) * 8.0 + float(4 * G * R * estimate.part28) * 8.0 +"
-                " estimate.part29 + estimate.part30 + estimate.part30 + float(estimate.part4 * estimate.part28) * 8.0"
-                " + estimate.part29 + (estimate.part31 if abs(estimate.part31) >= 4.611686018427388e+18"
-                " else float(4 * estimate.part23 * D)) * estimate.part27 + float(estimate.part6 * tiles(E, tile.e))) /"
-                " rate.l2, float(estimate.part32 * cdiv(estimate.part1, tile.t)) * (estimate.part35 + estimate.part36)"
-                " / rate.clock, max(float(estimate.part32) /"
-                " max(min(min(rate.registers / (min(estimate.part34, 255.0) * float(4 * gpu.warp_size)),"
-                " estimate.part20), 1.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(cdiv(estimate.part1, tile.t)) *"
-                " (450.0 * fitted.scan_hopper_latency + estimate.part36 + estimate.part35 * 1.0) + 600.0) /"
-                " rate.clock)) + (fitted.nest_launch + 600.0) / rate.clock"
-            ),
-            terms=(
-                ("estimate.part0", "4 * min(B, B + 1)"),
-                ("estimate.part1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part2", "4 * min(B * G * R * estimate.part1, N * G * R)"),
-                ("estimate.part3", "bytes_of(T) * min(B * G * R * D * estimate.part1, N * G * D)"),
-                ("estimate.part4", "4 * G * R if given.skip else 0"),
-                ("estimate.part5", "N // tile.t + (B + 1 - 1)"),
-                (
-                    "estimate.part6",
-                    (
-                        "4 * estimate.part5 * G * R * max(next_power_of_2(tile.t + 3 * tile.t), 64) + bytes_of(T) *"
-                        " estimate.part5 * G * R * tile.t * tile.t"
-                    ),
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "fitted.scan_dram * float(estimate.part0 + estimate.part0 + estimate.part2 + 4 * G * R +"
-                        " estimate.part3 + estimate.part3 + estimate.part4 + estimate.part6) / rate.memory"
-                    ),
-                ),
-                ("estimate.part8", "float(estimate.part0 * tiles(G * R, 1)) * 8.0"),
-                ("estimate.part9", "float(B) * float(G * R)"),
-                ("estimate.part10", "4.0 * min(estimate.part9 * float(estimate.part1), float(N) * float(G * R))"),
-                ("estimate.part11", "max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)"),
-                (
-                    "estimate.part12",
-                    (
-                        "(0.0 + estimate.part8 + estimate.part8 +"
-                        " (estimate.part10 if abs(estimate.part10) >= 4.611686018427388e+18"
-                        " else float(estimate.part2)) * 8.0 + float(4 * G * R) * 8.0 + float(estimate.part3) *"
-                        " estimate.part11 + float(estimate.part3) * estimate.part11 + float(estimate.part4) * 8.0 +"
-                        " float(estimate.part6)) / rate.l2"
-                    ),
-                ),
-                ("estimate.part13", "float(cdiv(tiles(estimate.part5, 1) * tiles(G * R, 1), gpu.sms))"),
-                ("estimate.part14", "float(tile.t * tile.t * 16)"),
-                ("estimate.part15", "float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0)"),
-                ("estimate.part16", "32.0 + estimate.part15 / float(4 * gpu.warp_size)"),
-                (
-                    "estimate.part17",
-                    (
-                        "(estimate.part14 * fitted.scan_factors_issue + 4.0 * max(estimate.part16 - 255.0, 0.0) *"
-                        " float(4 * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part18", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
-                ("estimate.part19", "float(estimate.part18 * tile.t * max(next_power_of_2(D), 16)) / rate.mma"),
-                ("estimate.part20", "rate.threads / float(4 * gpu.warp_size)"),
-                ("estimate.part21", "32.0 + estimate.part15 / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part22",
-                    (
-                        "(estimate.part14 * fitted.scan_fetched_factors_issue + 4.0 *"
-                        " max(estimate.part21 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part23", "B * G * R * E"),
-                ("estimate.part24", "4 * estimate.part23 * D if given.first else 0"),
-                ("estimate.part25", "bytes_of(T) * min(estimate.part23 * estimate.part1, N * G * R * E)"),
-                ("estimate.part26", "float(estimate.part0 * tiles(G * R, 1) * tiles(E, tile.e)) * 8.0"),
-                ("estimate.part27", "max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0)"),
-                ("estimate.part28", "tiles(B, 1) * tiles(E, tile.e)"),
-                ("estimate.part29", "float(estimate.part25) * max(32.0 / float(bytes_of(T) * tile.e), 1.0)"),
-                ("estimate.part30", "float(estimate.part3 * tiles(E, tile.e)) * estimate.part11"),
-                ("estimate.part31", "4.0 * (estimate.part9 * float(E) * float(D))"),
-                ("estimate.part32", "cdiv(tiles(B, 1) * tiles(G * R, 1) * tiles(E, tile.e), gpu.sms)"),
-                ("estimate.part33", "2 * max(next_power_of_2(D), 16)"),
-                ("estimate.part34", "32.0 + 0.0 / float(4 * gpu.warp_size)"),
-                (
-                    "estimate.part35",
-                    (
-                        "(float(tile.t * tile.e * 5 + estimate.part33 * tile.e) * fitted.scan_hopper_issue + 4.0 *"
-                        " max(estimate.part34 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part36", "float(estimate.part18 * tile.e * (estimate.part33 + tile.t)) / rate.mma"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_factors_latency", "1.63"),
-                ("fitted.scan_fetched_factors_latency", "1.2"),
-                ("fitted.scan_dram", "1.53"),
-                ("fitted.scan_hopper_latency", "1.64"),
-                ("fitted.scan_factors_issue", "0.473"),
-                ("fitted.scan_fetched_factors_issue", "0.35"),
-                ("fitted.scan_hopper_issue", "0.747"),
-                ("invariance.batch", "N + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R + E"),
-            ),
-            legal=(
-                (
-                    "config.stages * (tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t *"
-                    " max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * tile.e * bytes_of(T) + 4 *"
-                    " (max(next_power_of_2(tile.t + 3 * tile.t), 64) // 4) * 4 + tile.t * tile.t * bytes_of(T)) <="
-                    " gpu.shared_bytes - 2048 - tile.e // 64 * tile.t * 64 * bytes_of(T)"
-                ),
-                "max(next_power_of_2(tile.t + 3 * tile.t), 64) <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-                (
-                    "config.loads != 'tma' or gpu.capability == 90 and (T == 'bf16' or T == 'f16')"
-                    " and tile.t == 64 and max(next_power_of_2(D), 16) >= 64 and N > 0 and G > 0 and D > 0"
-                    " and aligned.k and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
-                    " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
-                    " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q and stride1.q == 1"
-                    " and describable(256, stride3.q, bytes.q) and stride2.q * bytes.q % 16 == 0"
-                    " and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
-                    " and (span.q * bytes.q >= 262144 or gpu.capability <= 90)"
-                    " and gpu.shared_bytes // 2 // max(tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t *"
-                    " max(next_power_of_2(D), 16) * bytes_of(T), 1) >= 1"
-                ),
-            ),
-            sensible=(
-                "tile.e <= (128 if E > 64 else 64)",
-                "tile.t == 64 or tile.t <= 32",
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "chunk_vectors",
-                    "f32",
-                    ("N // tile.t + (B + 1 - 1)", "G * R", "max(next_power_of_2(tile.t + 3 * tile.t), 64)", "1"),
-                    role="scratch",
-                ),
-                runtime.Tensor(
-                    "chunk_scores",
-                    "T",
-                    ("N // tile.t + (B + 1 - 1)", "G * R", "tile.t", "tile.t"),
-                    role="scratch",
-                ),
-                runtime.Tensor("is_redone", "i32", ("B", "G * R", "cdiv(E, 64)"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "state_space_dual_chunked_staged_factors",
-                    programs=(
-                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(G * R, 1) if B + 1 > 1"
-                        " and config.loads != 'tma' else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dt", "log_rate", "k", "q", "cu", "chunk_vectors", "chunk_scores"),
-                    scalars=(),
-                    values=(
-                        "tiles(G * R, 1)",
-                        "D",
-                        "tile.t",
-                        "B",
-                        "N",
-                        "dtype(call.int)",
-                        "max(next_power_of_2(D), 16)",
-                        (
-                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)), D)"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)) -"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        "config.overlap",
-                        "tile.t",
-                        "0",
-                        "tile.t",
-                        "tile.t + tile.t",
-                        "tile.t + 2 * tile.t",
-                        "R",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "state_space_dual_chunked_hopper_factors",
-                    programs=(
-                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(G * R, 1) if B + 1 > 1"
-                        " and config.loads == 'tma' else 0"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dt", "log_rate", "k", "q", "cu", "chunk_vectors", "chunk_scores"),
-                    scalars=(),
-                    values=(
-                        "tiles(G * R, 1)",
-                        "tile.t",
-                        "B",
-                        "N",
-                        "min(max(next_power_of_2(D), 16), 64) * 4 // config.warps",
-                        "config.warps",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "tile.t",
-                        "dtype(T)",
-                        (
-                            "min(gpu.shared_bytes // 2 // max(tile.t * max(next_power_of_2(D), 16) * bytes_of(T) +"
-                            " tile.t * max(next_power_of_2(D), 16) * bytes_of(T), 1), max(next_power_of_2(D), 16) //"
-                            " max(next_power_of_2(D), 16))"
-                        ),
-                        "tile.t",
-                        "max(next_power_of_2(D), 16)",
-                        "R",
-                        "max(next_power_of_2(D), 16)",
-                        "0",
-                        "tile.t",
-                        "tile.t + tile.t",
-                        "tile.t + 2 * tile.t",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "k",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "D"),
-                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
-                            block=("1", "1", "tile.t", "max(next_power_of_2(D), 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "q",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "D"),
-                            strides=("17179869168 // bytes.q", "16 // bytes.q", "stride3.q", "stride1.q"),
-                            block=("1", "1", "tile.t", "max(next_power_of_2(D), 16)"),
-                            offset="0",
-                        ),
-                    ),
-                ),
-                runtime.Launch(
-                    "state_space_dual_chunked_hopper_chunks",
-                    programs="tiles(B, 1) * tiles(G * R, 1) * tiles(E, tile.e)",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "x", "k", "q", "cu", "skip", "first", "y", "last", "is_redone", "chunk_vectors", "chunk_scores",
-                    ),
-                    scalars=(),
-                    values=(
-                        "tiles(E, tile.e)", "tiles(G * R, 1)", "tile.t", "G", "E", "D", "N", "dtype(T)",
-                        "config.stages", "tile.t", "max(next_power_of_2(D), 16)", "tile.e",
-                        "max(next_power_of_2(tile.t + 3 * tile.t), 64)", "tile.t", "tile.e // 64", "64",
-                        "config.overlap", "dtype(call.int)", "tile.t", "R", "tile.e", "4",
-                        "max(next_power_of_2(D), 16)", "given.first", "tile.t", "0", "tile.t + tile.t",
-                        "tile.t + 2 * tile.t", "given.skip",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "k",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "D"),
-                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
-                            block=("1", "1", "tile.t", "max(next_power_of_2(D), 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "q",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "D"),
-                            strides=("17179869168 // bytes.q", "16 // bytes.q", "stride3.q", "stride1.q"),
-                            block=("1", "1", "tile.t", "max(next_power_of_2(D), 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "x",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "E"),
-                            strides=("17179869168 // bytes.x", "16 // bytes.x", "stride3.x", "stride1.x"),
-                            block=("1", "1", "tile.t", "tile.e"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "chunk_vectors",
-                            when="True",
-                            shape=(
-                                "(N // tile.t + (B + 1 - 1)) * G * R * 4",
-                                "max(next_power_of_2(tile.t + 3 * tile.t), 64) // 4",
-                            ),
-                            strides=("max(next_power_of_2(tile.t + 3 * tile.t), 64) // 4", "1"),
-                            block=("4", "max(next_power_of_2(tile.t + 3 * tile.t), 64) // 4"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "chunk_scores",
-                            when="True",
-                            shape=("(N // tile.t + (B + 1 - 1)) * G * R * tile.t", "tile.t"),
-                            strides=("tile.t", "1"),
-                            block=("tile.t", "tile.t"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "y",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "E"),
-                            strides=("17179869168 // bytes.y", "16 // bytes.y", "stride3.y", "stride1.y"),
-                            block=("1", "1", "tile.t", "64"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "168"),
-                    ),
-                ),
-                runtime.Launch(
-                    "state_space_dual_chunked_hopper_redo",
-                    programs="(tiles(B, 1) + 1) * tiles(G * R, 1) * tiles(E, 64)",
-                    checkers="tiles(B + 1, 8 * gpu.warp_size)",
-                    is_rare=True,
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "dt", "log_rate", "k", "q", "cu", "skip", "first", "y", "last", "is_redone"),
-                    scalars=(),
-                    values=(
-                        "tiles(E, 64)",
-                        "tiles(G * R, 1)",
-                        "E",
-                        "D",
-                        "tiles(B + 1, 8 * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "B",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "8 * gpu.warp_size",
-                        "64",
-                        "divides(64, E)",
-                        "max(next_power_of_2(D), 16)",
-                        (
-                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)), D)"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)) -"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        "tile.t",
-                        "dtype(T)",
-                        "given.first",
-                        "R",
-                        "given.skip",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-        runtime.Variant(
-            name="loop",
-            digest="bdcac432ef9b",
-            applies="next_power_of_2(D) <= 32768",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
-                    "fit(E, max(4096 // next_power_of_2(D), 1))",
-                    alternatives=(
-                        "fit(E, max(1024 // next_power_of_2(D), 1))",
-                        "fit(E, max(256 // next_power_of_2(D), 1))",
-                        "fit(E, max(64 // next_power_of_2(D), 1))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
-                    "fit(G * R, max(max(4096 // next_power_of_2(D), 1) // tile.e, 1))",
-                    alternatives=(
-                        "fit(G * R, max(max(1024 // next_power_of_2(D), 1) // tile.e, 1))",
-                        "fit(G * R, max(max(256 // next_power_of_2(D), 1) // tile.e, 1))",
-                        "fit(G * R, max(max(64 // next_power_of_2(D), 1) // tile.e, 1))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    (
-                        "fit(16, max(launch.elements // 1024, 2 * next_power_of_2(D) // gpu.warp_size"
-                        " if 16 * next_power_of_2(D) <= launch.elements else 1, 1))"
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "4 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 8 else 1"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0 + estimate.part2 + estimate.part0 +"
-                " estimate.part4 + 4 * G * R + estimate.part5 + estimate.part6 + estimate.part6 + estimate.part7 +"
-                " estimate.part5 + 4 * estimate.part1 * D) / rate.memory,"
-                " (0.0 + estimate.part8 + float(estimate.part2) * estimate.part9 + estimate.part8 +"
-                " float(estimate.part4 * tiles(E, tile.e)) * estimate.part10 + float(4 * G * R * estimate.part11) *"
-                " estimate.part10 + estimate.part12 + estimate.part13 + estimate.part13 +"
-                " float(estimate.part7 * estimate.part11) * estimate.part10 + estimate.part12 +"
-                " (estimate.part14 if abs(estimate.part14) >= 4.611686018427388e+18"
-                " else float(4 * estimate.part1 * D)) * estimate.part9) / rate.l2,"
-                " float(estimate.part15 * estimate.part3) * (estimate.part17 + 0.0 / rate.mma) / rate.clock,"
-                " max(float(estimate.part15) / max(min(min(rate.registers /"
-                " (min(estimate.part16, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
-                " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part3) * ((600.0 / float(config.stages) + 80.0) * fitted.scan_loop_latency + 0.0 /"
-                " rate.mma + estimate.part17 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
-            ),
-            terms=(
-                ("launch.elements", "tile.h * tile.e * next_power_of_2(D)"),
-                ("estimate.part0", "4 * min(B, B + 1)"),
-                ("estimate.part1", "B * G * R * E"),
-                ("estimate.part2", "4 * estimate.part1 * D if given.first else 0"),
-                ("estimate.part3", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part4", "4 * min(B * G * R * estimate.part3, N * G * R)"),
-                ("estimate.part5", "bytes_of(T) * min(estimate.part1 * estimate.part3, N * G * R * E)"),
-                ("estimate.part6", "bytes_of(T) * min(B * G * R * D * estimate.part3, N * G * D)"),
-                ("estimate.part7", "4 * G * R if given.skip else 0"),
-                ("estimate.part8", "float(estimate.part0 * tiles(G * R, tile.h) * tiles(E, tile.e)) * 8.0"),
-                ("estimate.part9", "max(32.0 / float(4 * next_power_of_2(D)), 1.0)"),
-                ("estimate.part10", "max(32.0 / float(4 * tile.h), 1.0)"),
-                ("estimate.part11", "tiles(B, 1) * tiles(E, tile.e)"),
-                ("estimate.part12", "float(estimate.part5) * max(32.0 / float(bytes_of(T) * tile.e), 1.0)"),
-                (
-                    "estimate.part13",
-                    (
-                        "float(estimate.part6 * tiles(E, tile.e)) *"
-                        " max(32.0 / float(bytes_of(T) * next_power_of_2(D)), 1.0)"
-                    ),
-                ),
-                ("estimate.part14", "4.0 * (float(B) * float(G * R) * float(E) * float(D))"),
-                ("estimate.part15", "cdiv(tiles(B, 1) * tiles(G * R, tile.h) * tiles(E, tile.e), gpu.sms)"),
-                (
-                    "estimate.part16",
-                    "32.0 + float(3 * tile.h * tile.e * next_power_of_2(D)) / float(config.warps * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "(float(11 * max(tile.h, config.warps * gpu.warp_size) + 3 *"
-                        " max(next_power_of_2(D) * tile.h * tile.e, config.warps * gpu.warp_size) + 5 *"
-                        " max(tile.h * tile.e, config.warps * gpu.warp_size) + 2 *"
-                        " max(next_power_of_2(D) * tile.h, config.warps * gpu.warp_size)) * fitted.scan_loop_issue +"
-                        " 4.0 * max(estimate.part16 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.53"),
-                ("fitted.scan_loop_latency", "1.51"),
-                ("fitted.scan_loop_issue", "2.19"),
-                ("invariance.batch", "N + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R + E"),
-            ),
-            legal=(
-                "launch.elements <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.h <= next_power_of_2(G * R)",
-                "config.warps == 1 or config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "state_space_dual_loop",
-                    programs="(tiles(B, 1) + 1) * tiles(G * R, tile.h) * tiles(E, tile.e)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "dt", "log_rate", "k", "q", "cu", "skip", "first", "y", "last"),
-                    scalars=(),
-                    values=(
-                        "tiles(E, tile.e)",
-                        "tiles(G * R, tile.h)",
-                        "G",
-                        "E",
-                        "D",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "B",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.h",
-                        "R",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "next_power_of_2(D)",
-                        (
-                            "divides(cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
-                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
-                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
-                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)), D)"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
-                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
-                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
-                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)) -"
-                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
-                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
-                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
-                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
-                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
-                        ),
-                        "dtype(T)",
-                        "given.first",
-                        "config.stages",
-                        "given.skip",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="loop_hopper",
-            digest="12633d3c94a2",
-            applies=(
-                "gpu.capability == 90 and 4 * (3 + next_power_of_2(D) * 2) <= gpu.shared_bytes // 2"
-                " and next_power_of_2(D) <= 2048"
-            ),
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
-                    (
-                        "fit(E, (4 if next_power_of_2(D) > gpu.warp_size else 1) *"
-                        " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
-                        " else 32, max(B * G * R * E * next_power_of_2(D) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
-                        " next_power_of_2(D), 1))"
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8),
-                    (
-                        "fit(min(tile.e, 4 if next_power_of_2(D) > gpu.warp_size else 1),"
-                        " max(tile.e * next_power_of_2(D) //"
-                        " (gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
-                        " else 32, max(B * G * R * E * next_power_of_2(D) // (gpu.sms * 4 * gpu.warp_size), 4))), 1))"
-                    ),
-                ),
-                runtime.Knob(
-                    "lanes.d",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(min(next_power_of_2(D), gpu.warp_size),"
-                        " max(min(next_power_of_2(D) // 4, 8), config.warps * gpu.warp_size // tile.e, 1)"
-                        " if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
-                        " else max(config.warps * gpu.warp_size // tile.e, 1))"
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(max(cdiv(N, max(B + 1 - 1, 1)), 0),"
-                        " min(max(16 * (4 if next_power_of_2(D) > gpu.warp_size else 1) * gpu.warp_size //"
-                        " max(fit(E, (4 if next_power_of_2(D) > gpu.warp_size else 1) *"
-                        " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
-                        " else 32, max(B * G * R * E * next_power_of_2(D) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
-                        " next_power_of_2(D), 1)), next_power_of_2(D)), 1), 32))"
-                    ),
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0 + estimate.part2 + estimate.part0 +"
-                " estimate.part4 + 4 * G * R + estimate.part5 + estimate.part6 + estimate.part6 + estimate.part7 +"
-                " estimate.part5 + 4 * estimate.part1 * D) / rate.memory,"
-                " (0.0 + estimate.part8 + float(estimate.part2) * estimate.part9 + estimate.part8 +"
-                " float(estimate.part4 * tiles(E, tile.e)) * 8.0 + float(4 * G * R * estimate.part10) * 8.0 +"
-                " estimate.part11 + estimate.part12 + estimate.part12 + float(estimate.part7 * estimate.part10) * 8.0"
-                " + estimate.part11 + (estimate.part13 if abs(estimate.part13) >= 4.611686018427388e+18"
-                " else float(4 * estimate.part1 * D)) * estimate.part9) / rate.l2,"
-                " float(estimate.part14 * estimate.part3) * (estimate.part17 + 0.0 / rate.mma) / rate.clock,"
-                " max(float(estimate.part14) / max(min(min(rate.registers /"
-                " (min(estimate.part16, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
-                " float(config.warps * gpu.warp_size)),"
-                " float(min(gpu.shared_bytes // (4 * tile.t * (tile.e * 3 + next_power_of_2(D) * 2) + 1024), 32))),"
-                " 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part3) * ((680.0 / float(tile.t) + 10.0 * (log2(float(lanes.d)) * 1.0)) *"
-                " fitted.scan_hopper_loop_latency + 0.0 / rate.mma + estimate.part17 *"
-                " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
-            ),
-            terms=(
-                ("estimate.part0", "4 * min(B, B + 1)"),
-                ("estimate.part1", "B * G * R * E"),
-                ("estimate.part2", "4 * estimate.part1 * D if given.first else 0"),
-                ("estimate.part3", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part4", "4 * min(B * G * R * estimate.part3, N * G * R)"),
-                ("estimate.part5", "bytes_of(T) * min(estimate.part1 * estimate.part3, N * G * R * E)"),
-                ("estimate.part6", "bytes_of(T) * min(B * G * R * D * estimate.part3, N * G * D)"),
-                ("estimate.part7", "4 * G * R if given.skip else 0"),
-                ("estimate.part8", "float(estimate.part0 * tiles(G * R, 1) * tiles(E, tile.e)) * 8.0"),
-                ("estimate.part9", "max(32.0 / float(4 * next_power_of_2(D)), 1.0)"),
-                ("estimate.part10", "tiles(B, 1) * tiles(E, tile.e)"),
-                ("estimate.part11", "float(estimate.part5) * max(32.0 / float(bytes_of(T) * tile.e), 1.0)"),
-                (
-                    "estimate.part12",
-                    (
-                        "float(estimate.part6 * tiles(E, tile.e)) *"
-                        " max(32.0 / float(bytes_of(T) * next_power_of_2(D)), 1.0)"
-                    ),
-                ),
-                ("estimate.part13", "4.0 * (float(B) * float(G * R) * float(E) * float(D))"),
-                ("estimate.part14", "cdiv(tiles(B, 1) * tiles(G * R, 1) * tiles(E, tile.e), gpu.sms)"),
-                ("estimate.part15", "max(tile.e * lanes.d, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part16",
-                    (
-                        "32.0 + 1.5 * float(tile.e) * float(next_power_of_2(D)) * 1.0 /"
-                        " float(config.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "((float(3 * max(next_power_of_2(D) * tile.e, config.warps * gpu.warp_size) + 2 *"
-                        " max(tile.e, config.warps * gpu.warp_size) + tile.e * 14 + next_power_of_2(D) * 2 + 3 *"
-                        " estimate.part15 + 2 * config.warps * gpu.warp_size * cdiv(next_power_of_2(D), 4 * lanes.d))"
-                        " + 2.0 * (log2(float(lanes.d)) * 1.0) * float(estimate.part15) - 0.0) *"
-                        " fitted.scan_hopper_loop_issue + 4.0 * max(estimate.part16 - 255.0, 0.0) *"
-                        " float(config.warps * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.53"),
-                ("fitted.scan_hopper_loop_latency", "1.5"),
-                ("fitted.scan_hopper_loop_issue", "1.5"),
-                ("invariance.batch", "N + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R + E"),
-            ),
-            legal=(
-                "tile.e * next_power_of_2(D) <= 65536",
-                "4 * tile.t * (tile.e * 3 + next_power_of_2(D) * 2) <= gpu.shared_bytes // 2",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.t <= next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0, 1))",
-                "lanes.d <= next_power_of_2(D)",
-                "config.warps == 1 or tile.e * lanes.d >= config.warps * gpu.warp_size",
-                "tile.e * next_power_of_2(D) <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "state_space_dual_loop_hopper",
-                    programs="(tiles(B, 1) + 1) * tiles(G * R, 1) * tiles(E, tile.e)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "dt", "log_rate", "k", "q", "cu", "skip", "first", "y", "last"),
-                    scalars=(),
-                    values=(
-                        "tiles(E, tile.e)",
-                        "tiles(G * R, 1)",
-                        "E",
-                        "D",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "B",
-                        "tile.e",
-                        "next_power_of_2(D)",
-                        "lanes.d",
-                        "config.warps",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "divides(tile.e, E)",
-                        (
-                            "divides(cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
-                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
-                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
-                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)), D)"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
-                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
-                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
-                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)) -"
-                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
-                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
-                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
-                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
-                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
-                        ),
-                        "dtype(T)",
-                        "given.first",
-                        "tile.t",
-                        "R",
-                        "given.skip",
-                        "fit(tile.t, max(256 * config.warps * gpu.warp_size // (tile.e * next_power_of_2(D)), 1))",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-        runtime.Variant(
-            name="stepwise",
-            digest="680222cab6e2",
-            preferred="next_power_of_2(D) > 32768",
-            knobs=(
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0 + estimate.part2 + estimate.part0 +"
-                " estimate.part4 + 4 * G * R + estimate.part5 + estimate.part6 + estimate.part6 + estimate.part7 +"
-                " estimate.part5 + 4 * estimate.part1 * D) / rate.memory,"
-                " (0.0 + estimate.part8 + float(estimate.part2) * 8.0 + estimate.part8 +"
-                " float(estimate.part4 * tiles(E, 1)) * 8.0 + float(4 * G * R * estimate.part9) * 8.0 +"
-                " float(estimate.part5) * estimate.part10 + estimate.part11 + estimate.part11 +"
-                " float(estimate.part7 * estimate.part9) * 8.0 + float(estimate.part5) * estimate.part10 +"
-                " (estimate.part12 if abs(estimate.part12) >= 4.611686018427388e+18"
-                " else float(4 * estimate.part1 * D)) * 8.0) / rate.l2, float(estimate.part13 * estimate.part3) *"
-                " (estimate.part16 + 0.0 / rate.mma) / rate.clock,"
-                " max(float(estimate.part13) / max(min(min(rate.registers /"
-                " (min(estimate.part15, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
-                " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part3) * (600.0 * (2.0 + float(estimate.part14) / 4096.0) * fitted.scan_loop_latency"
-                " + 0.0 / rate.mma + estimate.part16 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
-            ),
-            terms=(
-                ("estimate.part0", "4 * min(B, B + 1)"),
-                ("estimate.part1", "B * G * R * E"),
-                ("estimate.part2", "4 * estimate.part1 * D if given.first else 0"),
-                ("estimate.part3", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part4", "4 * min(B * G * R * estimate.part3, N * G * R)"),
-                ("estimate.part5", "bytes_of(T) * min(estimate.part1 * estimate.part3, N * G * R * E)"),
-                ("estimate.part6", "bytes_of(T) * min(B * G * R * D * estimate.part3, N * G * D)"),
-                ("estimate.part7", "4 * G * R if given.skip else 0"),
-                ("estimate.part8", "float(estimate.part0 * tiles(G * R, 1) * tiles(E, 1)) * 8.0"),
-                ("estimate.part9", "tiles(B, 1) * tiles(E, 1)"),
-                ("estimate.part10", "max(32.0 / float(bytes_of(T)), 1.0)"),
-                ("estimate.part11", "float(estimate.part6 * tiles(E, 1)) * estimate.part10"),
-                ("estimate.part12", "4.0 * (float(B) * float(G * R) * float(E) * float(D))"),
-                ("estimate.part13", "cdiv(tiles(B, 1) * tiles(G * R, 1) * tiles(E, 1), gpu.sms)"),
-                (
-                    "estimate.part14",
-                    "16 * max(1, config.warps * gpu.warp_size) + 5 * max(D, config.warps * gpu.warp_size)",
-                ),
-                ("estimate.part15", "32.0 + 12288.0 / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part16",
-                    (
-                        "(float(2 * estimate.part14) * fitted.scan_loop_issue + 4.0 *"
-                        " max(estimate.part15 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.53"),
-                ("fitted.scan_loop_latency", "1.51"),
-                ("fitted.scan_loop_issue", "2.19"),
-                ("invariance.batch", "N + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R + E"),
-            ),
-            legal=(
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            scratch=(
-                runtime.Tensor("s_copies", "f32", ("2", "B", "G * R", "E", "D"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "state_space_dual_stepwise",
-                    programs="(tiles(B, 1) + 1) * tiles(G * R, 1) * tiles(E, 1)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "dt", "log_rate", "k", "q", "cu", "skip", "first", "y", "last", "s_copies"),
-                    scalars=(),
-                    values=(
-                        "tiles(E, 1)", "tiles(G * R, 1)", "D", "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1", "N", "B", "dtype(call.int)", "config.overlap", "2 * config.warps * gpu.warp_size",
-                        "dtype(T)", "fit(max(D, 1), 4096)", "given.first", "R", "given.skip",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(CHUNKED, CHUNKED_STAGED, CHUNKED_HOPPER, LOOP, LOOP_HOPPER, STEPWISE),
 )

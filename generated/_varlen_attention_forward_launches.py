@@ -3,6 +3,1796 @@
 
 from kdsl import runtime
 
+STREAM_WORKS = "(N if stream.decodes else N * R // tile.t + B + 1) * tiles(G, 1) * split.j"
+MAX = "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1)"
+PART = "(aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+PART_2 = "(aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
+PART_3 = "(aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
+PART_4 = "(operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
+ESTIMATE_PART8 = "stream.mean_seen + 64 < stream.most_seen or R < stream.rows"
+FLOAT = "float(7 + (9 if given.cap else 0) if given.slope else 9 if given.cap else 0)"
+PART_5 = "(2.0 if stream.most_seen < stream.columns else 1.0)"
+PART_6 = "(operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
+PART_7 = "(operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1)"
+MIN = "min(stream.most_seen + stream.rows, stream.columns)"
+ESTIMATE_PART34 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
+GCD = "gcd(16, stride2.partial_max, stride1.partial_max, split.j)"
+MIN_2 = "min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
+GCD_2 = "gcd(16, stride3.partial_max, stride2.partial_max, N)"
+CDIV = "cdiv(estimate.part34, min(estimate.part34, estimate.part66))"
+GCD_3 = "gcd(16, stride2.partial_sum, stride1.partial_sum, split.j)"
+GCD_4 = "gcd(16, stride3.partial_sum, stride2.partial_sum, N)"
+CDIV_2 = "cdiv(estimate.part34, estimate.part36 * gpu.warp_size)"
+STREAM_TERMS = {
+    "stride3.partial_max": "G * R * N if split.j > 1 else 0",
+    "stride2.partial_max": "N if G * R > 1 else 0",
+    "stride1.partial_max": "1 if N > 1 else 0",
+    "stride3.partial_sum": "G * R * N if split.j > 1 else 0",
+    "stride2.partial_sum": "N if G * R > 1 else 0",
+    "stride1.partial_sum": "1 if N > 1 else 0",
+    "stride4.partial_acc": "G * R * N * E if split.j > 1 else 0",
+    "stride3.partial_acc": "N * E if G * R > 1 else 0",
+    "stride2.partial_acc": "E if N > 1 else 0",
+    "stride1.partial_acc": "1 if E > 1 else 0",
+    "stream.width": "max(next_power_of_2(E), 16)",
+    "stream.query_bytes": "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2",
+    "stream.key_bytes": "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + max(next_power_of_2(E), 16) * 2",
+    "stream.decodes": "N <= B and R > 0 and R <= tile.t",
+    "stream.staged_bytes": "stream.key_bytes",
+    "stream.works": STREAM_WORKS,
+    "stream.redo_launch": (
+        "(causal or given.window or given.ahead) and given.window"
+        f" and {MAX} * split.j * config.warps > 8 * gpu.sms and not stream.decodes"
+    ),
+    "estimate.part0": f"not {PART}",
+    "estimate.part1": "float(N) * float(G * R) * float(D)",
+    "estimate.part2": f"not {PART_2}",
+    "estimate.part3": "float(L * G) * float(D)",
+    "estimate.part4": f"not {PART_3}",
+    "estimate.part5": "float(L * G) * float(E)",
+    "estimate.part6": f"0 if operands.aligned.q and operands.stride1.q == 1 and {PART_4} else 1",
+    "estimate.part7": (
+        "fitted.stream_program + float(tile.t) *"
+        " (float(main_tile(D, 16) * estimate.part6 + rest_tile(D, 16) * estimate.part6) * fitted.stream_narrow + 0.0 +"
+        " float(stream.width) * fitted.stream_store) / rate.lanes + 3.0 * fitted.stream_search"
+    ),
+    "estimate.part8": ESTIMATE_PART8,
+    "estimate.part9": f"{MAX} * split.j",
+    "estimate.part10": "min(tile.t, stream.rows) // max(R, 1)",
+    "estimate.part11": "estimate.part10 if stream.most_seen < stream.columns else 0",
+    "estimate.part12": "cdiv(min(stream.most_seen + estimate.part11, stream.columns), tile.j)",
+    "estimate.part13": (
+        "max(min((float(stream.mean_seen) + float(max(estimate.part10, tile.j) + estimate.part11) / 2.0) /"
+        " float(tile.j), float(estimate.part12)) / float(split.j), 1.0) if estimate.part8"
+        " else float(cdiv(estimate.part12, split.j))"
+    ),
+    "estimate.part14": (
+        "max(((max(float(estimate.part9) / float(gpu.sms), 1.0) if estimate.part8"
+        " else float(cdiv(estimate.part9, gpu.sms))) + (fitted.stream_imbalance if estimate.part8 else 0.0)) *"
+        " estimate.part13, float(cdiv(estimate.part12, split.j)))"
+    ),
+    "estimate.part15": "gpu.capability >= 90 and tile.t >= 64 and config.warps >= 4",
+    "estimate.part16": (
+        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) + tile.j *"
+        " max(next_power_of_2(E), 16))) / rate.mma *"
+        " (fitted.stream_wgmma if estimate.part15 else fitted.stream_mma_sync)"
+    ),
+    "estimate.part17": "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))",
+    "estimate.part18": "estimate.part17 + 2 * min(E, max(next_power_of_2(E), 16))",
+    "estimate.part19": (
+        f"(float(tile.t * tile.j) * ({FLOAT} * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
+        f" fitted.stream_mask * min({PART_5} / estimate.part13, 1.0) + 1.0 + 1.0 * fitted.stream_softmax) +"
+        " float(tile.t * stream.width) + float(config.warps * gpu.warp_size) *"
+        " (fitted.stream_step + fitted.stream_prologue / estimate.part13) +"
+        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part18) * fitted.stream_pointers)) / rate.lanes"
+    ),
+    "estimate.part20": f"0 if operands.aligned.k and operands.stride1.k == 1 and {PART_6} else 1",
+    "estimate.part21": (
+        "main_tile(D, 16) * estimate.part20 + rest_tile(D, 16) * estimate.part20 + max(next_power_of_2(E), 16) *"
+        f" (0 if operands.aligned.v and operands.stride1.v == 1 and {PART_7} else 1)"
+    ),
+    "estimate.part22": "estimate.part21 + -(estimate.part21 if config.loads == 'tma' else 0)",
+    "estimate.part23": (
+        "float(tile.j) * (float(estimate.part22) * fitted.stream_narrow + float(tile.t) * 0.0) / rate.lanes"
+    ),
+    "estimate.part24": (
+        "0.0 * (fitted.stream_computed_wgmma if estimate.part15 else fitted.stream_computed) / rate.lanes"
+    ),
+    "estimate.part25": "max(16 * config.warps // tile.t, 1)",
+    "estimate.part26": (
+        "float((tile.t * ((stream.width + tile.j) * (estimate.part25 if estimate.part15 else 1) +"
+        " (0 if estimate.part15 else min(stream.query_bytes * estimate.part25 // 4, 96 * config.warps * gpu.warp_size"
+        " // tile.t))) + tile.j * (2 * estimate.part22 + (0 if config.loads == 'tma' else stream.staged_bytes // 8)))"
+        " // (config.warps * gpu.warp_size) + (66 if estimate.part15 else 48))"
+    ),
+    "estimate.part27": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+    "estimate.part28": (
+        "max(estimate.part26 - (estimate.part27 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+    ),
+    "estimate.part29": (
+        "max(min(min(float((gpu.shared_bytes + 1024) //"
+        " (tile.t * stream.query_bytes + tile.j * (max(config.stages - 1, 1) + (1 if estimate.part15 else 0)) *"
+        " stream.staged_bytes + 1024)), rate.registers // 4.0 //"
+        " (float(gpu.warp_size) * min(estimate.part26, estimate.part27)) * 4.0 // float(config.warps)), rate.threads"
+        " // float(config.warps * gpu.warp_size)), 1.0)"
+    ),
+    "estimate.part30": (
+        "max(float(estimate.part9) / (estimate.part29 * float(gpu.sms)), 1.0) if estimate.part8"
+        " else cdiv(float(estimate.part9), estimate.part29 * float(gpu.sms))"
+    ),
+    "estimate.part31": "float(tile.j * estimate.part18) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part32": (
+        "overlapped((0.0 + estimate.part16 + estimate.part19 + estimate.part23 + estimate.part24 + estimate.part28) *"
+        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
+        " fitted.stream_load_latency * 1.0 / float(1 if estimate.part22 > 0 else max(config.stages - 1, 1)) +"
+        " estimate.part31) + 0.0"
+    ),
+    "estimate.part33": (
+        "float(tiles(G, 1) * B * (stream.rows *"
+        f" (estimate.part17 + stream.width * (4 * split.j if split.j > 1 else 2)) + {MIN} * estimate.part18)) /"
+        " rate.memory"
+    ),
+    "estimate.part34": ESTIMATE_PART34,
+    "estimate.part35": "fit(E, min(config.merge, 16384 // estimate.part34))",
+    "estimate.part36": "fit(8, estimate.part34 * estimate.part35 // 1024)",
+    "estimate.part37": "float(min(1, B + 1) * 4)",
+    "estimate.part38": "split.j * G * R * N",
+    "estimate.part39": "float(min(G * R * N * split.j, estimate.part38) * 4)",
+    "estimate.part40": (
+        "estimate.part39 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39, 1.0), 0.0)"
+    ),
+    "estimate.part41": "0.0 + estimate.part37 + estimate.part40 + estimate.part40",
+    "estimate.part42": "G * R * E * N",
+    "estimate.part43": "float(min(estimate.part42 * split.j, estimate.part38 * E) * 4)",
+    "estimate.part44": "tiles(N, 1) * tiles(G * R, 1) * tiles(E, estimate.part35)",
+    "estimate.part45": (
+        "0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+        " (fitted.nest_l1_hit if estimate.part37 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+    ),
+    "estimate.part46": "float(max(G * R, 1))",
+    "estimate.part47": "float(max(N, 1)) / float(max(N, 1))",
+    "estimate.part48": "1.0 * (estimate.part46 / estimate.part46) * estimate.part47 * float(max(split.j, 1)) * 4.0",
+    "estimate.part49": "max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0)",
+    "estimate.part50": "fitted.nest_l1_hit if estimate.part39 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part51": "max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0)",
+    "estimate.part52": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part35))",
+    "estimate.part53": "1.0 * estimate.part52 * (estimate.part46 / estimate.part46) * estimate.part47",
+    "estimate.part54": "estimate.part53 * float(max(split.j, 1)) * 4.0",
+    "estimate.part55": (
+        f"min(min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride3.partial_max == 1 else 1, estimate.part34)"
+    ),
+    "estimate.part56": "gcd(16, stride3.partial_max, stride1.partial_max, G * R)",
+    "estimate.part57": f"{MIN_2} if stride2.partial_max == 1 else 1",
+    "estimate.part58": f"min(min(1 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride1.partial_max == 1 else 1, 1)",
+    "estimate.part59": "max(estimate.part55, min(estimate.part57, 1), estimate.part58)",
+    "estimate.part60": "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)",
+    "estimate.part61": "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)",
+    "estimate.part62": "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)",
+    "estimate.part63": "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
+    "estimate.part64": (
+        "max(min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4) if stride4.partial_acc == 1"
+        " else 1, estimate.part34), min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
+        " if stride3.partial_acc == 1 else 1, 1),"
+        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4) if stride2.partial_acc == 1 else 1, 1),"
+        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4) if stride1.partial_acc == 1"
+        " else 1, estimate.part35))"
+    ),
+    "estimate.part65": (
+        "max(min(estimate.part64, estimate.part34 * estimate.part35 // (estimate.part36 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part66": "cdiv(estimate.part36 * gpu.warp_size * estimate.part65, estimate.part35)",
+    "estimate.part67": "cdiv(1, min(1, estimate.part66)) * cdiv(1, min(1, estimate.part66))",
+    "estimate.part68": f"estimate.part67 * {CDIV}",
+    "estimate.part69": (
+        f"min(min(1 if {GCD_3} < 16 else {GCD_3}, 16, 4) if stride3.partial_sum == 1 else 1, estimate.part34)"
+    ),
+    "estimate.part70": "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)",
+    "estimate.part71": "min(1 if estimate.part70 < 16 else estimate.part70, 16, 4) if stride2.partial_sum == 1 else 1",
+    "estimate.part72": f"min(min(1 if {GCD_4} < 16 else {GCD_4}, 16, 4) if stride1.partial_sum == 1 else 1, 1)",
+    "estimate.part73": "max(estimate.part69, min(estimate.part71, 1), estimate.part72)",
+    "estimate.part74": (
+        "cdiv(estimate.part35, min(estimate.part36 * gpu.warp_size, cdiv(estimate.part35, estimate.part65))) *"
+        " cdiv(1, min(1, estimate.part66)) * cdiv(1, min(1, estimate.part66))"
+    ),
+    "estimate.part75": f"estimate.part74 * {CDIV}",
+    "estimate.part76": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+        " (1.0 if estimate.part59 > 1 else fitted.nest_scalar_registers) * float(estimate.part68) +"
+        " (1.0 if estimate.part73 > 1 else fitted.nest_scalar_registers) * float(estimate.part68) +"
+        " (1.0 if estimate.part64 > 1 else fitted.nest_scalar_registers) * float(estimate.part75) + 0.0 +"
+        " fitted.nest_registers * float(max(1, estimate.part68, estimate.part75, estimate.part74))) + 1.0"
+    ),
+    "estimate.part77": "min(min(estimate.part76, 255.0), rate.registers / float(estimate.part36 * gpu.warp_size))",
+    "estimate.part78": (
+        "(0.0 + 1.0 * (estimate.part45 + estimate.part48 *"
+        " (1.0 + fitted.nest_load_run / (max(max(estimate.part49, estimate.part46 / estimate.part46 *"
+        " (float(max(split.j, 1)) if estimate.part46 / estimate.part46 >= float(stride3.partial_max) else 1.0)"
+        " if stride2.partial_max == 1 else 1.0), estimate.part47 *"
+        " (estimate.part46 / estimate.part46 if estimate.part47 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part50 / 1.0 + estimate.part48 *"
+        " (1.0 + fitted.nest_load_run / (max(max(estimate.part51, estimate.part46 / estimate.part46 *"
+        " (float(max(split.j, 1)) if estimate.part46 / estimate.part46 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part47 *"
+        " (estimate.part46 / estimate.part46 if estimate.part47 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part50 / 1.0 + estimate.part54 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_acc == 1"
+        " else 1.0), estimate.part46 / estimate.part46 *"
+        " (float(max(split.j, 1)) if estimate.part46 / estimate.part46 >= float(stride4.partial_acc) else 1.0)"
+        " if stride3.partial_acc == 1 else 1.0), estimate.part47 *"
+        " (estimate.part46 / estimate.part46 if estimate.part47 >= float(stride3.partial_acc) else 1.0)"
+        " if stride2.partial_acc == 1 else 1.0), estimate.part52 *"
+        " (estimate.part47 if estimate.part52 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part53 * 2.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part47 if stride3.o == 1 else 1.0),"
+        " estimate.part46 / estimate.part46 * (estimate.part47"
+        " if estimate.part46 / estimate.part46 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+        " estimate.part52 * (estimate.part46 / estimate.part46 if estimate.part52 >= float(stride2.o) else 1.0)"
+        " if stride1.o == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part76 - estimate.part77) * float(estimate.part36 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part79": "float(cdiv(estimate.part44, gpu.sms)) * estimate.part78 / rate.clock",
+    "estimate.part80": "0.0 + fitted.nest_access * 1.0 / 1.0",
+    "estimate.part81": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part68)",
+    "estimate.part82": "gcd(16, stride3.o, stride1.o, G * R)",
+    "estimate.part83": (
+        "max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16 else gcd(16, stride2.o, stride1.o, N), 16, 8)"
+        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 8)"
+        " if stride2.o == 1 else 1, 1), min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
+        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, estimate.part35))"
+    ),
+    "estimate.part84": "min(estimate.part34, cdiv(gpu.warp_size * estimate.part65, estimate.part35))",
+    "estimate.part85": (
+        "fitted.nest_shuffle * log2(float(estimate.part84)) +"
+        " (fitted.nest_across_warps if min(estimate.part34, estimate.part66) > estimate.part84 else 0.0)"
+    ),
+    "estimate.part86": "float(estimate.part67) * estimate.part85 * 1.0",
+    "estimate.part87": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(cdiv(1, min(1, estimate.part66)) + 1 + estimate.part74 * 10 + estimate.part67 * 2 + estimate.part68 *"
+        " 16 + estimate.part75 * 4) + (estimate.part80 +"
+        " (fitted.nest_access * float(cdiv(estimate.part68, estimate.part59)) +"
+        f" (0.0 if min(estimate.part59, {CDIV_2}) == 0 else estimate.part81)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part68, estimate.part73)) +"
+        f" (0.0 if min(estimate.part73, {CDIV_2}) == 0 else estimate.part81)) / 1.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part75, estimate.part64)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part74, estimate.part83)) +"
+        " (0.0 if min(estimate.part83, cdiv(estimate.part35, estimate.part36 * gpu.warp_size)) == estimate.part65"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part74))) / 1.0) +"
+        " (0.0 + estimate.part86 + estimate.part86 + float(estimate.part74) * estimate.part85 * 1.0) + 0.0))"
+    ),
+    "estimate.part88": (
+        "float(cdiv(estimate.part44, gpu.sms) * estimate.part36 * gpu.warp_size) * estimate.part87 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part89": (
+        "max(float(cdiv(estimate.part44, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part77, rate.threads) / float(estimate.part36 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (4.0 + estimate.part48 + estimate.part48 + estimate.part54), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part90": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part91": "log2(float(min(estimate.part34, estimate.part66))) * 1.0",
+    "estimate.part92": "float(estimate.part44) * fitted.nest_dispatch / rate.clock",
+    "estimate.part93": "fit(G * R, min(config.merge, 16384 // estimate.part34))",
+    "estimate.part94": "fit(8, estimate.part34 * estimate.part93 // 1024)",
+    "estimate.part95": "tiles(N, 1) * tiles(G * R, estimate.part93)",
+    "estimate.part96": "estimate.part46 / float(cdiv(max(G * R, 1), estimate.part93))",
+    "estimate.part97": "1.0 * estimate.part96 * estimate.part47 * float(max(split.j, 1)) * 4.0",
+    "estimate.part98": "max(estimate.part55, min(estimate.part57, estimate.part93), estimate.part58)",
+    "estimate.part99": (
+        "max(min(estimate.part98, estimate.part34 * estimate.part93 // (estimate.part94 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part100": "cdiv(estimate.part94 * gpu.warp_size * estimate.part99, estimate.part93)",
+    "estimate.part101": (
+        "cdiv(estimate.part93, min(estimate.part94 * gpu.warp_size, cdiv(estimate.part93, estimate.part99))) *"
+        " cdiv(1, min(1, estimate.part100))"
+    ),
+    "estimate.part102": "estimate.part101 * cdiv(estimate.part34, min(estimate.part34, estimate.part100))",
+    "estimate.part103": "max(estimate.part69, min(estimate.part71, estimate.part93), estimate.part72)",
+    "estimate.part104": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+        " (1.0 if estimate.part98 > 1 else fitted.nest_scalar_registers) * float(estimate.part102) +"
+        " (1.0 if estimate.part103 > 1 else fitted.nest_scalar_registers) * float(estimate.part102) + 0.0 +"
+        " fitted.nest_registers * float(max(1, estimate.part102, estimate.part101))) + 1.0"
+    ),
+    "estimate.part105": "min(min(estimate.part104, 255.0), rate.registers / float(estimate.part94 * gpu.warp_size))",
+    "estimate.part106": (
+        "(0.0 + 1.0 * (estimate.part45 + estimate.part97 *"
+        " (1.0 + fitted.nest_load_run / (max(max(estimate.part49, estimate.part96 *"
+        " (float(max(split.j, 1)) if estimate.part96 >= float(stride3.partial_max) else 1.0)"
+        " if stride2.partial_max == 1 else 1.0), estimate.part47 *"
+        " (estimate.part96 if estimate.part47 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part97 *"
+        " (1.0 + fitted.nest_load_run / (max(max(estimate.part51, estimate.part96 *"
+        " (float(max(split.j, 1)) if estimate.part96 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part47 *"
+        " (estimate.part96 if estimate.part47 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part96 * estimate.part47 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part47 if stride2.saved_lse == 1 else 1.0),"
+        " estimate.part96 * (estimate.part47 if estimate.part96 >= float(stride2.saved_lse) else 1.0)"
+        " if stride1.saved_lse == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part104 - estimate.part105) * float(estimate.part94 * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part107": "float(cdiv(estimate.part95, gpu.sms)) * estimate.part106 / rate.clock",
+    "estimate.part108": "gcd(16, stride2.saved_lse, G * R)",
+    "estimate.part109": (
+        "max(min(min(1 if gcd(16, stride1.saved_lse, N) < 16 else gcd(16, stride1.saved_lse, N), 16, 4)"
+        " if stride2.saved_lse == 1 else 1, 1),"
+        " min(min(1 if estimate.part108 < 16 else estimate.part108, 16, 4) if stride1.saved_lse == 1"
+        " else 1, estimate.part93))"
+    ),
+    "estimate.part110": "min(estimate.part34, cdiv(gpu.warp_size * estimate.part99, estimate.part93))",
+    "estimate.part111": (
+        "float(estimate.part101) * (fitted.nest_shuffle * log2(float(estimate.part110)) +"
+        " (fitted.nest_across_warps if min(estimate.part34, estimate.part100) > estimate.part110 else 0.0)) * 1.0"
+    ),
+    "estimate.part112": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(cdiv(1, min(1, estimate.part100)) + 1 + estimate.part101 * 23 + estimate.part102 * 16) +"
+        " (estimate.part80 + fitted.nest_access * float(cdiv(estimate.part102, estimate.part98)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part102, estimate.part103)) +"
+        " (0.0 if min(estimate.part103, cdiv(estimate.part93 * estimate.part34, estimate.part94 * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part102))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part101, estimate.part109)) +"
+        " (0.0 if min(estimate.part109, cdiv(estimate.part93, estimate.part94 * gpu.warp_size)) == estimate.part99"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part101))) / 1.0) +"
+        " (0.0 + estimate.part111 + estimate.part111) + 0.0))"
+    ),
+    "estimate.part113": (
+        "float(cdiv(estimate.part95, gpu.sms) * estimate.part94 * gpu.warp_size) * estimate.part112 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part114": (
+        "max(float(cdiv(estimate.part95, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part105, rate.threads) / float(estimate.part94 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (4.0 + estimate.part97 + estimate.part97), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part115": "log2(float(min(estimate.part34, estimate.part100))) * 1.0",
+    "estimate.part116": "float(estimate.part95) * fitted.nest_dispatch / rate.clock",
+    "fitted.stream_launch": "710.0",
+    "fitted.stream_tail": "0.83",
+    "fitted.stream_program": "1800.0",
+    "fitted.stream_narrow": "123.0",
+    "fitted.stream_store": "65.1",
+    "fitted.stream_wgmma": "1.35",
+    "fitted.stream_mma_sync": "4.79",
+    "fitted.stream_step": "55.0",
+    "fitted.stream_prologue": "770.0",
+    "fitted.stream_pointers": "0.534",
+    "fitted.stream_computed_wgmma": "8.7",
+    "fitted.stream_computed": "4.37",
+    "fitted.stream_spill": "14.1",
+    "fitted.stream_alone": "0.523",
+    "fitted.stream_step_latency": "714.0",
+    "fitted.stream_load_latency": "1130.0",
+}
+SHARED_TERMS = {
+    "aligned.q_aligned": "True",
+    "bytes.q_aligned": "2",
+    "stride3.q_aligned": "G * R * cdiv(D, 16) * 16 if N > 1 else 0",
+    "stride2.q_aligned": "cdiv(D, 16) * 16 if G * R > 1 else 0",
+    "stride1.q_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.k_aligned": "True",
+    "bytes.k_aligned": "2",
+    "stride3.k_aligned": "G * cdiv(D, 16) * 16 if L > 1 else 0",
+    "stride2.k_aligned": "cdiv(D, 16) * 16 if G > 1 else 0",
+    "stride1.k_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.v_aligned": "True",
+    "bytes.v_aligned": "2",
+    "stride3.v_aligned": "G * cdiv(E, 16) * 16 if L > 1 else 0",
+    "stride2.v_aligned": "cdiv(E, 16) * 16 if G > 1 else 0",
+    "stride1.v_aligned": "1 if cdiv(E, 16) * 16 > 1 else 0",
+    "operands.aligned.q": f"1 if config.operands == 'aligned' and not {PART} else aligned.q",
+    "operands.span.q": f"N * G * R * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART} else span.q",
+    "operands.stride3.q": (
+        f"(G * R * cdiv(D, 16) * 16 if N > 1 else 0) if config.operands == 'aligned' and not {PART} else stride3.q"
+    ),
+    "operands.stride2.q": (
+        f"(cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned' and not {PART} else stride2.q"
+    ),
+    "operands.stride1.q": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART} else stride1.q"
+    ),
+    "operands.aligned.k": f"1 if config.operands == 'aligned' and not {PART_2} else aligned.k",
+    "operands.span.k": f"L * G * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART_2} else span.k",
+    "operands.stride3.k": (
+        f"(G * cdiv(D, 16) * 16 if L > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride3.k"
+    ),
+    "operands.stride2.k": (
+        f"(cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride2.k"
+    ),
+    "operands.stride1.k": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride1.k"
+    ),
+    "operands.aligned.v": f"1 if config.operands == 'aligned' and not {PART_3} else aligned.v",
+    "operands.span.v": f"L * G * cdiv(E, 16) * 16 if config.operands == 'aligned' and not {PART_3} else span.v",
+    "operands.stride3.v": (
+        f"(G * cdiv(E, 16) * 16 if L > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride3.v"
+    ),
+    "operands.stride2.v": (
+        f"(cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride2.v"
+    ),
+    "operands.stride1.v": (
+        f"(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride1.v"
+    ),
+    "stream.rows": "max(cdiv(N * R, max(B, 1)), 1)",
+    "stream.columns": "max(L // max(B, 1), 1)",
+    "stream.head_multiple": (
+        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and operands.stride3.q % 8 == 0"
+        " and operands.stride2.q % 8 == 0 and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
+        " and operands.stride3.v % 8 == 0 and operands.stride2.v % 8 == 0 and stride3.o % 8 == 0"
+        " and stride2.o % 8 == 0 else 1"
+    ),
+    "stream.allows_tma": (
+        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
+        " and describable(256, operands.stride3.k, bytes.k) and operands.stride2.k * bytes.k % 16 == 0"
+        " and (operands.span.k + 256 * operands.stride3.k) * bytes.k < 17179869184"
+        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.v"
+        " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride3.v, bytes.v)"
+        " and operands.stride2.v * bytes.v % 16 == 0"
+        " and (operands.span.v + 256 * operands.stride3.v) * bytes.v < 17179869184"
+        " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
+    ),
+    "first_row.part0": "max(B + 1 - 1, 1)",
+    "first_row.part1": "L // first_row.part0 + 1 - N // first_row.part0",
+    "first_row.part2": "min(L // first_row.part0, first_row.part1) if causal else L // first_row.part0",
+    "first_row.part3": (
+        "min(first_row.part2, 1024 + L // first_row.part0 + 1 - N // first_row.part0) if given.ahead"
+        " else first_row.part2"
+    ),
+    "first_row.part4": "max(min(first_row.part3, -2147483647) if 0 >= B else first_row.part3, 0)",
+    "stream.first_row_sees": (
+        "max(min(first_row.part4 - min(max(0, first_row.part1 - 1024) if given.window else 0, first_row.part4),"
+        " stream.columns), 1)"
+    ),
+    "middle_row.part0": "max(B + 1 - 1, 1)",
+    "middle_row.part1": "max(stream.rows // max(R, 1) - 1, 0) // 2",
+    "middle_row.part2": "L // middle_row.part0 + middle_row.part1 + 1 - N // middle_row.part0",
+    "middle_row.part3": "min(L // middle_row.part0, middle_row.part2) if causal else L // middle_row.part0",
+    "middle_row.part4": (
+        "min(middle_row.part3, 1024 + L // middle_row.part0 + middle_row.part1 + 1 - N // middle_row.part0)"
+        " if given.ahead else middle_row.part3"
+    ),
+    "middle_row.part5": "max(min(middle_row.part4, -2147483647) if 0 >= B else middle_row.part4, 0)",
+    "stream.middle_row_sees": (
+        "max(min(middle_row.part5 - min(max(0, middle_row.part2 - 1024) if given.window else 0, middle_row.part5),"
+        " stream.columns), 1)"
+    ),
+    "last_row.part0": "max(B + 1 - 1, 1)",
+    "last_row.part1": "max(stream.rows // max(R, 1) - 1, 0)",
+    "last_row.part2": "L // last_row.part0 + last_row.part1 + 1 - N // last_row.part0",
+    "last_row.part3": "min(L // last_row.part0, last_row.part2) if causal else L // last_row.part0",
+    "last_row.part4": (
+        "min(last_row.part3, 1024 + L // last_row.part0 + last_row.part1 + 1 - N // last_row.part0)"
+        " if given.ahead else last_row.part3"
+    ),
+    "last_row.part5": "max(min(last_row.part4, -2147483647) if 0 >= B else last_row.part4, 0)",
+    "stream.last_row_sees": (
+        "max(min(last_row.part5 - min(max(0, last_row.part2 - 1024) if given.window else 0, last_row.part5),"
+        " stream.columns), 1)"
+    ),
+    "stream.mean_seen": (
+        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees + stream.middle_row_sees) // 4"
+    ),
+    "stream.most_seen": "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.stream_search": "1030.0",
+    "fitted.stream_imbalance": "0.13",
+    "fitted.stream_score": "0.421",
+    "fitted.stream_mask": "1.31",
+    "fitted.stream_softmax": "3.43",
+    "fitted.stream_l2": "0.514",
+    "invariance.columns": "G + R",
+}
+SHARED_TERMS_2 = {
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+}
+SHARED_TERMS_3 = {
+    "invariance.batch": "N + L + B",
+    "invariance.is_requested": "False",
+}
+APPLIES = "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+MIN_3 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
+TILE_T_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_3})"
+PART_8 = "(gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes)"
+PART_9 = f"(min({PART_8} // 2, 65536) if tile.t < 64 else {PART_8} // 2)"
+TILE_J_DEFAULT = (
+    f"max(fit(64 if tile.t > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes > 256"
+    f" else 128, {PART_9} // stream.key_bytes), 16)"
+)
+STAGES_DEFAULT = f"max(min(3, {PART_8} // (tile.j * stream.key_bytes)), 1)"
+MAX_2 = f"max(min(2, {PART_8} // (tile.j * stream.key_bytes)), 1)"
+PART_10 = "(stream.mean_seen + 64 < stream.most_seen or R < stream.rows)"
+LOADS_KNOB = runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma and tile.t >= 64 else 'pointers'")
+MIN_4 = f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_5 = f"min(0 // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_6 = f"min(gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_7 = f"min(4 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_8 = f"min(6 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_9 = f"min(8 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+LEGAL = "config.loads == 'pointers' or stream.allows_tma"
+SENSIBLE = "config.group == 1 or config.group < 8 * tiles(G, 1)"
+SENSIBLE_2 = f"config.operands == 'given' or not {PART} or not {PART_2} or not {PART_3}"
+Q_ALIGNED_TENSOR = runtime.Tensor(
+    "q_aligned",
+    "T",
+    ("N", "G * R", "cdiv(D, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART}",
+    strides=("G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+    otherwise="q",
+)
+K_ALIGNED_TENSOR = runtime.Tensor(
+    "k_aligned",
+    "T",
+    ("L", "G", "cdiv(D, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_2}",
+    strides=("G * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+    otherwise="k",
+)
+V_ALIGNED_TENSOR = runtime.Tensor(
+    "v_aligned",
+    "T",
+    ("L", "G", "cdiv(E, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_3}",
+    strides=("G * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
+    otherwise="v",
+)
+FIT = "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)"
+FIT_2 = f"fit(N, 2048 // ({FIT} * fit(G * R, 2048 // {FIT})))"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+GCD_5 = "gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
+VARLEN_ATTENTION_FORWARD_STREAM_ALIGN_LAUNCH = runtime.Launch(
+    "varlen_attention_forward_stream_align",
+    programs=(
+        f"tiles(N, {FIT_2}) * tiles(G * R, fit(G * R, 2048 // {FIT})) * tiles(cdiv(D, 16) * 16, {FIT})"
+        f" if config.operands == 'aligned' and not {PART} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("q", "q_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(D, 16) * 16, {FIT})",
+        f"tiles(G * R, fit(G * R, 2048 // {FIT}))",
+        "D",
+        "N",
+        "G",
+        "R",
+        "dtype(call.int)",
+        FIT_2,
+        f"fit(G * R, 2048 // {FIT})",
+        FIT,
+        (
+            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+            f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD_5} if {GCD_5} < 16 else 1"
+        ),
+        f"divides({FIT}, cdiv(D, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT}, 16)",
+    ),
+)
+FIT_3 = "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)"
+FIT_4 = f"fit(L, 2048 // ({FIT_3} * fit(G, 2048 // {FIT_3})))"
+GCD_6 = "gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned, stride2.k_aligned)"
+VARLEN_ATTENTION_FORWARD_STREAM_ALIGN_2_LAUNCH = runtime.Launch(
+    "varlen_attention_forward_stream_align_2",
+    programs=(
+        f"tiles(L, {FIT_4}) * tiles(G, fit(G, 2048 // {FIT_3})) * tiles(cdiv(D, 16) * 16, {FIT_3})"
+        f" if config.operands == 'aligned' and not {PART_2} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("k", "k_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(D, 16) * 16, {FIT_3})",
+        f"tiles(G, fit(G, 2048 // {FIT_3}))",
+        "D",
+        "L",
+        "G",
+        "dtype(call.int)",
+        FIT_4,
+        f"fit(G, 2048 // {FIT_3})",
+        FIT_3,
+        (
+            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
+            f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD_6} if {GCD_6} < 16 else 1"
+        ),
+        f"divides({FIT_3}, cdiv(D, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_3}, 16)",
+    ),
+)
+FIT_5 = "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)"
+FIT_6 = f"fit(L, 2048 // ({FIT_5} * fit(G, 2048 // {FIT_5})))"
+GCD_7 = "gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned, stride2.v_aligned)"
+VARLEN_ATTENTION_FORWARD_STREAM_ALIGN_3_LAUNCH = runtime.Launch(
+    "varlen_attention_forward_stream_align_3",
+    programs=(
+        f"tiles(L, {FIT_6}) * tiles(G, fit(G, 2048 // {FIT_5})) * tiles(cdiv(E, 16) * 16, {FIT_5})"
+        f" if config.operands == 'aligned' and not {PART_3} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("v", "v_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(E, 16) * 16, {FIT_5})",
+        f"tiles(G, fit(G, 2048 // {FIT_5}))",
+        "E",
+        "L",
+        "G",
+        "dtype(call.int)",
+        FIT_6,
+        f"fit(G, 2048 // {FIT_5})",
+        FIT_5,
+        (
+            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
+            f" and cdiv(E, 16) * 16 % 2 == 1 else {GCD_7} if {GCD_7} < 16 else 1"
+        ),
+        f"divides({FIT_5}, cdiv(E, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_5}, 16)",
+    ),
+)
+CHECKERS = "tiles(B + 1, 2 * config.warps * gpu.warp_size) + tiles(B + 1, 2 * config.warps * gpu.warp_size)"
+TENSORS = (
+    "q_aligned", "k_aligned", "v_aligned", "cu_q", "cu_k", "slope", "o", "saved_lse", "redo_flags", "partial_max",
+    "partial_sum", "partial_acc",
+)
+VALUE = "tiles(B + 1, 2 * config.warps * gpu.warp_size)"
+VALUE_2 = (
+    f"'late' if split.j == 1 and tile.t < 64 and {MAX} > gpu.sms and config.overlap == 'late' else 'early'"
+    " if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+)
+STRIDES = ("17179869168 // bytes.k", "16 // bytes.k", "operands.stride3.k", "operands.stride1.k")
+K_ALIGNED_DESCRIPTOR = runtime.Descriptor(
+    "k_aligned",
+    when="config.loads == 'tma' and main_tile(D, 16) > 0",
+    shape=("1073741825", "2147483647", "tile.j", "D"),
+    strides=STRIDES,
+    block=("1", "1", "tile.j", "main_tile(D, 16)"),
+    offset="0",
+)
+K_ALIGNED_DESCRIPTOR_2 = runtime.Descriptor(
+    "k_aligned",
+    when="config.loads == 'tma' and rest_tile(D, 16) > 0",
+    shape=("1073741825", "2147483647", "tile.j", "D"),
+    strides=STRIDES,
+    block=("1", "1", "tile.j", "rest_tile(D, 16)"),
+    offset="0",
+)
+STRIDES_2 = ("17179869168 // bytes.v", "16 // bytes.v", "operands.stride3.v", "operands.stride1.v")
+PART_11 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+FIT_7 = f"fit(E, min(config.merge, 16384 // {PART_11}))"
+FIT_8 = f"fit(G * R, min(config.merge, 16384 // {PART_11}))"
+STREAM = runtime.Variant(
+    name="stream",
+    digest="b01afca2ff7b",
+    applies=APPLIES,
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'",
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} or not {PART_2} or not {PART_3} else 'given' if D <= 1024"
+                    " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            (16, 32, 64, 128, 256),
+            TILE_T_DEFAULT,
+            alternatives=(
+                (
+                    f"min({TILE_T_DEFAULT}, 16 if stream.width > 256"
+                    " and tiles(G, 1) * B * stream.rows <= 2 * gpu.sms else 32) if stream.rows <= 32"
+                    f" and tiles(G, 1) * B > gpu.sms or stream.width > 256 else fit(128, {MIN_3})"
+                    f" if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90) else {TILE_T_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            (16, 32, 64, 128, 256),
+            TILE_J_DEFAULT,
+            alternatives=(
+                (
+                    f"max(fit(32, {PART_9} // stream.key_bytes), 16) if tile.t < 64 or stream.key_bytes > 512"
+                    " or stream.columns <= 32 or stream.most_seen < stream.columns"
+                    f" and {TILE_J_DEFAULT} < stream.columns else {TILE_J_DEFAULT}"
+                ),
+                f"max(fit(128, {PART_9} // stream.key_bytes), 16)",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16),
+            "8 if tile.t * (stream.width + tile.j) > 16384 else 4",
+            alternatives=(
+                (
+                    f"2 if gpu.capability and tile.t == 16 and 4 * {MAX} > gpu.sms"
+                    " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
+                    " if tile.t * (stream.width + tile.j) > 16384 else 4"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5),
+            STAGES_DEFAULT,
+            alternatives=(
+                f"{MAX_2} if tile.j > 32 else {STAGES_DEFAULT}",
+                f"3 if tile.t < 64 and {MAX_2} > 1 and {MAX} <= gpu.sms else {STAGES_DEFAULT}",
+            ),
+        ),
+        runtime.Knob(
+            "registers",
+            (128, 168, 255),
+            (
+                f"128 if gpu.capability and tile.t == 16 and 4 * {MAX} > gpu.sms"
+                " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768 and config.warps == 4 else 255"
+            ),
+            alternatives=(
+                (
+                    "168 if stream.key_bytes > stream.key_bytes and tile.t == 64"
+                    " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                    " and 3 * (tile.t * stream.query_bytes + tile.j *"
+                    " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes else 128"
+                    f" if gpu.capability and tile.t == 16 and 4 * {MAX} > gpu.sms"
+                    " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
+                    " and config.warps == 4 else 255"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "group",
+            (1, 8, 64, 512),
+            (
+                f"(64 if {PART_10} and tiles(G, 1) > 8"
+                " and float(min(tiles(G, 1) * B, 64) *"
+                " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width))) <="
+                " rate.l2_bytes else 8) if tiles(G, 1) > 1 else 1"
+            ),
+        ),
+        LOADS_KNOB,
+        runtime.Knob(
+            "split.j",
+            (
+                1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48,
+                52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+            ),
+            f"max({MIN_4} // fit(128, {MIN_4} // 8) * fit(128, {MIN_4} // 8), 1)",
+            alternatives=(
+                f"max({MIN_5} // fit(128, {MIN_5} // 8) * fit(128, {MIN_5} // 8), 1)",
+                f"max({MIN_6} // fit(128, {MIN_6} // 8) * fit(128, {MIN_6} // 8), 1)",
+                f"max({MIN_7} // fit(128, {MIN_7} // 8) * fit(128, {MIN_7} // 8), 1)",
+                f"max({MIN_8} // fit(128, {MIN_8} // 8) * fit(128, {MIN_8} // 8), 1)",
+                f"max({MIN_9} // fit(128, {MIN_9} // 8) * fit(128, {MIN_9} // 8), 1)",
+            ),
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
+        runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
+    ),
+    estimate=(
+        "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(N * G * R * D)) * 2.0 /"
+        " rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
+        " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part3 if abs(estimate.part3) >= 4.611686018427388e+18 else float(L * G * D)) * 2.0 / rate.memory"
+        " if config.operands == 'aligned' and estimate.part2 else 0.0) +"
+        " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part5 if abs(estimate.part5) >= 4.611686018427388e+18 else float(L * G * E)) * 2.0 / rate.memory"
+        " if config.operands == 'aligned' and estimate.part4 else 0.0) +"
+        " ((fitted.stream_launch + estimate.part7) / rate.clock +"
+        " overlapped(0.0 + estimate.part14 * estimate.part16 / rate.clock + estimate.part14 * estimate.part19 /"
+        " rate.clock + estimate.part14 * estimate.part23 / rate.clock + estimate.part14 * estimate.part24 / rate.clock"
+        " + estimate.part14 * estimate.part28 / rate.clock,"
+        " max((estimate.part30 - 1.0) * estimate.part7 + estimate.part30 * estimate.part13 * estimate.part32,"
+        " float(cdiv(estimate.part12, split.j)) * estimate.part32) / rate.clock, estimate.part14 * estimate.part31 /"
+        " rate.clock, estimate.part33 if estimate.part8 or estimate.part30 <= 1.0"
+        " else max(estimate.part33, estimate.part33 *"
+        " ((estimate.part30 - 1.0) * estimate.part29 * float(gpu.sms) / float(estimate.part9)) + estimate.part13 *"
+        " estimate.part32 * fitted.stream_tail / rate.clock))) +"
+        " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part36)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (estimate.part41 + estimate.part43 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0), 0.0) +"
+        " (0.0 + float(min(estimate.part42, N * G * R * E) * 2))) / rate.memory, estimate.part79, estimate.part88,"
+        " (estimate.part89 * (estimate.part90 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part91 + estimate.part91 + estimate.part91)) * fitted.nest_shuffle_latency +"
+        " estimate.part87 * max(float(estimate.part36) / 4.0, fitted.nest_instruction_latency) + estimate.part78) +"
+        " max(estimate.part89 * estimate.part90 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part92) +"
+        " fitted.nest_not_overlapped * (estimate.part79 + estimate.part88 + estimate.part92) if split.j > 1 else 0.0)"
+        " + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part94)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (estimate.part41 + (0.0 + float(min(G * R * N, N * G * R) * 4))) /"
+        " rate.memory, estimate.part107, estimate.part113,"
+        " (estimate.part114 * (estimate.part90 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part115 + estimate.part115)) * fitted.nest_shuffle_latency + estimate.part112 *"
+        " max(float(estimate.part94) / 4.0, fitted.nest_instruction_latency) + estimate.part106) +"
+        " max(estimate.part114 * estimate.part90 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part116) +"
+        " fitted.nest_not_overlapped * (estimate.part107 + estimate.part113 + estimate.part116) if split.j > 1"
+        " else 0.0)"
+    ),
+    terms=(*STREAM_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items()),
+    legal=(
+        "tile.t * max(stream.width, tile.j) <= 65536",
+        "tile.j >= 16",
+        "config.warps * gpu.warp_size <= 1024",
+        "config.registers == 255 or gpu.capability > 0 and config.registers * config.warps * gpu.warp_size <= 65536",
+        "gpu.pdl or config.overlap == 'none'",
+        LEGAL,
+        APPLIES,
+    ),
+    sensible=(
+        "tile.t <= max(16, next_power_of_2(stream.rows) * (4 if R < stream.rows else 1))",
+        "tile.t >= min(64, stream.rows // 4, 8192 // stream.width)",
+        "tile.j <= max(32, next_power_of_2(stream.columns))",
+        "tile.j >= min(32, 32768 // stream.key_bytes)",
+        "tile.t * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)",
+        (
+            "config.registers == 255 or tile.t * (stream.width + tile.j) <= (config.registers - 64) * config.warps *"
+            " gpu.warp_size"
+        ),
+        "max(tile.t * 2, 128, tile.t * stream.width // 32) >= config.warps * gpu.warp_size",
+        "tile.t < 64 or config.warps >= 4",
+        "tile.t * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes",
+        SENSIBLE,
+        f"split.j == 1 or split.j * {MAX} <= 16 * gpu.sms and split.j * tile.j <= stream.columns",
+        "split.j > 1 or config.overlap != 'within' and config.merge == 128",
+        SENSIBLE_2,
+    ),
+    scratch=(
+        Q_ALIGNED_TENSOR,
+        K_ALIGNED_TENSOR,
+        V_ALIGNED_TENSOR,
+        runtime.Tensor("partial_max", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
+        runtime.Tensor("partial_sum", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
+        runtime.Tensor("partial_acc", "f32", ("split.j", "G * R", "N", "E"), role="scratch", exists="split.j > 1"),
+        runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
+    ),
+    launches=(
+        VARLEN_ATTENTION_FORWARD_STREAM_ALIGN_LAUNCH,
+        VARLEN_ATTENTION_FORWARD_STREAM_ALIGN_2_LAUNCH,
+        VARLEN_ATTENTION_FORWARD_STREAM_ALIGN_3_LAUNCH,
+        runtime.Launch(
+            "varlen_attention_forward_stream",
+            programs=STREAM_WORKS,
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("window", "ahead", "cap", "scale"),
+            values=(
+                "B",
+                "D",
+                "E",
+                CHECKERS,
+                VALUE,
+                "B + 1",
+                "N",
+                "L",
+                "N if stream.decodes else N * R // tile.t + B + 1",
+                "split.j",
+                "tiles(G, 1)",
+                "config.group",
+                "dtype(call.int)",
+                VALUE_2,
+                "2 * config.warps * gpu.warp_size",
+                "gpu.capability == 90 and tile.t >= 64",
+                "stream.head_multiple",
+                "R",
+                "tile.t",
+                "stream.decodes",
+                "main_tile(D, 16)",
+                "main_tile(D, 16) <= D",
+                "rest_tile(D, 16)",
+                "given.window",
+                "given.ahead",
+                "causal",
+                "tile.j",
+                "split.j > 1",
+                "given.slope",
+                "given.cap",
+                "max(next_power_of_2(E), 16)",
+                "config.stages",
+                "gpu.capability >= 75",
+                "max(next_power_of_2(E), 16) <= E",
+                "dtype(T)",
+                "(causal or given.window or given.ahead) and given.window and not stream.decodes",
+                "stream.redo_launch",
+                "(causal or given.window or given.ahead) and not given.window and not stream.decodes",
+            ),
+            descriptors=(
+                K_ALIGNED_DESCRIPTOR,
+                K_ALIGNED_DESCRIPTOR_2,
+                runtime.Descriptor(
+                    "v_aligned",
+                    when="config.loads == 'tma' and max(next_power_of_2(E), 16) > 0",
+                    shape=("1073741825", "2147483647", "tile.j", "E"),
+                    strides=STRIDES_2,
+                    block=("1", "1", "tile.j", "max(next_power_of_2(E), 16)"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "config.registers if config.registers < 255 else None"),
+                ("debug", "True"),
+                ("sanitize_overflow", "False"),
+            ),
+        ),
+        runtime.Launch(
+            "varlen_attention_forward_stream_redo",
+            programs="min(stream.works, gpu.sms) if stream.redo_launch else 0",
+            is_rare=True,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("window", "ahead", "cap", "scale"),
+            values=(
+                "B", "D", "E", "stream.works", "N * R // tile.t + B + 1", "split.j", "tiles(G, 1)", "config.group", "N",
+                "L", "stream.head_multiple", VALUE_2, "dtype(call.int)", "R", "tile.t", "main_tile(D, 16)",
+                "main_tile(D, 16) <= D", "rest_tile(D, 16)", "given.window", "given.ahead", "causal", "tile.j",
+                "split.j > 1", "given.slope", "given.cap", "max(next_power_of_2(E), 16)", "gpu.capability >= 75",
+                "max(next_power_of_2(E), 16) <= E", "dtype(T)",
+            ),
+        ),
+        runtime.Launch(
+            "varlen_attention_forward_stream_merge",
+            programs=f"tiles(N, 1) * tiles(G * R, 1) * tiles(E, {FIT_7}) if split.j > 1 else 0",
+            warps=f"fit(8, {PART_11} * {FIT_7} // 1024)",
+            pdl="config.overlap != 'none'",
+            tensors=("cu_q", "o", "partial_max", "partial_sum", "partial_acc"),
+            scalars=(),
+            values=(
+                f"tiles(E, {FIT_7})",
+                "tiles(G * R, 1)",
+                "E",
+                "B",
+                "N",
+                "G",
+                "R",
+                "split.j",
+                "dtype(call.int)",
+                "1",
+                "1",
+                FIT_7,
+                f"divides({FIT_7}, E)",
+                ESTIMATE_PART34,
+                "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                "dtype(T)",
+            ),
+        ),
+        runtime.Launch(
+            "varlen_attention_forward_stream_merge_2",
+            programs=f"tiles(N, 1) * tiles(G * R, {FIT_8}) if split.j > 1 else 0",
+            warps=f"fit(8, {PART_11} * {FIT_8} // 1024)",
+            pdl="config.overlap != 'none'",
+            tensors=("cu_q", "saved_lse", "partial_max", "partial_sum"),
+            scalars=(),
+            values=(
+                f"tiles(G * R, {FIT_8})", "B", "N", "G", "R", "split.j", "dtype(call.int)", "1", FIT_8,
+                f"divides({FIT_8}, G * R)", ESTIMATE_PART34, "config.overlap",
+            ),
+        ),
+    ),
+)
+PART_12 = "(config.stages * stream.key_bytes + 2 * stream.widened)"
+HOPPER_TERMS = {
+    "stream.width": "main_tile(E, 16) + rest_tile(E, 16)",
+    "stream.query_bytes": "2 * (main_tile(D, 16) + rest_tile(D, 16))",
+    "stream.key_bytes": "2 * (main_tile(D, 16) + rest_tile(D, 16)) + 2 * (main_tile(E, 16) + rest_tile(E, 16))",
+    "stream.widened": "0",
+    "stream.query_slots": (
+        f"min(2, (gpu.shared_bytes - 2048 - tile.j * {PART_12} - tile.t * min(max(next_power_of_2(E), 16), 128)) //"
+        " (tile.t * stream.query_bytes))"
+    ),
+    "stream.tma_queries": (
+        "config.loads == 'tma' and operands.aligned.q and operands.stride1.q == 1 and D > 0"
+        " and describable(256, operands.stride3.q, bytes.q) and describable(R, operands.stride2.q, bytes.q)"
+        " and operands.stride3.q * bytes.q % 16 == 0 and operands.stride2.q * bytes.q % 16 == 0"
+        " and (operands.span.q + 256 * operands.stride3.q) * bytes.q < 17179869184"
+        " and (operands.span.q * bytes.q >= 262144 or gpu.capability <= 90) and R > 0 and 64 % max(R, 1) == 0"
+        " and D * bytes.q % 16 == 0"
+    ),
+    "stream.tma_result": (
+        "config.loads == 'tma' and aligned.o and stride1.o == 1 and E > 0"
+        " and describable(256, stride3.o, bytes.o) and describable(R, stride2.o, bytes.o)"
+        " and stride3.o * bytes.o % 16 == 0 and stride2.o * bytes.o % 16 == 0"
+        " and (span.o + 256 * stride3.o) * bytes.o < 17179869184"
+        " and (span.o * bytes.o >= 262144 or gpu.capability <= 90) and R > 0 and 64 % max(R, 1) == 0"
+        " and E * bytes.o % 16 == 0 and tile.t *"
+        " (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) * 2) <= gpu.shared_bytes - 2048 -"
+        f" tile.j * {PART_12}"
+    ),
+    "stream.consumers": "tile.t // 64",
+    "stream.works": "(N * R // tile.t + B + 1) * tiles(G, 1)",
+    "estimate.part0": "float(N) * float(G * R) * float(D)",
+    "estimate.part1": "float(L * G) * float(D)",
+    "estimate.part2": "float(L * G) * float(E)",
+    "estimate.part3": ESTIMATE_PART8,
+    "estimate.part4": MAX,
+    "estimate.part5": (
+        "max(float(estimate.part4) / float(gpu.sms), 1.0) if estimate.part3 else float(cdiv(estimate.part4, gpu.sms))"
+    ),
+    "estimate.part6": "min(tile.t, stream.rows) // max(R, 1)",
+    "estimate.part7": "estimate.part6 if stream.most_seen < stream.columns else 0",
+    "estimate.part8": "float(cdiv(min(stream.most_seen + estimate.part7, stream.columns), tile.j))",
+    "estimate.part9": (
+        "max(min((float(stream.mean_seen) + float(max(estimate.part6, tile.j) + estimate.part7) / 2.0) /"
+        " float(tile.j), estimate.part8) / 1.0, 1.0) if estimate.part3 else estimate.part8"
+    ),
+    "estimate.part10": (
+        "max((estimate.part5 + (fitted.stream_imbalance if estimate.part3 else 0.0)) * estimate.part9, estimate.part8)"
+    ),
+    "estimate.part11": "main_tile(D, 16) + rest_tile(D, 16)",
+    "estimate.part12": "main_tile(E, 16) + rest_tile(E, 16)",
+    "estimate.part13": (
+        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * estimate.part11 + tile.j * estimate.part12)) / rate.mma *"
+        " float(stream.key_bytes) / float(2 * (estimate.part11 + main_tile(E, 16) + rest_tile(E, 16)))"
+    ),
+    "estimate.part14": (
+        f"(float(tile.t * tile.j) * ({FLOAT} * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
+        f" fitted.stream_mask * min({PART_5} / estimate.part9, 1.0) + 1.0 + 1.0 * fitted.stream_softmax) +"
+        " float(tile.t * tile.j) * (0.0 if config.softmax == 'speculative' else fitted.stream_hopper_maximum)) /"
+        " rate.lanes"
+    ),
+    "estimate.part15": "2 * min(D, estimate.part11) + 2 * min(E, estimate.part12)",
+    "fitted.stream_hopper_launch": "6880.0",
+    "fitted.stream_hopper_tile": "31.5",
+    "fitted.stream_hopper_tma_store": "13.4",
+    "fitted.stream_hopper_store": "17.5",
+    "fitted.stream_hopper_first_step": "0.336",
+    "fitted.stream_clear_counter": "6300.0",
+    "fitted.stream_hopper_wgmma": "0.888",
+    "fitted.stream_hopper_lanes": "2.44",
+    "fitted.stream_consumer_mma": "1.04",
+    "fitted.stream_consumer_lanes": "0.93",
+    "fitted.stream_consumer_step": "767.0",
+    "fitted.stream_hopper_pointers": "2.09",
+    "fitted.stream_hopper_widening": "15.4",
+    "fitted.stream_unaligned_bias": "62.0",
+    "fitted.stream_hopper_maximum": "1.05",
+}
+PART_13 = f"((G * R * cdiv(D, 16) * 16 if N > 1 else 0) if not {PART} else stride3.q)"
+PART_14 = f"((cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART} else stride2.q)"
+PART_15 = f"((G * cdiv(D, 16) * 16 if L > 1 else 0) if not {PART_2} else stride3.k)"
+PART_16 = f"((cdiv(D, 16) * 16 if G > 1 else 0) if not {PART_2} else stride2.k)"
+PART_17 = f"((G * cdiv(E, 16) * 16 if L > 1 else 0) if not {PART_3} else stride3.v)"
+PART_18 = f"((cdiv(E, 16) * 16 if G > 1 else 0) if not {PART_3} else stride2.v)"
+PART_19 = (
+    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_13} % 8 == 0"
+    f" and {PART_14} % 8 == 0 and {PART_15} % 8 == 0 and {PART_16} % 8 == 0 and {PART_17} % 8 == 0"
+    f" and {PART_18} % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1)"
+)
+PART_20 = (
+    "(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and stride3.q % 8 == 0"
+    " and stride2.q % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0 and stride3.v % 8 == 0"
+    " and stride2.v % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1)"
+)
+PART_21 = f"(stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_20} > 1)"
+PART_22 = f"(stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0 or {PART_20} > 1)"
+PART_23 = f"(stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0 or {PART_20} > 1)"
+SHAPE = ("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D")
+STRIDES_3 = (
+    "17179869168 // bytes.q", "16 // bytes.q", "operands.stride3.q", "operands.stride2.q", "operands.stride1.q",
+)
+HOPPER = runtime.Variant(
+    name="hopper",
+    digest="8d8312fe88a6",
+    applies=(
+        "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+        f" and (1 if not {PART} else aligned.q)"
+        f" and ((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART} else stride1.q) == 1"
+        f" and ({PART_13} % 16 == 0 and {PART_14} % 16 == 0 and D % 16 == 0 or {PART_19} > 1)"
+        f" and (1 if not {PART_2} else aligned.k)"
+        f" and ((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_2} else stride1.k) == 1"
+        f" and ({PART_15} % 16 == 0 and {PART_16} % 16 == 0 and D % 16 == 0 or {PART_19} > 1)"
+        f" and (1 if not {PART_3} else aligned.v)"
+        f" and ((1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_3} else stride1.v) == 1"
+        f" and ({PART_17} % 16 == 0 and {PART_18} % 16 == 0 and E % 16 == 0 or {PART_19} > 1) and D <= 1024"
+        " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+    ),
+    preferred="max(cdiv(N * R, max(B, 1)), 1) > 64 and max(L // max(B, 1), 1) > 32",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            (
+                "'given' if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.q"
+                f" and stride1.q == 1 and {PART_21} and aligned.k and stride1.k == 1 and {PART_22} and aligned.v"
+                f" and stride1.v == 1 and {PART_23} and D <= 1024"
+                " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} or not {PART_2} or not {PART_3} else 'given' if gpu.capability == 90"
+                    " and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
+                    f" and {PART_21} and aligned.k and stride1.k == 1 and {PART_22} and aligned.v"
+                    f" and stride1.v == 1 and {PART_23} and D <= 1024"
+                    " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            (128, 192),
+            "128",
+            alternatives=(
+                "192 if stream.width <= 64 else 128",
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            (32, 64, 128, 256),
+            "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 else 64",
+        ),
+        runtime.Knob(
+            "stages",
+            (2, 3, 4),
+            "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.j <= 64 else 2",
+        ),
+        runtime.Knob(
+            "softmax",
+            ("speculative", "checked"),
+            "'speculative' if (6 if given.slope else 0) == 0 else 'checked'",
+        ),
+        runtime.Knob(
+            "weights",
+            ("under", "after"),
+            (
+                "'under' if config.softmax == 'speculative' and stream.consumers <= 2"
+                " and stream.width + 2 * tile.j <= 384 else 'after'"
+            ),
+        ),
+        runtime.Knob("pingpong", ("on", "off"), "'on' if stream.allows_tma else 'off'"),
+        runtime.Knob(
+            "grid",
+            ("static", "dynamic"),
+            "'dynamic' if (N * R // tile.t + B + 1) * tiles(G, 1) > 2 * gpu.sms else 'static'",
+            is_fragile=True,
+        ),
+        runtime.Knob(
+            "group",
+            (1, 8, 64, 512),
+            (
+                f"(64 if {PART_10} and tiles(G, 1) > 8 and tiles(G, 1) % 8 > 0"
+                " and float(tiles(G, 1) * B * stream.columns * stream.key_bytes) <= rate.l2_bytes else 8)"
+                " if tiles(G, 1) > 1 else 1"
+            ),
+        ),
+        LOADS_KNOB,
+        runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+    ),
+    estimate=(
+        "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(N * G * R * D)) * 2.0 /"
+        f" rate.memory if config.operands == 'aligned' and not {PART} else 0.0) +"
+        " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(L * G * D)) * 2.0 / rate.memory"
+        f" if config.operands == 'aligned' and not {PART_2} else 0.0) +"
+        " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part2 if abs(estimate.part2) >= 4.611686018427388e+18 else float(L * G * E)) * 2.0 / rate.memory"
+        f" if config.operands == 'aligned' and not {PART_3} else 0.0) +"
+        " ((fitted.stream_hopper_launch + estimate.part5 *"
+        " (fitted.stream_hopper_tile + float(tile.t) *"
+        " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result"
+        " else fitted.stream_hopper_store) + float(tile.j) * fitted.stream_hopper_first_step) / rate.lanes) + 3.0 *"
+        " fitted.stream_search + (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) / rate.clock +"
+        " overlapped(0.0 + estimate.part10 * (estimate.part13 * fitted.stream_hopper_wgmma) / rate.clock,"
+        " estimate.part10 * (estimate.part14 * fitted.stream_hopper_lanes) / rate.clock, estimate.part10 *"
+        " ((estimate.part13 * fitted.stream_consumer_mma + estimate.part14 * fitted.stream_consumer_lanes) * 64.0 /"
+        " float(tile.t) + fitted.stream_consumer_step + 0.0) / rate.clock, estimate.part10 *"
+        " (float(tile.j * estimate.part15) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
+        " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers) + float(tile.j * stream.widened) *"
+        " fitted.stream_hopper_widening / rate.lanes) / rate.clock, estimate.part10 *"
+        " (float(tile.t * tile.j) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes) / rate.clock,"
+        f" float(tiles(G, 1) * B * (stream.rows * (2 * min(D, estimate.part11) + stream.width * 2) + {MIN} *"
+        " estimate.part15)) / rate.memory))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_3.items(), *HOPPER_TERMS.items()),
+    legal=(
+        "1 <= stream.query_slots",
+        "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
+        LEGAL,
+        (
+            "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256 and operands.aligned.q"
+            f" and operands.stride1.q == 1 and {PART_4} and operands.aligned.k and operands.stride1.k == 1"
+            f" and {PART_6} and operands.aligned.v and operands.stride1.v == 1 and {PART_7} and D <= 1024"
+            " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+        ),
+    ),
+    sensible=(
+        "stream.rows >= 32",
+        "tile.j >= 64 or stream.width > 128",
+        SENSIBLE,
+        "config.grid == 'dynamic' or (N * R // tile.t + B + 1) * tiles(G, 1) <= 2 * gpu.sms",
+        SENSIBLE_2,
+    ),
+    scratch=(
+        Q_ALIGNED_TENSOR,
+        K_ALIGNED_TENSOR,
+        V_ALIGNED_TENSOR,
+        runtime.Tensor(
+            "tile_counter",
+            "i32",
+            ("1",),
+            role="scratch",
+            exists="config.grid == 'dynamic'",
+            cleared="True",
+            otherwise="redo_flags",
+        ),
+        runtime.Tensor(
+            "redo_flags",
+            "i32",
+            ("stream.works",),
+            role="scratch",
+            exists="causal or given.window or given.ahead",
+        ),
+    ),
+    launches=(
+        VARLEN_ATTENTION_FORWARD_STREAM_ALIGN_LAUNCH,
+        VARLEN_ATTENTION_FORWARD_STREAM_ALIGN_2_LAUNCH,
+        VARLEN_ATTENTION_FORWARD_STREAM_ALIGN_3_LAUNCH,
+        runtime.Launch(
+            "varlen_attention_forward_hopper",
+            programs="min((N * R // tile.t + B + 1) * tiles(G, 1), gpu.sms)",
+            warps="4",
+            pdl=PDL,
+            tensors=(
+                "q_aligned", "k_aligned", "v_aligned", "cu_q", "cu_k", "slope", "o", "saved_lse", "redo_flags",
+                "tile_counter",
+            ),
+            scalars=("window", "ahead", "cap", "scale"),
+            values=(
+                "B",
+                "operands.stride3.q",
+                "D",
+                "E",
+                "stride3.o",
+                "N * R // tile.t + B + 1",
+                "tiles(G, 1)",
+                "config.group",
+                "N",
+                "L",
+                "1 if config.grid == 'dynamic' else 0",
+                "tiles(B + 1, 8 * gpu.warp_size) + tiles(B + 1, 8 * gpu.warp_size)",
+                "tiles(B + 1, 8 * gpu.warp_size)",
+                "B + 1",
+                "stream.head_multiple",
+                "stream.consumers",
+                "dtype(call.int)",
+                "rest_tile(D, 16)",
+                "dtype(T)",
+                "stream.query_slots",
+                "64",
+                "main_tile(D, 16)",
+                "stream.tma_queries",
+                "config.stages",
+                "tile.j",
+                "config.loads == 'tma'",
+                "rest_tile(E, 16)",
+                "main_tile(E, 16)",
+                "stream.tma_result",
+                "max(next_power_of_2(E), 16)",
+                "config.overlap",
+                "causal or given.window or given.ahead",
+                "R",
+                "tile.t",
+                "given.window",
+                "given.ahead",
+                "causal",
+                "main_tile(D, 16) <= D",
+                "main_tile(D, 16) + rest_tile(D, 16) <= D",
+                "main_tile(E, 16) <= E",
+                "main_tile(E, 16) + rest_tile(E, 16) <= E",
+                "8 * gpu.warp_size",
+                "config.pingpong == 'on'",
+                "given.slope",
+                "given.cap",
+                "gpu.capability >= 75",
+                "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)",
+                "config.softmax == 'speculative'",
+                "config.weights == 'under'",
+                "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)",
+                "max(next_power_of_2(E), 16) <= E",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "q_aligned",
+                    when="stream.tma_queries and main_tile(D, 16) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES_3,
+                    block=("1", "1", "max(64 // max(R, 1), 1)", "R", "main_tile(D, 16)"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "q_aligned",
+                    when="stream.tma_queries and rest_tile(D, 16) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES_3,
+                    block=("1", "1", "max(64 // max(R, 1), 1)", "R", "rest_tile(D, 16)"),
+                    offset="0",
+                ),
+                K_ALIGNED_DESCRIPTOR,
+                K_ALIGNED_DESCRIPTOR_2,
+                runtime.Descriptor(
+                    "v_aligned",
+                    when="config.loads == 'tma' and main_tile(E, 16) > 0",
+                    shape=("1073741825", "2147483647", "tile.j", "E"),
+                    strides=STRIDES_2,
+                    block=("1", "1", "tile.j", "main_tile(E, 16)"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "v_aligned",
+                    when="config.loads == 'tma' and rest_tile(E, 16) > 0",
+                    shape=("1073741825", "2147483647", "tile.j", "E"),
+                    strides=STRIDES_2,
+                    block=("1", "1", "tile.j", "rest_tile(E, 16)"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "o",
+                    when="stream.tma_result",
+                    shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "E"),
+                    strides=("17179869168 // bytes.o", "16 // bytes.o", "stride3.o", "stride2.o", "stride1.o"),
+                    block=("1", "1", "max(64 // max(R, 1), 1)", "R", "max(next_power_of_2(E), 16)"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "168 if stream.consumers == 2 else 128"),
+                ("debug", "True"),
+                ("sanitize_overflow", "False"),
+            ),
+        ),
+    ),
+    is_portable=False,
+)
+LAUNCH_ELEMENTS = "max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h * tile.e)"
+ESTIMATE_PART3 = "gcd(16, D, E, stride3.q, stride2.q, stride3.k, stride2.k, stride3.v, stride2.v, stride3.o, stride2.o)"
+ESTIMATE_PART31 = "tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)"
+MIN_10 = "min(gpu.warp_size, cdiv(tile.d, estimate.part7))"
+LOOPED_TERMS = {
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part0": "float(min(G * R * N * D, N * G * R * D) * 2)",
+    "estimate.part1": (
+        "fitted.nest_l2_share * rate.l2_bytes * (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+    ),
+    "estimate.part2": (
+        "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.slope == 1 else 1, tile.h)"
+    ),
+    "estimate.part3": ESTIMATE_PART3,
+    "estimate.part4": "max(estimate.part3 if estimate.part3 < 16 else 1, 1)",
+    "estimate.part5": "gcd(16, stride3.q, stride1.q, G * R)",
+    "estimate.part6": (
+        "max(min(min(estimate.part4 if gcd(16, stride2.q, stride1.q) < 16 else gcd(16, stride2.q, stride1.q), 16, 8)"
+        " if stride3.q == 1 else 1, tile.t), min(min(estimate.part4 if estimate.part5 < 16 else estimate.part5, 16, 8)"
+        " if stride2.q == 1 else 1, tile.h), min(min(estimate.part4 if gcd(16, stride3.q, stride2.q, D) < 16"
+        " else gcd(16, stride3.q, stride2.q, D), 16, 8) if stride1.q == 1 else 1, tile.d))"
+    ),
+    "estimate.part7": f"max(min(estimate.part6, {LAUNCH_ELEMENTS} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part8": "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.d)))",
+    "estimate.part9": "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part7))",
+    "estimate.part10": (
+        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.j * tile.h * tile.d)))"
+    ),
+    "estimate.part11": "cdiv(tile.d, estimate.part9) * estimate.part8 * estimate.part10",
+    "estimate.part12": (
+        "max(min(min(estimate.part4 if gcd(16, stride2.k, stride1.k) < 16 else gcd(16, stride2.k, stride1.k), 16, 8)"
+        " if stride3.k == 1 else 1, tile.j), min(min(estimate.part4 if gcd(16, stride3.k, stride2.k, D) < 16"
+        " else gcd(16, stride3.k, stride2.k, D), 16, 8) if stride1.k == 1 else 1, tile.d))"
+    ),
+    "estimate.part13": "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.h * tile.d))",
+    "estimate.part14": "cdiv(tile.d, estimate.part9) * estimate.part8 * cdiv(tile.j, estimate.part13)",
+    "estimate.part15": (
+        "max(min(min(estimate.part4 if gcd(16, stride2.v, stride1.v) < 16 else gcd(16, stride2.v, stride1.v), 16, 8)"
+        " if stride3.v == 1 else 1, tile.j), min(min(estimate.part4 if gcd(16, stride3.v, stride2.v, E) < 16"
+        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1 else 1, tile.e))"
+    ),
+    "estimate.part16": "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part7))) * estimate.part8",
+    "estimate.part17": "float(estimate.part16 * cdiv(tile.j, estimate.part13))",
+    "estimate.part18": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers * 1.0 +"
+        " ((1.0 if estimate.part2 > 1 else fitted.nest_scalar_registers) * float(estimate.part8) if given.slope"
+        " else 0.0) + 0.0 + fitted.nest_registers * float(max(1, estimate.part8))) +"
+        " max(max(max(max(0.0 + (0.5 if estimate.part6 > 1 else fitted.nest_scalar_registers) * float(estimate.part11)"
+        " + (0.5 if estimate.part12 > 1 else fitted.nest_scalar_registers) * float(estimate.part14) +"
+        " float(estimate.part14 * estimate.part10) + fitted.nest_registers *"
+        " float(max(estimate.part11, estimate.part14)), 0.0 +"
+        " (0.5 if estimate.part15 > 1 else fitted.nest_scalar_registers) * estimate.part17 + 0.0 +"
+        " fitted.nest_registers * estimate.part17), 0.0 + fitted.nest_registers *"
+        " float(estimate.part16 * estimate.part10)), 0.0 + fitted.nest_registers * 1.0), 0.0 + fitted.nest_registers *"
+        " float(estimate.part8 * estimate.part10))"
+    ),
+    "estimate.part19": "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part20": "config.stages if estimate.part7 > 1 else 1",
+    "estimate.part21": "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))",
+    "estimate.part22": "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))",
+    "estimate.part23": "max(B + 1 - 1, 1)",
+    "estimate.part24": (
+        "float(max(cdiv(N, estimate.part23), 1)) / float(cdiv(max(cdiv(N, estimate.part23), 1), tile.t))"
+    ),
+    "estimate.part25": "1.0 * estimate.part21 * estimate.part22 * estimate.part24 * 2.0",
+    "estimate.part26": (
+        "float(max(cdiv(L, estimate.part23), 1)) / float(cdiv(max(cdiv(L, estimate.part23), 1), tile.j))"
+    ),
+    "estimate.part27": "1.0 * estimate.part21 * estimate.part22 * estimate.part26 * 2.0",
+    "estimate.part28": "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))",
+    "estimate.part29": "1.0 * estimate.part28 * estimate.part22 * estimate.part26 * 2.0",
+    "estimate.part30": (
+        "max(min(min(min(rate.registers / estimate.part19, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(max(float(estimate.part20 - 1) *"
+        " (0.0 + estimate.part25 + estimate.part27), 0.0 * (0.0 + estimate.part29)), 0.0), 0.0 *"
+        " (8.0 + (1.0 * estimate.part22 * 4.0 if given.slope else 0.0))), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part31": ESTIMATE_PART31,
+    "estimate.part32": "min(estimate.part30 / float(cdiv(estimate.part31, gpu.sms)), 1.0)",
+    "estimate.part33": "float(min(G * R * L * D, L * G * D) * 2)",
+    "estimate.part34": "float(min(G * R * E * L, L * G * E) * 2)",
+    "estimate.part35": "float((B + 1) * 4)",
+    "estimate.part36": "float(G * R * 4)",
+    "estimate.part37": "cdiv(cdiv(cdiv(N, estimate.part23), tile.t), split.t)",
+    "estimate.part38": "cdiv(E, tile.e) * estimate.part37 * cdiv(cdiv(L, estimate.part23), tile.j)",
+    "estimate.part39": "float(estimate.part38 * cdiv(D, tile.d))",
+    "estimate.part40": (
+        "0.0 + estimate.part25 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part24 if stride3.q == 1 else 1.0), estimate.part22 *"
+        " (estimate.part24 if estimate.part22 >= float(stride3.q) else 1.0) if stride2.q == 1 else 1.0),"
+        " estimate.part21 * (estimate.part22 if estimate.part21 >= float(stride2.q) else 1.0) if stride1.q == 1"
+        " else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part27 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part26 if stride3.k == 1 else 1.0), estimate.part21"
+        " if stride1.k == 1 else 1.0) * 2.0)) *"
+        " (fitted.nest_l1_hit if estimate.part33 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+    ),
+    "estimate.part41": "float(cdiv(E, tile.e) * estimate.part37)",
+    "estimate.part42": "estimate.part37 * cdiv(cdiv(L, estimate.part23), tile.j)",
+    "estimate.part43": "float(estimate.part42 * cdiv(D, tile.d))",
+    "estimate.part44": "4.0 * (1.0 + fitted.nest_load_run / 4.0) * fitted.nest_l1_hit / 1.0",
+    "estimate.part45": (
+        "(0.0 + estimate.part39 * estimate.part40 + float(estimate.part38) *"
+        " (0.0 + estimate.part29 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part26 if stride3.v == 1 else 1.0), estimate.part28 if stride1.v == 1 else 1.0) *"
+        " 2.0)) * (fitted.nest_l1_hit if estimate.part34 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
+        " estimate.part41 * (0.0 + 1.0 * estimate.part28 * estimate.part22 * estimate.part24 * 2.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part24 if stride3.o == 1 else 1.0),"
+        " estimate.part22 * (estimate.part24 if estimate.part22 >= float(stride3.o) else 1.0) if stride2.o == 1"
+        " else 1.0), estimate.part28 * (estimate.part22 if estimate.part28 >= float(stride2.o) else 1.0)"
+        " if stride1.o == 1 else 1.0) * 2.0))) + 0.0 + estimate.part43 * estimate.part40 + 0.0 +"
+        " float(estimate.part37) * (0.0 + 1.0 * estimate.part22 * estimate.part24 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part24 if stride2.saved_lse == 1 else 1.0),"
+        " estimate.part22 * (estimate.part24 if estimate.part22 >= float(stride2.saved_lse) else 1.0)"
+        " if stride1.saved_lse == 1 else 1.0) * 4.0))) + 1.0 *"
+        " (0.0 + estimate.part44 + estimate.part44 +"
+        " (1.0 * estimate.part22 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part22 if stride1.slope == 1 else 1.0) * 4.0)) if given.slope else 0.0) *"
+        " (fitted.nest_l1_hit if estimate.part36 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
+        " fitted.nest_spill_bytes * ((estimate.part18 - estimate.part19) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part38 * cdiv(D, tile.d), estimate.part38, cdiv(E, tile.e) * estimate.part37,"
+        " cdiv(E, tile.e), estimate.part42 * cdiv(D, tile.d), estimate.part42, estimate.part37, 1)))) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part46": "float(cdiv(estimate.part31, gpu.sms)) * estimate.part45 / rate.clock",
+    "estimate.part47": (
+        "fitted.nest_issue * float(estimate.part14 * estimate.part10 * 3 + estimate.part11 + estimate.part14) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11, estimate.part6)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part14, estimate.part12)) +"
+        " (0.0 if min(estimate.part12, cdiv(tile.d * tile.h * tile.j, config.warps * gpu.warp_size)) == estimate.part7"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part20 > 1 else 0.0))"
+    ),
+    "estimate.part48": "cdiv(tile.j, estimate.part13) * estimate.part10 * 11",
+    "estimate.part49": "estimate.part8 * cdiv(tile.j, estimate.part13) * estimate.part10",
+    "estimate.part50": (
+        f"0.0 + float(estimate.part49) * (fitted.nest_shuffle * log2(float({MIN_10})) +"
+        f" (fitted.nest_across_warps if estimate.part9 > {MIN_10} else 0.0)) * 1.0"
+    ),
+    "estimate.part51": "gcd(16, stride3.o, stride1.o, G * R)",
+    "estimate.part52": (
+        "max(min(min(estimate.part4 if gcd(16, stride2.o, stride1.o) < 16 else gcd(16, stride2.o, stride1.o), 16, 8)"
+        " if stride3.o == 1 else 1, tile.t), min(min(estimate.part4 if estimate.part51 < 16"
+        " else estimate.part51, 16, 8) if stride2.o == 1 else 1, tile.h),"
+        " min(min(estimate.part4 if gcd(16, stride3.o, stride2.o, E) < 16"
+        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, tile.e))"
+    ),
+    "estimate.part53": "min(tile.j, cdiv(gpu.warp_size * estimate.part7, tile.h * tile.d))",
+    "estimate.part54": (
+        "fitted.nest_shuffle * log2(float(estimate.part53)) +"
+        " (fitted.nest_across_warps if estimate.part13 > estimate.part53 else 0.0)"
+    ),
+    "estimate.part55": "float(estimate.part8 * estimate.part10) * estimate.part54 * 1.0",
+    "estimate.part56": "gcd(16, stride2.saved_lse, G * R)",
+    "estimate.part57": (
+        "max(min(min(1 if gcd(16, stride1.saved_lse) < 16 else gcd(16, stride1.saved_lse), 16, 4)"
+        f" if stride2.saved_lse == 1 else 1, tile.t), min({MIN_2} if stride1.saved_lse == 1 else 1, tile.h))"
+    ),
+    "estimate.part58": (
+        "(fitted.nest_access * 1.0 + (0.0 if min(1, cdiv(1, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0"
+    ),
+    "estimate.part59": (
+        "fitted.nest_prologue + (0.0 + estimate.part39 * estimate.part47 + float(estimate.part38) *"
+        " (fitted.nest_issue * float(estimate.part48 + estimate.part49 *"
+        " (12 + (1 if given.slope else 0) + (29 if given.cap else 0)) + estimate.part16 *"
+        " cdiv(tile.j, estimate.part13) + estimate.part16 * cdiv(tile.j, estimate.part13) * estimate.part10 * 8) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16 * cdiv(tile.j, estimate.part13), estimate.part15)) +"
+        " (0.0 if min(estimate.part15, cdiv(tile.e * tile.h * tile.j, config.warps * gpu.warp_size)) == estimate.part7"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part17)) / 1.0) + estimate.part50 +"
+        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part41 *"
+        " (fitted.nest_issue * float(estimate.part10 * 4 + estimate.part16 * estimate.part10 * 10 + estimate.part8 *"
+        " estimate.part10) + (0.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part16 * estimate.part10, estimate.part52)) +"
+        " (0.0 if min(estimate.part52, cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size)) == estimate.part7"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part16 * estimate.part10))) / 1.0) +"
+        " (0.0 + estimate.part55 + float(estimate.part16 * estimate.part10) * estimate.part54 * 1.0) +"
+        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e)) *"
+        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part43 * estimate.part47 +"
+        " float(estimate.part42) * (fitted.nest_issue *"
+        " float(estimate.part48 + estimate.part49 * (14 + (1 if given.slope else 0) + (29 if given.cap else 0))) + 0.0"
+        " + estimate.part50 + (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part37) *"
+        " (fitted.nest_issue * float(estimate.part10 * 4 + estimate.part8 * estimate.part10 * 23) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part8 * estimate.part10, estimate.part57)) +"
+        " (0.0 if min(estimate.part57, cdiv(tile.h * tile.t, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part8 * estimate.part10))) / 1.0) +"
+        " (0.0 + estimate.part55 + estimate.part55) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * float(6 + estimate.part8 * 21) +"
+        " (0.0 + estimate.part58 + estimate.part58 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part8, estimate.part2)) +"
+        " (0.0 if min(estimate.part2, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part8))) / 1.0 if given.slope"
+        " else 0.0)) + 0.0 + 0.0))"
+    ),
+    "estimate.part60": (
+        "float(cdiv(estimate.part31, gpu.sms) * config.warps * gpu.warp_size) * estimate.part59 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part61": (
+        "max(float(cdiv(estimate.part31, gpu.sms)) / estimate.part30, max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
+    ),
+    "estimate.part62": "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part20 - 1)))",
+    "estimate.part63": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part64": (
+        "0.0 + estimate.part39 * estimate.part62 + float(estimate.part38) * (2.0 / estimate.part63) + estimate.part41"
+        " * (0.0 / estimate.part63) + float(cdiv(E, tile.e)) * (0.0 / estimate.part63) + estimate.part43 *"
+        " estimate.part62 + float(estimate.part42) * (0.0 / estimate.part63) + float(estimate.part37) *"
+        " (0.0 / estimate.part63) + 1.0 * (1.0 / estimate.part63)"
+    ),
+    "estimate.part65": "0.0 + log2(float(estimate.part9)) * 1.0",
+    "estimate.part66": "0.0 + log2(float(estimate.part13)) * 1.0 + log2(float(estimate.part13)) * 1.0",
+    "estimate.part67": "float(estimate.part31) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+    "invariance.columns": "G + R + E",
+}
+TILE_D_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MAX_3 = "max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)"
+MAX_4 = "max(4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1), 1)"
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="847008f8d4e9",
+    applies="not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.d",
+            TILE_D_VALUES,
+            "fit(D, 2 * gpu.tile)",
+            alternatives=(
+                "fit(D, 8192 if D > 8192 else 2 * gpu.tile)",
+                (
+                    "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                    " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                    " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.e",
+            TILE_D_VALUES,
+            "fit(E, 2 * gpu.tile)",
+            alternatives=(
+                "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+                (
+                    "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                    " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                    " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_D_VALUES,
+            "fit(G * R, 2 * gpu.tile // max(tile.d, tile.e))",
+            alternatives=(
+                "fit(G * R, min(2 * gpu.tile // max(tile.d, tile.e), gpu.tile // 2 // max(tile.d, tile.e)))",
+                "fit(G * R, 2 * gpu.tile // max(tile.d, tile.e) // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            TILE_D_VALUES,
+            "fit(cdiv(L, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e))",
+            alternatives=(
+                (
+                    "fit(cdiv(L, max(B + 1 - 1, 1)), min(2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e),"
+                    " gpu.tile // 2 // max(tile.h * tile.d, tile.h * tile.e)))"
+                ),
+                "fit(cdiv(L, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e) // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            TILE_D_VALUES,
+            f"fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // {MAX_3})",
+            alternatives=(
+                f"fit(cdiv(N, max(B + 1 - 1, 1)), min(2 * gpu.tile // {MAX_3}, gpu.tile // 2 // {MAX_3}))",
+                f"fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (2 * gpu.tile // {MAX_3}))",
+            ),
+        ),
+        runtime.Knob(
+            "split.t",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(N, tile.t), {MAX_4})",
+            alternatives=(
+                f"fit(cdiv(N, tile.t), 4 * {MAX_4})",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            (
+                "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+            ),
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if (cdiv(G * R, tile.h) * (B + 1) * split.t * {LAUNCH_ELEMENTS} > 16384 * gpu.sms"
+                " or max(cdiv(E, tile.e), cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t)) > 2)"
+                f" and cdiv(G * R, tile.h) * (B + 1) * split.t * {LAUNCH_ELEMENTS} <= 32768 * gpu.sms else 'prefetch')"
+                " if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 +"
+        " (estimate.part0 + 1.0 * estimate.part0 *"
+        " max(1.0 - estimate.part1 / max(estimate.part0 * estimate.part32, 1.0), 0.0)) +"
+        " (estimate.part33 + 1.0 * estimate.part33 *"
+        " max(1.0 - estimate.part1 / max(estimate.part33 * estimate.part32, 1.0), 0.0)) + estimate.part34 +"
+        " estimate.part35 + estimate.part35 + (estimate.part36 if given.slope else 0.0) +"
+        " (0.0 + float(min(G * R * E * N, N * G * R * E) * 2) + float(min(G * R * N, N * G * R) * 4))) / rate.memory,"
+        " estimate.part46, estimate.part60, (estimate.part61 *"
+        " (estimate.part64 * fitted.nest_memory_latency +"
+        " (0.0 + float(estimate.part38) * estimate.part65 + estimate.part41 * estimate.part66 + 0.0 + 0.0 +"
+        " float(estimate.part42) * estimate.part65 + float(estimate.part37) * estimate.part66 + 0.0) *"
+        " fitted.nest_shuffle_latency + estimate.part59 *"
+        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part45) +"
+        " max(estimate.part61 * estimate.part64 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part67) +"
+        " fitted.nest_not_overlapped * (estimate.part46 + estimate.part60 + estimate.part67))"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *LOOPED_TERMS.items()),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.d <= next_power_of_2(D)",
+        "tile.e <= next_power_of_2(E)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.j <= next_power_of_2(L)",
+        "tile.t <= next_power_of_2(N)",
+        (
+            "min(64, next_power_of_2(D) * next_power_of_2(E) * next_power_of_2(G * R) * next_power_of_2(L) *"
+            " next_power_of_2(N)) <= launch.elements"
+        ),
+        "split.t <= next_power_of_2(cdiv(N, tile.t))",
+        "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "varlen_attention_forward_looped",
+            programs=ESTIMATE_PART31,
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("q", "k", "v", "cu_q", "cu_k", "slope", "o", "saved_lse"),
+            scalars=("window", "ahead", "cap", "scale"),
+            values=(
+                "tiles(split.t, 1)",
+                "tiles(B + 1, 1)",
+                "B",
+                "E",
+                "D",
+                CHECKERS,
+                VALUE,
+                "B + 1",
+                "N",
+                "L",
+                "G",
+                "split.t",
+                "dtype(call.int)",
+                "config.overlap",
+                "2 * config.warps * gpu.warp_size",
+                "tile.h",
+                "R",
+                f"{ESTIMATE_PART3} if {ESTIMATE_PART3} < 16 else 1",
+                "tile.e",
+                "config.stages",
+                "divides(tile.e, E)",
+                "tile.t",
+                (
+                    "0 if stride1.o == 1 and E > 0 and E % 2 == 1 else gcd(16, E, stride3.o, stride2.o)"
+                    " if gcd(16, E, stride3.o, stride2.o) < 16 else 1"
+                ),
+                "dtype(T)",
+                "'evict_first' if config.cache == 'bypass' else ''",
+                "tile.j",
+                "given.slope",
+                "tile.d",
+                "divides(tile.d, D)",
+                "causal",
+                "given.window",
+                "given.ahead",
+                "given.cap",
+                "'' if config.cache == 'default' else 'evict_first'",
+            ),
+            options=(
+                ("debug", "True"),
+                ("sanitize_overflow", "False"),
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="varlen_attention_forward",
     digest="07bdd94f1225",
@@ -37,3031 +1827,5 @@ DESCRIPTION = runtime.Description(
             "abs(B + 1)",
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="stream",
-            digest="b01afca2ff7b",
-            applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                        " else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride3.v * bytes.v % 16 == 0) else 'given' if D <= 1024"
-                            " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "fit(16 if stream.rows <= 16 else 64,"
-                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                    ),
-                    alternatives=(
-                        (
-                            "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
-                            " if stream.width > 256 and tiles(G, 1) * B * stream.rows <= 2 * gpu.sms else 32)"
-                            " if stream.rows <= 32 and tiles(G, 1) * B > gpu.sms or stream.width > 256"
-                            " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
-                            " else fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(64 if tile.t > 32 or 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) >"
-                        " gpu.sms or stream.key_bytes > 256"
-                        " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
-                        " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
-                        " stream.key_bytes), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
-                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) if tile.t < 64 or stream.key_bytes > 512"
-                            " or stream.columns <= 32 or stream.most_seen < stream.columns"
-                            " and max(fit(64 if tile.t > 32"
-                            " or 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
-                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) < stream.columns"
-                            " else max(fit(64 if tile.t > 32"
-                            " or 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
-                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16)"
-                        ),
-                        (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
-                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    "8 if tile.t * (stream.width + tile.j) > 16384 else 4",
-                    alternatives=(
-                        (
-                            "2 if gpu.capability and tile.t == 16"
-                            " and 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
-                            " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes"
-                            " else 8 if tile.t * (stream.width + tile.j) > 16384 else 4"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
-                        " (tile.j * stream.key_bytes)), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1) if tile.j > 32"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1)"
-                        ),
-                        (
-                            "3 if tile.t < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes)"
-                            " // (tile.j * stream.key_bytes)), 1) > 1"
-                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) <= gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "registers",
-                    (128, 168, 255),
-                    (
-                        "128 if gpu.capability and tile.t == 16"
-                        " and 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
-                        " and config.warps == 4 else 255"
-                    ),
-                    alternatives=(
-                        (
-                            "168 if stream.key_bytes > stream.key_bytes and tile.t == 64"
-                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
-                            " and 3 * (tile.t * stream.query_bytes + tile.j *"
-                            " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes"
-                            " else 128 if gpu.capability and tile.t == 16"
-                            " and 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
-                            " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
-                            " and config.warps == 4 else 255"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if (stream.mean_seen + 64 < stream.most_seen or R < stream.rows) and tiles(G, 1) > 8"
-                        " and float(min(tiles(G, 1) * B, 64) *"
-                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
-                        " <= rate.l2_bytes else 8) if tiles(G, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    "'tma' if stream.allows_tma and tile.t >= 64 else 'pointers'",
-                ),
-                runtime.Knob(
-                    "split.j",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(N * G * R * D)) * 2.0 /"
-                " rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part3 if abs(estimate.part3) >= 4.611686018427388e+18 else float(L * G * D)) * 2.0 /"
-                " rate.memory if config.operands == 'aligned' and estimate.part2 else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part5 if abs(estimate.part5) >= 4.611686018427388e+18 else float(L * G * E)) * 2.0 /"
-                " rate.memory if config.operands == 'aligned' and estimate.part4 else 0.0) +"
-                " ((fitted.stream_launch + estimate.part7) / rate.clock +"
-                " overlapped(0.0 + estimate.part14 * estimate.part16 / rate.clock + estimate.part14 * estimate.part19"
-                " / rate.clock + estimate.part14 * estimate.part23 / rate.clock + estimate.part14 *"
-                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part14 * estimate.part27 /"
-                " rate.clock, max((estimate.part29 - 1.0) * estimate.part7 + estimate.part29 * estimate.part13 *"
-                " estimate.part31, float(cdiv(estimate.part12, split.j)) * estimate.part31) / rate.clock,"
-                " estimate.part14 * estimate.part30 / rate.clock, estimate.part32 if estimate.part8"
-                " or estimate.part29 <= 1.0 else max(estimate.part32, estimate.part32 *"
-                " ((estimate.part29 - 1.0) * estimate.part28 * float(gpu.sms) / float(estimate.part9)) +"
-                " estimate.part13 * estimate.part31 * fitted.stream_tail / rate.clock))) +"
-                " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part35)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part40 + estimate.part42 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part42, 1.0), 0.0) +"
-                " (0.0 + float(min(estimate.part41, N * G * R * E) * 2))) / rate.memory, estimate.part78,"
-                " estimate.part87, (estimate.part88 *"
-                " (estimate.part89 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part90 + estimate.part90 + estimate.part90)) *"
-                " fitted.nest_shuffle_latency + estimate.part86 *"
-                " max(float(estimate.part35) / 4.0, fitted.nest_instruction_latency) + estimate.part77) +"
-                " max(estimate.part88 * estimate.part89 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part91) + fitted.nest_not_overlapped *"
-                " (estimate.part78 + estimate.part87 + estimate.part91) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part93)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part40 + (0.0 + float(min(G * R * N, N * G * R) * 4))) /"
-                " rate.memory, estimate.part106, estimate.part112,"
-                " (estimate.part113 * (estimate.part89 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part114 + estimate.part114)) * fitted.nest_shuffle_latency +"
-                " estimate.part111 * max(float(estimate.part93) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part105) + max(estimate.part113 * estimate.part89 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part115) + fitted.nest_not_overlapped *"
-                " (estimate.part106 + estimate.part112 + estimate.part115) if split.j > 1 else 0.0)"
-            ),
-            terms=(
-                ("stride3.partial_max", "G * R * N if split.j > 1 else 0"),
-                ("stride2.partial_max", "N if G * R > 1 else 0"),
-                ("stride1.partial_max", "1 if N > 1 else 0"),
-                ("stride3.partial_sum", "G * R * N if split.j > 1 else 0"),
-                ("stride2.partial_sum", "N if G * R > 1 else 0"),
-                ("stride1.partial_sum", "1 if N > 1 else 0"),
-                ("stride4.partial_acc", "G * R * N * E if split.j > 1 else 0"),
-                ("stride3.partial_acc", "N * E if G * R > 1 else 0"),
-                ("stride2.partial_acc", "E if N > 1 else 0"),
-                ("stride1.partial_acc", "1 if E > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "2"),
-                ("stride3.q_aligned", "G * R * cdiv(D, 16) * 16 if N > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "2"),
-                ("stride3.k_aligned", "G * cdiv(D, 16) * 16 if L > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.v_aligned", "True"),
-                ("bytes.v_aligned", "2"),
-                ("stride3.v_aligned", "G * cdiv(E, 16) * 16 if L > 1 else 0"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride1.v_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "N * G * R * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(G * R * cdiv(D, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "L * G * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(G * cdiv(D, 16) * 16 if L > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.v",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else aligned.v"
-                    ),
-                ),
-                (
-                    "operands.span.v",
-                    (
-                        "L * G * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else span.v"
-                    ),
-                ),
-                (
-                    "operands.stride3.v",
-                    (
-                        "(G * cdiv(E, 16) * 16 if L > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else stride3.v"
-                    ),
-                ),
-                (
-                    "operands.stride2.v",
-                    (
-                        "(cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else stride2.v"
-                    ),
-                ),
-                (
-                    "operands.stride1.v",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else stride1.v"
-                    ),
-                ),
-                ("stream.rows", "max(cdiv(N * R, max(B, 1)), 1)"),
-                ("stream.columns", "max(L // max(B, 1), 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0"
-                        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
-                        " and operands.stride3.v % 8 == 0 and operands.stride2.v % 8 == 0 and stride3.o % 8 == 0"
-                        " and stride2.o % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "max(next_power_of_2(E), 16)"),
-                ("stream.query_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2"),
-                ("stream.key_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + max(next_power_of_2(E), 16) * 2"),
-                (
-                    "stream.allows_tma",
-                    (
-                        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
-                        " and describable(256, operands.stride3.k, bytes.k)"
-                        " and operands.stride2.k * bytes.k % 16 == 0"
-                        " and (operands.span.k + 256 * operands.stride3.k) * bytes.k < 17179869184"
-                        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.v"
-                        " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride3.v, bytes.v)"
-                        " and operands.stride2.v * bytes.v % 16 == 0"
-                        " and (operands.span.v + 256 * operands.stride3.v) * bytes.v < 17179869184"
-                        " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
-                    ),
-                ),
-                ("stream.decodes", "N <= B and R > 0 and R <= tile.t"),
-                ("stream.staged_bytes", "stream.key_bytes"),
-                ("stream.works", "(N if stream.decodes else N * R // tile.t + B + 1) * tiles(G, 1) * split.j"),
-                (
-                    "stream.redo_launch",
-                    (
-                        "(causal or given.window or given.ahead) and given.window"
-                        " and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j * config.warps > 8 *"
-                        " gpu.sms and not stream.decodes"
-                    ),
-                ),
-                ("first_row.part0", "max(B + 1 - 1, 1)"),
-                ("first_row.part1", "L // first_row.part0 + 1 - N // first_row.part0"),
-                ("first_row.part2", "min(L // first_row.part0, first_row.part1) if causal else L // first_row.part0"),
-                (
-                    "first_row.part3",
-                    (
-                        "min(first_row.part2, 1024 + L // first_row.part0 + 1 - N // first_row.part0)"
-                        " if given.ahead else first_row.part2"
-                    ),
-                ),
-                ("first_row.part4", "max(min(first_row.part3, -2147483647) if 0 >= B else first_row.part3, 0)"),
-                (
-                    "stream.first_row_sees",
-                    (
-                        "max(min(first_row.part4 - min(max(0, first_row.part1 - 1024) if given.window"
-                        " else 0, first_row.part4), stream.columns), 1)"
-                    ),
-                ),
-                ("middle_row.part0", "max(B + 1 - 1, 1)"),
-                ("middle_row.part1", "max(stream.rows // max(R, 1) - 1, 0) // 2"),
-                ("middle_row.part2", "L // middle_row.part0 + middle_row.part1 + 1 - N // middle_row.part0"),
-                (
-                    "middle_row.part3",
-                    "min(L // middle_row.part0, middle_row.part2) if causal else L // middle_row.part0",
-                ),
-                (
-                    "middle_row.part4",
-                    (
-                        "min(middle_row.part3, 1024 + L // middle_row.part0 + middle_row.part1 + 1 - N //"
-                        " middle_row.part0) if given.ahead else middle_row.part3"
-                    ),
-                ),
-                ("middle_row.part5", "max(min(middle_row.part4, -2147483647) if 0 >= B else middle_row.part4, 0)"),
-                (
-                    "stream.middle_row_sees",
-                    (
-                        "max(min(middle_row.part5 - min(max(0, middle_row.part2 - 1024) if given.window"
-                        " else 0, middle_row.part5), stream.columns), 1)"
-                    ),
-                ),
-                ("last_row.part0", "max(B + 1 - 1, 1)"),
-                ("last_row.part1", "max(stream.rows // max(R, 1) - 1, 0)"),
-                ("last_row.part2", "L // last_row.part0 + last_row.part1 + 1 - N // last_row.part0"),
-                ("last_row.part3", "min(L // last_row.part0, last_row.part2) if causal else L // last_row.part0"),
-                (
-                    "last_row.part4",
-                    (
-                        "min(last_row.part3, 1024 + L // last_row.part0 + last_row.part1 + 1 - N // last_row.part0)"
-                        " if given.ahead else last_row.part3"
-                    ),
-                ),
-                ("last_row.part5", "max(min(last_row.part4, -2147483647) if 0 >= B else last_row.part4, 0)"),
-                (
-                    "stream.last_row_sees",
-                    (
-                        "max(min(last_row.part5 - min(max(0, last_row.part2 - 1024) if given.window"
-                        " else 0, last_row.part5), stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                (
-                    "estimate.part0",
-                    (
-                        "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part1", "float(N) * float(G * R) * float(D)"),
-                (
-                    "estimate.part2",
-                    (
-                        "not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part3", "float(L * G) * float(D)"),
-                (
-                    "estimate.part4",
-                    (
-                        "not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part5", "float(L * G) * float(E)"),
-                (
-                    "estimate.part6",
-                    (
-                        "0 if operands.aligned.q and operands.stride1.q == 1"
-                        " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
-                        " or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "fitted.stream_program + float(tile.t) *"
-                        " (float(main_tile(D, 16) * estimate.part6 + rest_tile(D, 16) * estimate.part6) *"
-                        " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes + 3.0 *"
-                        " fitted.stream_search"
-                    ),
-                ),
-                ("estimate.part8", "stream.mean_seen + 64 < stream.most_seen or R < stream.rows"),
-                ("estimate.part9", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j"),
-                ("estimate.part10", "min(tile.t, stream.rows) // max(R, 1)"),
-                ("estimate.part11", "estimate.part10 if stream.most_seen < stream.columns else 0"),
-                ("estimate.part12", "cdiv(min(stream.most_seen + estimate.part11, stream.columns), tile.j)"),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min((float(stream.mean_seen) + float(max(estimate.part10, tile.j) + estimate.part11) /"
-                        " 2.0) / float(tile.j), float(estimate.part12)) / float(split.j), 1.0) if estimate.part8"
-                        " else float(cdiv(estimate.part12, split.j))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "max(((max(float(estimate.part9) / float(gpu.sms), 1.0) if estimate.part8"
-                        " else float(cdiv(estimate.part9, gpu.sms))) +"
-                        " (fitted.stream_imbalance if estimate.part8 else 0.0)) * estimate.part13,"
-                        " float(cdiv(estimate.part12, split.j)))"
-                    ),
-                ),
-                ("estimate.part15", "gpu.capability >= 90 and tile.t >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part16",
-                    (
-                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
-                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part15 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                ("estimate.part17", "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))"),
-                ("estimate.part18", "estimate.part17 + 2 * min(E, max(next_power_of_2(E), 16))"),
-                (
-                    "estimate.part19",
-                    (
-                        "(float(tile.t * tile.j) * (float(7 + (9 if given.cap else 0) if given.slope else 9"
-                        " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
-                        " fitted.stream_mask * min((2.0 if stream.most_seen < stream.columns else 1.0) /"
-                        " estimate.part13, 1.0) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.t * stream.width) +"
-                        " float(config.warps * gpu.warp_size) *"
-                        " (fitted.stream_step + fitted.stream_prologue / estimate.part13) +"
-                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part18) *"
-                        " fitted.stream_pointers)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "0 if operands.aligned.k and operands.stride1.k == 1"
-                        " and (operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0 and D % 16 == 0"
-                        " or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "main_tile(D, 16) * estimate.part20 + rest_tile(D, 16) * estimate.part20 +"
-                        " max(next_power_of_2(E), 16) * (0 if operands.aligned.v and operands.stride1.v == 1"
-                        " and (operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0 and E % 16 == 0"
-                        " or stream.head_multiple > 1) else 1)"
-                    ),
-                ),
-                ("estimate.part22", "estimate.part21 + -(estimate.part21 if config.loads == 'tma' else 0)"),
-                (
-                    "estimate.part23",
-                    (
-                        "float(tile.j) * (float(estimate.part22) * fitted.stream_narrow + float(tile.t) * 0.0) /"
-                        " rate.lanes"
-                    ),
-                ),
-                ("estimate.part24", "max(16 * config.warps // tile.t, 1)"),
-                (
-                    "estimate.part25",
-                    (
-                        "float((tile.t * ((stream.width + tile.j) * (estimate.part24 if estimate.part15 else 1) +"
-                        " (0 if estimate.part15 else min(stream.query_bytes * estimate.part24 // 4, 96 * config.warps"
-                        " * gpu.warp_size // tile.t))) + tile.j *"
-                        " (2 * estimate.part22 + (0 if config.loads == 'tma' else stream.staged_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part15 else 48))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "max(estimate.part25 - (estimate.part26 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.t * stream.query_bytes + tile.j *"
-                        " (max(config.stages - 1, 1) + (1 if estimate.part15 else 0)) * stream.staged_bytes + 1024)),"
-                        " rate.registers // 4.0 // (float(gpu.warp_size) * min(estimate.part25, estimate.part26)) *"
-                        " 4.0 // float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "max(float(estimate.part9) / (estimate.part28 * float(gpu.sms)), 1.0) if estimate.part8"
-                        " else cdiv(float(estimate.part9), estimate.part28 * float(gpu.sms))"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    "float(tile.j * estimate.part18) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "overlapped((0.0 + estimate.part16 + estimate.part19 + estimate.part23 + 0.0 *"
-                        " fitted.stream_computed / rate.lanes + estimate.part27) * 4.0 / float(min(config.warps, 4)) *"
-                        " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part22 > 0 else max(config.stages - 1, 1)) + estimate.part30) + 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "float(tiles(G, 1) * B * (stream.rows *"
-                        " (estimate.part17 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part18)) / rate.memory"
-                    ),
-                ),
-                ("estimate.part33", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part34", "fit(E, min(config.merge, 16384 // estimate.part33))"),
-                ("estimate.part35", "fit(8, estimate.part33 * estimate.part34 // 1024)"),
-                ("estimate.part36", "float(min(1, B + 1) * 4)"),
-                ("estimate.part37", "split.j * G * R * N"),
-                ("estimate.part38", "float(min(G * R * N * split.j, estimate.part37) * 4)"),
-                (
-                    "estimate.part39",
-                    (
-                        "estimate.part38 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
-                ("estimate.part40", "0.0 + estimate.part36 + estimate.part39 + estimate.part39"),
-                ("estimate.part41", "G * R * E * N"),
-                ("estimate.part42", "float(min(estimate.part41 * split.j, estimate.part37 * E) * 4)"),
-                ("estimate.part43", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, estimate.part34)"),
-                (
-                    "estimate.part44",
-                    (
-                        "0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part36 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                ("estimate.part45", "float(max(G * R, 1))"),
-                ("estimate.part46", "float(max(N, 1)) / float(max(N, 1))"),
-                (
-                    "estimate.part47",
-                    "1.0 * (estimate.part45 / estimate.part45) * estimate.part46 * float(max(split.j, 1)) * 4.0",
-                ),
-                ("estimate.part48", "max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0)"),
-                ("estimate.part49", "fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part50", "max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0)"),
-                ("estimate.part51", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part34))"),
-                ("estimate.part52", "1.0 * estimate.part51 * (estimate.part45 / estimate.part45) * estimate.part46"),
-                ("estimate.part53", "estimate.part52 * float(max(split.j, 1)) * 4.0"),
-                (
-                    "estimate.part54",
-                    (
-                        "min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
-                        " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, estimate.part33)"
-                    ),
-                ),
-                ("estimate.part55", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
-                (
-                    "estimate.part56",
-                    "min(1 if estimate.part55 < 16 else estimate.part55, 16, 4) if stride2.partial_max == 1 else 1",
-                ),
-                (
-                    "estimate.part57",
-                    (
-                        "min(min(1 if gcd(16, stride3.partial_max, stride2.partial_max, N) < 16"
-                        " else gcd(16, stride3.partial_max, stride2.partial_max, N), 16, 4)"
-                        " if stride1.partial_max == 1 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part58", "max(estimate.part54, min(estimate.part56, 1), estimate.part57)"),
-                ("estimate.part59", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part60", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
-                ("estimate.part61", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
-                ("estimate.part62", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
-                (
-                    "estimate.part63",
-                    (
-                        "max(min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part33),"
-                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, estimate.part34))"
-                    ),
-                ),
-                (
-                    "estimate.part64",
-                    (
-                        "max(min(estimate.part63, estimate.part33 * estimate.part34 //"
-                        " (estimate.part35 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part65", "cdiv(estimate.part35 * gpu.warp_size * estimate.part64, estimate.part34)"),
-                ("estimate.part66", "cdiv(1, min(1, estimate.part65)) * cdiv(1, min(1, estimate.part65))"),
-                ("estimate.part67", "estimate.part66 * cdiv(estimate.part33, min(estimate.part33, estimate.part65))"),
-                (
-                    "estimate.part68",
-                    (
-                        "min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
-                        " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part33)"
-                    ),
-                ),
-                ("estimate.part69", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                (
-                    "estimate.part70",
-                    "min(1 if estimate.part69 < 16 else estimate.part69, 16, 4) if stride2.partial_sum == 1 else 1",
-                ),
-                (
-                    "estimate.part71",
-                    (
-                        "min(min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"
-                        " else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part72", "max(estimate.part68, min(estimate.part70, 1), estimate.part71)"),
-                (
-                    "estimate.part73",
-                    (
-                        "cdiv(estimate.part34, min(estimate.part35 * gpu.warp_size,"
-                        " cdiv(estimate.part34, estimate.part64))) * cdiv(1, min(1, estimate.part65)) *"
-                        " cdiv(1, min(1, estimate.part65))"
-                    ),
-                ),
-                ("estimate.part74", "estimate.part73 * cdiv(estimate.part33, min(estimate.part33, estimate.part65))"),
-                (
-                    "estimate.part75",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) * float(estimate.part67) +"
-                        " (1.0 if estimate.part72 > 1 else fitted.nest_scalar_registers) * float(estimate.part67) +"
-                        " (1.0 if estimate.part63 > 1 else fitted.nest_scalar_registers) * float(estimate.part74) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part67, estimate.part74,"
-                        " estimate.part73))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part76",
-                    "min(min(estimate.part75, 255.0), rate.registers / float(estimate.part35 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part77",
-                    (
-                        "(0.0 + 1.0 * (estimate.part44 + estimate.part47 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part48, estimate.part45 / estimate.part45 *"
-                        " (float(max(split.j, 1)) if estimate.part45 / estimate.part45 >= float(stride3.partial_max)"
-                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part46 *"
-                        " (estimate.part45 / estimate.part45 if estimate.part46 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part49 / 1.0 +"
-                        " estimate.part47 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(estimate.part50, estimate.part45 / estimate.part45 *"
-                        " (float(max(split.j, 1)) if estimate.part45 / estimate.part45 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part46 *"
-                        " (estimate.part45 / estimate.part45 if estimate.part46 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part49 / 1.0 +"
-                        " estimate.part53 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_acc == 1 else 1.0),"
-                        " estimate.part45 / estimate.part45 *"
-                        " (float(max(split.j, 1)) if estimate.part45 / estimate.part45 >= float(stride4.partial_acc)"
-                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part46 *"
-                        " (estimate.part45 / estimate.part45 if estimate.part46 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part51 *"
-                        " (estimate.part46 if estimate.part51 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part52 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part46 if stride3.o == 1"
-                        " else 1.0), estimate.part45 / estimate.part45 *"
-                        " (estimate.part46 if estimate.part45 / estimate.part45 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part51 *"
-                        " (estimate.part45 / estimate.part45 if estimate.part51 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part75 - estimate.part76) * float(estimate.part35 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part78", "float(cdiv(estimate.part43, gpu.sms)) * estimate.part77 / rate.clock"),
-                ("estimate.part79", "0.0 + fitted.nest_access * 1.0 / 1.0"),
-                ("estimate.part80", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part67)"),
-                ("estimate.part81", "gcd(16, stride3.o, stride1.o, G * R)"),
-                (
-                    "estimate.part82",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
-                        " else gcd(16, stride2.o, stride1.o, N), 16, 8) if stride3.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part81 < 16 else estimate.part81, 16, 8) if stride2.o == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
-                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, estimate.part34))"
-                    ),
-                ),
-                ("estimate.part83", "min(estimate.part33, cdiv(gpu.warp_size * estimate.part64, estimate.part34))"),
-                (
-                    "estimate.part84",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part83)) +"
-                        " (fitted.nest_across_warps if min(estimate.part33, estimate.part65) > estimate.part83"
-                        " else 0.0)"
-                    ),
-                ),
-                ("estimate.part85", "float(estimate.part66) * estimate.part84 * 1.0"),
-                (
-                    "estimate.part86",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part65)) + 1 + estimate.part73 * 10 +"
-                        " estimate.part66 * 2 + estimate.part67 * 16 + estimate.part74 * 4) +"
-                        " (estimate.part79 + (fitted.nest_access * float(cdiv(estimate.part67, estimate.part58)) +"
-                        " (0.0 if min(estimate.part58, cdiv(estimate.part33, estimate.part35 * gpu.warp_size)) == 0"
-                        " else estimate.part80)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part67, estimate.part72)) +"
-                        " (0.0 if min(estimate.part72, cdiv(estimate.part33, estimate.part35 * gpu.warp_size)) == 0"
-                        " else estimate.part80)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part74, estimate.part63)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part73, estimate.part82)) +"
-                        " (0.0 if min(estimate.part82, cdiv(estimate.part34, estimate.part35 * gpu.warp_size)) =="
-                        " estimate.part64 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part73))) / 1.0) +"
-                        " (0.0 + estimate.part85 + estimate.part85 + float(estimate.part73) * estimate.part84 * 1.0) +"
-                        " 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part87",
-                    (
-                        "float(cdiv(estimate.part43, gpu.sms) * estimate.part35 * gpu.warp_size) * estimate.part86 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part88",
-                    (
-                        "max(float(cdiv(estimate.part43, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part76, rate.threads) /"
-                        " float(estimate.part35 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part47 + estimate.part47 + estimate.part53), 1.0)), 32.0), 1.0),"
-                        " 1.0)"
-                    ),
-                ),
-                ("estimate.part89", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part90", "log2(float(min(estimate.part33, estimate.part65))) * 1.0"),
-                ("estimate.part91", "float(estimate.part43) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part92", "fit(G * R, min(config.merge, 16384 // estimate.part33))"),
-                ("estimate.part93", "fit(8, estimate.part33 * estimate.part92 // 1024)"),
-                ("estimate.part94", "tiles(N, 1) * tiles(G * R, estimate.part92)"),
-                ("estimate.part95", "estimate.part45 / float(cdiv(max(G * R, 1), estimate.part92))"),
-                ("estimate.part96", "1.0 * estimate.part95 * estimate.part46 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part97", "max(estimate.part54, min(estimate.part56, estimate.part92), estimate.part57)"),
-                (
-                    "estimate.part98",
-                    (
-                        "max(min(estimate.part97, estimate.part33 * estimate.part92 //"
-                        " (estimate.part93 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part99", "cdiv(estimate.part93 * gpu.warp_size * estimate.part98, estimate.part92)"),
-                (
-                    "estimate.part100",
-                    (
-                        "cdiv(estimate.part92, min(estimate.part93 * gpu.warp_size,"
-                        " cdiv(estimate.part92, estimate.part98))) * cdiv(1, min(1, estimate.part99))"
-                    ),
-                ),
-                ("estimate.part101", "estimate.part100 * cdiv(estimate.part33, min(estimate.part33, estimate.part99))"),
-                ("estimate.part102", "max(estimate.part68, min(estimate.part70, estimate.part92), estimate.part71)"),
-                (
-                    "estimate.part103",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part97 > 1 else fitted.nest_scalar_registers) * float(estimate.part101) +"
-                        " (1.0 if estimate.part102 > 1 else fitted.nest_scalar_registers) * float(estimate.part101) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part101, estimate.part100))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part104",
-                    "min(min(estimate.part103, 255.0), rate.registers / float(estimate.part93 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part105",
-                    (
-                        "(0.0 + 1.0 * (estimate.part44 + estimate.part96 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part48, estimate.part95 *"
-                        " (float(max(split.j, 1)) if estimate.part95 >= float(stride3.partial_max) else 1.0)"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part46 *"
-                        " (estimate.part95 if estimate.part46 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part96 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part50, estimate.part95 *"
-                        " (float(max(split.j, 1)) if estimate.part95 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part46 *"
-                        " (estimate.part95 if estimate.part46 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part95 *"
-                        " estimate.part46 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part46 if stride2.saved_lse == 1 else 1.0), estimate.part95 *"
-                        " (estimate.part46 if estimate.part95 >= float(stride2.saved_lse) else 1.0)"
-                        " if stride1.saved_lse == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part103 - estimate.part104) * float(estimate.part93 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part106", "float(cdiv(estimate.part94, gpu.sms)) * estimate.part105 / rate.clock"),
-                ("estimate.part107", "gcd(16, stride2.saved_lse, G * R)"),
-                (
-                    "estimate.part108",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.saved_lse, N) < 16"
-                        " else gcd(16, stride1.saved_lse, N), 16, 4) if stride2.saved_lse == 1 else 1, 1),"
-                        " min(min(1 if estimate.part107 < 16 else estimate.part107, 16, 4)"
-                        " if stride1.saved_lse == 1 else 1, estimate.part92))"
-                    ),
-                ),
-                ("estimate.part109", "min(estimate.part33, cdiv(gpu.warp_size * estimate.part98, estimate.part92))"),
-                (
-                    "estimate.part110",
-                    (
-                        "float(estimate.part100) * (fitted.nest_shuffle * log2(float(estimate.part109)) +"
-                        " (fitted.nest_across_warps if min(estimate.part33, estimate.part99) > estimate.part109"
-                        " else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part111",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part99)) + 1 + estimate.part100 * 23 +"
-                        " estimate.part101 * 16) + (estimate.part79 + fitted.nest_access *"
-                        " float(cdiv(estimate.part101, estimate.part97)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part101, estimate.part102)) +"
-                        " (0.0 if min(estimate.part102, cdiv(estimate.part92 * estimate.part33, estimate.part93 *"
-                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part101))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part100, estimate.part108)) +"
-                        " (0.0 if min(estimate.part108, cdiv(estimate.part92, estimate.part93 * gpu.warp_size)) =="
-                        " estimate.part98 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part100))) / 1.0) + (0.0 + estimate.part110 + estimate.part110) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part112",
-                    (
-                        "float(cdiv(estimate.part94, gpu.sms) * estimate.part93 * gpu.warp_size) * estimate.part111 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part113",
-                    (
-                        "max(float(cdiv(estimate.part94, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part104, rate.threads) /"
-                        " float(estimate.part93 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part96 + estimate.part96), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part114", "log2(float(min(estimate.part33, estimate.part99))) * 1.0"),
-                ("estimate.part115", "float(estimate.part94) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.83"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1800.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_store", "65.1"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "55.0"),
-                ("fitted.stream_prologue", "770.0"),
-                ("fitted.stream_pointers", "0.534"),
-                ("fitted.stream_spill", "14.1"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "714.0"),
-                ("fitted.stream_load_latency", "1130.0"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "N + L + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R"),
-            ),
-            legal=(
-                "tile.t * max(stream.width, tile.j) <= 65536",
-                "tile.j >= 16",
-                "config.warps * gpu.warp_size <= 1024",
-                (
-                    "config.registers == 255 or gpu.capability > 0"
-                    " and config.registers * config.warps * gpu.warp_size <= 65536"
-                ),
-                "gpu.pdl or config.overlap == 'none'",
-                "config.loads == 'pointers' or stream.allows_tma",
-                "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
-            ),
-            sensible=(
-                "tile.t <= max(16, next_power_of_2(stream.rows) * (4 if R < stream.rows else 1))",
-                "tile.t >= min(64, stream.rows // 4, 8192 // stream.width)",
-                "tile.j <= max(32, next_power_of_2(stream.columns))",
-                "tile.j >= min(32, 32768 // stream.key_bytes)",
-                "tile.t * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)",
-                (
-                    "config.registers == 255 or tile.t * (stream.width + tile.j) <= (config.registers - 64) *"
-                    " config.warps * gpu.warp_size"
-                ),
-                "max(tile.t * 2, 128, tile.t * stream.width // 32) >= config.warps * gpu.warp_size",
-                "tile.t < 64 or config.warps >= 4",
-                (
-                    "tile.t * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <="
-                    " gpu.shared_bytes"
-                ),
-                "config.group == 1 or config.group < 8 * tiles(G, 1)",
-                (
-                    "split.j == 1 or split.j * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) <= 16 * gpu.sms"
-                    " and split.j * tile.j <= stream.columns"
-                ),
-                "split.j > 1 or config.overlap != 'within' and config.merge == 128",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                    " and stride3.v * bytes.v % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "q_aligned",
-                    "T",
-                    ("N", "G * R", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "k_aligned",
-                    "T",
-                    ("L", "G", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("G * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "v_aligned",
-                    "T",
-                    ("L", "G", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                    strides=("G * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="v",
-                ),
-                runtime.Tensor("partial_max", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
-                runtime.Tensor("partial_sum", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
-                runtime.Tensor(
-                    "partial_acc",
-                    "f32",
-                    ("split.j", "G * R", "N", "E"),
-                    role="scratch",
-                    exists="split.j > 1",
-                ),
-                runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "varlen_attention_forward_stream_align",
-                    programs=(
-                        "tiles(N, fit(N, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        "D",
-                        "N",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(N, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
-                            " stride2.q_aligned) if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
-                            " stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_attention_forward_stream_align_2",
-                    programs=(
-                        "tiles(L, fit(L, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(G, fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(G, fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        "D",
-                        "L",
-                        "G",
-                        "dtype(call.int)",
-                        (
-                            "fit(L, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned,"
-                            " stride2.k_aligned) if gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned,"
-                            " stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_attention_forward_stream_align_3",
-                    programs=(
-                        "tiles(L, fit(L, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                        " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(G, fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("v", "v_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "tiles(G, fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
-                        "E",
-                        "L",
-                        "G",
-                        "dtype(call.int)",
-                        (
-                            "fit(L, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
-                        ),
-                        "fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
-                        (
-                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned,"
-                            " stride2.v_aligned) if gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned,"
-                            " stride2.v_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_attention_forward_stream",
-                    programs="(N if stream.decodes else N * R // tile.t + B + 1) * tiles(G, 1) * split.j",
-                    checkers=(
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                        " tiles(B + 1, 2 * config.warps * gpu.warp_size)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "q_aligned", "k_aligned", "v_aligned", "cu_q", "cu_k", "slope", "o", "saved_lse", "redo_flags",
-                        "partial_max", "partial_sum", "partial_acc",
-                    ),
-                    scalars=("window", "ahead", "cap", "scale"),
-                    values=(
-                        "B",
-                        "D",
-                        "E",
-                        (
-                            "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                            " tiles(B + 1, 2 * config.warps * gpu.warp_size)"
-                        ),
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "L",
-                        "N if stream.decodes else N * R // tile.t + B + 1",
-                        "split.j",
-                        "tiles(G, 1)",
-                        "config.group",
-                        "dtype(call.int)",
-                        (
-                            "'late' if split.j == 1 and tile.t < 64"
-                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "2 * config.warps * gpu.warp_size",
-                        "gpu.capability == 90 and tile.t >= 64",
-                        "stream.head_multiple",
-                        "R",
-                        "tile.t",
-                        "stream.decodes",
-                        "main_tile(D, 16)",
-                        "main_tile(D, 16) <= D",
-                        "rest_tile(D, 16)",
-                        "given.window",
-                        "given.ahead",
-                        "causal",
-                        "tile.j",
-                        "split.j > 1",
-                        "given.slope",
-                        "given.cap",
-                        "max(next_power_of_2(E), 16)",
-                        "config.stages",
-                        "gpu.capability >= 75",
-                        "max(next_power_of_2(E), 16) <= E",
-                        "dtype(T)",
-                        "(causal or given.window or given.ahead) and given.window and not stream.decodes",
-                        "stream.redo_launch",
-                        "(causal or given.window or given.ahead) and not given.window and not stream.decodes",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and main_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride3.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "main_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and rest_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride3.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "rest_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned",
-                            when="config.loads == 'tma' and max(next_power_of_2(E), 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=(
-                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride3.v", "operands.stride1.v",
-                            ),
-                            block=("1", "1", "tile.j", "max(next_power_of_2(E), 16)"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "config.registers if config.registers < 255 else None"),
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_attention_forward_stream_redo",
-                    programs="min(stream.works, gpu.sms) if stream.redo_launch else 0",
-                    is_rare=True,
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "q_aligned", "k_aligned", "v_aligned", "cu_q", "cu_k", "slope", "o", "saved_lse", "redo_flags",
-                        "partial_max", "partial_sum", "partial_acc",
-                    ),
-                    scalars=("window", "ahead", "cap", "scale"),
-                    values=(
-                        "B",
-                        "D",
-                        "E",
-                        "stream.works",
-                        "N * R // tile.t + B + 1",
-                        "split.j",
-                        "tiles(G, 1)",
-                        "config.group",
-                        "N",
-                        "L",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.j == 1 and tile.t < 64"
-                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "R",
-                        "tile.t",
-                        "main_tile(D, 16)",
-                        "main_tile(D, 16) <= D",
-                        "rest_tile(D, 16)",
-                        "given.window",
-                        "given.ahead",
-                        "causal",
-                        "tile.j",
-                        "split.j > 1",
-                        "given.slope",
-                        "given.cap",
-                        "max(next_power_of_2(E), 16)",
-                        "gpu.capability >= 75",
-                        "max(next_power_of_2(E), 16) <= E",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_attention_forward_stream_merge",
-                    programs=(
-                        "tiles(N, 1) * tiles(G * R, 1) * tiles(E,"
-                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        " if split.j > 1 else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
-                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
-                        " 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("cu_q", "o", "partial_max", "partial_sum", "partial_acc"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(E, fit(E, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        ),
-                        "tiles(G * R, 1)",
-                        "E",
-                        "B",
-                        "N",
-                        "G",
-                        "R",
-                        "split.j",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
-                        (
-                            "divides(fit(E, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), E)"
-                        ),
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_attention_forward_stream_merge_2",
-                    programs=(
-                        "tiles(N, 1) * tiles(G * R, fit(G * R,"
-                        " min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        " if split.j > 1 else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
-                        " fit(G * R, min(config.merge, 16384 //"
-                        " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) // 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("cu_q", "saved_lse", "partial_max", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(G * R, fit(G * R, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        ),
-                        "B",
-                        "N",
-                        "G",
-                        "R",
-                        "split.j",
-                        "dtype(call.int)",
-                        "1",
-                        "fit(G * R, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
-                        (
-                            "divides(fit(G * R, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), G * R)"
-                        ),
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "config.overlap",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="hopper",
-            digest="8d8312fe88a6",
-            applies=(
-                "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-                " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else aligned.q)"
-                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride1.q) == 1"
-                " and (((G * R * cdiv(D, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride3.q) % 16 == 0"
-                " and ((cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 16 == 0 and D % 16 == 0"
-                " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and ((G * R * cdiv(D, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and ((G * cdiv(D, 16) * 16 if L > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and ((G * cdiv(E, 16) * 16 if L > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
-                " and ((cdiv(E, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0 and stride3.o % 8 == 0"
-                " and stride2.o % 8 == 0 else 1) > 1)"
-                " and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride3.k * bytes.k % 16 == 0) else aligned.k)"
-                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride3.k * bytes.k % 16 == 0) else stride1.k) == 1"
-                " and (((G * cdiv(D, 16) * 16 if L > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride3.k * bytes.k % 16 == 0) else stride3.k) % 16 == 0"
-                " and ((cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride3.k * bytes.k % 16 == 0) else stride2.k) % 16 == 0 and D % 16 == 0"
-                " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and ((G * R * cdiv(D, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and ((G * cdiv(D, 16) * 16 if L > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and ((G * cdiv(E, 16) * 16 if L > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
-                " and ((cdiv(E, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0 and stride3.o % 8 == 0"
-                " and stride2.o % 8 == 0 else 1) > 1)"
-                " and (1 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride3.v * bytes.v % 16 == 0) else aligned.v)"
-                " and ((1 if cdiv(E, 16) * 16 > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride3.v * bytes.v % 16 == 0) else stride1.v) == 1"
-                " and (((G * cdiv(E, 16) * 16 if L > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride3.v * bytes.v % 16 == 0) else stride3.v) % 16 == 0"
-                " and ((cdiv(E, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride3.v * bytes.v % 16 == 0) else stride2.v) % 16 == 0 and E % 16 == 0"
-                " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and ((G * R * cdiv(D, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and ((G * cdiv(D, 16) * 16 if L > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and ((G * cdiv(E, 16) * 16 if L > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
-                " and ((cdiv(E, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0 and stride3.o % 8 == 0"
-                " and stride2.o % 8 == 0 else 1) > 1) and D <= 1024"
-                " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-            ),
-            preferred="max(cdiv(N * R, max(B, 1)), 1) > 64 and max(L // max(B, 1), 1) > 32",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-                        " and aligned.q and stride1.q == 1"
-                        " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
-                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.k % 8 == 0"
-                        " and stride2.k % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                        " and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and aligned.k"
-                        " and stride1.k == 1 and (stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0"
-                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.k % 8 == 0"
-                        " and stride2.k % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                        " and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and aligned.v"
-                        " and stride1.v == 1 and (stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0"
-                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.k % 8 == 0"
-                        " and stride2.k % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                        " and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and D <= 1024"
-                        " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride3.v * bytes.v % 16 == 0) else 'given' if gpu.capability == 90 and D >= 16"
-                            " and D <= 256 and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
-                            " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
-                            " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                            " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.k % 8 == 0"
-                            " and stride2.k % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                            " and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and aligned.k"
-                            " and stride1.k == 1 and (stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0"
-                            " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                            " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.k % 8 == 0"
-                            " and stride2.k % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                            " and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and aligned.v"
-                            " and stride1.v == 1 and (stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0"
-                            " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                            " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.k % 8 == 0"
-                            " and stride2.k % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                            " and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and D <= 1024"
-                            " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (128, 192),
-                    "128",
-                    alternatives=(
-                        "192 if stream.width <= 64 else 128",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (32, 64, 128, 256),
-                    "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 else 64",
-                ),
-                runtime.Knob(
-                    "stages",
-                    (2, 3, 4),
-                    "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.j <= 64 else 2",
-                ),
-                runtime.Knob(
-                    "softmax",
-                    ("speculative", "checked"),
-                    "'speculative' if (6 if given.slope else 0) == 0 else 'checked'",
-                ),
-                runtime.Knob(
-                    "weights",
-                    ("under", "after"),
-                    (
-                        "'under' if config.softmax == 'speculative' and stream.consumers <= 2"
-                        " and stream.width + 2 * tile.j <= 384 else 'after'"
-                    ),
-                ),
-                runtime.Knob("pingpong", ("on", "off"), "'on' if stream.allows_tma else 'off'"),
-                runtime.Knob(
-                    "grid",
-                    ("static", "dynamic"),
-                    "'dynamic' if (N * R // tile.t + B + 1) * tiles(G, 1) > 2 * gpu.sms else 'static'",
-                    is_fragile=True,
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if (stream.mean_seen + 64 < stream.most_seen or R < stream.rows) and tiles(G, 1) > 8"
-                        " and tiles(G, 1) % 8 > 0 and float(tiles(G, 1) * B * stream.columns * stream.key_bytes) <="
-                        " rate.l2_bytes else 8) if tiles(G, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    "'tma' if stream.allows_tma and tile.t >= 64 else 'pointers'",
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(N * G * R * D)) * 2.0 /"
-                " rate.memory if config.operands == 'aligned'"
-                " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(L * G * D)) * 2.0 /"
-                " rate.memory if config.operands == 'aligned'"
-                " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride3.k * bytes.k % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part2 if abs(estimate.part2) >= 4.611686018427388e+18 else float(L * G * E)) * 2.0 /"
-                " rate.memory if config.operands == 'aligned'"
-                " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride3.v * bytes.v % 16 == 0) else 0.0) +"
-                " ((fitted.stream_hopper_launch + estimate.part5 *"
-                " (fitted.stream_hopper_tile + float(tile.t) *"
-                " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result"
-                " else fitted.stream_hopper_store) + float(tile.j) * fitted.stream_hopper_first_step) / rate.lanes) +"
-                " 3.0 * fitted.stream_search + (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) /"
-                " rate.clock + overlapped(0.0 + estimate.part10 * (estimate.part13 * fitted.stream_hopper_wgmma) /"
-                " rate.clock, estimate.part10 * (estimate.part14 * fitted.stream_hopper_lanes) / rate.clock,"
-                " estimate.part10 * ((estimate.part13 * fitted.stream_consumer_mma + estimate.part14 *"
-                " fitted.stream_consumer_lanes) * 64.0 / float(tile.t) + fitted.stream_consumer_step + 0.0) /"
-                " rate.clock, estimate.part10 * (float(tile.j * estimate.part15) * fitted.stream_l2 * float(gpu.sms) *"
-                " rate.clock / rate.l2 * (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers) +"
-                " float(tile.j * stream.widened) * fitted.stream_hopper_widening / rate.lanes) / rate.clock,"
-                " estimate.part10 * (float(tile.t * tile.j) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes) /"
-                " rate.clock, float(tiles(G, 1) * B *"
-                " (stream.rows * (2 * min(D, estimate.part11) + stream.width * 2) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part15)) / rate.memory))"
-            ),
-            terms=(
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "2"),
-                ("stride3.q_aligned", "G * R * cdiv(D, 16) * 16 if N > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "2"),
-                ("stride3.k_aligned", "G * cdiv(D, 16) * 16 if L > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.v_aligned", "True"),
-                ("bytes.v_aligned", "2"),
-                ("stride3.v_aligned", "G * cdiv(E, 16) * 16 if L > 1 else 0"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride1.v_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "N * G * R * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(G * R * cdiv(D, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "L * G * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(G * cdiv(D, 16) * 16 if L > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.v",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else aligned.v"
-                    ),
-                ),
-                (
-                    "operands.span.v",
-                    (
-                        "L * G * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else span.v"
-                    ),
-                ),
-                (
-                    "operands.stride3.v",
-                    (
-                        "(G * cdiv(E, 16) * 16 if L > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else stride3.v"
-                    ),
-                ),
-                (
-                    "operands.stride2.v",
-                    (
-                        "(cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else stride2.v"
-                    ),
-                ),
-                (
-                    "operands.stride1.v",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else stride1.v"
-                    ),
-                ),
-                ("stream.rows", "max(cdiv(N * R, max(B, 1)), 1)"),
-                ("stream.columns", "max(L // max(B, 1), 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0"
-                        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
-                        " and operands.stride3.v % 8 == 0 and operands.stride2.v % 8 == 0 and stride3.o % 8 == 0"
-                        " and stride2.o % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "main_tile(E, 16) + rest_tile(E, 16)"),
-                ("stream.query_bytes", "2 * (main_tile(D, 16) + rest_tile(D, 16))"),
-                (
-                    "stream.key_bytes",
-                    "2 * (main_tile(D, 16) + rest_tile(D, 16)) + 2 * (main_tile(E, 16) + rest_tile(E, 16))",
-                ),
-                (
-                    "stream.allows_tma",
-                    (
-                        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
-                        " and describable(256, operands.stride3.k, bytes.k)"
-                        " and operands.stride2.k * bytes.k % 16 == 0"
-                        " and (operands.span.k + 256 * operands.stride3.k) * bytes.k < 17179869184"
-                        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.v"
-                        " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride3.v, bytes.v)"
-                        " and operands.stride2.v * bytes.v % 16 == 0"
-                        " and (operands.span.v + 256 * operands.stride3.v) * bytes.v < 17179869184"
-                        " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
-                    ),
-                ),
-                ("stream.widened", "0"),
-                (
-                    "stream.query_slots",
-                    (
-                        "min(2, (gpu.shared_bytes - 2048 - tile.j *"
-                        " (config.stages * stream.key_bytes + 2 * stream.widened) - tile.t *"
-                        " min(max(next_power_of_2(E), 16), 128)) // (tile.t * stream.query_bytes))"
-                    ),
-                ),
-                (
-                    "stream.tma_queries",
-                    (
-                        "config.loads == 'tma' and operands.aligned.q and operands.stride1.q == 1 and D > 0"
-                        " and describable(256, operands.stride3.q, bytes.q)"
-                        " and describable(R, operands.stride2.q, bytes.q)"
-                        " and operands.stride3.q * bytes.q % 16 == 0 and operands.stride2.q * bytes.q % 16 == 0"
-                        " and (operands.span.q + 256 * operands.stride3.q) * bytes.q < 17179869184"
-                        " and (operands.span.q * bytes.q >= 262144 or gpu.capability <= 90) and R > 0"
-                        " and 64 % max(R, 1) == 0 and D * bytes.q % 16 == 0"
-                    ),
-                ),
-                (
-                    "stream.tma_result",
-                    (
-                        "config.loads == 'tma' and aligned.o and stride1.o == 1 and E > 0"
-                        " and describable(256, stride3.o, bytes.o) and describable(R, stride2.o, bytes.o)"
-                        " and stride3.o * bytes.o % 16 == 0 and stride2.o * bytes.o % 16 == 0"
-                        " and (span.o + 256 * stride3.o) * bytes.o < 17179869184"
-                        " and (span.o * bytes.o >= 262144 or gpu.capability <= 90) and R > 0"
-                        " and 64 % max(R, 1) == 0 and E * bytes.o % 16 == 0"
-                        " and tile.t * (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) * 2) <="
-                        " gpu.shared_bytes - 2048 - tile.j * (config.stages * stream.key_bytes + 2 * stream.widened)"
-                    ),
-                ),
-                ("stream.consumers", "tile.t // 64"),
-                ("stream.works", "(N * R // tile.t + B + 1) * tiles(G, 1)"),
-                ("first_row.part0", "max(B + 1 - 1, 1)"),
-                ("first_row.part1", "L // first_row.part0 + 1 - N // first_row.part0"),
-                ("first_row.part2", "min(L // first_row.part0, first_row.part1) if causal else L // first_row.part0"),
-                (
-                    "first_row.part3",
-                    (
-                        "min(first_row.part2, 1024 + L // first_row.part0 + 1 - N // first_row.part0)"
-                        " if given.ahead else first_row.part2"
-                    ),
-                ),
-                ("first_row.part4", "max(min(first_row.part3, -2147483647) if 0 >= B else first_row.part3, 0)"),
-                (
-                    "stream.first_row_sees",
-                    (
-                        "max(min(first_row.part4 - min(max(0, first_row.part1 - 1024) if given.window"
-                        " else 0, first_row.part4), stream.columns), 1)"
-                    ),
-                ),
-                ("middle_row.part0", "max(B + 1 - 1, 1)"),
-                ("middle_row.part1", "max(stream.rows // max(R, 1) - 1, 0) // 2"),
-                ("middle_row.part2", "L // middle_row.part0 + middle_row.part1 + 1 - N // middle_row.part0"),
-                (
-                    "middle_row.part3",
-                    "min(L // middle_row.part0, middle_row.part2) if causal else L // middle_row.part0",
-                ),
-                (
-                    "middle_row.part4",
-                    (
-                        "min(middle_row.part3, 1024 + L // middle_row.part0 + middle_row.part1 + 1 - N //"
-                        " middle_row.part0) if given.ahead else middle_row.part3"
-                    ),
-                ),
-                ("middle_row.part5", "max(min(middle_row.part4, -2147483647) if 0 >= B else middle_row.part4, 0)"),
-                (
-                    "stream.middle_row_sees",
-                    (
-                        "max(min(middle_row.part5 - min(max(0, middle_row.part2 - 1024) if given.window"
-                        " else 0, middle_row.part5), stream.columns), 1)"
-                    ),
-                ),
-                ("last_row.part0", "max(B + 1 - 1, 1)"),
-                ("last_row.part1", "max(stream.rows // max(R, 1) - 1, 0)"),
-                ("last_row.part2", "L // last_row.part0 + last_row.part1 + 1 - N // last_row.part0"),
-                ("last_row.part3", "min(L // last_row.part0, last_row.part2) if causal else L // last_row.part0"),
-                (
-                    "last_row.part4",
-                    (
-                        "min(last_row.part3, 1024 + L // last_row.part0 + last_row.part1 + 1 - N // last_row.part0)"
-                        " if given.ahead else last_row.part3"
-                    ),
-                ),
-                ("last_row.part5", "max(min(last_row.part4, -2147483647) if 0 >= B else last_row.part4, 0)"),
-                (
-                    "stream.last_row_sees",
-                    (
-                        "max(min(last_row.part5 - min(max(0, last_row.part2 - 1024) if given.window"
-                        " else 0, last_row.part5), stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                ("estimate.part0", "float(N) * float(G * R) * float(D)"),
-                ("estimate.part1", "float(L * G) * float(D)"),
-                ("estimate.part2", "float(L * G) * float(E)"),
-                ("estimate.part3", "stream.mean_seen + 64 < stream.most_seen or R < stream.rows"),
-                ("estimate.part4", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1)"),
-                (
-                    "estimate.part5",
-                    (
-                        "max(float(estimate.part4) / float(gpu.sms), 1.0) if estimate.part3"
-                        " else float(cdiv(estimate.part4, gpu.sms))"
-                    ),
-                ),
-                ("estimate.part6", "min(tile.t, stream.rows) // max(R, 1)"),
-                ("estimate.part7", "estimate.part6 if stream.most_seen < stream.columns else 0"),
-                ("estimate.part8", "float(cdiv(min(stream.most_seen + estimate.part7, stream.columns), tile.j))"),
-                (
-                    "estimate.part9",
-                    (
-                        "max(min((float(stream.mean_seen) + float(max(estimate.part6, tile.j) + estimate.part7) / 2.0)"
-                        " / float(tile.j), estimate.part8) / 1.0, 1.0) if estimate.part3 else estimate.part8"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "max((estimate.part5 + (fitted.stream_imbalance if estimate.part3 else 0.0)) * estimate.part9,"
-                        " estimate.part8)"
-                    ),
-                ),
-                ("estimate.part11", "main_tile(D, 16) + rest_tile(D, 16)"),
-                ("estimate.part12", "main_tile(E, 16) + rest_tile(E, 16)"),
-                (
-                    "estimate.part13",
-                    (
-                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * estimate.part11 + tile.j *"
-                        " estimate.part12)) / rate.mma * float(stream.key_bytes) /"
-                        " float(2 * (estimate.part11 + main_tile(E, 16) + rest_tile(E, 16)))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "(float(tile.t * tile.j) * (float(7 + (9 if given.cap else 0) if given.slope else 9"
-                        " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
-                        " fitted.stream_mask * min((2.0 if stream.most_seen < stream.columns else 1.0) /"
-                        " estimate.part9, 1.0) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.t * tile.j) *"
-                        " (0.0 if config.softmax == 'speculative' else fitted.stream_hopper_maximum)) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part15", "2 * min(D, estimate.part11) + 2 * min(E, estimate.part12)"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_hopper_launch", "6880.0"),
-                ("fitted.stream_hopper_tile", "31.5"),
-                ("fitted.stream_hopper_tma_store", "13.4"),
-                ("fitted.stream_hopper_store", "17.5"),
-                ("fitted.stream_hopper_first_step", "0.336"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_clear_counter", "6300.0"),
-                ("fitted.stream_hopper_wgmma", "0.888"),
-                ("fitted.stream_hopper_lanes", "2.44"),
-                ("fitted.stream_consumer_mma", "1.04"),
-                ("fitted.stream_consumer_lanes", "0.93"),
-                ("fitted.stream_consumer_step", "767.0"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_hopper_pointers", "2.09"),
-                ("fitted.stream_hopper_widening", "15.4"),
-                ("fitted.stream_unaligned_bias", "62.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_hopper_maximum", "1.05"),
-                ("invariance.batch", "N + L + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R"),
-            ),
-            legal=(
-                "1 <= stream.query_slots",
-                "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
-                "config.loads == 'pointers' or stream.allows_tma",
-                (
-                    "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256 and operands.aligned.q"
-                    " and operands.stride1.q == 1 and (operands.stride3.q % 16 == 0"
-                    " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
-                    " and operands.aligned.k and operands.stride1.k == 1"
-                    " and (operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0 and D % 16 == 0"
-                    " or stream.head_multiple > 1) and operands.aligned.v and operands.stride1.v == 1"
-                    " and (operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0 and E % 16 == 0"
-                    " or stream.head_multiple > 1) and D <= 1024"
-                    " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                ),
-            ),
-            sensible=(
-                "stream.rows >= 32",
-                "tile.j >= 64 or stream.width > 128",
-                "config.group == 1 or config.group < 8 * tiles(G, 1)",
-                "config.grid == 'dynamic' or (N * R // tile.t + B + 1) * tiles(G, 1) <= 2 * gpu.sms",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                    " and stride3.v * bytes.v % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "q_aligned",
-                    "T",
-                    ("N", "G * R", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "k_aligned",
-                    "T",
-                    ("L", "G", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("G * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "v_aligned",
-                    "T",
-                    ("L", "G", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                    strides=("G * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="v",
-                ),
-                runtime.Tensor(
-                    "tile_counter",
-                    "i32",
-                    ("1",),
-                    role="scratch",
-                    exists="config.grid == 'dynamic'",
-                    cleared="True",
-                    otherwise="redo_flags",
-                ),
-                runtime.Tensor(
-                    "redo_flags",
-                    "i32",
-                    ("stream.works",),
-                    role="scratch",
-                    exists="causal or given.window or given.ahead",
-                ),
-            ),
-            launches=(
-                runtime.Launch(
-                    "varlen_attention_forward_stream_align",
-                    programs=(
-                        "tiles(N, fit(N, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        "D",
-                        "N",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(N, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
-                            " stride2.q_aligned) if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
-                            " stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_attention_forward_stream_align_2",
-                    programs=(
-                        "tiles(L, fit(L, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(G, fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(G, fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        "D",
-                        "L",
-                        "G",
-                        "dtype(call.int)",
-                        (
-                            "fit(L, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned,"
-                            " stride2.k_aligned) if gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned,"
-                            " stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_attention_forward_stream_align_3",
-                    programs=(
-                        "tiles(L, fit(L, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                        " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(G, fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("v", "v_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "tiles(G, fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
-                        "E",
-                        "L",
-                        "G",
-                        "dtype(call.int)",
-                        (
-                            "fit(L, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
-                        ),
-                        "fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
-                        (
-                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned,"
-                            " stride2.v_aligned) if gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned,"
-                            " stride2.v_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_attention_forward_hopper",
-                    programs="min((N * R // tile.t + B + 1) * tiles(G, 1), gpu.sms)",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "q_aligned", "k_aligned", "v_aligned", "cu_q", "cu_k", "slope", "o", "saved_lse", "redo_flags",
-                        "tile_counter",
-                    ),
-                    scalars=("window", "ahead", "cap", "scale"),
-                    values=(
-                        "B",
-                        "operands.stride3.q",
-                        "D",
-                        "E",
-                        "stride3.o",
-                        "N * R // tile.t + B + 1",
-                        "tiles(G, 1)",
-                        "config.group",
-                        "N",
-                        "L",
-                        "1 if config.grid == 'dynamic' else 0",
-                        "tiles(B + 1, 8 * gpu.warp_size) + tiles(B + 1, 8 * gpu.warp_size)",
-                        "tiles(B + 1, 8 * gpu.warp_size)",
-                        "B + 1",
-                        "stream.head_multiple",
-                        "stream.consumers",
-                        "dtype(call.int)",
-                        "rest_tile(D, 16)",
-                        "dtype(T)",
-                        "stream.query_slots",
-                        "64",
-                        "main_tile(D, 16)",
-                        "stream.tma_queries",
-                        "config.stages",
-                        "tile.j",
-                        "config.loads == 'tma'",
-                        "rest_tile(E, 16)",
-                        "main_tile(E, 16)",
-                        "stream.tma_result",
-                        "max(next_power_of_2(E), 16)",
-                        "config.overlap",
-                        "causal or given.window or given.ahead",
-                        "R",
-                        "tile.t",
-                        "given.window",
-                        "given.ahead",
-                        "causal",
-                        "main_tile(D, 16) <= D",
-                        "main_tile(D, 16) + rest_tile(D, 16) <= D",
-                        "main_tile(E, 16) <= E",
-                        "main_tile(E, 16) + rest_tile(E, 16) <= E",
-                        "8 * gpu.warp_size",
-                        "config.pingpong == 'on'",
-                        "given.slope",
-                        "given.cap",
-                        "gpu.capability >= 75",
-                        "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)",
-                        "config.softmax == 'speculative'",
-                        "config.weights == 'under'",
-                        "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)",
-                        "max(next_power_of_2(E), 16) <= E",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "q_aligned",
-                            when="stream.tma_queries and main_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D"),
-                            strides=(
-                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride3.q", "operands.stride2.q",
-                                "operands.stride1.q",
-                            ),
-                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "main_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "q_aligned",
-                            when="stream.tma_queries and rest_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D"),
-                            strides=(
-                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride3.q", "operands.stride2.q",
-                                "operands.stride1.q",
-                            ),
-                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "rest_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and main_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride3.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "main_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and rest_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride3.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "rest_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned",
-                            when="config.loads == 'tma' and main_tile(E, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=(
-                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride3.v", "operands.stride1.v",
-                            ),
-                            block=("1", "1", "tile.j", "main_tile(E, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned",
-                            when="config.loads == 'tma' and rest_tile(E, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=(
-                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride3.v", "operands.stride1.v",
-                            ),
-                            block=("1", "1", "tile.j", "rest_tile(E, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "o",
-                            when="stream.tma_result",
-                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "E"),
-                            strides=("17179869168 // bytes.o", "16 // bytes.o", "stride3.o", "stride2.o", "stride1.o"),
-                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "max(next_power_of_2(E), 16)"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "168 if stream.consumers == 2 else 128"),
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="847008f8d4e9",
-            applies="not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.d",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(D, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(D, 8192 if D > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, 2 * gpu.tile // max(tile.d, tile.e))",
-                    alternatives=(
-                        "fit(G * R, min(2 * gpu.tile // max(tile.d, tile.e), gpu.tile // 2 // max(tile.d, tile.e)))",
-                        "fit(G * R, 2 * gpu.tile // max(tile.d, tile.e) // 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(L, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e))",
-                    alternatives=(
-                        (
-                            "fit(cdiv(L, max(B + 1 - 1, 1)),"
-                            " min(2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e), gpu.tile // 2 //"
-                            " max(tile.h * tile.d, tile.h * tile.e)))"
-                        ),
-                        "fit(cdiv(L, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e) // 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile //"
-                        " max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
-                            " min(2 * gpu.tile // max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e), gpu.tile //"
-                            " 2 // max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)))"
-                        ),
-                        (
-                            "fit(cdiv(N, max(B + 1 - 1, 1)), 4 *"
-                            " (2 * gpu.tile // max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.t), max(4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(N, tile.t), 4 * max(4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1), 1))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(G * R, tile.h) * (B + 1) * split.t *"
-                        " max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h * tile.e) > 16384 * gpu.sms"
-                        " or max(cdiv(E, tile.e), cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t)) > 2)"
-                        " and cdiv(G * R, tile.h) * (B + 1) * split.t *"
-                        " max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h * tile.e) <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part0 + 1.0 * estimate.part0 *"
-                " max(1.0 - estimate.part1 / max(estimate.part0 * estimate.part32, 1.0), 0.0)) +"
-                " (estimate.part33 + 1.0 * estimate.part33 *"
-                " max(1.0 - estimate.part1 / max(estimate.part33 * estimate.part32, 1.0), 0.0)) + estimate.part34 +"
-                " estimate.part35 + estimate.part35 + (estimate.part36 if given.slope else 0.0) +"
-                " (0.0 + float(min(G * R * E * N, N * G * R * E) * 2) + float(min(G * R * N, N * G * R) * 4))) /"
-                " rate.memory, estimate.part46, estimate.part60,"
-                " (estimate.part61 * (estimate.part64 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part38) * estimate.part65 + estimate.part41 * estimate.part66 + 0.0 + 0.0 +"
-                " float(estimate.part42) * estimate.part65 + float(estimate.part37) * estimate.part66 + 0.0) *"
-                " fitted.nest_shuffle_latency + estimate.part59 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part45) +"
-                " max(estimate.part61 * estimate.part64 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part67) + fitted.nest_not_overlapped *"
-                " (estimate.part46 + estimate.part60 + estimate.part67))"
-            ),
-            terms=(
-                ("launch.elements", "max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h * tile.e)"),
-                ("estimate.part0", "float(min(G * R * N * D, N * G * R * D) * 2)"),
-                (
-                    "estimate.part1",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part2",
-                    (
-                        "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.slope == 1"
-                        " else 1, tile.h)"
-                    ),
-                ),
-                (
-                    "estimate.part3",
-                    (
-                        "gcd(16, D, E, stride3.q, stride2.q, stride3.k, stride2.k, stride3.v, stride2.v, stride3.o,"
-                        " stride2.o)"
-                    ),
-                ),
-                ("estimate.part4", "max(estimate.part3 if estimate.part3 < 16 else 1, 1)"),
-                ("estimate.part5", "gcd(16, stride3.q, stride1.q, G * R)"),
-                (
-                    "estimate.part6",
-                    (
-                        "max(min(min(estimate.part4 if gcd(16, stride2.q, stride1.q) < 16"
-                        " else gcd(16, stride2.q, stride1.q), 16, 8) if stride3.q == 1 else 1, tile.t),"
-                        " min(min(estimate.part4 if estimate.part5 < 16 else estimate.part5, 16, 8)"
-                        " if stride2.q == 1 else 1, tile.h),"
-                        " min(min(estimate.part4 if gcd(16, stride3.q, stride2.q, D) < 16"
-                        " else gcd(16, stride3.q, stride2.q, D), 16, 8) if stride1.q == 1 else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "max(min(estimate.part6, max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h *"
-                        " tile.e) // (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.d)))",
-                ),
-                ("estimate.part9", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part7))"),
-                (
-                    "estimate.part10",
-                    (
-                        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.j * tile.h"
-                        " * tile.d)))"
-                    ),
-                ),
-                ("estimate.part11", "cdiv(tile.d, estimate.part9) * estimate.part8 * estimate.part10"),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(min(estimate.part4 if gcd(16, stride2.k, stride1.k) < 16"
-                        " else gcd(16, stride2.k, stride1.k), 16, 8) if stride3.k == 1 else 1, tile.j),"
-                        " min(min(estimate.part4 if gcd(16, stride3.k, stride2.k, D) < 16"
-                        " else gcd(16, stride3.k, stride2.k, D), 16, 8) if stride1.k == 1 else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.h * tile.d))",
-                ),
-                ("estimate.part14", "cdiv(tile.d, estimate.part9) * estimate.part8 * cdiv(tile.j, estimate.part13)"),
-                (
-                    "estimate.part15",
-                    (
-                        "max(min(min(estimate.part4 if gcd(16, stride2.v, stride1.v) < 16"
-                        " else gcd(16, stride2.v, stride1.v), 16, 8) if stride3.v == 1 else 1, tile.j),"
-                        " min(min(estimate.part4 if gcd(16, stride3.v, stride2.v, E) < 16"
-                        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1 else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part7))) * estimate.part8",
-                ),
-                ("estimate.part17", "float(estimate.part16 * cdiv(tile.j, estimate.part13))"),
-                (
-                    "estimate.part18",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " ((1.0 if estimate.part2 > 1 else fitted.nest_scalar_registers) * float(estimate.part8)"
-                        " if given.slope else 0.0) + 0.0 + fitted.nest_registers * float(max(1, estimate.part8))) +"
-                        " max(max(max(max(0.0 + (0.5 if estimate.part6 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part11) + (0.5 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14) + float(estimate.part14 * estimate.part10) + fitted.nest_registers *"
-                        " float(max(estimate.part11, estimate.part14)), 0.0 +"
-                        " (0.5 if estimate.part15 > 1 else fitted.nest_scalar_registers) * estimate.part17 + 0.0 +"
-                        " fitted.nest_registers * estimate.part17), 0.0 + fitted.nest_registers *"
-                        " float(estimate.part16 * estimate.part10)), 0.0 + fitted.nest_registers * 1.0), 0.0 +"
-                        " fitted.nest_registers * float(estimate.part8 * estimate.part10))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part20", "config.stages if estimate.part7 > 1 else 1"),
-                ("estimate.part21", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part22", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part23", "max(B + 1 - 1, 1)"),
-                (
-                    "estimate.part24",
-                    "float(max(cdiv(N, estimate.part23), 1)) / float(cdiv(max(cdiv(N, estimate.part23), 1), tile.t))",
-                ),
-                ("estimate.part25", "1.0 * estimate.part21 * estimate.part22 * estimate.part24 * 2.0"),
-                (
-                    "estimate.part26",
-                    "float(max(cdiv(L, estimate.part23), 1)) / float(cdiv(max(cdiv(L, estimate.part23), 1), tile.j))",
-                ),
-                ("estimate.part27", "1.0 * estimate.part21 * estimate.part22 * estimate.part26 * 2.0"),
-                ("estimate.part28", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part29", "1.0 * estimate.part28 * estimate.part22 * estimate.part26 * 2.0"),
-                (
-                    "estimate.part30",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part19, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(float(estimate.part20 - 1) * (0.0 + estimate.part25 + estimate.part27), 0.0"
-                        " * (0.0 + estimate.part29)), 0.0), 0.0 *"
-                        " (8.0 + (1.0 * estimate.part22 * 4.0 if given.slope else 0.0))), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part31", "tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)"),
-                ("estimate.part32", "min(estimate.part30 / float(cdiv(estimate.part31, gpu.sms)), 1.0)"),
-                ("estimate.part33", "float(min(G * R * L * D, L * G * D) * 2)"),
-                ("estimate.part34", "float(min(G * R * E * L, L * G * E) * 2)"),
-                ("estimate.part35", "float((B + 1) * 4)"),
-                ("estimate.part36", "float(G * R * 4)"),
-                ("estimate.part37", "cdiv(cdiv(cdiv(N, estimate.part23), tile.t), split.t)"),
-                ("estimate.part38", "cdiv(E, tile.e) * estimate.part37 * cdiv(cdiv(L, estimate.part23), tile.j)"),
-                ("estimate.part39", "float(estimate.part38 * cdiv(D, tile.d))"),
-                (
-                    "estimate.part40",
-                    (
-                        "0.0 + estimate.part25 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part24 if stride3.q == 1 else 1.0), estimate.part22 *"
-                        " (estimate.part24 if estimate.part22 >= float(stride3.q) else 1.0) if stride2.q == 1"
-                        " else 1.0), estimate.part21 * (estimate.part22 if estimate.part21 >= float(stride2.q)"
-                        " else 1.0) if stride1.q == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part27 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part26 if stride3.k == 1 else 1.0),"
-                        " estimate.part21 if stride1.k == 1 else 1.0) * 2.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part33 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                ("estimate.part41", "float(cdiv(E, tile.e) * estimate.part37)"),
-                ("estimate.part42", "estimate.part37 * cdiv(cdiv(L, estimate.part23), tile.j)"),
-                ("estimate.part43", "float(estimate.part42 * cdiv(D, tile.d))"),
-                ("estimate.part44", "4.0 * (1.0 + fitted.nest_load_run / 4.0) * fitted.nest_l1_hit / 1.0"),
-                (
-                    "estimate.part45",
-                    (
-                        "(0.0 + estimate.part39 * estimate.part40 + float(estimate.part38) *"
-                        " (0.0 + estimate.part29 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part26 if stride3.v == 1 else 1.0), estimate.part28"
-                        " if stride1.v == 1 else 1.0) * 2.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part34 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " estimate.part41 * (0.0 + 1.0 * estimate.part28 * estimate.part22 * estimate.part24 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part24 if stride3.o == 1"
-                        " else 1.0), estimate.part22 * (estimate.part24 if estimate.part22 >= float(stride3.o)"
-                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part28 *"
-                        " (estimate.part22 if estimate.part28 >= float(stride2.o) else 1.0) if stride1.o == 1"
-                        " else 1.0) * 2.0))) + 0.0 + estimate.part43 * estimate.part40 + 0.0 + float(estimate.part37)"
-                        " * (0.0 + 1.0 * estimate.part22 * estimate.part24 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part24 if stride2.saved_lse == 1"
-                        " else 1.0), estimate.part22 * (estimate.part24"
-                        " if estimate.part22 >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1 else 1.0)"
-                        " * 4.0))) + 1.0 * (0.0 + estimate.part44 + estimate.part44 +"
-                        " (1.0 * estimate.part22 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part22 if stride1.slope == 1 else 1.0) * 4.0)) if given.slope else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part36 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " fitted.nest_spill_bytes * ((estimate.part18 - estimate.part19) *"
-                        " float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part38 * cdiv(D, tile.d), estimate.part38, cdiv(E, tile.e) *"
-                        " estimate.part37, cdiv(E, tile.e), estimate.part42 * cdiv(D, tile.d), estimate.part42,"
-                        " estimate.part37, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part46", "float(cdiv(estimate.part31, gpu.sms)) * estimate.part45 / rate.clock"),
-                (
-                    "estimate.part47",
-                    (
-                        "fitted.nest_issue * float(estimate.part14 * estimate.part10 * 3 + estimate.part11 +"
-                        " estimate.part14) + (0.0 + fitted.nest_access * float(cdiv(estimate.part11, estimate.part6))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part12)) +"
-                        " (0.0 if min(estimate.part12, cdiv(tile.d * tile.h * tile.j, config.warps * gpu.warp_size))"
-                        " == estimate.part7 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part14))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part20 > 1 else 0.0))"
-                    ),
-                ),
-                ("estimate.part48", "cdiv(tile.j, estimate.part13) * estimate.part10 * 11"),
-                ("estimate.part49", "estimate.part8 * cdiv(tile.j, estimate.part13) * estimate.part10"),
-                (
-                    "estimate.part50",
-                    (
-                        "0.0 + float(estimate.part49) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part7)))) +"
-                        " (fitted.nest_across_warps if estimate.part9 >"
-                        " min(gpu.warp_size, cdiv(tile.d, estimate.part7)) else 0.0)) * 1.0"
-                    ),
-                ),
-                ("estimate.part51", "gcd(16, stride3.o, stride1.o, G * R)"),
-                (
-                    "estimate.part52",
-                    (
-                        "max(min(min(estimate.part4 if gcd(16, stride2.o, stride1.o) < 16"
-                        " else gcd(16, stride2.o, stride1.o), 16, 8) if stride3.o == 1 else 1, tile.t),"
-                        " min(min(estimate.part4 if estimate.part51 < 16 else estimate.part51, 16, 8)"
-                        " if stride2.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part4 if gcd(16, stride3.o, stride2.o, E) < 16"
-                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part53", "min(tile.j, cdiv(gpu.warp_size * estimate.part7, tile.h * tile.d))"),
-                (
-                    "estimate.part54",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part53)) +"
-                        " (fitted.nest_across_warps if estimate.part13 > estimate.part53 else 0.0)"
-                    ),
-                ),
-                ("estimate.part55", "float(estimate.part8 * estimate.part10) * estimate.part54 * 1.0"),
-                ("estimate.part56", "gcd(16, stride2.saved_lse, G * R)"),
-                (
-                    "estimate.part57",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.saved_lse) < 16 else gcd(16, stride1.saved_lse), 16, 4)"
-                        " if stride2.saved_lse == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
-                        " if stride1.saved_lse == 1 else 1, tile.h))"
-                    ),
-                ),
-                (
-                    "estimate.part58",
-                    (
-                        "(fitted.nest_access * 1.0 + (0.0 if min(1, cdiv(1, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part59",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part39 * estimate.part47 + float(estimate.part38) *"
-                        " (fitted.nest_issue * float(estimate.part48 + estimate.part49 *"
-                        " (12 + (1 if given.slope else 0) + (29 if given.cap else 0)) + estimate.part16 *"
-                        " cdiv(tile.j, estimate.part13) + estimate.part16 * cdiv(tile.j, estimate.part13) *"
-                        " estimate.part10 * 8) + (0.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part16 * cdiv(tile.j, estimate.part13), estimate.part15)) +"
-                        " (0.0 if min(estimate.part15, cdiv(tile.e * tile.h * tile.j, config.warps * gpu.warp_size))"
-                        " == estimate.part7 else fitted.nest_conversion + fitted.nest_converted * estimate.part17)) /"
-                        " 1.0) + estimate.part50 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part41 *"
-                        " (fitted.nest_issue * float(estimate.part10 * 4 + estimate.part16 * estimate.part10 * 10 +"
-                        " estimate.part8 * estimate.part10) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part10, estimate.part52))"
-                        " + (0.0 if min(estimate.part52, cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size))"
-                        " == estimate.part7 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part16 * estimate.part10))) / 1.0) +"
-                        " (0.0 + estimate.part55 + float(estimate.part16 * estimate.part10) * estimate.part54 * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e)) *"
-                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part43 *"
-                        " estimate.part47 + float(estimate.part42) *"
-                        " (fitted.nest_issue * float(estimate.part48 + estimate.part49 *"
-                        " (14 + (1 if given.slope else 0) + (29 if given.cap else 0))) + 0.0 + estimate.part50 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part37) *"
-                        " (fitted.nest_issue * float(estimate.part10 * 4 + estimate.part8 * estimate.part10 * 23) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part8 * estimate.part10, estimate.part57))"
-                        " + (0.0 if min(estimate.part57, cdiv(tile.h * tile.t, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part8 * estimate.part10))) / 1.0) + (0.0 + estimate.part55 + estimate.part55)"
-                        " + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(6 + estimate.part8 * 21) +"
-                        " (0.0 + estimate.part58 + estimate.part58 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part8, estimate.part2)) +"
-                        " (0.0 if min(estimate.part2, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part8))) / 1.0"
-                        " if given.slope else 0.0)) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part60",
-                    (
-                        "float(cdiv(estimate.part31, gpu.sms) * config.warps * gpu.warp_size) * estimate.part59 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part61",
-                    (
-                        "max(float(cdiv(estimate.part31, gpu.sms)) / estimate.part30,"
-                        " max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
-                    ),
-                ),
-                ("estimate.part62", "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part20 - 1)))"),
-                ("estimate.part63", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part64",
-                    (
-                        "0.0 + estimate.part39 * estimate.part62 + float(estimate.part38) * (2.0 / estimate.part63) +"
-                        " estimate.part41 * (0.0 / estimate.part63) + float(cdiv(E, tile.e)) * (0.0 / estimate.part63)"
-                        " + estimate.part43 * estimate.part62 + float(estimate.part42) * (0.0 / estimate.part63) +"
-                        " float(estimate.part37) * (0.0 / estimate.part63) + 1.0 * (1.0 / estimate.part63)"
-                    ),
-                ),
-                ("estimate.part65", "0.0 + log2(float(estimate.part9)) * 1.0"),
-                ("estimate.part66", "0.0 + log2(float(estimate.part13)) * 1.0 + log2(float(estimate.part13)) * 1.0"),
-                ("estimate.part67", "float(estimate.part31) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "N + L + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R + E"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.d <= next_power_of_2(D)",
-                "tile.e <= next_power_of_2(E)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.j <= next_power_of_2(L)",
-                "tile.t <= next_power_of_2(N)",
-                (
-                    "min(64, next_power_of_2(D) * next_power_of_2(E) * next_power_of_2(G * R) * next_power_of_2(L) *"
-                    " next_power_of_2(N)) <= launch.elements"
-                ),
-                "split.t <= next_power_of_2(cdiv(N, tile.t))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "varlen_attention_forward_looped",
-                    programs="tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)",
-                    checkers=(
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                        " tiles(B + 1, 2 * config.warps * gpu.warp_size)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "cu_q", "cu_k", "slope", "o", "saved_lse"),
-                    scalars=("window", "ahead", "cap", "scale"),
-                    values=(
-                        "tiles(split.t, 1)",
-                        "tiles(B + 1, 1)",
-                        "B",
-                        "E",
-                        "D",
-                        (
-                            "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                            " tiles(B + 1, 2 * config.warps * gpu.warp_size)"
-                        ),
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "L",
-                        "G",
-                        "split.t",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.h",
-                        "R",
-                        (
-                            "gcd(16, D, E, stride3.q, stride2.q, stride3.k, stride2.k, stride3.v, stride2.v,"
-                            " stride3.o, stride2.o) if gcd(16, D, E, stride3.q, stride2.q, stride3.k, stride2.k,"
-                            " stride3.v, stride2.v, stride3.o, stride2.o) < 16 else 1"
-                        ),
-                        "tile.e",
-                        "config.stages",
-                        "divides(tile.e, E)",
-                        "tile.t",
-                        (
-                            "0 if stride1.o == 1 and E > 0 and E % 2 == 1 else gcd(16, E, stride3.o, stride2.o)"
-                            " if gcd(16, E, stride3.o, stride2.o) < 16 else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "tile.j",
-                        "given.slope",
-                        "tile.d",
-                        "divides(tile.d, D)",
-                        "causal",
-                        "given.window",
-                        "given.ahead",
-                        "given.cap",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(STREAM, HOPPER, LOOPED),
 )

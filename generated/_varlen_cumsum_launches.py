@@ -4,6 +4,224 @@
 
 from kdsl import runtime
 
+ESTIMATE_PART5 = "float(estimate.part0 * tiles(D, tile.d)) * 8.0"
+ESTIMATE_PART7 = "float(estimate.part3) * max(32.0 / float(bytes_of(T) * tile.d), 1.0)"
+SCAN_TERMS = {
+    "launch.elements": "tile.t * tile.d",
+    "estimate.part4": "estimate.part0 + estimate.part1 + estimate.part0 + estimate.part3",
+    "estimate.part5": ESTIMATE_PART5,
+    "estimate.part6": "max(32.0 / float(4 * tile.d), 1.0)",
+    "estimate.part7": ESTIMATE_PART7,
+    "estimate.part8": "0.0 + estimate.part5 + float(estimate.part1) * estimate.part6 + estimate.part5 + estimate.part7",
+    "estimate.part9": "cdiv(tiles(B, 1) * tiles(D, tile.d) * tiles(split.t, 1), gpu.sms)",
+    "estimate.part10": "32.0 + float(4 * tile.t * tile.d) / float(config.warps * gpu.warp_size)",
+    "estimate.part11": (
+        "(float(2 * max(tile.d * tile.t, config.warps * gpu.warp_size) + 24 * tile.t * tile.d) *"
+        " fitted.scan_tiles_issue + 4.0 * max(estimate.part10 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) /"
+        " rate.lanes"
+    ),
+    "estimate.part12": (
+        "float(estimate.part9 * cdiv(cdiv(estimate.part2, tile.t), split.t)) * (estimate.part11 + 0.0 / rate.mma) /"
+        " rate.clock"
+    ),
+    "estimate.part13": (
+        "max(float(estimate.part9) / max(min(min(rate.registers /"
+        " (min(estimate.part10, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
+        " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+        " (float(cdiv(cdiv(estimate.part2, tile.t), split.t)) *"
+        " ((600.0 / float(config.stages) + 200.0 + 0.0) * fitted.scan_tiles_latency + 0.0 / rate.mma + estimate.part11"
+        " * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock"
+    ),
+    "fitted.scan_tiles_issue": "0.972",
+    "fitted.scan_tiles_latency": "1.34",
+}
+SHARED_TERMS = {
+    "estimate.part0": "4 * min(B, B + 1)",
+    "estimate.part1": "4 * B * D if given.first else 0",
+    "estimate.part2": "max(cdiv(N, max(B + 1 - 1, 1)), 0)",
+    "estimate.part3": "bytes_of(T) * min(B * D * estimate.part2, N * D)",
+    "fitted.nest_launch": "964.0",
+    "fitted.scan_dram": "1.53",
+    "invariance.batch": "N + B",
+    "invariance.is_requested": "False",
+    "invariance.columns": "D",
+}
+TILE_D_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
+CDIV = "cdiv(max(cdiv(N, max(B + 1 - 1, 1)), 0), tile.t)"
+OVERLAP_KNOB = runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'")
+SENSIBLE = "config.warps == 1 or config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_2 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+CHECKERS = "tiles(B + 1, 2 * config.warps * gpu.warp_size)"
+OPTIONS = (
+    ("debug", "True"),
+    ("sanitize_overflow", "False"),
+)
+SCAN = runtime.Variant(
+    name="scan",
+    digest="7a3f89741c8f",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.d",
+            TILE_D_VALUES,
+            "fit(D, 128)",
+            alternatives=(
+                "fit(D, 32)",
+            ),
+        ),
+        runtime.Knob("tile.t", TILE_D_VALUES, "fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), max(4096 // tile.d, 2))"),
+        runtime.Knob(
+            "split.t",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            "1",
+            alternatives=(
+                f"fit(fit({CDIV}, max(8 * gpu.sms // max(tiles(B, 1) * tiles(D, tile.d), 1), 1)), tile.t)",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16),
+            "fit(16, max(launch.elements // 512, 0 // gpu.warp_size if 0 <= launch.elements else 1, 1))",
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "3 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 2 * tile.t else 1"),
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        "0.0 + (fitted.nest_launch / rate.clock +"
+        " overlapped(fitted.scan_dram * float(estimate.part4) / rate.memory, estimate.part8 / rate.l2,"
+        " estimate.part12, estimate.part13) if split.t > 1 else 0.0) +"
+        " (fitted.nest_launch / rate.clock + overlapped(fitted.scan_dram *"
+        " float(estimate.part4 + estimate.part3 + 4 * B * D) / rate.memory,"
+        " (estimate.part8 + estimate.part7 + float(4 * B * D) * estimate.part6) / rate.l2, estimate.part12,"
+        " estimate.part13))"
+    ),
+    terms=(*SCAN_TERMS.items(), *SHARED_TERMS.items()),
+    legal=(
+        "launch.elements <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+        "launch.elements // tile.t * split.t <= 65536",
+    ),
+    sensible=(
+        "tile.d <= next_power_of_2(D)",
+        "split.t <= next_power_of_2(split.t)",
+        SENSIBLE,
+        SENSIBLE_2,
+        f"split.t <= next_power_of_2({CDIV})",
+    ),
+    scratch=(
+        runtime.Tensor("s_parts", "f32", ("B", "D", "split.t"), role="scratch", exists="split.t > 1"),
+    ),
+    launches=(
+        runtime.Launch(
+            "varlen_cumsum_scan_totals",
+            programs="tiles(B, 1) * tiles(D, tile.d) * tiles(split.t, 1) if split.t > 1 else 0",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "cu", "s_parts"),
+            scalars=(),
+            values=(
+                "tiles(split.t, 1)", "tiles(D, tile.d)", "D", "N", "split.t", "dtype(call.int)", "tile.d",
+                "divides(tile.d, D)", "config.overlap", "tile.t", "config.stages",
+            ),
+        ),
+        runtime.Launch(
+            "varlen_cumsum_scan",
+            programs="(tiles(B, 1) + 1) * tiles(D, tile.d) * tiles(split.t, 1)",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "cu", "first", "y", "last", "s_parts"),
+            scalars=(),
+            values=(
+                "tiles(split.t, 1)", "tiles(D, tile.d)", "D", CHECKERS, "B + 1", "N", "B", "split.t", "dtype(call.int)",
+                "config.overlap", "2 * config.warps * gpu.warp_size", "tile.d", "divides(tile.d, D)", "tile.t",
+                "dtype(T)", "given.first", "split.t > 1", "split.t", "config.stages",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
+LOOP_TERMS = {
+    "launch.elements": "tile.d",
+    "estimate.part4": ESTIMATE_PART5,
+    "estimate.part5": "max(32.0 / float(4 * tile.d), 1.0)",
+    "estimate.part6": ESTIMATE_PART7,
+    "estimate.part7": "cdiv(tiles(B, 1) * tiles(D, tile.d), gpu.sms)",
+    "estimate.part8": "32.0 + float(3 * tile.d) / float(config.warps * gpu.warp_size)",
+    "estimate.part9": (
+        "(float(2 * max(tile.d, config.warps * gpu.warp_size)) * fitted.scan_loop_issue + 4.0 *"
+        " max(estimate.part8 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
+    ),
+    "fitted.scan_loop_latency": "1.51",
+    "fitted.scan_loop_issue": "2.19",
+}
+LOOP = runtime.Variant(
+    name="loop",
+    digest="8da549b7310c",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.d",
+            TILE_D_VALUES,
+            "fit(D, 4096)",
+            alternatives=(
+                "fit(D, 1024)",
+                "fit(D, 256)",
+                "fit(D, 64)",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16),
+            "fit(16, max(launch.elements // 512, 2 // gpu.warp_size if 16 <= launch.elements else 1, 1))",
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "4 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 8 else 1"),
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        "0.0 + (fitted.nest_launch / rate.clock +"
+        " overlapped(fitted.scan_dram * float(estimate.part0 + estimate.part1 + estimate.part0 + estimate.part3 +"
+        " estimate.part3 + 4 * B * D) / rate.memory,"
+        " (0.0 + estimate.part4 + float(estimate.part1) * estimate.part5 + estimate.part4 + estimate.part6 +"
+        " estimate.part6 + float(4 * B * D) * estimate.part5) / rate.l2, float(estimate.part7 * estimate.part2) *"
+        " (estimate.part9 + 0.0 / rate.mma) / rate.clock,"
+        " max(float(estimate.part7) / max(min(min(rate.registers /"
+        " (min(estimate.part8, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
+        " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+        " (float(estimate.part2) * ((600.0 / float(config.stages) + 0.0) * fitted.scan_loop_latency + 0.0 / rate.mma +"
+        " estimate.part9 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
+    ),
+    terms=(*SHARED_TERMS.items(), *LOOP_TERMS.items()),
+    legal=(
+        "launch.elements <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.d <= next_power_of_2(D)",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    launches=(
+        runtime.Launch(
+            "varlen_cumsum_loop",
+            programs="(tiles(B, 1) + 1) * tiles(D, tile.d)",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "cu", "first", "y", "last"),
+            scalars=(),
+            values=(
+                "tiles(D, tile.d)", "D", CHECKERS, "B + 1", "N", "B", "dtype(call.int)", "config.overlap",
+                "2 * config.warps * gpu.warp_size", "tile.d", "divides(tile.d, D)", "dtype(T)", "given.first",
+                "config.stages",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="varlen_cumsum",
     digest="eca08e8dea1a",
@@ -41,245 +259,5 @@ DESCRIPTION = runtime.Description(
             ),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="scan",
-            digest="7a3f89741c8f",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.d",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
-                    "fit(D, 128)",
-                    alternatives=(
-                        "fit(D, 32)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
-                    "fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), max(4096 // tile.d, 2))",
-                ),
-                runtime.Knob(
-                    "split.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "1",
-                    alternatives=(
-                        (
-                            "fit(fit(cdiv(max(cdiv(N, max(B + 1 - 1, 1)), 0), tile.t),"
-                            " max(8 * gpu.sms // max(tiles(B, 1) * tiles(D, tile.d), 1), 1)), tile.t)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    "fit(16, max(launch.elements // 512, 0 // gpu.warp_size if 0 <= launch.elements else 1, 1))",
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 2 * tile.t else 1"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part4) / rate.memory, estimate.part8 / rate.l2,"
-                " estimate.part12, estimate.part13) if split.t > 1 else 0.0) +"
-                " (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part4 + estimate.part3 + 4 * B * D) / rate.memory,"
-                " (estimate.part8 + estimate.part7 + float(4 * B * D) * estimate.part6) / rate.l2, estimate.part12,"
-                " estimate.part13))"
-            ),
-            terms=(
-                ("launch.elements", "tile.t * tile.d"),
-                ("estimate.part0", "4 * min(B, B + 1)"),
-                ("estimate.part1", "4 * B * D if given.first else 0"),
-                ("estimate.part2", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part3", "bytes_of(T) * min(B * D * estimate.part2, N * D)"),
-                ("estimate.part4", "estimate.part0 + estimate.part1 + estimate.part0 + estimate.part3"),
-                ("estimate.part5", "float(estimate.part0 * tiles(D, tile.d)) * 8.0"),
-                ("estimate.part6", "max(32.0 / float(4 * tile.d), 1.0)"),
-                ("estimate.part7", "float(estimate.part3) * max(32.0 / float(bytes_of(T) * tile.d), 1.0)"),
-                (
-                    "estimate.part8",
-                    "0.0 + estimate.part5 + float(estimate.part1) * estimate.part6 + estimate.part5 + estimate.part7",
-                ),
-                ("estimate.part9", "cdiv(tiles(B, 1) * tiles(D, tile.d) * tiles(split.t, 1), gpu.sms)"),
-                ("estimate.part10", "32.0 + float(4 * tile.t * tile.d) / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part11",
-                    (
-                        "(float(2 * max(tile.d * tile.t, config.warps * gpu.warp_size) + 24 * tile.t * tile.d) *"
-                        " fitted.scan_tiles_issue + 4.0 * max(estimate.part10 - 255.0, 0.0) *"
-                        " float(config.warps * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "float(estimate.part9 * cdiv(cdiv(estimate.part2, tile.t), split.t)) *"
-                        " (estimate.part11 + 0.0 / rate.mma) / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "max(float(estimate.part9) / max(min(min(rate.registers /"
-                        " (min(estimate.part10, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
-                        " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                        " (float(cdiv(cdiv(estimate.part2, tile.t), split.t)) *"
-                        " ((600.0 / float(config.stages) + 200.0 + 0.0) * fitted.scan_tiles_latency + 0.0 / rate.mma +"
-                        " estimate.part11 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock"
-                    ),
-                ),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.53"),
-                ("fitted.scan_tiles_issue", "0.972"),
-                ("fitted.scan_tiles_latency", "1.34"),
-                ("invariance.batch", "N + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "D"),
-            ),
-            legal=(
-                "launch.elements <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-                "launch.elements // tile.t * split.t <= 65536",
-            ),
-            sensible=(
-                "tile.d <= next_power_of_2(D)",
-                "split.t <= next_power_of_2(split.t)",
-                "config.warps == 1 or config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-                "split.t <= next_power_of_2(cdiv(max(cdiv(N, max(B + 1 - 1, 1)), 0), tile.t))",
-            ),
-            scratch=(
-                runtime.Tensor("s_parts", "f32", ("B", "D", "split.t"), role="scratch", exists="split.t > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "varlen_cumsum_scan_totals",
-                    programs="tiles(B, 1) * tiles(D, tile.d) * tiles(split.t, 1) if split.t > 1 else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "cu", "s_parts"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.t, 1)", "tiles(D, tile.d)", "D", "N", "split.t", "dtype(call.int)", "tile.d",
-                        "divides(tile.d, D)", "config.overlap", "tile.t", "config.stages",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_cumsum_scan",
-                    programs="(tiles(B, 1) + 1) * tiles(D, tile.d) * tiles(split.t, 1)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "cu", "first", "y", "last", "s_parts"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.t, 1)", "tiles(D, tile.d)", "D", "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1", "N", "B", "split.t", "dtype(call.int)", "config.overlap",
-                        "2 * config.warps * gpu.warp_size", "tile.d", "divides(tile.d, D)", "tile.t", "dtype(T)",
-                        "given.first", "split.t > 1", "split.t", "config.stages",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="loop",
-            digest="8da549b7310c",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.d",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
-                    "fit(D, 4096)",
-                    alternatives=(
-                        "fit(D, 1024)",
-                        "fit(D, 256)",
-                        "fit(D, 64)",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    "fit(16, max(launch.elements // 512, 2 // gpu.warp_size if 16 <= launch.elements else 1, 1))",
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "4 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 8 else 1"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0 + estimate.part1 + estimate.part0 +"
-                " estimate.part3 + estimate.part3 + 4 * B * D) / rate.memory,"
-                " (0.0 + estimate.part4 + float(estimate.part1) * estimate.part5 + estimate.part4 + estimate.part6 +"
-                " estimate.part6 + float(4 * B * D) * estimate.part5) / rate.l2,"
-                " float(estimate.part7 * estimate.part2) * (estimate.part9 + 0.0 / rate.mma) / rate.clock,"
-                " max(float(estimate.part7) / max(min(min(rate.registers /"
-                " (min(estimate.part8, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
-                " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part2) * ((600.0 / float(config.stages) + 0.0) * fitted.scan_loop_latency + 0.0 /"
-                " rate.mma + estimate.part9 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
-            ),
-            terms=(
-                ("launch.elements", "tile.d"),
-                ("estimate.part0", "4 * min(B, B + 1)"),
-                ("estimate.part1", "4 * B * D if given.first else 0"),
-                ("estimate.part2", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part3", "bytes_of(T) * min(B * D * estimate.part2, N * D)"),
-                ("estimate.part4", "float(estimate.part0 * tiles(D, tile.d)) * 8.0"),
-                ("estimate.part5", "max(32.0 / float(4 * tile.d), 1.0)"),
-                ("estimate.part6", "float(estimate.part3) * max(32.0 / float(bytes_of(T) * tile.d), 1.0)"),
-                ("estimate.part7", "cdiv(tiles(B, 1) * tiles(D, tile.d), gpu.sms)"),
-                ("estimate.part8", "32.0 + float(3 * tile.d) / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part9",
-                    (
-                        "(float(2 * max(tile.d, config.warps * gpu.warp_size)) * fitted.scan_loop_issue + 4.0 *"
-                        " max(estimate.part8 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.53"),
-                ("fitted.scan_loop_latency", "1.51"),
-                ("fitted.scan_loop_issue", "2.19"),
-                ("invariance.batch", "N + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "D"),
-            ),
-            legal=(
-                "launch.elements <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.d <= next_power_of_2(D)",
-                "config.warps == 1 or config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "varlen_cumsum_loop",
-                    programs="(tiles(B, 1) + 1) * tiles(D, tile.d)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "cu", "first", "y", "last"),
-                    scalars=(),
-                    values=(
-                        "tiles(D, tile.d)", "D", "tiles(B + 1, 2 * config.warps * gpu.warp_size)", "B + 1", "N", "B",
-                        "dtype(call.int)", "config.overlap", "2 * config.warps * gpu.warp_size", "tile.d",
-                        "divides(tile.d, D)", "dtype(T)", "given.first", "config.stages",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(SCAN, LOOP),
 )

@@ -3,9 +3,5063 @@
 
 from kdsl import runtime
 
+PART = "(aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+PART_2 = "(aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
+PART_3 = "(aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
+PART_4 = "(aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
+STREAM_QUERY_BYTES_STREAM_1 = (
+    "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + main_tile(E, 16) * 2 + rest_tile(E, 16) * 2"
+)
+PART_5 = (
+    "(max(next_power_of_2(D), 16) * 2 if max(next_power_of_2(D), 16) == main_tile(D, 16)"
+    " and D == min(D, main_tile(D, 16)) else 0)"
+)
+PART_6 = "(N if stream.decodes_stream_1 else N * R // tile.t_1 + B + 1)"
+MAX = "max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1)"
+FLOAT = "float(cdiv(estimate.part15_stream_1, split.j_1))"
+PART_7 = "(main_tile(D, 16) + rest_tile(D, 16) + main_tile(E, 16) + rest_tile(E, 16))"
+ESTIMATE_PART20_STREAM_1 = (
+    "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16)) + 2 * min(E, main_tile(E, 16)) + 2 *"
+    " min(E, rest_tile(E, 16))"
+)
+ESTIMATE_PART37_STREAM_1 = "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128"
+MIN = "min(estimate.part37_stream_1, estimate.part55_stream_1)"
+ESTIMATE_PART62_STREAM_1 = "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)"
+ESTIMATE_PART63_STREAM_1 = "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G * R)"
+ESTIMATE_PART64_STREAM_1 = "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"
+ESTIMATE_PART70_STREAM_1 = "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+LAUNCH_ELEMENTS_LOOPED_1 = (
+    "max(tile.t_looped_1 * tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.t_looped_1 * tile.j_looped_1 *"
+    " tile.h_looped_1 * tile.e_looped_1)"
+)
+ESTIMATE_PART3_LOOPED_1 = (
+    "gcd(16, D, G * R, E, stride3.q, stride2.q, stride3.k, stride2.k, stride2.slope if given.slope"
+    " else 0, stride3.do, stride2.do, stride3.v, stride2.v, stride2.delta, stride3.dq if want_dq else 0, stride2.dq"
+    " if want_dq else 0)"
+)
+MIN_2 = "min(1 if gcd(16, stride2.lse) < 16 else gcd(16, stride2.lse), 16, 4)"
+FLOAT_2 = "float(estimate.part15_looped_1 * estimate.part11_looped_1)"
+FLOAT_3 = "float(estimate.part9_looped_1 * estimate.part11_looped_1)"
+PART_8 = "(fitted.nest_l1_hit if float((B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0)"
+PART_9 = "(fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0)"
+ESTIMATE_PART65_LOOPED_1 = "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"
+MIN_3 = "min(gpu.warp_size, cdiv(tile.d_looped_1, estimate.part8_looped_1))"
+MIN_4 = "min(gpu.warp_size, cdiv(tile.e_looped_1, estimate.part8_looped_1))"
+SHARED_TERMS = {
+    "stride4.partial_sum_stream_1": "G * R * N * D if split.j_1 > 1 else 0",
+    "stride3.partial_sum_stream_1": "N * D if G * R > 1 else 0",
+    "stride2.partial_sum_stream_1": "D if N > 1 else 0",
+    "stride1.partial_sum_stream_1": "1 if D > 1 else 0",
+    "aligned.q_aligned_stream_1": "True",
+    "bytes.q_aligned_stream_1": "2",
+    "stride3.q_aligned_stream_1": "G * R * cdiv(D, 16) * 16 if N > 1 else 0",
+    "stride2.q_aligned_stream_1": "cdiv(D, 16) * 16 if G * R > 1 else 0",
+    "stride1.q_aligned_stream_1": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.do_aligned_stream_1": "True",
+    "bytes.do_aligned_stream_1": "2",
+    "stride3.do_aligned_stream_1": "G * R * cdiv(E, 16) * 16 if N > 1 else 0",
+    "stride2.do_aligned_stream_1": "cdiv(E, 16) * 16 if G * R > 1 else 0",
+    "stride1.do_aligned_stream_1": "1 if cdiv(E, 16) * 16 > 1 else 0",
+    "aligned.k_aligned_stream_1": "True",
+    "bytes.k_aligned_stream_1": "2",
+    "stride3.k_aligned_stream_1": "G * cdiv(D, 16) * 16 if L > 1 else 0",
+    "stride2.k_aligned_stream_1": "cdiv(D, 16) * 16 if G > 1 else 0",
+    "stride1.k_aligned_stream_1": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.v_aligned_stream_1": "True",
+    "bytes.v_aligned_stream_1": "2",
+    "stride3.v_aligned_stream_1": "G * cdiv(E, 16) * 16 if L > 1 else 0",
+    "stride2.v_aligned_stream_1": "cdiv(E, 16) * 16 if G > 1 else 0",
+    "stride1.v_aligned_stream_1": "1 if cdiv(E, 16) * 16 > 1 else 0",
+    "operands.aligned.q_stream_1": f"1 if config.operands_1 == 'aligned' and not {PART} else aligned.q",
+    "operands.span.q_stream_1": (
+        f"N * G * R * cdiv(D, 16) * 16 if config.operands_1 == 'aligned' and not {PART} else span.q"
+    ),
+    "operands.stride3.q_stream_1": (
+        f"(G * R * cdiv(D, 16) * 16 if N > 1 else 0) if config.operands_1 == 'aligned' and not {PART} else stride3.q"
+    ),
+    "operands.stride2.q_stream_1": (
+        f"(cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands_1 == 'aligned' and not {PART} else stride2.q"
+    ),
+    "operands.stride1.q_stream_1": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned' and not {PART} else stride1.q"
+    ),
+    "operands.aligned.do_stream_1": f"1 if config.operands_1 == 'aligned' and not {PART_2} else aligned.do",
+    "operands.span.do_stream_1": (
+        f"N * G * R * cdiv(E, 16) * 16 if config.operands_1 == 'aligned' and not {PART_2} else span.do"
+    ),
+    "operands.stride3.do_stream_1": (
+        f"(G * R * cdiv(E, 16) * 16 if N > 1 else 0) if config.operands_1 == 'aligned' and not {PART_2} else stride3.do"
+    ),
+    "operands.stride2.do_stream_1": (
+        f"(cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands_1 == 'aligned' and not {PART_2} else stride2.do"
+    ),
+    "operands.stride1.do_stream_1": (
+        f"(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned' and not {PART_2} else stride1.do"
+    ),
+    "operands.aligned.k_stream_1": f"1 if config.operands_1 == 'aligned' and not {PART_3} else aligned.k",
+    "operands.span.k_stream_1": (
+        f"L * G * cdiv(D, 16) * 16 if config.operands_1 == 'aligned' and not {PART_3} else span.k"
+    ),
+    "operands.stride3.k_stream_1": (
+        f"(G * cdiv(D, 16) * 16 if L > 1 else 0) if config.operands_1 == 'aligned' and not {PART_3} else stride3.k"
+    ),
+    "operands.stride2.k_stream_1": (
+        f"(cdiv(D, 16) * 16 if G > 1 else 0) if config.operands_1 == 'aligned' and not {PART_3} else stride2.k"
+    ),
+    "operands.stride1.k_stream_1": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned' and not {PART_3} else stride1.k"
+    ),
+    "operands.aligned.v_stream_1": f"1 if config.operands_1 == 'aligned' and not {PART_4} else aligned.v",
+    "operands.span.v_stream_1": (
+        f"L * G * cdiv(E, 16) * 16 if config.operands_1 == 'aligned' and not {PART_4} else span.v"
+    ),
+    "operands.stride3.v_stream_1": (
+        f"(G * cdiv(E, 16) * 16 if L > 1 else 0) if config.operands_1 == 'aligned' and not {PART_4} else stride3.v"
+    ),
+    "operands.stride2.v_stream_1": (
+        f"(cdiv(E, 16) * 16 if G > 1 else 0) if config.operands_1 == 'aligned' and not {PART_4} else stride2.v"
+    ),
+    "operands.stride1.v_stream_1": (
+        f"(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned' and not {PART_4} else stride1.v"
+    ),
+    "stream.rows_stream_1": "max(cdiv(N * R, max(B, 1)), 1)",
+    "stream.columns_stream_1": "max(L // max(B, 1), 1)",
+    "stream.head_multiple_stream_1": (
+        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+        " and operands.stride3.q_stream_1 % 8 == 0 and operands.stride2.q_stream_1 % 8 == 0"
+        " and operands.stride3.k_stream_1 % 8 == 0 and operands.stride2.k_stream_1 % 8 == 0"
+        " and operands.stride3.do_stream_1 % 8 == 0 and operands.stride2.do_stream_1 % 8 == 0"
+        " and operands.stride3.v_stream_1 % 8 == 0 and operands.stride2.v_stream_1 % 8 == 0 else 1"
+    ),
+    "stream.width_stream_1": "max(next_power_of_2(D), 16)",
+    "stream.query_bytes_stream_1": STREAM_QUERY_BYTES_STREAM_1,
+    "stream.key_bytes_stream_1": (
+        "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + main_tile(E, 16) * 2 + rest_tile(E, 16) * 2 +"
+        f" max(next_power_of_2(D), 16) * 2 - {PART_5}"
+    ),
+    "stream.allows_tma_stream_1": (
+        "gpu.tma and operands.aligned.k_stream_1 and operands.stride1.k_stream_1 == 1 and D > 0"
+        " and describable(256, operands.stride3.k_stream_1, bytes.k)"
+        " and operands.stride2.k_stream_1 * bytes.k % 16 == 0"
+        " and (operands.span.k_stream_1 + 256 * operands.stride3.k_stream_1) * bytes.k < 17179869184"
+        " and (operands.span.k_stream_1 * bytes.k >= 262144 or gpu.capability <= 90)"
+        " and operands.aligned.v_stream_1 and operands.stride1.v_stream_1 == 1 and E > 0"
+        " and describable(256, operands.stride3.v_stream_1, bytes.v)"
+        " and operands.stride2.v_stream_1 * bytes.v % 16 == 0"
+        " and (operands.span.v_stream_1 + 256 * operands.stride3.v_stream_1) * bytes.v < 17179869184"
+        " and (operands.span.v_stream_1 * bytes.v >= 262144 or gpu.capability <= 90)"
+    ),
+    "stream.decodes_stream_1": "N <= B and R > 0 and R <= tile.t_1",
+    "stream.staged_bytes_stream_1": "stream.key_bytes_stream_1",
+    "stream.works_stream_1": f"{PART_6} * tiles(G, 1) * split.j_1",
+    "stream.redo_launch_stream_1": (
+        "(causal or given.window or given.ahead) and given.window"
+        f" and {MAX} * split.j_1 * config.warps_1 > 8 * gpu.sms and not stream.decodes_stream_1"
+    ),
+    "first_row.part0_stream_1": "max(B + 1 - 1, 1)",
+    "first_row.part1_stream_1": "L // first_row.part0_stream_1 + 1 - N // first_row.part0_stream_1",
+    "first_row.part2_stream_1": (
+        "min(L // first_row.part0_stream_1, first_row.part1_stream_1) if causal else L // first_row.part0_stream_1"
+    ),
+    "first_row.part3_stream_1": (
+        "min(first_row.part2_stream_1, 1024 + L // first_row.part0_stream_1 + 1 - N // first_row.part0_stream_1)"
+        " if given.ahead else first_row.part2_stream_1"
+    ),
+    "first_row.part4_stream_1": (
+        "min(first_row.part3_stream_1, -2147483647) if not want_dq else first_row.part3_stream_1"
+    ),
+    "first_row.part5_stream_1": (
+        "max(min(first_row.part4_stream_1, -2147483647) if 0 >= B else first_row.part4_stream_1, 0)"
+    ),
+    "stream.first_row_sees_stream_1": (
+        "max(min(first_row.part5_stream_1 - min(max(0, first_row.part1_stream_1 - 1024) if given.window"
+        " else 0, first_row.part5_stream_1), stream.columns_stream_1), 1)"
+    ),
+    "middle_row.part0_stream_1": "max(B + 1 - 1, 1)",
+    "middle_row.part1_stream_1": "max(stream.rows_stream_1 // max(R, 1) - 1, 0) // 2",
+    "middle_row.part2_stream_1": (
+        "L // middle_row.part0_stream_1 + middle_row.part1_stream_1 + 1 - N // middle_row.part0_stream_1"
+    ),
+    "middle_row.part3_stream_1": (
+        "min(L // middle_row.part0_stream_1, middle_row.part2_stream_1) if causal else L // middle_row.part0_stream_1"
+    ),
+    "middle_row.part4_stream_1": (
+        "min(middle_row.part3_stream_1, 1024 + L // middle_row.part0_stream_1 + middle_row.part1_stream_1 + 1 - N //"
+        " middle_row.part0_stream_1) if given.ahead else middle_row.part3_stream_1"
+    ),
+    "middle_row.part5_stream_1": (
+        "min(middle_row.part4_stream_1, -2147483647) if not want_dq else middle_row.part4_stream_1"
+    ),
+    "middle_row.part6_stream_1": (
+        "max(min(middle_row.part5_stream_1, -2147483647) if 0 >= B else middle_row.part5_stream_1, 0)"
+    ),
+    "stream.middle_row_sees_stream_1": (
+        "max(min(middle_row.part6_stream_1 - min(max(0, middle_row.part2_stream_1 - 1024) if given.window"
+        " else 0, middle_row.part6_stream_1), stream.columns_stream_1), 1)"
+    ),
+    "last_row.part0_stream_1": "max(B + 1 - 1, 1)",
+    "last_row.part1_stream_1": "max(stream.rows_stream_1 // max(R, 1) - 1, 0)",
+    "last_row.part2_stream_1": (
+        "L // last_row.part0_stream_1 + last_row.part1_stream_1 + 1 - N // last_row.part0_stream_1"
+    ),
+    "last_row.part3_stream_1": (
+        "min(L // last_row.part0_stream_1, last_row.part2_stream_1) if causal else L // last_row.part0_stream_1"
+    ),
+    "last_row.part4_stream_1": (
+        "min(last_row.part3_stream_1, 1024 + L // last_row.part0_stream_1 + last_row.part1_stream_1 + 1 - N //"
+        " last_row.part0_stream_1) if given.ahead else last_row.part3_stream_1"
+    ),
+    "last_row.part5_stream_1": "min(last_row.part4_stream_1, -2147483647) if not want_dq else last_row.part4_stream_1",
+    "last_row.part6_stream_1": (
+        "max(min(last_row.part5_stream_1, -2147483647) if 0 >= B else last_row.part5_stream_1, 0)"
+    ),
+    "stream.last_row_sees_stream_1": (
+        "max(min(last_row.part6_stream_1 - min(max(0, last_row.part2_stream_1 - 1024) if given.window"
+        " else 0, last_row.part6_stream_1), stream.columns_stream_1), 1)"
+    ),
+    "stream.mean_seen_stream_1": (
+        "(stream.first_row_sees_stream_1 + stream.middle_row_sees_stream_1 + stream.last_row_sees_stream_1 +"
+        " stream.middle_row_sees_stream_1) // 4"
+    ),
+    "stream.most_seen_stream_1": (
+        "max(stream.first_row_sees_stream_1, stream.middle_row_sees_stream_1, stream.last_row_sees_stream_1)"
+    ),
+    "estimate.part0_stream_1": f"not {PART}",
+    "estimate.part1_stream_1": "float(N) * float(G * R)",
+    "estimate.part2_stream_1": "N * G * R * D",
+    "estimate.part3_stream_1": f"not {PART_2}",
+    "estimate.part4_stream_1": f"not {PART_3}",
+    "estimate.part5_stream_1": "float(L * G) * float(D)",
+    "estimate.part6_stream_1": f"not {PART_4}",
+    "estimate.part7_stream_1": "float(L * G) * float(E)",
+    "estimate.part8_stream_1": (
+        "0 if operands.aligned.q_stream_1 and operands.stride1.q_stream_1 == 1"
+        " and (operands.stride3.q_stream_1 % 16 == 0 and operands.stride2.q_stream_1 % 16 == 0 and D % 16 == 0"
+        " or stream.head_multiple_stream_1 > 1) else 1"
+    ),
+    "estimate.part9_stream_1": (
+        "0 if operands.aligned.do_stream_1 and operands.stride1.do_stream_1 == 1"
+        " and (operands.stride3.do_stream_1 % 16 == 0 and operands.stride2.do_stream_1 % 16 == 0 and E % 16 == 0"
+        " or stream.head_multiple_stream_1 > 1) else 1"
+    ),
+    "estimate.part10_stream_1": (
+        "fitted.stream_program + float(tile.t_1) *"
+        " (float(main_tile(D, 16) * estimate.part8_stream_1 + rest_tile(D, 16) * estimate.part8_stream_1 +"
+        " main_tile(E, 16) * estimate.part9_stream_1 + rest_tile(E, 16) * estimate.part9_stream_1) *"
+        " fitted.stream_narrow + 0.0 + float(stream.width_stream_1) * fitted.stream_store) / rate.lanes + 3.0 *"
+        " fitted.stream_search"
+    ),
+    "estimate.part11_stream_1": (
+        "stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1 or R < stream.rows_stream_1"
+    ),
+    "estimate.part12_stream_1": f"{MAX} * split.j_1",
+    "estimate.part13_stream_1": "min(tile.t_1, stream.rows_stream_1) // max(R, 1)",
+    "estimate.part14_stream_1": (
+        "estimate.part13_stream_1 if stream.most_seen_stream_1 < stream.columns_stream_1 else 0"
+    ),
+    "estimate.part15_stream_1": (
+        "cdiv(min(stream.most_seen_stream_1 + estimate.part14_stream_1, stream.columns_stream_1), tile.j_1)"
+    ),
+    "estimate.part16_stream_1": (
+        "max(min((float(stream.mean_seen_stream_1) +"
+        " float(max(estimate.part13_stream_1, tile.j_1) + estimate.part14_stream_1) / 2.0) / float(tile.j_1),"
+        f" float(estimate.part15_stream_1)) / float(split.j_1), 1.0) if estimate.part11_stream_1 else {FLOAT}"
+    ),
+    "estimate.part17_stream_1": (
+        "max(((max(float(estimate.part12_stream_1) / float(gpu.sms), 1.0) if estimate.part11_stream_1"
+        " else float(cdiv(estimate.part12_stream_1, gpu.sms))) +"
+        f" (fitted.stream_imbalance if estimate.part11_stream_1 else 0.0)) * estimate.part16_stream_1, {FLOAT})"
+    ),
+    "estimate.part18_stream_1": "gpu.capability >= 90 and tile.t_1 >= 64 and config.warps_1 >= 4",
+    "estimate.part19_stream_1": (
+        f"float(2 * tile.t_1 * (max(tile.j_1, 32 + tile.j_1 // 2) * {PART_7} + tile.j_1 *"
+        " max(next_power_of_2(D), 16))) / rate.mma *"
+        " (fitted.stream_wgmma if estimate.part18_stream_1 else fitted.stream_mma_sync)"
+    ),
+    "estimate.part20_stream_1": ESTIMATE_PART20_STREAM_1,
+    "estimate.part21_stream_1": (
+        "(float(tile.t_1 * tile.j_1) * (float(1 +"
+        " (53 + (7 if given.slope else 1) if given.cap"
+        " else 31 + (6 + (20 if given.cap else 1) if given.slope else 20 if given.cap else 1))) * fitted.stream_score"
+        " + float(3 + (1 if given.window else 0) + 1) * fitted.stream_mask *"
+        " min((2.0 if stream.most_seen_stream_1 < stream.columns_stream_1 else 1.0) / estimate.part16_stream_1, 1.0) +"
+        " 1.0 + 0.0 * fitted.stream_softmax) + float(tile.t_1 * stream.width_stream_1) +"
+        " float(config.warps_1 * gpu.warp_size) *"
+        " (fitted.stream_step + fitted.stream_prologue / estimate.part16_stream_1) +"
+        " (0.0 if config.loads_1 == 'tma' else float(tile.j_1 * estimate.part20_stream_1) * fitted.stream_pointers)) /"
+        " rate.lanes"
+    ),
+    "estimate.part22_stream_1": (
+        "0 if operands.aligned.k_stream_1 and operands.stride1.k_stream_1 == 1"
+        " and (operands.stride3.k_stream_1 % 16 == 0 and operands.stride2.k_stream_1 % 16 == 0 and D % 16 == 0"
+        " or stream.head_multiple_stream_1 > 1) else 1"
+    ),
+    "estimate.part23_stream_1": (
+        "0 if operands.aligned.v_stream_1 and operands.stride1.v_stream_1 == 1"
+        " and (operands.stride3.v_stream_1 % 16 == 0 and operands.stride2.v_stream_1 % 16 == 0 and E % 16 == 0"
+        " or stream.head_multiple_stream_1 > 1) else 1"
+    ),
+    "estimate.part24_stream_1": (
+        "main_tile(D, 16) * estimate.part22_stream_1 + rest_tile(D, 16) * estimate.part22_stream_1 + main_tile(E, 16)"
+        " * estimate.part23_stream_1 + rest_tile(E, 16) * estimate.part23_stream_1"
+    ),
+    "estimate.part25_stream_1": (
+        "estimate.part24_stream_1 + -(estimate.part24_stream_1 if config.loads_1 == 'tma' else 0)"
+    ),
+    "estimate.part26_stream_1": (
+        "float(tile.j_1) * (float(estimate.part25_stream_1) * fitted.stream_narrow + float(tile.t_1) * 0.0) /"
+        " rate.lanes"
+    ),
+    "estimate.part27_stream_1": (
+        "0.0 * (fitted.stream_computed_wgmma if estimate.part18_stream_1 else fitted.stream_computed) / rate.lanes"
+    ),
+    "estimate.part28_stream_1": "max(16 * config.warps_1 // tile.t_1, 1)",
+    "estimate.part29_stream_1": (
+        "float((tile.t_1 * ((stream.width_stream_1 + tile.j_1 + tile.j_1 // 2) *"
+        " (estimate.part28_stream_1 if estimate.part18_stream_1 else 1) +"
+        " (0 if estimate.part18_stream_1 else min(stream.query_bytes_stream_1 * estimate.part28_stream_1 // 4, 96 *"
+        " config.warps_1 * gpu.warp_size // tile.t_1))) + tile.j_1 *"
+        " (2 * estimate.part25_stream_1 + (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) //"
+        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part18_stream_1 else 48))"
+    ),
+    "estimate.part30_stream_1": (
+        "min(float(config.registers_1), rate.registers // float(config.warps_1 * gpu.warp_size))"
+    ),
+    "estimate.part31_stream_1": (
+        "max(estimate.part29_stream_1 - (estimate.part30_stream_1 + (32.0 if config.registers_1 <= 168 else 0.0)),"
+        " 0.0) * float(config.warps_1 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+    ),
+    "estimate.part32_stream_1": (
+        "max(min(min(float((gpu.shared_bytes + 1024) //"
+        " (tile.t_1 * stream.query_bytes_stream_1 + tile.j_1 *"
+        " (max(config.stages_1 - 1, 1) + (1 if estimate.part18_stream_1 else 0)) * stream.staged_bytes_stream_1 +"
+        " 1024)), rate.registers // 4.0 // (float(gpu.warp_size) *"
+        " min(estimate.part29_stream_1, estimate.part30_stream_1)) * 4.0 // float(config.warps_1)), rate.threads //"
+        " float(config.warps_1 * gpu.warp_size)), 1.0)"
+    ),
+    "estimate.part33_stream_1": (
+        "max(float(estimate.part12_stream_1) / (estimate.part32_stream_1 * float(gpu.sms)), 1.0)"
+        " if estimate.part11_stream_1 else cdiv(float(estimate.part12_stream_1), estimate.part32_stream_1 *"
+        " float(gpu.sms))"
+    ),
+    "estimate.part34_stream_1": (
+        "float(tile.j_1 * estimate.part20_stream_1) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"
+    ),
+    "estimate.part35_stream_1": (
+        "overlapped((0.0 + estimate.part19_stream_1 + estimate.part21_stream_1 + estimate.part26_stream_1 +"
+        " estimate.part27_stream_1 + estimate.part31_stream_1) * 4.0 / float(min(config.warps_1, 4)) *"
+        " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+        " float(1 if estimate.part25_stream_1 > 0 else max(config.stages_1 - 1, 1)) + estimate.part34_stream_1) + 0.0"
+    ),
+    "estimate.part36_stream_1": (
+        "float(tiles(G, 1) * B * (stream.rows_stream_1 *"
+        " (estimate.part20_stream_1 + stream.width_stream_1 * (4 * split.j_1 if split.j_1 > 1 else 2)) +"
+        " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) * estimate.part20_stream_1))"
+        " / rate.memory"
+    ),
+    "estimate.part37_stream_1": ESTIMATE_PART37_STREAM_1,
+    "estimate.part38_stream_1": "fit(D, min(config.merge_1, 16384 // estimate.part37_stream_1))",
+    "estimate.part39_stream_1": "fit(8, estimate.part37_stream_1 * estimate.part38_stream_1 // 1024)",
+    "estimate.part40_stream_1": "float(min(1, B + 1) * 4)",
+    "estimate.part41_stream_1": "G * R * D * N",
+    "estimate.part42_stream_1": "float(min(estimate.part41_stream_1 * split.j_1, split.j_1 * G * R * N * D) * 4)",
+    "estimate.part43_stream_1": "tiles(N, 1) * tiles(G * R, 1) * tiles(D, estimate.part38_stream_1)",
+    "estimate.part44_stream_1": "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part38_stream_1))",
+    "estimate.part45_stream_1": "float(max(G * R, 1))",
+    "estimate.part46_stream_1": "float(max(N, 1)) / float(max(N, 1))",
+    "estimate.part47_stream_1": (
+        "1.0 * estimate.part44_stream_1 * (estimate.part45_stream_1 / estimate.part45_stream_1) *"
+        " estimate.part46_stream_1"
+    ),
+    "estimate.part48_stream_1": "estimate.part47_stream_1 * float(max(split.j_1, 1)) * 4.0",
+    "estimate.part49_stream_1": (
+        "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1, stride1.partial_sum_stream_1, split.j_1)"
+    ),
+    "estimate.part50_stream_1": (
+        "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1, stride1.partial_sum_stream_1, G * R)"
+    ),
+    "estimate.part51_stream_1": (
+        "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1, stride1.partial_sum_stream_1, N)"
+    ),
+    "estimate.part52_stream_1": (
+        "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1, D)"
+    ),
+    "estimate.part53_stream_1": (
+        "max(min(min(1 if estimate.part49_stream_1 < 16 else estimate.part49_stream_1, 16, 4)"
+        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part37_stream_1),"
+        " min(min(1 if estimate.part50_stream_1 < 16 else estimate.part50_stream_1, 16, 4)"
+        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+        " min(min(1 if estimate.part51_stream_1 < 16 else estimate.part51_stream_1, 16, 4)"
+        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+        " min(min(1 if estimate.part52_stream_1 < 16 else estimate.part52_stream_1, 16, 4)"
+        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part38_stream_1))"
+    ),
+    "estimate.part54_stream_1": (
+        "max(min(estimate.part53_stream_1, estimate.part37_stream_1 * estimate.part38_stream_1 //"
+        " (estimate.part39_stream_1 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part55_stream_1": (
+        "cdiv(estimate.part39_stream_1 * gpu.warp_size * estimate.part54_stream_1, estimate.part38_stream_1)"
+    ),
+    "estimate.part56_stream_1": (
+        "cdiv(estimate.part38_stream_1, min(estimate.part39_stream_1 * gpu.warp_size,"
+        " cdiv(estimate.part38_stream_1, estimate.part54_stream_1))) * cdiv(1, min(1, estimate.part55_stream_1)) *"
+        " cdiv(1, min(1, estimate.part55_stream_1))"
+    ),
+    "estimate.part57_stream_1": f"estimate.part56_stream_1 * cdiv(estimate.part37_stream_1, {MIN})",
+    "estimate.part58_stream_1": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+        " (1.0 if estimate.part53_stream_1 > 1 else fitted.nest_scalar_registers) * float(estimate.part57_stream_1) +"
+        " 0.0 + fitted.nest_registers * float(max(1, estimate.part57_stream_1, estimate.part56_stream_1))) + 1.0"
+    ),
+    "estimate.part59_stream_1": (
+        "min(min(estimate.part58_stream_1, 255.0), rate.registers / float(estimate.part39_stream_1 * gpu.warp_size))"
+    ),
+    "estimate.part60_stream_1": (
+        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+        " (fitted.nest_l1_hit if estimate.part40_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+        " estimate.part48_stream_1 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(max(1.0, float(max(split.j_1, 1)) if stride4.partial_sum_stream_1 == 1 else 1.0),"
+        " estimate.part45_stream_1 / estimate.part45_stream_1 *"
+        " (float(max(split.j_1, 1)) if estimate.part45_stream_1 / estimate.part45_stream_1 >="
+        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1 else 1.0),"
+        " estimate.part46_stream_1 * (estimate.part45_stream_1 / estimate.part45_stream_1"
+        " if estimate.part46_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
+        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part44_stream_1 *"
+        " (estimate.part46_stream_1 if estimate.part44_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+        " (estimate.part47_stream_1 * 2.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part46_stream_1 if stride3.dq == 1 else 1.0), estimate.part45_stream_1 /"
+        " estimate.part45_stream_1 * (estimate.part46_stream_1"
+        " if estimate.part45_stream_1 / estimate.part45_stream_1 >= float(stride3.dq) else 1.0)"
+        " if stride2.dq == 1 else 1.0), estimate.part44_stream_1 *"
+        " (estimate.part45_stream_1 / estimate.part45_stream_1 if estimate.part44_stream_1 >= float(stride2.dq)"
+        " else 1.0) if stride1.dq == 1 else 1.0) * 2.0)) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part58_stream_1 - estimate.part59_stream_1) * float(estimate.part39_stream_1 * gpu.warp_size) *"
+        " 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part61_stream_1": (
+        "float(cdiv(estimate.part43_stream_1, gpu.sms)) * estimate.part60_stream_1 / rate.clock"
+    ),
+    "estimate.part62_stream_1": ESTIMATE_PART62_STREAM_1,
+    "estimate.part63_stream_1": ESTIMATE_PART63_STREAM_1,
+    "estimate.part64_stream_1": ESTIMATE_PART64_STREAM_1,
+    "estimate.part65_stream_1": (
+        "max(min(min(1 if estimate.part62_stream_1 < 16 else estimate.part62_stream_1, 16, 8) if stride3.dq == 1"
+        " else 1, 1), min(min(1 if estimate.part63_stream_1 < 16 else estimate.part63_stream_1, 16, 8)"
+        " if stride2.dq == 1 else 1, 1), min(min(1 if estimate.part64_stream_1 < 16"
+        " else estimate.part64_stream_1, 16, 8) if stride1.dq == 1 else 1, estimate.part38_stream_1))"
+    ),
+    "estimate.part66_stream_1": (
+        "min(estimate.part37_stream_1, cdiv(gpu.warp_size * estimate.part54_stream_1, estimate.part38_stream_1))"
+    ),
+    "estimate.part67_stream_1": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(cdiv(1, min(1, estimate.part55_stream_1)) + 1 + estimate.part56_stream_1 * 2 +"
+        " estimate.part57_stream_1 * 3) + (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part57_stream_1, estimate.part53_stream_1)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part56_stream_1, estimate.part65_stream_1)) +"
+        " (0.0 if min(estimate.part65_stream_1,"
+        " cdiv(estimate.part38_stream_1, estimate.part39_stream_1 * gpu.warp_size)) == estimate.part54_stream_1"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part56_stream_1))) / 1.0"
+        " if want_dq else 0.0)) + (0.0 + float(estimate.part56_stream_1) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part66_stream_1)) +"
+        f" (fitted.nest_across_warps if {MIN} > estimate.part66_stream_1 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part68_stream_1": (
+        "float(cdiv(estimate.part43_stream_1, gpu.sms) * estimate.part39_stream_1 * gpu.warp_size) *"
+        " estimate.part67_stream_1 / rate.lanes / rate.clock"
+    ),
+    "estimate.part69_stream_1": (
+        "max(float(cdiv(estimate.part43_stream_1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part59_stream_1, rate.threads) /"
+        " float(estimate.part39_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (4.0 + estimate.part48_stream_1), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part70_stream_1": ESTIMATE_PART70_STREAM_1,
+    "estimate.part71_stream_1": "float(estimate.part43_stream_1) * fitted.nest_dispatch / rate.clock",
+    "fitted.stream_tail": "0.83",
+    "fitted.stream_program": "1800.0",
+    "fitted.stream_narrow": "123.0",
+    "fitted.stream_store": "65.1",
+    "fitted.stream_wgmma": "1.35",
+    "fitted.stream_mma_sync": "4.79",
+    "fitted.stream_step": "55.0",
+    "fitted.stream_prologue": "770.0",
+    "fitted.stream_pointers": "0.534",
+    "fitted.stream_computed_wgmma": "8.7",
+    "fitted.stream_computed": "4.37",
+    "fitted.stream_spill": "14.1",
+    "fitted.stream_l2": "0.514",
+    "fitted.stream_alone": "0.523",
+    "fitted.stream_step_latency": "714.0",
+    "fitted.stream_load_latency": "1130.0",
+    "launch.elements_looped_1": LAUNCH_ELEMENTS_LOOPED_1,
+    "estimate.part0_looped_1": "float(min(G * R * D * N, N * G * R * D) * 2)",
+    "estimate.part1_looped_1": "float(min(G * R * D * L, L * G * D) * 2)",
+    "estimate.part2_looped_1": "gcd(16, stride2.slope if given.slope else 0, G * R)",
+    "estimate.part3_looped_1": ESTIMATE_PART3_LOOPED_1,
+    "estimate.part4_looped_1": "max(estimate.part3_looped_1 if estimate.part3_looped_1 < 16 else 1, 1)",
+    "estimate.part5_looped_1": (
+        "min(min(estimate.part4_looped_1 if estimate.part2_looped_1 < 16 else estimate.part2_looped_1, 16, 4)"
+        " if stride1.slope == 1 else 1, tile.h_looped_1)"
+    ),
+    "estimate.part6_looped_1": "gcd(16, stride3.q, stride1.q, G * R)",
+    "estimate.part7_looped_1": (
+        "max(min(min(estimate.part4_looped_1 if gcd(16, stride2.q, stride1.q) < 16"
+        " else gcd(16, stride2.q, stride1.q), 16, 8) if stride3.q == 1 else 1, tile.t_looped_1),"
+        " min(min(estimate.part4_looped_1 if estimate.part6_looped_1 < 16 else estimate.part6_looped_1, 16, 8)"
+        " if stride2.q == 1 else 1, tile.h_looped_1),"
+        " min(min(estimate.part4_looped_1 if gcd(16, stride3.q, stride2.q, D) < 16"
+        " else gcd(16, stride3.q, stride2.q, D), 16, 8) if stride1.q == 1 else 1, tile.d_looped_1))"
+    ),
+    "estimate.part8_looped_1": (
+        f"max(min(estimate.part7_looped_1, {LAUNCH_ELEMENTS_LOOPED_1} // (config.warps_looped_1 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part9_looped_1": (
+        "cdiv(tile.h_looped_1, min(tile.h_looped_1,"
+        " cdiv(config.warps_looped_1 * gpu.warp_size * estimate.part8_looped_1, tile.d_looped_1)))"
+    ),
+    "estimate.part10_looped_1": (
+        "min(config.warps_looped_1 * gpu.warp_size, cdiv(tile.d_looped_1, estimate.part8_looped_1))"
+    ),
+    "estimate.part11_looped_1": (
+        "cdiv(tile.t_looped_1, min(tile.t_looped_1,"
+        " cdiv(config.warps_looped_1 * gpu.warp_size * estimate.part8_looped_1, tile.j_looped_1 * tile.h_looped_1 *"
+        " tile.d_looped_1)))"
+    ),
+    "estimate.part12_looped_1": (
+        "cdiv(tile.d_looped_1, estimate.part10_looped_1) * estimate.part9_looped_1 * estimate.part11_looped_1"
+    ),
+    "estimate.part13_looped_1": (
+        "max(min(min(estimate.part4_looped_1 if gcd(16, stride2.k, stride1.k) < 16"
+        " else gcd(16, stride2.k, stride1.k), 16, 8) if stride3.k == 1 else 1, tile.j_looped_1),"
+        " min(min(estimate.part4_looped_1 if gcd(16, stride3.k, stride2.k, D) < 16"
+        " else gcd(16, stride3.k, stride2.k, D), 16, 8) if stride1.k == 1 else 1, tile.d_looped_1))"
+    ),
+    "estimate.part14_looped_1": (
+        "min(tile.j_looped_1, cdiv(config.warps_looped_1 * gpu.warp_size * estimate.part8_looped_1, tile.h_looped_1 *"
+        " tile.d_looped_1))"
+    ),
+    "estimate.part15_looped_1": (
+        "cdiv(tile.d_looped_1, estimate.part10_looped_1) * estimate.part9_looped_1 *"
+        " cdiv(tile.j_looped_1, estimate.part14_looped_1)"
+    ),
+    "estimate.part16_looped_1": (
+        "(0.5 if estimate.part13_looped_1 > 1 else fitted.nest_scalar_registers) * float(estimate.part15_looped_1)"
+    ),
+    "estimate.part17_looped_1": "gcd(16, stride3.do, stride1.do, G * R)",
+    "estimate.part18_looped_1": (
+        "max(min(min(estimate.part4_looped_1 if gcd(16, stride2.do, stride1.do) < 16"
+        " else gcd(16, stride2.do, stride1.do), 16, 8) if stride3.do == 1 else 1, tile.t_looped_1),"
+        " min(min(estimate.part4_looped_1 if estimate.part17_looped_1 < 16 else estimate.part17_looped_1, 16, 8)"
+        " if stride2.do == 1 else 1, tile.h_looped_1),"
+        " min(min(estimate.part4_looped_1 if gcd(16, stride3.do, stride2.do, E) < 16"
+        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1 else 1, tile.e_looped_1))"
+    ),
+    "estimate.part19_looped_1": (
+        "min(config.warps_looped_1 * gpu.warp_size, cdiv(tile.e_looped_1, estimate.part8_looped_1))"
+    ),
+    "estimate.part20_looped_1": (
+        "cdiv(tile.e_looped_1, estimate.part19_looped_1) * estimate.part9_looped_1 * estimate.part11_looped_1"
+    ),
+    "estimate.part21_looped_1": (
+        "max(min(min(estimate.part4_looped_1 if gcd(16, stride2.v, stride1.v) < 16"
+        " else gcd(16, stride2.v, stride1.v), 16, 8) if stride3.v == 1 else 1, tile.j_looped_1),"
+        " min(min(estimate.part4_looped_1 if gcd(16, stride3.v, stride2.v, E) < 16"
+        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1 else 1, tile.e_looped_1))"
+    ),
+    "estimate.part22_looped_1": (
+        "cdiv(tile.e_looped_1, estimate.part19_looped_1) * estimate.part9_looped_1 *"
+        " cdiv(tile.j_looped_1, estimate.part14_looped_1)"
+    ),
+    "estimate.part23_looped_1": "gcd(16, stride1.lse, G * R)",
+    "estimate.part24_looped_1": (
+        "max(min(min(1 if estimate.part23_looped_1 < 16 else estimate.part23_looped_1, 16, 4)"
+        f" if stride2.lse == 1 else 1, tile.h_looped_1), min({MIN_2} if stride1.lse == 1 else 1, tile.t_looped_1))"
+    ),
+    "estimate.part25_looped_1": "gcd(16, stride2.delta, G * R)",
+    "estimate.part26_looped_1": (
+        "max(min(min(estimate.part4_looped_1 if gcd(16, stride1.delta) < 16 else gcd(16, stride1.delta), 16, 4)"
+        " if stride2.delta == 1 else 1, tile.t_looped_1),"
+        " min(min(estimate.part4_looped_1 if estimate.part25_looped_1 < 16 else estimate.part25_looped_1, 16, 4)"
+        " if stride1.delta == 1 else 1, tile.h_looped_1))"
+    ),
+    "estimate.part27_looped_1": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers * 1.0 +"
+        " ((1.0 if estimate.part5_looped_1 > 1 else fitted.nest_scalar_registers) * float(estimate.part9_looped_1)"
+        " if given.slope else 0.0) + fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers * 1.0 +"
+        " fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers * float(max(1, estimate.part9_looped_1)))"
+        " + max(max(max(0.0 + (0.5 if estimate.part7_looped_1 > 1 else fitted.nest_scalar_registers) *"
+        f" float(estimate.part12_looped_1) + estimate.part16_looped_1 + {FLOAT_2} + fitted.nest_registers *"
+        " float(max(estimate.part12_looped_1, estimate.part15_looped_1)), 0.0 +"
+        " (0.5 if estimate.part18_looped_1 > 1 else fitted.nest_scalar_registers) * float(estimate.part20_looped_1) +"
+        " (0.5 if estimate.part21_looped_1 > 1 else fitted.nest_scalar_registers) * float(estimate.part22_looped_1) +"
+        " float(estimate.part22_looped_1 * estimate.part11_looped_1) + fitted.nest_registers *"
+        f" float(max(estimate.part20_looped_1, estimate.part22_looped_1))), 0.0 + estimate.part16_looped_1 + {FLOAT_2}"
+        " + fitted.nest_registers * float(estimate.part15_looped_1)), 0.0 +"
+        f" (1.0 if estimate.part24_looped_1 > 1 else fitted.nest_scalar_registers) * {FLOAT_3} +"
+        f" (1.0 if estimate.part26_looped_1 > 1 else fitted.nest_scalar_registers) * {FLOAT_3} + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part9_looped_1 * estimate.part11_looped_1,"
+        " estimate.part12_looped_1)))"
+    ),
+    "estimate.part28_looped_1": (
+        "min(min(estimate.part27_looped_1, 255.0), rate.registers / float(config.warps_looped_1 * gpu.warp_size))"
+    ),
+    "estimate.part29_looped_1": "config.stages_looped_1 if estimate.part8_looped_1 > 1 else 1",
+    "estimate.part30_looped_1": "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_looped_1))",
+    "estimate.part31_looped_1": "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_looped_1))",
+    "estimate.part32_looped_1": "max(B + 1 - 1, 1)",
+    "estimate.part33_looped_1": (
+        "float(max(cdiv(N, estimate.part32_looped_1), 1)) /"
+        " float(cdiv(max(cdiv(N, estimate.part32_looped_1), 1), tile.t_looped_1))"
+    ),
+    "estimate.part34_looped_1": (
+        "1.0 * estimate.part30_looped_1 * estimate.part31_looped_1 * estimate.part33_looped_1 * 2.0"
+    ),
+    "estimate.part35_looped_1": (
+        "float(max(cdiv(L, estimate.part32_looped_1), 1)) /"
+        " float(cdiv(max(cdiv(L, estimate.part32_looped_1), 1), tile.j_looped_1))"
+    ),
+    "estimate.part36_looped_1": (
+        "1.0 * estimate.part30_looped_1 * estimate.part31_looped_1 * estimate.part35_looped_1 * 2.0"
+    ),
+    "estimate.part37_looped_1": "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_looped_1))",
+    "estimate.part38_looped_1": (
+        "1.0 * estimate.part37_looped_1 * estimate.part31_looped_1 * estimate.part33_looped_1 * 2.0"
+    ),
+    "estimate.part39_looped_1": (
+        "1.0 * estimate.part37_looped_1 * estimate.part31_looped_1 * estimate.part35_looped_1 * 2.0"
+    ),
+    "estimate.part40_looped_1": "1.0 * estimate.part31_looped_1 * estimate.part33_looped_1 * 4.0",
+    "estimate.part41_looped_1": (
+        "max(min(min(min(rate.registers / estimate.part28_looped_1, rate.threads) /"
+        " float(config.warps_looped_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(max(max(max(float(estimate.part29_looped_1 - 1) *"
+        " (0.0 + estimate.part34_looped_1 + estimate.part36_looped_1), float(estimate.part29_looped_1 - 1) *"
+        " (0.0 + estimate.part38_looped_1 + estimate.part39_looped_1)), 0.0 * (0.0 + estimate.part36_looped_1)), 0.0 *"
+        " (0.0 + estimate.part40_looped_1 + estimate.part40_looped_1)), 0.0 *"
+        " (8.0 + (1.0 * estimate.part31_looped_1 * 4.0 if given.slope else 0.0) + 8.0 + 4.0 + 4.0)), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part42_looped_1": (
+        "tiles(B + 1, 1) * tiles(G * R, tile.h_looped_1) * tiles(D, tile.d_looped_1) * tiles(split.t_looped_1, 1)"
+    ),
+    "estimate.part43_looped_1": "float(min(G * R * N * E, N * G * R * E) * 2)",
+    "estimate.part44_looped_1": "float(min(G * R * L * E, L * G * E) * 2)",
+    "estimate.part45_looped_1": "float(G * R * N * 4)",
+    "estimate.part46_looped_1": "float(min(G * R * N, N * G * R) * 4)",
+    "estimate.part47_looped_1": "float(min(B + 1 + B + 1, B + 1) * 4)",
+    "estimate.part48_looped_1": "float(min(G * R * (B + 1), B * G * R) * 4)",
+    "estimate.part49_looped_1": "cdiv(cdiv(cdiv(N, estimate.part32_looped_1), tile.t_looped_1), split.t_looped_1)",
+    "estimate.part50_looped_1": "estimate.part49_looped_1 * cdiv(cdiv(L, estimate.part32_looped_1), tile.j_looped_1)",
+    "estimate.part51_looped_1": "float(estimate.part50_looped_1 * cdiv(D, tile.d_looped_1))",
+    "estimate.part52_looped_1": (
+        "estimate.part36_looped_1 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part35_looped_1 if stride3.k == 1 else 1.0), estimate.part30_looped_1"
+        " if stride1.k == 1 else 1.0) * 2.0)) *"
+        " (fitted.nest_l1_hit if estimate.part1_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+    ),
+    "estimate.part53_looped_1": "float(estimate.part50_looped_1 * cdiv(E, tile.e_looped_1))",
+    "estimate.part54_looped_1": "4.0 * (1.0 + fitted.nest_load_run / 4.0)",
+    "estimate.part55_looped_1": f"estimate.part54_looped_1 * {PART_8} / 1.0",
+    "estimate.part56_looped_1": (
+        "(0.0 + estimate.part51_looped_1 * (0.0 + estimate.part34_looped_1 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part33_looped_1 if stride3.q == 1 else 1.0),"
+        " estimate.part31_looped_1 * (estimate.part33_looped_1 if estimate.part31_looped_1 >= float(stride3.q)"
+        " else 1.0) if stride2.q == 1 else 1.0), estimate.part30_looped_1 *"
+        " (estimate.part31_looped_1 if estimate.part30_looped_1 >= float(stride2.q) else 1.0) if stride1.q == 1"
+        " else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part52_looped_1) + estimate.part53_looped_1 *"
+        " (0.0 + estimate.part38_looped_1 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part33_looped_1 if stride3.do == 1 else 1.0), estimate.part31_looped_1 *"
+        " (estimate.part33_looped_1 if estimate.part31_looped_1 >= float(stride3.do) else 1.0)"
+        " if stride2.do == 1 else 1.0), estimate.part37_looped_1 *"
+        " (estimate.part31_looped_1 if estimate.part37_looped_1 >= float(stride2.do) else 1.0)"
+        " if stride1.do == 1 else 1.0) * 2.0)) *"
+        " (fitted.nest_l1_hit if estimate.part43_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+        " estimate.part39_looped_1 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part35_looped_1 if stride3.v == 1 else 1.0), estimate.part37_looped_1"
+        " if stride1.v == 1 else 1.0) * 2.0)) *"
+        " (fitted.nest_l1_hit if estimate.part44_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
+        " float(estimate.part50_looped_1) * (0.0 + estimate.part52_looped_1) + float(estimate.part49_looped_1) *"
+        " (0.0 + estimate.part40_looped_1 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part31_looped_1 if stride2.lse == 1 else 1.0), estimate.part33_looped_1 *"
+        " (estimate.part31_looped_1 if estimate.part33_looped_1 >= float(stride2.lse) else 1.0)"
+        " if stride1.lse == 1 else 1.0) * 4.0)) *"
+        " (fitted.nest_l1_hit if estimate.part45_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+        " estimate.part40_looped_1 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part33_looped_1 if stride2.delta == 1 else 1.0), estimate.part31_looped_1 *"
+        " (estimate.part33_looped_1 if estimate.part31_looped_1 >= float(stride2.delta) else 1.0)"
+        " if stride1.delta == 1 else 1.0) * 4.0)) *"
+        " (fitted.nest_l1_hit if estimate.part46_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+        " (estimate.part34_looped_1 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part33_looped_1 if stride3.dq == 1 else 1.0), estimate.part31_looped_1 *"
+        " (estimate.part33_looped_1 if estimate.part31_looped_1 >= float(stride3.dq) else 1.0)"
+        " if stride2.dq == 1 else 1.0), estimate.part30_looped_1 *"
+        " (estimate.part31_looped_1 if estimate.part30_looped_1 >= float(stride2.dq) else 1.0)"
+        " if stride1.dq == 1 else 1.0) * 2.0)) if want_dq else 0.0)) + 1.0 *"
+        " (0.0 + estimate.part54_looped_1 * fitted.nest_l1_hit / 1.0 + estimate.part54_looped_1 * fitted.nest_l1_hit"
+        " / 1.0 + (1.0 * estimate.part31_looped_1 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part31_looped_1 if stride1.slope == 1 else 1.0) * 4.0))"
+        " if given.slope else 0.0) * (fitted.nest_l1_hit"
+        " if estimate.part48_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 8.0 *"
+        f" (1.0 + fitted.nest_load_run / 8.0) * {PART_9} / 1.0 + estimate.part55_looped_1 + estimate.part55_looped_1)"
+        " + fitted.nest_spill_bytes * ((estimate.part27_looped_1 - estimate.part28_looped_1) *"
+        " float(config.warps_looped_1 * gpu.warp_size) *"
+        " float(max(estimate.part50_looped_1 * cdiv(D, tile.d_looped_1), estimate.part50_looped_1 *"
+        " cdiv(E, tile.e_looped_1), estimate.part50_looped_1, estimate.part49_looped_1, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part57_looped_1": (
+        "float(cdiv(estimate.part42_looped_1, gpu.sms)) * estimate.part56_looped_1 / rate.clock"
+    ),
+    "estimate.part58_looped_1": "estimate.part15_looped_1 * estimate.part11_looped_1 * (3 if want_dq else 0)",
+    "estimate.part59_looped_1": "estimate.part15_looped_1 * (1 if want_dq else 0)",
+    "estimate.part60_looped_1": (
+        "(fitted.nest_access * float(cdiv(estimate.part15_looped_1, estimate.part13_looped_1)) +"
+        " (0.0 if min(estimate.part13_looped_1,"
+        " cdiv(tile.d_looped_1 * tile.h_looped_1 * tile.j_looped_1, config.warps_looped_1 * gpu.warp_size)) =="
+        " estimate.part8_looped_1 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part15_looped_1))) / 1.0"
+    ),
+    "estimate.part61_looped_1": (
+        "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part29_looped_1 > 1 else 0.0)"
+    ),
+    "estimate.part62_looped_1": (
+        "estimate.part9_looped_1 * cdiv(tile.j_looped_1, estimate.part14_looped_1) * estimate.part11_looped_1"
+    ),
+    "estimate.part63_looped_1": "cdiv(tile.h_looped_1 * tile.t_looped_1, config.warps_looped_1 * gpu.warp_size)",
+    "estimate.part64_looped_1": f"fitted.nest_conversion + fitted.nest_converted * {FLOAT_3}",
+    "estimate.part65_looped_1": ESTIMATE_PART65_LOOPED_1,
+    "estimate.part66_looped_1": ESTIMATE_PART63_STREAM_1,
+    "estimate.part67_looped_1": ESTIMATE_PART64_STREAM_1,
+    "estimate.part68_looped_1": (
+        "max(min(min(estimate.part4_looped_1 if estimate.part65_looped_1 < 16 else estimate.part65_looped_1, 16, 8)"
+        " if stride3.dq == 1 else 1, tile.t_looped_1),"
+        " min(min(estimate.part4_looped_1 if estimate.part66_looped_1 < 16 else estimate.part66_looped_1, 16, 8)"
+        " if stride2.dq == 1 else 1, tile.h_looped_1),"
+        " min(min(estimate.part4_looped_1 if estimate.part67_looped_1 < 16 else estimate.part67_looped_1, 16, 8)"
+        " if stride1.dq == 1 else 1, tile.d_looped_1))"
+    ),
+    "estimate.part69_looped_1": (
+        "min(tile.j_looped_1, cdiv(gpu.warp_size * estimate.part8_looped_1, tile.h_looped_1 * tile.d_looped_1))"
+    ),
+    "estimate.part70_looped_1": (
+        "(fitted.nest_access * 1.0 + (0.0 if min(1, cdiv(1, config.warps_looped_1 * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0"
+    ),
+    "estimate.part71_looped_1": (
+        "fitted.nest_prologue + (0.0 + estimate.part51_looped_1 *"
+        " (fitted.nest_issue * float(estimate.part58_looped_1 + estimate.part12_looped_1 + estimate.part59_looped_1)"
+        " + (0.0 + fitted.nest_access * float(cdiv(estimate.part12_looped_1, estimate.part7_looped_1)) / 1.0 +"
+        " estimate.part60_looped_1) + 0.0 + estimate.part61_looped_1) + estimate.part53_looped_1 *"
+        " (fitted.nest_issue * float(estimate.part22_looped_1 * estimate.part11_looped_1 * (3 if want_dq else 0) +"
+        " estimate.part20_looped_1 + estimate.part22_looped_1 * (1 if want_dq else 0)) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part20_looped_1, estimate.part18_looped_1)) +"
+        " (0.0 if min(estimate.part18_looped_1,"
+        " cdiv(tile.e_looped_1 * tile.h_looped_1 * tile.t_looped_1, config.warps_looped_1 * gpu.warp_size)) =="
+        " estimate.part8_looped_1 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part20_looped_1))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part22_looped_1, estimate.part21_looped_1)) +"
+        " (0.0 if min(estimate.part21_looped_1,"
+        " cdiv(tile.e_looped_1 * tile.h_looped_1 * tile.j_looped_1, config.warps_looped_1 * gpu.warp_size)) =="
+        " estimate.part8_looped_1 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part22_looped_1))) / 1.0) + 0.0 + estimate.part61_looped_1) +"
+        " float(estimate.part50_looped_1) * (fitted.nest_issue *"
+        " float(cdiv(tile.j_looped_1, estimate.part14_looped_1) + cdiv(tile.j_looped_1, estimate.part14_looped_1) *"
+        " estimate.part11_looped_1 * 11 + estimate.part58_looped_1 + estimate.part62_looped_1 *"
+        " ((35 if want_dq else 0) + (32 if want_dq and given.cap else 0) + (1 if want_dq and given.slope else 0) + 1)"
+        " + estimate.part59_looped_1) + (0.0 + estimate.part60_looped_1) +"
+        " (0.0 + float(estimate.part62_looped_1) *"
+        f" (fitted.nest_shuffle * log2(float({MIN_3})) +"
+        f" (fitted.nest_across_warps if estimate.part10_looped_1 > {MIN_3} else 0.0)) * 1.0 +"
+        f" float(estimate.part62_looped_1) * (fitted.nest_shuffle * log2(float({MIN_4})) +"
+        f" (fitted.nest_across_warps if estimate.part19_looped_1 > {MIN_4} else 0.0)) * 1.0) +"
+        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part49_looped_1) *"
+        " (fitted.nest_issue * float(estimate.part11_looped_1 * 5 + estimate.part12_looped_1 * (2 if want_dq else 0)"
+        " + estimate.part9_looped_1 * estimate.part11_looped_1 * 4) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part9_looped_1 * estimate.part11_looped_1,"
+        " estimate.part24_looped_1)) + (0.0 if min(estimate.part24_looped_1, estimate.part63_looped_1) == 0"
+        " else estimate.part64_looped_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part9_looped_1 * estimate.part11_looped_1,"
+        " estimate.part26_looped_1)) + (0.0 if min(estimate.part26_looped_1, estimate.part63_looped_1) == 0"
+        " else estimate.part64_looped_1)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part12_looped_1, estimate.part68_looped_1)) +"
+        " (0.0 if min(estimate.part68_looped_1,"
+        " cdiv(tile.d_looped_1 * tile.h_looped_1 * tile.t_looped_1, config.warps_looped_1 * gpu.warp_size)) =="
+        " estimate.part8_looped_1 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part12_looped_1))) / 1.0 if want_dq else 0.0)) +"
+        " (0.0 + float(estimate.part12_looped_1) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part69_looped_1)) +"
+        " (fitted.nest_across_warps if estimate.part14_looped_1 > estimate.part69_looped_1 else 0.0)) * 1.0) +"
+        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * float(10 + (8 if want_dq else 0) + estimate.part9_looped_1 *"
+        " (1 + (20 if want_dq else 0))) + (0.0 + estimate.part70_looped_1 + estimate.part70_looped_1 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part9_looped_1, estimate.part5_looped_1)) +"
+        " (0.0 if min(estimate.part5_looped_1, cdiv(tile.h_looped_1, config.warps_looped_1 * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part9_looped_1))) / 1.0"
+        " if given.slope else 0.0) + fitted.nest_access * 1.0 / 1.0 + estimate.part70_looped_1 +"
+        " estimate.part70_looped_1) + 0.0 + 0.0))"
+    ),
+    "estimate.part72_looped_1": (
+        "float(cdiv(estimate.part42_looped_1, gpu.sms) * config.warps_looped_1 * gpu.warp_size) *"
+        " estimate.part71_looped_1 / rate.lanes / rate.clock"
+    ),
+    "estimate.part73_looped_1": (
+        "max(float(cdiv(estimate.part42_looped_1, gpu.sms)) / estimate.part41_looped_1,"
+        " max(1.0 + log(float(max(B, 1))) / 2.0, 1.0))"
+    ),
+    "estimate.part74_looped_1": "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part29_looped_1 - 1)))",
+    "estimate.part75_looped_1": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part76_looped_1": (
+        "0.0 + estimate.part51_looped_1 * estimate.part74_looped_1 + estimate.part53_looped_1 *"
+        " estimate.part74_looped_1 + float(estimate.part50_looped_1) * (2.0 / estimate.part75_looped_1) +"
+        " float(estimate.part49_looped_1) * (2.0 / estimate.part75_looped_1) + 1.0 * (1.0 / estimate.part75_looped_1)"
+    ),
+    "estimate.part77_looped_1": "float(estimate.part42_looped_1) * fitted.nest_dispatch / rate.clock",
+}
+SHARED_TERMS_2 = {
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.stream_launch": "710.0",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.stream_search": "1030.0",
+    "fitted.stream_imbalance": "0.13",
+    "fitted.stream_score": "0.421",
+    "fitted.stream_mask": "1.31",
+    "fitted.stream_softmax": "3.43",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+    "invariance.batch": "L + B",
+    "invariance.is_requested": "False",
+    "invariance.columns": "N + G",
+}
+STREAM_HEAD_MULTIPLE = (
+    "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and operands.stride3.k % 8 == 0"
+    " and operands.stride2.k % 8 == 0 and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0"
+    " and operands.stride3.v % 8 == 0 and operands.stride2.v % 8 == 0 and operands.stride3.do % 8 == 0"
+    " and operands.stride2.do % 8 == 0 else 1"
+)
+SHARED_TERMS_3 = {
+    "stride4.partial_sum": "G * L * D if split.t_r > 1 else 0",
+    "stride3.partial_sum": "L * D if G > 1 else 0",
+    "stride2.partial_sum": "D if L > 1 else 0",
+    "stride1.partial_sum": "1 if D > 1 else 0",
+    "stride4.partial_sum_2": "G * L * E if split.t_r > 1 else 0",
+    "stride3.partial_sum_2": "L * E if G > 1 else 0",
+    "stride2.partial_sum_2": "E if L > 1 else 0",
+    "stride1.partial_sum_2": "1 if E > 1 else 0",
+    "aligned.k_aligned": "True",
+    "bytes.k_aligned": "2",
+    "stride3.k_aligned": "G * cdiv(D, 16) * 16 if L > 1 else 0",
+    "stride2.k_aligned": "cdiv(D, 16) * 16 if G > 1 else 0",
+    "stride1.k_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.v_aligned": "True",
+    "bytes.v_aligned": "2",
+    "stride3.v_aligned": "G * cdiv(E, 16) * 16 if L > 1 else 0",
+    "stride2.v_aligned": "cdiv(E, 16) * 16 if G > 1 else 0",
+    "stride1.v_aligned": "1 if cdiv(E, 16) * 16 > 1 else 0",
+    "aligned.q_aligned": "True",
+    "bytes.q_aligned": "2",
+    "stride3.q_aligned": "G * R * cdiv(D, 16) * 16 if N > 1 else 0",
+    "stride2.q_aligned": "cdiv(D, 16) * 16 if G * R > 1 else 0",
+    "stride1.q_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.do_aligned": "True",
+    "bytes.do_aligned": "2",
+    "stride3.do_aligned": "G * R * cdiv(E, 16) * 16 if N > 1 else 0",
+    "stride2.do_aligned": "cdiv(E, 16) * 16 if G * R > 1 else 0",
+    "stride1.do_aligned": "1 if cdiv(E, 16) * 16 > 1 else 0",
+    "operands.aligned.k": f"1 if config.operands == 'aligned' and not {PART_3} else aligned.k",
+    "operands.span.k": f"L * G * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART_3} else span.k",
+    "operands.stride3.k": (
+        f"(G * cdiv(D, 16) * 16 if L > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride3.k"
+    ),
+    "operands.stride2.k": (
+        f"(cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride2.k"
+    ),
+    "operands.stride1.k": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride1.k"
+    ),
+    "operands.aligned.v": f"1 if config.operands == 'aligned' and not {PART_4} else aligned.v",
+    "operands.span.v": f"L * G * cdiv(E, 16) * 16 if config.operands == 'aligned' and not {PART_4} else span.v",
+    "operands.stride3.v": (
+        f"(G * cdiv(E, 16) * 16 if L > 1 else 0) if config.operands == 'aligned' and not {PART_4} else stride3.v"
+    ),
+    "operands.stride2.v": (
+        f"(cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned' and not {PART_4} else stride2.v"
+    ),
+    "operands.stride1.v": (
+        f"(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_4} else stride1.v"
+    ),
+    "operands.aligned.q": f"1 if config.operands == 'aligned' and not {PART} else aligned.q",
+    "operands.span.q": f"N * G * R * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART} else span.q",
+    "operands.stride3.q": (
+        f"(G * R * cdiv(D, 16) * 16 if N > 1 else 0) if config.operands == 'aligned' and not {PART} else stride3.q"
+    ),
+    "operands.stride2.q": (
+        f"(cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned' and not {PART} else stride2.q"
+    ),
+    "operands.stride1.q": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART} else stride1.q"
+    ),
+    "operands.aligned.do": f"1 if config.operands == 'aligned' and not {PART_2} else aligned.do",
+    "operands.span.do": f"N * G * R * cdiv(E, 16) * 16 if config.operands == 'aligned' and not {PART_2} else span.do",
+    "operands.stride3.do": (
+        f"(G * R * cdiv(E, 16) * 16 if N > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride3.do"
+    ),
+    "operands.stride2.do": (
+        f"(cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride2.do"
+    ),
+    "operands.stride1.do": (
+        f"(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride1.do"
+    ),
+    "stream.rows": "max(cdiv(L, max(B, 1)), 1)",
+    "stream.head_multiple": STREAM_HEAD_MULTIPLE,
+    "first_row.part0": "max(B + 1 - 1, 1)",
+    "middle_row.part0": "max(B + 1 - 1, 1)",
+    "last_row.part0": "max(B + 1 - 1, 1)",
+    "stream.mean_seen": (
+        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees + stream.middle_row_sees) // 4"
+    ),
+    "stream.most_seen": "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)",
+    "estimate.part0": f"not {PART_3}",
+    "estimate.part1": "float(L * G) * float(D)",
+    "estimate.part2": f"not {PART_4}",
+    "estimate.part3": "float(L * G) * float(E)",
+    "estimate.part4": f"not {PART}",
+    "estimate.part5": "float(N) * float(G * R)",
+}
+STREAM_WORKS = "(L if stream.decodes else L // tile.j + B + 1) * tiles(G, 1) * split.t_r"
+MAX_2 = "max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1)"
+ESTIMATE_PART10 = "stream.mean_seen + 64 < stream.most_seen or 1 < stream.rows"
+MAX_3 = "max(float(estimate.part11) / float(gpu.sms), 1.0)"
+FLOAT_4 = "float(3 + (1 if causal or given.ahead else 0) + 1)"
+PART_10 = "(2.0 if stream.most_seen < stream.columns else 1.0)"
+MIN_5 = "min(stream.most_seen + stream.rows, stream.columns)"
+ESTIMATE_PART34 = "8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128"
+ESTIMATE_PART38 = "float(min(G * D * L * split.t_r, split.t_r * G * L * D) * 4)"
+ESTIMATE_PART47 = "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.t_r)"
+ESTIMATE_PART48 = "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G)"
+ESTIMATE_PART49 = "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, L)"
+ESTIMATE_PART50 = "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)"
+MAX_4 = "max(1.0, float(max(split.t_r, 1)) if stride4.partial_sum == 1 else 1.0)"
+ESTIMATE_PART61 = "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, L)"
+ESTIMATE_PART62 = "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"
+ESTIMATE_PART63 = "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"
+ESTIMATE_PART73 = "float(min(G * E * L * split.t_r, split.t_r * G * L * E) * 4)"
+ESTIMATE_PART78 = "gcd(16, stride3.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, split.t_r)"
+ESTIMATE_PART79 = "gcd(16, stride4.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, G)"
+ESTIMATE_PART80 = "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride1.partial_sum_2, L)"
+ESTIMATE_PART81 = "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, E)"
+MAX_5 = "max(1.0, float(max(split.t_r, 1)) if stride4.partial_sum_2 == 1 else 1.0)"
+ESTIMATE_PART91 = "gcd(16, stride2.dv if want_dv else 0, stride1.dv if want_dv else 0, L)"
+ESTIMATE_PART92 = "gcd(16, stride3.dv if want_dv else 0, stride1.dv if want_dv else 0, G)"
+ESTIMATE_PART93 = "gcd(16, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0, E)"
+MIN_6 = "min(1 if estimate.part91 < 16 else estimate.part91, 16, 8)"
+STREAM_TERMS = {
+    "stream.columns": "max(N // max(B + 1 - 1, 1) * R, 1)",
+    "stream.width": "max(next_power_of_2(D), 16) + max(next_power_of_2(E), 16)",
+    "stream.query_bytes": STREAM_QUERY_BYTES_STREAM_1,
+    "stream.key_bytes": (
+        "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + main_tile(E, 16) * 2 + rest_tile(E, 16) * 2 +"
+        " max(next_power_of_2(D), 16) * 2 + max(next_power_of_2(E), 16) * 2 -"
+        f" ({PART_5} + (max(next_power_of_2(E), 16) * 2 if max(next_power_of_2(E), 16) == main_tile(E, 16)"
+        " and E == min(E, main_tile(E, 16)) else 0))"
+    ),
+    "stream.decodes": "L <= B and 1 <= tile.j",
+    "stream.staged_bytes": "stream.key_bytes",
+    "stream.works": STREAM_WORKS,
+    "stream.redo_launch": (
+        "(causal or given.window or given.ahead) and (causal or given.ahead)"
+        f" and {MAX_2} * split.t_r * config.warps > 8 * gpu.sms and not stream.decodes"
+    ),
+    "first_row.part1": "max(N // first_row.part0, 0) * R",
+    "first_row.part2": "N // first_row.part0 * R + R * 0",
+    "first_row.part3": (
+        "min(first_row.part1, first_row.part2 + R * 1024 - L // first_row.part0 * R - 0 * R) if given.window"
+        " else first_row.part1"
+    ),
+    "first_row.part4": "min(first_row.part3, -2147483647) if 0 >= B else first_row.part3",
+    "first_row.part5": "min(first_row.part4, -2147483647) if not (want_dk or want_dv) else first_row.part4",
+    "first_row.part6": (
+        "min(first_row.part5, -2147483647) if causal and given.window and 1024 * R <= 0 else first_row.part5"
+    ),
+    "first_row.part7": (
+        "max(min(first_row.part6, -2147483647) if given.ahead and given.window and 1024 * R + 1024 * R <= 0"
+        " else first_row.part6, 0)"
+    ),
+    "first_row.part8": "first_row.part2 - L // first_row.part0 * R - 0 * R",
+    "first_row.part9": "max(0, first_row.part8) if causal else 0",
+    "stream.first_row_sees": (
+        "max(min(first_row.part7 - min(max(first_row.part9, first_row.part8 - R * 1024) if given.ahead"
+        " else first_row.part9, first_row.part7), stream.columns), 1)"
+    ),
+    "middle_row.part1": "max(N // middle_row.part0, 0) * R",
+    "middle_row.part2": "N // middle_row.part0 * R + R * (max(stream.rows - 1, 0) // 2)",
+    "middle_row.part3": (
+        "min(middle_row.part1, middle_row.part2 + R * 1024 - L // middle_row.part0 * R - 0 * R) if given.window"
+        " else middle_row.part1"
+    ),
+    "middle_row.part4": "min(middle_row.part3, -2147483647) if 0 >= B else middle_row.part3",
+    "middle_row.part5": "min(middle_row.part4, -2147483647) if not (want_dk or want_dv) else middle_row.part4",
+    "middle_row.part6": (
+        "min(middle_row.part5, -2147483647) if causal and given.window and 1024 * R <= 0 else middle_row.part5"
+    ),
+    "middle_row.part7": (
+        "max(min(middle_row.part6, -2147483647) if given.ahead and given.window and 1024 * R + 1024 * R <= 0"
+        " else middle_row.part6, 0)"
+    ),
+    "middle_row.part8": "middle_row.part2 - L // middle_row.part0 * R - 0 * R",
+    "middle_row.part9": "max(0, middle_row.part8) if causal else 0",
+    "stream.middle_row_sees": (
+        "max(min(middle_row.part7 - min(max(middle_row.part9, middle_row.part8 - R * 1024) if given.ahead"
+        " else middle_row.part9, middle_row.part7), stream.columns), 1)"
+    ),
+    "last_row.part1": "max(N // last_row.part0, 0) * R",
+    "last_row.part2": "N // last_row.part0 * R + R * max(stream.rows - 1, 0)",
+    "last_row.part3": (
+        "min(last_row.part1, last_row.part2 + R * 1024 - L // last_row.part0 * R - 0 * R) if given.window"
+        " else last_row.part1"
+    ),
+    "last_row.part4": "min(last_row.part3, -2147483647) if 0 >= B else last_row.part3",
+    "last_row.part5": "min(last_row.part4, -2147483647) if not (want_dk or want_dv) else last_row.part4",
+    "last_row.part6": (
+        "min(last_row.part5, -2147483647) if causal and given.window and 1024 * R <= 0 else last_row.part5"
+    ),
+    "last_row.part7": (
+        "max(min(last_row.part6, -2147483647) if given.ahead and given.window and 1024 * R + 1024 * R <= 0"
+        " else last_row.part6, 0)"
+    ),
+    "last_row.part8": "last_row.part2 - L // last_row.part0 * R - 0 * R",
+    "last_row.part9": "max(0, last_row.part8) if causal else 0",
+    "stream.last_row_sees": (
+        "max(min(last_row.part7 - min(max(last_row.part9, last_row.part8 - R * 1024) if given.ahead"
+        " else last_row.part9, last_row.part7), stream.columns), 1)"
+    ),
+    "estimate.part6": f"not {PART_2}",
+    "estimate.part7": (
+        "0 if operands.aligned.k and operands.stride1.k == 1"
+        " and (operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0 and D % 16 == 0"
+        " or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part8": (
+        "0 if operands.aligned.v and operands.stride1.v == 1"
+        " and (operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0 and E % 16 == 0"
+        " or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part9": (
+        "fitted.stream_program + float(tile.j) *"
+        " (float(main_tile(D, 16) * estimate.part7 + rest_tile(D, 16) * estimate.part7 + main_tile(E, 16) *"
+        " estimate.part8 + rest_tile(E, 16) * estimate.part8) * fitted.stream_narrow + 0.0 + float(stream.width) *"
+        " fitted.stream_store) / rate.lanes + 3.0 * fitted.stream_search"
+    ),
+    "estimate.part10": ESTIMATE_PART10,
+    "estimate.part11": f"{MAX_2} * split.t_r",
+    "estimate.part12": "min(tile.j, stream.rows) if stream.most_seen < stream.columns else 0",
+    "estimate.part13": "cdiv(min(stream.most_seen + estimate.part12, stream.columns), tile.t_r)",
+    "estimate.part14": (
+        "max(min((float(stream.mean_seen) + float(max(min(tile.j, stream.rows), tile.t_r) + estimate.part12) / 2.0) /"
+        " float(tile.t_r), float(estimate.part13)) / float(split.t_r), 1.0) if estimate.part10"
+        " else float(cdiv(estimate.part13, split.t_r))"
+    ),
+    "estimate.part15": (
+        f"max((({MAX_3} if estimate.part10 else float(cdiv(estimate.part11, gpu.sms))) +"
+        " (fitted.stream_imbalance if estimate.part10 else 0.0)) * estimate.part14,"
+        " float(cdiv(estimate.part13, split.t_r)))"
+    ),
+    "estimate.part16": "gpu.capability >= 90 and tile.j >= 64 and config.warps >= 4",
+    "estimate.part17": (
+        f"float(2 * tile.j * (max(tile.t_r, 32 + tile.t_r // 2) * {PART_7} + tile.t_r *"
+        " (max(next_power_of_2(D), 16) + max(next_power_of_2(E), 16)))) / rate.mma *"
+        " (fitted.stream_wgmma if estimate.part16 else fitted.stream_mma_sync)"
+    ),
+    "estimate.part18": ESTIMATE_PART20_STREAM_1,
+    "estimate.part19": (
+        "(float(tile.j * tile.t_r) * (float(30 +"
+        " (5 + (20 if given.cap else 1) if given.slope else 20 if given.cap else 1) + (26 if given.cap else 4)) *"
+        f" fitted.stream_score + {FLOAT_4} * fitted.stream_mask * min({PART_10} / estimate.part14, 1.0) + 2.0 + 0.0 *"
+        " fitted.stream_softmax) + float(tile.j * stream.width) + float(config.warps * gpu.warp_size) *"
+        " (fitted.stream_step + fitted.stream_prologue / estimate.part14) + float(tile.t_r * estimate.part18) *"
+        " fitted.stream_pointers) / rate.lanes"
+    ),
+    "estimate.part20": (
+        "0 if operands.aligned.q and operands.stride1.q == 1"
+        " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
+        " or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part21": (
+        "0 if operands.aligned.do and operands.stride1.do == 1"
+        " and (operands.stride3.do % 16 == 0 and operands.stride2.do % 16 == 0 and E % 16 == 0"
+        " or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part22": (
+        "main_tile(D, 16) * estimate.part20 + rest_tile(D, 16) * estimate.part20 + main_tile(E, 16) * estimate.part21"
+        " + rest_tile(E, 16) * estimate.part21"
+    ),
+    "estimate.part23": (
+        "float(tile.t_r) * (float(estimate.part22) * fitted.stream_narrow + float(tile.j) * 0.0) / rate.lanes"
+    ),
+    "estimate.part24": (
+        "0.0 * (fitted.stream_computed_wgmma if estimate.part16 else fitted.stream_computed) / rate.lanes"
+    ),
+    "estimate.part25": "max(16 * config.warps // tile.j, 1)",
+    "estimate.part26": (
+        "float((tile.j * ((stream.width + tile.t_r + tile.t_r // 2 + tile.t_r * 3) *"
+        " (estimate.part25 if estimate.part16 else 1) +"
+        " (0 if estimate.part16 else min(stream.query_bytes * estimate.part25 // 4, 96 * config.warps * gpu.warp_size"
+        " // tile.j))) + tile.t_r * (2 * estimate.part22 + stream.staged_bytes // 8)) //"
+        " (config.warps * gpu.warp_size) + (66 if estimate.part16 else 48))"
+    ),
+    "estimate.part27": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+    "estimate.part28": (
+        "max(estimate.part26 - (estimate.part27 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+    ),
+    "estimate.part29": (
+        "max(min(min(float((gpu.shared_bytes + 1024) //"
+        " (tile.j * stream.query_bytes + tile.t_r * (max(config.stages - 1, 1) + (1 if estimate.part16 else 0)) *"
+        " stream.staged_bytes + 1024)), rate.registers // 4.0 //"
+        " (float(gpu.warp_size) * min(estimate.part26, estimate.part27)) * 4.0 // float(config.warps)), rate.threads"
+        " // float(config.warps * gpu.warp_size)), 1.0)"
+    ),
+    "estimate.part30": (
+        "max(float(estimate.part11) / (estimate.part29 * float(gpu.sms)), 1.0) if estimate.part10"
+        " else cdiv(float(estimate.part11), estimate.part29 * float(gpu.sms))"
+    ),
+    "estimate.part31": "float(tile.t_r * estimate.part18) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part32": (
+        "overlapped((0.0 + estimate.part17 + estimate.part19 + estimate.part23 + estimate.part24 + estimate.part28) *"
+        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
+        " fitted.stream_load_latency * 1.0 / float(1 if estimate.part22 > 0 else max(config.stages - 1, 1)) +"
+        " estimate.part31) + 0.0"
+    ),
+    "estimate.part33": (
+        "float(tiles(G, 1) * B * (stream.rows *"
+        f" (estimate.part18 + stream.width * (4 * split.t_r if split.t_r > 1 else 2)) + {MIN_5} * estimate.part18)) /"
+        " rate.memory"
+    ),
+    "estimate.part34": ESTIMATE_PART34,
+    "estimate.part35": "fit(D, min(config.merge, 16384 // estimate.part34))",
+    "estimate.part36": "fit(8, estimate.part34 * estimate.part35 // 1024)",
+    "estimate.part37": "float(min(1, B + 1) * 4)",
+    "estimate.part38": ESTIMATE_PART38,
+    "estimate.part39": "tiles(L, 1) * tiles(G, 1)",
+    "estimate.part40": "cdiv(estimate.part39 * tiles(D, estimate.part35), gpu.sms)",
+    "estimate.part41": (
+        "0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+        " (fitted.nest_l1_hit if estimate.part37 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+    ),
+    "estimate.part42": "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part35))",
+    "estimate.part43": "float(max(G, 1)) / float(max(G, 1))",
+    "estimate.part44": "float(max(L, 1)) / float(max(L, 1))",
+    "estimate.part45": "1.0 * estimate.part42 * estimate.part43 * estimate.part44",
+    "estimate.part46": "estimate.part45 * float(max(split.t_r, 1)) * 4.0",
+    "estimate.part47": ESTIMATE_PART47,
+    "estimate.part48": ESTIMATE_PART48,
+    "estimate.part49": ESTIMATE_PART49,
+    "estimate.part50": ESTIMATE_PART50,
+    "estimate.part51": (
+        "max(min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4) if stride4.partial_sum == 1"
+        " else 1, estimate.part34), min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
+        " if stride3.partial_sum == 1 else 1, 1),"
+        " min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4) if stride2.partial_sum == 1 else 1, 1),"
+        " min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4) if stride1.partial_sum == 1"
+        " else 1, estimate.part35))"
+    ),
+    "estimate.part52": (
+        "max(min(estimate.part51, estimate.part34 * estimate.part35 // (estimate.part36 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part53": "cdiv(estimate.part36 * gpu.warp_size * estimate.part52, estimate.part35)",
+    "estimate.part54": (
+        "cdiv(estimate.part35, min(estimate.part36 * gpu.warp_size, cdiv(estimate.part35, estimate.part52))) *"
+        " cdiv(1, min(1, estimate.part53)) * cdiv(1, min(1, estimate.part53))"
+    ),
+    "estimate.part55": "estimate.part54 * cdiv(estimate.part34, min(estimate.part34, estimate.part53))",
+    "estimate.part56": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+        " (1.0 if estimate.part51 > 1 else fitted.nest_scalar_registers) * float(estimate.part55) + 0.0 +"
+        " fitted.nest_registers * float(max(1, estimate.part55, estimate.part54))) + 1.0"
+    ),
+    "estimate.part57": "min(min(estimate.part56, 255.0), rate.registers / float(estimate.part36 * gpu.warp_size))",
+    "estimate.part58": (
+        "(0.0 + 1.0 * (estimate.part41 + estimate.part46 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_4}, estimate.part43 *"
+        " (float(max(split.t_r, 1)) if estimate.part43 >= float(stride4.partial_sum) else 1.0)"
+        " if stride3.partial_sum == 1 else 1.0), estimate.part44 *"
+        " (estimate.part43 if estimate.part44 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part42 *"
+        " (estimate.part44 if estimate.part42 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+        " (estimate.part45 * 2.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part44 if stride3.dk == 1 else 1.0), estimate.part43 *"
+        " (estimate.part44 if estimate.part43 >= float(stride3.dk) else 1.0) if stride2.dk == 1 else 1.0),"
+        " estimate.part42 * (estimate.part43 if estimate.part42 >= float(stride2.dk) else 1.0)"
+        " if stride1.dk == 1 else 1.0) * 2.0)) if want_dk else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part56 - estimate.part57) * float(estimate.part36 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part59": "float(estimate.part40) * estimate.part58 / rate.clock",
+    "estimate.part60": "0.0 + fitted.nest_access * 1.0 / 1.0",
+    "estimate.part61": ESTIMATE_PART61,
+    "estimate.part62": ESTIMATE_PART62,
+    "estimate.part63": ESTIMATE_PART63,
+    "estimate.part64": (
+        "max(min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 8) if stride3.dk == 1 else 1, 1),"
+        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 8) if stride2.dk == 1 else 1, 1),"
+        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 8) if stride1.dk == 1 else 1, estimate.part35))"
+    ),
+    "estimate.part65": "min(estimate.part34, cdiv(gpu.warp_size * estimate.part52, estimate.part35))",
+    "estimate.part66": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(cdiv(1, min(1, estimate.part53)) + 1 + estimate.part54 * 2 + estimate.part55 * 3) +"
+        " (estimate.part60 + fitted.nest_access * float(cdiv(estimate.part55, estimate.part51)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part54, estimate.part64)) +"
+        " (0.0 if min(estimate.part64, cdiv(estimate.part35, estimate.part36 * gpu.warp_size)) == estimate.part52"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part54))) / 1.0 if want_dk else 0.0)) +"
+        " (0.0 + float(estimate.part54) * (fitted.nest_shuffle * log2(float(estimate.part65)) +"
+        " (fitted.nest_across_warps if min(estimate.part34, estimate.part53) > estimate.part65 else 0.0)) * 1.0) +"
+        " 0.0))"
+    ),
+    "estimate.part67": (
+        "float(estimate.part40 * estimate.part36 * gpu.warp_size) * estimate.part66 / rate.lanes / rate.clock"
+    ),
+    "estimate.part68": (
+        "max(float(estimate.part40) / max(min(min(min(rate.registers / estimate.part57, rate.threads) /"
+        " float(estimate.part36 * gpu.warp_size), float(gpu.shared_bytes) / max(0.0 * (4.0 + estimate.part46), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part69": ESTIMATE_PART70_STREAM_1,
+    "estimate.part70": "float(estimate.part39 * tiles(D, estimate.part35)) * fitted.nest_dispatch / rate.clock",
+    "estimate.part71": "fit(E, min(config.merge, 16384 // estimate.part34))",
+    "estimate.part72": "fit(8, estimate.part34 * estimate.part71 // 1024)",
+    "estimate.part73": ESTIMATE_PART73,
+    "estimate.part74": "cdiv(estimate.part39 * tiles(E, estimate.part71), gpu.sms)",
+    "estimate.part75": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part71))",
+    "estimate.part76": "1.0 * estimate.part75 * estimate.part43 * estimate.part44",
+    "estimate.part77": "estimate.part76 * float(max(split.t_r, 1)) * 4.0",
+    "estimate.part78": ESTIMATE_PART78,
+    "estimate.part79": ESTIMATE_PART79,
+    "estimate.part80": ESTIMATE_PART80,
+    "estimate.part81": ESTIMATE_PART81,
+    "estimate.part82": (
+        "max(min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 4) if stride4.partial_sum_2 == 1"
+        " else 1, estimate.part34), min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 4)"
+        " if stride3.partial_sum_2 == 1 else 1, 1),"
+        " min(min(1 if estimate.part80 < 16 else estimate.part80, 16, 4) if stride2.partial_sum_2 == 1 else 1, 1),"
+        " min(min(1 if estimate.part81 < 16 else estimate.part81, 16, 4) if stride1.partial_sum_2 == 1"
+        " else 1, estimate.part71))"
+    ),
+    "estimate.part83": (
+        "max(min(estimate.part82, estimate.part34 * estimate.part71 // (estimate.part72 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part84": "cdiv(estimate.part72 * gpu.warp_size * estimate.part83, estimate.part71)",
+    "estimate.part85": (
+        "cdiv(estimate.part71, min(estimate.part72 * gpu.warp_size, cdiv(estimate.part71, estimate.part83))) *"
+        " cdiv(1, min(1, estimate.part84)) * cdiv(1, min(1, estimate.part84))"
+    ),
+    "estimate.part86": "estimate.part85 * cdiv(estimate.part34, min(estimate.part34, estimate.part84))",
+    "estimate.part87": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+        " (1.0 if estimate.part82 > 1 else fitted.nest_scalar_registers) * float(estimate.part86) + 0.0 +"
+        " fitted.nest_registers * float(max(1, estimate.part86, estimate.part85))) + 1.0"
+    ),
+    "estimate.part88": "min(min(estimate.part87, 255.0), rate.registers / float(estimate.part72 * gpu.warp_size))",
+    "estimate.part89": (
+        "(0.0 + 1.0 * (estimate.part41 + estimate.part77 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_5}, estimate.part43 *"
+        " (float(max(split.t_r, 1)) if estimate.part43 >= float(stride4.partial_sum_2) else 1.0)"
+        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part44 *"
+        " (estimate.part43 if estimate.part44 >= float(stride3.partial_sum_2) else 1.0)"
+        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part75 *"
+        " (estimate.part44 if estimate.part75 >= float(stride2.partial_sum_2) else 1.0)"
+        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+        " (estimate.part76 * 2.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part44 if stride3.dv == 1 else 1.0), estimate.part43 *"
+        " (estimate.part44 if estimate.part43 >= float(stride3.dv) else 1.0) if stride2.dv == 1 else 1.0),"
+        " estimate.part75 * (estimate.part43 if estimate.part75 >= float(stride2.dv) else 1.0)"
+        " if stride1.dv == 1 else 1.0) * 2.0)) if want_dv else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part87 - estimate.part88) * float(estimate.part72 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part90": "float(estimate.part74) * estimate.part89 / rate.clock",
+    "estimate.part91": ESTIMATE_PART91,
+    "estimate.part92": ESTIMATE_PART92,
+    "estimate.part93": ESTIMATE_PART93,
+    "estimate.part94": (
+        f"max(min({MIN_6} if stride3.dv == 1 else 1, 1),"
+        " min(min(1 if estimate.part92 < 16 else estimate.part92, 16, 8) if stride2.dv == 1 else 1, 1),"
+        " min(min(1 if estimate.part93 < 16 else estimate.part93, 16, 8) if stride1.dv == 1 else 1, estimate.part71))"
+    ),
+    "estimate.part95": "min(estimate.part34, cdiv(gpu.warp_size * estimate.part83, estimate.part71))",
+    "estimate.part96": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(cdiv(1, min(1, estimate.part84)) + 2 + (8 if want_dv else 0) + estimate.part85 * (2 if want_dv else 0)"
+        " + estimate.part86 * 3) + (estimate.part60 + fitted.nest_access *"
+        " float(cdiv(estimate.part86, estimate.part82)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part85, estimate.part94)) +"
+        " (0.0 if min(estimate.part94, cdiv(estimate.part71, estimate.part72 * gpu.warp_size)) == estimate.part83"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part85))) / 1.0 if want_dv else 0.0)) +"
+        " (0.0 + float(estimate.part85) * (fitted.nest_shuffle * log2(float(estimate.part95)) +"
+        " (fitted.nest_across_warps if min(estimate.part34, estimate.part84) > estimate.part95 else 0.0)) * 1.0) +"
+        " 0.0))"
+    ),
+    "estimate.part97": (
+        "float(estimate.part74 * estimate.part72 * gpu.warp_size) * estimate.part96 / rate.lanes / rate.clock"
+    ),
+    "estimate.part98": (
+        "max(float(estimate.part74) / max(min(min(min(rate.registers / estimate.part88, rate.threads) /"
+        " float(estimate.part72 * gpu.warp_size), float(gpu.shared_bytes) / max(0.0 * (4.0 + estimate.part77), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part99": "float(estimate.part39 * tiles(E, estimate.part71)) * fitted.nest_dispatch / rate.clock",
+}
+APPLIES = "max(D, E) <= 1024 and max(D, E) <= 512 and R > 0"
+PART_11 = "(max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)"
+VARIANT_1_KNOB = runtime.Knob(
+    "variant_1",
+    ("stream", "looped"),
+    (
+        "'stream' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+        f" else 'looped' if not {PART_11} else 'stream' if max(D, E) <= 1024"
+        f" and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'looped' if not {PART_11} else 'stream'"
+    ),
+    alternatives=(
+        (
+            "'stream' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+            " else 'stream' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+            f" else 'looped' if not {PART_11} else 'stream' if max(D, E) <= 1024"
+            f" and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'looped' if not {PART_11}"
+            " else 'stream'"
+        ),
+        (
+            f"'looped' if not {PART_11} else 'stream' if max(D, E) <= 1024"
+            f" and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'looped' if not {PART_11}"
+            " else 'stream' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+            f" else 'looped' if not {PART_11} else 'stream'"
+        ),
+    ),
+    group="_1",
+)
+OPERANDS_1_KNOB = runtime.Knob(
+    "operands_1",
+    ("given", "aligned"),
+    (
+        "('given' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned')"
+        " if config.variant_1 == 'stream' else 'given'"
+    ),
+    alternatives=(
+        (
+            f"('aligned' if not {PART} or not {PART_2} or not {PART_3} or not {PART_4} else 'given'"
+            " if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned')"
+            " if config.variant_1 == 'stream' else 'given'"
+        ),
+    ),
+    group="_1",
+)
+MIN_7 = "min(32768 // stream.width_stream_1, gpu.shared_bytes // (3 * stream.query_bytes_stream_1))"
+FIT = f"fit(16 if stream.rows_stream_1 <= 16 else 64, {MIN_7})"
+TILE_T_1_KNOB = runtime.Knob(
+    "tile.t_1",
+    (16, 32, 64, 128, 256),
+    f"{FIT} if config.variant_1 == 'stream' else 16",
+    alternatives=(
+        (
+            f"(min({FIT}, 16 if stream.width_stream_1 > 256"
+            " and tiles(G, 1) * B * stream.rows_stream_1 <= 2 * gpu.sms else 32) if stream.rows_stream_1 <= 32"
+            f" and tiles(G, 1) * B > gpu.sms or stream.width_stream_1 > 256 else fit(128, {MIN_7})"
+            f" if stream.rows_stream_1 >= 512 and (stream.width_stream_1 > 128 or gpu.capability != 90) else {FIT})"
+            " if config.variant_1 == 'stream' else 16"
+        ),
+    ),
+    group="_1",
+)
+GROUP_1_KNOB = runtime.Knob(
+    "group_1",
+    (1, 8, 64, 512),
+    (
+        "((64 if (stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1 or R < stream.rows_stream_1)"
+        " and tiles(G, 1) > 8 and float(min(tiles(G, 1) * B, 64) *"
+        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
+        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8) if tiles(G, 1) > 1"
+        " else 1) if config.variant_1 == 'stream' else 1"
+    ),
+    group="_1",
+)
+MERGE_1_KNOB = runtime.Knob(
+    "merge_1",
+    (8, 16, 32, 64, 128, 256),
+    "128 if config.variant_1 == 'stream' else 8",
+    group="_1",
+)
+OVERLAP_1_KNOB = runtime.Knob(
+    "overlap_1",
+    ("none", "within", "late", "early"),
+    "('late' if gpu.pdl else 'none') if config.variant_1 == 'stream' else 'none'",
+    group="_1",
+)
+TILE_E_LOOPED_1_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+FIT_2 = (
+    "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
+    " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64))) else min(2 * gpu.tile, 64))"
+)
+TILE_E_LOOPED_1_KNOB = runtime.Knob(
+    "tile.e_looped_1",
+    TILE_E_LOOPED_1_VALUES,
+    "1 if config.variant_1 == 'stream' else fit(E, min(2 * gpu.tile, 64))",
+    alternatives=(
+        f"1 if config.variant_1 == 'stream' else {FIT_2}",
+    ),
+    group="_1_looped_1",
+)
+MIN_8 = "min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+TILE_D_LOOPED_1_KNOB = runtime.Knob(
+    "tile.d_looped_1",
+    TILE_E_LOOPED_1_VALUES,
+    "1 if config.variant_1 == 'stream' else fit(D, min(2 * gpu.tile, 64))",
+    alternatives=(
+        (
+            "1 if config.variant_1 == 'stream' else"
+            f" fit(D, {MIN_8} if 5 * D < 4 * fit(D, min(2 * gpu.tile, 64)) * cdiv(D, fit(D, min(2 * gpu.tile, 64)))"
+            " else min(2 * gpu.tile, 64))"
+        ),
+    ),
+    group="_1_looped_1",
+)
+CACHE_LOOPED_1_KNOB = runtime.Knob("cache_looped_1", ("default", "stream", "bypass"), "'default'", group="_1_looped_1")
+PART_12 = "(gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1)"
+PART_13 = f"(min({PART_12} // 2, 65536) if tile.t_1 < 64 else {PART_12} // 2)"
+TILE_J_1_KNOB = runtime.Knob(
+    "tile.j_1",
+    (16, 32, 64, 128, 256),
+    (
+        f"max(fit(64 if tile.t_1 > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes_stream_1 > 256"
+        f" else 128, {PART_13} // stream.key_bytes_stream_1), 16) if config.variant_1 == 'stream' else 16"
+    ),
+    alternatives=(
+        f"max(fit(32, {PART_13} // stream.key_bytes_stream_1), 16) if config.variant_1 == 'stream' else 16",
+        f"max(fit(128, {PART_13} // stream.key_bytes_stream_1), 16) if config.variant_1 == 'stream' else 16",
+    ),
+    group="_1",
+)
+LOADS_1_KNOB = runtime.Knob(
+    "loads_1",
+    ("pointers", "tma"),
+    (
+        "('tma' if stream.allows_tma_stream_1 and tile.t_1 >= 64 else 'pointers') if config.variant_1 == 'stream'"
+        " else 'pointers'"
+    ),
+    group="_1",
+)
+FIT_3 = "fit(G * R, 2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1))"
+TILE_H_LOOPED_1_KNOB = runtime.Knob(
+    "tile.h_looped_1",
+    TILE_E_LOOPED_1_VALUES,
+    f"1 if config.variant_1 == 'stream' else {FIT_3}",
+    alternatives=(
+        (
+            "1 if config.variant_1 == 'stream' else"
+            " fit(G * R, min(2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1), 64) if stride1.q > 1"
+            " or stride1.k > 1 or stride1.do > 1 or stride1.v > 1"
+            f" or 5 * G * R < 4 * {FIT_3} * cdiv(G * R, {FIT_3})"
+            " else 2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1))"
+        ),
+        (
+            "1 if config.variant_1 == 'stream' else"
+            " fit(G * R, min(2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1), 64"
+            " if 8 * G * R >= 448 * cdiv(G * R, 64) else 32 if 8 * G * R >= 224 * cdiv(G * R, 32) else 16)"
+            f" if 5 * G * R < 4 * {FIT_3} * cdiv(G * R, {FIT_3})"
+            " else 2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1))"
+        ),
+    ),
+    group="_1_looped_1",
+)
+WARPS_1_KNOB = runtime.Knob(
+    "warps_1",
+    (1, 2, 4, 8, 16),
+    "(8 if tile.t_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4) if config.variant_1 == 'stream' else 1",
+    alternatives=(
+        (
+            f"(2 if gpu.capability and tile.t_1 == 16 and 4 * {MAX} > gpu.sms"
+            " and tile.j_1 * stream.key_bytes_stream_1 == 32768"
+            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
+            " if tile.t_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4) if config.variant_1 == 'stream' else 1"
+        ),
+    ),
+    group="_1",
+)
+MAX_6 = f"max(min(3, {PART_12} // (tile.j_1 * stream.key_bytes_stream_1)), 1)"
+MAX_7 = f"max(min(2, {PART_12} // (tile.j_1 * stream.key_bytes_stream_1)), 1)"
+STAGES_1_KNOB = runtime.Knob(
+    "stages_1",
+    (1, 2, 3, 4, 5),
+    f"{MAX_6} if config.variant_1 == 'stream' else 1",
+    alternatives=(
+        f"({MAX_7} if tile.j_1 > 32 else {MAX_6}) if config.variant_1 == 'stream' else 1",
+        (
+            f"(3 if tile.t_1 < 64 and {MAX_7} > 1 and {MAX} <= gpu.sms else {MAX_6})"
+            " if config.variant_1 == 'stream' else 1"
+        ),
+    ),
+    group="_1",
+)
+SPLIT_J_1_VALUES = (
+    1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48, 52, 56, 60,
+    64, 72, 80, 88, 96, 104, 112, 120, 128,
+)
+MIN_9 = (
+    f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns_stream_1, tile.j_1)"
+    " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1)"
+)
+MIN_10 = (
+    f"min(0 // {MAX}, cdiv(stream.columns_stream_1, tile.j_1)"
+    " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1)"
+)
+MIN_11 = (
+    f"min(gpu.sms // {MAX}, cdiv(stream.columns_stream_1, tile.j_1)"
+    " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1)"
+)
+MIN_12 = (
+    f"min(4 * gpu.sms // {MAX}, cdiv(stream.columns_stream_1, tile.j_1)"
+    " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1)"
+)
+MIN_13 = (
+    f"min(6 * gpu.sms // {MAX}, cdiv(stream.columns_stream_1, tile.j_1)"
+    " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1)"
+)
+MIN_14 = (
+    f"min(8 * gpu.sms // {MAX}, cdiv(stream.columns_stream_1, tile.j_1)"
+    " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1)"
+)
+SPLIT_J_1_KNOB = runtime.Knob(
+    "split.j_1",
+    SPLIT_J_1_VALUES,
+    f"max({MIN_9} // fit(128, {MIN_9} // 8) * fit(128, {MIN_9} // 8), 1) if config.variant_1 == 'stream' else 1",
+    alternatives=(
+        f"max({MIN_10} // fit(128, {MIN_10} // 8) * fit(128, {MIN_10} // 8), 1) if config.variant_1 == 'stream' else 1",
+        f"max({MIN_11} // fit(128, {MIN_11} // 8) * fit(128, {MIN_11} // 8), 1) if config.variant_1 == 'stream' else 1",
+        f"max({MIN_12} // fit(128, {MIN_12} // 8) * fit(128, {MIN_12} // 8), 1) if config.variant_1 == 'stream' else 1",
+        f"max({MIN_13} // fit(128, {MIN_13} // 8) * fit(128, {MIN_13} // 8), 1) if config.variant_1 == 'stream' else 1",
+        f"max({MIN_14} // fit(128, {MIN_14} // 8) * fit(128, {MIN_14} // 8), 1) if config.variant_1 == 'stream' else 1",
+    ),
+    group="_1",
+)
+MAX_8 = "max(tile.h_looped_1 * tile.d_looped_1, tile.h_looped_1 * tile.e_looped_1)"
+TILE_J_LOOPED_1_KNOB = runtime.Knob(
+    "tile.j_looped_1",
+    TILE_E_LOOPED_1_VALUES,
+    f"1 if config.variant_1 == 'stream' else fit(cdiv(L, max(B + 1 - 1, 1)), 2 * gpu.tile // {MAX_8})",
+    alternatives=(
+        (
+            "1 if config.variant_1 == 'stream' else"
+            f" fit(cdiv(L, max(B + 1 - 1, 1)), min(2 * gpu.tile // {MAX_8}, gpu.tile // 2 // {MAX_8}))"
+        ),
+        f"1 if config.variant_1 == 'stream' else fit(cdiv(L, max(B + 1 - 1, 1)), 2 * gpu.tile // {MAX_8} // 16)",
+    ),
+    group="_1_looped_1",
+)
+REGISTERS_1_KNOB = runtime.Knob(
+    "registers_1",
+    (128, 168, 255),
+    (
+        f"(128 if gpu.capability and tile.t_1 == 16 and 4 * {MAX} > gpu.sms"
+        " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <= 32768"
+        " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+    ),
+    alternatives=(
+        (
+            "(168 if stream.key_bytes_stream_1 > stream.key_bytes_stream_1 and tile.t_1 == 64"
+            " and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
+            " and 3 * (tile.t_1 * stream.query_bytes_stream_1 + tile.j_1 *"
+            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) * stream.key_bytes_stream_1)) < gpu.shared_bytes"
+            f" else 128 if gpu.capability and tile.t_1 == 16 and 4 * {MAX} > gpu.sms"
+            " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <= 32768"
+            " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+        ),
+    ),
+    group="_1",
+)
+MAX_9 = "max(tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1)"
+TILE_T_LOOPED_1_KNOB = runtime.Knob(
+    "tile.t_looped_1",
+    TILE_E_LOOPED_1_VALUES,
+    f"1 if config.variant_1 == 'stream' else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // {MAX_9})",
+    alternatives=(
+        (
+            "1 if config.variant_1 == 'stream' else"
+            f" fit(cdiv(N, max(B + 1 - 1, 1)), min(2 * gpu.tile // {MAX_9}, gpu.tile // 2 // {MAX_9}))"
+        ),
+        f"1 if config.variant_1 == 'stream' else fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (2 * gpu.tile // {MAX_9}))",
+    ),
+    group="_1_looped_1",
+)
+MAX_10 = "max(4 * gpu.sms // max((B + 1) * cdiv(G * R, tile.h_looped_1) * cdiv(D, tile.d_looped_1), 1), 1)"
+SPLIT_T_LOOPED_1_KNOB = runtime.Knob(
+    "split.t_looped_1",
+    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+    f"1 if config.variant_1 == 'stream' else fit(cdiv(N, tile.t_looped_1), {MAX_10})",
+    alternatives=(
+        f"1 if config.variant_1 == 'stream' else fit(cdiv(N, tile.t_looped_1), 4 * {MAX_10})",
+    ),
+    group="_1_looped_1",
+)
+FIT_4 = "fit(16, max(launch.elements_looped_1 // 512, min(launch.elements_looped_1 // 128, 4)))"
+WARPS_LOOPED_1_KNOB = runtime.Knob(
+    "warps_looped_1",
+    (1, 2, 4, 8, 16, 32),
+    (
+        "1 if config.variant_1 == 'stream' else fit(32, launch.elements_looped_1 // 1024)"
+        f" if gpu.tile < launch.elements_looped_1 else {FIT_4}"
+    ),
+    alternatives=(
+        "1 if config.variant_1 == 'stream' else fit(32, launch.elements_looped_1 // 1024)",
+    ),
+    group="_1_looped_1",
+)
+STAGES_LOOPED_1_KNOB = runtime.Knob(
+    "stages_looped_1",
+    (1, 2, 3, 4),
+    "1 if config.variant_1 == 'stream' else 3 if launch.elements_looped_1 <= 2048 else 1",
+    group="_1_looped_1",
+)
+OVERLAP_LOOPED_1_KNOB = runtime.Knob(
+    "overlap_looped_1",
+    ("none", "late", "early", "prefetch"),
+    (
+        "'none' if config.variant_1 == 'stream'"
+        " else ('late' if ((B + 1) * cdiv(G * R, tile.h_looped_1) * cdiv(D, tile.d_looped_1) * split.t_looped_1 *"
+        f" {LAUNCH_ELEMENTS_LOOPED_1} > 16384 * gpu.sms"
+        " or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t_looped_1), split.t_looped_1) > 2)"
+        " and (B + 1) * cdiv(G * R, tile.h_looped_1) * cdiv(D, tile.d_looped_1) * split.t_looped_1 *"
+        f" {LAUNCH_ELEMENTS_LOOPED_1} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+    ),
+    group="_1_looped_1",
+)
+MIN_15 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
+TILE_J_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_15})"
+PART_14 = "(gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes)"
+PART_15 = f"(min({PART_14} // 2, 65536) if tile.j < 64 else {PART_14} // 2)"
+STAGES_DEFAULT = f"max(min(3, {PART_14} // (tile.t_r * stream.key_bytes)), 1)"
+MAX_11 = f"max(min(2, {PART_14} // (tile.t_r * stream.key_bytes)), 1)"
+MIN_16 = f"min(2 * gpu.sms // {MAX_2}, cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1)"
+MIN_17 = f"min(0 // {MAX_2}, cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1)"
+MIN_18 = f"min(gpu.sms // {MAX_2}, cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1)"
+MIN_19 = f"min(4 * gpu.sms // {MAX_2}, cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1)"
+MIN_20 = f"min(6 * gpu.sms // {MAX_2}, cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1)"
+MIN_21 = f"min(8 * gpu.sms // {MAX_2}, cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1)"
+MERGE_KNOB = runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128")
+OVERLAP_KNOB = runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'")
+PART_16 = (
+    "(0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part1_stream_1 * float(D) if abs(estimate.part1_stream_1 * float(D)) >= 4.611686018427388e+18"
+    " else float(estimate.part2_stream_1)) * 2.0 / rate.memory if config.operands_1 == 'aligned'"
+    " and estimate.part0_stream_1 else 0.0) +"
+    " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part1_stream_1 * float(E) if abs(estimate.part1_stream_1 * float(E)) >= 4.611686018427388e+18"
+    " else float(N * G * R * E)) * 2.0 / rate.memory if config.operands_1 == 'aligned'"
+    " and estimate.part3_stream_1 else 0.0) +"
+    " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part5_stream_1 if abs(estimate.part5_stream_1) >= 4.611686018427388e+18 else float(L * G * D)) * 2.0"
+    " / rate.memory if config.operands_1 == 'aligned' and estimate.part4_stream_1 else 0.0) +"
+    " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part7_stream_1 if abs(estimate.part7_stream_1) >= 4.611686018427388e+18 else float(L * G * E)) * 2.0"
+    " / rate.memory if config.operands_1 == 'aligned' and estimate.part6_stream_1 else 0.0) +"
+    " ((fitted.stream_launch + estimate.part10_stream_1) / rate.clock +"
+    " overlapped(0.0 + estimate.part17_stream_1 * estimate.part19_stream_1 / rate.clock + estimate.part17_stream_1 *"
+    " estimate.part21_stream_1 / rate.clock + estimate.part17_stream_1 * estimate.part26_stream_1 / rate.clock +"
+    " estimate.part17_stream_1 * estimate.part27_stream_1 / rate.clock + estimate.part17_stream_1 *"
+    " estimate.part31_stream_1 / rate.clock,"
+    " max((estimate.part33_stream_1 - 1.0) * estimate.part10_stream_1 + estimate.part33_stream_1 *"
+    f" estimate.part16_stream_1 * estimate.part35_stream_1, {FLOAT} * estimate.part35_stream_1) / rate.clock,"
+    " estimate.part17_stream_1 * estimate.part34_stream_1 / rate.clock, estimate.part36_stream_1"
+    " if estimate.part11_stream_1 or estimate.part33_stream_1 <= 1.0"
+    " else max(estimate.part36_stream_1, estimate.part36_stream_1 *"
+    " ((estimate.part33_stream_1 - 1.0) * estimate.part32_stream_1 * float(gpu.sms) /"
+    " float(estimate.part12_stream_1)) + estimate.part16_stream_1 * estimate.part35_stream_1 * fitted.stream_tail /"
+    " rate.clock))) + (fitted.stream_launch / rate.clock if stream.redo_launch_stream_1 else 0.0) +"
+    " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part39_stream_1)) / rate.clock +"
+    " overlapped(fitted.nest_dram * (0.0 + estimate.part40_stream_1 + estimate.part42_stream_1 *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part42_stream_1, 1.0), 0.0) +"
+    " (0.0 + (float(min(estimate.part41_stream_1, estimate.part2_stream_1) * 2) if want_dq else 0.0))) / rate.memory,"
+    " estimate.part61_stream_1, estimate.part68_stream_1,"
+    " (estimate.part69_stream_1 * (estimate.part70_stream_1 * fitted.nest_memory_latency +"
+    f" (0.0 + 1.0 * (0.0 + log2(float({MIN})) * 1.0)) * fitted.nest_shuffle_latency + estimate.part67_stream_1 *"
+    " max(float(estimate.part39_stream_1) / 4.0, fitted.nest_instruction_latency) + estimate.part60_stream_1) +"
+    " max(estimate.part69_stream_1 * estimate.part70_stream_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part71_stream_1) + fitted.nest_not_overlapped *"
+    " (estimate.part61_stream_1 + estimate.part68_stream_1 + estimate.part71_stream_1) if split.j_1 > 1"
+    " and want_dq else 0.0) if config.variant_1 == 'stream'"
+    " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_looped_1)) / rate.clock +"
+    " overlapped(fitted.nest_dram * (0.0 + estimate.part0_looped_1 +"
+    " (estimate.part1_looped_1 + 1.0 * estimate.part1_looped_1 *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+    " (fitted.nest_l2_bypassed if config.cache_looped_1 == 'bypass' else 1.0) /"
+    " max(estimate.part1_looped_1 * min(estimate.part41_looped_1 / float(cdiv(estimate.part42_looped_1, gpu.sms)),"
+    " 1.0), 1.0), 0.0)) + estimate.part43_looped_1 + estimate.part44_looped_1 + estimate.part45_looped_1 +"
+    " estimate.part46_looped_1 + estimate.part47_looped_1 + estimate.part47_looped_1 +"
+    " (estimate.part48_looped_1 if given.slope else 0.0) + float(8) +"
+    " (0.0 + (estimate.part0_looped_1 if want_dq else 0.0))) / rate.memory, estimate.part57_looped_1,"
+    " estimate.part72_looped_1, (estimate.part73_looped_1 *"
+    " (estimate.part76_looped_1 * fitted.nest_memory_latency +"
+    " (0.0 + float(estimate.part50_looped_1) *"
+    " (0.0 + log2(float(estimate.part10_looped_1)) * 1.0 + log2(float(estimate.part19_looped_1)) * 1.0) +"
+    " float(estimate.part49_looped_1) * (0.0 + log2(float(estimate.part14_looped_1)) * 1.0) + 0.0) *"
+    " fitted.nest_shuffle_latency + estimate.part71_looped_1 *"
+    " max(float(config.warps_looped_1) / 4.0, fitted.nest_instruction_latency) + estimate.part56_looped_1) +"
+    " max(estimate.part73_looped_1 * estimate.part76_looped_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part77_looped_1) + fitted.nest_not_overlapped *"
+    " (estimate.part57_looped_1 + estimate.part72_looped_1 + estimate.part77_looped_1) if want_dq else 0.0))"
+)
+PART_17 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(L * G * D)) * 2.0 / rate.memory"
+    " if config.operands == 'aligned' and estimate.part0 else 0.0)"
+)
+PART_18 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part3 if abs(estimate.part3) >= 4.611686018427388e+18 else float(L * G * E)) * 2.0 / rate.memory"
+    " if config.operands == 'aligned' and estimate.part2 else 0.0)"
+)
+PART_19 = (
+    "(estimate.part5 * float(E) if abs(estimate.part5 * float(E)) >= 4.611686018427388e+18 else float(N * G * R * E))"
+)
+PART_20 = "(0.0 + (float(min(G * D * L, L * G * D) * 2) if want_dk else 0.0))"
+PART_21 = "(0.0 + (float(min(G * E * L, L * G * E) * 2) if want_dv else 0.0))"
+LEGAL = (
+    "config.variant_1 != 'stream' or max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+)
+LEGAL_2 = "config.variant_1 != 'stream' or tile.t_1 * max(stream.width_stream_1, tile.j_1) <= 65536"
+LEGAL_3 = "config.variant_1 != 'stream' or tile.j_1 >= 16"
+LEGAL_4 = "config.variant_1 != 'stream' or config.warps_1 * gpu.warp_size <= 1024"
+LEGAL_5 = (
+    "config.variant_1 != 'stream' or config.registers_1 == 255 or gpu.capability > 0"
+    " and config.registers_1 * config.warps_1 * gpu.warp_size <= 65536"
+)
+LEGAL_6 = "config.variant_1 != 'stream' or gpu.pdl or config.overlap_1 == 'none'"
+LEGAL_7 = "config.variant_1 != 'stream' or config.loads_1 == 'pointers' or stream.allows_tma_stream_1"
+LEGAL_8 = f"config.variant_1 != 'looped' or not {PART_11}"
+LEGAL_9 = "config.variant_1 != 'looped' or max(launch.elements_looped_1, 1) <= 65536"
+LEGAL_10 = "config.variant_1 != 'looped' or config.warps_looped_1 * gpu.warp_size <= 1024"
+LEGAL_11 = "config.variant_1 != 'looped' or gpu.pdl or config.overlap_looped_1 == 'none'"
+SENSIBLE = "config.group == 1 or config.group < 8 * tiles(G, 1)"
+SENSIBLE_2 = f"config.operands == 'given' or not {PART_3} or not {PART_4} or not {PART} or not {PART_2}"
+SENSIBLE_3 = (
+    "config.variant_1 != 'stream' or tile.t_1 <="
+    " max(16, next_power_of_2(stream.rows_stream_1) * (4 if R < stream.rows_stream_1 else 1))"
+)
+SENSIBLE_4 = (
+    "config.variant_1 != 'stream' or tile.t_1 >= min(64, stream.rows_stream_1 // 4, 8192 // stream.width_stream_1)"
+)
+SENSIBLE_5 = "config.variant_1 != 'stream' or tile.j_1 <= max(32, next_power_of_2(stream.columns_stream_1))"
+SENSIBLE_6 = "config.variant_1 != 'stream' or tile.j_1 >= min(32, 32768 // stream.key_bytes_stream_1)"
+SENSIBLE_7 = (
+    "config.variant_1 != 'stream' or tile.t_1 * (stream.width_stream_1 + tile.j_1) <="
+    " min(208 * config.warps_1 * gpu.warp_size, 53248)"
+)
+SENSIBLE_8 = (
+    "config.variant_1 != 'stream' or config.registers_1 == 255"
+    " or tile.t_1 * (stream.width_stream_1 + tile.j_1) <= (config.registers_1 - 64) * config.warps_1 * gpu.warp_size"
+)
+SENSIBLE_9 = (
+    "config.variant_1 != 'stream' or max(tile.t_1 * 2, 128, tile.t_1 * stream.width_stream_1 // 32) >= config.warps_1"
+    " * gpu.warp_size"
+)
+SENSIBLE_10 = "config.variant_1 != 'stream' or tile.t_1 < 64 or config.warps_1 >= 4"
+SENSIBLE_11 = (
+    "config.variant_1 != 'stream' or tile.t_1 * stream.query_bytes_stream_1 + max(config.stages_1 - 2, 1) * tile.j_1 *"
+    " stream.key_bytes_stream_1 <= gpu.shared_bytes"
+)
+SENSIBLE_12 = "config.variant_1 != 'stream' or config.group_1 == 1 or config.group_1 < 8 * tiles(G, 1)"
+SENSIBLE_13 = (
+    f"config.variant_1 != 'stream' or split.j_1 == 1 or split.j_1 * {MAX} <= 16 * gpu.sms"
+    " and split.j_1 * tile.j_1 <= stream.columns_stream_1"
+)
+SENSIBLE_14 = "config.variant_1 != 'stream' or split.j_1 > 1 or config.overlap_1 != 'within' and config.merge_1 == 128"
+SENSIBLE_15 = (
+    f"config.variant_1 != 'stream' or config.operands_1 == 'given' or not {PART} or not {PART_2} or not {PART_3}"
+    f" or not {PART_4}"
+)
+SENSIBLE_16 = "config.variant_1 != 'stream' or tile.e_looped_1 == 1"
+SENSIBLE_17 = "config.variant_1 != 'stream' or tile.d_looped_1 == 1"
+SENSIBLE_18 = "config.variant_1 != 'stream' or config.cache_looped_1 == 'default'"
+SENSIBLE_19 = "config.variant_1 != 'stream' or tile.h_looped_1 == 1"
+SENSIBLE_20 = "config.variant_1 != 'stream' or tile.j_looped_1 == 1"
+SENSIBLE_21 = "config.variant_1 != 'stream' or tile.t_looped_1 == 1"
+SENSIBLE_22 = "config.variant_1 != 'stream' or split.t_looped_1 == 1"
+SENSIBLE_23 = "config.variant_1 != 'stream' or config.warps_looped_1 == 1"
+SENSIBLE_24 = "config.variant_1 != 'stream' or config.stages_looped_1 == 1"
+SENSIBLE_25 = "config.variant_1 != 'stream' or config.overlap_looped_1 == 'none'"
+SENSIBLE_26 = "config.variant_1 != 'looped' or tile.e_looped_1 <= next_power_of_2(E)"
+SENSIBLE_27 = "config.variant_1 != 'looped' or tile.d_looped_1 <= next_power_of_2(D)"
+SENSIBLE_28 = "config.variant_1 != 'looped' or tile.h_looped_1 <= next_power_of_2(G * R)"
+SENSIBLE_29 = "config.variant_1 != 'looped' or tile.j_looped_1 <= next_power_of_2(L)"
+SENSIBLE_30 = "config.variant_1 != 'looped' or tile.t_looped_1 <= next_power_of_2(N)"
+SENSIBLE_31 = (
+    "config.variant_1 != 'looped' or min(64, next_power_of_2(E) * next_power_of_2(D) * next_power_of_2(G * R) *"
+    " next_power_of_2(L) * next_power_of_2(N)) <= launch.elements_looped_1"
+)
+SENSIBLE_32 = "config.variant_1 != 'looped' or split.t_looped_1 <= next_power_of_2(cdiv(N, tile.t_looped_1))"
+SENSIBLE_33 = (
+    "config.variant_1 != 'looped' or config.warps_looped_1 == 1"
+    " or 2 * config.warps_looped_1 * gpu.warp_size <= launch.elements_looped_1"
+)
+SENSIBLE_34 = "config.variant_1 != 'looped' or launch.elements_looped_1 <= 128 * config.warps_looped_1 * gpu.warp_size"
+SENSIBLE_35 = "config.variant_1 != 'looped' or config.operands_1 == 'given'"
+SENSIBLE_36 = "config.variant_1 != 'looped' or tile.t_1 == 16"
+SENSIBLE_37 = "config.variant_1 != 'looped' or config.group_1 == 1"
+SENSIBLE_38 = "config.variant_1 != 'looped' or config.merge_1 == 8"
+SENSIBLE_39 = "config.variant_1 != 'looped' or config.overlap_1 == 'none'"
+SENSIBLE_40 = "config.variant_1 != 'looped' or tile.j_1 == 16"
+SENSIBLE_41 = "config.variant_1 != 'looped' or config.loads_1 == 'pointers'"
+SENSIBLE_42 = "config.variant_1 != 'looped' or config.warps_1 == 1"
+SENSIBLE_43 = "config.variant_1 != 'looped' or config.stages_1 == 1"
+SENSIBLE_44 = "config.variant_1 != 'looped' or split.j_1 == 1"
+SENSIBLE_45 = "config.variant_1 != 'looped' or config.registers_1 == 128"
+STRIDES = ("G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1")
+Q_ALIGNED_STREAM_1_TENSOR = runtime.Tensor(
+    "q_aligned_stream_1",
+    "T",
+    ("N", "G * R", "cdiv(D, 16) * 16"),
+    role="scratch",
+    exists=f"config.variant_1 == 'stream' and config.operands_1 == 'aligned' and not {PART}",
+    strides=STRIDES,
+    otherwise="q",
+)
+STRIDES_2 = ("G * R * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1")
+DO_ALIGNED_STREAM_1_TENSOR = runtime.Tensor(
+    "do_aligned_stream_1",
+    "T",
+    ("N", "G * R", "cdiv(E, 16) * 16"),
+    role="scratch",
+    exists=f"config.variant_1 == 'stream' and config.operands_1 == 'aligned' and not {PART_2}",
+    strides=STRIDES_2,
+    otherwise="do",
+)
+STRIDES_3 = ("G * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1")
+K_ALIGNED_STREAM_1_TENSOR = runtime.Tensor(
+    "k_aligned_stream_1",
+    "T",
+    ("L", "G", "cdiv(D, 16) * 16"),
+    role="scratch",
+    exists=f"config.variant_1 == 'stream' and config.operands_1 == 'aligned' and not {PART_3}",
+    strides=STRIDES_3,
+    otherwise="k",
+)
+STRIDES_4 = ("G * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1")
+V_ALIGNED_STREAM_1_TENSOR = runtime.Tensor(
+    "v_aligned_stream_1",
+    "T",
+    ("L", "G", "cdiv(E, 16) * 16"),
+    role="scratch",
+    exists=f"config.variant_1 == 'stream' and config.operands_1 == 'aligned' and not {PART_4}",
+    strides=STRIDES_4,
+    otherwise="v",
+)
+PARTIAL_SUM_STREAM_1_TENSOR = runtime.Tensor(
+    "partial_sum_stream_1",
+    "f32",
+    ("split.j_1", "G * R", "N", "D"),
+    role="scratch",
+    exists="config.variant_1 == 'stream' and split.j_1 > 1",
+)
+REDO_FLAGS_STREAM_1_TENSOR = runtime.Tensor(
+    "redo_flags_stream_1",
+    "i32",
+    ("stream.works_stream_1",),
+    role="scratch",
+    exists="config.variant_1 == 'stream' and stream.redo_launch_stream_1",
+)
+K_ALIGNED_TENSOR = runtime.Tensor(
+    "k_aligned",
+    "T",
+    ("L", "G", "cdiv(D, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_3}",
+    strides=STRIDES_3,
+    otherwise="k",
+)
+V_ALIGNED_TENSOR = runtime.Tensor(
+    "v_aligned",
+    "T",
+    ("L", "G", "cdiv(E, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_4}",
+    strides=STRIDES_4,
+    otherwise="v",
+)
+Q_ALIGNED_TENSOR = runtime.Tensor(
+    "q_aligned",
+    "T",
+    ("N", "G * R", "cdiv(D, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART}",
+    strides=STRIDES,
+    otherwise="q",
+)
+DO_ALIGNED_TENSOR = runtime.Tensor(
+    "do_aligned",
+    "T",
+    ("N", "G * R", "cdiv(E, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_2}",
+    strides=STRIDES_2,
+    otherwise="do",
+)
+PARTIAL_SUM_TENSOR = runtime.Tensor(
+    "partial_sum",
+    "f32",
+    ("split.t_r", "G", "L", "D"),
+    role="scratch",
+    exists="split.t_r > 1",
+)
+PARTIAL_SUM_2_TENSOR = runtime.Tensor(
+    "partial_sum_2",
+    "f32",
+    ("split.t_r", "G", "L", "E"),
+    role="scratch",
+    exists="split.t_r > 1",
+)
+VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_FUNCTION = (
+    "varlen_dropout_attention_backward_dq_dk_dv_dq_stream_align"
+)
+FIT_5 = "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)"
+FIT_6 = f"fit(N, 2048 // ({FIT_5} * fit(G * R, 2048 // {FIT_5})))"
+PDL = "config.overlap_1 != 'none' and config.overlap_1 != 'within'"
+GCD = "gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned_stream_1, stride2.q_aligned_stream_1)"
+VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_LAUNCH = runtime.Launch(
+    VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_FUNCTION,
+    programs=(
+        f"tiles(N, {FIT_6}) * tiles(G * R, fit(G * R, 2048 // {FIT_5})) * tiles(cdiv(D, 16) * 16, {FIT_5})"
+        f" if config.variant_1 == 'stream' and config.operands_1 == 'aligned' and not {PART} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("q", "q_aligned_stream_1"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(D, 16) * 16, {FIT_5})",
+        f"tiles(G * R, fit(G * R, 2048 // {FIT_5}))",
+        "N",
+        "G",
+        "R",
+        "D",
+        "dtype(call.int)",
+        FIT_6,
+        f"fit(G * R, 2048 // {FIT_5})",
+        FIT_5,
+        (
+            "0 if stride1.q == 1 and stride1.q_aligned_stream_1 == 1 and cdiv(D, 16) * 16 > 0"
+            f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD} if {GCD} < 16 else 1"
+        ),
+        f"divides({FIT_5}, cdiv(D, 16) * 16)",
+        "config.overlap_1",
+        "gpu.sms * 16",
+        f"cdiv({FIT_5}, 16)",
+    ),
+)
+VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_2_FUNCTION = (
+    "varlen_dropout_attention_backward_dq_dk_dv_dq_stream_align_2"
+)
+FIT_7 = "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)"
+FIT_8 = f"fit(N, 2048 // ({FIT_7} * fit(G * R, 2048 // {FIT_7})))"
+GCD_2 = "gcd(16, cdiv(E, 16) * 16, stride3.do, stride2.do, stride3.do_aligned_stream_1, stride2.do_aligned_stream_1)"
+VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_2_LAUNCH = runtime.Launch(
+    VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_2_FUNCTION,
+    programs=(
+        f"tiles(N, {FIT_8}) * tiles(G * R, fit(G * R, 2048 // {FIT_7})) * tiles(cdiv(E, 16) * 16, {FIT_7})"
+        f" if config.variant_1 == 'stream' and config.operands_1 == 'aligned' and not {PART_2} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("do", "do_aligned_stream_1"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(E, 16) * 16, {FIT_7})",
+        f"tiles(G * R, fit(G * R, 2048 // {FIT_7}))",
+        "N",
+        "G",
+        "R",
+        "E",
+        "dtype(call.int)",
+        FIT_8,
+        f"fit(G * R, 2048 // {FIT_7})",
+        FIT_7,
+        (
+            "0 if stride1.do == 1 and stride1.do_aligned_stream_1 == 1 and cdiv(E, 16) * 16 > 0"
+            f" and cdiv(E, 16) * 16 % 2 == 1 else {GCD_2} if {GCD_2} < 16 else 1"
+        ),
+        f"divides({FIT_7}, cdiv(E, 16) * 16)",
+        "config.overlap_1",
+        "gpu.sms * 16",
+        f"cdiv({FIT_7}, 16)",
+    ),
+)
+VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_3_FUNCTION = (
+    "varlen_dropout_attention_backward_dq_dk_dv_dq_stream_align_3"
+)
+FIT_9 = "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)"
+FIT_10 = f"fit(L, 2048 // ({FIT_9} * fit(G, 2048 // {FIT_9})))"
+GCD_3 = "gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned_stream_1, stride2.k_aligned_stream_1)"
+VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_3_LAUNCH = runtime.Launch(
+    VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_3_FUNCTION,
+    programs=(
+        f"tiles(L, {FIT_10}) * tiles(G, fit(G, 2048 // {FIT_9})) * tiles(cdiv(D, 16) * 16, {FIT_9})"
+        f" if config.variant_1 == 'stream' and config.operands_1 == 'aligned' and not {PART_3} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("k", "k_aligned_stream_1"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(D, 16) * 16, {FIT_9})",
+        f"tiles(G, fit(G, 2048 // {FIT_9}))",
+        "G",
+        "D",
+        "L",
+        "dtype(call.int)",
+        FIT_10,
+        f"fit(G, 2048 // {FIT_9})",
+        FIT_9,
+        (
+            "0 if stride1.k == 1 and stride1.k_aligned_stream_1 == 1 and cdiv(D, 16) * 16 > 0"
+            f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD_3} if {GCD_3} < 16 else 1"
+        ),
+        f"divides({FIT_9}, cdiv(D, 16) * 16)",
+        "config.overlap_1",
+        "gpu.sms * 16",
+        f"cdiv({FIT_9}, 16)",
+    ),
+)
+VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_4_FUNCTION = (
+    "varlen_dropout_attention_backward_dq_dk_dv_dq_stream_align_4"
+)
+FIT_11 = "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)"
+FIT_12 = f"fit(L, 2048 // ({FIT_11} * fit(G, 2048 // {FIT_11})))"
+GCD_4 = "gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned_stream_1, stride2.v_aligned_stream_1)"
+VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_4_LAUNCH = runtime.Launch(
+    VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_4_FUNCTION,
+    programs=(
+        f"tiles(L, {FIT_12}) * tiles(G, fit(G, 2048 // {FIT_11})) * tiles(cdiv(E, 16) * 16, {FIT_11})"
+        f" if config.variant_1 == 'stream' and config.operands_1 == 'aligned' and not {PART_4} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("v", "v_aligned_stream_1"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(E, 16) * 16, {FIT_11})",
+        f"tiles(G, fit(G, 2048 // {FIT_11}))",
+        "G",
+        "E",
+        "L",
+        "dtype(call.int)",
+        FIT_12,
+        f"fit(G, 2048 // {FIT_11})",
+        FIT_11,
+        (
+            "0 if stride1.v == 1 and stride1.v_aligned_stream_1 == 1 and cdiv(E, 16) * 16 > 0"
+            f" and cdiv(E, 16) * 16 % 2 == 1 else {GCD_4} if {GCD_4} < 16 else 1"
+        ),
+        f"divides({FIT_11}, cdiv(E, 16) * 16)",
+        "config.overlap_1",
+        "gpu.sms * 16",
+        f"cdiv({FIT_11}, 16)",
+    ),
+)
+TENSORS = (
+    "do_aligned_stream_1", "lse", "delta", "q_aligned_stream_1", "k_aligned_stream_1", "v_aligned_stream_1", "cu_q",
+    "cu_k", "seed", "slope", "dq", "redo_flags_stream_1", "partial_sum_stream_1",
+)
+VALUE = (
+    f"'late' if split.j_1 == 1 and tile.t_1 < 64 and {MAX} > gpu.sms and config.overlap_1 == 'late' else 'early'"
+    " if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1"
+)
+VALUE_2 = "max(next_power_of_2(D), 16) == main_tile(D, 16) and D == min(D, main_tile(D, 16))"
+STRIDES_5 = ("17179869168 // bytes.k", "16 // bytes.k", "operands.stride3.k_stream_1", "operands.stride1.k_stream_1")
+STRIDES_6 = ("17179869168 // bytes.v", "16 // bytes.v", "operands.stride3.v_stream_1", "operands.stride1.v_stream_1")
+VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_LAUNCH = runtime.Launch(
+    "varlen_dropout_attention_backward_dq_dk_dv_dq_stream",
+    programs=f"{PART_6} * tiles(G, 1) * split.j_1 if config.variant_1 == 'stream' else 0",
+    warps="config.warps_1",
+    pdl=PDL,
+    tensors=TENSORS,
+    scalars=("window", "ahead", "cap", "scale", "p"),
+    values=(
+        "N",
+        "D",
+        "E",
+        "N if stream.decodes_stream_1 else N * R // tile.t_1 + B + 1",
+        "split.j_1",
+        "tiles(G, 1)",
+        "config.group_1",
+        "B",
+        "L",
+        "stream.head_multiple_stream_1",
+        VALUE,
+        "dtype(call.int)",
+        "R",
+        "tile.t_1",
+        "stream.decodes_stream_1",
+        "main_tile(D, 16)",
+        "main_tile(D, 16) <= D",
+        "rest_tile(D, 16)",
+        "main_tile(E, 16)",
+        "main_tile(E, 16) <= E",
+        "rest_tile(E, 16)",
+        "given.window",
+        "given.ahead",
+        "causal",
+        "want_dq",
+        "tile.j_1",
+        "split.j_1 > 1",
+        "max(next_power_of_2(D), 16)",
+        "config.stages_1",
+        "given.cap",
+        "given.slope",
+        "False if given.window else True",
+        VALUE_2,
+        "max(next_power_of_2(D), 16) <= D",
+        "dtype(T)",
+        "(causal or given.window or given.ahead) and given.window and not stream.decodes_stream_1",
+        "stream.redo_launch_stream_1",
+        "want_dq",
+        "(causal or given.window or given.ahead) and not given.window and not stream.decodes_stream_1",
+    ),
+    descriptors=(
+        runtime.Descriptor(
+            "k_aligned_stream_1",
+            when="config.loads_1 == 'tma' and main_tile(D, 16) > 0",
+            shape=("1073741825", "2147483647", "tile.j_1", "D"),
+            strides=STRIDES_5,
+            block=("1", "1", "tile.j_1", "main_tile(D, 16)"),
+            offset="0",
+        ),
+        runtime.Descriptor(
+            "k_aligned_stream_1",
+            when="config.loads_1 == 'tma' and rest_tile(D, 16) > 0",
+            shape=("1073741825", "2147483647", "tile.j_1", "D"),
+            strides=STRIDES_5,
+            block=("1", "1", "tile.j_1", "rest_tile(D, 16)"),
+            offset="0",
+        ),
+        runtime.Descriptor(
+            "v_aligned_stream_1",
+            when="config.loads_1 == 'tma' and main_tile(E, 16) > 0",
+            shape=("1073741825", "2147483647", "tile.j_1", "E"),
+            strides=STRIDES_6,
+            block=("1", "1", "tile.j_1", "main_tile(E, 16)"),
+            offset="0",
+        ),
+        runtime.Descriptor(
+            "v_aligned_stream_1",
+            when="config.loads_1 == 'tma' and rest_tile(E, 16) > 0",
+            shape=("1073741825", "2147483647", "tile.j_1", "E"),
+            strides=STRIDES_6,
+            block=("1", "1", "tile.j_1", "rest_tile(E, 16)"),
+            offset="0",
+        ),
+        runtime.Descriptor(
+            "k_aligned_stream_1",
+            when="config.loads_1 == 'tma' and max(next_power_of_2(D), 16) > 0",
+            shape=("1073741825", "2147483647", "tile.j_1", "D"),
+            strides=STRIDES_5,
+            block=("1", "1", "tile.j_1", "max(next_power_of_2(D), 16)"),
+            offset="0",
+        ),
+    ),
+    options=(
+        ("maxnreg", "config.registers_1 if config.registers_1 < 255 else None"),
+    ),
+)
+VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_REDO_LAUNCH = runtime.Launch(
+    "varlen_dropout_attention_backward_dq_dk_dv_dq_stream_redo",
+    programs=(
+        "min(stream.works_stream_1, gpu.sms) if config.variant_1 == 'stream' and stream.redo_launch_stream_1 else 0"
+    ),
+    is_rare=True,
+    warps="config.warps_1",
+    pdl=PDL,
+    tensors=TENSORS,
+    scalars=("window", "ahead", "cap", "scale", "p"),
+    values=(
+        "N", "D", "E", "stream.works_stream_1", "N * R // tile.t_1 + B + 1", "split.j_1", "tiles(G, 1)",
+        "config.group_1", "B", "L", "stream.head_multiple_stream_1", VALUE, "dtype(call.int)", "R", "tile.t_1",
+        "main_tile(D, 16)", "main_tile(D, 16) <= D", "rest_tile(D, 16)", "main_tile(E, 16)", "main_tile(E, 16) <= E",
+        "rest_tile(E, 16)", "given.window", "given.ahead", "causal", "want_dq", "tile.j_1", "split.j_1 > 1",
+        "max(next_power_of_2(D), 16)", "given.cap", "given.slope", "False if given.window else True", VALUE_2,
+        "max(next_power_of_2(D), 16) <= D", "dtype(T)", "want_dq",
+    ),
+)
+PART_22 = "(8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128)"
+FIT_13 = f"fit(D, min(config.merge_1, 16384 // {PART_22}))"
+VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_MERGE_LAUNCH = runtime.Launch(
+    "varlen_dropout_attention_backward_dq_dk_dv_dq_stream_merge",
+    programs=(
+        f"tiles(N, 1) * tiles(G * R, 1) * tiles(D, {FIT_13}) if config.variant_1 == 'stream' and split.j_1 > 1"
+        " and want_dq else 0"
+    ),
+    warps=f"fit(8, {PART_22} * {FIT_13} // 1024)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("cu_q", "dq", "partial_sum_stream_1"),
+    scalars=("scale",),
+    values=(
+        f"tiles(D, {FIT_13})", "tiles(G * R, 1)", "N", "G", "R", "D", "split.j_1", "B", "dtype(call.int)", "1", "1",
+        FIT_13, f"divides({FIT_13}, D)", ESTIMATE_PART37_STREAM_1, "config.overlap_1", "want_dq", "want_dq", "dtype(T)",
+    ),
+)
+GCD_5 = "gcd(16, D, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
+VALUE_3 = f"0 if (not want_dq or stride1.dq == 1) and D > 0 and D % 2 == 1 else {GCD_5} if {GCD_5} < 16 else 1"
+VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_LOOPED_LAUNCH = runtime.Launch(
+    "varlen_dropout_attention_backward_dq_dk_dv_dq_looped",
+    programs=(
+        "tiles(B + 1, 1) * tiles(G * R, tile.h_looped_1) * tiles(D, tile.d_looped_1) * tiles(split.t_looped_1, 1)"
+        " if config.variant_1 == 'looped' and want_dq else 0"
+    ),
+    warps="config.warps_looped_1",
+    pdl="config.overlap_looped_1 != 'none' and config.overlap_looped_1 != 'within'",
+    tensors=("do", "lse", "delta", "q", "k", "v", "cu_q", "cu_k", "seed", "slope", "dq"),
+    scalars=("window", "ahead", "cap", "scale", "p"),
+    values=(
+        "tiles(split.t_looped_1, 1)",
+        "tiles(D, tile.d_looped_1)",
+        "tiles(G * R, tile.h_looped_1)",
+        "G",
+        "D",
+        "N",
+        "E",
+        "B",
+        "split.t_looped_1",
+        "L",
+        "dtype(call.int)",
+        "tile.h_looped_1",
+        "R",
+        f"{ESTIMATE_PART3_LOOPED_1} if {ESTIMATE_PART3_LOOPED_1} < 16 else 1",
+        "divides(tile.h_looped_1, G * R)",
+        "tile.d_looped_1",
+        "divides(tile.d_looped_1, D)",
+        "config.overlap_looped_1",
+        "tile.t_looped_1",
+        "config.stages_looped_1",
+        "want_dq",
+        VALUE_3,
+        "dtype(T)",
+        "'evict_first' if config.cache_looped_1 == 'bypass' else ''",
+        "tile.j_looped_1",
+        "given.slope",
+        "'' if config.cache_looped_1 == 'default' else 'evict_first'",
+        "tile.e_looped_1",
+        "divides(tile.e_looped_1, E)",
+        "causal",
+        "given.window",
+        "given.ahead",
+        "given.cap",
+    ),
+)
+PROGRAMS = (
+    f"tiles(L, {FIT_10}) * tiles(G, fit(G, 2048 // {FIT_9})) * tiles(cdiv(D, 16) * 16, {FIT_9})"
+    f" if config.operands == 'aligned' and not {PART_3} else 0"
+)
+PDL_2 = "config.overlap != 'none' and config.overlap != 'within'"
+GCD_6 = "gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned, stride2.k_aligned)"
+VALUES = (
+    f"tiles(cdiv(D, 16) * 16, {FIT_9})",
+    f"tiles(G, fit(G, 2048 // {FIT_9}))",
+    "G",
+    "D",
+    "L",
+    "dtype(call.int)",
+    FIT_10,
+    f"fit(G, 2048 // {FIT_9})",
+    FIT_9,
+    (
+        "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0 and cdiv(D, 16) * 16 % 2 == 1"
+        f" else {GCD_6} if {GCD_6} < 16 else 1"
+    ),
+    f"divides({FIT_9}, cdiv(D, 16) * 16)",
+    "config.overlap",
+    "gpu.sms * 16",
+    f"cdiv({FIT_9}, 16)",
+)
+PROGRAMS_2 = (
+    f"tiles(L, {FIT_12}) * tiles(G, fit(G, 2048 // {FIT_11})) * tiles(cdiv(E, 16) * 16, {FIT_11})"
+    f" if config.operands == 'aligned' and not {PART_4} else 0"
+)
+GCD_7 = "gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned, stride2.v_aligned)"
+VALUES_2 = (
+    f"tiles(cdiv(E, 16) * 16, {FIT_11})",
+    f"tiles(G, fit(G, 2048 // {FIT_11}))",
+    "G",
+    "E",
+    "L",
+    "dtype(call.int)",
+    FIT_12,
+    f"fit(G, 2048 // {FIT_11})",
+    FIT_11,
+    (
+        "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0 and cdiv(E, 16) * 16 % 2 == 1"
+        f" else {GCD_7} if {GCD_7} < 16 else 1"
+    ),
+    f"divides({FIT_11}, cdiv(E, 16) * 16)",
+    "config.overlap",
+    "gpu.sms * 16",
+    f"cdiv({FIT_11}, 16)",
+)
+PROGRAMS_3 = (
+    f"tiles(N, {FIT_6}) * tiles(G * R, fit(G * R, 2048 // {FIT_5})) * tiles(cdiv(D, 16) * 16, {FIT_5})"
+    f" if config.operands == 'aligned' and not {PART} else 0"
+)
+GCD_8 = "gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
+VALUES_3 = (
+    f"tiles(cdiv(D, 16) * 16, {FIT_5})",
+    f"tiles(G * R, fit(G * R, 2048 // {FIT_5}))",
+    "N",
+    "G",
+    "R",
+    "D",
+    "dtype(call.int)",
+    FIT_6,
+    f"fit(G * R, 2048 // {FIT_5})",
+    FIT_5,
+    (
+        "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0 and cdiv(D, 16) * 16 % 2 == 1"
+        f" else {GCD_8} if {GCD_8} < 16 else 1"
+    ),
+    f"divides({FIT_5}, cdiv(D, 16) * 16)",
+    "config.overlap",
+    "gpu.sms * 16",
+    f"cdiv({FIT_5}, 16)",
+)
+PROGRAMS_4 = (
+    f"tiles(N, {FIT_8}) * tiles(G * R, fit(G * R, 2048 // {FIT_7})) * tiles(cdiv(E, 16) * 16, {FIT_7})"
+    f" if config.operands == 'aligned' and not {PART_2} else 0"
+)
+GCD_9 = "gcd(16, cdiv(E, 16) * 16, stride3.do, stride2.do, stride3.do_aligned, stride2.do_aligned)"
+VALUES_4 = (
+    f"tiles(cdiv(E, 16) * 16, {FIT_7})",
+    f"tiles(G * R, fit(G * R, 2048 // {FIT_7}))",
+    "N",
+    "G",
+    "R",
+    "E",
+    "dtype(call.int)",
+    FIT_8,
+    f"fit(G * R, 2048 // {FIT_7})",
+    FIT_7,
+    (
+        "0 if stride1.do == 1 and stride1.do_aligned == 1 and cdiv(E, 16) * 16 > 0 and cdiv(E, 16) * 16 % 2 == 1"
+        f" else {GCD_9} if {GCD_9} < 16 else 1"
+    ),
+    f"divides({FIT_7}, cdiv(E, 16) * 16)",
+    "config.overlap",
+    "gpu.sms * 16",
+    f"cdiv({FIT_7}, 16)",
+)
+CHECKERS = "tiles(B + 1, 2 * config.warps * gpu.warp_size) + tiles(B + 1, 2 * config.warps * gpu.warp_size)"
+TENSORS_2 = (
+    "do_aligned", "lse", "delta", "q_aligned", "k_aligned", "v_aligned", "cu_q", "cu_k", "seed", "slope", "dk", "dv",
+    "redo_flags", "partial_sum", "partial_sum_2",
+)
+VALUE_4 = "tiles(B + 1, 2 * config.warps * gpu.warp_size)"
+VALUE_5 = (
+    f"'late' if split.t_r == 1 and tile.j < 64 and {MAX_2} > gpu.sms and config.overlap == 'late' else 'early'"
+    " if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+)
+VALUE_6 = "max(next_power_of_2(E), 16) == main_tile(E, 16) and E == min(E, main_tile(E, 16))"
+PART_23 = "(8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128)"
+FIT_14 = f"fit(D, min(config.merge, 16384 // {PART_23}))"
+VALUE_7 = "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+FIT_15 = f"fit(E, min(config.merge, 16384 // {PART_23}))"
+STREAM = runtime.Variant(
+    name="stream",
+    digest="48483642792f",
+    applies=APPLIES,
+    preferred="True",
+    knobs=(
+        VARIANT_1_KNOB,
+        OPERANDS_1_KNOB,
+        TILE_T_1_KNOB,
+        GROUP_1_KNOB,
+        MERGE_1_KNOB,
+        OVERLAP_1_KNOB,
+        TILE_E_LOOPED_1_KNOB,
+        TILE_D_LOOPED_1_KNOB,
+        CACHE_LOOPED_1_KNOB,
+        TILE_J_1_KNOB,
+        LOADS_1_KNOB,
+        TILE_H_LOOPED_1_KNOB,
+        WARPS_1_KNOB,
+        STAGES_1_KNOB,
+        SPLIT_J_1_KNOB,
+        TILE_J_LOOPED_1_KNOB,
+        REGISTERS_1_KNOB,
+        TILE_T_LOOPED_1_KNOB,
+        SPLIT_T_LOOPED_1_KNOB,
+        WARPS_LOOPED_1_KNOB,
+        STAGES_LOOPED_1_KNOB,
+        OVERLAP_LOOPED_1_KNOB,
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            "'given' if max(D, E) <= 1024 and max(D, E) <= 512 and R > 0 else 'aligned'",
+            alternatives=(
+                (
+                    f"'aligned' if not {PART_3} or not {PART_4} or not {PART} or not {PART_2} else 'given'"
+                    " if max(D, E) <= 1024 and max(D, E) <= 512 and R > 0 else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            (16, 32, 64, 128, 256),
+            TILE_J_DEFAULT,
+            alternatives=(
+                (
+                    f"min({TILE_J_DEFAULT}, 16 if stream.width > 256"
+                    " and tiles(G, 1) * B * stream.rows <= 2 * gpu.sms else 32) if stream.rows <= 32"
+                    f" and tiles(G, 1) * B > gpu.sms or stream.width > 256 else fit(128, {MIN_15})"
+                    f" if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90) else {TILE_J_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.t_r",
+            (16, 32, 64, 128, 256),
+            (
+                f"max(fit(64 if tile.j > 32 or 4 * {MAX_2} > gpu.sms or stream.key_bytes > 256"
+                f" else 128, {PART_15} // stream.key_bytes), 16)"
+            ),
+            alternatives=(
+                f"max(fit(32, {PART_15} // stream.key_bytes), 16)",
+                f"max(fit(128, {PART_15} // stream.key_bytes), 16)",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16),
+            "8 if tile.j * (stream.width + tile.t_r) > 16384 else 4",
+            alternatives=(
+                (
+                    f"2 if gpu.capability and tile.j == 16 and 4 * {MAX_2} > gpu.sms"
+                    " and tile.t_r * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
+                    " if tile.j * (stream.width + tile.t_r) > 16384 else 4"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5),
+            STAGES_DEFAULT,
+            alternatives=(
+                f"{MAX_11} if tile.t_r > 32 else {STAGES_DEFAULT}",
+                f"3 if tile.j < 64 and {MAX_11} > 1 and {MAX_2} <= gpu.sms else {STAGES_DEFAULT}",
+            ),
+        ),
+        runtime.Knob(
+            "registers",
+            (128, 168, 255),
+            (
+                f"128 if gpu.capability and tile.j == 16 and 4 * {MAX_2} > gpu.sms"
+                " and max(config.stages - 1, 1) * tile.t_r * stream.staged_bytes <= 32768 and config.warps == 4"
+                " else 255"
+            ),
+            alternatives=(
+                (
+                    "168 if stream.key_bytes > stream.key_bytes and tile.j == 64"
+                    " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                    " and 3 * (tile.j * stream.query_bytes + tile.t_r *"
+                    " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes else 128"
+                    f" if gpu.capability and tile.j == 16 and 4 * {MAX_2} > gpu.sms"
+                    " and max(config.stages - 1, 1) * tile.t_r * stream.staged_bytes <= 32768"
+                    " and config.warps == 4 else 255"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "group",
+            (1, 8, 64, 512),
+            (
+                "(64 if (stream.mean_seen + 64 < stream.most_seen or 1 < stream.rows) and tiles(G, 1) > 8"
+                " and float(min(tiles(G, 1) * B, 64) *"
+                " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width))) <="
+                " rate.l2_bytes else 8) if tiles(G, 1) > 1 else 1"
+            ),
+        ),
+        runtime.Knob(
+            "split.t_r",
+            SPLIT_J_1_VALUES,
+            f"max({MIN_16} // fit(128, {MIN_16} // 8) * fit(128, {MIN_16} // 8), 1)",
+            alternatives=(
+                f"max({MIN_17} // fit(128, {MIN_17} // 8) * fit(128, {MIN_17} // 8), 1)",
+                f"max({MIN_18} // fit(128, {MIN_18} // 8) * fit(128, {MIN_18} // 8), 1)",
+                f"max({MIN_19} // fit(128, {MIN_19} // 8) * fit(128, {MIN_19} // 8), 1)",
+                f"max({MIN_20} // fit(128, {MIN_20} // 8) * fit(128, {MIN_20} // 8), 1)",
+                f"max({MIN_21} // fit(128, {MIN_21} // 8) * fit(128, {MIN_21} // 8), 1)",
+            ),
+        ),
+        MERGE_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"{PART_16} + (0.0 + {PART_17} + {PART_18} +"
+        " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part5 * float(D) if abs(estimate.part5 * float(D)) >= 4.611686018427388e+18"
+        " else float(N * G * R * D)) * 2.0 / rate.memory if config.operands == 'aligned' and estimate.part4 else 0.0)"
+        f" + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * {PART_19} * 2.0 / rate.memory"
+        " if config.operands == 'aligned' and estimate.part6 else 0.0) +"
+        " ((fitted.stream_launch + estimate.part9) / rate.clock +"
+        " overlapped(0.0 + estimate.part15 * estimate.part17 / rate.clock + estimate.part15 * estimate.part19 /"
+        " rate.clock + estimate.part15 * estimate.part23 / rate.clock + estimate.part15 * estimate.part24 /"
+        " rate.clock + estimate.part15 * estimate.part28 / rate.clock,"
+        " max((estimate.part30 - 1.0) * estimate.part9 + estimate.part30 * estimate.part14 * estimate.part32,"
+        " float(cdiv(estimate.part13, split.t_r)) * estimate.part32) / rate.clock, estimate.part15 * estimate.part31"
+        " / rate.clock, estimate.part33 if estimate.part10 or estimate.part30 <= 1.0"
+        " else max(estimate.part33, estimate.part33 *"
+        " ((estimate.part30 - 1.0) * estimate.part29 * float(gpu.sms) / float(estimate.part11)) + estimate.part14 *"
+        " estimate.part32 * fitted.stream_tail / rate.clock))) +"
+        " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part36)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part37 + estimate.part38 *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38, 1.0), 0.0) + {PART_20}) /"
+        " rate.memory, estimate.part59, estimate.part67,"
+        " (estimate.part68 * (estimate.part69 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part34, estimate.part53))) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part66 *"
+        " max(float(estimate.part36) / 4.0, fitted.nest_instruction_latency) + estimate.part58) +"
+        " max(estimate.part68 * estimate.part69 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part70) +"
+        " fitted.nest_not_overlapped * (estimate.part59 + estimate.part67 + estimate.part70) if split.t_r > 1"
+        " and want_dk else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part72)) /"
+        " rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part37 + estimate.part73 *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part73, 1.0), 0.0) + {PART_21}) /"
+        " rate.memory, estimate.part90, estimate.part97,"
+        " (estimate.part98 * (estimate.part69 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part34, estimate.part84))) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part96 *"
+        " max(float(estimate.part72) / 4.0, fitted.nest_instruction_latency) + estimate.part89) +"
+        " max(estimate.part98 * estimate.part69 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part99) +"
+        " fitted.nest_not_overlapped * (estimate.part90 + estimate.part97 + estimate.part99) if split.t_r > 1"
+        " and want_dv else 0.0))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *STREAM_TERMS.items()),
+    legal=(
+        "tile.j * max(stream.width, tile.t_r) <= 65536",
+        "tile.t_r >= 16",
+        "config.warps * gpu.warp_size <= 1024",
+        "config.registers == 255 or gpu.capability > 0 and config.registers * config.warps * gpu.warp_size <= 65536",
+        "gpu.pdl or config.overlap == 'none'",
+        APPLIES,
+        LEGAL,
+        LEGAL_2,
+        LEGAL_3,
+        LEGAL_4,
+        LEGAL_5,
+        LEGAL_6,
+        LEGAL_7,
+        LEGAL_8,
+        LEGAL_9,
+        LEGAL_10,
+        LEGAL_11,
+    ),
+    sensible=(
+        "tile.j <= max(16, next_power_of_2(stream.rows) * (4 if 1 < stream.rows else 1))",
+        "tile.j >= min(64, stream.rows // 4, 8192 // stream.width)",
+        "tile.t_r <= max(32, next_power_of_2(stream.columns))",
+        "tile.t_r >= min(32, 32768 // stream.key_bytes)",
+        "tile.j * (stream.width + tile.t_r) <= min(208 * config.warps * gpu.warp_size, 53248)",
+        (
+            "config.registers == 255 or tile.j * (stream.width + tile.t_r) <= (config.registers - 64) * config.warps *"
+            " gpu.warp_size"
+        ),
+        "max(tile.j * 2, 128, tile.j * stream.width // 32) >= config.warps * gpu.warp_size",
+        "tile.j < 64 or config.warps >= 4",
+        "tile.j * stream.query_bytes + max(config.stages - 2, 1) * tile.t_r * stream.key_bytes <= gpu.shared_bytes",
+        SENSIBLE,
+        f"split.t_r == 1 or split.t_r * {MAX_2} <= 16 * gpu.sms and split.t_r * tile.t_r <= stream.columns",
+        "split.t_r > 1 or config.overlap != 'within' and config.merge == 128",
+        SENSIBLE_2,
+        SENSIBLE_3,
+        SENSIBLE_4,
+        SENSIBLE_5,
+        SENSIBLE_6,
+        SENSIBLE_7,
+        SENSIBLE_8,
+        SENSIBLE_9,
+        SENSIBLE_10,
+        SENSIBLE_11,
+        SENSIBLE_12,
+        SENSIBLE_13,
+        SENSIBLE_14,
+        SENSIBLE_15,
+        SENSIBLE_16,
+        SENSIBLE_17,
+        SENSIBLE_18,
+        SENSIBLE_19,
+        SENSIBLE_20,
+        SENSIBLE_21,
+        SENSIBLE_22,
+        SENSIBLE_23,
+        SENSIBLE_24,
+        SENSIBLE_25,
+        SENSIBLE_26,
+        SENSIBLE_27,
+        SENSIBLE_28,
+        SENSIBLE_29,
+        SENSIBLE_30,
+        SENSIBLE_31,
+        SENSIBLE_32,
+        SENSIBLE_33,
+        SENSIBLE_34,
+        SENSIBLE_35,
+        SENSIBLE_36,
+        SENSIBLE_37,
+        SENSIBLE_38,
+        SENSIBLE_39,
+        SENSIBLE_40,
+        SENSIBLE_41,
+        SENSIBLE_42,
+        SENSIBLE_43,
+        SENSIBLE_44,
+        SENSIBLE_45,
+    ),
+    scratch=(
+        Q_ALIGNED_STREAM_1_TENSOR,
+        DO_ALIGNED_STREAM_1_TENSOR,
+        K_ALIGNED_STREAM_1_TENSOR,
+        V_ALIGNED_STREAM_1_TENSOR,
+        PARTIAL_SUM_STREAM_1_TENSOR,
+        REDO_FLAGS_STREAM_1_TENSOR,
+        K_ALIGNED_TENSOR,
+        V_ALIGNED_TENSOR,
+        Q_ALIGNED_TENSOR,
+        DO_ALIGNED_TENSOR,
+        PARTIAL_SUM_TENSOR,
+        PARTIAL_SUM_2_TENSOR,
+        runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
+    ),
+    launches=(
+        VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_LAUNCH,
+        VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_2_LAUNCH,
+        VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_3_LAUNCH,
+        VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_4_LAUNCH,
+        VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_LAUNCH,
+        VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_REDO_LAUNCH,
+        VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_MERGE_LAUNCH,
+        VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_LOOPED_LAUNCH,
+        runtime.Launch(
+            "varlen_dropout_attention_backward_dq_dk_dv_stream_align",
+            programs=PROGRAMS,
+            warps="4",
+            pdl=PDL_2,
+            tensors=("k", "k_aligned"),
+            scalars=(),
+            values=VALUES,
+        ),
+        runtime.Launch(
+            "varlen_dropout_attention_backward_dq_dk_dv_stream_align_2",
+            programs=PROGRAMS_2,
+            warps="4",
+            pdl=PDL_2,
+            tensors=("v", "v_aligned"),
+            scalars=(),
+            values=VALUES_2,
+        ),
+        runtime.Launch(
+            "varlen_dropout_attention_backward_dq_dk_dv_stream_align_3",
+            programs=PROGRAMS_3,
+            warps="4",
+            pdl=PDL_2,
+            tensors=("q", "q_aligned"),
+            scalars=(),
+            values=VALUES_3,
+        ),
+        runtime.Launch(
+            "varlen_dropout_attention_backward_dq_dk_dv_stream_align_4",
+            programs=PROGRAMS_4,
+            warps="4",
+            pdl=PDL_2,
+            tensors=("do", "do_aligned"),
+            scalars=(),
+            values=VALUES_4,
+        ),
+        runtime.Launch(
+            "varlen_dropout_attention_backward_dq_dk_dv_stream",
+            programs=STREAM_WORKS,
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL_2,
+            tensors=TENSORS_2,
+            scalars=("ahead", "window", "cap", "scale", "p"),
+            values=(
+                "N",
+                "D",
+                "E",
+                CHECKERS,
+                VALUE_4,
+                "B + 1",
+                "L",
+                "L if stream.decodes else L // tile.j + B + 1",
+                "split.t_r",
+                "tiles(G, 1)",
+                "config.group",
+                "B",
+                "dtype(call.int)",
+                VALUE_5,
+                "2 * config.warps * gpu.warp_size",
+                "gpu.capability == 90 and tile.j >= 64",
+                "stream.head_multiple",
+                "tile.j",
+                "stream.decodes",
+                "main_tile(D, 16)",
+                "main_tile(D, 16) <= D",
+                "rest_tile(D, 16)",
+                "main_tile(E, 16)",
+                "main_tile(E, 16) <= E",
+                "rest_tile(E, 16)",
+                "given.ahead",
+                "causal",
+                "R",
+                "given.window",
+                "want_dk",
+                "want_dv",
+                "tile.t_r",
+                "split.t_r > 1",
+                "max(next_power_of_2(D), 16)",
+                "max(next_power_of_2(E), 16)",
+                "config.stages",
+                "given.cap",
+                "given.slope",
+                VALUE_2,
+                "max(next_power_of_2(D), 16) <= D",
+                "dtype(T)",
+                VALUE_6,
+                "max(next_power_of_2(E), 16) <= E",
+                "(causal or given.window or given.ahead) and (causal or given.ahead) and not stream.decodes",
+                "stream.redo_launch",
+                "want_dk",
+                "want_dv",
+                "(causal or given.window or given.ahead) and not (causal or given.ahead) and not stream.decodes",
+            ),
+            options=(
+                ("maxnreg", "config.registers if config.registers < 255 else None"),
+                ("debug", "True"),
+                ("sanitize_overflow", "False"),
+            ),
+        ),
+        runtime.Launch(
+            "varlen_dropout_attention_backward_dq_dk_dv_stream_redo",
+            programs="min(stream.works, gpu.sms) if stream.redo_launch else 0",
+            is_rare=True,
+            warps="config.warps",
+            pdl=PDL_2,
+            tensors=TENSORS_2,
+            scalars=("ahead", "window", "cap", "scale", "p"),
+            values=(
+                "D", "E", "N", "stream.works", "L // tile.j + B + 1", "split.t_r", "tiles(G, 1)", "config.group", "B",
+                "L", "stream.head_multiple", VALUE_5, "dtype(call.int)", "tile.j", "main_tile(D, 16)",
+                "main_tile(D, 16) <= D", "rest_tile(D, 16)", "main_tile(E, 16)", "main_tile(E, 16) <= E",
+                "rest_tile(E, 16)", "given.ahead", "causal", "R", "given.window", "want_dk", "want_dv", "tile.t_r",
+                "split.t_r > 1", "max(next_power_of_2(D), 16)", "max(next_power_of_2(E), 16)", "given.cap",
+                "given.slope", VALUE_2, "max(next_power_of_2(D), 16) <= D", "dtype(T)", VALUE_6,
+                "max(next_power_of_2(E), 16) <= E", "want_dk", "want_dv",
+            ),
+        ),
+        runtime.Launch(
+            "varlen_dropout_attention_backward_dq_dk_dv_stream_merge",
+            programs=f"tiles(L, 1) * tiles(G, 1) * tiles(D, {FIT_14}) if split.t_r > 1 and want_dk else 0",
+            warps=f"fit(8, {PART_23} * {FIT_14} // 1024)",
+            pdl="config.overlap != 'none'",
+            tensors=("cu_k", "dk", "partial_sum"),
+            scalars=("scale",),
+            values=(
+                f"tiles(D, {FIT_14})", "tiles(G, 1)", "G", "D", "L", "split.t_r", "B", "dtype(call.int)", "1", "1",
+                FIT_14, f"divides({FIT_14}, D)", ESTIMATE_PART34, VALUE_7, "want_dk", "want_dk", "dtype(T)",
+            ),
+        ),
+        runtime.Launch(
+            "varlen_dropout_attention_backward_dq_dk_dv_stream_merge_2",
+            programs=f"tiles(L, 1) * tiles(G, 1) * tiles(E, {FIT_15}) if split.t_r > 1 and want_dv else 0",
+            warps=f"fit(8, {PART_23} * {FIT_15} // 1024)",
+            pdl="config.overlap != 'none'",
+            tensors=("cu_k", "dv", "partial_sum_2"),
+            scalars=("p",),
+            values=(
+                f"tiles(E, {FIT_15})", "tiles(G, 1)", "G", "E", "L", "split.t_r", "B", "dtype(call.int)", "1", "1",
+                FIT_15, f"divides({FIT_15}, E)", ESTIMATE_PART34, "config.overlap", "want_dv", "want_dv", "dtype(T)",
+            ),
+        ),
+    ),
+)
+LAUNCH_ELEMENTS = "max(tile.j * tile.t * tile.g * tile.d * tile.r, tile.j * tile.t * tile.g * tile.r * tile.e)"
+ESTIMATE_PART2 = (
+    "gcd(16, D, R, E, stride3.q, stride2.q, stride3.k, stride2.k, stride2.slope if given.slope"
+    " else 0, stride3.do, stride2.do, stride3.v, stride2.v, stride2.delta, stride3.dk if want_dk else 0, stride2.dk"
+    " if want_dk else 0, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0)"
+)
+MIN_22 = "min(gpu.warp_size, cdiv(tile.e, estimate.part5))"
+LOOPED_TERMS = {
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part0": "float(min(G * D * N * R, N * G * R * D) * 2)",
+    "estimate.part1": (
+        "fitted.nest_l2_share * rate.l2_bytes * (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+    ),
+    "estimate.part2": ESTIMATE_PART2,
+    "estimate.part3": "max(estimate.part2 if estimate.part2 < 16 else 1, 1)",
+    "estimate.part4": (
+        "max(min(min(estimate.part3 if gcd(16, stride2.q, stride1.q) < 16 else gcd(16, stride2.q, stride1.q), 16, 8)"
+        " if stride3.q == 1 else 1, tile.t), min(min(estimate.part3 if gcd(16, stride3.q, stride1.q, R) < 16"
+        " else gcd(16, stride3.q, stride1.q, R), gcd(16, R), 8) if stride2.q == 1 else 1, tile.r),"
+        " min(min(estimate.part3 if gcd(16, stride3.q, stride2.q, D) < 16"
+        " else gcd(16, stride3.q, stride2.q, D), 16, 8) if stride1.q == 1 else 1, tile.d))"
+    ),
+    "estimate.part5": f"max(min(estimate.part4, {LAUNCH_ELEMENTS} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part6": "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part5))",
+    "estimate.part7": "min(tile.d, cdiv(config.warps * gpu.warp_size * estimate.part5, tile.r))",
+    "estimate.part8": "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part5, tile.d * tile.r)))",
+    "estimate.part9": "min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part5, tile.g * tile.d * tile.r))",
+    "estimate.part10": (
+        "cdiv(tile.r, estimate.part6) * cdiv(tile.d, estimate.part7) * estimate.part8 * cdiv(tile.t, estimate.part9)"
+    ),
+    "estimate.part11": "(0.5 if estimate.part4 > 1 else fitted.nest_scalar_registers) * float(estimate.part10)",
+    "estimate.part12": (
+        "max(min(min(estimate.part3 if gcd(16, stride2.k, stride1.k) < 16 else gcd(16, stride2.k, stride1.k), 16, 8)"
+        " if stride3.k == 1 else 1, tile.j), min(min(estimate.part3 if gcd(16, stride3.k, stride1.k, G) < 16"
+        " else gcd(16, stride3.k, stride1.k, G), 16, 8) if stride2.k == 1 else 1, tile.g),"
+        " min(min(estimate.part3 if gcd(16, stride3.k, stride2.k, D) < 16"
+        " else gcd(16, stride3.k, stride2.k, D), 16, 8) if stride1.k == 1 else 1, tile.d))"
+    ),
+    "estimate.part13": (
+        "cdiv(tile.j, min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part5, tile.t * tile.g * tile.d *"
+        " tile.r)))"
+    ),
+    "estimate.part14": "cdiv(tile.d, estimate.part7) * estimate.part8 * estimate.part13",
+    "estimate.part15": (
+        "max(min(min(estimate.part3 if gcd(16, stride2.do, stride1.do) < 16"
+        " else gcd(16, stride2.do, stride1.do), 16, 8) if stride3.do == 1 else 1, tile.t),"
+        " min(min(estimate.part3 if gcd(16, stride3.do, stride1.do, R) < 16"
+        " else gcd(16, stride3.do, stride1.do, R), gcd(16, R), 8) if stride2.do == 1 else 1, tile.r),"
+        " min(min(estimate.part3 if gcd(16, stride3.do, stride2.do, E) < 16"
+        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1 else 1, tile.e))"
+    ),
+    "estimate.part16": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part5))",
+    "estimate.part17": (
+        "cdiv(tile.e, estimate.part16) * cdiv(tile.r, estimate.part6) * estimate.part8 * cdiv(tile.t, estimate.part9)"
+    ),
+    "estimate.part18": "(0.5 if estimate.part15 > 1 else fitted.nest_scalar_registers) * float(estimate.part17)",
+    "estimate.part19": (
+        "max(min(min(estimate.part3 if gcd(16, stride2.v, stride1.v) < 16 else gcd(16, stride2.v, stride1.v), 16, 8)"
+        " if stride3.v == 1 else 1, tile.j), min(min(estimate.part3 if gcd(16, stride3.v, stride1.v, G) < 16"
+        " else gcd(16, stride3.v, stride1.v, G), 16, 8) if stride2.v == 1 else 1, tile.g),"
+        " min(min(estimate.part3 if gcd(16, stride3.v, stride2.v, E) < 16"
+        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1 else 1, tile.e))"
+    ),
+    "estimate.part20": "cdiv(tile.e, estimate.part16) * estimate.part8 * estimate.part13",
+    "estimate.part21": "gcd(16, stride2.slope if given.slope else 0, R)",
+    "estimate.part22": (
+        "min(min(estimate.part3 if estimate.part21 < 16 else estimate.part21, gcd(16, R), 4)"
+        " if stride1.slope == 1 else 1, tile.r)"
+    ),
+    "estimate.part23": "float(cdiv(tile.r, estimate.part6) * estimate.part8)",
+    "estimate.part24": (
+        "max(min(min(1 if gcd(16, stride1.lse, R) < 16 else gcd(16, stride1.lse, R), gcd(16, R), 4)"
+        f" if stride2.lse == 1 else 1, tile.r), min({MIN_2} if stride1.lse == 1 else 1, tile.t))"
+    ),
+    "estimate.part25": "cdiv(tile.r, estimate.part6) * estimate.part8 * cdiv(tile.t, estimate.part9)",
+    "estimate.part26": (
+        "0.0 + ((1.0 if estimate.part22 > 1 else fitted.nest_scalar_registers) * estimate.part23 if given.slope"
+        " else 0.0) + (1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) * float(estimate.part25)"
+    ),
+    "estimate.part27": (
+        "max(min(min(estimate.part3 if gcd(16, stride1.delta) < 16 else gcd(16, stride1.delta), 16, 4)"
+        " if stride2.delta == 1 else 1, tile.t),"
+        " min(min(estimate.part3 if gcd(16, stride2.delta, R) < 16 else gcd(16, stride2.delta, R), gcd(16, R), 4)"
+        " if stride1.delta == 1 else 1, tile.r))"
+    ),
+    "estimate.part28": "max(cdiv(tile.r, estimate.part6) * estimate.part8, estimate.part25)",
+    "estimate.part29": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers * 1.0 +"
+        " fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers * 1.0"
+        " + 0.0 + fitted.nest_registers * 1.0) +"
+        " max(max(max(max(max(max(0.0 + estimate.part11 +"
+        " (0.5 if estimate.part12 > 1 else fitted.nest_scalar_registers) * float(estimate.part14) +"
+        " float(estimate.part10 * estimate.part13) + fitted.nest_registers *"
+        " float(max(estimate.part10, estimate.part14)), 0.0 + estimate.part18 +"
+        " (0.5 if estimate.part19 > 1 else fitted.nest_scalar_registers) * float(estimate.part20) +"
+        " float(estimate.part17 * estimate.part13) + fitted.nest_registers *"
+        " float(max(estimate.part17, estimate.part20))), estimate.part26 +"
+        " (1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) * float(estimate.part25) + estimate.part11 +"
+        " float(estimate.part10 * estimate.part13) + fitted.nest_registers *"
+        " float(max(estimate.part28, estimate.part10))), 0.0 + fitted.nest_registers * 1.0), 0.0 +"
+        " fitted.nest_registers * float(estimate.part14)), estimate.part26 + estimate.part18 +"
+        " float(estimate.part17 * estimate.part13) + fitted.nest_registers *"
+        " float(max(estimate.part28, estimate.part17))), 0.0 + fitted.nest_registers * float(estimate.part20))"
+    ),
+    "estimate.part30": "min(min(estimate.part29, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part31": "config.stages if estimate.part5 > 1 else 1",
+    "estimate.part32": "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r))",
+    "estimate.part33": "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))",
+    "estimate.part34": "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g))",
+    "estimate.part35": "max(B + 1 - 1, 1)",
+    "estimate.part36": (
+        "float(max(cdiv(N, estimate.part35), 1)) / float(cdiv(max(cdiv(N, estimate.part35), 1), tile.t))"
+    ),
+    "estimate.part37": "1.0 * estimate.part32 * estimate.part33 * estimate.part34 * estimate.part36 * 2.0",
+    "estimate.part38": (
+        "float(max(cdiv(L, estimate.part35), 1)) / float(cdiv(max(cdiv(L, estimate.part35), 1), tile.j))"
+    ),
+    "estimate.part39": "1.0 * estimate.part33 * estimate.part34 * estimate.part38 * 2.0",
+    "estimate.part40": "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))",
+    "estimate.part41": "1.0 * estimate.part40 * estimate.part32 * estimate.part34 * estimate.part36 * 2.0",
+    "estimate.part42": "1.0 * estimate.part40 * estimate.part34 * estimate.part38 * 2.0",
+    "estimate.part43": "1.0 * estimate.part32 * estimate.part34 * 4.0",
+    "estimate.part44": "1.0 * estimate.part32 * estimate.part34 * estimate.part36 * 4.0",
+    "estimate.part45": "0.0 + (estimate.part43 if given.slope else 0.0) + estimate.part44",
+    "estimate.part46": (
+        "max(min(min(min(rate.registers / estimate.part30, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(max(max(float(estimate.part31 - 1) *"
+        " (0.0 + estimate.part37 + estimate.part39), float(estimate.part31 - 1) *"
+        " (0.0 + estimate.part41 + estimate.part42)), 0.0 * (estimate.part45 + estimate.part44 + estimate.part37)),"
+        " 0.0), 0.0 * (estimate.part45 + estimate.part41)), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part47": "tiles(B + 1, 1) * tiles(G, tile.g) * tiles(split.j, 1)",
+    "estimate.part48": "min(estimate.part46 / float(cdiv(estimate.part47, gpu.sms)), 1.0)",
+    "estimate.part49": "float(min(G * D * L, L * G * D) * 2)",
+    "estimate.part50": "float(min(G * N * R * E, N * G * R * E) * 2)",
+    "estimate.part51": "float(min(G * L * E, L * G * E) * 2)",
+    "estimate.part52": "float(min(G * (B + 1) * R, B * G * R) * 4)",
+    "estimate.part53": "float(min(G * N * R, G * R * N) * 4)",
+    "estimate.part54": "float(min(G * N * R, N * G * R) * 4)",
+    "estimate.part55": "float(min(B + 1 + B + 1, B + 1) * 4)",
+    "estimate.part56": "cdiv(cdiv(cdiv(L, estimate.part35), tile.j), split.j)",
+    "estimate.part57": "cdiv(D, tile.d) * estimate.part56 * cdiv(cdiv(N, estimate.part35), tile.t)",
+    "estimate.part58": "estimate.part57 * cdiv(R, tile.r) * cdiv(D, tile.d)",
+    "estimate.part59": "estimate.part32 * (estimate.part34 if estimate.part32 >= float(R) else 1.0)",
+    "estimate.part60": (
+        "estimate.part37 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part36 if stride3.q == 1 else 1.0), estimate.part59 *"
+        " (estimate.part36 if estimate.part59 >= float(stride3.q) else 1.0) if stride2.q == 1 else 1.0),"
+        " estimate.part33 * (estimate.part32 if estimate.part33 >= float(stride2.q) else 1.0) if stride1.q == 1"
+        " else 1.0) * 2.0)) * (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+    ),
+    "estimate.part61": (
+        "0.0 + estimate.part60 + estimate.part39 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part38 if stride3.k == 1 else 1.0), estimate.part34"
+        " * (estimate.part38 if estimate.part34 >= float(stride3.k) else 1.0) if stride2.k == 1 else 1.0),"
+        " estimate.part33 * (estimate.part34 if estimate.part33 >= float(stride2.k) else 1.0) if stride1.k == 1"
+        " else 1.0) * 2.0)) * 1.0 / 1.0"
+    ),
+    "estimate.part62": "estimate.part57 * cdiv(R, tile.r) * cdiv(E, tile.e)",
+    "estimate.part63": (
+        "estimate.part41 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part36 if stride3.do == 1 else 1.0), estimate.part59 *"
+        " (estimate.part36 if estimate.part59 >= float(stride3.do) else 1.0) if stride2.do == 1 else 1.0),"
+        " estimate.part40 * (estimate.part32 if estimate.part40 >= float(stride2.do) else 1.0) if stride1.do == 1"
+        " else 1.0) * 2.0)) * (fitted.nest_l1_hit if estimate.part50 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+    ),
+    "estimate.part64": "float(estimate.part57 * cdiv(R, tile.r))",
+    "estimate.part65": (
+        "0.0 + (estimate.part43 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part59 if stride1.slope == 1 else 1.0) * 4.0)) if given.slope else 0.0) *"
+        " (fitted.nest_l1_hit if estimate.part52 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part44 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part59 if stride2.lse == 1 else 1.0), estimate.part36 *"
+        " (estimate.part32 if estimate.part36 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0)) *"
+        " (fitted.nest_l1_hit if estimate.part53 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+    ),
+    "estimate.part66": "float(cdiv(D, tile.d) * estimate.part56)",
+    "estimate.part67": "cdiv(E, tile.e) * estimate.part56 * cdiv(cdiv(N, estimate.part35), tile.t)",
+    "estimate.part68": "estimate.part67 * cdiv(R, tile.r) * cdiv(D, tile.d)",
+    "estimate.part69": "float(estimate.part67 * cdiv(R, tile.r))",
+    "estimate.part70": "float(cdiv(E, tile.e) * estimate.part56)",
+    "estimate.part71": "4.0 * (1.0 + fitted.nest_load_run / 4.0)",
+    "estimate.part72": f"estimate.part71 * {PART_8} / 1.0",
+    "estimate.part73": (
+        "(0.0 + float(estimate.part58) * estimate.part61 + float(estimate.part62) *"
+        " (0.0 + estimate.part63 + estimate.part42 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part38 if stride3.v == 1 else 1.0),"
+        " estimate.part34 * (estimate.part38 if estimate.part34 >= float(stride3.v) else 1.0) if stride2.v == 1"
+        " else 1.0), estimate.part40 * (estimate.part34 if estimate.part40 >= float(stride2.v) else 1.0)"
+        " if stride1.v == 1 else 1.0) * 2.0)) * 1.0 / 1.0) + estimate.part64 *"
+        " (estimate.part65 + estimate.part44 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part36 if stride2.delta == 1 else 1.0),"
+        " estimate.part59 * (estimate.part36 if estimate.part59 >= float(stride2.delta) else 1.0)"
+        " if stride1.delta == 1 else 1.0) * 4.0)) *"
+        " (fitted.nest_l1_hit if estimate.part54 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part60) +"
+        " 0.0 + estimate.part66 * (0.0 + (estimate.part39 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part38 if stride3.dk == 1 else 1.0),"
+        " estimate.part34 * (estimate.part38 if estimate.part34 >= float(stride3.dk) else 1.0)"
+        " if stride2.dk == 1 else 1.0), estimate.part33 *"
+        " (estimate.part34 if estimate.part33 >= float(stride2.dk) else 1.0) if stride1.dk == 1 else 1.0) * 2.0))"
+        " if want_dk else 0.0)) + 0.0 + float(estimate.part68) * estimate.part61 + estimate.part69 *"
+        " (estimate.part65 + estimate.part63) + 0.0 + estimate.part70 *"
+        " (0.0 + (estimate.part42 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part38 if stride3.dv == 1 else 1.0), estimate.part34 *"
+        " (estimate.part38 if estimate.part34 >= float(stride3.dv) else 1.0) if stride2.dv == 1 else 1.0),"
+        " estimate.part40 * (estimate.part34 if estimate.part40 >= float(stride2.dv) else 1.0)"
+        " if stride1.dv == 1 else 1.0) * 2.0)) if want_dv else 0.0)) + 0.0 + 1.0 *"
+        " (0.0 + estimate.part71 * fitted.nest_l1_hit / 1.0 + estimate.part71 * fitted.nest_l1_hit / 1.0 + 8.0 *"
+        f" (1.0 + fitted.nest_load_run / 8.0) * {PART_9} / 1.0 + estimate.part72 + estimate.part72) +"
+        " fitted.nest_spill_bytes * ((estimate.part29 - estimate.part30) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part58, estimate.part62, estimate.part57 * cdiv(R, tile.r), estimate.part57,"
+        " cdiv(D, tile.d) * estimate.part56, cdiv(D, tile.d), estimate.part68, estimate.part67 * cdiv(R, tile.r),"
+        " estimate.part67, cdiv(E, tile.e) * estimate.part56, cdiv(E, tile.e), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part74": "float(cdiv(estimate.part47, gpu.sms)) * estimate.part73 / rate.clock",
+    "estimate.part75": "fitted.nest_access * float(cdiv(estimate.part10, estimate.part4)) / 1.0",
+    "estimate.part76": "cdiv(tile.d * tile.g * tile.j, config.warps * gpu.warp_size)",
+    "estimate.part77": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14)",
+    "estimate.part78": "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part31 > 1 else 0.0)",
+    "estimate.part79": (
+        "fitted.nest_issue * float(estimate.part10 * estimate.part13 * 3 + estimate.part10 + estimate.part14) +"
+        " (0.0 + estimate.part75 + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part12)) +"
+        " (0.0 if min(estimate.part12, estimate.part76) == estimate.part5 else estimate.part77)) / 1.0) + 0.0 +"
+        " estimate.part78"
+    ),
+    "estimate.part80": (
+        "(fitted.nest_access * float(cdiv(estimate.part17, estimate.part15)) +"
+        " (0.0 if min(estimate.part15, cdiv(tile.e * tile.r * tile.g * tile.t, config.warps * gpu.warp_size)) =="
+        " estimate.part5 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17))) / 1.0"
+    ),
+    "estimate.part81": "cdiv(tile.e * tile.g * tile.j, config.warps * gpu.warp_size)",
+    "estimate.part82": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part20)",
+    "estimate.part83": "cdiv(tile.r, estimate.part6) * estimate.part8 * 2",
+    "estimate.part84": "cdiv(tile.r * tile.g * tile.t, config.warps * gpu.warp_size)",
+    "estimate.part85": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part25)",
+    "estimate.part86": (
+        "0.0 + ((fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part6) * estimate.part8, estimate.part22)) +"
+        " (0.0 if min(estimate.part22, cdiv(tile.r * tile.g, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0 if given.slope else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part25, estimate.part24)) +"
+        " (0.0 if min(estimate.part24, estimate.part84) == 0 else estimate.part85)) / 1.0"
+    ),
+    "estimate.part87": "min(tile.d, cdiv(gpu.warp_size * estimate.part5, tile.r))",
+    "estimate.part88": (
+        "0.0 + float(estimate.part25 * estimate.part13) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part87)) +"
+        " (fitted.nest_across_warps if estimate.part7 > estimate.part87 else 0.0)) * 1.0"
+    ),
+    "estimate.part89": (
+        "fitted.nest_issue * float(cdiv(tile.t, estimate.part9) * 5 + cdiv(tile.t, estimate.part9) * estimate.part13 *"
+        " 11) + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)"
+    ),
+    "estimate.part90": "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)",
+    "estimate.part91": ESTIMATE_PART62,
+    "estimate.part92": ESTIMATE_PART63,
+    "estimate.part93": (
+        "max(min(min(estimate.part3 if estimate.part90 < 16 else estimate.part90, 16, 8) if stride3.dk == 1"
+        " else 1, tile.j), min(min(estimate.part3 if estimate.part91 < 16 else estimate.part91, 16, 8)"
+        " if stride2.dk == 1 else 1, tile.g), min(min(estimate.part3 if estimate.part92 < 16"
+        " else estimate.part92, 16, 8) if stride1.dk == 1 else 1, tile.d))"
+    ),
+    "estimate.part94": (
+        "min(gpu.warp_size, cdiv(tile.r, estimate.part5)) *"
+        " min(tile.t, cdiv(gpu.warp_size * estimate.part5, tile.g * tile.d * tile.r))"
+    ),
+    "estimate.part95": (
+        "fitted.nest_shuffle * log2(float(estimate.part94)) +"
+        " (fitted.nest_across_warps if estimate.part6 * estimate.part9 > estimate.part94 else 0.0)"
+    ),
+    "estimate.part96": "fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)",
+    "estimate.part97": "gcd(16, stride2.dv if want_dv else 0, stride1.dv if want_dv else 0)",
+    "estimate.part98": ESTIMATE_PART92,
+    "estimate.part99": ESTIMATE_PART93,
+    "estimate.part100": (
+        "max(min(min(estimate.part3 if estimate.part97 < 16 else estimate.part97, 16, 8) if stride3.dv == 1"
+        " else 1, tile.j), min(min(estimate.part3 if estimate.part98 < 16 else estimate.part98, 16, 8)"
+        " if stride2.dv == 1 else 1, tile.g), min(min(estimate.part3 if estimate.part99 < 16"
+        " else estimate.part99, 16, 8) if stride1.dv == 1 else 1, tile.e))"
+    ),
+    "estimate.part101": (
+        "(fitted.nest_access * 1.0 + (0.0 if min(1, cdiv(1, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0"
+    ),
+    "estimate.part102": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part58) * estimate.part79 + float(estimate.part62) *"
+        " (fitted.nest_issue * float(estimate.part17 * estimate.part13 * 3 + estimate.part17 + estimate.part20) +"
+        " (0.0 + estimate.part80 + (fitted.nest_access * float(cdiv(estimate.part20, estimate.part19)) +"
+        " (0.0 if min(estimate.part19, estimate.part81) == estimate.part5 else estimate.part82)) / 1.0) + 0.0 +"
+        " estimate.part78) + estimate.part64 *"
+        " (fitted.nest_issue * float(estimate.part10 * estimate.part13 * (3 if want_dk else 0) + estimate.part25 *"
+        " estimate.part13 * ((6 if want_dk else 0) + (3 if want_dk and given.cap else 0) + 30 +"
+        " (1 if given.slope else 0) + (29 if given.cap else 0)) + estimate.part83 + estimate.part25 * 4 +"
+        " estimate.part10) + (estimate.part86 +"
+        " (fitted.nest_access * float(cdiv(estimate.part25, estimate.part27)) +"
+        " (0.0 if min(estimate.part27, estimate.part84) == 0 else estimate.part85)) / 1.0 + estimate.part75) +"
+        " (estimate.part88 + float(estimate.part25 * estimate.part13) *"
+        f" (fitted.nest_shuffle * log2(float({MIN_22})) +"
+        f" (fitted.nest_across_warps if estimate.part16 > {MIN_22} else 0.0)) * 1.0) + (fitted.nest_step / 1.0 + 0.0))"
+        " + float(estimate.part57) * estimate.part89 + estimate.part66 *"
+        " (fitted.nest_issue * float(estimate.part13 + estimate.part14 * (2 if want_dk else 0)) +"
+        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part14, estimate.part93)) +"
+        " (0.0 if min(estimate.part93, estimate.part76) == estimate.part5 else estimate.part77)) / 1.0"
+        " if want_dk else 0.0)) + (0.0 + float(estimate.part14) * estimate.part95 * 1.0) +"
+        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d)) * estimate.part96 + float(estimate.part68) *"
+        " estimate.part79 + estimate.part69 * (fitted.nest_issue *"
+        " float(estimate.part17 * estimate.part13 * (3 if want_dv else 0) + estimate.part25 * estimate.part13 *"
+        " ((2 if want_dv else 0) + 30 + (1 if given.slope else 0) + (29 if given.cap else 0)) + estimate.part83 +"
+        " estimate.part25 * 3 + estimate.part17) + (estimate.part86 + estimate.part80) + estimate.part88 +"
+        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part67) * estimate.part89 + estimate.part70 *"
+        " (fitted.nest_issue * float(estimate.part13 + estimate.part20 * (2 if want_dv else 0)) +"
+        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part20, estimate.part100)) +"
+        " (0.0 if min(estimate.part100, estimate.part81) == estimate.part5 else estimate.part82)) / 1.0"
+        " if want_dv else 0.0)) + (0.0 + float(estimate.part20) * estimate.part95 * 1.0) +"
+        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e)) * estimate.part96 + 1.0 *"
+        " (fitted.nest_issue * float(18 + estimate.part8) +"
+        " (0.0 + estimate.part101 + estimate.part101 + fitted.nest_access * 1.0 / 1.0 + estimate.part101 +"
+        " estimate.part101) + 0.0 + 0.0))"
+    ),
+    "estimate.part103": (
+        "float(cdiv(estimate.part47, gpu.sms) * config.warps * gpu.warp_size) * estimate.part102 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part104": (
+        "max(float(cdiv(estimate.part47, gpu.sms)) / estimate.part46, max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
+    ),
+    "estimate.part105": "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part31 - 1)))",
+    "estimate.part106": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part107": (
+        "0.0 + float(estimate.part58) * estimate.part105 + float(estimate.part62) * estimate.part105 + estimate.part64"
+        " * (2.0 / estimate.part106) + float(estimate.part57) * (0.0 / estimate.part106) + estimate.part66 *"
+        " (0.0 / estimate.part106) + float(cdiv(D, tile.d)) * (0.0 / estimate.part106) + float(estimate.part68) *"
+        " estimate.part105 + estimate.part69 * (2.0 / estimate.part106) + float(estimate.part67) *"
+        " (0.0 / estimate.part106) + estimate.part70 * (0.0 / estimate.part106) + float(cdiv(E, tile.e)) *"
+        " (0.0 / estimate.part106) + 1.0 * (1.0 / estimate.part106)"
+    ),
+    "estimate.part108": "0.0 + log2(float(estimate.part7)) * 1.0",
+    "estimate.part109": "0.0 + log2(float(estimate.part6 * estimate.part9)) * 1.0",
+    "estimate.part110": "float(estimate.part47) * fitted.nest_dispatch / rate.clock",
+}
+MIN_23 = "min(2 * gpu.tile // tile.r, 64 if 8 * D >= 448 * cdiv(D, 64) else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+MAX_12 = "max(tile.g * tile.d * tile.r, tile.g * tile.r * tile.e)"
+MAX_13 = "max(tile.t * tile.g * tile.d * tile.r, tile.t * tile.g * tile.r * tile.e)"
+MAX_14 = "max(4 * gpu.sms // max((B + 1) * cdiv(G, tile.g), 1), 1)"
+GCD_10 = (
+    "gcd(16, D, E, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, stride3.dv if want_dv"
+    " else 0, stride2.dv if want_dv else 0)"
+)
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="ce4073166485",
+    applies="not (max(D, E) <= 1024 and max(D, E) <= 512 and R > 0)",
+    preferred="True",
+    knobs=(
+        VARIANT_1_KNOB,
+        OPERANDS_1_KNOB,
+        TILE_T_1_KNOB,
+        GROUP_1_KNOB,
+        MERGE_1_KNOB,
+        OVERLAP_1_KNOB,
+        TILE_E_LOOPED_1_KNOB,
+        TILE_D_LOOPED_1_KNOB,
+        CACHE_LOOPED_1_KNOB,
+        TILE_J_1_KNOB,
+        LOADS_1_KNOB,
+        TILE_H_LOOPED_1_KNOB,
+        WARPS_1_KNOB,
+        STAGES_1_KNOB,
+        SPLIT_J_1_KNOB,
+        TILE_J_LOOPED_1_KNOB,
+        REGISTERS_1_KNOB,
+        TILE_T_LOOPED_1_KNOB,
+        SPLIT_T_LOOPED_1_KNOB,
+        WARPS_LOOPED_1_KNOB,
+        STAGES_LOOPED_1_KNOB,
+        OVERLAP_LOOPED_1_KNOB,
+        runtime.Knob(
+            "tile.e",
+            TILE_E_LOOPED_1_VALUES,
+            "fit(E, min(2 * gpu.tile, 64))",
+            alternatives=(
+                FIT_2,
+            ),
+        ),
+        runtime.Knob(
+            "tile.r",
+            TILE_E_LOOPED_1_VALUES,
+            "fit(R, min(2 * gpu.tile // max(1, tile.e), 64))",
+            alternatives=(
+                (
+                    "fit(R, min(2 * gpu.tile // max(1, tile.e), 64 if 8 * R >= 448 * cdiv(R, 64) else 32"
+                    " if 8 * R >= 224 * cdiv(R, 32) else 16)"
+                    " if 5 * R < 4 * fit(R, min(2 * gpu.tile // max(1, tile.e), 64)) *"
+                    " cdiv(R, fit(R, min(2 * gpu.tile // max(1, tile.e), 64)))"
+                    " else min(2 * gpu.tile // max(1, tile.e), 64))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.d",
+            TILE_E_LOOPED_1_VALUES,
+            (
+                f"fit(D, {MIN_23} if 5 * D < 4 * fit(D, 2 * gpu.tile // tile.r) *"
+                " cdiv(D, fit(D, 2 * gpu.tile // tile.r)) else 2 * gpu.tile // tile.r)"
+            ),
+            alternatives=(
+                (
+                    f"fit(D, 8192 if D > 8192 else {MIN_23}"
+                    " if 5 * D < 4 * fit(D, 2 * gpu.tile // tile.r) * cdiv(D, fit(D, 2 * gpu.tile // tile.r))"
+                    " else 2 * gpu.tile // tile.r)"
+                ),
+                (
+                    f"fit(D, min({MIN_23} if 5 * D < 4 * fit(D, 2 * gpu.tile // tile.r) *"
+                    " cdiv(D, fit(D, 2 * gpu.tile // tile.r)) else 2 * gpu.tile // tile.r, 64"
+                    " if 8 * D >= 448 * cdiv(D, 64) else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                    " if 5 * D < 4 * fit(D, 2 * gpu.tile // tile.r) * cdiv(D, fit(D, 2 * gpu.tile // tile.r))"
+                    f" else {MIN_23} if 5 * D < 4 * fit(D, 2 * gpu.tile // tile.r) *"
+                    " cdiv(D, fit(D, 2 * gpu.tile // tile.r)) else 2 * gpu.tile // tile.r)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.g",
+            TILE_E_LOOPED_1_VALUES,
+            (
+                "fit(G, min(2 * gpu.tile // max(tile.d * tile.r, tile.r * tile.e), 128 //"
+                " max(tile.d * tile.r, tile.r * tile.e)))"
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            TILE_E_LOOPED_1_VALUES,
+            f"fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // {MAX_12})",
+            alternatives=(
+                f"fit(cdiv(N, max(B + 1 - 1, 1)), min(2 * gpu.tile // {MAX_12}, gpu.tile // 2 // {MAX_12}))",
+                f"fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // {MAX_12} // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            TILE_E_LOOPED_1_VALUES,
+            f"fit(cdiv(L, max(B + 1 - 1, 1)), 2 * gpu.tile // {MAX_13})",
+            alternatives=(
+                f"fit(cdiv(L, max(B + 1 - 1, 1)), min(2 * gpu.tile // {MAX_13}, gpu.tile // 2 // {MAX_13}))",
+                f"fit(cdiv(L, max(B + 1 - 1, 1)), 4 * (2 * gpu.tile // {MAX_13}))",
+            ),
+        ),
+        runtime.Knob(
+            "split.j",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(L, tile.j), {MAX_14})",
+            alternatives=(
+                f"fit(cdiv(L, tile.j), 4 * {MAX_14})",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            (
+                "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+            ),
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2048 else 1"),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if ((B + 1) * cdiv(G, tile.g) * split.j * {LAUNCH_ELEMENTS} > 16384 * gpu.sms"
+                " or max(cdiv(D, tile.d), cdiv(E, tile.e)) > 2)"
+                f" and (B + 1) * cdiv(G, tile.g) * split.j * {LAUNCH_ELEMENTS} <= 32768 * gpu.sms else 'prefetch')"
+                " if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"{PART_16} + (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 +"
+        " (estimate.part0 + 2.0 * estimate.part0 *"
+        " max(1.0 - estimate.part1 / max(estimate.part0 * estimate.part48, 1.0), 0.0)) +"
+        " (estimate.part49 + 1.0 * estimate.part49 *"
+        " max(1.0 - estimate.part1 / max(estimate.part49 * estimate.part48, 1.0), 0.0)) +"
+        " (estimate.part50 + 1.0 * estimate.part50 *"
+        " max(1.0 - estimate.part1 / max(estimate.part50 * estimate.part48, 1.0), 0.0)) + estimate.part51 +"
+        " (estimate.part52 + 1.0 * estimate.part52 *"
+        " max(1.0 - estimate.part1 / max(estimate.part52 * estimate.part48, 1.0), 0.0) if given.slope else 0.0) +"
+        " (estimate.part53 + 1.0 * estimate.part53 *"
+        " max(1.0 - estimate.part1 / max(estimate.part53 * estimate.part48, 1.0), 0.0)) + estimate.part54 +"
+        " estimate.part55 + estimate.part55 + float(8) +"
+        " (0.0 + (estimate.part49 if want_dk else 0.0) + (estimate.part51 if want_dv else 0.0))) / rate.memory,"
+        " estimate.part74, estimate.part103, (estimate.part104 *"
+        " (estimate.part107 * fitted.nest_memory_latency +"
+        " (0.0 + estimate.part64 * (estimate.part108 + log2(float(estimate.part16)) * 1.0) + 0.0 + estimate.part66 *"
+        " estimate.part109 + 0.0 + 0.0 + estimate.part69 * estimate.part108 + 0.0 + estimate.part70 *"
+        " estimate.part109 + 0.0 + 0.0) * fitted.nest_shuffle_latency + estimate.part102 *"
+        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part73) +"
+        " max(estimate.part104 * estimate.part107 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part110)"
+        " + fitted.nest_not_overlapped * (estimate.part74 + estimate.part103 + estimate.part110) if want_dk"
+        " or want_dv else 0.0))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *LOOPED_TERMS.items()),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+        LEGAL,
+        LEGAL_2,
+        LEGAL_3,
+        LEGAL_4,
+        LEGAL_5,
+        LEGAL_6,
+        LEGAL_7,
+        LEGAL_8,
+        LEGAL_9,
+        LEGAL_10,
+        LEGAL_11,
+    ),
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.r <= next_power_of_2(R)",
+        "tile.d <= next_power_of_2(D)",
+        "tile.g <= next_power_of_2(G)",
+        "tile.t <= next_power_of_2(N)",
+        "tile.j <= next_power_of_2(L)",
+        (
+            "min(64, next_power_of_2(E) * next_power_of_2(R) * next_power_of_2(D) * next_power_of_2(G) *"
+            " next_power_of_2(N) * next_power_of_2(L)) <= launch.elements"
+        ),
+        "split.j <= next_power_of_2(cdiv(L, tile.j))",
+        "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+        SENSIBLE_3,
+        SENSIBLE_4,
+        SENSIBLE_5,
+        SENSIBLE_6,
+        SENSIBLE_7,
+        SENSIBLE_8,
+        SENSIBLE_9,
+        SENSIBLE_10,
+        SENSIBLE_11,
+        SENSIBLE_12,
+        SENSIBLE_13,
+        SENSIBLE_14,
+        SENSIBLE_15,
+        SENSIBLE_16,
+        SENSIBLE_17,
+        SENSIBLE_18,
+        SENSIBLE_19,
+        SENSIBLE_20,
+        SENSIBLE_21,
+        SENSIBLE_22,
+        SENSIBLE_23,
+        SENSIBLE_24,
+        SENSIBLE_25,
+        SENSIBLE_26,
+        SENSIBLE_27,
+        SENSIBLE_28,
+        SENSIBLE_29,
+        SENSIBLE_30,
+        SENSIBLE_31,
+        SENSIBLE_32,
+        SENSIBLE_33,
+        SENSIBLE_34,
+        SENSIBLE_35,
+        SENSIBLE_36,
+        SENSIBLE_37,
+        SENSIBLE_38,
+        SENSIBLE_39,
+        SENSIBLE_40,
+        SENSIBLE_41,
+        SENSIBLE_42,
+        SENSIBLE_43,
+        SENSIBLE_44,
+        SENSIBLE_45,
+    ),
+    scratch=(
+        Q_ALIGNED_STREAM_1_TENSOR,
+        DO_ALIGNED_STREAM_1_TENSOR,
+        K_ALIGNED_STREAM_1_TENSOR,
+        V_ALIGNED_STREAM_1_TENSOR,
+        PARTIAL_SUM_STREAM_1_TENSOR,
+        REDO_FLAGS_STREAM_1_TENSOR,
+    ),
+    launches=(
+        VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_LAUNCH,
+        VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_2_LAUNCH,
+        VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_3_LAUNCH,
+        VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_4_LAUNCH,
+        VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_LAUNCH,
+        VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_REDO_LAUNCH,
+        VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_MERGE_LAUNCH,
+        VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_LOOPED_LAUNCH,
+        runtime.Launch(
+            "varlen_dropout_attention_backward_dq_dk_dv_looped",
+            programs="tiles(B + 1, 1) * tiles(G, tile.g) * tiles(split.j, 1) if want_dk or want_dv else 0",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL_2,
+            tensors=("do", "lse", "delta", "q", "k", "v", "cu_q", "cu_k", "seed", "slope", "dk", "dv"),
+            scalars=("window", "ahead", "cap", "scale", "p"),
+            values=(
+                "N", "tiles(split.j, 1)", "tiles(G, tile.g)", "G", "D", "E", "R", CHECKERS, VALUE_4, "B + 1", "L", "B",
+                "split.j", "dtype(call.int)", "config.overlap", "2 * config.warps * gpu.warp_size", "tile.g",
+                f"{ESTIMATE_PART2} if {ESTIMATE_PART2} < 16 else 1", "tile.d", "config.stages", "divides(tile.d, D)",
+                "tile.j", "want_dk", f"{GCD_10} if {GCD_10} < 16 else 1", "dtype(T)",
+                "'evict_first' if config.cache == 'bypass' else ''", "tile.e", "divides(tile.e, E)", "want_dv",
+                "tile.t", "tile.r", "divides(tile.r, R)", "given.slope", "causal", "given.window", "given.ahead",
+                "given.cap", "'' if config.cache == 'default' else 'evict_first'",
+            ),
+            options=(
+                ("debug", "True"),
+                ("sanitize_overflow", "False"),
+            ),
+        ),
+    ),
+)
+PART_24 = "(not want_dq or stride1.dq == 1 and aligned.dq > 0)"
+FLOAT_5 = "float(cdiv(estimate.part3_tokens_flat_1, gpu.sms))"
+PART_25 = (
+    "(not want_dq or stride1.dq == 1 and aligned.dq > 0 and (stride3.dq if want_dq else 0) >= 0"
+    " and (stride3.dq if want_dq else 0) % 8 == stride3.dq_sum % 8 and (stride2.dq if want_dq else 0) >= 0"
+    " and (stride2.dq if want_dq else 0) % 8 == stride2.dq_sum % 8)"
+)
+ESTIMATE_PART2_TOKENS_1 = (
+    "8 if gcd(16, D, stride3.dq_sum, stride2.dq_sum) < 8 and tile.d_1 >= 512 and D > 0 and stride1.dq_sum == 1"
+    f" and aligned.dq_sum > 0 and stride3.dq_sum >= 0 and stride2.dq_sum >= 0 and {PART_25} else 1"
+)
+ESTIMATE_PART4_TOKENS_1 = "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_1))"
+ESTIMATE_PART5_TOKENS_1 = "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_1))"
+ESTIMATE_PART8_TOKENS_1 = (
+    "gcd(16, D, stride3.dq_sum, stride2.dq_sum, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
+)
+ESTIMATE_PART10_TOKENS_1 = "gcd(16, stride3.dq_sum, stride1.dq_sum, G * R)"
+CDIV = "cdiv(tile.d_1 * tile.h_1 * tile.t_1, config.warps_1 * gpu.warp_size)"
+ESTIMATE_PART7_SEGMENTS_1 = (
+    "gcd(16, B + 1, D, stride3.dq_sum, stride2.dq_sum, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
+)
+FLOAT_6 = "float(cdiv(estimate.part2_segments_1, tile.t_1))"
+PART_26 = "(0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+CDIV_2 = "cdiv(cdiv(estimate.part2_looped_1, tile.t_1), split.t_1)"
+PART_27 = "(64 if max(D, E) <= 64 else (2 if D > 128 else 1) * 128)"
+PART_28 = "(64 if max(D, E) <= 64 else (2 if E > 128 else 1) * 128)"
+ESTIMATE_PART18 = "64 if max(D, E) <= 64 else (2 if D > 128 else 1) * 128"
+ESTIMATE_PART19 = "64 if max(D, E) <= 64 else (2 if E > 128 else 1) * 128"
+ESTIMATE_PART21 = "min(4096 // next_power_of_2(split.t_r), config.merge)"
+HOPPER_TERMS = {
+    "launch.elements_tokens_flat_1": "tile.t_h_d_1",
+    "estimate.part0_tokens_flat_1": "float(min(1, B + 1) * 4)",
+    "estimate.part1_tokens_flat_1": "N * G * R * D",
+    "estimate.part2_tokens_flat_1": (
+        "8 if gcd(16, estimate.part1_tokens_flat_1) < 8 and tile.t_h_d_1 >= 512"
+        f" and estimate.part1_tokens_flat_1 > 0 and stride1.dq_sum == 1 and aligned.dq_sum > 0 and {PART_24} else 1"
+    ),
+    "estimate.part3_tokens_flat_1": (
+        "tiles(estimate.part1_tokens_flat_1 + (estimate.part2_tokens_flat_1 - 1), tile.t_h_d_1)"
+    ),
+    "estimate.part4_tokens_flat_1": "max(float(N) * float(G * R) * float(D), 1.0)",
+    "estimate.part5_tokens_flat_1": (
+        "(estimate.part4_tokens_flat_1 if abs(estimate.part4_tokens_flat_1) >= 4.611686018427388e+18"
+        " else float(max(estimate.part1_tokens_flat_1, 1))) /"
+        " float(cdiv(max(estimate.part1_tokens_flat_1, 1), tile.t_h_d_1))"
+    ),
+    "estimate.part6_tokens_flat_1": (
+        "min(max(1 if estimate.part2_tokens_flat_1 > 1 else 0 if stride1.dq_sum == 1"
+        " and (not want_dq or stride1.dq == 1) and estimate.part1_tokens_flat_1 > 0"
+        " and estimate.part1_tokens_flat_1 % 2 == 1 else gcd(16, estimate.part1_tokens_flat_1), 1)"
+        " if gcd(16, estimate.part1_tokens_flat_1) < 16 else gcd(16, estimate.part1_tokens_flat_1), 16)"
+    ),
+    "estimate.part7_tokens_flat_1": (
+        "max(min(min(estimate.part6_tokens_flat_1, 4) if stride1.dq_sum == 1 else 1, tile.t_h_d_1),"
+        " min(estimate.part2_tokens_flat_1, 4))"
+    ),
+    "estimate.part8_tokens_flat_1": (
+        "max(min(estimate.part7_tokens_flat_1, tile.t_h_d_1 // (config.warps_1 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part9_tokens_flat_1": (
+        "cdiv(tile.t_h_d_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.t_h_d_1, estimate.part8_tokens_flat_1)))"
+    ),
+    "estimate.part10_tokens_flat_1": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+        " (1.0 if estimate.part7_tokens_flat_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part9_tokens_flat_1) + 0.0 + fitted.nest_registers *"
+        " float(max(1, estimate.part9_tokens_flat_1))) + 1.0"
+    ),
+    "estimate.part11_tokens_flat_1": (
+        "min(min(estimate.part10_tokens_flat_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))"
+    ),
+    "estimate.part12_tokens_flat_1": (
+        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+        " (fitted.nest_l1_hit if estimate.part0_tokens_flat_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0 *"
+        " estimate.part5_tokens_flat_1 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5_tokens_flat_1 if stride1.dq_sum == 1 else 1.0) *"
+        " 4.0)) * 1.0 / 1.0 + (1.0 * estimate.part5_tokens_flat_1 * 2.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part5_tokens_flat_1 if stride1.dq == 1 else 1.0) * 2.0))"
+        " if want_dq else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part10_tokens_flat_1 - estimate.part11_tokens_flat_1) * float(config.warps_1 * gpu.warp_size) *"
+        " 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part13_tokens_flat_1": f"{FLOAT_5} * estimate.part12_tokens_flat_1 / rate.clock",
+    "estimate.part14_tokens_flat_1": (
+        "fitted.nest_peeled * float(estimate.part9_tokens_flat_1) if estimate.part2_tokens_flat_1 > 1 else 0.0"
+    ),
+    "estimate.part15_tokens_flat_1": (
+        "max(min(min(estimate.part6_tokens_flat_1, 8) if stride1.dq == 1 else 1, tile.t_h_d_1),"
+        " min(estimate.part2_tokens_flat_1, 8))"
+    ),
+    "estimate.part16_tokens_flat_1": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part9_tokens_flat_1 * (2 + (22 if want_dq else 0)) + 1) +"
+        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part9_tokens_flat_1, estimate.part7_tokens_flat_1)) +"
+        " estimate.part14_tokens_flat_1) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part9_tokens_flat_1, estimate.part15_tokens_flat_1)) +"
+        " estimate.part14_tokens_flat_1 + (0.0"
+        " if min(estimate.part15_tokens_flat_1, cdiv(tile.t_h_d_1, config.warps_1 * gpu.warp_size)) =="
+        " estimate.part8_tokens_flat_1 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part9_tokens_flat_1))) / 1.0 if want_dq else 0.0)) + 0.0 + 0.0))"
+    ),
+    "estimate.part17_tokens_flat_1": (
+        "float(cdiv(estimate.part3_tokens_flat_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
+        " estimate.part16_tokens_flat_1 / rate.lanes / rate.clock"
+    ),
+    "estimate.part18_tokens_flat_1": (
+        f"max({FLOAT_5} / max(min(min(min(rate.registers / estimate.part11_tokens_flat_1, rate.threads) /"
+        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (4.0 + 1.0 * estimate.part5_tokens_flat_1 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part19_tokens_flat_1": ESTIMATE_PART70_STREAM_1,
+    "estimate.part20_tokens_flat_1": "float(estimate.part3_tokens_flat_1) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_peeled": "6.42",
+    "launch.elements_tokens_1": "tile.t_1 * tile.h_1 * tile.d_1",
+    "estimate.part0_tokens_1": "float(min(1, B + 1) * 4)",
+    "estimate.part1_tokens_1": "min(G * R * D * N, N * G * R * D)",
+    "estimate.part2_tokens_1": ESTIMATE_PART2_TOKENS_1,
+    "estimate.part3_tokens_1": (
+        "tiles(N, tile.t_1) * tiles(G * R, tile.h_1) * tiles(D + (estimate.part2_tokens_1 - 1), tile.d_1)"
+    ),
+    "estimate.part4_tokens_1": ESTIMATE_PART4_TOKENS_1,
+    "estimate.part5_tokens_1": ESTIMATE_PART5_TOKENS_1,
+    "estimate.part6_tokens_1": "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_1))",
+    "estimate.part7_tokens_1": "1.0 * estimate.part4_tokens_1 * estimate.part5_tokens_1 * estimate.part6_tokens_1",
+    "estimate.part8_tokens_1": ESTIMATE_PART8_TOKENS_1,
+    "estimate.part9_tokens_1": (
+        "max(1 if estimate.part2_tokens_1 > 1 else 0 if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1)"
+        " and D > 0 and D % 2 == 1 else estimate.part8_tokens_1 if estimate.part8_tokens_1 < 16 else 1, 1)"
+    ),
+    "estimate.part10_tokens_1": ESTIMATE_PART10_TOKENS_1,
+    "estimate.part11_tokens_1": (
+        "max(min(min(estimate.part9_tokens_1 if gcd(16, stride2.dq_sum, stride1.dq_sum, N) < 16"
+        " else gcd(16, stride2.dq_sum, stride1.dq_sum, N), 16, 4) if stride3.dq_sum == 1 else 1, tile.t_1),"
+        " min(min(estimate.part9_tokens_1 if estimate.part10_tokens_1 < 16 else estimate.part10_tokens_1, 16, 4)"
+        " if stride2.dq_sum == 1 else 1, tile.h_1),"
+        " min(min(estimate.part9_tokens_1 if gcd(16, stride3.dq_sum, stride2.dq_sum, D) < 16"
+        " else gcd(16, stride3.dq_sum, stride2.dq_sum, D), 16, 4) if stride1.dq_sum == 1 else 1, tile.d_1),"
+        " min(estimate.part2_tokens_1, 4))"
+    ),
+    "estimate.part12_tokens_1": (
+        "max(min(estimate.part11_tokens_1, tile.t_1 * tile.h_1 * tile.d_1 // (config.warps_1 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part13_tokens_1": (
+        "cdiv(tile.t_1, min(tile.t_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part12_tokens_1, tile.h_1 *"
+        " tile.d_1)))"
+    ),
+    "estimate.part14_tokens_1": (
+        "cdiv(tile.d_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.d_1, estimate.part12_tokens_1))) *"
+        " cdiv(tile.h_1, min(tile.h_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part12_tokens_1, tile.d_1))) *"
+        " estimate.part13_tokens_1"
+    ),
+    "estimate.part15_tokens_1": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+        " (1.0 if estimate.part11_tokens_1 > 1 else fitted.nest_scalar_registers) * float(estimate.part14_tokens_1) +"
+        " 0.0 + fitted.nest_registers * float(max(1, estimate.part14_tokens_1))) + 1.0"
+    ),
+    "estimate.part16_tokens_1": (
+        "min(min(estimate.part15_tokens_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))"
+    ),
+    "estimate.part17_tokens_1": (
+        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+        " (fitted.nest_l1_hit if estimate.part0_tokens_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+        " estimate.part7_tokens_1 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part6_tokens_1 if stride3.dq_sum == 1 else 1.0), estimate.part5_tokens_1 *"
+        " (estimate.part6_tokens_1 if estimate.part5_tokens_1 >= float(stride3.dq_sum) else 1.0)"
+        " if stride2.dq_sum == 1 else 1.0), estimate.part4_tokens_1 *"
+        " (estimate.part5_tokens_1 if estimate.part4_tokens_1 >= float(stride2.dq_sum) else 1.0)"
+        " if stride1.dq_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+        " (estimate.part7_tokens_1 * 2.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part6_tokens_1 if stride3.dq == 1 else 1.0), estimate.part5_tokens_1 *"
+        " (estimate.part6_tokens_1 if estimate.part5_tokens_1 >= float(stride3.dq) else 1.0) if stride2.dq == 1"
+        " else 1.0), estimate.part4_tokens_1 *"
+        " (estimate.part5_tokens_1 if estimate.part4_tokens_1 >= float(stride2.dq) else 1.0) if stride1.dq == 1"
+        " else 1.0) * 2.0)) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part15_tokens_1 - estimate.part16_tokens_1) * float(config.warps_1 * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part18_tokens_1": "float(cdiv(estimate.part3_tokens_1, gpu.sms)) * estimate.part17_tokens_1 / rate.clock",
+    "estimate.part19_tokens_1": (
+        "fitted.nest_peeled * float(estimate.part14_tokens_1) if estimate.part2_tokens_1 > 1 else 0.0"
+    ),
+    "estimate.part20_tokens_1": ESTIMATE_PART62_STREAM_1,
+    "estimate.part21_tokens_1": ESTIMATE_PART63_STREAM_1,
+    "estimate.part22_tokens_1": ESTIMATE_PART64_STREAM_1,
+    "estimate.part23_tokens_1": (
+        "max(min(min(estimate.part9_tokens_1 if estimate.part20_tokens_1 < 16 else estimate.part20_tokens_1, 16, 8)"
+        " if stride3.dq == 1 else 1, tile.t_1),"
+        " min(min(estimate.part9_tokens_1 if estimate.part21_tokens_1 < 16 else estimate.part21_tokens_1, 16, 8)"
+        " if stride2.dq == 1 else 1, tile.h_1),"
+        " min(min(estimate.part9_tokens_1 if estimate.part22_tokens_1 < 16 else estimate.part22_tokens_1, 16, 8)"
+        " if stride1.dq == 1 else 1, tile.d_1), min(estimate.part2_tokens_1, 8))"
+    ),
+    "estimate.part24_tokens_1": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part13_tokens_1 + 1 + estimate.part14_tokens_1 * 3) +"
+        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part14_tokens_1, estimate.part11_tokens_1)) +"
+        " estimate.part19_tokens_1) / 1.0 + ((fitted.nest_access *"
+        " float(cdiv(estimate.part14_tokens_1, estimate.part23_tokens_1)) + estimate.part19_tokens_1 +"
+        f" (0.0 if min(estimate.part23_tokens_1, {CDIV}) == estimate.part12_tokens_1"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14_tokens_1))) / 1.0"
+        " if want_dq else 0.0)) + 0.0 + 0.0))"
+    ),
+    "estimate.part25_tokens_1": (
+        "float(cdiv(estimate.part3_tokens_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part24_tokens_1 /"
+        " rate.lanes / rate.clock"
+    ),
+    "estimate.part26_tokens_1": (
+        "max(float(cdiv(estimate.part3_tokens_1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part16_tokens_1, rate.threads) /"
+        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (4.0 + estimate.part7_tokens_1 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part27_tokens_1": ESTIMATE_PART70_STREAM_1,
+    "estimate.part28_tokens_1": "float(estimate.part3_tokens_1) * fitted.nest_dispatch / rate.clock",
+    "launch.elements_segments_1": "tile.t_1 * tile.h_1 * tile.d_1 * tile.b_1",
+    "estimate.part0_segments_1": "min(G * R * D * N, N * G * R * D)",
+    "estimate.part1_segments_1": "tiles(G * R, tile.h_1) * tiles(D, tile.d_1) * tiles(B + 1, tile.b_1)",
+    "estimate.part2_segments_1": "cdiv(N, max(B + 1 - 1, 1))",
+    "estimate.part3_segments_1": ESTIMATE_PART4_TOKENS_1,
+    "estimate.part4_segments_1": ESTIMATE_PART5_TOKENS_1,
+    "estimate.part5_segments_1": (
+        "float(max(estimate.part2_segments_1, 1)) / float(cdiv(max(estimate.part2_segments_1, 1), tile.t_1))"
+    ),
+    "estimate.part6_segments_1": (
+        "1.0 * (float(max(B + 1, 1)) / float(cdiv(max(B + 1, 1), tile.b_1))) * estimate.part3_segments_1 *"
+        " estimate.part4_segments_1 * estimate.part5_segments_1"
+    ),
+    "estimate.part7_segments_1": ESTIMATE_PART7_SEGMENTS_1,
+    "estimate.part8_segments_1": "max(estimate.part7_segments_1 if estimate.part7_segments_1 < 16 else 1, 1)",
+    "estimate.part9_segments_1": ESTIMATE_PART10_TOKENS_1,
+    "estimate.part10_segments_1": (
+        "max(min(min(estimate.part8_segments_1 if gcd(16, stride2.dq_sum, stride1.dq_sum) < 16"
+        " else gcd(16, stride2.dq_sum, stride1.dq_sum), 16, 4) if stride3.dq_sum == 1 else 1, tile.t_1),"
+        " min(min(estimate.part8_segments_1 if estimate.part9_segments_1 < 16 else estimate.part9_segments_1, 16, 4)"
+        " if stride2.dq_sum == 1 else 1, tile.h_1),"
+        " min(min(estimate.part8_segments_1 if gcd(16, stride3.dq_sum, stride2.dq_sum, D) < 16"
+        " else gcd(16, stride3.dq_sum, stride2.dq_sum, D), 16, 4) if stride1.dq_sum == 1 else 1, tile.d_1))"
+    ),
+    "estimate.part11_segments_1": (
+        "max(min(estimate.part10_segments_1, tile.t_1 * tile.h_1 * tile.d_1 * tile.b_1 //"
+        " (config.warps_1 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part12_segments_1": (
+        "cdiv(tile.b_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.b_1, estimate.part11_segments_1)))"
+    ),
+    "estimate.part13_segments_1": (
+        "estimate.part12_segments_1 * cdiv(tile.d_1,"
+        " min(tile.d_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part11_segments_1, tile.b_1))) *"
+        " cdiv(tile.h_1, min(tile.h_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part11_segments_1, tile.d_1 *"
+        " tile.b_1))) * cdiv(tile.t_1, min(tile.t_1,"
+        " cdiv(config.warps_1 * gpu.warp_size * estimate.part11_segments_1, tile.h_1 * tile.d_1 * tile.b_1)))"
+    ),
+    "estimate.part14_segments_1": (
+        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+        " (0.0 + (1.0 if estimate.part10_segments_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part13_segments_1) + 0.0 + fitted.nest_registers * float(estimate.part13_segments_1))"
+    ),
+    "estimate.part15_segments_1": (
+        "min(min(estimate.part14_segments_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))"
+    ),
+    "estimate.part16_segments_1": (
+        f"(0.0 + {FLOAT_6} * (0.0 + estimate.part6_segments_1 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part5_segments_1 if stride3.dq_sum == 1 else 1.0),"
+        " estimate.part4_segments_1 * (estimate.part5_segments_1"
+        " if estimate.part4_segments_1 >= float(stride3.dq_sum) else 1.0) if stride2.dq_sum == 1 else 1.0),"
+        " estimate.part3_segments_1 * (estimate.part4_segments_1"
+        " if estimate.part3_segments_1 >= float(stride2.dq_sum) else 1.0) if stride1.dq_sum == 1 else 1.0) * 4.0)) *"
+        " 1.0 / 1.0 + (estimate.part6_segments_1 * 2.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5_segments_1 if stride3.dq == 1 else 1.0),"
+        " estimate.part4_segments_1 * (estimate.part5_segments_1"
+        " if estimate.part4_segments_1 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
+        " estimate.part3_segments_1 * (estimate.part4_segments_1"
+        " if estimate.part3_segments_1 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) * 2.0))"
+        " if want_dq else 0.0)) + 0.0 + fitted.nest_spill_bytes *"
+        " ((estimate.part14_segments_1 - estimate.part15_segments_1) * float(config.warps_1 * gpu.warp_size) *"
+        " float(max(cdiv(estimate.part2_segments_1, tile.t_1), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part17_segments_1": (
+        "float(cdiv(estimate.part1_segments_1, gpu.sms)) * estimate.part16_segments_1 / rate.clock"
+    ),
+    "estimate.part18_segments_1": ESTIMATE_PART65_LOOPED_1,
+    "estimate.part19_segments_1": ESTIMATE_PART63_STREAM_1,
+    "estimate.part20_segments_1": ESTIMATE_PART64_STREAM_1,
+    "estimate.part21_segments_1": (
+        "max(min(min(estimate.part8_segments_1 if estimate.part18_segments_1 < 16"
+        " else estimate.part18_segments_1, 16, 8) if stride3.dq == 1 else 1, tile.t_1),"
+        " min(min(estimate.part8_segments_1 if estimate.part19_segments_1 < 16 else estimate.part19_segments_1, 16, 8)"
+        " if stride2.dq == 1 else 1, tile.h_1),"
+        " min(min(estimate.part8_segments_1 if estimate.part20_segments_1 < 16 else estimate.part20_segments_1, 16, 8)"
+        " if stride1.dq == 1 else 1, tile.d_1))"
+    ),
+    "estimate.part22_segments_1": "config.stages_1 if estimate.part11_segments_1 > 1 else 1",
+    "estimate.part23_segments_1": (
+        f"fitted.nest_prologue + (0.0 + {FLOAT_6} *"
+        " (fitted.nest_issue * float(estimate.part13_segments_1 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part13_segments_1, estimate.part10_segments_1)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part13_segments_1, estimate.part21_segments_1)) +"
+        " (0.0 if min(estimate.part21_segments_1,"
+        " cdiv(tile.b_1 * tile.d_1 * tile.h_1 * tile.t_1, config.warps_1 * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13_segments_1))) / 1.0"
+        " if want_dq else 0.0)) + 0.0 + (fitted.nest_step / 1.0 +"
+        " (fitted.nest_staged * 1.0 if estimate.part22_segments_1 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part12_segments_1) + 0.0 + 0.0 + 0.0))"
+    ),
+    "estimate.part24_segments_1": (
+        "float(cdiv(estimate.part1_segments_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part23_segments_1"
+        " / rate.lanes / rate.clock"
+    ),
+    "estimate.part25_segments_1": (
+        "max(float(cdiv(estimate.part1_segments_1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part15_segments_1, rate.threads) /"
+        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(float(estimate.part22_segments_1 - 1) * (0.0 + estimate.part6_segments_1 * 4.0), 0.0), 1.0)), 32.0),"
+        " 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
+    ),
+    "estimate.part26_segments_1": (
+        f"0.0 + {FLOAT_6} * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part22_segments_1 - 1)))) +"
+        f" 1.0 * {PART_26}"
+    ),
+    "estimate.part27_segments_1": "float(estimate.part1_segments_1) * fitted.nest_dispatch / rate.clock",
+    "launch.elements_looped_1": "tile.t_1 * tile.h_1 * tile.d_1",
+    "estimate.part0_looped_1": "min(G * R * D * N, N * G * R * D)",
+    "estimate.part1_looped_1": "tiles(G * R, tile.h_1) * tiles(D, tile.d_1) * tiles(B + 1, 1) * tiles(split.t_1, 1)",
+    "estimate.part2_looped_1": "cdiv(N, max(B + 1 - 1, 1))",
+    "estimate.part3_looped_1": f"float({CDIV_2})",
+    "estimate.part4_looped_1": ESTIMATE_PART4_TOKENS_1,
+    "estimate.part5_looped_1": ESTIMATE_PART5_TOKENS_1,
+    "estimate.part6_looped_1": (
+        "float(max(estimate.part2_looped_1, 1)) / float(cdiv(max(estimate.part2_looped_1, 1), tile.t_1))"
+    ),
+    "estimate.part7_looped_1": "1.0 * estimate.part4_looped_1 * estimate.part5_looped_1 * estimate.part6_looped_1",
+    "estimate.part8_looped_1": ESTIMATE_PART8_TOKENS_1,
+    "estimate.part9_looped_1": (
+        "max(0 if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1) and D > 0 and D % 2 == 1"
+        " else estimate.part8_looped_1 if estimate.part8_looped_1 < 16 else 1, 1)"
+    ),
+    "estimate.part10_looped_1": ESTIMATE_PART10_TOKENS_1,
+    "estimate.part11_looped_1": (
+        "max(min(min(estimate.part9_looped_1 if gcd(16, stride2.dq_sum, stride1.dq_sum) < 16"
+        " else gcd(16, stride2.dq_sum, stride1.dq_sum), 16, 4) if stride3.dq_sum == 1 else 1, tile.t_1),"
+        " min(min(estimate.part9_looped_1 if estimate.part10_looped_1 < 16 else estimate.part10_looped_1, 16, 4)"
+        " if stride2.dq_sum == 1 else 1, tile.h_1),"
+        " min(min(estimate.part9_looped_1 if gcd(16, stride3.dq_sum, stride2.dq_sum, D) < 16"
+        " else gcd(16, stride3.dq_sum, stride2.dq_sum, D), 16, 4) if stride1.dq_sum == 1 else 1, tile.d_1))"
+    ),
+    "estimate.part12_looped_1": (
+        "max(min(estimate.part11_looped_1, tile.t_1 * tile.h_1 * tile.d_1 // (config.warps_1 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part13_looped_1": (
+        "cdiv(tile.d_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.d_1, estimate.part12_looped_1))) *"
+        " cdiv(tile.h_1, min(tile.h_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part12_looped_1, tile.d_1))) *"
+        " cdiv(tile.t_1, min(tile.t_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part12_looped_1, tile.h_1 *"
+        " tile.d_1)))"
+    ),
+    "estimate.part14_looped_1": (
+        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+        " (0.0 + (1.0 if estimate.part11_looped_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part13_looped_1) + 0.0 + fitted.nest_registers * float(estimate.part13_looped_1))"
+    ),
+    "estimate.part15_looped_1": (
+        "min(min(estimate.part14_looped_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))"
+    ),
+    "estimate.part16_looped_1": (
+        "(0.0 + estimate.part3_looped_1 * (0.0 + estimate.part7_looped_1 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6_looped_1 if stride3.dq_sum == 1 else 1.0),"
+        " estimate.part5_looped_1 * (estimate.part6_looped_1 if estimate.part5_looped_1 >= float(stride3.dq_sum)"
+        " else 1.0) if stride2.dq_sum == 1 else 1.0), estimate.part4_looped_1 *"
+        " (estimate.part5_looped_1 if estimate.part4_looped_1 >= float(stride2.dq_sum) else 1.0)"
+        " if stride1.dq_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+        " (estimate.part7_looped_1 * 2.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part6_looped_1 if stride3.dq == 1 else 1.0), estimate.part5_looped_1 *"
+        " (estimate.part6_looped_1 if estimate.part5_looped_1 >= float(stride3.dq) else 1.0) if stride2.dq == 1"
+        " else 1.0), estimate.part4_looped_1 *"
+        " (estimate.part5_looped_1 if estimate.part4_looped_1 >= float(stride2.dq) else 1.0) if stride1.dq == 1"
+        " else 1.0) * 2.0)) if want_dq else 0.0)) + 0.0 + fitted.nest_spill_bytes *"
+        " ((estimate.part14_looped_1 - estimate.part15_looped_1) * float(config.warps_1 * gpu.warp_size) *"
+        f" float(max({CDIV_2}, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part17_looped_1": "float(cdiv(estimate.part1_looped_1, gpu.sms)) * estimate.part16_looped_1 / rate.clock",
+    "estimate.part18_looped_1": ESTIMATE_PART65_LOOPED_1,
+    "estimate.part19_looped_1": ESTIMATE_PART63_STREAM_1,
+    "estimate.part20_looped_1": ESTIMATE_PART64_STREAM_1,
+    "estimate.part21_looped_1": (
+        "max(min(min(estimate.part9_looped_1 if estimate.part18_looped_1 < 16 else estimate.part18_looped_1, 16, 8)"
+        " if stride3.dq == 1 else 1, tile.t_1),"
+        " min(min(estimate.part9_looped_1 if estimate.part19_looped_1 < 16 else estimate.part19_looped_1, 16, 8)"
+        " if stride2.dq == 1 else 1, tile.h_1),"
+        " min(min(estimate.part9_looped_1 if estimate.part20_looped_1 < 16 else estimate.part20_looped_1, 16, 8)"
+        " if stride1.dq == 1 else 1, tile.d_1))"
+    ),
+    "estimate.part22_looped_1": "config.stages_1 if estimate.part12_looped_1 > 1 else 1",
+    "estimate.part23_looped_1": (
+        "fitted.nest_prologue + (0.0 + estimate.part3_looped_1 *"
+        " (fitted.nest_issue * float(estimate.part13_looped_1 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part13_looped_1, estimate.part11_looped_1)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part13_looped_1, estimate.part21_looped_1)) +"
+        f" (0.0 if min(estimate.part21_looped_1, {CDIV}) == estimate.part12_looped_1"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13_looped_1))) / 1.0"
+        " if want_dq else 0.0)) + 0.0 + (fitted.nest_step / 1.0 +"
+        " (fitted.nest_staged * 1.0 if estimate.part22_looped_1 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 1.0 + 0.0 + 0.0 + 0.0))"
+    ),
+    "estimate.part24_looped_1": (
+        "float(cdiv(estimate.part1_looped_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part23_looped_1 /"
+        " rate.lanes / rate.clock"
+    ),
+    "estimate.part25_looped_1": (
+        "max(float(cdiv(estimate.part1_looped_1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part15_looped_1, rate.threads) /"
+        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(float(estimate.part22_looped_1 - 1) * (0.0 + estimate.part7_looped_1 * 4.0), 0.0), 1.0)), 32.0),"
+        " 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
+    ),
+    "estimate.part26_looped_1": (
+        "0.0 + estimate.part3_looped_1 * (2.0 /"
+        f" (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part22_looped_1 - 1)))) + 1.0 * {PART_26}"
+    ),
+    "estimate.part27_looped_1": "float(estimate.part1_looped_1) * fitted.nest_dispatch / rate.clock",
+    "aligned.dq_sum": "True",
+    "bytes.dq_sum": "4",
+    "stride3.dq_sum": "G * R * cdiv(D, 16) * 16 if N > 1 else 0",
+    "stride2.dq_sum": "cdiv(D, 16) * 16 if G * R > 1 else 0",
+    "stride1.dq_sum": "1 if D > 1 else 0",
+    "span.dq_sum": "N * G * R * cdiv(D, 16) * 16",
+    "stream.is_wide": "max(D, E) > 128",
+    "stream.columns": "max(N // max(B, 1), 1)",
+    "stream.width": f"{PART_27} + {PART_28}",
+    "stream.query_bytes": f"{PART_27} * 2 + {PART_28} * 2",
+    "stream.key_bytes": f"{PART_27} * 2 + {PART_28} * 2 + {PART_27} * 2 + {PART_28} * 2",
+    "first_row.part1": (
+        "min(N // first_row.part0, 1024 + N // first_row.part0 - L // first_row.part0) if given.window"
+        " else N // first_row.part0"
+    ),
+    "first_row.part2": "min(first_row.part1, -2147483647) if 0 >= B else first_row.part1",
+    "first_row.part3": "max(min(first_row.part2, -2147483647) if not (want_dk or want_dv) else first_row.part2, 0)",
+    "first_row.part4": "N // first_row.part0 - L // first_row.part0",
+    "first_row.part5": "max(0, first_row.part4) if causal else 0",
+    "stream.first_row_sees": (
+        "max(min(first_row.part3 - min(max(first_row.part5, first_row.part4 - 1024) if given.ahead"
+        " else first_row.part5, first_row.part3), stream.columns), 1)"
+    ),
+    "middle_row.part1": "max(stream.rows - 1, 0) // 2",
+    "middle_row.part2": (
+        "min(N // middle_row.part0, 1024 + N // middle_row.part0 + middle_row.part1 - L // middle_row.part0)"
+        " if given.window else N // middle_row.part0"
+    ),
+    "middle_row.part3": "min(middle_row.part2, -2147483647) if 0 >= B else middle_row.part2",
+    "middle_row.part4": "max(min(middle_row.part3, -2147483647) if not (want_dk or want_dv) else middle_row.part3, 0)",
+    "middle_row.part5": "N // middle_row.part0 + middle_row.part1 - L // middle_row.part0",
+    "middle_row.part6": "max(0, middle_row.part5) if causal else 0",
+    "stream.middle_row_sees": (
+        "max(min(middle_row.part4 - min(max(middle_row.part6, middle_row.part5 - 1024) if given.ahead"
+        " else middle_row.part6, middle_row.part4), stream.columns), 1)"
+    ),
+    "last_row.part1": (
+        "min(N // last_row.part0, 1024 + N // last_row.part0 + max(stream.rows - 1, 0) - L // last_row.part0)"
+        " if given.window else N // last_row.part0"
+    ),
+    "last_row.part2": "min(last_row.part1, -2147483647) if 0 >= B else last_row.part1",
+    "last_row.part3": "max(min(last_row.part2, -2147483647) if not (want_dk or want_dv) else last_row.part2, 0)",
+    "last_row.part4": "N // last_row.part0 + max(stream.rows - 1, 0) - L // last_row.part0",
+    "last_row.part5": "max(0, last_row.part4) if causal else 0",
+    "stream.last_row_sees": (
+        "max(min(last_row.part3 - min(max(last_row.part5, last_row.part4 - 1024) if given.ahead"
+        " else last_row.part5, last_row.part3), stream.columns), 1)"
+    ),
+    "estimate.part6": "N * G * R * D",
+    "estimate.part7": f"not {PART_2}",
+    "estimate.part8": "4.0 * (estimate.part5 * float(D))",
+    "estimate.part9": ESTIMATE_PART10,
+    "estimate.part10": "(1 if stream.is_wide else 2) * 64",
+    "estimate.part11": "max(tiles(G, 1) * B * tiles(stream.rows, estimate.part10), 1) * split.t_r",
+    "estimate.part12": f"{MAX_3} if estimate.part9 else float(cdiv(estimate.part11, gpu.sms))",
+    "estimate.part13": "128 if max(D, E) <= 64 else 64",
+    "estimate.part14": "min(estimate.part10, stream.rows) if stream.most_seen < stream.columns else 0",
+    "estimate.part15": "cdiv(min(stream.most_seen + estimate.part14, stream.columns), estimate.part13)",
+    "estimate.part16": (
+        "max(min((float(stream.mean_seen) + float(max(min(estimate.part10, stream.rows), estimate.part13) +"
+        " estimate.part14) / 2.0) / (128.0 if max(D, E) <= 64 else 64.0), float(estimate.part15)) / float(split.t_r),"
+        " 1.0) if estimate.part9 else float(cdiv(estimate.part15, split.t_r))"
+    ),
+    "estimate.part17": (
+        "max((estimate.part12 + (fitted.stream_imbalance if estimate.part9 else 0.0)) * estimate.part16,"
+        " float(cdiv(estimate.part15, split.t_r)))"
+    ),
+    "estimate.part18": ESTIMATE_PART18,
+    "estimate.part19": ESTIMATE_PART19,
+    "estimate.part20": "2 * min(D, estimate.part18) + 2 * min(E, estimate.part19)",
+    "estimate.part21": ESTIMATE_PART21,
+    "estimate.part22": "fit(G, 4096 // (next_power_of_2(split.t_r) * fit(D, estimate.part21)))",
+    "estimate.part23": "fit(L, 4096 // (next_power_of_2(split.t_r) * estimate.part22 * fit(D, estimate.part21)))",
+    "estimate.part24": "next_power_of_2(split.t_r) * estimate.part23 * estimate.part22 * fit(D, estimate.part21)",
+    "estimate.part25": "float(fit(8, estimate.part24 // 512))",
+    "estimate.part26": "float(min(1, B + 1) * 4)",
+    "estimate.part27": ESTIMATE_PART38,
+    "estimate.part28": "tiles(L, estimate.part23) * tiles(G, estimate.part22) * tiles(D, fit(D, estimate.part21))",
+    "estimate.part29": (
+        "0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+        " (fitted.nest_l1_hit if estimate.part26 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+    ),
+    "estimate.part30": "float(max(D, 1)) / float(cdiv(max(D, 1), fit(D, estimate.part21)))",
+    "estimate.part31": "float(max(G, 1)) / float(cdiv(max(G, 1), estimate.part22))",
+    "estimate.part32": "float(max(L, 1)) / float(cdiv(max(L, 1), estimate.part23))",
+    "estimate.part33": "1.0 * estimate.part30 * estimate.part31 * estimate.part32",
+    "estimate.part34": "estimate.part33 * float(max(split.t_r, 1)) * 4.0",
+    "estimate.part35": ESTIMATE_PART47,
+    "estimate.part36": ESTIMATE_PART48,
+    "estimate.part37": ESTIMATE_PART49,
+    "estimate.part38": ESTIMATE_PART50,
+    "estimate.part39": (
+        "max(min(min(1 if estimate.part35 < 16 else estimate.part35, 16, 4) if stride4.partial_sum == 1"
+        " else 1, next_power_of_2(split.t_r)),"
+        " min(min(1 if estimate.part36 < 16 else estimate.part36, 16, 4) if stride3.partial_sum == 1"
+        " else 1, estimate.part22), min(min(1 if estimate.part37 < 16 else estimate.part37, 16, 4)"
+        " if stride2.partial_sum == 1 else 1, estimate.part23),"
+        " min(min(1 if estimate.part38 < 16 else estimate.part38, 16, 4) if stride1.partial_sum == 1"
+        " else 1, fit(D, estimate.part21)))"
+    ),
+    "estimate.part40": "fit(8, estimate.part24 // 512) * gpu.warp_size",
+    "estimate.part41": "max(min(estimate.part39, estimate.part24 // estimate.part40), 1)",
+    "estimate.part42": (
+        "cdiv(estimate.part23, min(estimate.part23,"
+        " cdiv(estimate.part40 * estimate.part41, estimate.part22 * fit(D, estimate.part21))))"
+    ),
+    "estimate.part43": (
+        "cdiv(fit(D, estimate.part21), min(estimate.part40, cdiv(fit(D, estimate.part21), estimate.part41))) *"
+        " cdiv(estimate.part22, min(estimate.part22,"
+        " cdiv(estimate.part40 * estimate.part41, fit(D, estimate.part21)))) * estimate.part42"
+    ),
+    "estimate.part44": "estimate.part23 * estimate.part22 * fit(D, estimate.part21)",
+    "estimate.part45": "min(next_power_of_2(split.t_r), cdiv(estimate.part40 * estimate.part41, estimate.part44))",
+    "estimate.part46": "estimate.part43 * cdiv(next_power_of_2(split.t_r), estimate.part45)",
+    "estimate.part47": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+        " (1.0 if estimate.part39 > 1 else fitted.nest_scalar_registers) * float(estimate.part46) + 0.0 +"
+        " fitted.nest_registers * float(max(1, estimate.part46, estimate.part43))) + 1.0"
+    ),
+    "estimate.part48": "min(min(estimate.part47, 255.0), rate.registers / float(estimate.part40))",
+    "estimate.part49": (
+        "(0.0 + 1.0 * (estimate.part29 + estimate.part34 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_4}, estimate.part31 *"
+        " (float(max(split.t_r, 1)) if estimate.part31 >= float(stride4.partial_sum) else 1.0)"
+        " if stride3.partial_sum == 1 else 1.0), estimate.part32 *"
+        " (estimate.part31 if estimate.part32 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part30 *"
+        " (estimate.part32 if estimate.part30 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+        " (estimate.part33 * 2.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part32 if stride3.dk == 1 else 1.0), estimate.part31 *"
+        " (estimate.part32 if estimate.part31 >= float(stride3.dk) else 1.0) if stride2.dk == 1 else 1.0),"
+        " estimate.part30 * (estimate.part31 if estimate.part30 >= float(stride2.dk) else 1.0)"
+        " if stride1.dk == 1 else 1.0) * 2.0)) if want_dk else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part47 - estimate.part48) * float(estimate.part40) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part50": "float(cdiv(estimate.part28, gpu.sms)) * estimate.part49 / rate.clock",
+    "estimate.part51": "0.0 + fitted.nest_access * 1.0 / 1.0",
+    "estimate.part52": ESTIMATE_PART61,
+    "estimate.part53": ESTIMATE_PART62,
+    "estimate.part54": ESTIMATE_PART63,
+    "estimate.part55": (
+        "max(min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 8) if stride3.dk == 1"
+        " else 1, estimate.part23), min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 8)"
+        " if stride2.dk == 1 else 1, estimate.part22),"
+        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 8) if stride1.dk == 1"
+        " else 1, fit(D, estimate.part21)))"
+    ),
+    "estimate.part56": "min(next_power_of_2(split.t_r), cdiv(gpu.warp_size * estimate.part41, estimate.part44))",
+    "estimate.part57": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part42 + 1 + estimate.part43 * 2 + estimate.part46 * 3) +"
+        " (estimate.part51 + fitted.nest_access * float(cdiv(estimate.part46, estimate.part39)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part43, estimate.part55)) +"
+        " (0.0 if min(estimate.part55, cdiv(fit(D, estimate.part21) * estimate.part22 * estimate.part23,"
+        " estimate.part40)) == estimate.part41"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part43))) / 1.0 if want_dk else 0.0)) +"
+        " (0.0 + float(estimate.part43) * (fitted.nest_shuffle * log2(float(estimate.part56)) +"
+        " (fitted.nest_across_warps if estimate.part45 > estimate.part56 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part58": (
+        "float(cdiv(estimate.part28, gpu.sms) * estimate.part40) * estimate.part57 / rate.lanes / rate.clock"
+    ),
+    "estimate.part59": (
+        "max(float(cdiv(estimate.part28, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part48, rate.threads) / float(estimate.part40),"
+        " float(gpu.shared_bytes) / max(0.0 * (4.0 + estimate.part34), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part60": ESTIMATE_PART70_STREAM_1,
+    "estimate.part61": "float(estimate.part28) * fitted.nest_dispatch / rate.clock",
+    "estimate.part62": "fit(G, 4096 // (next_power_of_2(split.t_r) * fit(E, estimate.part21)))",
+    "estimate.part63": "fit(L, 4096 // (next_power_of_2(split.t_r) * estimate.part62 * fit(E, estimate.part21)))",
+    "estimate.part64": "next_power_of_2(split.t_r) * estimate.part63 * estimate.part62 * fit(E, estimate.part21)",
+    "estimate.part65": "float(fit(8, estimate.part64 // 512))",
+    "estimate.part66": ESTIMATE_PART73,
+    "estimate.part67": "tiles(L, estimate.part63) * tiles(G, estimate.part62) * tiles(E, fit(E, estimate.part21))",
+    "estimate.part68": "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, estimate.part21)))",
+    "estimate.part69": "float(max(G, 1)) / float(cdiv(max(G, 1), estimate.part62))",
+    "estimate.part70": "float(max(L, 1)) / float(cdiv(max(L, 1), estimate.part63))",
+    "estimate.part71": "1.0 * estimate.part68 * estimate.part69 * estimate.part70",
+    "estimate.part72": "estimate.part71 * float(max(split.t_r, 1)) * 4.0",
+    "estimate.part73": ESTIMATE_PART78,
+    "estimate.part74": ESTIMATE_PART79,
+    "estimate.part75": ESTIMATE_PART80,
+    "estimate.part76": ESTIMATE_PART81,
+    "estimate.part77": (
+        "max(min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 4) if stride4.partial_sum_2 == 1"
+        " else 1, next_power_of_2(split.t_r)),"
+        " min(min(1 if estimate.part74 < 16 else estimate.part74, 16, 4) if stride3.partial_sum_2 == 1"
+        " else 1, estimate.part62), min(min(1 if estimate.part75 < 16 else estimate.part75, 16, 4)"
+        " if stride2.partial_sum_2 == 1 else 1, estimate.part63),"
+        " min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 4) if stride1.partial_sum_2 == 1"
+        " else 1, fit(E, estimate.part21)))"
+    ),
+    "estimate.part78": "fit(8, estimate.part64 // 512) * gpu.warp_size",
+    "estimate.part79": "max(min(estimate.part77, estimate.part64 // estimate.part78), 1)",
+    "estimate.part80": (
+        "cdiv(estimate.part63, min(estimate.part63,"
+        " cdiv(estimate.part78 * estimate.part79, estimate.part62 * fit(E, estimate.part21))))"
+    ),
+    "estimate.part81": (
+        "cdiv(fit(E, estimate.part21), min(estimate.part78, cdiv(fit(E, estimate.part21), estimate.part79))) *"
+        " cdiv(estimate.part62, min(estimate.part62,"
+        " cdiv(estimate.part78 * estimate.part79, fit(E, estimate.part21)))) * estimate.part80"
+    ),
+    "estimate.part82": "estimate.part63 * estimate.part62 * fit(E, estimate.part21)",
+    "estimate.part83": "min(next_power_of_2(split.t_r), cdiv(estimate.part78 * estimate.part79, estimate.part82))",
+    "estimate.part84": "estimate.part81 * cdiv(next_power_of_2(split.t_r), estimate.part83)",
+    "estimate.part85": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+        " (1.0 if estimate.part77 > 1 else fitted.nest_scalar_registers) * float(estimate.part84) + 0.0 +"
+        " fitted.nest_registers * float(max(1, estimate.part84, estimate.part81))) + 1.0"
+    ),
+    "estimate.part86": "min(min(estimate.part85, 255.0), rate.registers / float(estimate.part78))",
+    "estimate.part87": (
+        "(0.0 + 1.0 * (estimate.part29 + estimate.part72 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_5}, estimate.part69 *"
+        " (float(max(split.t_r, 1)) if estimate.part69 >= float(stride4.partial_sum_2) else 1.0)"
+        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part70 *"
+        " (estimate.part69 if estimate.part70 >= float(stride3.partial_sum_2) else 1.0)"
+        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part68 *"
+        " (estimate.part70 if estimate.part68 >= float(stride2.partial_sum_2) else 1.0)"
+        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+        " (estimate.part71 * 2.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part70 if stride3.dv == 1 else 1.0), estimate.part69 *"
+        " (estimate.part70 if estimate.part69 >= float(stride3.dv) else 1.0) if stride2.dv == 1 else 1.0),"
+        " estimate.part68 * (estimate.part69 if estimate.part68 >= float(stride2.dv) else 1.0)"
+        " if stride1.dv == 1 else 1.0) * 2.0)) if want_dv else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part85 - estimate.part86) * float(estimate.part78) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part88": "float(cdiv(estimate.part67, gpu.sms)) * estimate.part87 / rate.clock",
+    "estimate.part89": ESTIMATE_PART91,
+    "estimate.part90": ESTIMATE_PART92,
+    "estimate.part91": ESTIMATE_PART93,
+    "estimate.part92": (
+        "max(min(min(1 if estimate.part89 < 16 else estimate.part89, 16, 8) if stride3.dv == 1"
+        " else 1, estimate.part63), min(min(1 if estimate.part90 < 16 else estimate.part90, 16, 8)"
+        " if stride2.dv == 1 else 1, estimate.part62),"
+        f" min({MIN_6} if stride1.dv == 1 else 1, fit(E, estimate.part21)))"
+    ),
+    "estimate.part93": "min(next_power_of_2(split.t_r), cdiv(gpu.warp_size * estimate.part79, estimate.part82))",
+    "estimate.part94": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part80 + 2 + (8 if want_dv else 0) + estimate.part81 * (2 if want_dv else 0) +"
+        " estimate.part84 * 3) + (estimate.part51 + fitted.nest_access * float(cdiv(estimate.part84, estimate.part77))"
+        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part81, estimate.part92)) +"
+        " (0.0 if min(estimate.part92, cdiv(fit(E, estimate.part21) * estimate.part62 * estimate.part63,"
+        " estimate.part78)) == estimate.part79"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part81))) / 1.0 if want_dv else 0.0)) +"
+        " (0.0 + float(estimate.part81) * (fitted.nest_shuffle * log2(float(estimate.part93)) +"
+        " (fitted.nest_across_warps if estimate.part83 > estimate.part93 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part95": (
+        "float(cdiv(estimate.part67, gpu.sms) * estimate.part78) * estimate.part94 / rate.lanes / rate.clock"
+    ),
+    "estimate.part96": (
+        "max(float(cdiv(estimate.part67, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part86, rate.threads) / float(estimate.part78),"
+        " float(gpu.shared_bytes) / max(0.0 * (4.0 + estimate.part72), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part97": "float(estimate.part67) * fitted.nest_dispatch / rate.clock",
+    "fitted.stream_hopper_launch": "6880.0",
+    "fitted.stream_clear_counter": "6300.0",
+    "fitted.stream_backward_tile": "5000.0",
+    "fitted.stream_backward_wide": "2.4",
+    "fitted.stream_backward_wgmma": "1.2",
+    "fitted.stream_backward_lanes": "0.85",
+    "fitted.stream_unaligned_bias": "62.0",
+    "invariance.has_atomics": "True",
+}
+PART_29 = f"(L * G * cdiv(D, 16) * 16 if not {PART_3} else span.k)"
+PART_30 = f"(N * G * R * cdiv(D, 16) * 16 if not {PART} else span.q)"
+PART_31 = f"(L * G * cdiv(E, 16) * 16 if not {PART_4} else span.v)"
+PART_32 = f"(N * G * R * cdiv(E, 16) * 16 if not {PART_2} else span.do)"
+DESCRIBABLE = "describable(256, G * R * cdiv(D, 16) * 16 if N > 1 else 0, 4)"
+PART_33 = "(N * G * R * cdiv(D, 16) * 16 + 256 * (G * R * cdiv(D, 16) * 16 if N > 1 else 0))"
+PART_34 = "(N * G * R * cdiv(D, 16) * 16 * 4 >= 262144 or gpu.capability <= 90)"
+PART_35 = "(stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
+PART_36 = "(stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
+PART_37 = (
+    "(not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1) and (stride2.dq == stride1.dq * D or G * R == 1))"
+)
+PART_38 = f"({PART_35} and {PART_36} and {PART_37} and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D))"
+MIN_24 = "min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms)))"
+MIN_25 = (
+    "min(gpu.tile // 2 // (tile.d_1 * tile.b_1), G * R * cdiv(D, tile.d_1) * cdiv(B + 1, tile.b_1) // (2 * gpu.sms))"
+)
+FIT_16 = "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h_1 * tile.d_1))"
+MAX_15 = "max(4 * gpu.sms // max(cdiv(G * R, tile.h_1) * cdiv(D, tile.d_1) * (B + 1), 1), 1)"
+FIT_17 = "fit(16, max(launch.elements_tokens_flat_1 // 512, min(launch.elements_tokens_flat_1 // 128, 4)))"
+FIT_18 = "fit(16, max(launch.elements_tokens_1 // 512, min(launch.elements_tokens_1 // 128, 4)))"
+FIT_19 = "fit(16, max(launch.elements_segments_1 // 512, min(launch.elements_segments_1 // 128, 4)))"
+PART_39 = "(span.k * bytes.k >= 262144 or gpu.capability <= 90)"
+PART_40 = "(span.q * bytes.q >= 262144 or gpu.capability <= 90)"
+PART_41 = "(span.v * bytes.v >= 262144 or gpu.capability <= 90)"
+PART_42 = "(span.do * bytes.do >= 262144 or gpu.capability <= 90)"
+MAX_16 = "max(tiles(G, 1) * B * tiles(stream.rows, (1 if stream.is_wide else 2) * 64), 1)"
+CDIV_3 = "cdiv(stream.columns, 128 if max(D, E) <= 64 else 64)"
+FIT_20 = f"fit(128, min(gpu.sms // {MAX_16}, {CDIV_3}) // 8)"
+FIT_21 = f"fit(128, min(2 * gpu.sms // {MAX_16}, {CDIV_3}) // 8)"
+PART_43 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1))"
+PART_44 = "(fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0)"
+MAX_17 = "max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency)"
+MIN_26 = "min(64, next_power_of_2(D) * next_power_of_2(G * R) * next_power_of_2(N))"
+FIT_22 = f"fit(G, 4096 // (next_power_of_2(split.t_r) * fit(D, {ESTIMATE_PART21})))"
+FIT_23 = f"fit(L, 4096 // (next_power_of_2(split.t_r) * {FIT_22} * fit(D, {ESTIMATE_PART21})))"
+FIT_24 = f"fit(G, 4096 // (next_power_of_2(split.t_r) * fit(E, {ESTIMATE_PART21})))"
+FIT_25 = f"fit(L, 4096 // (next_power_of_2(split.t_r) * {FIT_24} * fit(E, {ESTIMATE_PART21})))"
+PART_45 = (
+    "(8 if gcd(16, N * G * R * D) < 8 and tile.t_h_d_1 >= 512 and N * G * R * D > 0 and stride1.dq_sum == 1"
+    f" and aligned.dq_sum > 0 and {PART_24} else 1)"
+)
+VALUE_8 = "'evict_first' if config.cache_1 == 'bypass' else ''"
+PART_46 = (
+    "(8 if gcd(16, D, stride3.dq_sum, stride2.dq_sum) < 8 and tile.d_1 >= 512 and D > 0 and stride1.dq_sum == 1"
+    f" and aligned.dq_sum > 0 and stride3.dq_sum >= 0 and stride2.dq_sum >= 0 and {PART_25} else 1)"
+)
+GCD_11 = "gcd(16, B + 1, D, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
+HOPPER = runtime.Variant(
+    name="hopper",
+    digest="0a33232a5e0a",
+    applies=(
+        "want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16') and max(D, E) <= 256"
+        f" and R > 0 and (1 if not {PART_3} else aligned.k)"
+        f" and ((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_3} else stride1.k) == 1 and D > 0"
+        f" and describable(256, (G * cdiv(D, 16) * 16 if L > 1 else 0) if not {PART_3} else stride3.k, bytes.k)"
+        f" and ((cdiv(D, 16) * 16 if G > 1 else 0) if not {PART_3} else stride2.k) * bytes.k % 16 == 0"
+        f" and ({PART_29} + 256 * ((G * cdiv(D, 16) * 16 if L > 1 else 0) if not {PART_3} else stride3.k)) * bytes.k <"
+        f" 17179869184 and ({PART_29} * bytes.k >= 262144 or gpu.capability <= 90)"
+        f" and (1 if not {PART} else aligned.q)"
+        f" and ((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART} else stride1.q) == 1"
+        f" and describable(256, (G * R * cdiv(D, 16) * 16 if N > 1 else 0) if not {PART} else stride3.q, bytes.q)"
+        f" and ((cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART} else stride2.q) * bytes.q % 16 == 0"
+        f" and ({PART_30} + 256 * ((G * R * cdiv(D, 16) * 16 if N > 1 else 0) if not {PART} else stride3.q)) * bytes.q"
+        f" < 17179869184 and ({PART_30} * bytes.q >= 262144 or gpu.capability <= 90)"
+        f" and (1 if not {PART_4} else aligned.v)"
+        f" and ((1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_4} else stride1.v) == 1 and E > 0"
+        f" and describable(256, (G * cdiv(E, 16) * 16 if L > 1 else 0) if not {PART_4} else stride3.v, bytes.v)"
+        f" and ((cdiv(E, 16) * 16 if G > 1 else 0) if not {PART_4} else stride2.v) * bytes.v % 16 == 0"
+        f" and ({PART_31} + 256 * ((G * cdiv(E, 16) * 16 if L > 1 else 0) if not {PART_4} else stride3.v)) * bytes.v <"
+        f" 17179869184 and ({PART_31} * bytes.v >= 262144 or gpu.capability <= 90)"
+        f" and (1 if not {PART_2} else aligned.do)"
+        f" and ((1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_2} else stride1.do) == 1"
+        f" and describable(256, (G * R * cdiv(E, 16) * 16 if N > 1 else 0) if not {PART_2} else stride3.do, bytes.do)"
+        f" and ((cdiv(E, 16) * 16 if G * R > 1 else 0) if not {PART_2} else stride2.do) * bytes.do % 16 == 0"
+        f" and ({PART_32} + 256 * ((G * R * cdiv(E, 16) * 16 if N > 1 else 0) if not {PART_2} else stride3.do)) *"
+        f" bytes.do < 17179869184 and ({PART_32} * bytes.do >= 262144 or gpu.capability <= 90)"
+        f" and (1 if D > 1 else 0) == 1 and {DESCRIBABLE} and (cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0"
+        f" and {PART_33} * 4 < 17179869184 and {PART_34}"
+    ),
+    preferred="max(cdiv(L, max(B, 1)), 1) > 64 and max(N // max(B, 1), 1) > 32",
+    knobs=(
+        runtime.Knob(
+            "variant_1",
+            ("tokens_flat", "tokens", "segments", "looped"),
+            (
+                f"'tokens_flat' if {PART_35} and {PART_36} and {PART_37}"
+                f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tokens' if not {PART_38}"
+                " else 'segments' if cdiv(N, max(B + 1 - 1, 1)) * G * R * D <= 512 else 'tokens_flat'"
+                f" if {PART_35} and {PART_36} and {PART_37} else 'tokens'"
+            ),
+            alternatives=(
+                (
+                    f"'tokens_flat' if {PART_35} and {PART_36} and {PART_37}"
+                    f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tokens_flat' if {PART_35}"
+                    f" and {PART_36} and {PART_37} and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)"
+                    f" else 'tokens' if not {PART_38} else 'segments'"
+                    f" if cdiv(N, max(B + 1 - 1, 1)) * G * R * D <= 512 else 'tokens_flat' if {PART_35}"
+                    f" and {PART_36} and {PART_37} else 'tokens'"
+                ),
+                (
+                    f"'tokens' if not {PART_38} else 'tokens_flat' if {PART_35} and {PART_36} and {PART_37}"
+                    f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tokens' if not {PART_38}"
+                    " else 'segments' if cdiv(N, max(B + 1 - 1, 1)) * G * R * D <= 512 else 'tokens_flat'"
+                    f" if {PART_35} and {PART_36} and {PART_37} else 'tokens'"
+                ),
+                (
+                    f"'segments' if cdiv(N, max(B + 1 - 1, 1)) * G * R * D <= 512 else 'tokens_flat' if {PART_35}"
+                    f" and {PART_36} and {PART_37} and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)"
+                    f" else 'tokens' if not {PART_38} else 'segments'"
+                    f" if cdiv(N, max(B + 1 - 1, 1)) * G * R * D <= 512 else 'tokens_flat' if {PART_35}"
+                    f" and {PART_36} and {PART_37} else 'tokens'"
+                ),
+            ),
+            group="_1",
+        ),
+        runtime.Knob(
+            "tile.t_h_d_1",
+            TILE_E_LOOPED_1_VALUES,
+            f"fit(N * G * R * D, {MIN_24}) if config.variant_1 == 'tokens_flat' else 1",
+            group="_1",
+        ),
+        runtime.Knob(
+            "cache_1",
+            ("default", "stream", "bypass"),
+            (
+                "('stream' if 0.0 + float(N * G * R * D * 2) <= rate.l2_bytes else 'default')"
+                " if config.variant_1 == 'tokens_flat'"
+                " else ('stream' if 0.0 + float(min(G * R * D * N, N * G * R * D) * 2) <= rate.l2_bytes"
+                " else 'default') if config.variant_1 == 'tokens' else 'default'"
+            ),
+            group="_1",
+        ),
+        runtime.Knob(
+            "tile.b_1",
+            TILE_E_LOOPED_1_VALUES,
+            (
+                "1 if config.variant_1 == 'tokens_flat' else 1 if config.variant_1 == 'tokens'"
+                " else fit(B + 1, min(gpu.tile // 2, 64)) if config.variant_1 == 'segments' else 1"
+            ),
+            alternatives=(
+                (
+                    "1 if config.variant_1 == 'tokens_flat' else 1 if config.variant_1 == 'tokens'"
+                    " else fit(B + 1, min(gpu.tile // 2, 64 if 8 * (B + 1) >= 448 * cdiv(B + 1, 64) else 32"
+                    " if 8 * (B + 1) >= 224 * cdiv(B + 1, 32) else 16)"
+                    " if 5 * (B + 1) < 4 * fit(B + 1, min(gpu.tile // 2, 64)) *"
+                    " cdiv(B + 1, fit(B + 1, min(gpu.tile // 2, 64))) else min(gpu.tile // 2, 64))"
+                    " if config.variant_1 == 'segments' else 1"
+                ),
+            ),
+            group="_1",
+        ),
+        runtime.Knob("order_1", ("inner", "outer"), "'inner'", group="_1"),
+        runtime.Knob(
+            "tile.d_1",
+            TILE_E_LOOPED_1_VALUES,
+            (
+                f"1 if config.variant_1 == 'tokens_flat' else fit(D, {MIN_24}) if config.variant_1 == 'tokens'"
+                " else fit(D, gpu.tile // 2 // tile.b_1) if config.variant_1 == 'segments' else fit(D, 2 * gpu.tile)"
+            ),
+            alternatives=(
+                (
+                    "1 if config.variant_1 == 'tokens_flat'"
+                    " else fit(D, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms)), 64)"
+                    f" if stride1.dq_sum > 1 or 5 * D < 4 * fit(D, {MIN_24}) * cdiv(D, fit(D, {MIN_24}))"
+                    f" else {MIN_24}) if config.variant_1 == 'tokens'"
+                    " else fit(D, min(gpu.tile // 2 // tile.b_1, 64) if stride1.dq_sum > 1"
+                    " or 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_1) * cdiv(D, fit(D, gpu.tile // 2 // tile.b_1))"
+                    " else gpu.tile // 2 // tile.b_1) if config.variant_1 == 'segments'"
+                    " else fit(D, min(2 * gpu.tile, 64) if stride1.dq_sum > 1"
+                    " or 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                ),
+                (
+                    "1 if config.variant_1 == 'tokens_flat'"
+                    " else fit(D, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms)), 64"
+                    " if 8 * D >= 448 * cdiv(D, 64) else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                    f" if 5 * D < 4 * fit(D, {MIN_24}) * cdiv(D, fit(D, {MIN_24})) else {MIN_24})"
+                    " if config.variant_1 == 'tokens' else"
+                    " fit(D, min(gpu.tile // 2 // tile.b_1, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                    " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                    " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_1) * cdiv(D, fit(D, gpu.tile // 2 // tile.b_1))"
+                    " else gpu.tile // 2 // tile.b_1) if config.variant_1 == 'segments'"
+                    f" else fit(D, {MIN_8} if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile))"
+                    " else 2 * gpu.tile)"
+                ),
+            ),
+            group="_1",
+        ),
+        runtime.Knob(
+            "tile.h_1",
+            TILE_E_LOOPED_1_VALUES,
+            (
+                f"1 if config.variant_1 == 'tokens_flat' else fit(G * R, {MIN_24} // tile.d_1)"
+                f" if config.variant_1 == 'tokens' else fit(G * R, {MIN_25}) if config.variant_1 == 'segments'"
+                " else fit(G * R, 2 * gpu.tile // tile.d_1)"
+            ),
+            alternatives=(
+                (
+                    f"1 if config.variant_1 == 'tokens_flat' else fit(G * R, {MIN_24} // tile.d_1)"
+                    f" if config.variant_1 == 'tokens' else fit(G * R, 4 * {MIN_25})"
+                    " if config.variant_1 == 'segments' else fit(G * R, 2 * gpu.tile // tile.d_1)"
+                ),
+            ),
+            group="_1",
+        ),
+        runtime.Knob(
+            "tile.t_1",
+            TILE_E_LOOPED_1_VALUES,
+            (
+                f"1 if config.variant_1 == 'tokens_flat' else fit(N, {MIN_24} // (tile.h_1 * tile.d_1))"
+                " if config.variant_1 == 'tokens' else"
+                " fit(cdiv(N, max(B + 1 - 1, 1)), gpu.tile // 2 // (tile.h_1 * tile.d_1 * tile.b_1))"
+                f" if config.variant_1 == 'segments' else {FIT_16}"
+            ),
+            alternatives=(
+                (
+                    f"1 if config.variant_1 == 'tokens_flat' else fit(N, {MIN_24} // (tile.h_1 * tile.d_1))"
+                    " if config.variant_1 == 'tokens' else"
+                    " fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (gpu.tile // 2 // (tile.h_1 * tile.d_1 * tile.b_1)))"
+                    f" if config.variant_1 == 'segments' else {FIT_16}"
+                ),
+            ),
+            group="_1",
+        ),
+        runtime.Knob(
+            "split.t_1",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            (
+                "1 if config.variant_1 == 'tokens_flat' else 1 if config.variant_1 == 'tokens' else 1"
+                f" if config.variant_1 == 'segments' else fit(cdiv(N, tile.t_1), {MAX_15})"
+            ),
+            alternatives=(
+                (
+                    "1 if config.variant_1 == 'tokens_flat' else 1 if config.variant_1 == 'tokens' else 1"
+                    f" if config.variant_1 == 'segments' else fit(cdiv(N, tile.t_1), 4 * {MAX_15})"
+                ),
+            ),
+            group="_1",
+        ),
+        runtime.Knob(
+            "warps_1",
+            (1, 2, 4, 8, 16, 32),
+            (
+                f"{FIT_17} if config.variant_1 == 'tokens_flat' else {FIT_18} if config.variant_1 == 'tokens'"
+                f" else {FIT_19} if config.variant_1 == 'segments' else fit(32, launch.elements_looped_1 // 1024)"
+                f" if gpu.tile < launch.elements_looped_1 else {FIT_4}"
+            ),
+            alternatives=(
+                (
+                    f"{FIT_17} if config.variant_1 == 'tokens_flat' else {FIT_18} if config.variant_1 == 'tokens'"
+                    f" else {FIT_19} if config.variant_1 == 'segments' else fit(32, launch.elements_looped_1 // 1024)"
+                ),
+            ),
+            group="_1",
+        ),
+        runtime.Knob(
+            "stages_1",
+            (1, 2, 3, 4),
+            (
+                "1 if config.variant_1 == 'tokens_flat' else 1 if config.variant_1 == 'tokens' else 1"
+                " if config.variant_1 == 'segments' else 3 if launch.elements_looped_1 <= 8192 else 1"
+            ),
+            group="_1",
+        ),
+        runtime.Knob(
+            "overlap_1",
+            ("none", "late", "early", "prefetch"),
+            (
+                "(('late' if cdiv(N * G * R * D, tile.t_h_d_1) * tile.t_h_d_1 > 16384 * gpu.sms"
+                " and cdiv(N * G * R * D, tile.t_h_d_1) * tile.t_h_d_1 <= 32768 * gpu.sms else 'prefetch')"
+                " if gpu.pdl else 'none') if config.variant_1 == 'tokens_flat'"
+                " else (('late' if cdiv(N, tile.t_1) * cdiv(G * R, tile.h_1) * cdiv(D, tile.d_1) * tile.t_1 * tile.h_1"
+                " * tile.d_1 > 16384 * gpu.sms and cdiv(N, tile.t_1) * cdiv(G * R, tile.h_1) * cdiv(D, tile.d_1) *"
+                " tile.t_1 * tile.h_1 * tile.d_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
+                " if config.variant_1 == 'tokens' else"
+                " (('late' if (cdiv(G * R, tile.h_1) * cdiv(D, tile.d_1) * cdiv(B + 1, tile.b_1) * tile.t_1 * tile.h_1"
+                " * tile.d_1 * tile.b_1 > 16384 * gpu.sms or cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t_1) > 2)"
+                " and cdiv(G * R, tile.h_1) * cdiv(D, tile.d_1) * cdiv(B + 1, tile.b_1) * tile.t_1 * tile.h_1 *"
+                " tile.d_1 * tile.b_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
+                " if config.variant_1 == 'segments'"
+                " else ('late' if (cdiv(G * R, tile.h_1) * cdiv(D, tile.d_1) * (B + 1) * split.t_1 * tile.t_1 *"
+                " tile.h_1 * tile.d_1 > 16384 * gpu.sms"
+                " or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t_1), split.t_1) > 2)"
+                " and cdiv(G * R, tile.h_1) * cdiv(D, tile.d_1) * (B + 1) * split.t_1 * tile.t_1 * tile.h_1 * tile.d_1"
+                " <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+            group="_1",
+        ),
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            (
+                "'given' if want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16')"
+                " and max(D, E) <= 256 and R > 0 and aligned.k and stride1.k == 1 and D > 0"
+                " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
+                f" and (span.k + 256 * stride3.k) * bytes.k < 17179869184 and {PART_39} and aligned.q"
+                " and stride1.q == 1 and describable(256, stride3.q, bytes.q) and stride2.q * bytes.q % 16 == 0"
+                f" and (span.q + 256 * stride3.q) * bytes.q < 17179869184 and {PART_40} and aligned.v"
+                " and stride1.v == 1 and E > 0 and describable(256, stride3.v, bytes.v)"
+                " and stride2.v * bytes.v % 16 == 0 and (span.v + 256 * stride3.v) * bytes.v < 17179869184"
+                f" and {PART_41} and aligned.do and stride1.do == 1 and describable(256, stride3.do, bytes.do)"
+                " and stride2.do * bytes.do % 16 == 0 and (span.do + 256 * stride3.do) * bytes.do < 17179869184"
+                f" and {PART_42} and (1 if D > 1 else 0) == 1 and {DESCRIBABLE}"
+                f" and (cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0 and {PART_33} * 4 < 17179869184"
+                f" and {PART_34} else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"'aligned' if not {PART_3} or not {PART_4} or not {PART} or not {PART_2} else 'given'"
+                    " if want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16')"
+                    " and max(D, E) <= 256 and R > 0 and aligned.k and stride1.k == 1 and D > 0"
+                    " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
+                    f" and (span.k + 256 * stride3.k) * bytes.k < 17179869184 and {PART_39} and aligned.q"
+                    " and stride1.q == 1 and describable(256, stride3.q, bytes.q)"
+                    " and stride2.q * bytes.q % 16 == 0 and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
+                    f" and {PART_40} and aligned.v and stride1.v == 1 and E > 0"
+                    " and describable(256, stride3.v, bytes.v) and stride2.v * bytes.v % 16 == 0"
+                    f" and (span.v + 256 * stride3.v) * bytes.v < 17179869184 and {PART_41} and aligned.do"
+                    " and stride1.do == 1 and describable(256, stride3.do, bytes.do)"
+                    " and stride2.do * bytes.do % 16 == 0"
+                    f" and (span.do + 256 * stride3.do) * bytes.do < 17179869184 and {PART_42}"
+                    f" and (1 if D > 1 else 0) == 1 and {DESCRIBABLE}"
+                    f" and (cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0 and {PART_33} * 4 < 17179869184"
+                    f" and {PART_34} else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(G, 1) > 1 else 1"),
+        runtime.Knob(
+            "split.t_r",
+            SPLIT_J_1_VALUES,
+            (
+                f"max(min(0 // {MAX_16}, {CDIV_3}) // fit(128, min(0 // {MAX_16}, {CDIV_3}) // 8) *"
+                f" fit(128, min(0 // {MAX_16}, {CDIV_3}) // 8), 1)"
+            ),
+            alternatives=(
+                f"max(min(gpu.sms // {MAX_16}, {CDIV_3}) // {FIT_20} * {FIT_20}, 1)",
+                f"max(min(2 * gpu.sms // {MAX_16}, {CDIV_3}) // {FIT_21} * {FIT_21}, 1)",
+            ),
+        ),
+        MERGE_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"(0.0 + ({PART_43} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part0_tokens_flat_1 + float(estimate.part1_tokens_flat_1 * 4) *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_44} /"
+        " max(float(estimate.part1_tokens_flat_1 * 4), 1.0), 0.0) +"
+        " (0.0 + (float(estimate.part1_tokens_flat_1 * 2) if want_dq else 0.0))) / rate.memory,"
+        " estimate.part13_tokens_flat_1, estimate.part17_tokens_flat_1,"
+        " (estimate.part18_tokens_flat_1 * (estimate.part19_tokens_flat_1 * fitted.nest_memory_latency + 0.0 *"
+        f" fitted.nest_shuffle_latency + estimate.part16_tokens_flat_1 * {MAX_17} + estimate.part12_tokens_flat_1) +"
+        " max(estimate.part18_tokens_flat_1 * estimate.part19_tokens_flat_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part20_tokens_flat_1) + fitted.nest_not_overlapped *"
+        " (estimate.part13_tokens_flat_1 + estimate.part17_tokens_flat_1 + estimate.part20_tokens_flat_1)"
+        " if want_dq else 0.0) if config.variant_1 == 'tokens_flat'"
+        f" else 0.0 + ({PART_43} / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part0_tokens_1 + float(estimate.part1_tokens_1 * 4) *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_44} / max(float(estimate.part1_tokens_1 * 4), 1.0),"
+        " 0.0) + (0.0 + (float(estimate.part1_tokens_1 * 2) if want_dq else 0.0))) / rate.memory,"
+        " estimate.part18_tokens_1, estimate.part25_tokens_1,"
+        " (estimate.part26_tokens_1 * (estimate.part27_tokens_1 * fitted.nest_memory_latency + 0.0 *"
+        f" fitted.nest_shuffle_latency + estimate.part24_tokens_1 * {MAX_17} + estimate.part17_tokens_1) +"
+        " max(estimate.part26_tokens_1 * estimate.part27_tokens_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+        " estimate.part28_tokens_1) + fitted.nest_not_overlapped *"
+        " (estimate.part18_tokens_1 + estimate.part25_tokens_1 + estimate.part28_tokens_1) if want_dq else 0.0)"
+        " if config.variant_1 == 'tokens' else 0.0 +"
+        f" ({PART_43} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + float(estimate.part0_segments_1 * 4) *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_44} /"
+        " max(float(estimate.part0_segments_1 * 4), 1.0), 0.0) +"
+        " (0.0 + (float(estimate.part0_segments_1 * 2) if want_dq else 0.0))) / rate.memory,"
+        " estimate.part17_segments_1, estimate.part24_segments_1,"
+        " (estimate.part25_segments_1 * (estimate.part26_segments_1 * fitted.nest_memory_latency + 0.0 *"
+        f" fitted.nest_shuffle_latency + estimate.part23_segments_1 * {MAX_17} + estimate.part16_segments_1) +"
+        " max(estimate.part25_segments_1 * estimate.part26_segments_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part27_segments_1) + fitted.nest_not_overlapped *"
+        " (estimate.part17_segments_1 + estimate.part24_segments_1 + estimate.part27_segments_1) if want_dq else 0.0)"
+        " if config.variant_1 == 'segments' else 0.0 +"
+        f" ({PART_43} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + float(estimate.part0_looped_1 * 4) *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_44} / max(float(estimate.part0_looped_1 * 4), 1.0),"
+        " 0.0) + (0.0 + (float(estimate.part0_looped_1 * 2) if want_dq else 0.0))) / rate.memory,"
+        " estimate.part17_looped_1, estimate.part24_looped_1,"
+        " (estimate.part25_looped_1 * (estimate.part26_looped_1 * fitted.nest_memory_latency + 0.0 *"
+        f" fitted.nest_shuffle_latency + estimate.part23_looped_1 * {MAX_17} + estimate.part16_looped_1) +"
+        " max(estimate.part25_looped_1 * estimate.part26_looped_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+        " estimate.part27_looped_1) + fitted.nest_not_overlapped *"
+        " (estimate.part17_looped_1 + estimate.part24_looped_1 + estimate.part27_looped_1) if want_dq else 0.0)) +"
+        f" (0.0 + {PART_17} + {PART_18} + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part5 * float(D) if abs(estimate.part5 * float(D)) >= 4.611686018427388e+18"
+        " else float(estimate.part6)) * 2.0 / rate.memory if config.operands == 'aligned' and estimate.part4"
+        f" else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * {PART_19} * 2.0 /"
+        " rate.memory if config.operands == 'aligned' and estimate.part7 else 0.0) +"
+        " ((fitted.stream_hopper_launch + (2.0 * fitted.stream_clear_counter +"
+        " (estimate.part8 if abs(estimate.part8) >= 4.611686018427388e+18 else float(4 * estimate.part6)) /"
+        " rate.memory * rate.clock) + estimate.part12 * (fitted.stream_backward_tile + 3.0 * fitted.stream_search)) /"
+        " rate.clock + overlapped(0.0 + estimate.part17 *"
+        " (float(R) * (1.25 * (float(2 * estimate.part10 *"
+        " (max(estimate.part13, 32 + estimate.part13 // 2) * (estimate.part18 + estimate.part19) + estimate.part13 *"
+        " (estimate.part18 + estimate.part19))) / rate.mma) *"
+        " (fitted.stream_backward_wide if stream.is_wide else fitted.stream_backward_wgmma))) / rate.clock +"
+        " estimate.part17 * (float(R) * (float(estimate.part10 * estimate.part13) *"
+        " (float(31 + (7 + (9 if given.cap else 0) if given.slope else 9 if given.cap else 0) +"
+        f" (16 if given.cap else 4)) * fitted.stream_score + {FLOAT_4} * fitted.stream_mask *"
+        f" min({PART_10} / estimate.part16, 1.0) + 2.0 + 0.0 * fitted.stream_softmax) / rate.lanes *"
+        " fitted.stream_backward_lanes)) / rate.clock + estimate.part17 *"
+        " (float(R) * (float(estimate.part10 * estimate.part13) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes))"
+        " / rate.clock, float(tiles(G, 1) * B *"
+        f" (stream.rows * (estimate.part20 + stream.width * (4 * split.t_r if split.t_r > 1 else 2)) + {MIN_5} *"
+        " (estimate.part20 + 2 * min(D, estimate.part18) + 2 * min(E, estimate.part19)))) / rate.memory)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part25) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part26 + estimate.part27 *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part27, 1.0), 0.0) + {PART_20}) /"
+        " rate.memory, estimate.part50, estimate.part58,"
+        " (estimate.part59 * (estimate.part60 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part45)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part57 *"
+        " max(estimate.part25 / 4.0, fitted.nest_instruction_latency) + estimate.part49) +"
+        " max(estimate.part59 * estimate.part60 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part61) +"
+        " fitted.nest_not_overlapped * (estimate.part50 + estimate.part58 + estimate.part61) if split.t_r > 1"
+        " and want_dk else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part65) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part26 + estimate.part66 *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part66, 1.0), 0.0) + {PART_21}) /"
+        " rate.memory, estimate.part88, estimate.part95,"
+        " (estimate.part96 * (estimate.part60 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part83)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part94 *"
+        " max(estimate.part65 / 4.0, fitted.nest_instruction_latency) + estimate.part87) +"
+        " max(estimate.part96 * estimate.part60 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part97) +"
+        " fitted.nest_not_overlapped * (estimate.part88 + estimate.part95 + estimate.part97) if split.t_r > 1"
+        " and want_dv else 0.0) + (fitted.stream_launch / rate.clock if want_dq else 0.0) +"
+        " (fitted.stream_launch / rate.clock if want_dk or want_dv else 0.0))"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *HOPPER_TERMS.items()),
+    legal=(
+        "gpu.pdl or config.overlap == 'none'",
+        (
+            "want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16') and max(D, E) <= 256"
+            " and R > 0 and operands.aligned.k and operands.stride1.k == 1 and D > 0"
+            " and describable(256, operands.stride3.k, bytes.k) and operands.stride2.k * bytes.k % 16 == 0"
+            " and (operands.span.k + 256 * operands.stride3.k) * bytes.k < 17179869184"
+            " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.q"
+            " and operands.stride1.q == 1 and describable(256, operands.stride3.q, bytes.q)"
+            " and operands.stride2.q * bytes.q % 16 == 0"
+            " and (operands.span.q + 256 * operands.stride3.q) * bytes.q < 17179869184"
+            " and (operands.span.q * bytes.q >= 262144 or gpu.capability <= 90) and operands.aligned.v"
+            " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride3.v, bytes.v)"
+            " and operands.stride2.v * bytes.v % 16 == 0"
+            " and (operands.span.v + 256 * operands.stride3.v) * bytes.v < 17179869184"
+            " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90) and operands.aligned.do"
+            " and operands.stride1.do == 1 and describable(256, operands.stride3.do, bytes.do)"
+            " and operands.stride2.do * bytes.do % 16 == 0"
+            " and (operands.span.do + 256 * operands.stride3.do) * bytes.do < 17179869184"
+            " and (operands.span.do * bytes.do >= 262144 or gpu.capability <= 90) and (1 if D > 1 else 0) == 1"
+            f" and {DESCRIBABLE} and (cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0"
+            f" and {PART_33} * 4 < 17179869184 and {PART_34}"
+        ),
+        f"config.variant_1 != 'tokens_flat' or {PART_35} and {PART_36} and {PART_37}",
+        "config.variant_1 != 'tokens_flat' or max(launch.elements_tokens_flat_1, 1) <= 65536",
+        "config.variant_1 != 'tokens_flat' or config.warps_1 * gpu.warp_size <= 1024",
+        "config.variant_1 != 'tokens_flat' or gpu.pdl or config.overlap_1 == 'none'",
+        "config.variant_1 != 'tokens' or max(launch.elements_tokens_1, 1) <= 65536",
+        "config.variant_1 != 'tokens' or config.warps_1 * gpu.warp_size <= 1024",
+        "config.variant_1 != 'tokens' or gpu.pdl or config.overlap_1 == 'none'",
+        "config.variant_1 != 'segments' or max(launch.elements_segments_1, 1) <= 65536",
+        "config.variant_1 != 'segments' or config.warps_1 * gpu.warp_size <= 1024",
+        "config.variant_1 != 'segments' or gpu.pdl or config.overlap_1 == 'none'",
+        LEGAL_9,
+        "config.variant_1 != 'looped' or config.warps_1 * gpu.warp_size <= 1024",
+        "config.variant_1 != 'looped' or gpu.pdl or config.overlap_1 == 'none'",
+    ),
+    sensible=(
+        SENSIBLE,
+        "split.t_r == 1 or split.t_r * (128 if max(D, E) <= 64 else 64) <= stream.columns",
+        SENSIBLE_2,
+        "config.variant_1 != 'tokens_flat' or tile.t_h_d_1 <= next_power_of_2(N * G * R * D)",
+        "config.variant_1 != 'tokens_flat' or min(64, next_power_of_2(N * G * R * D)) <= launch.elements_tokens_flat_1",
+        (
+            "config.variant_1 != 'tokens_flat' or config.warps_1 == 1"
+            " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_tokens_flat_1"
+        ),
+        "config.variant_1 != 'tokens_flat' or launch.elements_tokens_flat_1 <= 128 * config.warps_1 * gpu.warp_size",
+        "config.variant_1 != 'tokens_flat' or tile.b_1 == 1",
+        "config.variant_1 != 'tokens_flat' or config.order_1 == 'inner'",
+        "config.variant_1 != 'tokens_flat' or tile.d_1 == 1",
+        "config.variant_1 != 'tokens_flat' or tile.h_1 == 1",
+        "config.variant_1 != 'tokens_flat' or tile.t_1 == 1",
+        "config.variant_1 != 'tokens_flat' or split.t_1 == 1",
+        "config.variant_1 != 'tokens_flat' or config.stages_1 == 1",
+        "config.variant_1 != 'tokens' or tile.d_1 <= next_power_of_2(D)",
+        "config.variant_1 != 'tokens' or tile.h_1 <= next_power_of_2(G * R)",
+        "config.variant_1 != 'tokens' or tile.t_1 <= next_power_of_2(N)",
+        f"config.variant_1 != 'tokens' or {MIN_26} <= launch.elements_tokens_1",
+        (
+            "config.variant_1 != 'tokens' or config.warps_1 == 1"
+            " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_tokens_1"
+        ),
+        "config.variant_1 != 'tokens' or launch.elements_tokens_1 <= 128 * config.warps_1 * gpu.warp_size",
+        "config.variant_1 != 'tokens' or tile.t_h_d_1 == 1",
+        "config.variant_1 != 'tokens' or tile.b_1 == 1",
+        "config.variant_1 != 'tokens' or config.order_1 == 'inner'",
+        "config.variant_1 != 'tokens' or split.t_1 == 1",
+        "config.variant_1 != 'tokens' or config.stages_1 == 1",
+        "config.variant_1 != 'segments' or tile.b_1 <= next_power_of_2(B + 1)",
+        "config.variant_1 != 'segments' or tile.d_1 <= next_power_of_2(D)",
+        "config.variant_1 != 'segments' or tile.h_1 <= next_power_of_2(G * R)",
+        "config.variant_1 != 'segments' or tile.t_1 <= next_power_of_2(N)",
+        (
+            "config.variant_1 != 'segments' or min(64, next_power_of_2(B + 1) * next_power_of_2(D) *"
+            " next_power_of_2(G * R) * next_power_of_2(N)) <= launch.elements_segments_1"
+        ),
+        (
+            "config.variant_1 != 'segments' or config.warps_1 == 1"
+            " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_segments_1"
+        ),
+        "config.variant_1 != 'segments' or launch.elements_segments_1 <= 128 * config.warps_1 * gpu.warp_size",
+        "config.variant_1 != 'segments' or tile.t_h_d_1 == 1",
+        "config.variant_1 != 'segments' or split.t_1 == 1",
+        "config.variant_1 != 'looped' or tile.d_1 <= next_power_of_2(D)",
+        "config.variant_1 != 'looped' or tile.h_1 <= next_power_of_2(G * R)",
+        "config.variant_1 != 'looped' or tile.t_1 <= next_power_of_2(N)",
+        f"config.variant_1 != 'looped' or {MIN_26} <= launch.elements_looped_1",
+        "config.variant_1 != 'looped' or split.t_1 <= next_power_of_2(cdiv(N, tile.t_1))",
+        (
+            "config.variant_1 != 'looped' or config.warps_1 == 1"
+            " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_looped_1"
+        ),
+        "config.variant_1 != 'looped' or launch.elements_looped_1 <= 128 * config.warps_1 * gpu.warp_size",
+        "config.variant_1 != 'looped' or tile.t_h_d_1 == 1",
+        "config.variant_1 != 'looped' or tile.b_1 == 1",
+        "config.variant_1 != 'looped' or config.order_1 == 'inner'",
+    ),
+    scratch=(
+        K_ALIGNED_TENSOR,
+        V_ALIGNED_TENSOR,
+        Q_ALIGNED_TENSOR,
+        DO_ALIGNED_TENSOR,
+        runtime.Tensor("dq_sum", "f32", ("N", "G * R", "D"), role="scratch", cleared="True", strides=STRIDES),
+        runtime.Tensor("progress", "i32", ("2",), role="scratch", cleared="True"),
+        PARTIAL_SUM_TENSOR,
+        PARTIAL_SUM_2_TENSOR,
+    ),
+    launches=(
+        runtime.Launch(
+            VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_3_FUNCTION,
+            programs=PROGRAMS,
+            warps="4",
+            pdl=PDL_2,
+            tensors=("k", "k_aligned"),
+            scalars=(),
+            values=VALUES,
+        ),
+        runtime.Launch(
+            VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_4_FUNCTION,
+            programs=PROGRAMS_2,
+            warps="4",
+            pdl=PDL_2,
+            tensors=("v", "v_aligned"),
+            scalars=(),
+            values=VALUES_2,
+        ),
+        runtime.Launch(
+            VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_FUNCTION,
+            programs=PROGRAMS_3,
+            warps="4",
+            pdl=PDL_2,
+            tensors=("q", "q_aligned"),
+            scalars=(),
+            values=VALUES_3,
+        ),
+        runtime.Launch(
+            VARLEN_DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_2_FUNCTION,
+            programs=PROGRAMS_4,
+            warps="4",
+            pdl=PDL_2,
+            tensors=("do", "do_aligned"),
+            scalars=(),
+            values=VALUES_4,
+        ),
+        runtime.Launch(
+            "varlen_dropout_attention_backward_dq_dk_dv_hopper",
+            programs="min((L // ((1 if stream.is_wide else 2) * 64) + B + 1) * tiles(G, 1) * split.t_r, gpu.sms)",
+            warps="4",
+            pdl=PDL_2,
+            tensors=(
+                "do_aligned", "lse", "delta", "q_aligned", "k_aligned", "v_aligned", "cu_q", "cu_k", "seed", "slope",
+                "dk", "dv", "progress", "dq_sum", "partial_sum", "partial_sum_2",
+            ),
+            scalars=("ahead", "window", "p", "cap", "scale"),
+            values=(
+                "N",
+                "R",
+                "D",
+                "E",
+                "L // ((1 if stream.is_wide else 2) * 64) + B + 1",
+                "tiles(G, 1)",
+                "split.t_r",
+                "config.group",
+                "B",
+                "L",
+                "tiles(B + 1, 8 * gpu.warp_size) + tiles(B + 1, 8 * gpu.warp_size)",
+                "tiles(B + 1, 8 * gpu.warp_size)",
+                "B + 1",
+                "stream.head_multiple",
+                "dtype(call.int)",
+                "dtype(T)",
+                "(1 if stream.is_wide else 2) * 64",
+                ESTIMATE_PART18,
+                ESTIMATE_PART19,
+                "128 if max(D, E) <= 64 else 64",
+                "stream.is_wide",
+                "64",
+                VALUE_7,
+                "given.ahead",
+                "causal",
+                "given.window",
+                "want_dk",
+                "want_dv",
+                "given.slope",
+                "8 * gpu.warp_size",
+                "given.cap",
+                "gpu.capability >= 75",
+                "128 if max(D, E) <= 64 else 64",
+                f"{PART_27} <= D",
+                "split.t_r > 1",
+                f"{PART_28} <= E",
+                "want_dk",
+                "want_dv",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "q_aligned",
+                    when="True",
+                    shape=("1073741825", "2147483647", "128 if max(D, E) <= 64 else 64", "D"),
+                    strides=("17179869168 // bytes.q", "16 // bytes.q", "operands.stride3.q", "operands.stride1.q"),
+                    block=("1", "1", "128 if max(D, E) <= 64 else 64", ESTIMATE_PART18),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "do_aligned",
+                    when="True",
+                    shape=("1073741825", "2147483647", "128 if max(D, E) <= 64 else 64", "E"),
+                    strides=("17179869168 // bytes.do", "16 // bytes.do", "operands.stride3.do", "operands.stride1.do"),
+                    block=("1", "1", "128 if max(D, E) <= 64 else 64", ESTIMATE_PART19),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "k_aligned",
+                    when="True",
+                    shape=("1073741825", "2147483647", "(1 if stream.is_wide else 2) * 64", "D"),
+                    strides=("17179869168 // bytes.k", "16 // bytes.k", "operands.stride3.k", "operands.stride1.k"),
+                    block=("1", "1", "(1 if stream.is_wide else 2) * 64", ESTIMATE_PART18),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "v_aligned",
+                    when="True",
+                    shape=("1073741825", "2147483647", "(1 if stream.is_wide else 2) * 64", "E"),
+                    strides=("17179869168 // bytes.v", "16 // bytes.v", "operands.stride3.v", "operands.stride1.v"),
+                    block=("1", "1", "(1 if stream.is_wide else 2) * 64", ESTIMATE_PART19),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dq_sum",
+                    when="True",
+                    shape=("1073741825", "2147483647", "64", "D"),
+                    strides=("17179869168 // bytes.dq_sum", "16 // bytes.dq_sum", "stride3.dq_sum", "stride1.dq_sum"),
+                    block=("1", "1", "64", "64"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "168"),
+                ("debug", "True"),
+                ("sanitize_overflow", "False"),
+            ),
+        ),
+        runtime.Launch(
+            "varlen_dropout_attention_backward_dq_dk_dv_hopper_merge",
+            programs=(
+                f"tiles(L, {FIT_23}) * tiles(G, {FIT_22}) * tiles(D, fit(D, {ESTIMATE_PART21})) if split.t_r > 1"
+                " and want_dk else 0"
+            ),
+            warps="1",
+            pdl="config.overlap != 'none'",
+            tensors=("cu_k", "dk", "partial_sum"),
+            scalars=("scale",),
+            values=(
+                f"tiles(D, fit(D, {ESTIMATE_PART21}))", f"tiles(G, {FIT_22})", "G", "D", "L", "split.t_r", "B",
+                "dtype(call.int)", FIT_23, FIT_22, f"fit(D, {ESTIMATE_PART21})",
+                f"divides(fit(D, {ESTIMATE_PART21}), D)", "next_power_of_2(split.t_r)", VALUE_7, "want_dk", "want_dk",
+                "dtype(T)",
+            ),
+        ),
+        runtime.Launch(
+            "varlen_dropout_attention_backward_dq_dk_dv_hopper_merge_2",
+            programs=(
+                f"tiles(L, {FIT_25}) * tiles(G, {FIT_24}) * tiles(E, fit(E, {ESTIMATE_PART21})) if split.t_r > 1"
+                " and want_dv else 0"
+            ),
+            warps="1",
+            pdl="config.overlap != 'none'",
+            tensors=("cu_k", "dv", "partial_sum_2"),
+            scalars=("p",),
+            values=(
+                f"tiles(E, fit(E, {ESTIMATE_PART21}))", f"tiles(G, {FIT_24})", "G", "E", "L", "split.t_r", "B",
+                "dtype(call.int)", FIT_25, FIT_24, f"fit(E, {ESTIMATE_PART21})",
+                f"divides(fit(E, {ESTIMATE_PART21}), E)", "next_power_of_2(split.t_r)", "config.overlap", "want_dv",
+                "want_dv", "dtype(T)",
+            ),
+        ),
+        runtime.Launch(
+            "varlen_dropout_attention_backward_dq_dk_dv_dq_tokens_flat",
+            programs=(
+                f"tiles(N * G * R * D + ({PART_45} - 1), tile.t_h_d_1) if config.variant_1 == 'tokens_flat'"
+                " and want_dq else 0"
+            ),
+            warps="config.warps_1",
+            pdl=PDL,
+            tensors=("cu_q", "dq", "dq_sum"),
+            scalars=("scale",),
+            values=(
+                "N",
+                "B",
+                "dtype(call.int)",
+                "tile.t_h_d_1",
+                "config.overlap_1",
+                "gpu.sms * (64 // config.warps_1)",
+                "want_dq",
+                "G",
+                "R",
+                "D",
+                (
+                    f"1 if {PART_45} > 1 else 0 if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1)"
+                    " and N * G * R * D > 0 and N * G * R * D % 2 == 1 else gcd(16, N * G * R * D)"
+                ),
+                "divides(tile.t_h_d_1, N * G * R * D)",
+                (
+                    "8 if gcd(16, N * G * R * D) < 8 and tile.t_h_d_1 >= 512 and N * G * R * D > 0"
+                    f" and stride1.dq_sum == 1 and aligned.dq_sum > 0 and {PART_24} else 1"
+                ),
+                "want_dq",
+                "dtype(T)",
+                VALUE_8,
+            ),
+        ),
+        runtime.Launch(
+            "varlen_dropout_attention_backward_dq_dk_dv_dq_tokens",
+            programs=(
+                f"tiles(N, tile.t_1) * tiles(G * R, tile.h_1) * tiles(D + ({PART_46} - 1), tile.d_1)"
+                " if config.variant_1 == 'tokens' and want_dq else 0"
+            ),
+            warps="config.warps_1",
+            pdl=PDL,
+            tensors=("cu_q", "dq", "dq_sum"),
+            scalars=("scale",),
+            values=(
+                f"tiles(D + ({PART_46} - 1), tile.d_1)",
+                "tiles(G * R, tile.h_1)",
+                "N",
+                "G",
+                "R",
+                "D",
+                "B",
+                "dtype(call.int)",
+                "tile.t_1",
+                "tile.h_1",
+                "config.overlap_1",
+                "gpu.sms * (64 // config.warps_1)",
+                "want_dq",
+                (
+                    f"{PART_46} if {PART_46} > 1 else 1 if {PART_46} > 1 else 0 if stride1.dq_sum == 1"
+                    f" and (not want_dq or stride1.dq == 1) and D > 0 and D % 2 == 1 else {ESTIMATE_PART8_TOKENS_1}"
+                    f" if {ESTIMATE_PART8_TOKENS_1} < 16 else 1"
+                ),
+                "tile.d_1",
+                (
+                    f"1 if {PART_46} > 1 else 0 if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1)"
+                    f" and D > 0 and D % 2 == 1 else {ESTIMATE_PART8_TOKENS_1} if {ESTIMATE_PART8_TOKENS_1} < 16 else 1"
+                ),
+                "divides(tile.d_1, D)",
+                ESTIMATE_PART2_TOKENS_1,
+                "want_dq",
+                "dtype(T)",
+                VALUE_8,
+            ),
+        ),
+        runtime.Launch(
+            "varlen_dropout_attention_backward_dq_dk_dv_dq_segments_segments",
+            programs=(
+                "tiles(G * R, tile.h_1) * tiles(D, tile.d_1) * tiles(B + 1, tile.b_1)"
+                " if config.variant_1 == 'segments' and want_dq else 0"
+            ),
+            warps="config.warps_1",
+            pdl=PDL,
+            tensors=("cu_q", "dq", "dq_sum"),
+            scalars=("scale",),
+            values=(
+                "tiles(G * R, tile.h_1)",
+                "tiles(B + 1, tile.b_1)",
+                "tiles(D, tile.d_1)",
+                "G",
+                "R",
+                "D",
+                "N",
+                "B",
+                "config.order_1 == 'outer'",
+                "dtype(call.int)",
+                "tile.h_1",
+                "tile.d_1",
+                f"{ESTIMATE_PART7_SEGMENTS_1} if {ESTIMATE_PART7_SEGMENTS_1} < 16 else 1",
+                "divides(tile.d_1, D)",
+                "tile.b_1",
+                "divides(tile.b_1, B + 1)",
+                "config.overlap_1",
+                "tile.t_1",
+                "config.stages_1",
+                "want_dq",
+                f"{GCD_11} if {GCD_11} < 16 else 1",
+                "dtype(T)",
+                VALUE_8,
+            ),
+        ),
+        runtime.Launch(
+            "varlen_dropout_attention_backward_dq_dk_dv_dq_looped_2",
+            programs=(
+                "tiles(G * R, tile.h_1) * tiles(D, tile.d_1) * tiles(B + 1, 1) * tiles(split.t_1, 1)"
+                " if config.variant_1 == 'looped' and want_dq else 0"
+            ),
+            warps="config.warps_1",
+            pdl=PDL,
+            tensors=("cu_q", "dq", "dq_sum"),
+            scalars=("scale",),
+            values=(
+                "tiles(split.t_1, 1)",
+                "tiles(B + 1, 1)",
+                "tiles(D, tile.d_1)",
+                "G",
+                "R",
+                "D",
+                "N",
+                "B",
+                "split.t_1",
+                "dtype(call.int)",
+                "tile.h_1",
+                "tile.d_1",
+                (
+                    "0 if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1) and D > 0 and D % 2 == 1"
+                    f" else {ESTIMATE_PART8_TOKENS_1} if {ESTIMATE_PART8_TOKENS_1} < 16 else 1"
+                ),
+                "divides(tile.d_1, D)",
+                "config.overlap_1",
+                "tile.t_1",
+                "config.stages_1",
+                "want_dq",
+                VALUE_3,
+                "dtype(T)",
+                VALUE_8,
+            ),
+        ),
+        runtime.Launch(
+            "varlen_dropout_attention_backward_dq_dk_dv_hopper_redo",
+            programs=(
+                "min((N * R // (16 if stream.is_wide else 64) + B + 1) * tiles(G, 1), 2 * gpu.sms) if want_dq else 0"
+            ),
+            is_rare=True,
+            warps="4",
+            pdl=PDL_2,
+            tensors=(
+                "do_aligned", "lse", "delta", "q_aligned", "k_aligned", "v_aligned", "cu_q", "cu_k", "seed", "slope",
+                "dq", "progress",
+            ),
+            scalars=("window", "ahead", "cap", "scale", "p"),
+            values=(
+                "N",
+                "D",
+                "E",
+                "N * R // (16 if stream.is_wide else 64) + B + 1",
+                "tiles(G, 1)",
+                "config.group",
+                "B",
+                "L",
+                (
+                    "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                    " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0"
+                    " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
+                    " and operands.stride3.do % 8 == 0 and operands.stride2.do % 8 == 0"
+                    " and operands.stride3.v % 8 == 0 and operands.stride2.v % 8 == 0 else 1"
+                ),
+                "config.overlap",
+                "dtype(call.int)",
+                "R",
+                "16 if stream.is_wide else 64",
+                "main_tile(D, 16)",
+                "main_tile(D, 16) <= D",
+                "rest_tile(D, 16)",
+                "main_tile(E, 16)",
+                "main_tile(E, 16) <= E",
+                "rest_tile(E, 16)",
+                "given.window",
+                "given.ahead",
+                "causal",
+                "want_dq",
+                "32",
+                "max(next_power_of_2(D), 16)",
+                "given.cap",
+                "given.slope",
+                "False if given.window else True",
+                VALUE_2,
+                "max(next_power_of_2(D), 16) <= D",
+                "dtype(T)",
+                "want_dq",
+            ),
+        ),
+        runtime.Launch(
+            "varlen_dropout_attention_backward_dq_dk_dv_hopper_redo_2",
+            programs=(
+                "min((L // (16 if stream.is_wide else 64) + B + 1) * tiles(G, 1), 2 * gpu.sms) if want_dk"
+                " or want_dv else 0"
+            ),
+            is_rare=True,
+            warps="4",
+            pdl=PDL_2,
+            tensors=(
+                "do_aligned", "lse", "delta", "q_aligned", "k_aligned", "v_aligned", "cu_q", "cu_k", "seed", "slope",
+                "dk", "dv", "progress",
+            ),
+            scalars=("ahead", "window", "cap", "scale", "p"),
+            values=(
+                "D", "E", "N", "L // (16 if stream.is_wide else 64) + B + 1", "tiles(G, 1)", "config.group", "B", "L",
+                STREAM_HEAD_MULTIPLE, "config.overlap", "dtype(call.int)", "16 if stream.is_wide else 64",
+                "main_tile(D, 16)", "main_tile(D, 16) <= D", "rest_tile(D, 16)", "main_tile(E, 16)",
+                "main_tile(E, 16) <= E", "rest_tile(E, 16)", "given.ahead", "causal", "R", "given.window", "want_dk",
+                "want_dv", "32", "max(next_power_of_2(D), 16)", "max(next_power_of_2(E), 16)", "given.cap",
+                "given.slope", VALUE_2, "max(next_power_of_2(D), 16) <= D", "dtype(T)", VALUE_6,
+                "max(next_power_of_2(E), 16) <= E", "want_dk", "want_dv",
+            ),
+        ),
+    ),
+    is_portable=False,
+)
 DESCRIPTION = runtime.Description(
     name="varlen_dropout_attention_backward_dq_dk_dv",
-    digest="5d396f18e56c",
+    digest="0bf9c148a5f3",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -50,10234 +5104,5 @@ DESCRIPTION = runtime.Description(
             "abs(B + 1)",
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="stream",
-            digest="48483642792f",
-            applies="max(D, E) <= 1024 and max(D, E) <= 512 and R > 0",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "variant_1",
-                    ("stream", "looped"),
-                    (
-                        "'stream' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                        " and R > 0 else 'looped' if not (max(D, E) <= 1024"
-                        " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0) else 'stream'"
-                        " if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                        " else 'looped' if not (max(D, E) <= 1024"
-                        " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0) else 'stream'"
-                    ),
-                    alternatives=(
-                        (
-                            "'stream' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                            " and R > 0 else 'stream' if max(D, E) <= 1024"
-                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'looped'"
-                            " if not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                            " and R > 0) else 'stream' if max(D, E) <= 1024"
-                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'looped'"
-                            " if not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                            " and R > 0) else 'stream'"
-                        ),
-                        (
-                            "'looped' if not (max(D, E) <= 1024"
-                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0) else 'stream'"
-                            " if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                            " and R > 0 else 'looped' if not"
-                            " (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)"
-                            " else 'stream' if max(D, E) <= 1024"
-                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'looped'"
-                            " if not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                            " and R > 0) else 'stream'"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "operands_1",
-                    ("given", "aligned"),
-                    (
-                        "('given' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                        " and R > 0 else 'aligned') if config.variant_1 == 'stream' else 'given'"
-                    ),
-                    alternatives=(
-                        (
-                            "('aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                            " and stride3.do * bytes.do % 16 == 0)"
-                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride3.v * bytes.v % 16 == 0) else 'given' if max(D, E) <= 1024"
-                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned')"
-                            " if config.variant_1 == 'stream' else 'given'"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.t_1",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "fit(16 if stream.rows_stream_1 <= 16"
-                        " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                        " (3 * stream.query_bytes_stream_1))) if config.variant_1 == 'stream' else 16"
-                    ),
-                    alternatives=(
-                        (
-                            "(min(fit(16 if stream.rows_stream_1 <= 16"
-                            " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))), 16 if stream.width_stream_1 > 256"
-                            " and tiles(G, 1) * B * stream.rows_stream_1 <= 2 * gpu.sms else 32)"
-                            " if stream.rows_stream_1 <= 32 and tiles(G, 1) * B > gpu.sms"
-                            " or stream.width_stream_1 > 256"
-                            " else fit(128, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))) if stream.rows_stream_1 >= 512"
-                            " and (stream.width_stream_1 > 128 or gpu.capability != 90)"
-                            " else fit(16 if stream.rows_stream_1 <= 16"
-                            " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1)))) if config.variant_1 == 'stream' else 16"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "group_1",
-                    (1, 8, 64, 512),
-                    (
-                        "((64 if (stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " or R < stream.rows_stream_1) and tiles(G, 1) > 8"
-                        " and float(min(tiles(G, 1) * B, 64) *"
-                        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
-                        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
-                        " if tiles(G, 1) > 1 else 1) if config.variant_1 == 'stream' else 1"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "merge_1",
-                    (8, 16, 32, 64, 128, 256),
-                    "128 if config.variant_1 == 'stream' else 8",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "overlap_1",
-                    ("none", "within", "late", "early"),
-                    "('late' if gpu.pdl else 'none') if config.variant_1 == 'stream' else 'none'",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.e_looped_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "1 if config.variant_1 == 'stream' else fit(E, min(2 * gpu.tile, 64))",
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
-                        ),
-                    ),
-                    group="_1_looped_1",
-                ),
-                runtime.Knob(
-                    "tile.d_looped_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "1 if config.variant_1 == 'stream' else fit(D, min(2 * gpu.tile, 64))",
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, min(2 * gpu.tile, 64)) * cdiv(D, fit(D, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
-                        ),
-                    ),
-                    group="_1_looped_1",
-                ),
-                runtime.Knob("cache_looped_1", ("default", "stream", "bypass"), "'default'", group="_1_looped_1"),
-                runtime.Knob(
-                    "tile.j_1",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(64 if tile.t_1 > 32 or 4 *"
-                        " max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) > gpu.sms"
-                        " or stream.key_bytes_stream_1 > 256"
-                        " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) // 2,"
-                        " 65536) if tile.t_1 < 64 else (gpu.shared_bytes * 7 // 8 - tile.t_1 *"
-                        " stream.query_bytes_stream_1) // 2) // stream.key_bytes_stream_1), 16)"
-                        " if config.variant_1 == 'stream' else 16"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) //"
-                            " 2, 65536) if tile.t_1 < 64 else"
-                            " (gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) // 2) //"
-                            " stream.key_bytes_stream_1), 16) if config.variant_1 == 'stream' else 16"
-                        ),
-                        (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) //"
-                            " 2, 65536) if tile.t_1 < 64 else"
-                            " (gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) // 2) //"
-                            " stream.key_bytes_stream_1), 16) if config.variant_1 == 'stream' else 16"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "loads_1",
-                    ("pointers", "tma"),
-                    (
-                        "('tma' if stream.allows_tma_stream_1 and tile.t_1 >= 64 else 'pointers')"
-                        " if config.variant_1 == 'stream' else 'pointers'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.h_looped_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'stream'"
-                        " else fit(G * R, 2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1))"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(G * R, min(2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1), 64)"
-                            " if stride1.q > 1 or stride1.k > 1 or stride1.do > 1 or stride1.v > 1"
-                            " or 5 * G * R < 4 * fit(G * R, 2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1)) *"
-                            " cdiv(G * R, fit(G * R, 2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1)))"
-                            " else 2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1))"
-                        ),
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(G * R, min(2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1), 64"
-                            " if 8 * G * R >= 448 * cdiv(G * R, 64) else 32 if 8 * G * R >= 224 * cdiv(G * R, 32)"
-                            " else 16) if 5 * G * R < 4 * fit(G * R, 2 * gpu.tile //"
-                            " max(tile.d_looped_1, tile.e_looped_1)) *"
-                            " cdiv(G * R, fit(G * R, 2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1)))"
-                            " else 2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1))"
-                        ),
-                    ),
-                    group="_1_looped_1",
-                ),
-                runtime.Knob(
-                    "warps_1",
-                    (1, 2, 4, 8, 16),
-                    (
-                        "(8 if tile.t_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4)"
-                        " if config.variant_1 == 'stream' else 1"
-                    ),
-                    alternatives=(
-                        (
-                            "(2 if gpu.capability and tile.t_1 == 16"
-                            " and 4 * max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) > gpu.sms"
-                            " and tile.j_1 * stream.key_bytes_stream_1 == 32768"
-                            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
-                            " if tile.t_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4)"
-                            " if config.variant_1 == 'stream' else 1"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "stages_1",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) //"
-                        " (tile.j_1 * stream.key_bytes_stream_1)), 1) if config.variant_1 == 'stream' else 1"
-                    ),
-                    alternatives=(
-                        (
-                            "(max(min(2, (gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) //"
-                            " (tile.j_1 * stream.key_bytes_stream_1)), 1) if tile.j_1 > 32"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) //"
-                            " (tile.j_1 * stream.key_bytes_stream_1)), 1)) if config.variant_1 == 'stream' else 1"
-                        ),
-                        (
-                            "(3 if tile.t_1 < 64 and max(min(2,"
-                            " (gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) //"
-                            " (tile.j_1 * stream.key_bytes_stream_1)), 1) > 1"
-                            " and max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) <= gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) //"
-                            " (tile.j_1 * stream.key_bytes_stream_1)), 1)) if config.variant_1 == 'stream' else 1"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "split.j_1",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
-                        " cdiv(stream.columns_stream_1, tile.j_1)"
-                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
-                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
-                        " cdiv(stream.columns_stream_1, tile.j_1)"
-                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
-                        " cdiv(stream.columns_stream_1, tile.j_1)"
-                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                        " if config.variant_1 == 'stream' else 1"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
-                            " cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
-                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
-                            " cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
-                            " cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                            " if config.variant_1 == 'stream' else 1"
-                        ),
-                        (
-                            "max(min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
-                            " cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
-                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
-                            " cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
-                            " cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                            " if config.variant_1 == 'stream' else 1"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
-                            " cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1),"
-                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1),"
-                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                            " if config.variant_1 == 'stream' else 1"
-                        ),
-                        (
-                            "max(min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
-                            " cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
-                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1),"
-                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1),"
-                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                            " if config.variant_1 == 'stream' else 1"
-                        ),
-                        (
-                            "max(min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
-                            " cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
-                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1),"
-                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1),"
-                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                            " if config.variant_1 == 'stream' else 1"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.j_looped_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'stream'"
-                        " else fit(cdiv(L, max(B + 1 - 1, 1)), 2 * gpu.tile //"
-                        " max(tile.h_looped_1 * tile.d_looped_1, tile.h_looped_1 * tile.e_looped_1))"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(cdiv(L, max(B + 1 - 1, 1)),"
-                            " min(2 * gpu.tile // max(tile.h_looped_1 * tile.d_looped_1, tile.h_looped_1 *"
-                            " tile.e_looped_1), gpu.tile // 2 //"
-                            " max(tile.h_looped_1 * tile.d_looped_1, tile.h_looped_1 * tile.e_looped_1)))"
-                        ),
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(cdiv(L, max(B + 1 - 1, 1)), 2 * gpu.tile //"
-                            " max(tile.h_looped_1 * tile.d_looped_1, tile.h_looped_1 * tile.e_looped_1) // 16)"
-                        ),
-                    ),
-                    group="_1_looped_1",
-                ),
-                runtime.Knob(
-                    "registers_1",
-                    (128, 168, 255),
-                    (
-                        "(128 if gpu.capability and tile.t_1 == 16"
-                        " and 4 * max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <= 32768"
-                        " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
-                    ),
-                    alternatives=(
-                        (
-                            "(168 if stream.key_bytes_stream_1 > stream.key_bytes_stream_1 and tile.t_1 == 64"
-                            " and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
-                            " and 3 * (tile.t_1 * stream.query_bytes_stream_1 + tile.j_1 *"
-                            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) * stream.key_bytes_stream_1)) <"
-                            " gpu.shared_bytes else 128 if gpu.capability and tile.t_1 == 16"
-                            " and 4 * max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) > gpu.sms"
-                            " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <= 32768"
-                            " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.t_looped_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'stream'"
-                        " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile //"
-                        " max(tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.j_looped_1 * tile.h_looped_1 *"
-                        " tile.e_looped_1))"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(cdiv(N, max(B + 1 - 1, 1)),"
-                            " min(2 * gpu.tile // max(tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1,"
-                            " tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1), gpu.tile // 2 //"
-                            " max(tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.j_looped_1 *"
-                            " tile.h_looped_1 * tile.e_looped_1)))"
-                        ),
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 4 *"
-                            " (2 * gpu.tile // max(tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1,"
-                            " tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1)))"
-                        ),
-                    ),
-                    group="_1_looped_1",
-                ),
-                runtime.Knob(
-                    "split.t_looped_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "1 if config.variant_1 == 'stream'"
-                        " else fit(cdiv(N, tile.t_looped_1),"
-                        " max(4 * gpu.sms // max((B + 1) * cdiv(G * R, tile.h_looped_1) * cdiv(D, tile.d_looped_1),"
-                        " 1), 1))"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(cdiv(N, tile.t_looped_1), 4 *"
-                            " max(4 * gpu.sms // max((B + 1) * cdiv(G * R, tile.h_looped_1) *"
-                            " cdiv(D, tile.d_looped_1), 1), 1))"
-                        ),
-                    ),
-                    group="_1_looped_1",
-                ),
-                runtime.Knob(
-                    "warps_looped_1",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "1 if config.variant_1 == 'stream' else fit(32, launch.elements_looped_1 // 1024)"
-                        " if gpu.tile < launch.elements_looped_1"
-                        " else fit(16, max(launch.elements_looped_1 // 512, min(launch.elements_looped_1 // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "1 if config.variant_1 == 'stream' else fit(32, launch.elements_looped_1 // 1024)",
-                    ),
-                    group="_1_looped_1",
-                ),
-                runtime.Knob(
-                    "stages_looped_1",
-                    (1, 2, 3, 4),
-                    "1 if config.variant_1 == 'stream' else 3 if launch.elements_looped_1 <= 2048 else 1",
-                    group="_1_looped_1",
-                ),
-                runtime.Knob(
-                    "overlap_looped_1",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "'none' if config.variant_1 == 'stream'"
-                        " else ('late' if ((B + 1) * cdiv(G * R, tile.h_looped_1) * cdiv(D, tile.d_looped_1) *"
-                        " split.t_looped_1 * max(tile.t_looped_1 * tile.j_looped_1 * tile.h_looped_1 *"
-                        " tile.d_looped_1, tile.t_looped_1 * tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1) >"
-                        " 16384 * gpu.sms or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t_looped_1), split.t_looped_1)"
-                        " > 2) and (B + 1) * cdiv(G * R, tile.h_looped_1) * cdiv(D, tile.d_looped_1) *"
-                        " split.t_looped_1 * max(tile.t_looped_1 * tile.j_looped_1 * tile.h_looped_1 *"
-                        " tile.d_looped_1, tile.t_looped_1 * tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1) <="
-                        " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                    group="_1_looped_1",
-                ),
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given' if max(D, E) <= 1024 and max(D, E) <= 512 and R > 0 else 'aligned'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride3.v * bytes.v % 16 == 0)"
-                            " or not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                            " and stride3.do * bytes.do % 16 == 0) else 'given' if max(D, E) <= 1024"
-                            " and max(D, E) <= 512 and R > 0 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "fit(16 if stream.rows <= 16 else 64,"
-                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                    ),
-                    alternatives=(
-                        (
-                            "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
-                            " if stream.width > 256 and tiles(G, 1) * B * stream.rows <= 2 * gpu.sms else 32)"
-                            " if stream.rows <= 32 and tiles(G, 1) * B > gpu.sms or stream.width > 256"
-                            " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
-                            " else fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t_r",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(64 if tile.j > 32 or 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1) >"
-                        " gpu.sms or stream.key_bytes > 256"
-                        " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                        " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                        " stream.key_bytes), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16)"
-                        ),
-                        (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    "8 if tile.j * (stream.width + tile.t_r) > 16384 else 4",
-                    alternatives=(
-                        (
-                            "2 if gpu.capability and tile.j == 16"
-                            " and 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and tile.t_r * stream.key_bytes == 32768"
-                            " and stream.staged_bytes == stream.key_bytes else 8"
-                            " if tile.j * (stream.width + tile.t_r) > 16384 else 4"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) //"
-                        " (tile.t_r * stream.key_bytes)), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) //"
-                            " (tile.t_r * stream.key_bytes)), 1) if tile.t_r > 32"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) //"
-                            " (tile.t_r * stream.key_bytes)), 1)"
-                        ),
-                        (
-                            "3 if tile.j < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes)"
-                            " // (tile.t_r * stream.key_bytes)), 1) > 1"
-                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1) <= gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) //"
-                            " (tile.t_r * stream.key_bytes)), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "registers",
-                    (128, 168, 255),
-                    (
-                        "128 if gpu.capability and tile.j == 16"
-                        " and 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.t_r * stream.staged_bytes <= 32768"
-                        " and config.warps == 4 else 255"
-                    ),
-                    alternatives=(
-                        (
-                            "168 if stream.key_bytes > stream.key_bytes and tile.j == 64"
-                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
-                            " and 3 * (tile.j * stream.query_bytes + tile.t_r *"
-                            " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes"
-                            " else 128 if gpu.capability and tile.j == 16"
-                            " and 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and max(config.stages - 1, 1) * tile.t_r * stream.staged_bytes <= 32768"
-                            " and config.warps == 4 else 255"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if (stream.mean_seen + 64 < stream.most_seen or 1 < stream.rows) and tiles(G, 1) > 8"
-                        " and float(min(tiles(G, 1) * B, 64) *"
-                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
-                        " <= rate.l2_bytes else 8) if tiles(G, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.t_r",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) //"
-                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "(0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1_stream_1 * float(D)"
-                " if abs(estimate.part1_stream_1 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part2_stream_1)) * 2.0 / rate.memory if config.operands_1 == 'aligned'"
-                " and estimate.part0_stream_1 else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1_stream_1 * float(E)"
-                " if abs(estimate.part1_stream_1 * float(E)) >= 4.611686018427388e+18 else float(N * G * R * E)) * 2.0"
-                " / rate.memory if config.operands_1 == 'aligned' and estimate.part3_stream_1 else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part5_stream_1 if abs(estimate.part5_stream_1) >= 4.611686018427388e+18"
-                " else float(L * G * D)) * 2.0 / rate.memory if config.operands_1 == 'aligned'"
-                " and estimate.part4_stream_1 else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part7_stream_1 if abs(estimate.part7_stream_1) >= 4.611686018427388e+18"
-                " else float(L * G * E)) * 2.0 / rate.memory if config.operands_1 == 'aligned'"
-                " and estimate.part6_stream_1 else 0.0) +"
-                " ((fitted.stream_launch + estimate.part10_stream_1) / rate.clock +"
-                " overlapped(0.0 + estimate.part17_stream_1 * estimate.part19_stream_1 / rate.clock +"
-                " estimate.part17_stream_1 * estimate.part21_stream_1 / rate.clock + estimate.part17_stream_1 *"
-                " estimate.part26_stream_1 / rate.clock + estimate.part17_stream_1 *"
-                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part17_stream_1 *"
-                " estimate.part30_stream_1 / rate.clock,"
-                " max((estimate.part32_stream_1 - 1.0) * estimate.part10_stream_1 + estimate.part32_stream_1 *"
-                " estimate.part16_stream_1 * estimate.part34_stream_1,"
-                " float(cdiv(estimate.part15_stream_1, split.j_1)) * estimate.part34_stream_1) / rate.clock,"
-                " estimate.part17_stream_1 * estimate.part33_stream_1 / rate.clock, estimate.part35_stream_1"
-                " if estimate.part11_stream_1 or estimate.part32_stream_1 <= 1.0"
-                " else max(estimate.part35_stream_1, estimate.part35_stream_1 *"
-                " ((estimate.part32_stream_1 - 1.0) * estimate.part31_stream_1 * float(gpu.sms) /"
-                " float(estimate.part12_stream_1)) + estimate.part16_stream_1 * estimate.part34_stream_1 *"
-                " fitted.stream_tail / rate.clock))) +"
-                " (fitted.stream_launch / rate.clock if stream.redo_launch_stream_1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part38_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part39_stream_1 + estimate.part41_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part41_stream_1, 1.0), 0.0) +"
-                " (0.0 + (float(min(estimate.part40_stream_1, estimate.part2_stream_1) * 2) if want_dq else 0.0))) /"
-                " rate.memory, estimate.part60_stream_1, estimate.part67_stream_1,"
-                " (estimate.part68_stream_1 * (estimate.part69_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part36_stream_1, estimate.part54_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part66_stream_1 *"
-                " max(float(estimate.part38_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part59_stream_1) + max(estimate.part68_stream_1 * estimate.part69_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part70_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part60_stream_1 + estimate.part67_stream_1 + estimate.part70_stream_1)"
-                " if split.j_1 > 1 and want_dq else 0.0) if config.variant_1 == 'stream'"
-                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_looped_1)) /"
-                " rate.clock + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part0_looped_1 + (estimate.part1_looped_1 + 1.0 * estimate.part1_looped_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_looped_1 == 'bypass' else 1.0) /"
-                " max(estimate.part1_looped_1 * min(estimate.part41_looped_1 /"
-                " float(cdiv(estimate.part42_looped_1, gpu.sms)), 1.0), 1.0), 0.0)) + estimate.part43_looped_1 +"
-                " estimate.part44_looped_1 + estimate.part45_looped_1 + estimate.part46_looped_1 +"
-                " estimate.part47_looped_1 + estimate.part47_looped_1 +"
-                " (estimate.part48_looped_1 if given.slope else 0.0) + float(8) +"
-                " (0.0 + (estimate.part0_looped_1 if want_dq else 0.0))) / rate.memory, estimate.part57_looped_1,"
-                " estimate.part72_looped_1, (estimate.part73_looped_1 *"
-                " (estimate.part76_looped_1 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part50_looped_1) *"
-                " (0.0 + log2(float(estimate.part10_looped_1)) * 1.0 + log2(float(estimate.part19_looped_1)) * 1.0) +"
-                " float(estimate.part49_looped_1) * (0.0 + log2(float(estimate.part14_looped_1)) * 1.0) + 0.0) *"
-                " fitted.nest_shuffle_latency + estimate.part71_looped_1 *"
-                " max(float(config.warps_looped_1) / 4.0, fitted.nest_instruction_latency) + estimate.part56_looped_1)"
-                " + max(estimate.part73_looped_1 * estimate.part76_looped_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part77_looped_1) + fitted.nest_not_overlapped *"
-                " (estimate.part57_looped_1 + estimate.part72_looped_1 + estimate.part77_looped_1) if want_dq"
-                " else 0.0)) + (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(L * G * D)) * 2.0 /"
-                " rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part3 if abs(estimate.part3) >= 4.611686018427388e+18 else float(L * G * E)) * 2.0 /"
-                " rate.memory if config.operands == 'aligned' and estimate.part2 else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part5 * float(D) if abs(estimate.part5 * float(D)) >= 4.611686018427388e+18"
-                " else float(N * G * R * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and estimate.part4 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
-                " * (estimate.part5 * float(E) if abs(estimate.part5 * float(E)) >= 4.611686018427388e+18"
-                " else float(N * G * R * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and estimate.part6 else 0.0) + ((fitted.stream_launch + estimate.part9) / rate.clock +"
-                " overlapped(0.0 + estimate.part15 * estimate.part17 / rate.clock + estimate.part15 * estimate.part19"
-                " / rate.clock + estimate.part15 * estimate.part23 / rate.clock + estimate.part15 *"
-                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part15 * estimate.part27 /"
-                " rate.clock, max((estimate.part29 - 1.0) * estimate.part9 + estimate.part29 * estimate.part14 *"
-                " estimate.part31, float(cdiv(estimate.part13, split.t_r)) * estimate.part31) / rate.clock,"
-                " estimate.part15 * estimate.part30 / rate.clock, estimate.part32 if estimate.part10"
-                " or estimate.part29 <= 1.0 else max(estimate.part32, estimate.part32 *"
-                " ((estimate.part29 - 1.0) * estimate.part28 * float(gpu.sms) / float(estimate.part11)) +"
-                " estimate.part14 * estimate.part31 * fitted.stream_tail / rate.clock))) +"
-                " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part35)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part36 + estimate.part37 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part37, 1.0), 0.0) +"
-                " (0.0 + (float(min(G * D * L, L * G * D) * 2) if want_dk else 0.0))) / rate.memory, estimate.part58,"
-                " estimate.part66, (estimate.part67 *"
-                " (estimate.part68 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part33, estimate.part52))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part65 *"
-                " max(float(estimate.part35) / 4.0, fitted.nest_instruction_latency) + estimate.part57) +"
-                " max(estimate.part67 * estimate.part68 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part69) + fitted.nest_not_overlapped *"
-                " (estimate.part58 + estimate.part66 + estimate.part69) if split.t_r > 1 and want_dk else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part71)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part36 + estimate.part72 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part72, 1.0), 0.0) +"
-                " (0.0 + (float(min(G * E * L, L * G * E) * 2) if want_dv else 0.0))) / rate.memory, estimate.part89,"
-                " estimate.part96, (estimate.part97 *"
-                " (estimate.part68 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part33, estimate.part83))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part95 *"
-                " max(float(estimate.part71) / 4.0, fitted.nest_instruction_latency) + estimate.part88) +"
-                " max(estimate.part97 * estimate.part68 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part98) + fitted.nest_not_overlapped *"
-                " (estimate.part89 + estimate.part96 + estimate.part98) if split.t_r > 1 and want_dv else 0.0))"
-            ),
-            terms=(
-                ("stride4.partial_sum_stream_1", "G * R * N * D if split.j_1 > 1 else 0"),
-                ("stride3.partial_sum_stream_1", "N * D if G * R > 1 else 0"),
-                ("stride2.partial_sum_stream_1", "D if N > 1 else 0"),
-                ("stride1.partial_sum_stream_1", "1 if D > 1 else 0"),
-                ("aligned.q_aligned_stream_1", "True"),
-                ("bytes.q_aligned_stream_1", "2"),
-                ("stride3.q_aligned_stream_1", "G * R * cdiv(D, 16) * 16 if N > 1 else 0"),
-                ("stride2.q_aligned_stream_1", "cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.q_aligned_stream_1", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.do_aligned_stream_1", "True"),
-                ("bytes.do_aligned_stream_1", "2"),
-                ("stride3.do_aligned_stream_1", "G * R * cdiv(E, 16) * 16 if N > 1 else 0"),
-                ("stride2.do_aligned_stream_1", "cdiv(E, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.do_aligned_stream_1", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                ("aligned.k_aligned_stream_1", "True"),
-                ("bytes.k_aligned_stream_1", "2"),
-                ("stride3.k_aligned_stream_1", "G * cdiv(D, 16) * 16 if L > 1 else 0"),
-                ("stride2.k_aligned_stream_1", "cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride1.k_aligned_stream_1", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.v_aligned_stream_1", "True"),
-                ("bytes.v_aligned_stream_1", "2"),
-                ("stride3.v_aligned_stream_1", "G * cdiv(E, 16) * 16 if L > 1 else 0"),
-                ("stride2.v_aligned_stream_1", "cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride1.v_aligned_stream_1", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q_stream_1",
-                    (
-                        "1 if config.operands_1 == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q_stream_1",
-                    (
-                        "N * G * R * cdiv(D, 16) * 16 if config.operands_1 == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q_stream_1",
-                    (
-                        "(G * R * cdiv(D, 16) * 16 if N > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q_stream_1",
-                    (
-                        "(cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q_stream_1",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.do_stream_1",
-                    (
-                        "1 if config.operands_1 == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else aligned.do"
-                    ),
-                ),
-                (
-                    "operands.span.do_stream_1",
-                    (
-                        "N * G * R * cdiv(E, 16) * 16 if config.operands_1 == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else span.do"
-                    ),
-                ),
-                (
-                    "operands.stride3.do_stream_1",
-                    (
-                        "(G * R * cdiv(E, 16) * 16 if N > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else stride3.do"
-                    ),
-                ),
-                (
-                    "operands.stride2.do_stream_1",
-                    (
-                        "(cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else stride2.do"
-                    ),
-                ),
-                (
-                    "operands.stride1.do_stream_1",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else stride1.do"
-                    ),
-                ),
-                (
-                    "operands.aligned.k_stream_1",
-                    (
-                        "1 if config.operands_1 == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k_stream_1",
-                    (
-                        "L * G * cdiv(D, 16) * 16 if config.operands_1 == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k_stream_1",
-                    (
-                        "(G * cdiv(D, 16) * 16 if L > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k_stream_1",
-                    (
-                        "(cdiv(D, 16) * 16 if G > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k_stream_1",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.v_stream_1",
-                    (
-                        "1 if config.operands_1 == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else aligned.v"
-                    ),
-                ),
-                (
-                    "operands.span.v_stream_1",
-                    (
-                        "L * G * cdiv(E, 16) * 16 if config.operands_1 == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else span.v"
-                    ),
-                ),
-                (
-                    "operands.stride3.v_stream_1",
-                    (
-                        "(G * cdiv(E, 16) * 16 if L > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else stride3.v"
-                    ),
-                ),
-                (
-                    "operands.stride2.v_stream_1",
-                    (
-                        "(cdiv(E, 16) * 16 if G > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else stride2.v"
-                    ),
-                ),
-                (
-                    "operands.stride1.v_stream_1",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else stride1.v"
-                    ),
-                ),
-                ("stream.rows_stream_1", "max(cdiv(N * R, max(B, 1)), 1)"),
-                ("stream.columns_stream_1", "max(L // max(B, 1), 1)"),
-                (
-                    "stream.head_multiple_stream_1",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride3.q_stream_1 % 8 == 0 and operands.stride2.q_stream_1 % 8 == 0"
-                        " and operands.stride3.k_stream_1 % 8 == 0 and operands.stride2.k_stream_1 % 8 == 0"
-                        " and operands.stride3.do_stream_1 % 8 == 0 and operands.stride2.do_stream_1 % 8 == 0"
-                        " and operands.stride3.v_stream_1 % 8 == 0 and operands.stride2.v_stream_1 % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width_stream_1", "max(next_power_of_2(D), 16)"),
-                (
-                    "stream.query_bytes_stream_1",
-                    "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + main_tile(E, 16) * 2 + rest_tile(E, 16) * 2",
-                ),
-                (
-                    "stream.key_bytes_stream_1",
-                    (
-                        "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + main_tile(E, 16) * 2 + rest_tile(E, 16) * 2 +"
-                        " max(next_power_of_2(D), 16) * 2 -"
-                        " (max(next_power_of_2(D), 16) * 2 if max(next_power_of_2(D), 16) == main_tile(D, 16)"
-                        " and D == min(D, main_tile(D, 16)) else 0)"
-                    ),
-                ),
-                (
-                    "stream.allows_tma_stream_1",
-                    (
-                        "gpu.tma and operands.aligned.k_stream_1 and operands.stride1.k_stream_1 == 1 and D > 0"
-                        " and describable(256, operands.stride3.k_stream_1, bytes.k)"
-                        " and operands.stride2.k_stream_1 * bytes.k % 16 == 0"
-                        " and (operands.span.k_stream_1 + 256 * operands.stride3.k_stream_1) * bytes.k < 17179869184"
-                        " and (operands.span.k_stream_1 * bytes.k >= 262144 or gpu.capability <= 90)"
-                        " and operands.aligned.v_stream_1 and operands.stride1.v_stream_1 == 1 and E > 0"
-                        " and describable(256, operands.stride3.v_stream_1, bytes.v)"
-                        " and operands.stride2.v_stream_1 * bytes.v % 16 == 0"
-                        " and (operands.span.v_stream_1 + 256 * operands.stride3.v_stream_1) * bytes.v < 17179869184"
-                        " and (operands.span.v_stream_1 * bytes.v >= 262144 or gpu.capability <= 90)"
-                    ),
-                ),
-                ("stream.decodes_stream_1", "N <= B and R > 0 and R <= tile.t_1"),
-                ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
-                (
-                    "stream.works_stream_1",
-                    "(N if stream.decodes_stream_1 else N * R // tile.t_1 + B + 1) * tiles(G, 1) * split.j_1",
-                ),
-                (
-                    "stream.redo_launch_stream_1",
-                    (
-                        "(causal or given.window or given.ahead) and given.window"
-                        " and max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) * split.j_1 *"
-                        " config.warps_1 > 8 * gpu.sms and not stream.decodes_stream_1"
-                    ),
-                ),
-                ("first_row.part0_stream_1", "max(B + 1 - 1, 1)"),
-                ("first_row.part1_stream_1", "L // first_row.part0_stream_1 + 1 - N // first_row.part0_stream_1"),
-                (
-                    "first_row.part2_stream_1",
-                    (
-                        "min(L // first_row.part0_stream_1, first_row.part1_stream_1) if causal"
-                        " else L // first_row.part0_stream_1"
-                    ),
-                ),
-                (
-                    "first_row.part3_stream_1",
-                    (
-                        "min(first_row.part2_stream_1, 1024 + L // first_row.part0_stream_1 + 1 - N //"
-                        " first_row.part0_stream_1) if given.ahead else first_row.part2_stream_1"
-                    ),
-                ),
-                (
-                    "first_row.part4_stream_1",
-                    "min(first_row.part3_stream_1, -2147483647) if not want_dq else first_row.part3_stream_1",
-                ),
-                (
-                    "first_row.part5_stream_1",
-                    "max(min(first_row.part4_stream_1, -2147483647) if 0 >= B else first_row.part4_stream_1, 0)",
-                ),
-                (
-                    "stream.first_row_sees_stream_1",
-                    (
-                        "max(min(first_row.part5_stream_1 -"
-                        " min(max(0, first_row.part1_stream_1 - 1024) if given.window"
-                        " else 0, first_row.part5_stream_1), stream.columns_stream_1), 1)"
-                    ),
-                ),
-                ("middle_row.part0_stream_1", "max(B + 1 - 1, 1)"),
-                ("middle_row.part1_stream_1", "max(stream.rows_stream_1 // max(R, 1) - 1, 0) // 2"),
-                (
-                    "middle_row.part2_stream_1",
-                    "L // middle_row.part0_stream_1 + middle_row.part1_stream_1 + 1 - N // middle_row.part0_stream_1",
-                ),
-                (
-                    "middle_row.part3_stream_1",
-                    (
-                        "min(L // middle_row.part0_stream_1, middle_row.part2_stream_1) if causal"
-                        " else L // middle_row.part0_stream_1"
-                    ),
-                ),
-                (
-                    "middle_row.part4_stream_1",
-                    (
-                        "min(middle_row.part3_stream_1, 1024 + L // middle_row.part0_stream_1 +"
-                        " middle_row.part1_stream_1 + 1 - N // middle_row.part0_stream_1) if given.ahead"
-                        " else middle_row.part3_stream_1"
-                    ),
-                ),
-                (
-                    "middle_row.part5_stream_1",
-                    "min(middle_row.part4_stream_1, -2147483647) if not want_dq else middle_row.part4_stream_1",
-                ),
-                (
-                    "middle_row.part6_stream_1",
-                    "max(min(middle_row.part5_stream_1, -2147483647) if 0 >= B else middle_row.part5_stream_1, 0)",
-                ),
-                (
-                    "stream.middle_row_sees_stream_1",
-                    (
-                        "max(min(middle_row.part6_stream_1 -"
-                        " min(max(0, middle_row.part2_stream_1 - 1024) if given.window"
-                        " else 0, middle_row.part6_stream_1), stream.columns_stream_1), 1)"
-                    ),
-                ),
-                ("last_row.part0_stream_1", "max(B + 1 - 1, 1)"),
-                ("last_row.part1_stream_1", "max(stream.rows_stream_1 // max(R, 1) - 1, 0)"),
-                (
-                    "last_row.part2_stream_1",
-                    "L // last_row.part0_stream_1 + last_row.part1_stream_1 + 1 - N // last_row.part0_stream_1",
-                ),
-                (
-                    "last_row.part3_stream_1",
-                    (
-                        "min(L // last_row.part0_stream_1, last_row.part2_stream_1) if causal"
-                        " else L // last_row.part0_stream_1"
-                    ),
-                ),
-                (
-                    "last_row.part4_stream_1",
-                    (
-                        "min(last_row.part3_stream_1, 1024 + L // last_row.part0_stream_1 + last_row.part1_stream_1 +"
-                        " 1 - N // last_row.part0_stream_1) if given.ahead else last_row.part3_stream_1"
-                    ),
-                ),
-                (
-                    "last_row.part5_stream_1",
-                    "min(last_row.part4_stream_1, -2147483647) if not want_dq else last_row.part4_stream_1",
-                ),
-                (
-                    "last_row.part6_stream_1",
-                    "max(min(last_row.part5_stream_1, -2147483647) if 0 >= B else last_row.part5_stream_1, 0)",
-                ),
-                (
-                    "stream.last_row_sees_stream_1",
-                    (
-                        "max(min(last_row.part6_stream_1 -"
-                        " min(max(0, last_row.part2_stream_1 - 1024) if given.window else 0, last_row.part6_stream_1),"
-                        " stream.columns_stream_1), 1)"
-                    ),
-                ),
-                (
-                    "stream.mean_seen_stream_1",
-                    (
-                        "(stream.first_row_sees_stream_1 + stream.middle_row_sees_stream_1 +"
-                        " stream.last_row_sees_stream_1 + stream.middle_row_sees_stream_1) // 4"
-                    ),
-                ),
-                (
-                    "stream.most_seen_stream_1",
-                    (
-                        "max(stream.first_row_sees_stream_1, stream.middle_row_sees_stream_1,"
-                        " stream.last_row_sees_stream_1)"
-                    ),
-                ),
-                (
-                    "estimate.part0_stream_1",
-                    (
-                        "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part1_stream_1", "float(N) * float(G * R)"),
-                ("estimate.part2_stream_1", "N * G * R * D"),
-                (
-                    "estimate.part3_stream_1",
-                    (
-                        "not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                ),
-                (
-                    "estimate.part4_stream_1",
-                    (
-                        "not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part5_stream_1", "float(L * G) * float(D)"),
-                (
-                    "estimate.part6_stream_1",
-                    (
-                        "not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part7_stream_1", "float(L * G) * float(E)"),
-                (
-                    "estimate.part8_stream_1",
-                    (
-                        "0 if operands.aligned.q_stream_1 and operands.stride1.q_stream_1 == 1"
-                        " and (operands.stride3.q_stream_1 % 16 == 0 and operands.stride2.q_stream_1 % 16 == 0"
-                        " and D % 16 == 0 or stream.head_multiple_stream_1 > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part9_stream_1",
-                    (
-                        "0 if operands.aligned.do_stream_1 and operands.stride1.do_stream_1 == 1"
-                        " and (operands.stride3.do_stream_1 % 16 == 0 and operands.stride2.do_stream_1 % 16 == 0"
-                        " and E % 16 == 0 or stream.head_multiple_stream_1 > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part10_stream_1",
-                    (
-                        "fitted.stream_program + float(tile.t_1) *"
-                        " (float(main_tile(D, 16) * estimate.part8_stream_1 + rest_tile(D, 16) *"
-                        " estimate.part8_stream_1 + main_tile(E, 16) * estimate.part9_stream_1 + rest_tile(E, 16) *"
-                        " estimate.part9_stream_1) * fitted.stream_narrow + 0.0 + float(stream.width_stream_1) *"
-                        " fitted.stream_store) / rate.lanes + 3.0 * fitted.stream_search"
-                    ),
-                ),
-                (
-                    "estimate.part11_stream_1",
-                    "stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1 or R < stream.rows_stream_1",
-                ),
-                (
-                    "estimate.part12_stream_1",
-                    "max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) * split.j_1",
-                ),
-                ("estimate.part13_stream_1", "min(tile.t_1, stream.rows_stream_1) // max(R, 1)"),
-                (
-                    "estimate.part14_stream_1",
-                    "estimate.part13_stream_1 if stream.most_seen_stream_1 < stream.columns_stream_1 else 0",
-                ),
-                (
-                    "estimate.part15_stream_1",
-                    (
-                        "cdiv(min(stream.most_seen_stream_1 + estimate.part14_stream_1, stream.columns_stream_1),"
-                        " tile.j_1)"
-                    ),
-                ),
-                (
-                    "estimate.part16_stream_1",
-                    (
-                        "max(min((float(stream.mean_seen_stream_1) +"
-                        " float(max(estimate.part13_stream_1, tile.j_1) + estimate.part14_stream_1) / 2.0) /"
-                        " float(tile.j_1), float(estimate.part15_stream_1)) / float(split.j_1), 1.0)"
-                        " if estimate.part11_stream_1 else float(cdiv(estimate.part15_stream_1, split.j_1))"
-                    ),
-                ),
-                (
-                    "estimate.part17_stream_1",
-                    (
-                        "max(((max(float(estimate.part12_stream_1) / float(gpu.sms), 1.0)"
-                        " if estimate.part11_stream_1 else float(cdiv(estimate.part12_stream_1, gpu.sms))) +"
-                        " (fitted.stream_imbalance if estimate.part11_stream_1 else 0.0)) * estimate.part16_stream_1,"
-                        " float(cdiv(estimate.part15_stream_1, split.j_1)))"
-                    ),
-                ),
-                ("estimate.part18_stream_1", "gpu.capability >= 90 and tile.t_1 >= 64 and config.warps_1 >= 4"),
-                (
-                    "estimate.part19_stream_1",
-                    (
-                        "float(2 * tile.t_1 * (max(tile.j_1, 32 + tile.j_1 // 2) *"
-                        " (main_tile(D, 16) + rest_tile(D, 16) + main_tile(E, 16) + rest_tile(E, 16)) + tile.j_1 *"
-                        " max(next_power_of_2(D), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part18_stream_1 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                (
-                    "estimate.part20_stream_1",
-                    (
-                        "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16)) + 2 * min(E, main_tile(E, 16)) +"
-                        " 2 * min(E, rest_tile(E, 16))"
-                    ),
-                ),
-                (
-                    "estimate.part21_stream_1",
-                    (
-                        "(float(tile.t_1 * tile.j_1) * (float(1 +"
-                        " (53 + (7 if given.slope else 1) if given.cap"
-                        " else 31 + (6 + (20 if given.cap else 1) if given.slope else 20 if given.cap else 1))) *"
-                        " fitted.stream_score + float(3 + (1 if given.window else 0) + 1) * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen_stream_1 < stream.columns_stream_1 else 1.0) /"
-                        " estimate.part16_stream_1, 1.0) + 1.0 + 0.0 * fitted.stream_softmax) +"
-                        " float(tile.t_1 * stream.width_stream_1) + float(config.warps_1 * gpu.warp_size) *"
-                        " (fitted.stream_step + fitted.stream_prologue / estimate.part16_stream_1) +"
-                        " (0.0 if config.loads_1 == 'tma'"
-                        " else float(tile.j_1 * estimate.part20_stream_1) * fitted.stream_pointers)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part22_stream_1",
-                    (
-                        "0 if operands.aligned.k_stream_1 and operands.stride1.k_stream_1 == 1"
-                        " and (operands.stride3.k_stream_1 % 16 == 0 and operands.stride2.k_stream_1 % 16 == 0"
-                        " and D % 16 == 0 or stream.head_multiple_stream_1 > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part23_stream_1",
-                    (
-                        "0 if operands.aligned.v_stream_1 and operands.stride1.v_stream_1 == 1"
-                        " and (operands.stride3.v_stream_1 % 16 == 0 and operands.stride2.v_stream_1 % 16 == 0"
-                        " and E % 16 == 0 or stream.head_multiple_stream_1 > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part24_stream_1",
-                    (
-                        "main_tile(D, 16) * estimate.part22_stream_1 + rest_tile(D, 16) * estimate.part22_stream_1 +"
-                        " main_tile(E, 16) * estimate.part23_stream_1 + rest_tile(E, 16) * estimate.part23_stream_1"
-                    ),
-                ),
-                (
-                    "estimate.part25_stream_1",
-                    "estimate.part24_stream_1 + -(estimate.part24_stream_1 if config.loads_1 == 'tma' else 0)",
-                ),
-                (
-                    "estimate.part26_stream_1",
-                    (
-                        "float(tile.j_1) * (float(estimate.part25_stream_1) * fitted.stream_narrow + float(tile.t_1) *"
-                        " 0.0) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part27_stream_1", "max(16 * config.warps_1 // tile.t_1, 1)"),
-                (
-                    "estimate.part28_stream_1",
-                    (
-                        "float((tile.t_1 * ((stream.width_stream_1 + tile.j_1 + tile.j_1 // 2) *"
-                        " (estimate.part27_stream_1 if estimate.part18_stream_1 else 1) +"
-                        " (0 if estimate.part18_stream_1 else"
-                        " min(stream.query_bytes_stream_1 * estimate.part27_stream_1 // 4, 96 * config.warps_1 *"
-                        " gpu.warp_size // tile.t_1))) + tile.j_1 *"
-                        " (2 * estimate.part25_stream_1 +"
-                        " (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) //"
-                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part18_stream_1 else 48))"
-                    ),
-                ),
-                (
-                    "estimate.part29_stream_1",
-                    "min(float(config.registers_1), rate.registers // float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part30_stream_1",
-                    (
-                        "max(estimate.part28_stream_1 - (estimate.part29_stream_1 +"
-                        " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
-                        " * fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part31_stream_1",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.t_1 * stream.query_bytes_stream_1 + tile.j_1 *"
-                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part18_stream_1 else 0)) *"
-                        " stream.staged_bytes_stream_1 + 1024)), rate.registers // 4.0 //"
-                        " (float(gpu.warp_size) * min(estimate.part28_stream_1, estimate.part29_stream_1)) * 4.0 //"
-                        " float(config.warps_1)), rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part32_stream_1",
-                    (
-                        "max(float(estimate.part12_stream_1) / (estimate.part31_stream_1 * float(gpu.sms)), 1.0)"
-                        " if estimate.part11_stream_1 else"
-                        " cdiv(float(estimate.part12_stream_1), estimate.part31_stream_1 * float(gpu.sms))"
-                    ),
-                ),
-                (
-                    "estimate.part33_stream_1",
-                    (
-                        "float(tile.j_1 * estimate.part20_stream_1) * fitted.stream_l2 * float(gpu.sms) * rate.clock /"
-                        " rate.l2"
-                    ),
-                ),
-                (
-                    "estimate.part34_stream_1",
-                    (
-                        "overlapped((0.0 + estimate.part19_stream_1 + estimate.part21_stream_1 +"
-                        " estimate.part26_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
-                        " estimate.part30_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part25_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
-                        " estimate.part33_stream_1) + 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part35_stream_1",
-                    (
-                        "float(tiles(G, 1) * B * (stream.rows_stream_1 *"
-                        " (estimate.part20_stream_1 + stream.width_stream_1 * (4 * split.j_1 if split.j_1 > 1 else 2))"
-                        " + min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
-                        " estimate.part20_stream_1)) / rate.memory"
-                    ),
-                ),
-                ("estimate.part36_stream_1", "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128"),
-                ("estimate.part37_stream_1", "fit(D, min(config.merge_1, 16384 // estimate.part36_stream_1))"),
-                ("estimate.part38_stream_1", "fit(8, estimate.part36_stream_1 * estimate.part37_stream_1 // 1024)"),
-                ("estimate.part39_stream_1", "float(min(1, B + 1) * 4)"),
-                ("estimate.part40_stream_1", "G * R * D * N"),
-                (
-                    "estimate.part41_stream_1",
-                    "float(min(estimate.part40_stream_1 * split.j_1, split.j_1 * G * R * N * D) * 4)",
-                ),
-                ("estimate.part42_stream_1", "tiles(N, 1) * tiles(G * R, 1) * tiles(D, estimate.part37_stream_1)"),
-                ("estimate.part43_stream_1", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part37_stream_1))"),
-                ("estimate.part44_stream_1", "float(max(G * R, 1))"),
-                ("estimate.part45_stream_1", "float(max(N, 1)) / float(max(N, 1))"),
-                (
-                    "estimate.part46_stream_1",
-                    (
-                        "1.0 * estimate.part43_stream_1 * (estimate.part44_stream_1 / estimate.part44_stream_1) *"
-                        " estimate.part45_stream_1"
-                    ),
-                ),
-                ("estimate.part47_stream_1", "estimate.part46_stream_1 * float(max(split.j_1, 1)) * 4.0"),
-                (
-                    "estimate.part48_stream_1",
-                    (
-                        "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
-                        " stride1.partial_sum_stream_1, split.j_1)"
-                    ),
-                ),
-                (
-                    "estimate.part49_stream_1",
-                    (
-                        "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
-                        " stride1.partial_sum_stream_1, G * R)"
-                    ),
-                ),
-                (
-                    "estimate.part50_stream_1",
-                    (
-                        "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
-                        " stride1.partial_sum_stream_1, N)"
-                    ),
-                ),
-                (
-                    "estimate.part51_stream_1",
-                    (
-                        "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
-                        " stride2.partial_sum_stream_1, D)"
-                    ),
-                ),
-                (
-                    "estimate.part52_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part36_stream_1),"
-                        " min(min(1 if estimate.part49_stream_1 < 16 else estimate.part49_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part50_stream_1 < 16 else estimate.part50_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part51_stream_1 < 16 else estimate.part51_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part37_stream_1))"
-                    ),
-                ),
-                (
-                    "estimate.part53_stream_1",
-                    (
-                        "max(min(estimate.part52_stream_1, estimate.part36_stream_1 * estimate.part37_stream_1 //"
-                        " (estimate.part38_stream_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part54_stream_1",
-                    (
-                        "cdiv(estimate.part38_stream_1 * gpu.warp_size * estimate.part53_stream_1,"
-                        " estimate.part37_stream_1)"
-                    ),
-                ),
-                (
-                    "estimate.part55_stream_1",
-                    (
-                        "cdiv(estimate.part37_stream_1, min(estimate.part38_stream_1 * gpu.warp_size,"
-                        " cdiv(estimate.part37_stream_1, estimate.part53_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part54_stream_1)) * cdiv(1, min(1, estimate.part54_stream_1))"
-                    ),
-                ),
-                (
-                    "estimate.part56_stream_1",
-                    (
-                        "estimate.part55_stream_1 * cdiv(estimate.part36_stream_1,"
-                        " min(estimate.part36_stream_1, estimate.part54_stream_1))"
-                    ),
-                ),
-                (
-                    "estimate.part57_stream_1",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part52_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part56_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(1, estimate.part56_stream_1, estimate.part55_stream_1))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part58_stream_1",
-                    (
-                        "min(min(estimate.part57_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part38_stream_1 * gpu.warp_size))"
-                    ),
-                ),
-                (
-                    "estimate.part59_stream_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part39_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part47_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part44_stream_1 /"
-                        " estimate.part44_stream_1 * (float(max(split.j_1, 1))"
-                        " if estimate.part44_stream_1 / estimate.part44_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part45_stream_1 *"
-                        " (estimate.part44_stream_1 / estimate.part44_stream_1"
-                        " if estimate.part45_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part43_stream_1 *"
-                        " (estimate.part45_stream_1 if estimate.part43_stream_1 >= float(stride2.partial_sum_stream_1)"
-                        " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part46_stream_1 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part45_stream_1"
-                        " if stride3.dq == 1 else 1.0), estimate.part44_stream_1 / estimate.part44_stream_1 *"
-                        " (estimate.part45_stream_1 if estimate.part44_stream_1 / estimate.part44_stream_1 >="
-                        " float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0), estimate.part43_stream_1 *"
-                        " (estimate.part44_stream_1 / estimate.part44_stream_1"
-                        " if estimate.part43_stream_1 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
-                        " 2.0)) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part57_stream_1 - estimate.part58_stream_1) *"
-                        " float(estimate.part38_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part60_stream_1",
-                    "float(cdiv(estimate.part42_stream_1, gpu.sms)) * estimate.part59_stream_1 / rate.clock",
-                ),
-                ("estimate.part61_stream_1", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)"),
-                (
-                    "estimate.part62_stream_1",
-                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G * R)",
-                ),
-                ("estimate.part63_stream_1", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
-                (
-                    "estimate.part64_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part61_stream_1 < 16 else estimate.part61_stream_1, 16, 8)"
-                        " if stride3.dq == 1 else 1, 1), min(min(1 if estimate.part62_stream_1 < 16"
-                        " else estimate.part62_stream_1, 16, 8) if stride2.dq == 1 else 1, 1),"
-                        " min(min(1 if estimate.part63_stream_1 < 16 else estimate.part63_stream_1, 16, 8)"
-                        " if stride1.dq == 1 else 1, estimate.part37_stream_1))"
-                    ),
-                ),
-                (
-                    "estimate.part65_stream_1",
-                    (
-                        "min(estimate.part36_stream_1, cdiv(gpu.warp_size * estimate.part53_stream_1,"
-                        " estimate.part37_stream_1))"
-                    ),
-                ),
-                (
-                    "estimate.part66_stream_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part54_stream_1)) + 1 +"
-                        " estimate.part55_stream_1 * 2 + estimate.part56_stream_1 * 3) +"
-                        " (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part56_stream_1, estimate.part52_stream_1)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part55_stream_1, estimate.part64_stream_1)) +"
-                        " (0.0 if min(estimate.part64_stream_1,"
-                        " cdiv(estimate.part37_stream_1, estimate.part38_stream_1 * gpu.warp_size)) =="
-                        " estimate.part53_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part55_stream_1))) / 1.0 if want_dq else 0.0)) +"
-                        " (0.0 + float(estimate.part55_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part65_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part36_stream_1, estimate.part54_stream_1) >"
-                        " estimate.part65_stream_1 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part67_stream_1",
-                    (
-                        "float(cdiv(estimate.part42_stream_1, gpu.sms) * estimate.part38_stream_1 * gpu.warp_size) *"
-                        " estimate.part66_stream_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part68_stream_1",
-                    (
-                        "max(float(cdiv(estimate.part42_stream_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part58_stream_1, rate.threads) /"
-                        " float(estimate.part38_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part47_stream_1), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part69_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part70_stream_1", "float(estimate.part42_stream_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.83"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1800.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_store", "65.1"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "55.0"),
-                ("fitted.stream_prologue", "770.0"),
-                ("fitted.stream_pointers", "0.534"),
-                ("fitted.stream_spill", "14.1"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "714.0"),
-                ("fitted.stream_load_latency", "1130.0"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                (
-                    "launch.elements_looped_1",
-                    (
-                        "max(tile.t_looped_1 * tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.t_looped_1 *"
-                        " tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1)"
-                    ),
-                ),
-                ("estimate.part0_looped_1", "float(min(G * R * D * N, N * G * R * D) * 2)"),
-                ("estimate.part1_looped_1", "float(min(G * R * D * L, L * G * D) * 2)"),
-                ("estimate.part2_looped_1", "gcd(16, stride2.slope if given.slope else 0, G * R)"),
-                (
-                    "estimate.part3_looped_1",
-                    (
-                        "gcd(16, D, G * R, E, stride3.q, stride2.q, stride3.k, stride2.k, stride2.slope"
-                        " if given.slope else 0, stride3.do, stride2.do, stride3.v, stride2.v, stride2.delta,"
-                        " stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
-                    ),
-                ),
-                ("estimate.part4_looped_1", "max(estimate.part3_looped_1 if estimate.part3_looped_1 < 16 else 1, 1)"),
-                (
-                    "estimate.part5_looped_1",
-                    (
-                        "min(min(estimate.part4_looped_1 if estimate.part2_looped_1 < 16"
-                        " else estimate.part2_looped_1, 16, 4) if stride1.slope == 1 else 1, tile.h_looped_1)"
-                    ),
-                ),
-                ("estimate.part6_looped_1", "gcd(16, stride3.q, stride1.q, G * R)"),
-                (
-                    "estimate.part7_looped_1",
-                    (
-                        "max(min(min(estimate.part4_looped_1 if gcd(16, stride2.q, stride1.q) < 16"
-                        " else gcd(16, stride2.q, stride1.q), 16, 8) if stride3.q == 1 else 1, tile.t_looped_1),"
-                        " min(min(estimate.part4_looped_1 if estimate.part6_looped_1 < 16"
-                        " else estimate.part6_looped_1, 16, 8) if stride2.q == 1 else 1, tile.h_looped_1),"
-                        " min(min(estimate.part4_looped_1 if gcd(16, stride3.q, stride2.q, D) < 16"
-                        " else gcd(16, stride3.q, stride2.q, D), 16, 8) if stride1.q == 1 else 1, tile.d_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part8_looped_1",
-                    (
-                        "max(min(estimate.part7_looped_1,"
-                        " max(tile.t_looped_1 * tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.t_looped_1 *"
-                        " tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1) //"
-                        " (config.warps_looped_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part9_looped_1",
-                    (
-                        "cdiv(tile.h_looped_1, min(tile.h_looped_1,"
-                        " cdiv(config.warps_looped_1 * gpu.warp_size * estimate.part8_looped_1, tile.d_looped_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part10_looped_1",
-                    "min(config.warps_looped_1 * gpu.warp_size, cdiv(tile.d_looped_1, estimate.part8_looped_1))",
-                ),
-                (
-                    "estimate.part11_looped_1",
-                    (
-                        "cdiv(tile.t_looped_1, min(tile.t_looped_1,"
-                        " cdiv(config.warps_looped_1 * gpu.warp_size * estimate.part8_looped_1, tile.j_looped_1 *"
-                        " tile.h_looped_1 * tile.d_looped_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part12_looped_1",
-                    (
-                        "cdiv(tile.d_looped_1, estimate.part10_looped_1) * estimate.part9_looped_1 *"
-                        " estimate.part11_looped_1"
-                    ),
-                ),
-                (
-                    "estimate.part13_looped_1",
-                    (
-                        "max(min(min(estimate.part4_looped_1 if gcd(16, stride2.k, stride1.k) < 16"
-                        " else gcd(16, stride2.k, stride1.k), 16, 8) if stride3.k == 1 else 1, tile.j_looped_1),"
-                        " min(min(estimate.part4_looped_1 if gcd(16, stride3.k, stride2.k, D) < 16"
-                        " else gcd(16, stride3.k, stride2.k, D), 16, 8) if stride1.k == 1 else 1, tile.d_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part14_looped_1",
-                    (
-                        "min(tile.j_looped_1, cdiv(config.warps_looped_1 * gpu.warp_size * estimate.part8_looped_1,"
-                        " tile.h_looped_1 * tile.d_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part15_looped_1",
-                    (
-                        "cdiv(tile.d_looped_1, estimate.part10_looped_1) * estimate.part9_looped_1 *"
-                        " cdiv(tile.j_looped_1, estimate.part14_looped_1)"
-                    ),
-                ),
-                (
-                    "estimate.part16_looped_1",
-                    (
-                        "(0.5 if estimate.part13_looped_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part15_looped_1)"
-                    ),
-                ),
-                ("estimate.part17_looped_1", "gcd(16, stride3.do, stride1.do, G * R)"),
-                (
-                    "estimate.part18_looped_1",
-                    (
-                        "max(min(min(estimate.part4_looped_1 if gcd(16, stride2.do, stride1.do) < 16"
-                        " else gcd(16, stride2.do, stride1.do), 16, 8) if stride3.do == 1 else 1, tile.t_looped_1),"
-                        " min(min(estimate.part4_looped_1 if estimate.part17_looped_1 < 16"
-                        " else estimate.part17_looped_1, 16, 8) if stride2.do == 1 else 1, tile.h_looped_1),"
-                        " min(min(estimate.part4_looped_1 if gcd(16, stride3.do, stride2.do, E) < 16"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1 else 1, tile.e_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part19_looped_1",
-                    "min(config.warps_looped_1 * gpu.warp_size, cdiv(tile.e_looped_1, estimate.part8_looped_1))",
-                ),
-                (
-                    "estimate.part20_looped_1",
-                    (
-                        "cdiv(tile.e_looped_1, estimate.part19_looped_1) * estimate.part9_looped_1 *"
-                        " estimate.part11_looped_1"
-                    ),
-                ),
-                (
-                    "estimate.part21_looped_1",
-                    (
-                        "max(min(min(estimate.part4_looped_1 if gcd(16, stride2.v, stride1.v) < 16"
-                        " else gcd(16, stride2.v, stride1.v), 16, 8) if stride3.v == 1 else 1, tile.j_looped_1),"
-                        " min(min(estimate.part4_looped_1 if gcd(16, stride3.v, stride2.v, E) < 16"
-                        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1 else 1, tile.e_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part22_looped_1",
-                    (
-                        "cdiv(tile.e_looped_1, estimate.part19_looped_1) * estimate.part9_looped_1 *"
-                        " cdiv(tile.j_looped_1, estimate.part14_looped_1)"
-                    ),
-                ),
-                ("estimate.part23_looped_1", "gcd(16, stride1.lse, G * R)"),
-                (
-                    "estimate.part24_looped_1",
-                    (
-                        "max(min(min(1 if estimate.part23_looped_1 < 16 else estimate.part23_looped_1, 16, 4)"
-                        " if stride2.lse == 1 else 1, tile.h_looped_1),"
-                        " min(min(1 if gcd(16, stride2.lse) < 16 else gcd(16, stride2.lse), 16, 4)"
-                        " if stride1.lse == 1 else 1, tile.t_looped_1))"
-                    ),
-                ),
-                ("estimate.part25_looped_1", "gcd(16, stride2.delta, G * R)"),
-                (
-                    "estimate.part26_looped_1",
-                    (
-                        "max(min(min(estimate.part4_looped_1 if gcd(16, stride1.delta) < 16"
-                        " else gcd(16, stride1.delta), 16, 4) if stride2.delta == 1 else 1, tile.t_looped_1),"
-                        " min(min(estimate.part4_looped_1 if estimate.part25_looped_1 < 16"
-                        " else estimate.part25_looped_1, 16, 4) if stride1.delta == 1 else 1, tile.h_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part27_looped_1",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " ((1.0 if estimate.part5_looped_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part9_looped_1) if given.slope else 0.0) + fitted.nest_scalar_registers * 1.0"
-                        " + fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers * 1.0 + 0.0 +"
-                        " fitted.nest_registers * float(max(1, estimate.part9_looped_1))) +"
-                        " max(max(max(0.0 + (0.5 if estimate.part7_looped_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12_looped_1) + estimate.part16_looped_1 +"
-                        " float(estimate.part15_looped_1 * estimate.part11_looped_1) + fitted.nest_registers *"
-                        " float(max(estimate.part12_looped_1, estimate.part15_looped_1)), 0.0 +"
-                        " (0.5 if estimate.part18_looped_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part20_looped_1) +"
-                        " (0.5 if estimate.part21_looped_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part22_looped_1) + float(estimate.part22_looped_1 * estimate.part11_looped_1)"
-                        " + fitted.nest_registers * float(max(estimate.part20_looped_1, estimate.part22_looped_1))),"
-                        " 0.0 + estimate.part16_looped_1 + float(estimate.part15_looped_1 * estimate.part11_looped_1)"
-                        " + fitted.nest_registers * float(estimate.part15_looped_1)), 0.0 +"
-                        " (1.0 if estimate.part24_looped_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part9_looped_1 * estimate.part11_looped_1) +"
-                        " (1.0 if estimate.part26_looped_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part9_looped_1 * estimate.part11_looped_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part9_looped_1 * estimate.part11_looped_1, estimate.part12_looped_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part28_looped_1",
-                    (
-                        "min(min(estimate.part27_looped_1, 255.0), rate.registers /"
-                        " float(config.warps_looped_1 * gpu.warp_size))"
-                    ),
-                ),
-                ("estimate.part29_looped_1", "config.stages_looped_1 if estimate.part8_looped_1 > 1 else 1"),
-                ("estimate.part30_looped_1", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_looped_1))"),
-                ("estimate.part31_looped_1", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_looped_1))"),
-                ("estimate.part32_looped_1", "max(B + 1 - 1, 1)"),
-                (
-                    "estimate.part33_looped_1",
-                    (
-                        "float(max(cdiv(N, estimate.part32_looped_1), 1)) /"
-                        " float(cdiv(max(cdiv(N, estimate.part32_looped_1), 1), tile.t_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part34_looped_1",
-                    "1.0 * estimate.part30_looped_1 * estimate.part31_looped_1 * estimate.part33_looped_1 * 2.0",
-                ),
-                (
-                    "estimate.part35_looped_1",
-                    (
-                        "float(max(cdiv(L, estimate.part32_looped_1), 1)) /"
-                        " float(cdiv(max(cdiv(L, estimate.part32_looped_1), 1), tile.j_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part36_looped_1",
-                    "1.0 * estimate.part30_looped_1 * estimate.part31_looped_1 * estimate.part35_looped_1 * 2.0",
-                ),
-                ("estimate.part37_looped_1", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_looped_1))"),
-                (
-                    "estimate.part38_looped_1",
-                    "1.0 * estimate.part37_looped_1 * estimate.part31_looped_1 * estimate.part33_looped_1 * 2.0",
-                ),
-                (
-                    "estimate.part39_looped_1",
-                    "1.0 * estimate.part37_looped_1 * estimate.part31_looped_1 * estimate.part35_looped_1 * 2.0",
-                ),
-                ("estimate.part40_looped_1", "1.0 * estimate.part31_looped_1 * estimate.part33_looped_1 * 4.0"),
-                (
-                    "estimate.part41_looped_1",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part28_looped_1, rate.threads) /"
-                        " float(config.warps_looped_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(max(float(estimate.part29_looped_1 - 1) *"
-                        " (0.0 + estimate.part34_looped_1 + estimate.part36_looped_1),"
-                        " float(estimate.part29_looped_1 - 1) *"
-                        " (0.0 + estimate.part38_looped_1 + estimate.part39_looped_1)), 0.0 *"
-                        " (0.0 + estimate.part36_looped_1)), 0.0 *"
-                        " (0.0 + estimate.part40_looped_1 + estimate.part40_looped_1)), 0.0 *"
-                        " (8.0 + (1.0 * estimate.part31_looped_1 * 4.0 if given.slope else 0.0) + 8.0 + 4.0 + 4.0)),"
-                        " 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part42_looped_1",
-                    (
-                        "tiles(B + 1, 1) * tiles(G * R, tile.h_looped_1) * tiles(D, tile.d_looped_1) *"
-                        " tiles(split.t_looped_1, 1)"
-                    ),
-                ),
-                ("estimate.part43_looped_1", "float(min(G * R * N * E, N * G * R * E) * 2)"),
-                ("estimate.part44_looped_1", "float(min(G * R * L * E, L * G * E) * 2)"),
-                ("estimate.part45_looped_1", "float(G * R * N * 4)"),
-                ("estimate.part46_looped_1", "float(min(G * R * N, N * G * R) * 4)"),
-                ("estimate.part47_looped_1", "float(min(B + 1 + B + 1, B + 1) * 4)"),
-                ("estimate.part48_looped_1", "float(min(G * R * (B + 1), B * G * R) * 4)"),
-                (
-                    "estimate.part49_looped_1",
-                    "cdiv(cdiv(cdiv(N, estimate.part32_looped_1), tile.t_looped_1), split.t_looped_1)",
-                ),
-                (
-                    "estimate.part50_looped_1",
-                    "estimate.part49_looped_1 * cdiv(cdiv(L, estimate.part32_looped_1), tile.j_looped_1)",
-                ),
-                ("estimate.part51_looped_1", "float(estimate.part50_looped_1 * cdiv(D, tile.d_looped_1))"),
-                (
-                    "estimate.part52_looped_1",
-                    (
-                        "estimate.part36_looped_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part35_looped_1 if stride3.k == 1 else 1.0), estimate.part30_looped_1"
-                        " if stride1.k == 1 else 1.0) * 2.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part1_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0"
-                    ),
-                ),
-                ("estimate.part53_looped_1", "float(estimate.part50_looped_1 * cdiv(E, tile.e_looped_1))"),
-                ("estimate.part54_looped_1", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
-                (
-                    "estimate.part55_looped_1",
-                    (
-                        "estimate.part54_looped_1 * (fitted.nest_l1_hit"
-                        " if float((B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part56_looped_1",
-                    (
-                        "(0.0 + estimate.part51_looped_1 *"
-                        " (0.0 + estimate.part34_looped_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part33_looped_1"
-                        " if stride3.q == 1 else 1.0), estimate.part31_looped_1 *"
-                        " (estimate.part33_looped_1 if estimate.part31_looped_1 >= float(stride3.q) else 1.0)"
-                        " if stride2.q == 1 else 1.0), estimate.part30_looped_1 *"
-                        " (estimate.part31_looped_1 if estimate.part30_looped_1 >= float(stride2.q) else 1.0)"
-                        " if stride1.q == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part52_looped_1) +"
-                        " estimate.part53_looped_1 * (0.0 + estimate.part38_looped_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part33_looped_1"
-                        " if stride3.do == 1 else 1.0), estimate.part31_looped_1 *"
-                        " (estimate.part33_looped_1 if estimate.part31_looped_1 >= float(stride3.do) else 1.0)"
-                        " if stride2.do == 1 else 1.0), estimate.part37_looped_1 *"
-                        " (estimate.part31_looped_1 if estimate.part37_looped_1 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * 2.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part43_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part39_looped_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part35_looped_1 if stride3.v == 1"
-                        " else 1.0), estimate.part37_looped_1 if stride1.v == 1 else 1.0) * 2.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part44_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0) + float(estimate.part50_looped_1) * (0.0 + estimate.part52_looped_1) +"
-                        " float(estimate.part49_looped_1) *"
-                        " (0.0 + estimate.part40_looped_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part31_looped_1"
-                        " if stride2.lse == 1 else 1.0), estimate.part33_looped_1 *"
-                        " (estimate.part31_looped_1 if estimate.part33_looped_1 >= float(stride2.lse) else 1.0)"
-                        " if stride1.lse == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part45_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part40_looped_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part33_looped_1"
-                        " if stride2.delta == 1 else 1.0), estimate.part31_looped_1 *"
-                        " (estimate.part33_looped_1 if estimate.part31_looped_1 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part46_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + (estimate.part34_looped_1 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part33_looped_1"
-                        " if stride3.dq == 1 else 1.0), estimate.part31_looped_1 *"
-                        " (estimate.part33_looped_1 if estimate.part31_looped_1 >= float(stride3.dq) else 1.0)"
-                        " if stride2.dq == 1 else 1.0), estimate.part30_looped_1 *"
-                        " (estimate.part31_looped_1 if estimate.part30_looped_1 >= float(stride2.dq) else 1.0)"
-                        " if stride1.dq == 1 else 1.0) * 2.0)) if want_dq else 0.0)) + 1.0 *"
-                        " (0.0 + estimate.part54_looped_1 * fitted.nest_l1_hit / 1.0 + estimate.part54_looped_1 *"
-                        " fitted.nest_l1_hit / 1.0 + (1.0 * estimate.part31_looped_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part31_looped_1 if stride1.slope == 1"
-                        " else 1.0) * 4.0)) if given.slope else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part48_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + 8.0 * (1.0 + fitted.nest_load_run / 8.0) *"
-                        " (fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part55_looped_1 + estimate.part55_looped_1) + fitted.nest_spill_bytes *"
-                        " ((estimate.part27_looped_1 - estimate.part28_looped_1) *"
-                        " float(config.warps_looped_1 * gpu.warp_size) *"
-                        " float(max(estimate.part50_looped_1 * cdiv(D, tile.d_looped_1), estimate.part50_looped_1 *"
-                        " cdiv(E, tile.e_looped_1), estimate.part50_looped_1, estimate.part49_looped_1, 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part57_looped_1",
-                    "float(cdiv(estimate.part42_looped_1, gpu.sms)) * estimate.part56_looped_1 / rate.clock",
-                ),
-                (
-                    "estimate.part58_looped_1",
-                    "estimate.part15_looped_1 * estimate.part11_looped_1 * (3 if want_dq else 0)",
-                ),
-                ("estimate.part59_looped_1", "estimate.part15_looped_1 * (1 if want_dq else 0)"),
-                (
-                    "estimate.part60_looped_1",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part15_looped_1, estimate.part13_looped_1)) +"
-                        " (0.0 if min(estimate.part13_looped_1,"
-                        " cdiv(tile.d_looped_1 * tile.h_looped_1 * tile.j_looped_1, config.warps_looped_1 *"
-                        " gpu.warp_size)) == estimate.part8_looped_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15_looped_1))) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part61_looped_1",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part29_looped_1 > 1 else 0.0)",
-                ),
-                (
-                    "estimate.part62_looped_1",
-                    (
-                        "estimate.part9_looped_1 * cdiv(tile.j_looped_1, estimate.part14_looped_1) *"
-                        " estimate.part11_looped_1"
-                    ),
-                ),
-                (
-                    "estimate.part63_looped_1",
-                    "cdiv(tile.h_looped_1 * tile.t_looped_1, config.warps_looped_1 * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part64_looped_1",
-                    (
-                        "fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part9_looped_1 * estimate.part11_looped_1)"
-                    ),
-                ),
-                ("estimate.part65_looped_1", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
-                (
-                    "estimate.part66_looped_1",
-                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G * R)",
-                ),
-                ("estimate.part67_looped_1", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
-                (
-                    "estimate.part68_looped_1",
-                    (
-                        "max(min(min(estimate.part4_looped_1 if estimate.part65_looped_1 < 16"
-                        " else estimate.part65_looped_1, 16, 8) if stride3.dq == 1 else 1, tile.t_looped_1),"
-                        " min(min(estimate.part4_looped_1 if estimate.part66_looped_1 < 16"
-                        " else estimate.part66_looped_1, 16, 8) if stride2.dq == 1 else 1, tile.h_looped_1),"
-                        " min(min(estimate.part4_looped_1 if estimate.part67_looped_1 < 16"
-                        " else estimate.part67_looped_1, 16, 8) if stride1.dq == 1 else 1, tile.d_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part69_looped_1",
-                    (
-                        "min(tile.j_looped_1, cdiv(gpu.warp_size * estimate.part8_looped_1, tile.h_looped_1 *"
-                        " tile.d_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part70_looped_1",
-                    (
-                        "(fitted.nest_access * 1.0 + (0.0"
-                        " if min(1, cdiv(1, config.warps_looped_1 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part71_looped_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part51_looped_1 *"
-                        " (fitted.nest_issue * float(estimate.part58_looped_1 + estimate.part12_looped_1 +"
-                        " estimate.part59_looped_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part12_looped_1, estimate.part7_looped_1)) / 1.0 +"
-                        " estimate.part60_looped_1) + 0.0 + estimate.part61_looped_1) + estimate.part53_looped_1 *"
-                        " (fitted.nest_issue * float(estimate.part22_looped_1 * estimate.part11_looped_1 *"
-                        " (3 if want_dq else 0) + estimate.part20_looped_1 + estimate.part22_looped_1 *"
-                        " (1 if want_dq else 0)) + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20_looped_1, estimate.part18_looped_1)) +"
-                        " (0.0 if min(estimate.part18_looped_1,"
-                        " cdiv(tile.e_looped_1 * tile.h_looped_1 * tile.t_looped_1, config.warps_looped_1 *"
-                        " gpu.warp_size)) == estimate.part8_looped_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part20_looped_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part22_looped_1, estimate.part21_looped_1))"
-                        " + (0.0 if min(estimate.part21_looped_1,"
-                        " cdiv(tile.e_looped_1 * tile.h_looped_1 * tile.j_looped_1, config.warps_looped_1 *"
-                        " gpu.warp_size)) == estimate.part8_looped_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part22_looped_1))) /"
-                        " 1.0) + 0.0 + estimate.part61_looped_1) + float(estimate.part50_looped_1) *"
-                        " (fitted.nest_issue * float(cdiv(tile.j_looped_1, estimate.part14_looped_1) +"
-                        " cdiv(tile.j_looped_1, estimate.part14_looped_1) * estimate.part11_looped_1 * 11 +"
-                        " estimate.part58_looped_1 + estimate.part62_looped_1 *"
-                        " ((35 if want_dq else 0) + (32 if want_dq and given.cap else 0) +"
-                        " (1 if want_dq and given.slope else 0) + 1) + estimate.part59_looped_1) +"
-                        " (0.0 + estimate.part60_looped_1) +"
-                        " (0.0 + float(estimate.part62_looped_1) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
-                        " cdiv(tile.d_looped_1, estimate.part8_looped_1)))) +"
-                        " (fitted.nest_across_warps if estimate.part10_looped_1 >"
-                        " min(gpu.warp_size, cdiv(tile.d_looped_1, estimate.part8_looped_1)) else 0.0)) * 1.0 +"
-                        " float(estimate.part62_looped_1) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
-                        " cdiv(tile.e_looped_1, estimate.part8_looped_1)))) +"
-                        " (fitted.nest_across_warps if estimate.part19_looped_1 >"
-                        " min(gpu.warp_size, cdiv(tile.e_looped_1, estimate.part8_looped_1)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part49_looped_1) *"
-                        " (fitted.nest_issue * float(estimate.part11_looped_1 * 5 + estimate.part12_looped_1 *"
-                        " (2 if want_dq else 0) + estimate.part9_looped_1 * estimate.part11_looped_1 * 4) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part9_looped_1 * estimate.part11_looped_1,"
-                        " estimate.part24_looped_1)) + (0.0"
-                        " if min(estimate.part24_looped_1, estimate.part63_looped_1) == 0"
-                        " else estimate.part64_looped_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part9_looped_1 * estimate.part11_looped_1,"
-                        " estimate.part26_looped_1)) + (0.0"
-                        " if min(estimate.part26_looped_1, estimate.part63_looped_1) == 0"
-                        " else estimate.part64_looped_1)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part12_looped_1, estimate.part68_looped_1)) +"
-                        " (0.0 if min(estimate.part68_looped_1,"
-                        " cdiv(tile.d_looped_1 * tile.h_looped_1 * tile.t_looped_1, config.warps_looped_1 *"
-                        " gpu.warp_size)) == estimate.part8_looped_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12_looped_1))) /"
-                        " 1.0 if want_dq else 0.0)) + (0.0 + float(estimate.part12_looped_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part69_looped_1)) +"
-                        " (fitted.nest_across_warps if estimate.part14_looped_1 > estimate.part69_looped_1 else 0.0))"
-                        " * 1.0) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(10 + (8 if want_dq else 0) + estimate.part9_looped_1 *"
-                        " (1 + (20 if want_dq else 0))) +"
-                        " (0.0 + estimate.part70_looped_1 + estimate.part70_looped_1 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part9_looped_1, estimate.part5_looped_1)) +"
-                        " (0.0 if min(estimate.part5_looped_1,"
-                        " cdiv(tile.h_looped_1, config.warps_looped_1 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part9_looped_1))) / 1.0"
-                        " if given.slope else 0.0) + fitted.nest_access * 1.0 / 1.0 + estimate.part70_looped_1 +"
-                        " estimate.part70_looped_1) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part72_looped_1",
-                    (
-                        "float(cdiv(estimate.part42_looped_1, gpu.sms) * config.warps_looped_1 * gpu.warp_size) *"
-                        " estimate.part71_looped_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part73_looped_1",
-                    (
-                        "max(float(cdiv(estimate.part42_looped_1, gpu.sms)) / estimate.part41_looped_1,"
-                        " max(1.0 + log(float(max(B, 1))) / 2.0, 1.0))"
-                    ),
-                ),
-                (
-                    "estimate.part74_looped_1",
-                    "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part29_looped_1 - 1)))",
-                ),
-                ("estimate.part75_looped_1", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part76_looped_1",
-                    (
-                        "0.0 + estimate.part51_looped_1 * estimate.part74_looped_1 + estimate.part53_looped_1 *"
-                        " estimate.part74_looped_1 + float(estimate.part50_looped_1) *"
-                        " (2.0 / estimate.part75_looped_1) + float(estimate.part49_looped_1) *"
-                        " (2.0 / estimate.part75_looped_1) + 1.0 * (1.0 / estimate.part75_looped_1)"
-                    ),
-                ),
-                ("estimate.part77_looped_1", "float(estimate.part42_looped_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("stride4.partial_sum", "G * L * D if split.t_r > 1 else 0"),
-                ("stride3.partial_sum", "L * D if G > 1 else 0"),
-                ("stride2.partial_sum", "D if L > 1 else 0"),
-                ("stride1.partial_sum", "1 if D > 1 else 0"),
-                ("stride4.partial_sum_2", "G * L * E if split.t_r > 1 else 0"),
-                ("stride3.partial_sum_2", "L * E if G > 1 else 0"),
-                ("stride2.partial_sum_2", "E if L > 1 else 0"),
-                ("stride1.partial_sum_2", "1 if E > 1 else 0"),
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "2"),
-                ("stride3.k_aligned", "G * cdiv(D, 16) * 16 if L > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.v_aligned", "True"),
-                ("bytes.v_aligned", "2"),
-                ("stride3.v_aligned", "G * cdiv(E, 16) * 16 if L > 1 else 0"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride1.v_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "2"),
-                ("stride3.q_aligned", "G * R * cdiv(D, 16) * 16 if N > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.do_aligned", "True"),
-                ("bytes.do_aligned", "2"),
-                ("stride3.do_aligned", "G * R * cdiv(E, 16) * 16 if N > 1 else 0"),
-                ("stride2.do_aligned", "cdiv(E, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.do_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "L * G * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(G * cdiv(D, 16) * 16 if L > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.v",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else aligned.v"
-                    ),
-                ),
-                (
-                    "operands.span.v",
-                    (
-                        "L * G * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else span.v"
-                    ),
-                ),
-                (
-                    "operands.stride3.v",
-                    (
-                        "(G * cdiv(E, 16) * 16 if L > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else stride3.v"
-                    ),
-                ),
-                (
-                    "operands.stride2.v",
-                    (
-                        "(cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else stride2.v"
-                    ),
-                ),
-                (
-                    "operands.stride1.v",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else stride1.v"
-                    ),
-                ),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "N * G * R * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(G * R * cdiv(D, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.do",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else aligned.do"
-                    ),
-                ),
-                (
-                    "operands.span.do",
-                    (
-                        "N * G * R * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else span.do"
-                    ),
-                ),
-                (
-                    "operands.stride3.do",
-                    (
-                        "(G * R * cdiv(E, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else stride3.do"
-                    ),
-                ),
-                (
-                    "operands.stride2.do",
-                    (
-                        "(cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else stride2.do"
-                    ),
-                ),
-                (
-                    "operands.stride1.do",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else stride1.do"
-                    ),
-                ),
-                ("stream.rows", "max(cdiv(L, max(B, 1)), 1)"),
-                ("stream.columns", "max(N // max(B + 1 - 1, 1) * R, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
-                        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0"
-                        " and operands.stride3.v % 8 == 0 and operands.stride2.v % 8 == 0"
-                        " and operands.stride3.do % 8 == 0 and operands.stride2.do % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "max(next_power_of_2(D), 16) + max(next_power_of_2(E), 16)"),
-                (
-                    "stream.query_bytes",
-                    "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + main_tile(E, 16) * 2 + rest_tile(E, 16) * 2",
-                ),
-                (
-                    "stream.key_bytes",
-                    (
-                        "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + main_tile(E, 16) * 2 + rest_tile(E, 16) * 2 +"
-                        " max(next_power_of_2(D), 16) * 2 + max(next_power_of_2(E), 16) * 2 -"
-                        " ((max(next_power_of_2(D), 16) * 2 if max(next_power_of_2(D), 16) == main_tile(D, 16)"
-                        " and D == min(D, main_tile(D, 16)) else 0) +"
-                        " (max(next_power_of_2(E), 16) * 2 if max(next_power_of_2(E), 16) == main_tile(E, 16)"
-                        " and E == min(E, main_tile(E, 16)) else 0))"
-                    ),
-                ),
-                ("stream.decodes", "L <= B and 1 <= tile.j"),
-                ("stream.staged_bytes", "stream.key_bytes"),
-                ("stream.works", "(L if stream.decodes else L // tile.j + B + 1) * tiles(G, 1) * split.t_r"),
-                (
-                    "stream.redo_launch",
-                    (
-                        "(causal or given.window or given.ahead) and (causal or given.ahead)"
-                        " and max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1) * split.t_r * config.warps > 8 *"
-                        " gpu.sms and not stream.decodes"
-                    ),
-                ),
-                ("first_row.part0", "max(B + 1 - 1, 1)"),
-                ("first_row.part1", "max(N // first_row.part0, 0) * R"),
-                ("first_row.part2", "N // first_row.part0 * R + R * 0"),
-                (
-                    "first_row.part3",
-                    (
-                        "min(first_row.part1, first_row.part2 + R * 1024 - L // first_row.part0 * R - 0 * R)"
-                        " if given.window else first_row.part1"
-                    ),
-                ),
-                ("first_row.part4", "min(first_row.part3, -2147483647) if 0 >= B else first_row.part3"),
-                (
-                    "first_row.part5",
-                    "min(first_row.part4, -2147483647) if not (want_dk or want_dv) else first_row.part4",
-                ),
-                (
-                    "first_row.part6",
-                    (
-                        "min(first_row.part5, -2147483647) if causal and given.window and 1024 * R <= 0"
-                        " else first_row.part5"
-                    ),
-                ),
-                (
-                    "first_row.part7",
-                    (
-                        "max(min(first_row.part6, -2147483647) if given.ahead and given.window"
-                        " and 1024 * R + 1024 * R <= 0 else first_row.part6, 0)"
-                    ),
-                ),
-                ("first_row.part8", "first_row.part2 - L // first_row.part0 * R - 0 * R"),
-                ("first_row.part9", "max(0, first_row.part8) if causal else 0"),
-                (
-                    "stream.first_row_sees",
-                    (
-                        "max(min(first_row.part7 - min(max(first_row.part9, first_row.part8 - R * 1024)"
-                        " if given.ahead else first_row.part9, first_row.part7), stream.columns), 1)"
-                    ),
-                ),
-                ("middle_row.part0", "max(B + 1 - 1, 1)"),
-                ("middle_row.part1", "max(N // middle_row.part0, 0) * R"),
-                ("middle_row.part2", "N // middle_row.part0 * R + R * (max(stream.rows - 1, 0) // 2)"),
-                (
-                    "middle_row.part3",
-                    (
-                        "min(middle_row.part1, middle_row.part2 + R * 1024 - L // middle_row.part0 * R - 0 * R)"
-                        " if given.window else middle_row.part1"
-                    ),
-                ),
-                ("middle_row.part4", "min(middle_row.part3, -2147483647) if 0 >= B else middle_row.part3"),
-                (
-                    "middle_row.part5",
-                    "min(middle_row.part4, -2147483647) if not (want_dk or want_dv) else middle_row.part4",
-                ),
-                (
-                    "middle_row.part6",
-                    (
-                        "min(middle_row.part5, -2147483647) if causal and given.window and 1024 * R <= 0"
-                        " else middle_row.part5"
-                    ),
-                ),
-                (
-                    "middle_row.part7",
-                    (
-                        "max(min(middle_row.part6, -2147483647) if given.ahead and given.window"
-                        " and 1024 * R + 1024 * R <= 0 else middle_row.part6, 0)"
-                    ),
-                ),
-                ("middle_row.part8", "middle_row.part2 - L // middle_row.part0 * R - 0 * R"),
-                ("middle_row.part9", "max(0, middle_row.part8) if causal else 0"),
-                (
-                    "stream.middle_row_sees",
-                    (
-                        "max(min(middle_row.part7 - min(max(middle_row.part9, middle_row.part8 - R * 1024)"
-                        " if given.ahead else middle_row.part9, middle_row.part7), stream.columns), 1)"
-                    ),
-                ),
-                ("last_row.part0", "max(B + 1 - 1, 1)"),
-                ("last_row.part1", "max(N // last_row.part0, 0) * R"),
-                ("last_row.part2", "N // last_row.part0 * R + R * max(stream.rows - 1, 0)"),
-                (
-                    "last_row.part3",
-                    (
-                        "min(last_row.part1, last_row.part2 + R * 1024 - L // last_row.part0 * R - 0 * R)"
-                        " if given.window else last_row.part1"
-                    ),
-                ),
-                ("last_row.part4", "min(last_row.part3, -2147483647) if 0 >= B else last_row.part3"),
-                ("last_row.part5", "min(last_row.part4, -2147483647) if not (want_dk or want_dv) else last_row.part4"),
-                (
-                    "last_row.part6",
-                    "min(last_row.part5, -2147483647) if causal and given.window and 1024 * R <= 0 else last_row.part5",
-                ),
-                (
-                    "last_row.part7",
-                    (
-                        "max(min(last_row.part6, -2147483647) if given.ahead and given.window"
-                        " and 1024 * R + 1024 * R <= 0 else last_row.part6, 0)"
-                    ),
-                ),
-                ("last_row.part8", "last_row.part2 - L // last_row.part0 * R - 0 * R"),
-                ("last_row.part9", "max(0, last_row.part8) if causal else 0"),
-                (
-                    "stream.last_row_sees",
-                    (
-                        "max(min(last_row.part7 - min(max(last_row.part9, last_row.part8 - R * 1024)"
-                        " if given.ahead else last_row.part9, last_row.part7), stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                (
-                    "estimate.part0",
-                    (
-                        "not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part1", "float(L * G) * float(D)"),
-                (
-                    "estimate.part2",
-                    (
-                        "not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part3", "float(L * G) * float(E)"),
-                (
-                    "estimate.part4",
-                    (
-                        "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part5", "float(N) * float(G * R)"),
-                (
-                    "estimate.part6",
-                    (
-                        "not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "0 if operands.aligned.k and operands.stride1.k == 1"
-                        " and (operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0 and D % 16 == 0"
-                        " or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    (
-                        "0 if operands.aligned.v and operands.stride1.v == 1"
-                        " and (operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0 and E % 16 == 0"
-                        " or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "fitted.stream_program + float(tile.j) *"
-                        " (float(main_tile(D, 16) * estimate.part7 + rest_tile(D, 16) * estimate.part7 +"
-                        " main_tile(E, 16) * estimate.part8 + rest_tile(E, 16) * estimate.part8) *"
-                        " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes + 3.0 *"
-                        " fitted.stream_search"
-                    ),
-                ),
-                ("estimate.part10", "stream.mean_seen + 64 < stream.most_seen or 1 < stream.rows"),
-                ("estimate.part11", "max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1) * split.t_r"),
-                ("estimate.part12", "min(tile.j, stream.rows) if stream.most_seen < stream.columns else 0"),
-                ("estimate.part13", "cdiv(min(stream.most_seen + estimate.part12, stream.columns), tile.t_r)"),
-                (
-                    "estimate.part14",
-                    (
-                        "max(min((float(stream.mean_seen) +"
-                        " float(max(min(tile.j, stream.rows), tile.t_r) + estimate.part12) / 2.0) / float(tile.t_r),"
-                        " float(estimate.part13)) / float(split.t_r), 1.0) if estimate.part10"
-                        " else float(cdiv(estimate.part13, split.t_r))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "max(((max(float(estimate.part11) / float(gpu.sms), 1.0) if estimate.part10"
-                        " else float(cdiv(estimate.part11, gpu.sms))) +"
-                        " (fitted.stream_imbalance if estimate.part10 else 0.0)) * estimate.part14,"
-                        " float(cdiv(estimate.part13, split.t_r)))"
-                    ),
-                ),
-                ("estimate.part16", "gpu.capability >= 90 and tile.j >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part17",
-                    (
-                        "float(2 * tile.j * (max(tile.t_r, 32 + tile.t_r // 2) *"
-                        " (main_tile(D, 16) + rest_tile(D, 16) + main_tile(E, 16) + rest_tile(E, 16)) + tile.t_r *"
-                        " (max(next_power_of_2(D), 16) + max(next_power_of_2(E), 16)))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part16 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16)) + 2 * min(E, main_tile(E, 16)) +"
-                        " 2 * min(E, rest_tile(E, 16))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "(float(tile.j * tile.t_r) * (float(30 +"
-                        " (5 + (20 if given.cap else 1) if given.slope else 20 if given.cap else 1) +"
-                        " (26 if given.cap else 4)) * fitted.stream_score +"
-                        " float(3 + (1 if causal or given.ahead else 0) + 1) * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part14, 1.0) + 2.0 + 0.0"
-                        " * fitted.stream_softmax) + float(tile.j * stream.width) +"
-                        " float(config.warps * gpu.warp_size) *"
-                        " (fitted.stream_step + fitted.stream_prologue / estimate.part14) +"
-                        " float(tile.t_r * estimate.part18) * fitted.stream_pointers) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "0 if operands.aligned.q and operands.stride1.q == 1"
-                        " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
-                        " or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "0 if operands.aligned.do and operands.stride1.do == 1"
-                        " and (operands.stride3.do % 16 == 0 and operands.stride2.do % 16 == 0 and E % 16 == 0"
-                        " or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "main_tile(D, 16) * estimate.part20 + rest_tile(D, 16) * estimate.part20 + main_tile(E, 16) *"
-                        " estimate.part21 + rest_tile(E, 16) * estimate.part21"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "float(tile.t_r) * (float(estimate.part22) * fitted.stream_narrow + float(tile.j) * 0.0) /"
-                        " rate.lanes"
-                    ),
-                ),
-                ("estimate.part24", "max(16 * config.warps // tile.j, 1)"),
-                (
-                    "estimate.part25",
-                    (
-                        "float((tile.j * ((stream.width + tile.t_r + tile.t_r // 2 + tile.t_r * 3) *"
-                        " (estimate.part24 if estimate.part16 else 1) +"
-                        " (0 if estimate.part16 else min(stream.query_bytes * estimate.part24 // 4, 96 * config.warps"
-                        " * gpu.warp_size // tile.j))) + tile.t_r * (2 * estimate.part22 + stream.staged_bytes // 8))"
-                        " // (config.warps * gpu.warp_size) + (66 if estimate.part16 else 48))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "max(estimate.part25 - (estimate.part26 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.j * stream.query_bytes + tile.t_r *"
-                        " (max(config.stages - 1, 1) + (1 if estimate.part16 else 0)) * stream.staged_bytes + 1024)),"
-                        " rate.registers // 4.0 // (float(gpu.warp_size) * min(estimate.part25, estimate.part26)) *"
-                        " 4.0 // float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "max(float(estimate.part11) / (estimate.part28 * float(gpu.sms)), 1.0) if estimate.part10"
-                        " else cdiv(float(estimate.part11), estimate.part28 * float(gpu.sms))"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    "float(tile.t_r * estimate.part18) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "overlapped((0.0 + estimate.part17 + estimate.part19 + estimate.part23 + 0.0 *"
-                        " fitted.stream_computed / rate.lanes + estimate.part27) * 4.0 / float(min(config.warps, 4)) *"
-                        " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part22 > 0 else max(config.stages - 1, 1)) + estimate.part30) + 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "float(tiles(G, 1) * B * (stream.rows *"
-                        " (estimate.part18 + stream.width * (4 * split.t_r if split.t_r > 1 else 2)) +"
-                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part18)) / rate.memory"
-                    ),
-                ),
-                ("estimate.part33", "8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128"),
-                ("estimate.part34", "fit(D, min(config.merge, 16384 // estimate.part33))"),
-                ("estimate.part35", "fit(8, estimate.part33 * estimate.part34 // 1024)"),
-                ("estimate.part36", "float(min(1, B + 1) * 4)"),
-                ("estimate.part37", "float(min(G * D * L * split.t_r, split.t_r * G * L * D) * 4)"),
-                ("estimate.part38", "tiles(L, 1) * tiles(G, 1)"),
-                ("estimate.part39", "cdiv(estimate.part38 * tiles(D, estimate.part34), gpu.sms)"),
-                (
-                    "estimate.part40",
-                    (
-                        "0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part36 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                ("estimate.part41", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part34))"),
-                ("estimate.part42", "float(max(G, 1)) / float(max(G, 1))"),
-                ("estimate.part43", "float(max(L, 1)) / float(max(L, 1))"),
-                ("estimate.part44", "1.0 * estimate.part41 * estimate.part42 * estimate.part43"),
-                ("estimate.part45", "estimate.part44 * float(max(split.t_r, 1)) * 4.0"),
-                (
-                    "estimate.part46",
-                    "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.t_r)",
-                ),
-                ("estimate.part47", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G)"),
-                ("estimate.part48", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, L)"),
-                ("estimate.part49", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)"),
-                (
-                    "estimate.part50",
-                    (
-                        "max(min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part33),"
-                        " min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part34))"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "max(min(estimate.part50, estimate.part33 * estimate.part34 //"
-                        " (estimate.part35 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part52", "cdiv(estimate.part35 * gpu.warp_size * estimate.part51, estimate.part34)"),
-                (
-                    "estimate.part53",
-                    (
-                        "cdiv(estimate.part34, min(estimate.part35 * gpu.warp_size,"
-                        " cdiv(estimate.part34, estimate.part51))) * cdiv(1, min(1, estimate.part52)) *"
-                        " cdiv(1, min(1, estimate.part52))"
-                    ),
-                ),
-                ("estimate.part54", "estimate.part53 * cdiv(estimate.part33, min(estimate.part33, estimate.part52))"),
-                (
-                    "estimate.part55",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part50 > 1 else fitted.nest_scalar_registers) * float(estimate.part54) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part54, estimate.part53))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part56",
-                    "min(min(estimate.part55, 255.0), rate.registers / float(estimate.part35 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part57",
-                    (
-                        "(0.0 + 1.0 * (estimate.part40 + estimate.part45 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.t_r, 1))"
-                        " if stride4.partial_sum == 1 else 1.0), estimate.part42 *"
-                        " (float(max(split.t_r, 1)) if estimate.part42 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part43 *"
-                        " (estimate.part42 if estimate.part43 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part41 *"
-                        " (estimate.part43 if estimate.part41 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part44 * 2.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part43 if stride3.dk == 1 else 1.0), estimate.part42 *"
-                        " (estimate.part43 if estimate.part42 >= float(stride3.dk) else 1.0) if stride2.dk == 1"
-                        " else 1.0), estimate.part41 * (estimate.part42 if estimate.part41 >= float(stride2.dk)"
-                        " else 1.0) if stride1.dk == 1 else 1.0) * 2.0)) if want_dk else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part55 - estimate.part56) *"
-                        " float(estimate.part35 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part58", "float(estimate.part39) * estimate.part57 / rate.clock"),
-                ("estimate.part59", "0.0 + fitted.nest_access * 1.0 / 1.0"),
-                ("estimate.part60", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, L)"),
-                ("estimate.part61", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
-                ("estimate.part62", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
-                (
-                    "estimate.part63",
-                    (
-                        "max(min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 8) if stride3.dk == 1"
-                        " else 1, 1), min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 8)"
-                        " if stride2.dk == 1 else 1, 1), min(min(1 if estimate.part62 < 16"
-                        " else estimate.part62, 16, 8) if stride1.dk == 1 else 1, estimate.part34))"
-                    ),
-                ),
-                ("estimate.part64", "min(estimate.part33, cdiv(gpu.warp_size * estimate.part51, estimate.part34))"),
-                (
-                    "estimate.part65",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part52)) + 1 + estimate.part53 * 2 +"
-                        " estimate.part54 * 3) + (estimate.part59 + fitted.nest_access *"
-                        " float(cdiv(estimate.part54, estimate.part50)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part53, estimate.part63)) +"
-                        " (0.0 if min(estimate.part63, cdiv(estimate.part34, estimate.part35 * gpu.warp_size)) =="
-                        " estimate.part51 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part53))) / 1.0 if want_dk else 0.0)) +"
-                        " (0.0 + float(estimate.part53) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part64)) +"
-                        " (fitted.nest_across_warps if min(estimate.part33, estimate.part52) > estimate.part64"
-                        " else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part66",
-                    (
-                        "float(estimate.part39 * estimate.part35 * gpu.warp_size) * estimate.part65 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part67",
-                    (
-                        "max(float(estimate.part39) / max(min(min(min(rate.registers / estimate.part56, rate.threads)"
-                        " / float(estimate.part35 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part45), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part68", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part69",
-                    "float(estimate.part38 * tiles(D, estimate.part34)) * fitted.nest_dispatch / rate.clock",
-                ),
-                ("estimate.part70", "fit(E, min(config.merge, 16384 // estimate.part33))"),
-                ("estimate.part71", "fit(8, estimate.part33 * estimate.part70 // 1024)"),
-                ("estimate.part72", "float(min(G * E * L * split.t_r, split.t_r * G * L * E) * 4)"),
-                ("estimate.part73", "cdiv(estimate.part38 * tiles(E, estimate.part70), gpu.sms)"),
-                ("estimate.part74", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part70))"),
-                ("estimate.part75", "1.0 * estimate.part74 * estimate.part42 * estimate.part43"),
-                ("estimate.part76", "estimate.part75 * float(max(split.t_r, 1)) * 4.0"),
-                (
-                    "estimate.part77",
-                    "gcd(16, stride3.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, split.t_r)",
-                ),
-                ("estimate.part78", "gcd(16, stride4.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, G)"),
-                ("estimate.part79", "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride1.partial_sum_2, L)"),
-                ("estimate.part80", "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, E)"),
-                (
-                    "estimate.part81",
-                    (
-                        "max(min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 4)"
-                        " if stride4.partial_sum_2 == 1 else 1, estimate.part33),"
-                        " min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 4)"
-                        " if stride3.partial_sum_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 4)"
-                        " if stride2.partial_sum_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part80 < 16 else estimate.part80, 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, estimate.part70))"
-                    ),
-                ),
-                (
-                    "estimate.part82",
-                    (
-                        "max(min(estimate.part81, estimate.part33 * estimate.part70 //"
-                        " (estimate.part71 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part83", "cdiv(estimate.part71 * gpu.warp_size * estimate.part82, estimate.part70)"),
-                (
-                    "estimate.part84",
-                    (
-                        "cdiv(estimate.part70, min(estimate.part71 * gpu.warp_size,"
-                        " cdiv(estimate.part70, estimate.part82))) * cdiv(1, min(1, estimate.part83)) *"
-                        " cdiv(1, min(1, estimate.part83))"
-                    ),
-                ),
-                ("estimate.part85", "estimate.part84 * cdiv(estimate.part33, min(estimate.part33, estimate.part83))"),
-                (
-                    "estimate.part86",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part81 > 1 else fitted.nest_scalar_registers) * float(estimate.part85) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part85, estimate.part84))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part87",
-                    "min(min(estimate.part86, 255.0), rate.registers / float(estimate.part71 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part88",
-                    (
-                        "(0.0 + 1.0 * (estimate.part40 + estimate.part76 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.t_r, 1))"
-                        " if stride4.partial_sum_2 == 1 else 1.0), estimate.part42 *"
-                        " (float(max(split.t_r, 1)) if estimate.part42 >= float(stride4.partial_sum_2) else 1.0)"
-                        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part43 *"
-                        " (estimate.part42 if estimate.part43 >= float(stride3.partial_sum_2) else 1.0)"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part74 *"
-                        " (estimate.part43 if estimate.part74 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part75 * 2.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part43 if stride3.dv == 1 else 1.0), estimate.part42 *"
-                        " (estimate.part43 if estimate.part42 >= float(stride3.dv) else 1.0) if stride2.dv == 1"
-                        " else 1.0), estimate.part74 * (estimate.part42 if estimate.part74 >= float(stride2.dv)"
-                        " else 1.0) if stride1.dv == 1 else 1.0) * 2.0)) if want_dv else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part86 - estimate.part87) *"
-                        " float(estimate.part71 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part89", "float(estimate.part73) * estimate.part88 / rate.clock"),
-                ("estimate.part90", "gcd(16, stride2.dv if want_dv else 0, stride1.dv if want_dv else 0, L)"),
-                ("estimate.part91", "gcd(16, stride3.dv if want_dv else 0, stride1.dv if want_dv else 0, G)"),
-                ("estimate.part92", "gcd(16, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0, E)"),
-                (
-                    "estimate.part93",
-                    (
-                        "max(min(min(1 if estimate.part90 < 16 else estimate.part90, 16, 8) if stride3.dv == 1"
-                        " else 1, 1), min(min(1 if estimate.part91 < 16 else estimate.part91, 16, 8)"
-                        " if stride2.dv == 1 else 1, 1), min(min(1 if estimate.part92 < 16"
-                        " else estimate.part92, 16, 8) if stride1.dv == 1 else 1, estimate.part70))"
-                    ),
-                ),
-                ("estimate.part94", "min(estimate.part33, cdiv(gpu.warp_size * estimate.part82, estimate.part70))"),
-                (
-                    "estimate.part95",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part83)) + 2 + (8 if want_dv else 0) +"
-                        " estimate.part84 * (2 if want_dv else 0) + estimate.part85 * 3) +"
-                        " (estimate.part59 + fitted.nest_access * float(cdiv(estimate.part85, estimate.part81)) / 1.0"
-                        " + ((fitted.nest_access * float(cdiv(estimate.part84, estimate.part93)) +"
-                        " (0.0 if min(estimate.part93, cdiv(estimate.part70, estimate.part71 * gpu.warp_size)) =="
-                        " estimate.part82 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part84))) / 1.0 if want_dv else 0.0)) +"
-                        " (0.0 + float(estimate.part84) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part94)) +"
-                        " (fitted.nest_across_warps if min(estimate.part33, estimate.part83) > estimate.part94"
-                        " else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part96",
-                    (
-                        "float(estimate.part73 * estimate.part71 * gpu.warp_size) * estimate.part95 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part97",
-                    (
-                        "max(float(estimate.part73) / max(min(min(min(rate.registers / estimate.part87, rate.threads)"
-                        " / float(estimate.part71 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part76), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part98",
-                    "float(estimate.part38 * tiles(E, estimate.part70)) * fitted.nest_dispatch / rate.clock",
-                ),
-                ("invariance.batch", "L + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N + G"),
-            ),
-            legal=(
-                "tile.j * max(stream.width, tile.t_r) <= 65536",
-                "tile.t_r >= 16",
-                "config.warps * gpu.warp_size <= 1024",
-                (
-                    "config.registers == 255 or gpu.capability > 0"
-                    " and config.registers * config.warps * gpu.warp_size <= 65536"
-                ),
-                "gpu.pdl or config.overlap == 'none'",
-                "max(D, E) <= 1024 and max(D, E) <= 512 and R > 0",
-                (
-                    "config.variant_1 != 'stream' or max(D, E) <= 1024"
-                    " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                ),
-                "config.variant_1 != 'stream' or tile.t_1 * max(stream.width_stream_1, tile.j_1) <= 65536",
-                "config.variant_1 != 'stream' or tile.j_1 >= 16",
-                "config.variant_1 != 'stream' or config.warps_1 * gpu.warp_size <= 1024",
-                (
-                    "config.variant_1 != 'stream' or config.registers_1 == 255 or gpu.capability > 0"
-                    " and config.registers_1 * config.warps_1 * gpu.warp_size <= 65536"
-                ),
-                "config.variant_1 != 'stream' or gpu.pdl or config.overlap_1 == 'none'",
-                "config.variant_1 != 'stream' or config.loads_1 == 'pointers' or stream.allows_tma_stream_1",
-                (
-                    "config.variant_1 != 'looped' or not"
-                    " (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)"
-                ),
-                "config.variant_1 != 'looped' or max(launch.elements_looped_1, 1) <= 65536",
-                "config.variant_1 != 'looped' or config.warps_looped_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'looped' or gpu.pdl or config.overlap_looped_1 == 'none'",
-            ),
-            sensible=(
-                "tile.j <= max(16, next_power_of_2(stream.rows) * (4 if 1 < stream.rows else 1))",
-                "tile.j >= min(64, stream.rows // 4, 8192 // stream.width)",
-                "tile.t_r <= max(32, next_power_of_2(stream.columns))",
-                "tile.t_r >= min(32, 32768 // stream.key_bytes)",
-                "tile.j * (stream.width + tile.t_r) <= min(208 * config.warps * gpu.warp_size, 53248)",
-                (
-                    "config.registers == 255 or tile.j * (stream.width + tile.t_r) <= (config.registers - 64) *"
-                    " config.warps * gpu.warp_size"
-                ),
-                "max(tile.j * 2, 128, tile.j * stream.width // 32) >= config.warps * gpu.warp_size",
-                "tile.j < 64 or config.warps >= 4",
-                (
-                    "tile.j * stream.query_bytes + max(config.stages - 2, 1) * tile.t_r * stream.key_bytes <="
-                    " gpu.shared_bytes"
-                ),
-                "config.group == 1 or config.group < 8 * tiles(G, 1)",
-                (
-                    "split.t_r == 1 or split.t_r * max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1) <= 16 *"
-                    " gpu.sms and split.t_r * tile.t_r <= stream.columns"
-                ),
-                "split.t_r > 1 or config.overlap != 'within' and config.merge == 128",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                    " and stride3.v * bytes.v % 16 == 0)"
-                    " or not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                    " and stride3.do * bytes.do % 16 == 0)"
-                ),
-                (
-                    "config.variant_1 != 'stream' or tile.t_1 <="
-                    " max(16, next_power_of_2(stream.rows_stream_1) * (4 if R < stream.rows_stream_1 else 1))"
-                ),
-                (
-                    "config.variant_1 != 'stream' or tile.t_1 >="
-                    " min(64, stream.rows_stream_1 // 4, 8192 // stream.width_stream_1)"
-                ),
-                "config.variant_1 != 'stream' or tile.j_1 <= max(32, next_power_of_2(stream.columns_stream_1))",
-                "config.variant_1 != 'stream' or tile.j_1 >= min(32, 32768 // stream.key_bytes_stream_1)",
-                (
-                    "config.variant_1 != 'stream' or tile.t_1 * (stream.width_stream_1 + tile.j_1) <="
-                    " min(208 * config.warps_1 * gpu.warp_size, 53248)"
-                ),
-                (
-                    "config.variant_1 != 'stream' or config.registers_1 == 255"
-                    " or tile.t_1 * (stream.width_stream_1 + tile.j_1) <= (config.registers_1 - 64) * config.warps_1 *"
-                    " gpu.warp_size"
-                ),
-                (
-                    "config.variant_1 != 'stream' or max(tile.t_1 * 2, 128, tile.t_1 * stream.width_stream_1 // 32) >="
-                    " config.warps_1 * gpu.warp_size"
-                ),
-                "config.variant_1 != 'stream' or tile.t_1 < 64 or config.warps_1 >= 4",
-                (
-                    "config.variant_1 != 'stream' or tile.t_1 * stream.query_bytes_stream_1 +"
-                    " max(config.stages_1 - 2, 1) * tile.j_1 * stream.key_bytes_stream_1 <= gpu.shared_bytes"
-                ),
-                "config.variant_1 != 'stream' or config.group_1 == 1 or config.group_1 < 8 * tiles(G, 1)",
-                (
-                    "config.variant_1 != 'stream' or split.j_1 == 1"
-                    " or split.j_1 * max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) <= 16 * gpu.sms"
-                    " and split.j_1 * tile.j_1 <= stream.columns_stream_1"
-                ),
-                (
-                    "config.variant_1 != 'stream' or split.j_1 > 1 or config.overlap_1 != 'within'"
-                    " and config.merge_1 == 128"
-                ),
-                (
-                    "config.variant_1 != 'stream' or config.operands_1 == 'given'"
-                    " or not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                    " and stride3.do * bytes.do % 16 == 0)"
-                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                    " and stride3.v * bytes.v % 16 == 0)"
-                ),
-                "config.variant_1 != 'stream' or tile.e_looped_1 == 1",
-                "config.variant_1 != 'stream' or tile.d_looped_1 == 1",
-                "config.variant_1 != 'stream' or config.cache_looped_1 == 'default'",
-                "config.variant_1 != 'stream' or tile.h_looped_1 == 1",
-                "config.variant_1 != 'stream' or tile.j_looped_1 == 1",
-                "config.variant_1 != 'stream' or tile.t_looped_1 == 1",
-                "config.variant_1 != 'stream' or split.t_looped_1 == 1",
-                "config.variant_1 != 'stream' or config.warps_looped_1 == 1",
-                "config.variant_1 != 'stream' or config.stages_looped_1 == 1",
-                "config.variant_1 != 'stream' or config.overlap_looped_1 == 'none'",
-                "config.variant_1 != 'looped' or tile.e_looped_1 <= next_power_of_2(E)",
-                "config.variant_1 != 'looped' or tile.d_looped_1 <= next_power_of_2(D)",
-                "config.variant_1 != 'looped' or tile.h_looped_1 <= next_power_of_2(G * R)",
-                "config.variant_1 != 'looped' or tile.j_looped_1 <= next_power_of_2(L)",
-                "config.variant_1 != 'looped' or tile.t_looped_1 <= next_power_of_2(N)",
-                (
-                    "config.variant_1 != 'looped' or min(64, next_power_of_2(E) * next_power_of_2(D) *"
-                    " next_power_of_2(G * R) * next_power_of_2(L) * next_power_of_2(N)) <= launch.elements_looped_1"
-                ),
-                "config.variant_1 != 'looped' or split.t_looped_1 <= next_power_of_2(cdiv(N, tile.t_looped_1))",
-                (
-                    "config.variant_1 != 'looped' or config.warps_looped_1 == 1"
-                    " or 2 * config.warps_looped_1 * gpu.warp_size <= launch.elements_looped_1"
-                ),
-                (
-                    "config.variant_1 != 'looped' or launch.elements_looped_1 <= 128 * config.warps_looped_1 *"
-                    " gpu.warp_size"
-                ),
-                "config.variant_1 != 'looped' or config.operands_1 == 'given'",
-                "config.variant_1 != 'looped' or tile.t_1 == 16",
-                "config.variant_1 != 'looped' or config.group_1 == 1",
-                "config.variant_1 != 'looped' or config.merge_1 == 8",
-                "config.variant_1 != 'looped' or config.overlap_1 == 'none'",
-                "config.variant_1 != 'looped' or tile.j_1 == 16",
-                "config.variant_1 != 'looped' or config.loads_1 == 'pointers'",
-                "config.variant_1 != 'looped' or config.warps_1 == 1",
-                "config.variant_1 != 'looped' or config.stages_1 == 1",
-                "config.variant_1 != 'looped' or split.j_1 == 1",
-                "config.variant_1 != 'looped' or config.registers_1 == 128",
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "q_aligned_stream_1",
-                    "T",
-                    ("N", "G * R", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "do_aligned_stream_1",
-                    "T",
-                    ("N", "G * R", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                    strides=("G * R * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="do",
-                ),
-                runtime.Tensor(
-                    "k_aligned_stream_1",
-                    "T",
-                    ("L", "G", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("G * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "v_aligned_stream_1",
-                    "T",
-                    ("L", "G", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                    strides=("G * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="v",
-                ),
-                runtime.Tensor(
-                    "partial_sum_stream_1",
-                    "f32",
-                    ("split.j_1", "G * R", "N", "D"),
-                    role="scratch",
-                    exists="config.variant_1 == 'stream' and split.j_1 > 1",
-                ),
-                runtime.Tensor(
-                    "redo_flags_stream_1",
-                    "i32",
-                    ("stream.works_stream_1",),
-                    role="scratch",
-                    exists="config.variant_1 == 'stream' and stream.redo_launch_stream_1",
-                ),
-                runtime.Tensor(
-                    "k_aligned",
-                    "T",
-                    ("L", "G", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("G * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "v_aligned",
-                    "T",
-                    ("L", "G", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                    strides=("G * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="v",
-                ),
-                runtime.Tensor(
-                    "q_aligned",
-                    "T",
-                    ("N", "G * R", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "do_aligned",
-                    "T",
-                    ("N", "G * R", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                    strides=("G * R * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="do",
-                ),
-                runtime.Tensor(
-                    "partial_sum",
-                    "f32",
-                    ("split.t_r", "G", "L", "D"),
-                    role="scratch",
-                    exists="split.t_r > 1",
-                ),
-                runtime.Tensor(
-                    "partial_sum_2",
-                    "f32",
-                    ("split.t_r", "G", "L", "E"),
-                    role="scratch",
-                    exists="split.t_r > 1",
-                ),
-                runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_dq_stream_align",
-                    programs=(
-                        "tiles(N, fit(N, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("q", "q_aligned_stream_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        "N",
-                        "G",
-                        "R",
-                        "D",
-                        "dtype(call.int)",
-                        (
-                            "fit(N, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned_stream_1 == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned_stream_1,"
-                            " stride2.q_aligned_stream_1) if"
-                            " gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned_stream_1,"
-                            " stride2.q_aligned_stream_1) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap_1",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_dq_stream_align_2",
-                    programs=(
-                        "tiles(N, fit(N, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                        " fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))) *"
-                        " tiles(G * R, fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))"
-                        " if config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("do", "do_aligned_stream_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "tiles(G * R, fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))",
-                        "N",
-                        "G",
-                        "R",
-                        "E",
-                        "dtype(call.int)",
-                        (
-                            "fit(N, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))"
-                        ),
-                        "fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)",
-                        (
-                            "0 if stride1.do == 1 and stride1.do_aligned_stream_1 == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride3.do, stride2.do, stride3.do_aligned_stream_1,"
-                            " stride2.do_aligned_stream_1) if"
-                            " gcd(16, cdiv(E, 16) * 16, stride3.do, stride2.do, stride3.do_aligned_stream_1,"
-                            " stride2.do_aligned_stream_1) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap_1",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_dq_stream_align_3",
-                    programs=(
-                        "tiles(L, fit(L, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(G, fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("k", "k_aligned_stream_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(G, fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        "G",
-                        "D",
-                        "L",
-                        "dtype(call.int)",
-                        (
-                            "fit(L, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned_stream_1 == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned_stream_1,"
-                            " stride2.k_aligned_stream_1) if"
-                            " gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned_stream_1,"
-                            " stride2.k_aligned_stream_1) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap_1",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_dq_stream_align_4",
-                    programs=(
-                        "tiles(L, fit(L, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                        " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(G, fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
-                        " if config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("v", "v_aligned_stream_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "tiles(G, fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
-                        "G",
-                        "E",
-                        "L",
-                        "dtype(call.int)",
-                        (
-                            "fit(L, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
-                        ),
-                        "fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
-                        (
-                            "0 if stride1.v == 1 and stride1.v_aligned_stream_1 == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned_stream_1,"
-                            " stride2.v_aligned_stream_1) if"
-                            " gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned_stream_1,"
-                            " stride2.v_aligned_stream_1) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap_1",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_dq_stream",
-                    programs=(
-                        "(N if stream.decodes_stream_1 else N * R // tile.t_1 + B + 1) * tiles(G, 1) * split.j_1"
-                        " if config.variant_1 == 'stream' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=(
-                        "do_aligned_stream_1", "lse", "delta", "q_aligned_stream_1", "k_aligned_stream_1",
-                        "v_aligned_stream_1", "cu_q", "cu_k", "seed", "slope", "dq", "redo_flags_stream_1",
-                        "partial_sum_stream_1",
-                    ),
-                    scalars=("window", "ahead", "cap", "scale", "p"),
-                    values=(
-                        "N",
-                        "D",
-                        "E",
-                        "N if stream.decodes_stream_1 else N * R // tile.t_1 + B + 1",
-                        "split.j_1",
-                        "tiles(G, 1)",
-                        "config.group_1",
-                        "B",
-                        "L",
-                        "stream.head_multiple_stream_1",
-                        (
-                            "'late' if split.j_1 == 1 and tile.t_1 < 64"
-                            " and max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) > gpu.sms"
-                            " and config.overlap_1 == 'late' else 'early' if config.overlap_1 == 'late'"
-                            " or config.overlap_1 == 'within' else config.overlap_1"
-                        ),
-                        "dtype(call.int)",
-                        "R",
-                        "tile.t_1",
-                        "stream.decodes_stream_1",
-                        "main_tile(D, 16)",
-                        "main_tile(D, 16) <= D",
-                        "rest_tile(D, 16)",
-                        "main_tile(E, 16)",
-                        "main_tile(E, 16) <= E",
-                        "rest_tile(E, 16)",
-                        "given.window",
-                        "given.ahead",
-                        "causal",
-                        "want_dq",
-                        "tile.j_1",
-                        "split.j_1 > 1",
-                        "max(next_power_of_2(D), 16)",
-                        "config.stages_1",
-                        "given.cap",
-                        "given.slope",
-                        "False if given.window else True",
-                        "max(next_power_of_2(D), 16) == main_tile(D, 16) and D == min(D, main_tile(D, 16))",
-                        "max(next_power_of_2(D), 16) <= D",
-                        "dtype(T)",
-                        "(causal or given.window or given.ahead) and given.window and not stream.decodes_stream_1",
-                        "stream.redo_launch_stream_1",
-                        "want_dq",
-                        "(causal or given.window or given.ahead) and not given.window and not stream.decodes_stream_1",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "k_aligned_stream_1",
-                            when="config.loads_1 == 'tma' and main_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j_1", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride3.k_stream_1",
-                                "operands.stride1.k_stream_1",
-                            ),
-                            block=("1", "1", "tile.j_1", "main_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned_stream_1",
-                            when="config.loads_1 == 'tma' and rest_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j_1", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride3.k_stream_1",
-                                "operands.stride1.k_stream_1",
-                            ),
-                            block=("1", "1", "tile.j_1", "rest_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned_stream_1",
-                            when="config.loads_1 == 'tma' and main_tile(E, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j_1", "E"),
-                            strides=(
-                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride3.v_stream_1",
-                                "operands.stride1.v_stream_1",
-                            ),
-                            block=("1", "1", "tile.j_1", "main_tile(E, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned_stream_1",
-                            when="config.loads_1 == 'tma' and rest_tile(E, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j_1", "E"),
-                            strides=(
-                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride3.v_stream_1",
-                                "operands.stride1.v_stream_1",
-                            ),
-                            block=("1", "1", "tile.j_1", "rest_tile(E, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned_stream_1",
-                            when="config.loads_1 == 'tma' and max(next_power_of_2(D), 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j_1", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride3.k_stream_1",
-                                "operands.stride1.k_stream_1",
-                            ),
-                            block=("1", "1", "tile.j_1", "max(next_power_of_2(D), 16)"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "config.registers_1 if config.registers_1 < 255 else None"),
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_dq_stream_redo",
-                    programs=(
-                        "min(stream.works_stream_1, gpu.sms) if config.variant_1 == 'stream'"
-                        " and stream.redo_launch_stream_1 else 0"
-                    ),
-                    is_rare=True,
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=(
-                        "do_aligned_stream_1", "lse", "delta", "q_aligned_stream_1", "k_aligned_stream_1",
-                        "v_aligned_stream_1", "cu_q", "cu_k", "seed", "slope", "dq", "redo_flags_stream_1",
-                        "partial_sum_stream_1",
-                    ),
-                    scalars=("window", "ahead", "cap", "scale", "p"),
-                    values=(
-                        "N",
-                        "D",
-                        "E",
-                        "stream.works_stream_1",
-                        "N * R // tile.t_1 + B + 1",
-                        "split.j_1",
-                        "tiles(G, 1)",
-                        "config.group_1",
-                        "B",
-                        "L",
-                        "stream.head_multiple_stream_1",
-                        (
-                            "'late' if split.j_1 == 1 and tile.t_1 < 64"
-                            " and max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) > gpu.sms"
-                            " and config.overlap_1 == 'late' else 'early' if config.overlap_1 == 'late'"
-                            " or config.overlap_1 == 'within' else config.overlap_1"
-                        ),
-                        "dtype(call.int)",
-                        "R",
-                        "tile.t_1",
-                        "main_tile(D, 16)",
-                        "main_tile(D, 16) <= D",
-                        "rest_tile(D, 16)",
-                        "main_tile(E, 16)",
-                        "main_tile(E, 16) <= E",
-                        "rest_tile(E, 16)",
-                        "given.window",
-                        "given.ahead",
-                        "causal",
-                        "want_dq",
-                        "tile.j_1",
-                        "split.j_1 > 1",
-                        "max(next_power_of_2(D), 16)",
-                        "given.cap",
-                        "given.slope",
-                        "False if given.window else True",
-                        "max(next_power_of_2(D), 16) == main_tile(D, 16) and D == min(D, main_tile(D, 16))",
-                        "max(next_power_of_2(D), 16) <= D",
-                        "dtype(T)",
-                        "want_dq",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_dq_stream_merge",
-                    programs=(
-                        "tiles(N, 1) * tiles(G * R, 1) * tiles(D,"
-                        " fit(D, min(config.merge_1, 16384 //"
-                        " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))))"
-                        " if config.variant_1 == 'stream' and split.j_1 > 1 and want_dq else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128) *"
-                        " fit(D, min(config.merge_1, 16384 //"
-                        " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))) // 1024)"
-                    ),
-                    pdl="config.overlap_1 != 'none'",
-                    tensors=("cu_q", "dq", "partial_sum_stream_1"),
-                    scalars=("scale",),
-                    values=(
-                        (
-                            "tiles(D, fit(D, min(config.merge_1, 16384 //"
-                            " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))))"
-                        ),
-                        "tiles(G * R, 1)",
-                        "N",
-                        "G",
-                        "R",
-                        "D",
-                        "split.j_1",
-                        "B",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        (
-                            "fit(D, min(config.merge_1, 16384 //"
-                            " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128)))"
-                        ),
-                        (
-                            "divides(fit(D, min(config.merge_1, 16384 //"
-                            " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))), D)"
-                        ),
-                        "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128",
-                        "config.overlap_1",
-                        "want_dq",
-                        "want_dq",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_dq_looped",
-                    programs=(
-                        "tiles(B + 1, 1) * tiles(G * R, tile.h_looped_1) * tiles(D, tile.d_looped_1) *"
-                        " tiles(split.t_looped_1, 1) if config.variant_1 == 'looped' and want_dq else 0"
-                    ),
-                    warps="config.warps_looped_1",
-                    pdl="config.overlap_looped_1 != 'none' and config.overlap_looped_1 != 'within'",
-                    tensors=("do", "lse", "delta", "q", "k", "v", "cu_q", "cu_k", "seed", "slope", "dq"),
-                    scalars=("window", "ahead", "cap", "scale", "p"),
-                    values=(
-                        "tiles(split.t_looped_1, 1)",
-                        "tiles(D, tile.d_looped_1)",
-                        "tiles(G * R, tile.h_looped_1)",
-                        "G",
-                        "D",
-                        "N",
-                        "E",
-                        "B",
-                        "split.t_looped_1",
-                        "L",
-                        "dtype(call.int)",
-                        "tile.h_looped_1",
-                        "R",
-                        (
-                            "gcd(16, D, G * R, E, stride3.q, stride2.q, stride3.k, stride2.k, stride2.slope"
-                            " if given.slope else 0, stride3.do, stride2.do, stride3.v, stride2.v, stride2.delta,"
-                            " stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
-                            " if gcd(16, D, G * R, E, stride3.q, stride2.q, stride3.k, stride2.k, stride2.slope"
-                            " if given.slope else 0, stride3.do, stride2.do, stride3.v, stride2.v, stride2.delta,"
-                            " stride3.dq if want_dq else 0, stride2.dq if want_dq else 0) < 16 else 1"
-                        ),
-                        "divides(tile.h_looped_1, G * R)",
-                        "tile.d_looped_1",
-                        "divides(tile.d_looped_1, D)",
-                        "config.overlap_looped_1",
-                        "tile.t_looped_1",
-                        "config.stages_looped_1",
-                        "want_dq",
-                        (
-                            "0 if (not want_dq or stride1.dq == 1) and D > 0 and D % 2 == 1"
-                            " else gcd(16, D, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
-                            " if gcd(16, D, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0) < 16 else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache_looped_1 == 'bypass' else ''",
-                        "tile.j_looped_1",
-                        "given.slope",
-                        "'' if config.cache_looped_1 == 'default' else 'evict_first'",
-                        "tile.e_looped_1",
-                        "divides(tile.e_looped_1, E)",
-                        "causal",
-                        "given.window",
-                        "given.ahead",
-                        "given.cap",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_stream_align",
-                    programs=(
-                        "tiles(L, fit(L, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(G, fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(G, fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        "G",
-                        "D",
-                        "L",
-                        "dtype(call.int)",
-                        (
-                            "fit(L, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned,"
-                            " stride2.k_aligned) if gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned,"
-                            " stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_stream_align_2",
-                    programs=(
-                        "tiles(L, fit(L, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                        " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(G, fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("v", "v_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "tiles(G, fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
-                        "G",
-                        "E",
-                        "L",
-                        "dtype(call.int)",
-                        (
-                            "fit(L, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
-                        ),
-                        "fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
-                        (
-                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned,"
-                            " stride2.v_aligned) if gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned,"
-                            " stride2.v_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_stream_align_3",
-                    programs=(
-                        "tiles(N, fit(N, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        "N",
-                        "G",
-                        "R",
-                        "D",
-                        "dtype(call.int)",
-                        (
-                            "fit(N, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
-                            " stride2.q_aligned) if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
-                            " stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_stream_align_4",
-                    programs=(
-                        "tiles(N, fit(N, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                        " fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))) *"
-                        " tiles(G * R, fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "do_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "tiles(G * R, fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))",
-                        "N",
-                        "G",
-                        "R",
-                        "E",
-                        "dtype(call.int)",
-                        (
-                            "fit(N, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))"
-                        ),
-                        "fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)",
-                        (
-                            "0 if stride1.do == 1 and stride1.do_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride3.do, stride2.do, stride3.do_aligned,"
-                            " stride2.do_aligned) if gcd(16, cdiv(E, 16) * 16, stride3.do, stride2.do,"
-                            " stride3.do_aligned, stride2.do_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_stream",
-                    programs="(L if stream.decodes else L // tile.j + B + 1) * tiles(G, 1) * split.t_r",
-                    checkers=(
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                        " tiles(B + 1, 2 * config.warps * gpu.warp_size)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "lse", "delta", "q_aligned", "k_aligned", "v_aligned", "cu_q", "cu_k", "seed",
-                        "slope", "dk", "dv", "redo_flags", "partial_sum", "partial_sum_2",
-                    ),
-                    scalars=("ahead", "window", "cap", "scale", "p"),
-                    values=(
-                        "N",
-                        "D",
-                        "E",
-                        (
-                            "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                            " tiles(B + 1, 2 * config.warps * gpu.warp_size)"
-                        ),
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "L",
-                        "L if stream.decodes else L // tile.j + B + 1",
-                        "split.t_r",
-                        "tiles(G, 1)",
-                        "config.group",
-                        "B",
-                        "dtype(call.int)",
-                        (
-                            "'late' if split.t_r == 1 and tile.j < 64"
-                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "2 * config.warps * gpu.warp_size",
-                        "gpu.capability == 90 and tile.j >= 64",
-                        "stream.head_multiple",
-                        "tile.j",
-                        "stream.decodes",
-                        "main_tile(D, 16)",
-                        "main_tile(D, 16) <= D",
-                        "rest_tile(D, 16)",
-                        "main_tile(E, 16)",
-                        "main_tile(E, 16) <= E",
-                        "rest_tile(E, 16)",
-                        "given.ahead",
-                        "causal",
-                        "R",
-                        "given.window",
-                        "want_dk",
-                        "want_dv",
-                        "tile.t_r",
-                        "split.t_r > 1",
-                        "max(next_power_of_2(D), 16)",
-                        "max(next_power_of_2(E), 16)",
-                        "config.stages",
-                        "given.cap",
-                        "given.slope",
-                        "max(next_power_of_2(D), 16) == main_tile(D, 16) and D == min(D, main_tile(D, 16))",
-                        "max(next_power_of_2(D), 16) <= D",
-                        "dtype(T)",
-                        "max(next_power_of_2(E), 16) == main_tile(E, 16) and E == min(E, main_tile(E, 16))",
-                        "max(next_power_of_2(E), 16) <= E",
-                        "(causal or given.window or given.ahead) and (causal or given.ahead) and not stream.decodes",
-                        "stream.redo_launch",
-                        "want_dk",
-                        "want_dv",
-                        (
-                            "(causal or given.window or given.ahead) and not (causal or given.ahead)"
-                            " and not stream.decodes"
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "config.registers if config.registers < 255 else None"),
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_stream_redo",
-                    programs="min(stream.works, gpu.sms) if stream.redo_launch else 0",
-                    is_rare=True,
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "lse", "delta", "q_aligned", "k_aligned", "v_aligned", "cu_q", "cu_k", "seed",
-                        "slope", "dk", "dv", "redo_flags", "partial_sum", "partial_sum_2",
-                    ),
-                    scalars=("ahead", "window", "cap", "scale", "p"),
-                    values=(
-                        "D",
-                        "E",
-                        "N",
-                        "stream.works",
-                        "L // tile.j + B + 1",
-                        "split.t_r",
-                        "tiles(G, 1)",
-                        "config.group",
-                        "B",
-                        "L",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.t_r == 1 and tile.j < 64"
-                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "tile.j",
-                        "main_tile(D, 16)",
-                        "main_tile(D, 16) <= D",
-                        "rest_tile(D, 16)",
-                        "main_tile(E, 16)",
-                        "main_tile(E, 16) <= E",
-                        "rest_tile(E, 16)",
-                        "given.ahead",
-                        "causal",
-                        "R",
-                        "given.window",
-                        "want_dk",
-                        "want_dv",
-                        "tile.t_r",
-                        "split.t_r > 1",
-                        "max(next_power_of_2(D), 16)",
-                        "max(next_power_of_2(E), 16)",
-                        "given.cap",
-                        "given.slope",
-                        "max(next_power_of_2(D), 16) == main_tile(D, 16) and D == min(D, main_tile(D, 16))",
-                        "max(next_power_of_2(D), 16) <= D",
-                        "dtype(T)",
-                        "max(next_power_of_2(E), 16) == main_tile(E, 16) and E == min(E, main_tile(E, 16))",
-                        "max(next_power_of_2(E), 16) <= E",
-                        "want_dk",
-                        "want_dv",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_stream_merge",
-                    programs=(
-                        "tiles(L, 1) * tiles(G, 1) * tiles(D,"
-                        " fit(D, min(config.merge, 16384 //"
-                        " (8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128)))) if split.t_r > 1"
-                        " and want_dk else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128) *"
-                        " fit(D, min(config.merge, 16384 //"
-                        " (8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128))) // 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("cu_k", "dk", "partial_sum"),
-                    scalars=("scale",),
-                    values=(
-                        (
-                            "tiles(D, fit(D, min(config.merge, 16384 //"
-                            " (8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128))))"
-                        ),
-                        "tiles(G, 1)",
-                        "G",
-                        "D",
-                        "L",
-                        "split.t_r",
-                        "B",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(D, min(config.merge, 16384 // (8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128)))",
-                        (
-                            "divides(fit(D, min(config.merge, 16384 //"
-                            " (8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128))), D)"
-                        ),
-                        "8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "want_dk",
-                        "want_dk",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_stream_merge_2",
-                    programs=(
-                        "tiles(L, 1) * tiles(G, 1) * tiles(E,"
-                        " fit(E, min(config.merge, 16384 //"
-                        " (8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128)))) if split.t_r > 1"
-                        " and want_dv else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128) *"
-                        " fit(E, min(config.merge, 16384 //"
-                        " (8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128))) // 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("cu_k", "dv", "partial_sum_2"),
-                    scalars=("p",),
-                    values=(
-                        (
-                            "tiles(E, fit(E, min(config.merge, 16384 //"
-                            " (8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128))))"
-                        ),
-                        "tiles(G, 1)",
-                        "G",
-                        "E",
-                        "L",
-                        "split.t_r",
-                        "B",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(E, min(config.merge, 16384 // (8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128)))",
-                        (
-                            "divides(fit(E, min(config.merge, 16384 //"
-                            " (8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128))), E)"
-                        ),
-                        "8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128",
-                        "config.overlap",
-                        "want_dv",
-                        "want_dv",
-                        "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="ce4073166485",
-            applies="not (max(D, E) <= 1024 and max(D, E) <= 512 and R > 0)",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "variant_1",
-                    ("stream", "looped"),
-                    (
-                        "'stream' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                        " and R > 0 else 'looped' if not (max(D, E) <= 1024"
-                        " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0) else 'stream'"
-                        " if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                        " else 'looped' if not (max(D, E) <= 1024"
-                        " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0) else 'stream'"
-                    ),
-                    alternatives=(
-                        (
-                            "'stream' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                            " and R > 0 else 'stream' if max(D, E) <= 1024"
-                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'looped'"
-                            " if not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                            " and R > 0) else 'stream' if max(D, E) <= 1024"
-                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'looped'"
-                            " if not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                            " and R > 0) else 'stream'"
-                        ),
-                        (
-                            "'looped' if not (max(D, E) <= 1024"
-                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0) else 'stream'"
-                            " if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                            " and R > 0 else 'looped' if not"
-                            " (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)"
-                            " else 'stream' if max(D, E) <= 1024"
-                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'looped'"
-                            " if not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                            " and R > 0) else 'stream'"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "operands_1",
-                    ("given", "aligned"),
-                    (
-                        "('given' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                        " and R > 0 else 'aligned') if config.variant_1 == 'stream' else 'given'"
-                    ),
-                    alternatives=(
-                        (
-                            "('aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                            " and stride3.do * bytes.do % 16 == 0)"
-                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride3.v * bytes.v % 16 == 0) else 'given' if max(D, E) <= 1024"
-                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned')"
-                            " if config.variant_1 == 'stream' else 'given'"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.t_1",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "fit(16 if stream.rows_stream_1 <= 16"
-                        " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                        " (3 * stream.query_bytes_stream_1))) if config.variant_1 == 'stream' else 16"
-                    ),
-                    alternatives=(
-                        (
-                            "(min(fit(16 if stream.rows_stream_1 <= 16"
-                            " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))), 16 if stream.width_stream_1 > 256"
-                            " and tiles(G, 1) * B * stream.rows_stream_1 <= 2 * gpu.sms else 32)"
-                            " if stream.rows_stream_1 <= 32 and tiles(G, 1) * B > gpu.sms"
-                            " or stream.width_stream_1 > 256"
-                            " else fit(128, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))) if stream.rows_stream_1 >= 512"
-                            " and (stream.width_stream_1 > 128 or gpu.capability != 90)"
-                            " else fit(16 if stream.rows_stream_1 <= 16"
-                            " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1)))) if config.variant_1 == 'stream' else 16"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "group_1",
-                    (1, 8, 64, 512),
-                    (
-                        "((64 if (stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " or R < stream.rows_stream_1) and tiles(G, 1) > 8"
-                        " and float(min(tiles(G, 1) * B, 64) *"
-                        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
-                        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
-                        " if tiles(G, 1) > 1 else 1) if config.variant_1 == 'stream' else 1"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "merge_1",
-                    (8, 16, 32, 64, 128, 256),
-                    "128 if config.variant_1 == 'stream' else 8",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "overlap_1",
-                    ("none", "within", "late", "early"),
-                    "('late' if gpu.pdl else 'none') if config.variant_1 == 'stream' else 'none'",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.e_looped_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "1 if config.variant_1 == 'stream' else fit(E, min(2 * gpu.tile, 64))",
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
-                        ),
-                    ),
-                    group="_1_looped_1",
-                ),
-                runtime.Knob(
-                    "tile.d_looped_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "1 if config.variant_1 == 'stream' else fit(D, min(2 * gpu.tile, 64))",
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, min(2 * gpu.tile, 64)) * cdiv(D, fit(D, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
-                        ),
-                    ),
-                    group="_1_looped_1",
-                ),
-                runtime.Knob("cache_looped_1", ("default", "stream", "bypass"), "'default'", group="_1_looped_1"),
-                runtime.Knob(
-                    "tile.j_1",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(64 if tile.t_1 > 32 or 4 *"
-                        " max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) > gpu.sms"
-                        " or stream.key_bytes_stream_1 > 256"
-                        " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) // 2,"
-                        " 65536) if tile.t_1 < 64 else (gpu.shared_bytes * 7 // 8 - tile.t_1 *"
-                        " stream.query_bytes_stream_1) // 2) // stream.key_bytes_stream_1), 16)"
-                        " if config.variant_1 == 'stream' else 16"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) //"
-                            " 2, 65536) if tile.t_1 < 64 else"
-                            " (gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) // 2) //"
-                            " stream.key_bytes_stream_1), 16) if config.variant_1 == 'stream' else 16"
-                        ),
-                        (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) //"
-                            " 2, 65536) if tile.t_1 < 64 else"
-                            " (gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) // 2) //"
-                            " stream.key_bytes_stream_1), 16) if config.variant_1 == 'stream' else 16"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "loads_1",
-                    ("pointers", "tma"),
-                    (
-                        "('tma' if stream.allows_tma_stream_1 and tile.t_1 >= 64 else 'pointers')"
-                        " if config.variant_1 == 'stream' else 'pointers'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.h_looped_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'stream'"
-                        " else fit(G * R, 2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1))"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(G * R, min(2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1), 64)"
-                            " if stride1.q > 1 or stride1.k > 1 or stride1.do > 1 or stride1.v > 1"
-                            " or 5 * G * R < 4 * fit(G * R, 2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1)) *"
-                            " cdiv(G * R, fit(G * R, 2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1)))"
-                            " else 2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1))"
-                        ),
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(G * R, min(2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1), 64"
-                            " if 8 * G * R >= 448 * cdiv(G * R, 64) else 32 if 8 * G * R >= 224 * cdiv(G * R, 32)"
-                            " else 16) if 5 * G * R < 4 * fit(G * R, 2 * gpu.tile //"
-                            " max(tile.d_looped_1, tile.e_looped_1)) *"
-                            " cdiv(G * R, fit(G * R, 2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1)))"
-                            " else 2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1))"
-                        ),
-                    ),
-                    group="_1_looped_1",
-                ),
-                runtime.Knob(
-                    "warps_1",
-                    (1, 2, 4, 8, 16),
-                    (
-                        "(8 if tile.t_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4)"
-                        " if config.variant_1 == 'stream' else 1"
-                    ),
-                    alternatives=(
-                        (
-                            "(2 if gpu.capability and tile.t_1 == 16"
-                            " and 4 * max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) > gpu.sms"
-                            " and tile.j_1 * stream.key_bytes_stream_1 == 32768"
-                            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
-                            " if tile.t_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4)"
-                            " if config.variant_1 == 'stream' else 1"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "stages_1",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) //"
-                        " (tile.j_1 * stream.key_bytes_stream_1)), 1) if config.variant_1 == 'stream' else 1"
-                    ),
-                    alternatives=(
-                        (
-                            "(max(min(2, (gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) //"
-                            " (tile.j_1 * stream.key_bytes_stream_1)), 1) if tile.j_1 > 32"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) //"
-                            " (tile.j_1 * stream.key_bytes_stream_1)), 1)) if config.variant_1 == 'stream' else 1"
-                        ),
-                        (
-                            "(3 if tile.t_1 < 64 and max(min(2,"
-                            " (gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) //"
-                            " (tile.j_1 * stream.key_bytes_stream_1)), 1) > 1"
-                            " and max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) <= gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) //"
-                            " (tile.j_1 * stream.key_bytes_stream_1)), 1)) if config.variant_1 == 'stream' else 1"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "split.j_1",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
-                        " cdiv(stream.columns_stream_1, tile.j_1)"
-                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
-                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
-                        " cdiv(stream.columns_stream_1, tile.j_1)"
-                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
-                        " cdiv(stream.columns_stream_1, tile.j_1)"
-                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                        " if config.variant_1 == 'stream' else 1"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
-                            " cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
-                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
-                            " cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
-                            " cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                            " if config.variant_1 == 'stream' else 1"
-                        ),
-                        (
-                            "max(min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
-                            " cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
-                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
-                            " cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
-                            " cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                            " if config.variant_1 == 'stream' else 1"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
-                            " cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1),"
-                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1),"
-                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                            " if config.variant_1 == 'stream' else 1"
-                        ),
-                        (
-                            "max(min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
-                            " cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
-                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1),"
-                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1),"
-                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                            " if config.variant_1 == 'stream' else 1"
-                        ),
-                        (
-                            "max(min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
-                            " cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
-                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1),"
-                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1),"
-                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                            " if config.variant_1 == 'stream' else 1"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.j_looped_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'stream'"
-                        " else fit(cdiv(L, max(B + 1 - 1, 1)), 2 * gpu.tile //"
-                        " max(tile.h_looped_1 * tile.d_looped_1, tile.h_looped_1 * tile.e_looped_1))"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(cdiv(L, max(B + 1 - 1, 1)),"
-                            " min(2 * gpu.tile // max(tile.h_looped_1 * tile.d_looped_1, tile.h_looped_1 *"
-                            " tile.e_looped_1), gpu.tile // 2 //"
-                            " max(tile.h_looped_1 * tile.d_looped_1, tile.h_looped_1 * tile.e_looped_1)))"
-                        ),
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(cdiv(L, max(B + 1 - 1, 1)), 2 * gpu.tile //"
-                            " max(tile.h_looped_1 * tile.d_looped_1, tile.h_looped_1 * tile.e_looped_1) // 16)"
-                        ),
-                    ),
-                    group="_1_looped_1",
-                ),
-                runtime.Knob(
-                    "registers_1",
-                    (128, 168, 255),
-                    (
-                        "(128 if gpu.capability and tile.t_1 == 16"
-                        " and 4 * max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <= 32768"
-                        " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
-                    ),
-                    alternatives=(
-                        (
-                            "(168 if stream.key_bytes_stream_1 > stream.key_bytes_stream_1 and tile.t_1 == 64"
-                            " and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
-                            " and 3 * (tile.t_1 * stream.query_bytes_stream_1 + tile.j_1 *"
-                            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) * stream.key_bytes_stream_1)) <"
-                            " gpu.shared_bytes else 128 if gpu.capability and tile.t_1 == 16"
-                            " and 4 * max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) > gpu.sms"
-                            " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <= 32768"
-                            " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.t_looped_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'stream'"
-                        " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile //"
-                        " max(tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.j_looped_1 * tile.h_looped_1 *"
-                        " tile.e_looped_1))"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(cdiv(N, max(B + 1 - 1, 1)),"
-                            " min(2 * gpu.tile // max(tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1,"
-                            " tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1), gpu.tile // 2 //"
-                            " max(tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.j_looped_1 *"
-                            " tile.h_looped_1 * tile.e_looped_1)))"
-                        ),
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 4 *"
-                            " (2 * gpu.tile // max(tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1,"
-                            " tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1)))"
-                        ),
-                    ),
-                    group="_1_looped_1",
-                ),
-                runtime.Knob(
-                    "split.t_looped_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "1 if config.variant_1 == 'stream'"
-                        " else fit(cdiv(N, tile.t_looped_1),"
-                        " max(4 * gpu.sms // max((B + 1) * cdiv(G * R, tile.h_looped_1) * cdiv(D, tile.d_looped_1),"
-                        " 1), 1))"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(cdiv(N, tile.t_looped_1), 4 *"
-                            " max(4 * gpu.sms // max((B + 1) * cdiv(G * R, tile.h_looped_1) *"
-                            " cdiv(D, tile.d_looped_1), 1), 1))"
-                        ),
-                    ),
-                    group="_1_looped_1",
-                ),
-                runtime.Knob(
-                    "warps_looped_1",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "1 if config.variant_1 == 'stream' else fit(32, launch.elements_looped_1 // 1024)"
-                        " if gpu.tile < launch.elements_looped_1"
-                        " else fit(16, max(launch.elements_looped_1 // 512, min(launch.elements_looped_1 // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "1 if config.variant_1 == 'stream' else fit(32, launch.elements_looped_1 // 1024)",
-                    ),
-                    group="_1_looped_1",
-                ),
-                runtime.Knob(
-                    "stages_looped_1",
-                    (1, 2, 3, 4),
-                    "1 if config.variant_1 == 'stream' else 3 if launch.elements_looped_1 <= 2048 else 1",
-                    group="_1_looped_1",
-                ),
-                runtime.Knob(
-                    "overlap_looped_1",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "'none' if config.variant_1 == 'stream'"
-                        " else ('late' if ((B + 1) * cdiv(G * R, tile.h_looped_1) * cdiv(D, tile.d_looped_1) *"
-                        " split.t_looped_1 * max(tile.t_looped_1 * tile.j_looped_1 * tile.h_looped_1 *"
-                        " tile.d_looped_1, tile.t_looped_1 * tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1) >"
-                        " 16384 * gpu.sms or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t_looped_1), split.t_looped_1)"
-                        " > 2) and (B + 1) * cdiv(G * R, tile.h_looped_1) * cdiv(D, tile.d_looped_1) *"
-                        " split.t_looped_1 * max(tile.t_looped_1 * tile.j_looped_1 * tile.h_looped_1 *"
-                        " tile.d_looped_1, tile.t_looped_1 * tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1) <="
-                        " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                    group="_1_looped_1",
-                ),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(2 * gpu.tile, 64))",
-                    alternatives=(
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(R, min(2 * gpu.tile // max(1, tile.e), 64))",
-                    alternatives=(
-                        (
-                            "fit(R, min(2 * gpu.tile // max(1, tile.e), 64 if 8 * R >= 448 * cdiv(R, 64) else 32"
-                            " if 8 * R >= 224 * cdiv(R, 32) else 16)"
-                            " if 5 * R < 4 * fit(R, min(2 * gpu.tile // max(1, tile.e), 64)) *"
-                            " cdiv(R, fit(R, min(2 * gpu.tile // max(1, tile.e), 64)))"
-                            " else min(2 * gpu.tile // max(1, tile.e), 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.d",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(D, min(2 * gpu.tile // tile.r, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                        " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                        " if 5 * D < 4 * fit(D, 2 * gpu.tile // tile.r) * cdiv(D, fit(D, 2 * gpu.tile // tile.r))"
-                        " else 2 * gpu.tile // tile.r)"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(D, 8192 if D > 8192 else min(2 * gpu.tile // tile.r, 64"
-                            " if 8 * D >= 448 * cdiv(D, 64) else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, 2 * gpu.tile // tile.r) * cdiv(D, fit(D, 2 * gpu.tile // tile.r))"
-                            " else 2 * gpu.tile // tile.r)"
-                        ),
-                        (
-                            "fit(D, min(min(2 * gpu.tile // tile.r, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, 2 * gpu.tile // tile.r) * cdiv(D, fit(D, 2 * gpu.tile // tile.r))"
-                            " else 2 * gpu.tile // tile.r, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, 2 * gpu.tile // tile.r) * cdiv(D, fit(D, 2 * gpu.tile // tile.r))"
-                            " else min(2 * gpu.tile // tile.r, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, 2 * gpu.tile // tile.r) * cdiv(D, fit(D, 2 * gpu.tile // tile.r))"
-                            " else 2 * gpu.tile // tile.r)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(G, min(2 * gpu.tile // max(tile.d * tile.r, tile.r * tile.e), 128 //"
-                        " max(tile.d * tile.r, tile.r * tile.e)))"
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile //"
-                        " max(tile.g * tile.d * tile.r, tile.g * tile.r * tile.e))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
-                            " min(2 * gpu.tile // max(tile.g * tile.d * tile.r, tile.g * tile.r * tile.e), gpu.tile //"
-                            " 2 // max(tile.g * tile.d * tile.r, tile.g * tile.r * tile.e)))"
-                        ),
-                        (
-                            "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile //"
-                            " max(tile.g * tile.d * tile.r, tile.g * tile.r * tile.e) // 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(cdiv(L, max(B + 1 - 1, 1)), 2 * gpu.tile //"
-                        " max(tile.t * tile.g * tile.d * tile.r, tile.t * tile.g * tile.r * tile.e))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(cdiv(L, max(B + 1 - 1, 1)),"
-                            " min(2 * gpu.tile // max(tile.t * tile.g * tile.d * tile.r, tile.t * tile.g * tile.r *"
-                            " tile.e), gpu.tile // 2 // max(tile.t * tile.g * tile.d * tile.r, tile.t * tile.g *"
-                            " tile.r * tile.e)))"
-                        ),
-                        (
-                            "fit(cdiv(L, max(B + 1 - 1, 1)), 4 *"
-                            " (2 * gpu.tile // max(tile.t * tile.g * tile.d * tile.r, tile.t * tile.g * tile.r *"
-                            " tile.e)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.j",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(L, tile.j), max(4 * gpu.sms // max((B + 1) * cdiv(G, tile.g), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(L, tile.j), 4 * max(4 * gpu.sms // max((B + 1) * cdiv(G, tile.g), 1), 1))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2048 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if ((B + 1) * cdiv(G, tile.g) * split.j *"
-                        " max(tile.j * tile.t * tile.g * tile.d * tile.r, tile.j * tile.t * tile.g * tile.r * tile.e)"
-                        " > 16384 * gpu.sms or max(cdiv(D, tile.d), cdiv(E, tile.e)) > 2)"
-                        " and (B + 1) * cdiv(G, tile.g) * split.j *"
-                        " max(tile.j * tile.t * tile.g * tile.d * tile.r, tile.j * tile.t * tile.g * tile.r * tile.e)"
-                        " <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "(0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1_stream_1 * float(D)"
-                " if abs(estimate.part1_stream_1 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part2_stream_1)) * 2.0 / rate.memory if config.operands_1 == 'aligned'"
-                " and estimate.part0_stream_1 else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1_stream_1 * float(E)"
-                " if abs(estimate.part1_stream_1 * float(E)) >= 4.611686018427388e+18 else float(N * G * R * E)) * 2.0"
-                " / rate.memory if config.operands_1 == 'aligned' and estimate.part3_stream_1 else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part5_stream_1 if abs(estimate.part5_stream_1) >= 4.611686018427388e+18"
-                " else float(L * G * D)) * 2.0 / rate.memory if config.operands_1 == 'aligned'"
-                " and estimate.part4_stream_1 else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part7_stream_1 if abs(estimate.part7_stream_1) >= 4.611686018427388e+18"
-                " else float(L * G * E)) * 2.0 / rate.memory if config.operands_1 == 'aligned'"
-                " and estimate.part6_stream_1 else 0.0) +"
-                " ((fitted.stream_launch + estimate.part10_stream_1) / rate.clock +"
-                " overlapped(0.0 + estimate.part17_stream_1 * estimate.part19_stream_1 / rate.clock +"
-                " estimate.part17_stream_1 * estimate.part21_stream_1 / rate.clock + estimate.part17_stream_1 *"
-                " estimate.part26_stream_1 / rate.clock + estimate.part17_stream_1 *"
-                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part17_stream_1 *"
-                " estimate.part30_stream_1 / rate.clock,"
-                " max((estimate.part32_stream_1 - 1.0) * estimate.part10_stream_1 + estimate.part32_stream_1 *"
-                " estimate.part16_stream_1 * estimate.part34_stream_1,"
-                " float(cdiv(estimate.part15_stream_1, split.j_1)) * estimate.part34_stream_1) / rate.clock,"
-                " estimate.part17_stream_1 * estimate.part33_stream_1 / rate.clock, estimate.part35_stream_1"
-                " if estimate.part11_stream_1 or estimate.part32_stream_1 <= 1.0"
-                " else max(estimate.part35_stream_1, estimate.part35_stream_1 *"
-                " ((estimate.part32_stream_1 - 1.0) * estimate.part31_stream_1 * float(gpu.sms) /"
-                " float(estimate.part12_stream_1)) + estimate.part16_stream_1 * estimate.part34_stream_1 *"
-                " fitted.stream_tail / rate.clock))) +"
-                " (fitted.stream_launch / rate.clock if stream.redo_launch_stream_1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part38_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part39_stream_1 + estimate.part41_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part41_stream_1, 1.0), 0.0) +"
-                " (0.0 + (float(min(estimate.part40_stream_1, estimate.part2_stream_1) * 2) if want_dq else 0.0))) /"
-                " rate.memory, estimate.part60_stream_1, estimate.part67_stream_1,"
-                " (estimate.part68_stream_1 * (estimate.part69_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part36_stream_1, estimate.part54_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part66_stream_1 *"
-                " max(float(estimate.part38_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part59_stream_1) + max(estimate.part68_stream_1 * estimate.part69_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part70_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part60_stream_1 + estimate.part67_stream_1 + estimate.part70_stream_1)"
-                " if split.j_1 > 1 and want_dq else 0.0) if config.variant_1 == 'stream'"
-                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_looped_1)) /"
-                " rate.clock + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part0_looped_1 + (estimate.part1_looped_1 + 1.0 * estimate.part1_looped_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_looped_1 == 'bypass' else 1.0) /"
-                " max(estimate.part1_looped_1 * min(estimate.part41_looped_1 /"
-                " float(cdiv(estimate.part42_looped_1, gpu.sms)), 1.0), 1.0), 0.0)) + estimate.part43_looped_1 +"
-                " estimate.part44_looped_1 + estimate.part45_looped_1 + estimate.part46_looped_1 +"
-                " estimate.part47_looped_1 + estimate.part47_looped_1 +"
-                " (estimate.part48_looped_1 if given.slope else 0.0) + float(8) +"
-                " (0.0 + (estimate.part0_looped_1 if want_dq else 0.0))) / rate.memory, estimate.part57_looped_1,"
-                " estimate.part72_looped_1, (estimate.part73_looped_1 *"
-                " (estimate.part76_looped_1 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part50_looped_1) *"
-                " (0.0 + log2(float(estimate.part10_looped_1)) * 1.0 + log2(float(estimate.part19_looped_1)) * 1.0) +"
-                " float(estimate.part49_looped_1) * (0.0 + log2(float(estimate.part14_looped_1)) * 1.0) + 0.0) *"
-                " fitted.nest_shuffle_latency + estimate.part71_looped_1 *"
-                " max(float(config.warps_looped_1) / 4.0, fitted.nest_instruction_latency) + estimate.part56_looped_1)"
-                " + max(estimate.part73_looped_1 * estimate.part76_looped_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part77_looped_1) + fitted.nest_not_overlapped *"
-                " (estimate.part57_looped_1 + estimate.part72_looped_1 + estimate.part77_looped_1) if want_dq"
-                " else 0.0)) + (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) /"
-                " rate.clock + overlapped(fitted.nest_dram *"
-                " (0.0 + (estimate.part0 + 2.0 * estimate.part0 *"
-                " max(1.0 - estimate.part1 / max(estimate.part0 * estimate.part48, 1.0), 0.0)) +"
-                " (estimate.part49 + 1.0 * estimate.part49 *"
-                " max(1.0 - estimate.part1 / max(estimate.part49 * estimate.part48, 1.0), 0.0)) +"
-                " (estimate.part50 + 1.0 * estimate.part50 *"
-                " max(1.0 - estimate.part1 / max(estimate.part50 * estimate.part48, 1.0), 0.0)) + estimate.part51 +"
-                " (estimate.part52 + 1.0 * estimate.part52 *"
-                " max(1.0 - estimate.part1 / max(estimate.part52 * estimate.part48, 1.0), 0.0) if given.slope"
-                " else 0.0) + (estimate.part53 + 1.0 * estimate.part53 *"
-                " max(1.0 - estimate.part1 / max(estimate.part53 * estimate.part48, 1.0), 0.0)) + estimate.part54 +"
-                " estimate.part55 + estimate.part55 + float(8) +"
-                " (0.0 + (estimate.part49 if want_dk else 0.0) + (estimate.part51 if want_dv else 0.0))) /"
-                " rate.memory, estimate.part74, estimate.part103,"
-                " (estimate.part104 * (estimate.part107 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part64 * (estimate.part108 + log2(float(estimate.part16)) * 1.0) + 0.0 +"
-                " estimate.part66 * estimate.part109 + 0.0 + 0.0 + estimate.part69 * estimate.part108 + 0.0 +"
-                " estimate.part70 * estimate.part109 + 0.0 + 0.0) * fitted.nest_shuffle_latency + estimate.part102 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part73) +"
-                " max(estimate.part104 * estimate.part107 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part110) + fitted.nest_not_overlapped *"
-                " (estimate.part74 + estimate.part103 + estimate.part110) if want_dk or want_dv else 0.0))"
-            ),
-            terms=(
-                ("stride4.partial_sum_stream_1", "G * R * N * D if split.j_1 > 1 else 0"),
-                ("stride3.partial_sum_stream_1", "N * D if G * R > 1 else 0"),
-                ("stride2.partial_sum_stream_1", "D if N > 1 else 0"),
-                ("stride1.partial_sum_stream_1", "1 if D > 1 else 0"),
-                ("aligned.q_aligned_stream_1", "True"),
-                ("bytes.q_aligned_stream_1", "2"),
-                ("stride3.q_aligned_stream_1", "G * R * cdiv(D, 16) * 16 if N > 1 else 0"),
-                ("stride2.q_aligned_stream_1", "cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.q_aligned_stream_1", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.do_aligned_stream_1", "True"),
-                ("bytes.do_aligned_stream_1", "2"),
-                ("stride3.do_aligned_stream_1", "G * R * cdiv(E, 16) * 16 if N > 1 else 0"),
-                ("stride2.do_aligned_stream_1", "cdiv(E, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.do_aligned_stream_1", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                ("aligned.k_aligned_stream_1", "True"),
-                ("bytes.k_aligned_stream_1", "2"),
-                ("stride3.k_aligned_stream_1", "G * cdiv(D, 16) * 16 if L > 1 else 0"),
-                ("stride2.k_aligned_stream_1", "cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride1.k_aligned_stream_1", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.v_aligned_stream_1", "True"),
-                ("bytes.v_aligned_stream_1", "2"),
-                ("stride3.v_aligned_stream_1", "G * cdiv(E, 16) * 16 if L > 1 else 0"),
-                ("stride2.v_aligned_stream_1", "cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride1.v_aligned_stream_1", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q_stream_1",
-                    (
-                        "1 if config.operands_1 == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q_stream_1",
-                    (
-                        "N * G * R * cdiv(D, 16) * 16 if config.operands_1 == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q_stream_1",
-                    (
-                        "(G * R * cdiv(D, 16) * 16 if N > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q_stream_1",
-                    (
-                        "(cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q_stream_1",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.do_stream_1",
-                    (
-                        "1 if config.operands_1 == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else aligned.do"
-                    ),
-                ),
-                (
-                    "operands.span.do_stream_1",
-                    (
-                        "N * G * R * cdiv(E, 16) * 16 if config.operands_1 == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else span.do"
-                    ),
-                ),
-                (
-                    "operands.stride3.do_stream_1",
-                    (
-                        "(G * R * cdiv(E, 16) * 16 if N > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else stride3.do"
-                    ),
-                ),
-                (
-                    "operands.stride2.do_stream_1",
-                    (
-                        "(cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else stride2.do"
-                    ),
-                ),
-                (
-                    "operands.stride1.do_stream_1",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else stride1.do"
-                    ),
-                ),
-                (
-                    "operands.aligned.k_stream_1",
-                    (
-                        "1 if config.operands_1 == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k_stream_1",
-                    (
-                        "L * G * cdiv(D, 16) * 16 if config.operands_1 == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k_stream_1",
-                    (
-                        "(G * cdiv(D, 16) * 16 if L > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k_stream_1",
-                    (
-                        "(cdiv(D, 16) * 16 if G > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k_stream_1",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.v_stream_1",
-                    (
-                        "1 if config.operands_1 == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else aligned.v"
-                    ),
-                ),
-                (
-                    "operands.span.v_stream_1",
-                    (
-                        "L * G * cdiv(E, 16) * 16 if config.operands_1 == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else span.v"
-                    ),
-                ),
-                (
-                    "operands.stride3.v_stream_1",
-                    (
-                        "(G * cdiv(E, 16) * 16 if L > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else stride3.v"
-                    ),
-                ),
-                (
-                    "operands.stride2.v_stream_1",
-                    (
-                        "(cdiv(E, 16) * 16 if G > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else stride2.v"
-                    ),
-                ),
-                (
-                    "operands.stride1.v_stream_1",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else stride1.v"
-                    ),
-                ),
-                ("stream.rows_stream_1", "max(cdiv(N * R, max(B, 1)), 1)"),
-                ("stream.columns_stream_1", "max(L // max(B, 1), 1)"),
-                (
-                    "stream.head_multiple_stream_1",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride3.q_stream_1 % 8 == 0 and operands.stride2.q_stream_1 % 8 == 0"
-                        " and operands.stride3.k_stream_1 % 8 == 0 and operands.stride2.k_stream_1 % 8 == 0"
-                        " and operands.stride3.do_stream_1 % 8 == 0 and operands.stride2.do_stream_1 % 8 == 0"
-                        " and operands.stride3.v_stream_1 % 8 == 0 and operands.stride2.v_stream_1 % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width_stream_1", "max(next_power_of_2(D), 16)"),
-                (
-                    "stream.query_bytes_stream_1",
-                    "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + main_tile(E, 16) * 2 + rest_tile(E, 16) * 2",
-                ),
-                (
-                    "stream.key_bytes_stream_1",
-                    (
-                        "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + main_tile(E, 16) * 2 + rest_tile(E, 16) * 2 +"
-                        " max(next_power_of_2(D), 16) * 2 -"
-                        " (max(next_power_of_2(D), 16) * 2 if max(next_power_of_2(D), 16) == main_tile(D, 16)"
-                        " and D == min(D, main_tile(D, 16)) else 0)"
-                    ),
-                ),
-                (
-                    "stream.allows_tma_stream_1",
-                    (
-                        "gpu.tma and operands.aligned.k_stream_1 and operands.stride1.k_stream_1 == 1 and D > 0"
-                        " and describable(256, operands.stride3.k_stream_1, bytes.k)"
-                        " and operands.stride2.k_stream_1 * bytes.k % 16 == 0"
-                        " and (operands.span.k_stream_1 + 256 * operands.stride3.k_stream_1) * bytes.k < 17179869184"
-                        " and (operands.span.k_stream_1 * bytes.k >= 262144 or gpu.capability <= 90)"
-                        " and operands.aligned.v_stream_1 and operands.stride1.v_stream_1 == 1 and E > 0"
-                        " and describable(256, operands.stride3.v_stream_1, bytes.v)"
-                        " and operands.stride2.v_stream_1 * bytes.v % 16 == 0"
-                        " and (operands.span.v_stream_1 + 256 * operands.stride3.v_stream_1) * bytes.v < 17179869184"
-                        " and (operands.span.v_stream_1 * bytes.v >= 262144 or gpu.capability <= 90)"
-                    ),
-                ),
-                ("stream.decodes_stream_1", "N <= B and R > 0 and R <= tile.t_1"),
-                ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
-                (
-                    "stream.works_stream_1",
-                    "(N if stream.decodes_stream_1 else N * R // tile.t_1 + B + 1) * tiles(G, 1) * split.j_1",
-                ),
-                (
-                    "stream.redo_launch_stream_1",
-                    (
-                        "(causal or given.window or given.ahead) and given.window"
-                        " and max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) * split.j_1 *"
-                        " config.warps_1 > 8 * gpu.sms and not stream.decodes_stream_1"
-                    ),
-                ),
-                ("first_row.part0_stream_1", "max(B + 1 - 1, 1)"),
-                ("first_row.part1_stream_1", "L // first_row.part0_stream_1 + 1 - N // first_row.part0_stream_1"),
-                (
-                    "first_row.part2_stream_1",
-                    (
-                        "min(L // first_row.part0_stream_1, first_row.part1_stream_1) if causal"
-                        " else L // first_row.part0_stream_1"
-                    ),
-                ),
-                (
-                    "first_row.part3_stream_1",
-                    (
-                        "min(first_row.part2_stream_1, 1024 + L // first_row.part0_stream_1 + 1 - N //"
-                        " first_row.part0_stream_1) if given.ahead else first_row.part2_stream_1"
-                    ),
-                ),
-                (
-                    "first_row.part4_stream_1",
-                    "min(first_row.part3_stream_1, -2147483647) if not want_dq else first_row.part3_stream_1",
-                ),
-                (
-                    "first_row.part5_stream_1",
-                    "max(min(first_row.part4_stream_1, -2147483647) if 0 >= B else first_row.part4_stream_1, 0)",
-                ),
-                (
-                    "stream.first_row_sees_stream_1",
-                    (
-                        "max(min(first_row.part5_stream_1 -"
-                        " min(max(0, first_row.part1_stream_1 - 1024) if given.window"
-                        " else 0, first_row.part5_stream_1), stream.columns_stream_1), 1)"
-                    ),
-                ),
-                ("middle_row.part0_stream_1", "max(B + 1 - 1, 1)"),
-                ("middle_row.part1_stream_1", "max(stream.rows_stream_1 // max(R, 1) - 1, 0) // 2"),
-                (
-                    "middle_row.part2_stream_1",
-                    "L // middle_row.part0_stream_1 + middle_row.part1_stream_1 + 1 - N // middle_row.part0_stream_1",
-                ),
-                (
-                    "middle_row.part3_stream_1",
-                    (
-                        "min(L // middle_row.part0_stream_1, middle_row.part2_stream_1) if causal"
-                        " else L // middle_row.part0_stream_1"
-                    ),
-                ),
-                (
-                    "middle_row.part4_stream_1",
-                    (
-                        "min(middle_row.part3_stream_1, 1024 + L // middle_row.part0_stream_1 +"
-                        " middle_row.part1_stream_1 + 1 - N // middle_row.part0_stream_1) if given.ahead"
-                        " else middle_row.part3_stream_1"
-                    ),
-                ),
-                (
-                    "middle_row.part5_stream_1",
-                    "min(middle_row.part4_stream_1, -2147483647) if not want_dq else middle_row.part4_stream_1",
-                ),
-                (
-                    "middle_row.part6_stream_1",
-                    "max(min(middle_row.part5_stream_1, -2147483647) if 0 >= B else middle_row.part5_stream_1, 0)",
-                ),
-                (
-                    "stream.middle_row_sees_stream_1",
-                    (
-                        "max(min(middle_row.part6_stream_1 -"
-                        " min(max(0, middle_row.part2_stream_1 - 1024) if given.window"
-                        " else 0, middle_row.part6_stream_1), stream.columns_stream_1), 1)"
-                    ),
-                ),
-                ("last_row.part0_stream_1", "max(B + 1 - 1, 1)"),
-                ("last_row.part1_stream_1", "max(stream.rows_stream_1 // max(R, 1) - 1, 0)"),
-                (
-                    "last_row.part2_stream_1",
-                    "L // last_row.part0_stream_1 + last_row.part1_stream_1 + 1 - N // last_row.part0_stream_1",
-                ),
-                (
-                    "last_row.part3_stream_1",
-                    (
-                        "min(L // last_row.part0_stream_1, last_row.part2_stream_1) if causal"
-                        " else L // last_row.part0_stream_1"
-                    ),
-                ),
-                (
-                    "last_row.part4_stream_1",
-                    (
-                        "min(last_row.part3_stream_1, 1024 + L // last_row.part0_stream_1 + last_row.part1_stream_1 +"
-                        " 1 - N // last_row.part0_stream_1) if given.ahead else last_row.part3_stream_1"
-                    ),
-                ),
-                (
-                    "last_row.part5_stream_1",
-                    "min(last_row.part4_stream_1, -2147483647) if not want_dq else last_row.part4_stream_1",
-                ),
-                (
-                    "last_row.part6_stream_1",
-                    "max(min(last_row.part5_stream_1, -2147483647) if 0 >= B else last_row.part5_stream_1, 0)",
-                ),
-                (
-                    "stream.last_row_sees_stream_1",
-                    (
-                        "max(min(last_row.part6_stream_1 -"
-                        " min(max(0, last_row.part2_stream_1 - 1024) if given.window else 0, last_row.part6_stream_1),"
-                        " stream.columns_stream_1), 1)"
-                    ),
-                ),
-                (
-                    "stream.mean_seen_stream_1",
-                    (
-                        "(stream.first_row_sees_stream_1 + stream.middle_row_sees_stream_1 +"
-                        " stream.last_row_sees_stream_1 + stream.middle_row_sees_stream_1) // 4"
-                    ),
-                ),
-                (
-                    "stream.most_seen_stream_1",
-                    (
-                        "max(stream.first_row_sees_stream_1, stream.middle_row_sees_stream_1,"
-                        " stream.last_row_sees_stream_1)"
-                    ),
-                ),
-                (
-                    "estimate.part0_stream_1",
-                    (
-                        "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part1_stream_1", "float(N) * float(G * R)"),
-                ("estimate.part2_stream_1", "N * G * R * D"),
-                (
-                    "estimate.part3_stream_1",
-                    (
-                        "not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                ),
-                (
-                    "estimate.part4_stream_1",
-                    (
-                        "not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part5_stream_1", "float(L * G) * float(D)"),
-                (
-                    "estimate.part6_stream_1",
-                    (
-                        "not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part7_stream_1", "float(L * G) * float(E)"),
-                (
-                    "estimate.part8_stream_1",
-                    (
-                        "0 if operands.aligned.q_stream_1 and operands.stride1.q_stream_1 == 1"
-                        " and (operands.stride3.q_stream_1 % 16 == 0 and operands.stride2.q_stream_1 % 16 == 0"
-                        " and D % 16 == 0 or stream.head_multiple_stream_1 > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part9_stream_1",
-                    (
-                        "0 if operands.aligned.do_stream_1 and operands.stride1.do_stream_1 == 1"
-                        " and (operands.stride3.do_stream_1 % 16 == 0 and operands.stride2.do_stream_1 % 16 == 0"
-                        " and E % 16 == 0 or stream.head_multiple_stream_1 > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part10_stream_1",
-                    (
-                        "fitted.stream_program + float(tile.t_1) *"
-                        " (float(main_tile(D, 16) * estimate.part8_stream_1 + rest_tile(D, 16) *"
-                        " estimate.part8_stream_1 + main_tile(E, 16) * estimate.part9_stream_1 + rest_tile(E, 16) *"
-                        " estimate.part9_stream_1) * fitted.stream_narrow + 0.0 + float(stream.width_stream_1) *"
-                        " fitted.stream_store) / rate.lanes + 3.0 * fitted.stream_search"
-                    ),
-                ),
-                (
-                    "estimate.part11_stream_1",
-                    "stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1 or R < stream.rows_stream_1",
-                ),
-                (
-                    "estimate.part12_stream_1",
-                    "max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) * split.j_1",
-                ),
-                ("estimate.part13_stream_1", "min(tile.t_1, stream.rows_stream_1) // max(R, 1)"),
-                (
-                    "estimate.part14_stream_1",
-                    "estimate.part13_stream_1 if stream.most_seen_stream_1 < stream.columns_stream_1 else 0",
-                ),
-                (
-                    "estimate.part15_stream_1",
-                    (
-                        "cdiv(min(stream.most_seen_stream_1 + estimate.part14_stream_1, stream.columns_stream_1),"
-                        " tile.j_1)"
-                    ),
-                ),
-                (
-                    "estimate.part16_stream_1",
-                    (
-                        "max(min((float(stream.mean_seen_stream_1) +"
-                        " float(max(estimate.part13_stream_1, tile.j_1) + estimate.part14_stream_1) / 2.0) /"
-                        " float(tile.j_1), float(estimate.part15_stream_1)) / float(split.j_1), 1.0)"
-                        " if estimate.part11_stream_1 else float(cdiv(estimate.part15_stream_1, split.j_1))"
-                    ),
-                ),
-                (
-                    "estimate.part17_stream_1",
-                    (
-                        "max(((max(float(estimate.part12_stream_1) / float(gpu.sms), 1.0)"
-                        " if estimate.part11_stream_1 else float(cdiv(estimate.part12_stream_1, gpu.sms))) +"
-                        " (fitted.stream_imbalance if estimate.part11_stream_1 else 0.0)) * estimate.part16_stream_1,"
-                        " float(cdiv(estimate.part15_stream_1, split.j_1)))"
-                    ),
-                ),
-                ("estimate.part18_stream_1", "gpu.capability >= 90 and tile.t_1 >= 64 and config.warps_1 >= 4"),
-                (
-                    "estimate.part19_stream_1",
-                    (
-                        "float(2 * tile.t_1 * (max(tile.j_1, 32 + tile.j_1 // 2) *"
-                        " (main_tile(D, 16) + rest_tile(D, 16) + main_tile(E, 16) + rest_tile(E, 16)) + tile.j_1 *"
-                        " max(next_power_of_2(D), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part18_stream_1 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                (
-                    "estimate.part20_stream_1",
-                    (
-                        "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16)) + 2 * min(E, main_tile(E, 16)) +"
-                        " 2 * min(E, rest_tile(E, 16))"
-                    ),
-                ),
-                (
-                    "estimate.part21_stream_1",
-                    (
-                        "(float(tile.t_1 * tile.j_1) * (float(1 +"
-                        " (53 + (7 if given.slope else 1) if given.cap"
-                        " else 31 + (6 + (20 if given.cap else 1) if given.slope else 20 if given.cap else 1))) *"
-                        " fitted.stream_score + float(3 + (1 if given.window else 0) + 1) * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen_stream_1 < stream.columns_stream_1 else 1.0) /"
-                        " estimate.part16_stream_1, 1.0) + 1.0 + 0.0 * fitted.stream_softmax) +"
-                        " float(tile.t_1 * stream.width_stream_1) + float(config.warps_1 * gpu.warp_size) *"
-                        " (fitted.stream_step + fitted.stream_prologue / estimate.part16_stream_1) +"
-                        " (0.0 if config.loads_1 == 'tma'"
-                        " else float(tile.j_1 * estimate.part20_stream_1) * fitted.stream_pointers)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part22_stream_1",
-                    (
-                        "0 if operands.aligned.k_stream_1 and operands.stride1.k_stream_1 == 1"
-                        " and (operands.stride3.k_stream_1 % 16 == 0 and operands.stride2.k_stream_1 % 16 == 0"
-                        " and D % 16 == 0 or stream.head_multiple_stream_1 > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part23_stream_1",
-                    (
-                        "0 if operands.aligned.v_stream_1 and operands.stride1.v_stream_1 == 1"
-                        " and (operands.stride3.v_stream_1 % 16 == 0 and operands.stride2.v_stream_1 % 16 == 0"
-                        " and E % 16 == 0 or stream.head_multiple_stream_1 > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part24_stream_1",
-                    (
-                        "main_tile(D, 16) * estimate.part22_stream_1 + rest_tile(D, 16) * estimate.part22_stream_1 +"
-                        " main_tile(E, 16) * estimate.part23_stream_1 + rest_tile(E, 16) * estimate.part23_stream_1"
-                    ),
-                ),
-                (
-                    "estimate.part25_stream_1",
-                    "estimate.part24_stream_1 + -(estimate.part24_stream_1 if config.loads_1 == 'tma' else 0)",
-                ),
-                (
-                    "estimate.part26_stream_1",
-                    (
-                        "float(tile.j_1) * (float(estimate.part25_stream_1) * fitted.stream_narrow + float(tile.t_1) *"
-                        " 0.0) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part27_stream_1", "max(16 * config.warps_1 // tile.t_1, 1)"),
-                (
-                    "estimate.part28_stream_1",
-                    (
-                        "float((tile.t_1 * ((stream.width_stream_1 + tile.j_1 + tile.j_1 // 2) *"
-                        " (estimate.part27_stream_1 if estimate.part18_stream_1 else 1) +"
-                        " (0 if estimate.part18_stream_1 else"
-                        " min(stream.query_bytes_stream_1 * estimate.part27_stream_1 // 4, 96 * config.warps_1 *"
-                        " gpu.warp_size // tile.t_1))) + tile.j_1 *"
-                        " (2 * estimate.part25_stream_1 +"
-                        " (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) //"
-                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part18_stream_1 else 48))"
-                    ),
-                ),
-                (
-                    "estimate.part29_stream_1",
-                    "min(float(config.registers_1), rate.registers // float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part30_stream_1",
-                    (
-                        "max(estimate.part28_stream_1 - (estimate.part29_stream_1 +"
-                        " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
-                        " * fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part31_stream_1",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.t_1 * stream.query_bytes_stream_1 + tile.j_1 *"
-                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part18_stream_1 else 0)) *"
-                        " stream.staged_bytes_stream_1 + 1024)), rate.registers // 4.0 //"
-                        " (float(gpu.warp_size) * min(estimate.part28_stream_1, estimate.part29_stream_1)) * 4.0 //"
-                        " float(config.warps_1)), rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part32_stream_1",
-                    (
-                        "max(float(estimate.part12_stream_1) / (estimate.part31_stream_1 * float(gpu.sms)), 1.0)"
-                        " if estimate.part11_stream_1 else"
-                        " cdiv(float(estimate.part12_stream_1), estimate.part31_stream_1 * float(gpu.sms))"
-                    ),
-                ),
-                (
-                    "estimate.part33_stream_1",
-                    (
-                        "float(tile.j_1 * estimate.part20_stream_1) * fitted.stream_l2 * float(gpu.sms) * rate.clock /"
-                        " rate.l2"
-                    ),
-                ),
-                (
-                    "estimate.part34_stream_1",
-                    (
-                        "overlapped((0.0 + estimate.part19_stream_1 + estimate.part21_stream_1 +"
-                        " estimate.part26_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
-                        " estimate.part30_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part25_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
-                        " estimate.part33_stream_1) + 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part35_stream_1",
-                    (
-                        "float(tiles(G, 1) * B * (stream.rows_stream_1 *"
-                        " (estimate.part20_stream_1 + stream.width_stream_1 * (4 * split.j_1 if split.j_1 > 1 else 2))"
-                        " + min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
-                        " estimate.part20_stream_1)) / rate.memory"
-                    ),
-                ),
-                ("estimate.part36_stream_1", "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128"),
-                ("estimate.part37_stream_1", "fit(D, min(config.merge_1, 16384 // estimate.part36_stream_1))"),
-                ("estimate.part38_stream_1", "fit(8, estimate.part36_stream_1 * estimate.part37_stream_1 // 1024)"),
-                ("estimate.part39_stream_1", "float(min(1, B + 1) * 4)"),
-                ("estimate.part40_stream_1", "G * R * D * N"),
-                (
-                    "estimate.part41_stream_1",
-                    "float(min(estimate.part40_stream_1 * split.j_1, split.j_1 * G * R * N * D) * 4)",
-                ),
-                ("estimate.part42_stream_1", "tiles(N, 1) * tiles(G * R, 1) * tiles(D, estimate.part37_stream_1)"),
-                ("estimate.part43_stream_1", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part37_stream_1))"),
-                ("estimate.part44_stream_1", "float(max(G * R, 1))"),
-                ("estimate.part45_stream_1", "float(max(N, 1)) / float(max(N, 1))"),
-                (
-                    "estimate.part46_stream_1",
-                    (
-                        "1.0 * estimate.part43_stream_1 * (estimate.part44_stream_1 / estimate.part44_stream_1) *"
-                        " estimate.part45_stream_1"
-                    ),
-                ),
-                ("estimate.part47_stream_1", "estimate.part46_stream_1 * float(max(split.j_1, 1)) * 4.0"),
-                (
-                    "estimate.part48_stream_1",
-                    (
-                        "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
-                        " stride1.partial_sum_stream_1, split.j_1)"
-                    ),
-                ),
-                (
-                    "estimate.part49_stream_1",
-                    (
-                        "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
-                        " stride1.partial_sum_stream_1, G * R)"
-                    ),
-                ),
-                (
-                    "estimate.part50_stream_1",
-                    (
-                        "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
-                        " stride1.partial_sum_stream_1, N)"
-                    ),
-                ),
-                (
-                    "estimate.part51_stream_1",
-                    (
-                        "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
-                        " stride2.partial_sum_stream_1, D)"
-                    ),
-                ),
-                (
-                    "estimate.part52_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part36_stream_1),"
-                        " min(min(1 if estimate.part49_stream_1 < 16 else estimate.part49_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part50_stream_1 < 16 else estimate.part50_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part51_stream_1 < 16 else estimate.part51_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part37_stream_1))"
-                    ),
-                ),
-                (
-                    "estimate.part53_stream_1",
-                    (
-                        "max(min(estimate.part52_stream_1, estimate.part36_stream_1 * estimate.part37_stream_1 //"
-                        " (estimate.part38_stream_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part54_stream_1",
-                    (
-                        "cdiv(estimate.part38_stream_1 * gpu.warp_size * estimate.part53_stream_1,"
-                        " estimate.part37_stream_1)"
-                    ),
-                ),
-                (
-                    "estimate.part55_stream_1",
-                    (
-                        "cdiv(estimate.part37_stream_1, min(estimate.part38_stream_1 * gpu.warp_size,"
-                        " cdiv(estimate.part37_stream_1, estimate.part53_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part54_stream_1)) * cdiv(1, min(1, estimate.part54_stream_1))"
-                    ),
-                ),
-                (
-                    "estimate.part56_stream_1",
-                    (
-                        "estimate.part55_stream_1 * cdiv(estimate.part36_stream_1,"
-                        " min(estimate.part36_stream_1, estimate.part54_stream_1))"
-                    ),
-                ),
-                (
-                    "estimate.part57_stream_1",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part52_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part56_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(1, estimate.part56_stream_1, estimate.part55_stream_1))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part58_stream_1",
-                    (
-                        "min(min(estimate.part57_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part38_stream_1 * gpu.warp_size))"
-                    ),
-                ),
-                (
-                    "estimate.part59_stream_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part39_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part47_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part44_stream_1 /"
-                        " estimate.part44_stream_1 * (float(max(split.j_1, 1))"
-                        " if estimate.part44_stream_1 / estimate.part44_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part45_stream_1 *"
-                        " (estimate.part44_stream_1 / estimate.part44_stream_1"
-                        " if estimate.part45_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part43_stream_1 *"
-                        " (estimate.part45_stream_1 if estimate.part43_stream_1 >= float(stride2.partial_sum_stream_1)"
-                        " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part46_stream_1 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part45_stream_1"
-                        " if stride3.dq == 1 else 1.0), estimate.part44_stream_1 / estimate.part44_stream_1 *"
-                        " (estimate.part45_stream_1 if estimate.part44_stream_1 / estimate.part44_stream_1 >="
-                        " float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0), estimate.part43_stream_1 *"
-                        " (estimate.part44_stream_1 / estimate.part44_stream_1"
-                        " if estimate.part43_stream_1 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
-                        " 2.0)) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part57_stream_1 - estimate.part58_stream_1) *"
-                        " float(estimate.part38_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part60_stream_1",
-                    "float(cdiv(estimate.part42_stream_1, gpu.sms)) * estimate.part59_stream_1 / rate.clock",
-                ),
-                ("estimate.part61_stream_1", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)"),
-                (
-                    "estimate.part62_stream_1",
-                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G * R)",
-                ),
-                ("estimate.part63_stream_1", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
-                (
-                    "estimate.part64_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part61_stream_1 < 16 else estimate.part61_stream_1, 16, 8)"
-                        " if stride3.dq == 1 else 1, 1), min(min(1 if estimate.part62_stream_1 < 16"
-                        " else estimate.part62_stream_1, 16, 8) if stride2.dq == 1 else 1, 1),"
-                        " min(min(1 if estimate.part63_stream_1 < 16 else estimate.part63_stream_1, 16, 8)"
-                        " if stride1.dq == 1 else 1, estimate.part37_stream_1))"
-                    ),
-                ),
-                (
-                    "estimate.part65_stream_1",
-                    (
-                        "min(estimate.part36_stream_1, cdiv(gpu.warp_size * estimate.part53_stream_1,"
-                        " estimate.part37_stream_1))"
-                    ),
-                ),
-                (
-                    "estimate.part66_stream_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part54_stream_1)) + 1 +"
-                        " estimate.part55_stream_1 * 2 + estimate.part56_stream_1 * 3) +"
-                        " (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part56_stream_1, estimate.part52_stream_1)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part55_stream_1, estimate.part64_stream_1)) +"
-                        " (0.0 if min(estimate.part64_stream_1,"
-                        " cdiv(estimate.part37_stream_1, estimate.part38_stream_1 * gpu.warp_size)) =="
-                        " estimate.part53_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part55_stream_1))) / 1.0 if want_dq else 0.0)) +"
-                        " (0.0 + float(estimate.part55_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part65_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part36_stream_1, estimate.part54_stream_1) >"
-                        " estimate.part65_stream_1 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part67_stream_1",
-                    (
-                        "float(cdiv(estimate.part42_stream_1, gpu.sms) * estimate.part38_stream_1 * gpu.warp_size) *"
-                        " estimate.part66_stream_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part68_stream_1",
-                    (
-                        "max(float(cdiv(estimate.part42_stream_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part58_stream_1, rate.threads) /"
-                        " float(estimate.part38_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part47_stream_1), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part69_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part70_stream_1", "float(estimate.part42_stream_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.83"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1800.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_store", "65.1"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "55.0"),
-                ("fitted.stream_prologue", "770.0"),
-                ("fitted.stream_pointers", "0.534"),
-                ("fitted.stream_spill", "14.1"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "714.0"),
-                ("fitted.stream_load_latency", "1130.0"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                (
-                    "launch.elements_looped_1",
-                    (
-                        "max(tile.t_looped_1 * tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.t_looped_1 *"
-                        " tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1)"
-                    ),
-                ),
-                ("estimate.part0_looped_1", "float(min(G * R * D * N, N * G * R * D) * 2)"),
-                ("estimate.part1_looped_1", "float(min(G * R * D * L, L * G * D) * 2)"),
-                ("estimate.part2_looped_1", "gcd(16, stride2.slope if given.slope else 0, G * R)"),
-                (
-                    "estimate.part3_looped_1",
-                    (
-                        "gcd(16, D, G * R, E, stride3.q, stride2.q, stride3.k, stride2.k, stride2.slope"
-                        " if given.slope else 0, stride3.do, stride2.do, stride3.v, stride2.v, stride2.delta,"
-                        " stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
-                    ),
-                ),
-                ("estimate.part4_looped_1", "max(estimate.part3_looped_1 if estimate.part3_looped_1 < 16 else 1, 1)"),
-                (
-                    "estimate.part5_looped_1",
-                    (
-                        "min(min(estimate.part4_looped_1 if estimate.part2_looped_1 < 16"
-                        " else estimate.part2_looped_1, 16, 4) if stride1.slope == 1 else 1, tile.h_looped_1)"
-                    ),
-                ),
-                ("estimate.part6_looped_1", "gcd(16, stride3.q, stride1.q, G * R)"),
-                (
-                    "estimate.part7_looped_1",
-                    (
-                        "max(min(min(estimate.part4_looped_1 if gcd(16, stride2.q, stride1.q) < 16"
-                        " else gcd(16, stride2.q, stride1.q), 16, 8) if stride3.q == 1 else 1, tile.t_looped_1),"
-                        " min(min(estimate.part4_looped_1 if estimate.part6_looped_1 < 16"
-                        " else estimate.part6_looped_1, 16, 8) if stride2.q == 1 else 1, tile.h_looped_1),"
-                        " min(min(estimate.part4_looped_1 if gcd(16, stride3.q, stride2.q, D) < 16"
-                        " else gcd(16, stride3.q, stride2.q, D), 16, 8) if stride1.q == 1 else 1, tile.d_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part8_looped_1",
-                    (
-                        "max(min(estimate.part7_looped_1,"
-                        " max(tile.t_looped_1 * tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.t_looped_1 *"
-                        " tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1) //"
-                        " (config.warps_looped_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part9_looped_1",
-                    (
-                        "cdiv(tile.h_looped_1, min(tile.h_looped_1,"
-                        " cdiv(config.warps_looped_1 * gpu.warp_size * estimate.part8_looped_1, tile.d_looped_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part10_looped_1",
-                    "min(config.warps_looped_1 * gpu.warp_size, cdiv(tile.d_looped_1, estimate.part8_looped_1))",
-                ),
-                (
-                    "estimate.part11_looped_1",
-                    (
-                        "cdiv(tile.t_looped_1, min(tile.t_looped_1,"
-                        " cdiv(config.warps_looped_1 * gpu.warp_size * estimate.part8_looped_1, tile.j_looped_1 *"
-                        " tile.h_looped_1 * tile.d_looped_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part12_looped_1",
-                    (
-                        "cdiv(tile.d_looped_1, estimate.part10_looped_1) * estimate.part9_looped_1 *"
-                        " estimate.part11_looped_1"
-                    ),
-                ),
-                (
-                    "estimate.part13_looped_1",
-                    (
-                        "max(min(min(estimate.part4_looped_1 if gcd(16, stride2.k, stride1.k) < 16"
-                        " else gcd(16, stride2.k, stride1.k), 16, 8) if stride3.k == 1 else 1, tile.j_looped_1),"
-                        " min(min(estimate.part4_looped_1 if gcd(16, stride3.k, stride2.k, D) < 16"
-                        " else gcd(16, stride3.k, stride2.k, D), 16, 8) if stride1.k == 1 else 1, tile.d_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part14_looped_1",
-                    (
-                        "min(tile.j_looped_1, cdiv(config.warps_looped_1 * gpu.warp_size * estimate.part8_looped_1,"
-                        " tile.h_looped_1 * tile.d_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part15_looped_1",
-                    (
-                        "cdiv(tile.d_looped_1, estimate.part10_looped_1) * estimate.part9_looped_1 *"
-                        " cdiv(tile.j_looped_1, estimate.part14_looped_1)"
-                    ),
-                ),
-                (
-                    "estimate.part16_looped_1",
-                    (
-                        "(0.5 if estimate.part13_looped_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part15_looped_1)"
-                    ),
-                ),
-                ("estimate.part17_looped_1", "gcd(16, stride3.do, stride1.do, G * R)"),
-                (
-                    "estimate.part18_looped_1",
-                    (
-                        "max(min(min(estimate.part4_looped_1 if gcd(16, stride2.do, stride1.do) < 16"
-                        " else gcd(16, stride2.do, stride1.do), 16, 8) if stride3.do == 1 else 1, tile.t_looped_1),"
-                        " min(min(estimate.part4_looped_1 if estimate.part17_looped_1 < 16"
-                        " else estimate.part17_looped_1, 16, 8) if stride2.do == 1 else 1, tile.h_looped_1),"
-                        " min(min(estimate.part4_looped_1 if gcd(16, stride3.do, stride2.do, E) < 16"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1 else 1, tile.e_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part19_looped_1",
-                    "min(config.warps_looped_1 * gpu.warp_size, cdiv(tile.e_looped_1, estimate.part8_looped_1))",
-                ),
-                (
-                    "estimate.part20_looped_1",
-                    (
-                        "cdiv(tile.e_looped_1, estimate.part19_looped_1) * estimate.part9_looped_1 *"
-                        " estimate.part11_looped_1"
-                    ),
-                ),
-                (
-                    "estimate.part21_looped_1",
-                    (
-                        "max(min(min(estimate.part4_looped_1 if gcd(16, stride2.v, stride1.v) < 16"
-                        " else gcd(16, stride2.v, stride1.v), 16, 8) if stride3.v == 1 else 1, tile.j_looped_1),"
-                        " min(min(estimate.part4_looped_1 if gcd(16, stride3.v, stride2.v, E) < 16"
-                        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1 else 1, tile.e_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part22_looped_1",
-                    (
-                        "cdiv(tile.e_looped_1, estimate.part19_looped_1) * estimate.part9_looped_1 *"
-                        " cdiv(tile.j_looped_1, estimate.part14_looped_1)"
-                    ),
-                ),
-                ("estimate.part23_looped_1", "gcd(16, stride1.lse, G * R)"),
-                (
-                    "estimate.part24_looped_1",
-                    (
-                        "max(min(min(1 if estimate.part23_looped_1 < 16 else estimate.part23_looped_1, 16, 4)"
-                        " if stride2.lse == 1 else 1, tile.h_looped_1),"
-                        " min(min(1 if gcd(16, stride2.lse) < 16 else gcd(16, stride2.lse), 16, 4)"
-                        " if stride1.lse == 1 else 1, tile.t_looped_1))"
-                    ),
-                ),
-                ("estimate.part25_looped_1", "gcd(16, stride2.delta, G * R)"),
-                (
-                    "estimate.part26_looped_1",
-                    (
-                        "max(min(min(estimate.part4_looped_1 if gcd(16, stride1.delta) < 16"
-                        " else gcd(16, stride1.delta), 16, 4) if stride2.delta == 1 else 1, tile.t_looped_1),"
-                        " min(min(estimate.part4_looped_1 if estimate.part25_looped_1 < 16"
-                        " else estimate.part25_looped_1, 16, 4) if stride1.delta == 1 else 1, tile.h_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part27_looped_1",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " ((1.0 if estimate.part5_looped_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part9_looped_1) if given.slope else 0.0) + fitted.nest_scalar_registers * 1.0"
-                        " + fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers * 1.0 + 0.0 +"
-                        " fitted.nest_registers * float(max(1, estimate.part9_looped_1))) +"
-                        " max(max(max(0.0 + (0.5 if estimate.part7_looped_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12_looped_1) + estimate.part16_looped_1 +"
-                        " float(estimate.part15_looped_1 * estimate.part11_looped_1) + fitted.nest_registers *"
-                        " float(max(estimate.part12_looped_1, estimate.part15_looped_1)), 0.0 +"
-                        " (0.5 if estimate.part18_looped_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part20_looped_1) +"
-                        " (0.5 if estimate.part21_looped_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part22_looped_1) + float(estimate.part22_looped_1 * estimate.part11_looped_1)"
-                        " + fitted.nest_registers * float(max(estimate.part20_looped_1, estimate.part22_looped_1))),"
-                        " 0.0 + estimate.part16_looped_1 + float(estimate.part15_looped_1 * estimate.part11_looped_1)"
-                        " + fitted.nest_registers * float(estimate.part15_looped_1)), 0.0 +"
-                        " (1.0 if estimate.part24_looped_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part9_looped_1 * estimate.part11_looped_1) +"
-                        " (1.0 if estimate.part26_looped_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part9_looped_1 * estimate.part11_looped_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part9_looped_1 * estimate.part11_looped_1, estimate.part12_looped_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part28_looped_1",
-                    (
-                        "min(min(estimate.part27_looped_1, 255.0), rate.registers /"
-                        " float(config.warps_looped_1 * gpu.warp_size))"
-                    ),
-                ),
-                ("estimate.part29_looped_1", "config.stages_looped_1 if estimate.part8_looped_1 > 1 else 1"),
-                ("estimate.part30_looped_1", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_looped_1))"),
-                ("estimate.part31_looped_1", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_looped_1))"),
-                ("estimate.part32_looped_1", "max(B + 1 - 1, 1)"),
-                (
-                    "estimate.part33_looped_1",
-                    (
-                        "float(max(cdiv(N, estimate.part32_looped_1), 1)) /"
-                        " float(cdiv(max(cdiv(N, estimate.part32_looped_1), 1), tile.t_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part34_looped_1",
-                    "1.0 * estimate.part30_looped_1 * estimate.part31_looped_1 * estimate.part33_looped_1 * 2.0",
-                ),
-                (
-                    "estimate.part35_looped_1",
-                    (
-                        "float(max(cdiv(L, estimate.part32_looped_1), 1)) /"
-                        " float(cdiv(max(cdiv(L, estimate.part32_looped_1), 1), tile.j_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part36_looped_1",
-                    "1.0 * estimate.part30_looped_1 * estimate.part31_looped_1 * estimate.part35_looped_1 * 2.0",
-                ),
-                ("estimate.part37_looped_1", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_looped_1))"),
-                (
-                    "estimate.part38_looped_1",
-                    "1.0 * estimate.part37_looped_1 * estimate.part31_looped_1 * estimate.part33_looped_1 * 2.0",
-                ),
-                (
-                    "estimate.part39_looped_1",
-                    "1.0 * estimate.part37_looped_1 * estimate.part31_looped_1 * estimate.part35_looped_1 * 2.0",
-                ),
-                ("estimate.part40_looped_1", "1.0 * estimate.part31_looped_1 * estimate.part33_looped_1 * 4.0"),
-                (
-                    "estimate.part41_looped_1",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part28_looped_1, rate.threads) /"
-                        " float(config.warps_looped_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(max(float(estimate.part29_looped_1 - 1) *"
-                        " (0.0 + estimate.part34_looped_1 + estimate.part36_looped_1),"
-                        " float(estimate.part29_looped_1 - 1) *"
-                        " (0.0 + estimate.part38_looped_1 + estimate.part39_looped_1)), 0.0 *"
-                        " (0.0 + estimate.part36_looped_1)), 0.0 *"
-                        " (0.0 + estimate.part40_looped_1 + estimate.part40_looped_1)), 0.0 *"
-                        " (8.0 + (1.0 * estimate.part31_looped_1 * 4.0 if given.slope else 0.0) + 8.0 + 4.0 + 4.0)),"
-                        " 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part42_looped_1",
-                    (
-                        "tiles(B + 1, 1) * tiles(G * R, tile.h_looped_1) * tiles(D, tile.d_looped_1) *"
-                        " tiles(split.t_looped_1, 1)"
-                    ),
-                ),
-                ("estimate.part43_looped_1", "float(min(G * R * N * E, N * G * R * E) * 2)"),
-                ("estimate.part44_looped_1", "float(min(G * R * L * E, L * G * E) * 2)"),
-                ("estimate.part45_looped_1", "float(G * R * N * 4)"),
-                ("estimate.part46_looped_1", "float(min(G * R * N, N * G * R) * 4)"),
-                ("estimate.part47_looped_1", "float(min(B + 1 + B + 1, B + 1) * 4)"),
-                ("estimate.part48_looped_1", "float(min(G * R * (B + 1), B * G * R) * 4)"),
-                (
-                    "estimate.part49_looped_1",
-                    "cdiv(cdiv(cdiv(N, estimate.part32_looped_1), tile.t_looped_1), split.t_looped_1)",
-                ),
-                (
-                    "estimate.part50_looped_1",
-                    "estimate.part49_looped_1 * cdiv(cdiv(L, estimate.part32_looped_1), tile.j_looped_1)",
-                ),
-                ("estimate.part51_looped_1", "float(estimate.part50_looped_1 * cdiv(D, tile.d_looped_1))"),
-                (
-                    "estimate.part52_looped_1",
-                    (
-                        "estimate.part36_looped_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part35_looped_1 if stride3.k == 1 else 1.0), estimate.part30_looped_1"
-                        " if stride1.k == 1 else 1.0) * 2.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part1_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0"
-                    ),
-                ),
-                ("estimate.part53_looped_1", "float(estimate.part50_looped_1 * cdiv(E, tile.e_looped_1))"),
-                ("estimate.part54_looped_1", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
-                (
-                    "estimate.part55_looped_1",
-                    (
-                        "estimate.part54_looped_1 * (fitted.nest_l1_hit"
-                        " if float((B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part56_looped_1",
-                    (
-                        "(0.0 + estimate.part51_looped_1 *"
-                        " (0.0 + estimate.part34_looped_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part33_looped_1"
-                        " if stride3.q == 1 else 1.0), estimate.part31_looped_1 *"
-                        " (estimate.part33_looped_1 if estimate.part31_looped_1 >= float(stride3.q) else 1.0)"
-                        " if stride2.q == 1 else 1.0), estimate.part30_looped_1 *"
-                        " (estimate.part31_looped_1 if estimate.part30_looped_1 >= float(stride2.q) else 1.0)"
-                        " if stride1.q == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part52_looped_1) +"
-                        " estimate.part53_looped_1 * (0.0 + estimate.part38_looped_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part33_looped_1"
-                        " if stride3.do == 1 else 1.0), estimate.part31_looped_1 *"
-                        " (estimate.part33_looped_1 if estimate.part31_looped_1 >= float(stride3.do) else 1.0)"
-                        " if stride2.do == 1 else 1.0), estimate.part37_looped_1 *"
-                        " (estimate.part31_looped_1 if estimate.part37_looped_1 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * 2.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part43_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part39_looped_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part35_looped_1 if stride3.v == 1"
-                        " else 1.0), estimate.part37_looped_1 if stride1.v == 1 else 1.0) * 2.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part44_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0) + float(estimate.part50_looped_1) * (0.0 + estimate.part52_looped_1) +"
-                        " float(estimate.part49_looped_1) *"
-                        " (0.0 + estimate.part40_looped_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part31_looped_1"
-                        " if stride2.lse == 1 else 1.0), estimate.part33_looped_1 *"
-                        " (estimate.part31_looped_1 if estimate.part33_looped_1 >= float(stride2.lse) else 1.0)"
-                        " if stride1.lse == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part45_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part40_looped_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part33_looped_1"
-                        " if stride2.delta == 1 else 1.0), estimate.part31_looped_1 *"
-                        " (estimate.part33_looped_1 if estimate.part31_looped_1 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part46_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + (estimate.part34_looped_1 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part33_looped_1"
-                        " if stride3.dq == 1 else 1.0), estimate.part31_looped_1 *"
-                        " (estimate.part33_looped_1 if estimate.part31_looped_1 >= float(stride3.dq) else 1.0)"
-                        " if stride2.dq == 1 else 1.0), estimate.part30_looped_1 *"
-                        " (estimate.part31_looped_1 if estimate.part30_looped_1 >= float(stride2.dq) else 1.0)"
-                        " if stride1.dq == 1 else 1.0) * 2.0)) if want_dq else 0.0)) + 1.0 *"
-                        " (0.0 + estimate.part54_looped_1 * fitted.nest_l1_hit / 1.0 + estimate.part54_looped_1 *"
-                        " fitted.nest_l1_hit / 1.0 + (1.0 * estimate.part31_looped_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part31_looped_1 if stride1.slope == 1"
-                        " else 1.0) * 4.0)) if given.slope else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part48_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + 8.0 * (1.0 + fitted.nest_load_run / 8.0) *"
-                        " (fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part55_looped_1 + estimate.part55_looped_1) + fitted.nest_spill_bytes *"
-                        " ((estimate.part27_looped_1 - estimate.part28_looped_1) *"
-                        " float(config.warps_looped_1 * gpu.warp_size) *"
-                        " float(max(estimate.part50_looped_1 * cdiv(D, tile.d_looped_1), estimate.part50_looped_1 *"
-                        " cdiv(E, tile.e_looped_1), estimate.part50_looped_1, estimate.part49_looped_1, 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part57_looped_1",
-                    "float(cdiv(estimate.part42_looped_1, gpu.sms)) * estimate.part56_looped_1 / rate.clock",
-                ),
-                (
-                    "estimate.part58_looped_1",
-                    "estimate.part15_looped_1 * estimate.part11_looped_1 * (3 if want_dq else 0)",
-                ),
-                ("estimate.part59_looped_1", "estimate.part15_looped_1 * (1 if want_dq else 0)"),
-                (
-                    "estimate.part60_looped_1",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part15_looped_1, estimate.part13_looped_1)) +"
-                        " (0.0 if min(estimate.part13_looped_1,"
-                        " cdiv(tile.d_looped_1 * tile.h_looped_1 * tile.j_looped_1, config.warps_looped_1 *"
-                        " gpu.warp_size)) == estimate.part8_looped_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15_looped_1))) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part61_looped_1",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part29_looped_1 > 1 else 0.0)",
-                ),
-                (
-                    "estimate.part62_looped_1",
-                    (
-                        "estimate.part9_looped_1 * cdiv(tile.j_looped_1, estimate.part14_looped_1) *"
-                        " estimate.part11_looped_1"
-                    ),
-                ),
-                (
-                    "estimate.part63_looped_1",
-                    "cdiv(tile.h_looped_1 * tile.t_looped_1, config.warps_looped_1 * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part64_looped_1",
-                    (
-                        "fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part9_looped_1 * estimate.part11_looped_1)"
-                    ),
-                ),
-                ("estimate.part65_looped_1", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
-                (
-                    "estimate.part66_looped_1",
-                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G * R)",
-                ),
-                ("estimate.part67_looped_1", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
-                (
-                    "estimate.part68_looped_1",
-                    (
-                        "max(min(min(estimate.part4_looped_1 if estimate.part65_looped_1 < 16"
-                        " else estimate.part65_looped_1, 16, 8) if stride3.dq == 1 else 1, tile.t_looped_1),"
-                        " min(min(estimate.part4_looped_1 if estimate.part66_looped_1 < 16"
-                        " else estimate.part66_looped_1, 16, 8) if stride2.dq == 1 else 1, tile.h_looped_1),"
-                        " min(min(estimate.part4_looped_1 if estimate.part67_looped_1 < 16"
-                        " else estimate.part67_looped_1, 16, 8) if stride1.dq == 1 else 1, tile.d_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part69_looped_1",
-                    (
-                        "min(tile.j_looped_1, cdiv(gpu.warp_size * estimate.part8_looped_1, tile.h_looped_1 *"
-                        " tile.d_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part70_looped_1",
-                    (
-                        "(fitted.nest_access * 1.0 + (0.0"
-                        " if min(1, cdiv(1, config.warps_looped_1 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part71_looped_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part51_looped_1 *"
-                        " (fitted.nest_issue * float(estimate.part58_looped_1 + estimate.part12_looped_1 +"
-                        " estimate.part59_looped_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part12_looped_1, estimate.part7_looped_1)) / 1.0 +"
-                        " estimate.part60_looped_1) + 0.0 + estimate.part61_looped_1) + estimate.part53_looped_1 *"
-                        " (fitted.nest_issue * float(estimate.part22_looped_1 * estimate.part11_looped_1 *"
-                        " (3 if want_dq else 0) + estimate.part20_looped_1 + estimate.part22_looped_1 *"
-                        " (1 if want_dq else 0)) + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20_looped_1, estimate.part18_looped_1)) +"
-                        " (0.0 if min(estimate.part18_looped_1,"
-                        " cdiv(tile.e_looped_1 * tile.h_looped_1 * tile.t_looped_1, config.warps_looped_1 *"
-                        " gpu.warp_size)) == estimate.part8_looped_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part20_looped_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part22_looped_1, estimate.part21_looped_1))"
-                        " + (0.0 if min(estimate.part21_looped_1,"
-                        " cdiv(tile.e_looped_1 * tile.h_looped_1 * tile.j_looped_1, config.warps_looped_1 *"
-                        " gpu.warp_size)) == estimate.part8_looped_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part22_looped_1))) /"
-                        " 1.0) + 0.0 + estimate.part61_looped_1) + float(estimate.part50_looped_1) *"
-                        " (fitted.nest_issue * float(cdiv(tile.j_looped_1, estimate.part14_looped_1) +"
-                        " cdiv(tile.j_looped_1, estimate.part14_looped_1) * estimate.part11_looped_1 * 11 +"
-                        " estimate.part58_looped_1 + estimate.part62_looped_1 *"
-                        " ((35 if want_dq else 0) + (32 if want_dq and given.cap else 0) +"
-                        " (1 if want_dq and given.slope else 0) + 1) + estimate.part59_looped_1) +"
-                        " (0.0 + estimate.part60_looped_1) +"
-                        " (0.0 + float(estimate.part62_looped_1) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
-                        " cdiv(tile.d_looped_1, estimate.part8_looped_1)))) +"
-                        " (fitted.nest_across_warps if estimate.part10_looped_1 >"
-                        " min(gpu.warp_size, cdiv(tile.d_looped_1, estimate.part8_looped_1)) else 0.0)) * 1.0 +"
-                        " float(estimate.part62_looped_1) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
-                        " cdiv(tile.e_looped_1, estimate.part8_looped_1)))) +"
-                        " (fitted.nest_across_warps if estimate.part19_looped_1 >"
-                        " min(gpu.warp_size, cdiv(tile.e_looped_1, estimate.part8_looped_1)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part49_looped_1) *"
-                        " (fitted.nest_issue * float(estimate.part11_looped_1 * 5 + estimate.part12_looped_1 *"
-                        " (2 if want_dq else 0) + estimate.part9_looped_1 * estimate.part11_looped_1 * 4) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part9_looped_1 * estimate.part11_looped_1,"
-                        " estimate.part24_looped_1)) + (0.0"
-                        " if min(estimate.part24_looped_1, estimate.part63_looped_1) == 0"
-                        " else estimate.part64_looped_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part9_looped_1 * estimate.part11_looped_1,"
-                        " estimate.part26_looped_1)) + (0.0"
-                        " if min(estimate.part26_looped_1, estimate.part63_looped_1) == 0"
-                        " else estimate.part64_looped_1)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part12_looped_1, estimate.part68_looped_1)) +"
-                        " (0.0 if min(estimate.part68_looped_1,"
-                        " cdiv(tile.d_looped_1 * tile.h_looped_1 * tile.t_looped_1, config.warps_looped_1 *"
-                        " gpu.warp_size)) == estimate.part8_looped_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12_looped_1))) /"
-                        " 1.0 if want_dq else 0.0)) + (0.0 + float(estimate.part12_looped_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part69_looped_1)) +"
-                        " (fitted.nest_across_warps if estimate.part14_looped_1 > estimate.part69_looped_1 else 0.0))"
-                        " * 1.0) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(10 + (8 if want_dq else 0) + estimate.part9_looped_1 *"
-                        " (1 + (20 if want_dq else 0))) +"
-                        " (0.0 + estimate.part70_looped_1 + estimate.part70_looped_1 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part9_looped_1, estimate.part5_looped_1)) +"
-                        " (0.0 if min(estimate.part5_looped_1,"
-                        " cdiv(tile.h_looped_1, config.warps_looped_1 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part9_looped_1))) / 1.0"
-                        " if given.slope else 0.0) + fitted.nest_access * 1.0 / 1.0 + estimate.part70_looped_1 +"
-                        " estimate.part70_looped_1) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part72_looped_1",
-                    (
-                        "float(cdiv(estimate.part42_looped_1, gpu.sms) * config.warps_looped_1 * gpu.warp_size) *"
-                        " estimate.part71_looped_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part73_looped_1",
-                    (
-                        "max(float(cdiv(estimate.part42_looped_1, gpu.sms)) / estimate.part41_looped_1,"
-                        " max(1.0 + log(float(max(B, 1))) / 2.0, 1.0))"
-                    ),
-                ),
-                (
-                    "estimate.part74_looped_1",
-                    "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part29_looped_1 - 1)))",
-                ),
-                ("estimate.part75_looped_1", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part76_looped_1",
-                    (
-                        "0.0 + estimate.part51_looped_1 * estimate.part74_looped_1 + estimate.part53_looped_1 *"
-                        " estimate.part74_looped_1 + float(estimate.part50_looped_1) *"
-                        " (2.0 / estimate.part75_looped_1) + float(estimate.part49_looped_1) *"
-                        " (2.0 / estimate.part75_looped_1) + 1.0 * (1.0 / estimate.part75_looped_1)"
-                    ),
-                ),
-                ("estimate.part77_looped_1", "float(estimate.part42_looped_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                (
-                    "launch.elements",
-                    "max(tile.j * tile.t * tile.g * tile.d * tile.r, tile.j * tile.t * tile.g * tile.r * tile.e)",
-                ),
-                ("estimate.part0", "float(min(G * D * N * R, N * G * R * D) * 2)"),
-                (
-                    "estimate.part1",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part2",
-                    (
-                        "gcd(16, D, R, E, stride3.q, stride2.q, stride3.k, stride2.k, stride2.slope"
-                        " if given.slope else 0, stride3.do, stride2.do, stride3.v, stride2.v, stride2.delta,"
-                        " stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, stride3.dv if want_dv"
-                        " else 0, stride2.dv if want_dv else 0)"
-                    ),
-                ),
-                ("estimate.part3", "max(estimate.part2 if estimate.part2 < 16 else 1, 1)"),
-                (
-                    "estimate.part4",
-                    (
-                        "max(min(min(estimate.part3 if gcd(16, stride2.q, stride1.q) < 16"
-                        " else gcd(16, stride2.q, stride1.q), 16, 8) if stride3.q == 1 else 1, tile.t),"
-                        " min(min(estimate.part3 if gcd(16, stride3.q, stride1.q, R) < 16"
-                        " else gcd(16, stride3.q, stride1.q, R), gcd(16, R), 8) if stride2.q == 1 else 1, tile.r),"
-                        " min(min(estimate.part3 if gcd(16, stride3.q, stride2.q, D) < 16"
-                        " else gcd(16, stride3.q, stride2.q, D), 16, 8) if stride1.q == 1 else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part5",
-                    (
-                        "max(min(estimate.part4, max(tile.j * tile.t * tile.g * tile.d * tile.r, tile.j * tile.t *"
-                        " tile.g * tile.r * tile.e) // (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part6", "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part5))"),
-                ("estimate.part7", "min(tile.d, cdiv(config.warps * gpu.warp_size * estimate.part5, tile.r))"),
-                (
-                    "estimate.part8",
-                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part5, tile.d * tile.r)))",
-                ),
-                (
-                    "estimate.part9",
-                    "min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part5, tile.g * tile.d * tile.r))",
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "cdiv(tile.r, estimate.part6) * cdiv(tile.d, estimate.part7) * estimate.part8 *"
-                        " cdiv(tile.t, estimate.part9)"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    "(0.5 if estimate.part4 > 1 else fitted.nest_scalar_registers) * float(estimate.part10)",
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(min(estimate.part3 if gcd(16, stride2.k, stride1.k) < 16"
-                        " else gcd(16, stride2.k, stride1.k), 16, 8) if stride3.k == 1 else 1, tile.j),"
-                        " min(min(estimate.part3 if gcd(16, stride3.k, stride1.k, G) < 16"
-                        " else gcd(16, stride3.k, stride1.k, G), 16, 8) if stride2.k == 1 else 1, tile.g),"
-                        " min(min(estimate.part3 if gcd(16, stride3.k, stride2.k, D) < 16"
-                        " else gcd(16, stride3.k, stride2.k, D), 16, 8) if stride1.k == 1 else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "cdiv(tile.j, min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part5, tile.t * tile.g"
-                        " * tile.d * tile.r)))"
-                    ),
-                ),
-                ("estimate.part14", "cdiv(tile.d, estimate.part7) * estimate.part8 * estimate.part13"),
-                (
-                    "estimate.part15",
-                    (
-                        "max(min(min(estimate.part3 if gcd(16, stride2.do, stride1.do) < 16"
-                        " else gcd(16, stride2.do, stride1.do), 16, 8) if stride3.do == 1 else 1, tile.t),"
-                        " min(min(estimate.part3 if gcd(16, stride3.do, stride1.do, R) < 16"
-                        " else gcd(16, stride3.do, stride1.do, R), gcd(16, R), 8) if stride2.do == 1 else 1, tile.r),"
-                        " min(min(estimate.part3 if gcd(16, stride3.do, stride2.do, E) < 16"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1 else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part16", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part5))"),
-                (
-                    "estimate.part17",
-                    (
-                        "cdiv(tile.e, estimate.part16) * cdiv(tile.r, estimate.part6) * estimate.part8 *"
-                        " cdiv(tile.t, estimate.part9)"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    "(0.5 if estimate.part15 > 1 else fitted.nest_scalar_registers) * float(estimate.part17)",
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "max(min(min(estimate.part3 if gcd(16, stride2.v, stride1.v) < 16"
-                        " else gcd(16, stride2.v, stride1.v), 16, 8) if stride3.v == 1 else 1, tile.j),"
-                        " min(min(estimate.part3 if gcd(16, stride3.v, stride1.v, G) < 16"
-                        " else gcd(16, stride3.v, stride1.v, G), 16, 8) if stride2.v == 1 else 1, tile.g),"
-                        " min(min(estimate.part3 if gcd(16, stride3.v, stride2.v, E) < 16"
-                        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1 else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part20", "cdiv(tile.e, estimate.part16) * estimate.part8 * estimate.part13"),
-                ("estimate.part21", "gcd(16, stride2.slope if given.slope else 0, R)"),
-                (
-                    "estimate.part22",
-                    (
-                        "min(min(estimate.part3 if estimate.part21 < 16 else estimate.part21, gcd(16, R), 4)"
-                        " if stride1.slope == 1 else 1, tile.r)"
-                    ),
-                ),
-                ("estimate.part23", "float(cdiv(tile.r, estimate.part6) * estimate.part8)"),
-                (
-                    "estimate.part24",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.lse, R) < 16 else gcd(16, stride1.lse, R), gcd(16, R), 4)"
-                        " if stride2.lse == 1 else 1, tile.r),"
-                        " min(min(1 if gcd(16, stride2.lse) < 16 else gcd(16, stride2.lse), 16, 4)"
-                        " if stride1.lse == 1 else 1, tile.t))"
-                    ),
-                ),
-                ("estimate.part25", "cdiv(tile.r, estimate.part6) * estimate.part8 * cdiv(tile.t, estimate.part9)"),
-                (
-                    "estimate.part26",
-                    (
-                        "0.0 + ((1.0 if estimate.part22 > 1 else fitted.nest_scalar_registers) * estimate.part23"
-                        " if given.slope else 0.0) + (1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part25)"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "max(min(min(estimate.part3 if gcd(16, stride1.delta) < 16 else gcd(16, stride1.delta), 16, 4)"
-                        " if stride2.delta == 1 else 1, tile.t),"
-                        " min(min(estimate.part3 if gcd(16, stride2.delta, R) < 16"
-                        " else gcd(16, stride2.delta, R), gcd(16, R), 4) if stride1.delta == 1 else 1, tile.r))"
-                    ),
-                ),
-                ("estimate.part28", "max(cdiv(tile.r, estimate.part6) * estimate.part8, estimate.part25)"),
-                (
-                    "estimate.part29",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers * 1.0) +"
-                        " max(max(max(max(max(max(0.0 + estimate.part11 +"
-                        " (0.5 if estimate.part12 > 1 else fitted.nest_scalar_registers) * float(estimate.part14) +"
-                        " float(estimate.part10 * estimate.part13) + fitted.nest_registers *"
-                        " float(max(estimate.part10, estimate.part14)), 0.0 + estimate.part18 +"
-                        " (0.5 if estimate.part19 > 1 else fitted.nest_scalar_registers) * float(estimate.part20) +"
-                        " float(estimate.part17 * estimate.part13) + fitted.nest_registers *"
-                        " float(max(estimate.part17, estimate.part20))), estimate.part26 +"
-                        " (1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) * float(estimate.part25) +"
-                        " estimate.part11 + float(estimate.part10 * estimate.part13) + fitted.nest_registers *"
-                        " float(max(estimate.part28, estimate.part10))), 0.0 + fitted.nest_registers * 1.0), 0.0 +"
-                        " fitted.nest_registers * float(estimate.part14)), estimate.part26 + estimate.part18 +"
-                        " float(estimate.part17 * estimate.part13) + fitted.nest_registers *"
-                        " float(max(estimate.part28, estimate.part17))), 0.0 + fitted.nest_registers *"
-                        " float(estimate.part20))"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    "min(min(estimate.part29, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part31", "config.stages if estimate.part5 > 1 else 1"),
-                ("estimate.part32", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r))"),
-                ("estimate.part33", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part34", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g))"),
-                ("estimate.part35", "max(B + 1 - 1, 1)"),
-                (
-                    "estimate.part36",
-                    "float(max(cdiv(N, estimate.part35), 1)) / float(cdiv(max(cdiv(N, estimate.part35), 1), tile.t))",
-                ),
-                (
-                    "estimate.part37",
-                    "1.0 * estimate.part32 * estimate.part33 * estimate.part34 * estimate.part36 * 2.0",
-                ),
-                (
-                    "estimate.part38",
-                    "float(max(cdiv(L, estimate.part35), 1)) / float(cdiv(max(cdiv(L, estimate.part35), 1), tile.j))",
-                ),
-                ("estimate.part39", "1.0 * estimate.part33 * estimate.part34 * estimate.part38 * 2.0"),
-                ("estimate.part40", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                (
-                    "estimate.part41",
-                    "1.0 * estimate.part40 * estimate.part32 * estimate.part34 * estimate.part36 * 2.0",
-                ),
-                ("estimate.part42", "1.0 * estimate.part40 * estimate.part34 * estimate.part38 * 2.0"),
-                ("estimate.part43", "1.0 * estimate.part32 * estimate.part34 * 4.0"),
-                ("estimate.part44", "1.0 * estimate.part32 * estimate.part34 * estimate.part36 * 4.0"),
-                ("estimate.part45", "0.0 + (estimate.part43 if given.slope else 0.0) + estimate.part44"),
-                (
-                    "estimate.part46",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part30, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(max(float(estimate.part31 - 1) * (0.0 + estimate.part37 + estimate.part39),"
-                        " float(estimate.part31 - 1) * (0.0 + estimate.part41 + estimate.part42)), 0.0 *"
-                        " (estimate.part45 + estimate.part44 + estimate.part37)), 0.0), 0.0 *"
-                        " (estimate.part45 + estimate.part41)), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part47", "tiles(B + 1, 1) * tiles(G, tile.g) * tiles(split.j, 1)"),
-                ("estimate.part48", "min(estimate.part46 / float(cdiv(estimate.part47, gpu.sms)), 1.0)"),
-                ("estimate.part49", "float(min(G * D * L, L * G * D) * 2)"),
-                ("estimate.part50", "float(min(G * N * R * E, N * G * R * E) * 2)"),
-                ("estimate.part51", "float(min(G * L * E, L * G * E) * 2)"),
-                ("estimate.part52", "float(min(G * (B + 1) * R, B * G * R) * 4)"),
-                ("estimate.part53", "float(min(G * N * R, G * R * N) * 4)"),
-                ("estimate.part54", "float(min(G * N * R, N * G * R) * 4)"),
-                ("estimate.part55", "float(min(B + 1 + B + 1, B + 1) * 4)"),
-                ("estimate.part56", "cdiv(cdiv(cdiv(L, estimate.part35), tile.j), split.j)"),
-                ("estimate.part57", "cdiv(D, tile.d) * estimate.part56 * cdiv(cdiv(N, estimate.part35), tile.t)"),
-                ("estimate.part58", "estimate.part57 * cdiv(R, tile.r) * cdiv(D, tile.d)"),
-                ("estimate.part59", "estimate.part32 * (estimate.part34 if estimate.part32 >= float(R) else 1.0)"),
-                (
-                    "estimate.part60",
-                    (
-                        "estimate.part37 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part36 if stride3.q == 1 else 1.0), estimate.part59 *"
-                        " (estimate.part36 if estimate.part59 >= float(stride3.q) else 1.0) if stride2.q == 1"
-                        " else 1.0), estimate.part33 * (estimate.part32 if estimate.part33 >= float(stride2.q)"
-                        " else 1.0) if stride1.q == 1 else 1.0) * 2.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part61",
-                    (
-                        "0.0 + estimate.part60 + estimate.part39 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part38 if stride3.k == 1 else 1.0),"
-                        " estimate.part34 * (estimate.part38 if estimate.part34 >= float(stride3.k) else 1.0)"
-                        " if stride2.k == 1 else 1.0), estimate.part33 *"
-                        " (estimate.part34 if estimate.part33 >= float(stride2.k) else 1.0) if stride1.k == 1"
-                        " else 1.0) * 2.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part62", "estimate.part57 * cdiv(R, tile.r) * cdiv(E, tile.e)"),
-                (
-                    "estimate.part63",
-                    (
-                        "estimate.part41 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part36 if stride3.do == 1 else 1.0), estimate.part59 *"
-                        " (estimate.part36 if estimate.part59 >= float(stride3.do) else 1.0) if stride2.do == 1"
-                        " else 1.0), estimate.part40 * (estimate.part32 if estimate.part40 >= float(stride2.do)"
-                        " else 1.0) if stride1.do == 1 else 1.0) * 2.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part50 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                ("estimate.part64", "float(estimate.part57 * cdiv(R, tile.r))"),
-                (
-                    "estimate.part65",
-                    (
-                        "0.0 + (estimate.part43 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part59 if stride1.slope == 1 else 1.0) * 4.0)) if given.slope else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part52 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part44 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part59 if stride2.lse == 1 else 1.0), estimate.part36 *"
-                        " (estimate.part32 if estimate.part36 >= float(stride2.lse) else 1.0) if stride1.lse == 1"
-                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part53 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                ("estimate.part66", "float(cdiv(D, tile.d) * estimate.part56)"),
-                ("estimate.part67", "cdiv(E, tile.e) * estimate.part56 * cdiv(cdiv(N, estimate.part35), tile.t)"),
-                ("estimate.part68", "estimate.part67 * cdiv(R, tile.r) * cdiv(D, tile.d)"),
-                ("estimate.part69", "float(estimate.part67 * cdiv(R, tile.r))"),
-                ("estimate.part70", "float(cdiv(E, tile.e) * estimate.part56)"),
-                ("estimate.part71", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
-                (
-                    "estimate.part72",
-                    (
-                        "estimate.part71 * (fitted.nest_l1_hit"
-                        " if float((B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part73",
-                    (
-                        "(0.0 + float(estimate.part58) * estimate.part61 + float(estimate.part62) *"
-                        " (0.0 + estimate.part63 + estimate.part42 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part38 if stride3.v == 1 else 1.0),"
-                        " estimate.part34 * (estimate.part38 if estimate.part34 >= float(stride3.v) else 1.0)"
-                        " if stride2.v == 1 else 1.0), estimate.part40 *"
-                        " (estimate.part34 if estimate.part40 >= float(stride2.v) else 1.0) if stride1.v == 1"
-                        " else 1.0) * 2.0)) * 1.0 / 1.0) + estimate.part64 *"
-                        " (estimate.part65 + estimate.part44 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part36 if stride2.delta == 1 else 1.0),"
-                        " estimate.part59 * (estimate.part36 if estimate.part59 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part54 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part60) + 0.0 + estimate.part66 *"
-                        " (0.0 + (estimate.part39 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part38 if stride3.dk == 1 else 1.0), estimate.part34 *"
-                        " (estimate.part38 if estimate.part34 >= float(stride3.dk) else 1.0) if stride2.dk == 1"
-                        " else 1.0), estimate.part33 * (estimate.part34 if estimate.part33 >= float(stride2.dk)"
-                        " else 1.0) if stride1.dk == 1 else 1.0) * 2.0)) if want_dk else 0.0)) + 0.0 +"
-                        " float(estimate.part68) * estimate.part61 + estimate.part69 *"
-                        " (estimate.part65 + estimate.part63) + 0.0 + estimate.part70 *"
-                        " (0.0 + (estimate.part42 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part38 if stride3.dv == 1 else 1.0), estimate.part34 *"
-                        " (estimate.part38 if estimate.part34 >= float(stride3.dv) else 1.0) if stride2.dv == 1"
-                        " else 1.0), estimate.part40 * (estimate.part34 if estimate.part40 >= float(stride2.dv)"
-                        " else 1.0) if stride1.dv == 1 else 1.0) * 2.0)) if want_dv else 0.0)) + 0.0 + 1.0 *"
-                        " (0.0 + estimate.part71 * fitted.nest_l1_hit / 1.0 + estimate.part71 * fitted.nest_l1_hit /"
-                        " 1.0 + 8.0 * (1.0 + fitted.nest_load_run / 8.0) *"
-                        " (fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part72 + estimate.part72) + fitted.nest_spill_bytes *"
-                        " ((estimate.part29 - estimate.part30) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part58, estimate.part62, estimate.part57 * cdiv(R, tile.r),"
-                        " estimate.part57, cdiv(D, tile.d) * estimate.part56, cdiv(D, tile.d), estimate.part68,"
-                        " estimate.part67 * cdiv(R, tile.r), estimate.part67, cdiv(E, tile.e) * estimate.part56,"
-                        " cdiv(E, tile.e), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part74", "float(cdiv(estimate.part47, gpu.sms)) * estimate.part73 / rate.clock"),
-                ("estimate.part75", "fitted.nest_access * float(cdiv(estimate.part10, estimate.part4)) / 1.0"),
-                ("estimate.part76", "cdiv(tile.d * tile.g * tile.j, config.warps * gpu.warp_size)"),
-                ("estimate.part77", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14)"),
-                (
-                    "estimate.part78",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part31 > 1 else 0.0)",
-                ),
-                (
-                    "estimate.part79",
-                    (
-                        "fitted.nest_issue * float(estimate.part10 * estimate.part13 * 3 + estimate.part10 +"
-                        " estimate.part14) + (0.0 + estimate.part75 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14, estimate.part12)) +"
-                        " (0.0 if min(estimate.part12, estimate.part76) == estimate.part5 else estimate.part77)) /"
-                        " 1.0) + 0.0 + estimate.part78"
-                    ),
-                ),
-                (
-                    "estimate.part80",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part17, estimate.part15)) +"
-                        " (0.0 if min(estimate.part15, cdiv(tile.e * tile.r * tile.g * tile.t, config.warps *"
-                        " gpu.warp_size)) == estimate.part5"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17))) / 1.0"
-                    ),
-                ),
-                ("estimate.part81", "cdiv(tile.e * tile.g * tile.j, config.warps * gpu.warp_size)"),
-                ("estimate.part82", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part20)"),
-                ("estimate.part83", "cdiv(tile.r, estimate.part6) * estimate.part8 * 2"),
-                ("estimate.part84", "cdiv(tile.r * tile.g * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part85", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part25)"),
-                (
-                    "estimate.part86",
-                    (
-                        "0.0 + ((fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part6) * estimate.part8,"
-                        " estimate.part22)) + (0.0 if min(estimate.part22,"
-                        " cdiv(tile.r * tile.g, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0"
-                        " if given.slope else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part25, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, estimate.part84) == 0 else estimate.part85)) / 1.0"
-                    ),
-                ),
-                ("estimate.part87", "min(tile.d, cdiv(gpu.warp_size * estimate.part5, tile.r))"),
-                (
-                    "estimate.part88",
-                    (
-                        "0.0 + float(estimate.part25 * estimate.part13) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part87)) +"
-                        " (fitted.nest_across_warps if estimate.part7 > estimate.part87 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part89",
-                    (
-                        "fitted.nest_issue * float(cdiv(tile.t, estimate.part9) * 5 + cdiv(tile.t, estimate.part9) *"
-                        " estimate.part13 * 11) + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)"
-                    ),
-                ),
-                ("estimate.part90", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
-                ("estimate.part91", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
-                ("estimate.part92", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
-                (
-                    "estimate.part93",
-                    (
-                        "max(min(min(estimate.part3 if estimate.part90 < 16 else estimate.part90, 16, 8)"
-                        " if stride3.dk == 1 else 1, tile.j),"
-                        " min(min(estimate.part3 if estimate.part91 < 16 else estimate.part91, 16, 8)"
-                        " if stride2.dk == 1 else 1, tile.g),"
-                        " min(min(estimate.part3 if estimate.part92 < 16 else estimate.part92, 16, 8)"
-                        " if stride1.dk == 1 else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part94",
-                    (
-                        "min(gpu.warp_size, cdiv(tile.r, estimate.part5)) *"
-                        " min(tile.t, cdiv(gpu.warp_size * estimate.part5, tile.g * tile.d * tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part95",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part94)) +"
-                        " (fitted.nest_across_warps if estimate.part6 * estimate.part9 > estimate.part94 else 0.0)"
-                    ),
-                ),
-                ("estimate.part96", "fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)"),
-                ("estimate.part97", "gcd(16, stride2.dv if want_dv else 0, stride1.dv if want_dv else 0)"),
-                ("estimate.part98", "gcd(16, stride3.dv if want_dv else 0, stride1.dv if want_dv else 0, G)"),
-                ("estimate.part99", "gcd(16, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0, E)"),
-                (
-                    "estimate.part100",
-                    (
-                        "max(min(min(estimate.part3 if estimate.part97 < 16 else estimate.part97, 16, 8)"
-                        " if stride3.dv == 1 else 1, tile.j),"
-                        " min(min(estimate.part3 if estimate.part98 < 16 else estimate.part98, 16, 8)"
-                        " if stride2.dv == 1 else 1, tile.g),"
-                        " min(min(estimate.part3 if estimate.part99 < 16 else estimate.part99, 16, 8)"
-                        " if stride1.dv == 1 else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part101",
-                    (
-                        "(fitted.nest_access * 1.0 + (0.0 if min(1, cdiv(1, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part102",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part58) * estimate.part79 +"
-                        " float(estimate.part62) * (fitted.nest_issue *"
-                        " float(estimate.part17 * estimate.part13 * 3 + estimate.part17 + estimate.part20) +"
-                        " (0.0 + estimate.part80 + (fitted.nest_access * float(cdiv(estimate.part20, estimate.part19))"
-                        " + (0.0 if min(estimate.part19, estimate.part81) == estimate.part5 else estimate.part82)) /"
-                        " 1.0) + 0.0 + estimate.part78) + estimate.part64 *"
-                        " (fitted.nest_issue * float(estimate.part10 * estimate.part13 * (3 if want_dk else 0) +"
-                        " estimate.part25 * estimate.part13 *"
-                        " ((6 if want_dk else 0) + (3 if want_dk and given.cap else 0) + 30 +"
-                        " (1 if given.slope else 0) + (29 if given.cap else 0)) + estimate.part83 + estimate.part25 *"
-                        " 4 + estimate.part10) + (estimate.part86 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part25, estimate.part27)) +"
-                        " (0.0 if min(estimate.part27, estimate.part84) == 0 else estimate.part85)) / 1.0 +"
-                        " estimate.part75) + (estimate.part88 + float(estimate.part25 * estimate.part13) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part5)))) +"
-                        " (fitted.nest_across_warps if estimate.part16 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part5)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part57) * estimate.part89 + estimate.part66"
-                        " * (fitted.nest_issue * float(estimate.part13 + estimate.part14 * (2 if want_dk else 0)) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part14, estimate.part93)) +"
-                        " (0.0 if min(estimate.part93, estimate.part76) == estimate.part5 else estimate.part77)) / 1.0"
-                        " if want_dk else 0.0)) + (0.0 + float(estimate.part14) * estimate.part95 * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d)) * estimate.part96 +"
-                        " float(estimate.part68) * estimate.part79 + estimate.part69 *"
-                        " (fitted.nest_issue * float(estimate.part17 * estimate.part13 * (3 if want_dv else 0) +"
-                        " estimate.part25 * estimate.part13 *"
-                        " ((2 if want_dv else 0) + 30 + (1 if given.slope else 0) + (29 if given.cap else 0)) +"
-                        " estimate.part83 + estimate.part25 * 3 + estimate.part17) +"
-                        " (estimate.part86 + estimate.part80) + estimate.part88 + (fitted.nest_step / 1.0 + 0.0)) +"
-                        " float(estimate.part67) * estimate.part89 + estimate.part70 *"
-                        " (fitted.nest_issue * float(estimate.part13 + estimate.part20 * (2 if want_dv else 0)) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part20, estimate.part100)) +"
-                        " (0.0 if min(estimate.part100, estimate.part81) == estimate.part5 else estimate.part82)) /"
-                        " 1.0 if want_dv else 0.0)) + (0.0 + float(estimate.part20) * estimate.part95 * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e)) * estimate.part96 + 1.0 *"
-                        " (fitted.nest_issue * float(18 + estimate.part8) +"
-                        " (0.0 + estimate.part101 + estimate.part101 + fitted.nest_access * 1.0 / 1.0 +"
-                        " estimate.part101 + estimate.part101) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part103",
-                    (
-                        "float(cdiv(estimate.part47, gpu.sms) * config.warps * gpu.warp_size) * estimate.part102 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part104",
-                    (
-                        "max(float(cdiv(estimate.part47, gpu.sms)) / estimate.part46,"
-                        " max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
-                    ),
-                ),
-                ("estimate.part105", "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part31 - 1)))"),
-                ("estimate.part106", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part107",
-                    (
-                        "0.0 + float(estimate.part58) * estimate.part105 + float(estimate.part62) * estimate.part105 +"
-                        " estimate.part64 * (2.0 / estimate.part106) + float(estimate.part57) *"
-                        " (0.0 / estimate.part106) + estimate.part66 * (0.0 / estimate.part106) +"
-                        " float(cdiv(D, tile.d)) * (0.0 / estimate.part106) + float(estimate.part68) *"
-                        " estimate.part105 + estimate.part69 * (2.0 / estimate.part106) + float(estimate.part67) *"
-                        " (0.0 / estimate.part106) + estimate.part70 * (0.0 / estimate.part106) +"
-                        " float(cdiv(E, tile.e)) * (0.0 / estimate.part106) + 1.0 * (1.0 / estimate.part106)"
-                    ),
-                ),
-                ("estimate.part108", "0.0 + log2(float(estimate.part7)) * 1.0"),
-                ("estimate.part109", "0.0 + log2(float(estimate.part6 * estimate.part9)) * 1.0"),
-                ("estimate.part110", "float(estimate.part47) * fitted.nest_dispatch / rate.clock"),
-                ("invariance.batch", "L + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N + G"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-                (
-                    "config.variant_1 != 'stream' or max(D, E) <= 1024"
-                    " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                ),
-                "config.variant_1 != 'stream' or tile.t_1 * max(stream.width_stream_1, tile.j_1) <= 65536",
-                "config.variant_1 != 'stream' or tile.j_1 >= 16",
-                "config.variant_1 != 'stream' or config.warps_1 * gpu.warp_size <= 1024",
-                (
-                    "config.variant_1 != 'stream' or config.registers_1 == 255 or gpu.capability > 0"
-                    " and config.registers_1 * config.warps_1 * gpu.warp_size <= 65536"
-                ),
-                "config.variant_1 != 'stream' or gpu.pdl or config.overlap_1 == 'none'",
-                "config.variant_1 != 'stream' or config.loads_1 == 'pointers' or stream.allows_tma_stream_1",
-                (
-                    "config.variant_1 != 'looped' or not"
-                    " (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)"
-                ),
-                "config.variant_1 != 'looped' or max(launch.elements_looped_1, 1) <= 65536",
-                "config.variant_1 != 'looped' or config.warps_looped_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'looped' or gpu.pdl or config.overlap_looped_1 == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.r <= next_power_of_2(R)",
-                "tile.d <= next_power_of_2(D)",
-                "tile.g <= next_power_of_2(G)",
-                "tile.t <= next_power_of_2(N)",
-                "tile.j <= next_power_of_2(L)",
-                (
-                    "min(64, next_power_of_2(E) * next_power_of_2(R) * next_power_of_2(D) * next_power_of_2(G) *"
-                    " next_power_of_2(N) * next_power_of_2(L)) <= launch.elements"
-                ),
-                "split.j <= next_power_of_2(cdiv(L, tile.j))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-                (
-                    "config.variant_1 != 'stream' or tile.t_1 <="
-                    " max(16, next_power_of_2(stream.rows_stream_1) * (4 if R < stream.rows_stream_1 else 1))"
-                ),
-                (
-                    "config.variant_1 != 'stream' or tile.t_1 >="
-                    " min(64, stream.rows_stream_1 // 4, 8192 // stream.width_stream_1)"
-                ),
-                "config.variant_1 != 'stream' or tile.j_1 <= max(32, next_power_of_2(stream.columns_stream_1))",
-                "config.variant_1 != 'stream' or tile.j_1 >= min(32, 32768 // stream.key_bytes_stream_1)",
-                (
-                    "config.variant_1 != 'stream' or tile.t_1 * (stream.width_stream_1 + tile.j_1) <="
-                    " min(208 * config.warps_1 * gpu.warp_size, 53248)"
-                ),
-                (
-                    "config.variant_1 != 'stream' or config.registers_1 == 255"
-                    " or tile.t_1 * (stream.width_stream_1 + tile.j_1) <= (config.registers_1 - 64) * config.warps_1 *"
-                    " gpu.warp_size"
-                ),
-                (
-                    "config.variant_1 != 'stream' or max(tile.t_1 * 2, 128, tile.t_1 * stream.width_stream_1 // 32) >="
-                    " config.warps_1 * gpu.warp_size"
-                ),
-                "config.variant_1 != 'stream' or tile.t_1 < 64 or config.warps_1 >= 4",
-                (
-                    "config.variant_1 != 'stream' or tile.t_1 * stream.query_bytes_stream_1 +"
-                    " max(config.stages_1 - 2, 1) * tile.j_1 * stream.key_bytes_stream_1 <= gpu.shared_bytes"
-                ),
-                "config.variant_1 != 'stream' or config.group_1 == 1 or config.group_1 < 8 * tiles(G, 1)",
-                (
-                    "config.variant_1 != 'stream' or split.j_1 == 1"
-                    " or split.j_1 * max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) <= 16 * gpu.sms"
-                    " and split.j_1 * tile.j_1 <= stream.columns_stream_1"
-                ),
-                (
-                    "config.variant_1 != 'stream' or split.j_1 > 1 or config.overlap_1 != 'within'"
-                    " and config.merge_1 == 128"
-                ),
-                (
-                    "config.variant_1 != 'stream' or config.operands_1 == 'given'"
-                    " or not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                    " and stride3.do * bytes.do % 16 == 0)"
-                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                    " and stride3.v * bytes.v % 16 == 0)"
-                ),
-                "config.variant_1 != 'stream' or tile.e_looped_1 == 1",
-                "config.variant_1 != 'stream' or tile.d_looped_1 == 1",
-                "config.variant_1 != 'stream' or config.cache_looped_1 == 'default'",
-                "config.variant_1 != 'stream' or tile.h_looped_1 == 1",
-                "config.variant_1 != 'stream' or tile.j_looped_1 == 1",
-                "config.variant_1 != 'stream' or tile.t_looped_1 == 1",
-                "config.variant_1 != 'stream' or split.t_looped_1 == 1",
-                "config.variant_1 != 'stream' or config.warps_looped_1 == 1",
-                "config.variant_1 != 'stream' or config.stages_looped_1 == 1",
-                "config.variant_1 != 'stream' or config.overlap_looped_1 == 'none'",
-                "config.variant_1 != 'looped' or tile.e_looped_1 <= next_power_of_2(E)",
-                "config.variant_1 != 'looped' or tile.d_looped_1 <= next_power_of_2(D)",
-                "config.variant_1 != 'looped' or tile.h_looped_1 <= next_power_of_2(G * R)",
-                "config.variant_1 != 'looped' or tile.j_looped_1 <= next_power_of_2(L)",
-                "config.variant_1 != 'looped' or tile.t_looped_1 <= next_power_of_2(N)",
-                (
-                    "config.variant_1 != 'looped' or min(64, next_power_of_2(E) * next_power_of_2(D) *"
-                    " next_power_of_2(G * R) * next_power_of_2(L) * next_power_of_2(N)) <= launch.elements_looped_1"
-                ),
-                "config.variant_1 != 'looped' or split.t_looped_1 <= next_power_of_2(cdiv(N, tile.t_looped_1))",
-                (
-                    "config.variant_1 != 'looped' or config.warps_looped_1 == 1"
-                    " or 2 * config.warps_looped_1 * gpu.warp_size <= launch.elements_looped_1"
-                ),
-                (
-                    "config.variant_1 != 'looped' or launch.elements_looped_1 <= 128 * config.warps_looped_1 *"
-                    " gpu.warp_size"
-                ),
-                "config.variant_1 != 'looped' or config.operands_1 == 'given'",
-                "config.variant_1 != 'looped' or tile.t_1 == 16",
-                "config.variant_1 != 'looped' or config.group_1 == 1",
-                "config.variant_1 != 'looped' or config.merge_1 == 8",
-                "config.variant_1 != 'looped' or config.overlap_1 == 'none'",
-                "config.variant_1 != 'looped' or tile.j_1 == 16",
-                "config.variant_1 != 'looped' or config.loads_1 == 'pointers'",
-                "config.variant_1 != 'looped' or config.warps_1 == 1",
-                "config.variant_1 != 'looped' or config.stages_1 == 1",
-                "config.variant_1 != 'looped' or split.j_1 == 1",
-                "config.variant_1 != 'looped' or config.registers_1 == 128",
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "q_aligned_stream_1",
-                    "T",
-                    ("N", "G * R", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "do_aligned_stream_1",
-                    "T",
-                    ("N", "G * R", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                    strides=("G * R * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="do",
-                ),
-                runtime.Tensor(
-                    "k_aligned_stream_1",
-                    "T",
-                    ("L", "G", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("G * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "v_aligned_stream_1",
-                    "T",
-                    ("L", "G", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                    strides=("G * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="v",
-                ),
-                runtime.Tensor(
-                    "partial_sum_stream_1",
-                    "f32",
-                    ("split.j_1", "G * R", "N", "D"),
-                    role="scratch",
-                    exists="config.variant_1 == 'stream' and split.j_1 > 1",
-                ),
-                runtime.Tensor(
-                    "redo_flags_stream_1",
-                    "i32",
-                    ("stream.works_stream_1",),
-                    role="scratch",
-                    exists="config.variant_1 == 'stream' and stream.redo_launch_stream_1",
-                ),
-            ),
-            launches=(
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_dq_stream_align",
-                    programs=(
-                        "tiles(N, fit(N, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("q", "q_aligned_stream_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        "N",
-                        "G",
-                        "R",
-                        "D",
-                        "dtype(call.int)",
-                        (
-                            "fit(N, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned_stream_1 == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned_stream_1,"
-                            " stride2.q_aligned_stream_1) if"
-                            " gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned_stream_1,"
-                            " stride2.q_aligned_stream_1) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap_1",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_dq_stream_align_2",
-                    programs=(
-                        "tiles(N, fit(N, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                        " fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))) *"
-                        " tiles(G * R, fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))"
-                        " if config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("do", "do_aligned_stream_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "tiles(G * R, fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))",
-                        "N",
-                        "G",
-                        "R",
-                        "E",
-                        "dtype(call.int)",
-                        (
-                            "fit(N, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))"
-                        ),
-                        "fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)",
-                        (
-                            "0 if stride1.do == 1 and stride1.do_aligned_stream_1 == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride3.do, stride2.do, stride3.do_aligned_stream_1,"
-                            " stride2.do_aligned_stream_1) if"
-                            " gcd(16, cdiv(E, 16) * 16, stride3.do, stride2.do, stride3.do_aligned_stream_1,"
-                            " stride2.do_aligned_stream_1) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap_1",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_dq_stream_align_3",
-                    programs=(
-                        "tiles(L, fit(L, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(G, fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("k", "k_aligned_stream_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(G, fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        "G",
-                        "D",
-                        "L",
-                        "dtype(call.int)",
-                        (
-                            "fit(L, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned_stream_1 == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned_stream_1,"
-                            " stride2.k_aligned_stream_1) if"
-                            " gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned_stream_1,"
-                            " stride2.k_aligned_stream_1) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap_1",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_dq_stream_align_4",
-                    programs=(
-                        "tiles(L, fit(L, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                        " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(G, fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
-                        " if config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("v", "v_aligned_stream_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "tiles(G, fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
-                        "G",
-                        "E",
-                        "L",
-                        "dtype(call.int)",
-                        (
-                            "fit(L, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
-                        ),
-                        "fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
-                        (
-                            "0 if stride1.v == 1 and stride1.v_aligned_stream_1 == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned_stream_1,"
-                            " stride2.v_aligned_stream_1) if"
-                            " gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned_stream_1,"
-                            " stride2.v_aligned_stream_1) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap_1",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_dq_stream",
-                    programs=(
-                        "(N if stream.decodes_stream_1 else N * R // tile.t_1 + B + 1) * tiles(G, 1) * split.j_1"
-                        " if config.variant_1 == 'stream' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=(
-                        "do_aligned_stream_1", "lse", "delta", "q_aligned_stream_1", "k_aligned_stream_1",
-                        "v_aligned_stream_1", "cu_q", "cu_k", "seed", "slope", "dq", "redo_flags_stream_1",
-                        "partial_sum_stream_1",
-                    ),
-                    scalars=("window", "ahead", "cap", "scale", "p"),
-                    values=(
-                        "N",
-                        "D",
-                        "E",
-                        "N if stream.decodes_stream_1 else N * R // tile.t_1 + B + 1",
-                        "split.j_1",
-                        "tiles(G, 1)",
-                        "config.group_1",
-                        "B",
-                        "L",
-                        "stream.head_multiple_stream_1",
-                        (
-                            "'late' if split.j_1 == 1 and tile.t_1 < 64"
-                            " and max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) > gpu.sms"
-                            " and config.overlap_1 == 'late' else 'early' if config.overlap_1 == 'late'"
-                            " or config.overlap_1 == 'within' else config.overlap_1"
-                        ),
-                        "dtype(call.int)",
-                        "R",
-                        "tile.t_1",
-                        "stream.decodes_stream_1",
-                        "main_tile(D, 16)",
-                        "main_tile(D, 16) <= D",
-                        "rest_tile(D, 16)",
-                        "main_tile(E, 16)",
-                        "main_tile(E, 16) <= E",
-                        "rest_tile(E, 16)",
-                        "given.window",
-                        "given.ahead",
-                        "causal",
-                        "want_dq",
-                        "tile.j_1",
-                        "split.j_1 > 1",
-                        "max(next_power_of_2(D), 16)",
-                        "config.stages_1",
-                        "given.cap",
-                        "given.slope",
-                        "False if given.window else True",
-                        "max(next_power_of_2(D), 16) == main_tile(D, 16) and D == min(D, main_tile(D, 16))",
-                        "max(next_power_of_2(D), 16) <= D",
-                        "dtype(T)",
-                        "(causal or given.window or given.ahead) and given.window and not stream.decodes_stream_1",
-                        "stream.redo_launch_stream_1",
-                        "want_dq",
-                        "(causal or given.window or given.ahead) and not given.window and not stream.decodes_stream_1",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "k_aligned_stream_1",
-                            when="config.loads_1 == 'tma' and main_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j_1", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride3.k_stream_1",
-                                "operands.stride1.k_stream_1",
-                            ),
-                            block=("1", "1", "tile.j_1", "main_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned_stream_1",
-                            when="config.loads_1 == 'tma' and rest_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j_1", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride3.k_stream_1",
-                                "operands.stride1.k_stream_1",
-                            ),
-                            block=("1", "1", "tile.j_1", "rest_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned_stream_1",
-                            when="config.loads_1 == 'tma' and main_tile(E, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j_1", "E"),
-                            strides=(
-                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride3.v_stream_1",
-                                "operands.stride1.v_stream_1",
-                            ),
-                            block=("1", "1", "tile.j_1", "main_tile(E, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned_stream_1",
-                            when="config.loads_1 == 'tma' and rest_tile(E, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j_1", "E"),
-                            strides=(
-                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride3.v_stream_1",
-                                "operands.stride1.v_stream_1",
-                            ),
-                            block=("1", "1", "tile.j_1", "rest_tile(E, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned_stream_1",
-                            when="config.loads_1 == 'tma' and max(next_power_of_2(D), 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j_1", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride3.k_stream_1",
-                                "operands.stride1.k_stream_1",
-                            ),
-                            block=("1", "1", "tile.j_1", "max(next_power_of_2(D), 16)"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "config.registers_1 if config.registers_1 < 255 else None"),
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_dq_stream_redo",
-                    programs=(
-                        "min(stream.works_stream_1, gpu.sms) if config.variant_1 == 'stream'"
-                        " and stream.redo_launch_stream_1 else 0"
-                    ),
-                    is_rare=True,
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=(
-                        "do_aligned_stream_1", "lse", "delta", "q_aligned_stream_1", "k_aligned_stream_1",
-                        "v_aligned_stream_1", "cu_q", "cu_k", "seed", "slope", "dq", "redo_flags_stream_1",
-                        "partial_sum_stream_1",
-                    ),
-                    scalars=("window", "ahead", "cap", "scale", "p"),
-                    values=(
-                        "N",
-                        "D",
-                        "E",
-                        "stream.works_stream_1",
-                        "N * R // tile.t_1 + B + 1",
-                        "split.j_1",
-                        "tiles(G, 1)",
-                        "config.group_1",
-                        "B",
-                        "L",
-                        "stream.head_multiple_stream_1",
-                        (
-                            "'late' if split.j_1 == 1 and tile.t_1 < 64"
-                            " and max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) > gpu.sms"
-                            " and config.overlap_1 == 'late' else 'early' if config.overlap_1 == 'late'"
-                            " or config.overlap_1 == 'within' else config.overlap_1"
-                        ),
-                        "dtype(call.int)",
-                        "R",
-                        "tile.t_1",
-                        "main_tile(D, 16)",
-                        "main_tile(D, 16) <= D",
-                        "rest_tile(D, 16)",
-                        "main_tile(E, 16)",
-                        "main_tile(E, 16) <= E",
-                        "rest_tile(E, 16)",
-                        "given.window",
-                        "given.ahead",
-                        "causal",
-                        "want_dq",
-                        "tile.j_1",
-                        "split.j_1 > 1",
-                        "max(next_power_of_2(D), 16)",
-                        "given.cap",
-                        "given.slope",
-                        "False if given.window else True",
-                        "max(next_power_of_2(D), 16) == main_tile(D, 16) and D == min(D, main_tile(D, 16))",
-                        "max(next_power_of_2(D), 16) <= D",
-                        "dtype(T)",
-                        "want_dq",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_dq_stream_merge",
-                    programs=(
-                        "tiles(N, 1) * tiles(G * R, 1) * tiles(D,"
-                        " fit(D, min(config.merge_1, 16384 //"
-                        " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))))"
-                        " if config.variant_1 == 'stream' and split.j_1 > 1 and want_dq else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128) *"
-                        " fit(D, min(config.merge_1, 16384 //"
-                        " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))) // 1024)"
-                    ),
-                    pdl="config.overlap_1 != 'none'",
-                    tensors=("cu_q", "dq", "partial_sum_stream_1"),
-                    scalars=("scale",),
-                    values=(
-                        (
-                            "tiles(D, fit(D, min(config.merge_1, 16384 //"
-                            " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))))"
-                        ),
-                        "tiles(G * R, 1)",
-                        "N",
-                        "G",
-                        "R",
-                        "D",
-                        "split.j_1",
-                        "B",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        (
-                            "fit(D, min(config.merge_1, 16384 //"
-                            " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128)))"
-                        ),
-                        (
-                            "divides(fit(D, min(config.merge_1, 16384 //"
-                            " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))), D)"
-                        ),
-                        "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128",
-                        "config.overlap_1",
-                        "want_dq",
-                        "want_dq",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_dq_looped",
-                    programs=(
-                        "tiles(B + 1, 1) * tiles(G * R, tile.h_looped_1) * tiles(D, tile.d_looped_1) *"
-                        " tiles(split.t_looped_1, 1) if config.variant_1 == 'looped' and want_dq else 0"
-                    ),
-                    warps="config.warps_looped_1",
-                    pdl="config.overlap_looped_1 != 'none' and config.overlap_looped_1 != 'within'",
-                    tensors=("do", "lse", "delta", "q", "k", "v", "cu_q", "cu_k", "seed", "slope", "dq"),
-                    scalars=("window", "ahead", "cap", "scale", "p"),
-                    values=(
-                        "tiles(split.t_looped_1, 1)",
-                        "tiles(D, tile.d_looped_1)",
-                        "tiles(G * R, tile.h_looped_1)",
-                        "G",
-                        "D",
-                        "N",
-                        "E",
-                        "B",
-                        "split.t_looped_1",
-                        "L",
-                        "dtype(call.int)",
-                        "tile.h_looped_1",
-                        "R",
-                        (
-                            "gcd(16, D, G * R, E, stride3.q, stride2.q, stride3.k, stride2.k, stride2.slope"
-                            " if given.slope else 0, stride3.do, stride2.do, stride3.v, stride2.v, stride2.delta,"
-                            " stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
-                            " if gcd(16, D, G * R, E, stride3.q, stride2.q, stride3.k, stride2.k, stride2.slope"
-                            " if given.slope else 0, stride3.do, stride2.do, stride3.v, stride2.v, stride2.delta,"
-                            " stride3.dq if want_dq else 0, stride2.dq if want_dq else 0) < 16 else 1"
-                        ),
-                        "divides(tile.h_looped_1, G * R)",
-                        "tile.d_looped_1",
-                        "divides(tile.d_looped_1, D)",
-                        "config.overlap_looped_1",
-                        "tile.t_looped_1",
-                        "config.stages_looped_1",
-                        "want_dq",
-                        (
-                            "0 if (not want_dq or stride1.dq == 1) and D > 0 and D % 2 == 1"
-                            " else gcd(16, D, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
-                            " if gcd(16, D, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0) < 16 else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache_looped_1 == 'bypass' else ''",
-                        "tile.j_looped_1",
-                        "given.slope",
-                        "'' if config.cache_looped_1 == 'default' else 'evict_first'",
-                        "tile.e_looped_1",
-                        "divides(tile.e_looped_1, E)",
-                        "causal",
-                        "given.window",
-                        "given.ahead",
-                        "given.cap",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_looped",
-                    programs="tiles(B + 1, 1) * tiles(G, tile.g) * tiles(split.j, 1) if want_dk or want_dv else 0",
-                    checkers=(
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                        " tiles(B + 1, 2 * config.warps * gpu.warp_size)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "lse", "delta", "q", "k", "v", "cu_q", "cu_k", "seed", "slope", "dk", "dv"),
-                    scalars=("window", "ahead", "cap", "scale", "p"),
-                    values=(
-                        "N",
-                        "tiles(split.j, 1)",
-                        "tiles(G, tile.g)",
-                        "G",
-                        "D",
-                        "E",
-                        "R",
-                        (
-                            "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                            " tiles(B + 1, 2 * config.warps * gpu.warp_size)"
-                        ),
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "L",
-                        "B",
-                        "split.j",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.g",
-                        (
-                            "gcd(16, D, R, E, stride3.q, stride2.q, stride3.k, stride2.k, stride2.slope"
-                            " if given.slope else 0, stride3.do, stride2.do, stride3.v, stride2.v, stride2.delta,"
-                            " stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, stride3.dv if want_dv"
-                            " else 0, stride2.dv if want_dv else 0)"
-                            " if gcd(16, D, R, E, stride3.q, stride2.q, stride3.k, stride2.k, stride2.slope"
-                            " if given.slope else 0, stride3.do, stride2.do, stride3.v, stride2.v, stride2.delta,"
-                            " stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, stride3.dv if want_dv"
-                            " else 0, stride2.dv if want_dv else 0) < 16 else 1"
-                        ),
-                        "tile.d",
-                        "config.stages",
-                        "divides(tile.d, D)",
-                        "tile.j",
-                        "want_dk",
-                        (
-                            "gcd(16, D, E, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, stride3.dv"
-                            " if want_dv else 0, stride2.dv if want_dv else 0)"
-                            " if gcd(16, D, E, stride3.dk if want_dk else 0, stride2.dk if want_dk"
-                            " else 0, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0) < 16 else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "want_dv",
-                        "tile.t",
-                        "tile.r",
-                        "divides(tile.r, R)",
-                        "given.slope",
-                        "causal",
-                        "given.window",
-                        "given.ahead",
-                        "given.cap",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="hopper",
-            digest="14128c084bbb",
-            applies=(
-                "want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16') and max(D, E) <= 128"
-                " and R > 0 and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride3.k * bytes.k % 16 == 0) else aligned.k)"
-                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride3.k * bytes.k % 16 == 0) else stride1.k) == 1 and D > 0"
-                " and describable(256, (G * cdiv(D, 16) * 16 if L > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride3.k * bytes.k % 16 == 0) else stride3.k, bytes.k)"
-                " and ((cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride3.k * bytes.k % 16 == 0) else stride2.k) * bytes.k % 16 == 0"
-                " and ((L * G * cdiv(D, 16) * 16 if not"
-                " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                " else span.k) + 256 * ((G * cdiv(D, 16) * 16 if L > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride3.k * bytes.k % 16 == 0) else stride3.k)) * bytes.k < 17179869184"
-                " and ((L * G * cdiv(D, 16) * 16 if not"
-                " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                " else span.k) * bytes.k >= 262144 or gpu.capability <= 90)"
-                " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else aligned.q)"
-                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride1.q) == 1"
-                " and describable(256, (G * R * cdiv(D, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride3.q, bytes.q)"
-                " and ((cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride2.q) * bytes.q % 16 == 0"
-                " and ((N * G * R * cdiv(D, 16) * 16"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else span.q) + 256 *"
-                " ((G * R * cdiv(D, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride3.q)) * bytes.q < 17179869184"
-                " and ((N * G * R * cdiv(D, 16) * 16"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else span.q) * bytes.q >= 262144 or gpu.capability <= 90)"
-                " and (1 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride3.v * bytes.v % 16 == 0) else aligned.v)"
-                " and ((1 if cdiv(E, 16) * 16 > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride3.v * bytes.v % 16 == 0) else stride1.v) == 1 and E > 0"
-                " and describable(256, (G * cdiv(E, 16) * 16 if L > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride3.v * bytes.v % 16 == 0) else stride3.v, bytes.v)"
-                " and ((cdiv(E, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride3.v * bytes.v % 16 == 0) else stride2.v) * bytes.v % 16 == 0"
-                " and ((L * G * cdiv(E, 16) * 16 if not"
-                " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                " else span.v) + 256 * ((G * cdiv(E, 16) * 16 if L > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride3.v * bytes.v % 16 == 0) else stride3.v)) * bytes.v < 17179869184"
-                " and ((L * G * cdiv(E, 16) * 16 if not"
-                " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                " else span.v) * bytes.v >= 262144 or gpu.capability <= 90)"
-                " and (1 if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride3.do * bytes.do % 16 == 0) else aligned.do)"
-                " and ((1 if cdiv(E, 16) * 16 > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride3.do * bytes.do % 16 == 0) else stride1.do) == 1"
-                " and describable(256, (G * R * cdiv(E, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride3.do * bytes.do % 16 == 0) else stride3.do, bytes.do)"
-                " and ((cdiv(E, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride3.do * bytes.do % 16 == 0) else stride2.do) * bytes.do % 16 == 0"
-                " and ((N * G * R * cdiv(E, 16) * 16"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride3.do * bytes.do % 16 == 0) else span.do) + 256 *"
-                " ((G * R * cdiv(E, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride3.do * bytes.do % 16 == 0) else stride3.do)) * bytes.do < 17179869184"
-                " and ((N * G * R * cdiv(E, 16) * 16"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride3.do * bytes.do % 16 == 0) else span.do) * bytes.do >= 262144 or gpu.capability <= 90)"
-                " and (1 if D > 1 else 0) == 1 and describable(256, G * R * cdiv(D, 16) * 16 if N > 1 else 0, 4)"
-                " and (cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0"
-                " and (N * G * R * cdiv(D, 16) * 16 + 256 * (G * R * cdiv(D, 16) * 16 if N > 1 else 0)) * 4 <"
-                " 17179869184 and (N * G * R * cdiv(D, 16) * 16 * 4 >= 262144 or gpu.capability <= 90)"
-            ),
-            preferred="max(cdiv(L, max(B, 1)), 1) > 64 and max(N // max(B, 1), 1) > 32",
-            knobs=(
-                runtime.Knob(
-                    "variant_1",
-                    ("tokens_flat", "tokens", "segments", "looped"),
-                    (
-                        "'tokens_flat' if (stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
-                        " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
-                        " and (not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1)"
-                        " and (stride2.dq == stride1.dq * D or G * R == 1))"
-                        " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tokens'"
-                        " if not ((stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
-                        " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
-                        " and (not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1)"
-                        " and (stride2.dq == stride1.dq * D or G * R == 1))"
-                        " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'segments'"
-                        " if cdiv(N, max(B + 1 - 1, 1)) * G * R * D <= 512 else 'tokens_flat'"
-                        " if (stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
-                        " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
-                        " and (not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1)"
-                        " and (stride2.dq == stride1.dq * D or G * R == 1)) else 'tokens'"
-                    ),
-                    alternatives=(
-                        (
-                            "'tokens_flat' if (stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
-                            " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
-                            " and (not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1)"
-                            " and (stride2.dq == stride1.dq * D or G * R == 1))"
-                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tokens_flat'"
-                            " if (stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
-                            " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
-                            " and (not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1)"
-                            " and (stride2.dq == stride1.dq * D or G * R == 1))"
-                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tokens'"
-                            " if not ((stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
-                            " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
-                            " and (not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1)"
-                            " and (stride2.dq == stride1.dq * D or G * R == 1))"
-                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'segments'"
-                            " if cdiv(N, max(B + 1 - 1, 1)) * G * R * D <= 512 else 'tokens_flat'"
-                            " if (stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
-                            " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
-                            " and (not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1)"
-                            " and (stride2.dq == stride1.dq * D or G * R == 1)) else 'tokens'"
-                        ),
-                        (
-                            "'tokens' if not ((stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
-                            " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
-                            " and (not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1)"
-                            " and (stride2.dq == stride1.dq * D or G * R == 1))"
-                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'tokens_flat'"
-                            " if (stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
-                            " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
-                            " and (not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1)"
-                            " and (stride2.dq == stride1.dq * D or G * R == 1))"
-                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tokens'"
-                            " if not ((stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
-                            " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
-                            " and (not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1)"
-                            " and (stride2.dq == stride1.dq * D or G * R == 1))"
-                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'segments'"
-                            " if cdiv(N, max(B + 1 - 1, 1)) * G * R * D <= 512 else 'tokens_flat'"
-                            " if (stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
-                            " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
-                            " and (not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1)"
-                            " and (stride2.dq == stride1.dq * D or G * R == 1)) else 'tokens'"
-                        ),
-                        (
-                            "'segments' if cdiv(N, max(B + 1 - 1, 1)) * G * R * D <= 512 else 'tokens_flat'"
-                            " if (stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
-                            " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
-                            " and (not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1)"
-                            " and (stride2.dq == stride1.dq * D or G * R == 1))"
-                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tokens'"
-                            " if not ((stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
-                            " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
-                            " and (not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1)"
-                            " and (stride2.dq == stride1.dq * D or G * R == 1))"
-                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'segments'"
-                            " if cdiv(N, max(B + 1 - 1, 1)) * G * R * D <= 512 else 'tokens_flat'"
-                            " if (stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
-                            " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
-                            " and (not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1)"
-                            " and (stride2.dq == stride1.dq * D or G * R == 1)) else 'tokens'"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.t_h_d_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(N * G * R * D, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))))"
-                        " if config.variant_1 == 'tokens_flat' else 1"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "cache_1",
-                    ("default", "stream", "bypass"),
-                    (
-                        "('stream' if 0.0 + float(N * G * R * D * 2) <= rate.l2_bytes else 'default')"
-                        " if config.variant_1 == 'tokens_flat'"
-                        " else ('stream' if 0.0 + float(min(G * R * D * N, N * G * R * D) * 2) <= rate.l2_bytes"
-                        " else 'default') if config.variant_1 == 'tokens' else 'default'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.b_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'tokens_flat' else 1 if config.variant_1 == 'tokens'"
-                        " else fit(B + 1, min(gpu.tile // 2, 64)) if config.variant_1 == 'segments' else 1"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'tokens_flat' else 1 if config.variant_1 == 'tokens'"
-                            " else fit(B + 1, min(gpu.tile // 2, 64 if 8 * (B + 1) >= 448 * cdiv(B + 1, 64) else 32"
-                            " if 8 * (B + 1) >= 224 * cdiv(B + 1, 32) else 16)"
-                            " if 5 * (B + 1) < 4 * fit(B + 1, min(gpu.tile // 2, 64)) *"
-                            " cdiv(B + 1, fit(B + 1, min(gpu.tile // 2, 64))) else min(gpu.tile // 2, 64))"
-                            " if config.variant_1 == 'segments' else 1"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob("order_1", ("inner", "outer"), "'inner'", group="_1"),
-                runtime.Knob(
-                    "tile.d_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'tokens_flat'"
-                        " else fit(D, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))))"
-                        " if config.variant_1 == 'tokens' else fit(D, gpu.tile // 2 // tile.b_1)"
-                        " if config.variant_1 == 'segments' else fit(D, 2 * gpu.tile)"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'tokens_flat'"
-                            " else fit(D, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms)), 64)"
-                            " if stride1.dq_sum > 1 or 5 * D < 4 *"
-                            " fit(D, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms)))) *"
-                            " cdiv(D, fit(D, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))))"
-                            " if config.variant_1 == 'tokens'"
-                            " else fit(D, min(gpu.tile // 2 // tile.b_1, 64) if stride1.dq_sum > 1"
-                            " or 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_1) *"
-                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_1)) else gpu.tile // 2 // tile.b_1)"
-                            " if config.variant_1 == 'segments'"
-                            " else fit(D, min(2 * gpu.tile, 64) if stride1.dq_sum > 1"
-                            " or 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                        (
-                            "1 if config.variant_1 == 'tokens_flat'"
-                            " else fit(D, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms)), 64"
-                            " if 8 * D >= 448 * cdiv(D, 64) else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms)))) *"
-                            " cdiv(D, fit(D, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))))"
-                            " if config.variant_1 == 'tokens'"
-                            " else fit(D, min(gpu.tile // 2 // tile.b_1, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_1) *"
-                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_1)) else gpu.tile // 2 // tile.b_1)"
-                            " if config.variant_1 == 'segments'"
-                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.h_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'tokens_flat'"
-                        " else fit(G * R, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) // tile.d_1)"
-                        " if config.variant_1 == 'tokens'"
-                        " else fit(G * R, min(gpu.tile // 2 // (tile.d_1 * tile.b_1), G * R * cdiv(D, tile.d_1) *"
-                        " cdiv(B + 1, tile.b_1) // (2 * gpu.sms))) if config.variant_1 == 'segments'"
-                        " else fit(G * R, 2 * gpu.tile // tile.d_1)"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'tokens_flat'"
-                            " else fit(G * R, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) // tile.d_1)"
-                            " if config.variant_1 == 'tokens'"
-                            " else fit(G * R, 4 * min(gpu.tile // 2 // (tile.d_1 * tile.b_1), G * R *"
-                            " cdiv(D, tile.d_1) * cdiv(B + 1, tile.b_1) // (2 * gpu.sms)))"
-                            " if config.variant_1 == 'segments' else fit(G * R, 2 * gpu.tile // tile.d_1)"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.t_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'tokens_flat'"
-                        " else fit(N, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) //"
-                        " (tile.h_1 * tile.d_1)) if config.variant_1 == 'tokens'"
-                        " else fit(cdiv(N, max(B + 1 - 1, 1)), gpu.tile // 2 // (tile.h_1 * tile.d_1 * tile.b_1))"
-                        " if config.variant_1 == 'segments'"
-                        " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h_1 * tile.d_1))"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'tokens_flat'"
-                            " else fit(N, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) //"
-                            " (tile.h_1 * tile.d_1)) if config.variant_1 == 'tokens'"
-                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 4 *"
-                            " (gpu.tile // 2 // (tile.h_1 * tile.d_1 * tile.b_1)))"
-                            " if config.variant_1 == 'segments'"
-                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h_1 * tile.d_1))"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "split.t_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "1 if config.variant_1 == 'tokens_flat' else 1 if config.variant_1 == 'tokens' else 1"
-                        " if config.variant_1 == 'segments'"
-                        " else fit(cdiv(N, tile.t_1), max(4 * gpu.sms //"
-                        " max(cdiv(G * R, tile.h_1) * cdiv(D, tile.d_1) * (B + 1), 1), 1))"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'tokens_flat' else 1 if config.variant_1 == 'tokens' else 1"
-                            " if config.variant_1 == 'segments'"
-                            " else fit(cdiv(N, tile.t_1), 4 *"
-                            " max(4 * gpu.sms // max(cdiv(G * R, tile.h_1) * cdiv(D, tile.d_1) * (B + 1), 1), 1))"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "warps_1",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(16, max(launch.elements_tokens_flat_1 // 512,"
-                        " min(launch.elements_tokens_flat_1 // 128, 4))) if config.variant_1 == 'tokens_flat'"
-                        " else fit(16, max(launch.elements_tokens_1 // 512, min(launch.elements_tokens_1 // 128, 4)))"
-                        " if config.variant_1 == 'tokens'"
-                        " else fit(16, max(launch.elements_segments_1 // 512,"
-                        " min(launch.elements_segments_1 // 128, 4))) if config.variant_1 == 'segments'"
-                        " else fit(32, launch.elements_looped_1 // 1024) if gpu.tile < launch.elements_looped_1"
-                        " else fit(16, max(launch.elements_looped_1 // 512, min(launch.elements_looped_1 // 128, 4)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(16, max(launch.elements_tokens_flat_1 // 512,"
-                            " min(launch.elements_tokens_flat_1 // 128, 4))) if config.variant_1 == 'tokens_flat'"
-                            " else fit(16, max(launch.elements_tokens_1 // 512,"
-                            " min(launch.elements_tokens_1 // 128, 4))) if config.variant_1 == 'tokens'"
-                            " else fit(16, max(launch.elements_segments_1 // 512,"
-                            " min(launch.elements_segments_1 // 128, 4))) if config.variant_1 == 'segments'"
-                            " else fit(32, launch.elements_looped_1 // 1024)"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "stages_1",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if config.variant_1 == 'tokens_flat' else 1 if config.variant_1 == 'tokens' else 1"
-                        " if config.variant_1 == 'segments' else 3 if launch.elements_looped_1 <= 8192 else 1"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "overlap_1",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "(('late' if cdiv(N * G * R * D, tile.t_h_d_1) * tile.t_h_d_1 > 16384 * gpu.sms"
-                        " and cdiv(N * G * R * D, tile.t_h_d_1) * tile.t_h_d_1 <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none') if config.variant_1 == 'tokens_flat'"
-                        " else (('late' if cdiv(N, tile.t_1) * cdiv(G * R, tile.h_1) * cdiv(D, tile.d_1) * tile.t_1 *"
-                        " tile.h_1 * tile.d_1 > 16384 * gpu.sms"
-                        " and cdiv(N, tile.t_1) * cdiv(G * R, tile.h_1) * cdiv(D, tile.d_1) * tile.t_1 * tile.h_1 *"
-                        " tile.d_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
-                        " if config.variant_1 == 'tokens'"
-                        " else (('late' if (cdiv(G * R, tile.h_1) * cdiv(D, tile.d_1) * cdiv(B + 1, tile.b_1) *"
-                        " tile.t_1 * tile.h_1 * tile.d_1 * tile.b_1 > 16384 * gpu.sms"
-                        " or cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t_1) > 2)"
-                        " and cdiv(G * R, tile.h_1) * cdiv(D, tile.d_1) * cdiv(B + 1, tile.b_1) * tile.t_1 * tile.h_1"
-                        " * tile.d_1 * tile.b_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
-                        " if config.variant_1 == 'segments'"
-                        " else ('late' if (cdiv(G * R, tile.h_1) * cdiv(D, tile.d_1) * (B + 1) * split.t_1 * tile.t_1"
-                        " * tile.h_1 * tile.d_1 > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t_1), split.t_1) > 2)"
-                        " and cdiv(G * R, tile.h_1) * cdiv(D, tile.d_1) * (B + 1) * split.t_1 * tile.t_1 * tile.h_1 *"
-                        " tile.d_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16')"
-                        " and max(D, E) <= 128 and R > 0 and aligned.k and stride1.k == 1 and D > 0"
-                        " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
-                        " and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
-                        " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q"
-                        " and stride1.q == 1 and describable(256, stride3.q, bytes.q)"
-                        " and stride2.q * bytes.q % 16 == 0 and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
-                        " and (span.q * bytes.q >= 262144 or gpu.capability <= 90) and aligned.v"
-                        " and stride1.v == 1 and E > 0 and describable(256, stride3.v, bytes.v)"
-                        " and stride2.v * bytes.v % 16 == 0 and (span.v + 256 * stride3.v) * bytes.v < 17179869184"
-                        " and (span.v * bytes.v >= 262144 or gpu.capability <= 90) and aligned.do"
-                        " and stride1.do == 1 and describable(256, stride3.do, bytes.do)"
-                        " and stride2.do * bytes.do % 16 == 0"
-                        " and (span.do + 256 * stride3.do) * bytes.do < 17179869184"
-                        " and (span.do * bytes.do >= 262144 or gpu.capability <= 90) and (1 if D > 1 else 0) == 1"
-                        " and describable(256, G * R * cdiv(D, 16) * 16 if N > 1 else 0, 4)"
-                        " and (cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0"
-                        " and (N * G * R * cdiv(D, 16) * 16 + 256 * (G * R * cdiv(D, 16) * 16 if N > 1 else 0)) * 4 <"
-                        " 17179869184 and (N * G * R * cdiv(D, 16) * 16 * 4 >= 262144 or gpu.capability <= 90)"
-                        " else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride3.v * bytes.v % 16 == 0)"
-                            " or not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                            " and stride3.do * bytes.do % 16 == 0) else 'given' if want_dq and want_dk"
-                            " and gpu.capability == 90 and (T == 'f16' or T == 'bf16') and max(D, E) <= 128"
-                            " and R > 0 and aligned.k and stride1.k == 1 and D > 0"
-                            " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
-                            " and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
-                            " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q"
-                            " and stride1.q == 1 and describable(256, stride3.q, bytes.q)"
-                            " and stride2.q * bytes.q % 16 == 0"
-                            " and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
-                            " and (span.q * bytes.q >= 262144 or gpu.capability <= 90) and aligned.v"
-                            " and stride1.v == 1 and E > 0 and describable(256, stride3.v, bytes.v)"
-                            " and stride2.v * bytes.v % 16 == 0"
-                            " and (span.v + 256 * stride3.v) * bytes.v < 17179869184"
-                            " and (span.v * bytes.v >= 262144 or gpu.capability <= 90) and aligned.do"
-                            " and stride1.do == 1 and describable(256, stride3.do, bytes.do)"
-                            " and stride2.do * bytes.do % 16 == 0"
-                            " and (span.do + 256 * stride3.do) * bytes.do < 17179869184"
-                            " and (span.do * bytes.do >= 262144 or gpu.capability <= 90)"
-                            " and (1 if D > 1 else 0) == 1 and"
-                            " describable(256, G * R * cdiv(D, 16) * 16 if N > 1 else 0, 4)"
-                            " and (cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0"
-                            " and (N * G * R * cdiv(D, 16) * 16 + 256 * (G * R * cdiv(D, 16) * 16 if N > 1 else 0)) *"
-                            " 4 < 17179869184 and (N * G * R * cdiv(D, 16) * 16 * 4 >= 262144 or gpu.capability <= 90)"
-                            " else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(G, 1) > 1 else 1"),
-                runtime.Knob(
-                    "split.t_r",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(0 // max(tiles(G, 1) * B * tiles(stream.rows, 128), 1),"
-                        " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) //"
-                        " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows, 128), 1),"
-                        " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8) *"
-                        " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows, 128), 1),"
-                        " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, 128), 1),"
-                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) //"
-                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, 128), 1),"
-                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, 128), 1),"
-                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8), 1)"
-                        ),
-                        (
-                            "max(min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, 128), 1),"
-                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) //"
-                            " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, 128), 1),"
-                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8) *"
-                            " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, 128), 1),"
-                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "(0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_tokens_flat_1 +"
-                " float(estimate.part1_tokens_flat_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                " max(float(estimate.part1_tokens_flat_1 * 4), 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part1_tokens_flat_1 * 2) if want_dq else 0.0))) / rate.memory,"
-                " estimate.part13_tokens_flat_1, estimate.part17_tokens_flat_1,"
-                " (estimate.part18_tokens_flat_1 * (estimate.part19_tokens_flat_1 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part16_tokens_flat_1 *"
-                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part12_tokens_flat_1) +"
-                " max(estimate.part18_tokens_flat_1 * estimate.part19_tokens_flat_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part20_tokens_flat_1) + fitted.nest_not_overlapped *"
-                " (estimate.part13_tokens_flat_1 + estimate.part17_tokens_flat_1 + estimate.part20_tokens_flat_1)"
-                " if want_dq else 0.0) if config.variant_1 == 'tokens_flat'"
-                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_tokens_1 + float(estimate.part1_tokens_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                " max(float(estimate.part1_tokens_1 * 4), 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part1_tokens_1 * 2) if want_dq else 0.0))) / rate.memory,"
-                " estimate.part18_tokens_1, estimate.part25_tokens_1,"
-                " (estimate.part26_tokens_1 * (estimate.part27_tokens_1 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part24_tokens_1 *"
-                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part17_tokens_1) +"
-                " max(estimate.part26_tokens_1 * estimate.part27_tokens_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part28_tokens_1) + fitted.nest_not_overlapped *"
-                " (estimate.part18_tokens_1 + estimate.part25_tokens_1 + estimate.part28_tokens_1) if want_dq"
-                " else 0.0) if config.variant_1 == 'tokens'"
-                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0_segments_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                " max(float(estimate.part0_segments_1 * 4), 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part0_segments_1 * 2) if want_dq else 0.0))) / rate.memory,"
-                " estimate.part17_segments_1, estimate.part24_segments_1,"
-                " (estimate.part25_segments_1 * (estimate.part26_segments_1 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part23_segments_1 *"
-                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part16_segments_1) +"
-                " max(estimate.part25_segments_1 * estimate.part26_segments_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part27_segments_1) + fitted.nest_not_overlapped *"
-                " (estimate.part17_segments_1 + estimate.part24_segments_1 + estimate.part27_segments_1)"
-                " if want_dq else 0.0) if config.variant_1 == 'segments'"
-                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0_looped_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                " max(float(estimate.part0_looped_1 * 4), 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part0_looped_1 * 2) if want_dq else 0.0))) / rate.memory,"
-                " estimate.part17_looped_1, estimate.part24_looped_1,"
-                " (estimate.part25_looped_1 * (estimate.part26_looped_1 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part23_looped_1 *"
-                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part16_looped_1) +"
-                " max(estimate.part25_looped_1 * estimate.part26_looped_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part27_looped_1) + fitted.nest_not_overlapped *"
-                " (estimate.part17_looped_1 + estimate.part24_looped_1 + estimate.part27_looped_1) if want_dq"
-                " else 0.0)) + (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(L * G * D)) * 2.0 /"
-                " rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part3 if abs(estimate.part3) >= 4.611686018427388e+18 else float(L * G * E)) * 2.0 /"
-                " rate.memory if config.operands == 'aligned' and estimate.part2 else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part5 * float(D) if abs(estimate.part5 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part6)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and estimate.part4 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
-                " * (estimate.part5 * float(E) if abs(estimate.part5 * float(E)) >= 4.611686018427388e+18"
-                " else float(N * G * R * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and estimate.part7 else 0.0) + ((fitted.stream_hopper_launch +"
-                " (2.0 * fitted.stream_clear_counter +"
-                " (estimate.part8 if abs(estimate.part8) >= 4.611686018427388e+18 else float(4 * estimate.part6)) /"
-                " rate.memory * rate.clock) + estimate.part11 *"
-                " (fitted.stream_backward_tile + 3.0 * fitted.stream_search)) / rate.clock +"
-                " overlapped(0.0 + estimate.part16 *"
-                " (float(R) * (1.25 * (float(256 * (max(estimate.part12, 32 + estimate.part12 // 2) *"
-                " (stream.padded + stream.padded) + estimate.part12 * (stream.padded + stream.padded))) / rate.mma) *"
-                " fitted.stream_backward_wgmma)) / rate.clock + estimate.part16 *"
-                " (float(R) * (float(128 * estimate.part12) *"
-                " (float(31 + (7 + (9 if given.cap else 0) if given.slope else 9 if given.cap else 0) +"
-                " (16 if given.cap else 4)) * fitted.stream_score + float(3 + (1 if causal or given.ahead else 0) + 1)"
-                " * fitted.stream_mask * min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part15,"
-                " 1.0) + 2.0 + 0.0 * fitted.stream_softmax) / rate.lanes * fitted.stream_backward_lanes)) / rate.clock"
-                " + estimate.part16 * (float(R) * (float(128 * estimate.part12) * (0.0 * fitted.stream_unaligned_bias)"
-                " / rate.lanes)) / rate.clock, float(tiles(G, 1) * B *"
-                " (stream.rows * (estimate.part17 + stream.width * (4 * split.t_r if split.t_r > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) *"
-                " (estimate.part17 + 2 * min(D, stream.padded) + 2 * min(E, stream.padded)))) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part22) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part23 + estimate.part24 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part24, 1.0), 0.0) +"
-                " (0.0 + (float(min(G * D * L, L * G * D) * 2) if want_dk else 0.0))) / rate.memory, estimate.part47,"
-                " estimate.part55, (estimate.part56 *"
-                " (estimate.part57 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part42)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part54 * max(estimate.part22 / 4.0, fitted.nest_instruction_latency) + estimate.part46) +"
-                " max(estimate.part56 * estimate.part57 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part58) + fitted.nest_not_overlapped *"
-                " (estimate.part47 + estimate.part55 + estimate.part58) if split.t_r > 1 and want_dk else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part62) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part23 + estimate.part63 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part63, 1.0), 0.0) +"
-                " (0.0 + (float(min(G * E * L, L * G * E) * 2) if want_dv else 0.0))) / rate.memory, estimate.part85,"
-                " estimate.part92, (estimate.part93 *"
-                " (estimate.part57 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part80)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part91 * max(estimate.part62 / 4.0, fitted.nest_instruction_latency) + estimate.part84) +"
-                " max(estimate.part93 * estimate.part57 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part94) + fitted.nest_not_overlapped *"
-                " (estimate.part85 + estimate.part92 + estimate.part94) if split.t_r > 1 and want_dv else 0.0) +"
-                " (fitted.stream_launch / rate.clock if want_dq else 0.0) +"
-                " (fitted.stream_launch / rate.clock if want_dk or want_dv else 0.0))"
-            ),
-            terms=(
-                ("launch.elements_tokens_flat_1", "tile.t_h_d_1"),
-                ("estimate.part0_tokens_flat_1", "float(min(1, B + 1) * 4)"),
-                ("estimate.part1_tokens_flat_1", "N * G * R * D"),
-                (
-                    "estimate.part2_tokens_flat_1",
-                    (
-                        "8 if gcd(16, estimate.part1_tokens_flat_1) < 8 and tile.t_h_d_1 >= 512"
-                        " and estimate.part1_tokens_flat_1 > 0 and stride1.dq_sum == 1 and aligned.dq_sum > 0"
-                        " and (not want_dq or stride1.dq == 1 and aligned.dq > 0) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part3_tokens_flat_1",
-                    "tiles(estimate.part1_tokens_flat_1 + (estimate.part2_tokens_flat_1 - 1), tile.t_h_d_1)",
-                ),
-                ("estimate.part4_tokens_flat_1", "max(float(N) * float(G * R) * float(D), 1.0)"),
-                (
-                    "estimate.part5_tokens_flat_1",
-                    (
-                        "(estimate.part4_tokens_flat_1 if abs(estimate.part4_tokens_flat_1) >= 4.611686018427388e+18"
-                        " else float(max(estimate.part1_tokens_flat_1, 1))) /"
-                        " float(cdiv(max(estimate.part1_tokens_flat_1, 1), tile.t_h_d_1))"
-                    ),
-                ),
-                (
-                    "estimate.part6_tokens_flat_1",
-                    (
-                        "min(max(1 if estimate.part2_tokens_flat_1 > 1 else 0 if stride1.dq_sum == 1"
-                        " and (not want_dq or stride1.dq == 1) and estimate.part1_tokens_flat_1 > 0"
-                        " and estimate.part1_tokens_flat_1 % 2 == 1 else gcd(16, estimate.part1_tokens_flat_1), 1)"
-                        " if gcd(16, estimate.part1_tokens_flat_1) < 16 else gcd(16, estimate.part1_tokens_flat_1), 16)"
-                    ),
-                ),
-                (
-                    "estimate.part7_tokens_flat_1",
-                    (
-                        "max(min(min(estimate.part6_tokens_flat_1, 4) if stride1.dq_sum == 1 else 1, tile.t_h_d_1),"
-                        " min(estimate.part2_tokens_flat_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part8_tokens_flat_1",
-                    "max(min(estimate.part7_tokens_flat_1, tile.t_h_d_1 // (config.warps_1 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part9_tokens_flat_1",
-                    (
-                        "cdiv(tile.t_h_d_1, min(config.warps_1 * gpu.warp_size,"
-                        " cdiv(tile.t_h_d_1, estimate.part8_tokens_flat_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part10_tokens_flat_1",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part7_tokens_flat_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part9_tokens_flat_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(1, estimate.part9_tokens_flat_1))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part11_tokens_flat_1",
-                    (
-                        "min(min(estimate.part10_tokens_flat_1, 255.0), rate.registers /"
-                        " float(config.warps_1 * gpu.warp_size))"
-                    ),
-                ),
-                (
-                    "estimate.part12_tokens_flat_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part0_tokens_flat_1 <= float(gpu.shared_bytes // 2)"
-                        " else 1.0) / 1.0 + 1.0 * estimate.part5_tokens_flat_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5_tokens_flat_1"
-                        " if stride1.dq_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part5_tokens_flat_1 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part5_tokens_flat_1"
-                        " if stride1.dq == 1 else 1.0) * 2.0)) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part10_tokens_flat_1 - estimate.part11_tokens_flat_1) *"
-                        " float(config.warps_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part13_tokens_flat_1",
-                    "float(cdiv(estimate.part3_tokens_flat_1, gpu.sms)) * estimate.part12_tokens_flat_1 / rate.clock",
-                ),
-                (
-                    "estimate.part14_tokens_flat_1",
-                    (
-                        "fitted.nest_peeled * float(estimate.part9_tokens_flat_1)"
-                        " if estimate.part2_tokens_flat_1 > 1 else 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part15_tokens_flat_1",
-                    (
-                        "max(min(min(estimate.part6_tokens_flat_1, 8) if stride1.dq == 1 else 1, tile.t_h_d_1),"
-                        " min(estimate.part2_tokens_flat_1, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part16_tokens_flat_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part9_tokens_flat_1 * (2 + (22 if want_dq else 0)) + 1)"
-                        " + (0.0 + fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part9_tokens_flat_1,"
-                        " estimate.part7_tokens_flat_1)) + estimate.part14_tokens_flat_1) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part9_tokens_flat_1,"
-                        " estimate.part15_tokens_flat_1)) + estimate.part14_tokens_flat_1 +"
-                        " (0.0 if min(estimate.part15_tokens_flat_1,"
-                        " cdiv(tile.t_h_d_1, config.warps_1 * gpu.warp_size)) == estimate.part8_tokens_flat_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part9_tokens_flat_1)))"
-                        " / 1.0 if want_dq else 0.0)) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part17_tokens_flat_1",
-                    (
-                        "float(cdiv(estimate.part3_tokens_flat_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
-                        " estimate.part16_tokens_flat_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part18_tokens_flat_1",
-                    (
-                        "max(float(cdiv(estimate.part3_tokens_flat_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part11_tokens_flat_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + 1.0 * estimate.part5_tokens_flat_1 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part19_tokens_flat_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part20_tokens_flat_1",
-                    "float(estimate.part3_tokens_flat_1) * fitted.nest_dispatch / rate.clock",
-                ),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("launch.elements_tokens_1", "tile.t_1 * tile.h_1 * tile.d_1"),
-                ("estimate.part0_tokens_1", "float(min(1, B + 1) * 4)"),
-                ("estimate.part1_tokens_1", "min(G * R * D * N, N * G * R * D)"),
-                (
-                    "estimate.part2_tokens_1",
-                    (
-                        "8 if gcd(16, D, stride3.dq_sum, stride2.dq_sum) < 8 and tile.d_1 >= 512 and D > 0"
-                        " and stride1.dq_sum == 1 and aligned.dq_sum > 0 and stride3.dq_sum >= 0"
-                        " and stride2.dq_sum >= 0 and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                        " and (stride3.dq if want_dq else 0) >= 0"
-                        " and (stride3.dq if want_dq else 0) % 8 == stride3.dq_sum % 8"
-                        " and (stride2.dq if want_dq else 0) >= 0"
-                        " and (stride2.dq if want_dq else 0) % 8 == stride2.dq_sum % 8) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part3_tokens_1",
-                    "tiles(N, tile.t_1) * tiles(G * R, tile.h_1) * tiles(D + (estimate.part2_tokens_1 - 1), tile.d_1)",
-                ),
-                ("estimate.part4_tokens_1", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_1))"),
-                ("estimate.part5_tokens_1", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_1))"),
-                ("estimate.part6_tokens_1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_1))"),
-                (
-                    "estimate.part7_tokens_1",
-                    "1.0 * estimate.part4_tokens_1 * estimate.part5_tokens_1 * estimate.part6_tokens_1",
-                ),
-                (
-                    "estimate.part8_tokens_1",
-                    (
-                        "gcd(16, D, stride3.dq_sum, stride2.dq_sum, stride3.dq if want_dq else 0, stride2.dq"
-                        " if want_dq else 0)"
-                    ),
-                ),
-                (
-                    "estimate.part9_tokens_1",
-                    (
-                        "max(1 if estimate.part2_tokens_1 > 1 else 0 if stride1.dq_sum == 1"
-                        " and (not want_dq or stride1.dq == 1) and D > 0 and D % 2 == 1"
-                        " else estimate.part8_tokens_1 if estimate.part8_tokens_1 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part10_tokens_1", "gcd(16, stride3.dq_sum, stride1.dq_sum, G * R)"),
-                (
-                    "estimate.part11_tokens_1",
-                    (
-                        "max(min(min(estimate.part9_tokens_1 if gcd(16, stride2.dq_sum, stride1.dq_sum, N) < 16"
-                        " else gcd(16, stride2.dq_sum, stride1.dq_sum, N), 16, 4) if stride3.dq_sum == 1"
-                        " else 1, tile.t_1), min(min(estimate.part9_tokens_1 if estimate.part10_tokens_1 < 16"
-                        " else estimate.part10_tokens_1, 16, 4) if stride2.dq_sum == 1 else 1, tile.h_1),"
-                        " min(min(estimate.part9_tokens_1 if gcd(16, stride3.dq_sum, stride2.dq_sum, D) < 16"
-                        " else gcd(16, stride3.dq_sum, stride2.dq_sum, D), 16, 4) if stride1.dq_sum == 1"
-                        " else 1, tile.d_1), min(estimate.part2_tokens_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part12_tokens_1",
-                    (
-                        "max(min(estimate.part11_tokens_1, tile.t_1 * tile.h_1 * tile.d_1 //"
-                        " (config.warps_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part13_tokens_1",
-                    (
-                        "cdiv(tile.t_1, min(tile.t_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part12_tokens_1,"
-                        " tile.h_1 * tile.d_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part14_tokens_1",
-                    (
-                        "cdiv(tile.d_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.d_1, estimate.part12_tokens_1)))"
-                        " * cdiv(tile.h_1, min(tile.h_1, cdiv(config.warps_1 * gpu.warp_size *"
-                        " estimate.part12_tokens_1, tile.d_1))) * estimate.part13_tokens_1"
-                    ),
-                ),
-                (
-                    "estimate.part15_tokens_1",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part11_tokens_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14_tokens_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(1, estimate.part14_tokens_1))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part16_tokens_1",
-                    "min(min(estimate.part15_tokens_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part17_tokens_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part0_tokens_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part7_tokens_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6_tokens_1"
-                        " if stride3.dq_sum == 1 else 1.0), estimate.part5_tokens_1 *"
-                        " (estimate.part6_tokens_1 if estimate.part5_tokens_1 >= float(stride3.dq_sum) else 1.0)"
-                        " if stride2.dq_sum == 1 else 1.0), estimate.part4_tokens_1 *"
-                        " (estimate.part5_tokens_1 if estimate.part4_tokens_1 >= float(stride2.dq_sum) else 1.0)"
-                        " if stride1.dq_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part7_tokens_1 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part6_tokens_1"
-                        " if stride3.dq == 1 else 1.0), estimate.part5_tokens_1 *"
-                        " (estimate.part6_tokens_1 if estimate.part5_tokens_1 >= float(stride3.dq) else 1.0)"
-                        " if stride2.dq == 1 else 1.0), estimate.part4_tokens_1 *"
-                        " (estimate.part5_tokens_1 if estimate.part4_tokens_1 >= float(stride2.dq) else 1.0)"
-                        " if stride1.dq == 1 else 1.0) * 2.0)) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part15_tokens_1 - estimate.part16_tokens_1) *"
-                        " float(config.warps_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part18_tokens_1",
-                    "float(cdiv(estimate.part3_tokens_1, gpu.sms)) * estimate.part17_tokens_1 / rate.clock",
-                ),
-                (
-                    "estimate.part19_tokens_1",
-                    "fitted.nest_peeled * float(estimate.part14_tokens_1) if estimate.part2_tokens_1 > 1 else 0.0",
-                ),
-                ("estimate.part20_tokens_1", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)"),
-                (
-                    "estimate.part21_tokens_1",
-                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G * R)",
-                ),
-                ("estimate.part22_tokens_1", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
-                (
-                    "estimate.part23_tokens_1",
-                    (
-                        "max(min(min(estimate.part9_tokens_1 if estimate.part20_tokens_1 < 16"
-                        " else estimate.part20_tokens_1, 16, 8) if stride3.dq == 1 else 1, tile.t_1),"
-                        " min(min(estimate.part9_tokens_1 if estimate.part21_tokens_1 < 16"
-                        " else estimate.part21_tokens_1, 16, 8) if stride2.dq == 1 else 1, tile.h_1),"
-                        " min(min(estimate.part9_tokens_1 if estimate.part22_tokens_1 < 16"
-                        " else estimate.part22_tokens_1, 16, 8) if stride1.dq == 1 else 1, tile.d_1),"
-                        " min(estimate.part2_tokens_1, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part24_tokens_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part13_tokens_1 + 1 + estimate.part14_tokens_1 * 3) +"
-                        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14_tokens_1, estimate.part11_tokens_1)) +"
-                        " estimate.part19_tokens_1) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part14_tokens_1, estimate.part23_tokens_1)) +"
-                        " estimate.part19_tokens_1 + (0.0"
-                        " if min(estimate.part23_tokens_1,"
-                        " cdiv(tile.d_1 * tile.h_1 * tile.t_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part12_tokens_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part14_tokens_1))) / 1.0 if want_dq else 0.0)) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part25_tokens_1",
-                    (
-                        "float(cdiv(estimate.part3_tokens_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
-                        " estimate.part24_tokens_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part26_tokens_1",
-                    (
-                        "max(float(cdiv(estimate.part3_tokens_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part16_tokens_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part7_tokens_1 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part27_tokens_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part28_tokens_1", "float(estimate.part3_tokens_1) * fitted.nest_dispatch / rate.clock"),
-                ("launch.elements_segments_1", "tile.t_1 * tile.h_1 * tile.d_1 * tile.b_1"),
-                ("estimate.part0_segments_1", "min(G * R * D * N, N * G * R * D)"),
-                ("estimate.part1_segments_1", "tiles(G * R, tile.h_1) * tiles(D, tile.d_1) * tiles(B + 1, tile.b_1)"),
-                ("estimate.part2_segments_1", "cdiv(N, max(B + 1 - 1, 1))"),
-                ("estimate.part3_segments_1", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_1))"),
-                ("estimate.part4_segments_1", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_1))"),
-                (
-                    "estimate.part5_segments_1",
-                    (
-                        "float(max(estimate.part2_segments_1, 1)) /"
-                        " float(cdiv(max(estimate.part2_segments_1, 1), tile.t_1))"
-                    ),
-                ),
-                (
-                    "estimate.part6_segments_1",
-                    (
-                        "1.0 * (float(max(B + 1, 1)) / float(cdiv(max(B + 1, 1), tile.b_1))) *"
-                        " estimate.part3_segments_1 * estimate.part4_segments_1 * estimate.part5_segments_1"
-                    ),
-                ),
-                (
-                    "estimate.part7_segments_1",
-                    (
-                        "gcd(16, B + 1, D, stride3.dq_sum, stride2.dq_sum, stride3.dq if want_dq else 0, stride2.dq"
-                        " if want_dq else 0)"
-                    ),
-                ),
-                (
-                    "estimate.part8_segments_1",
-                    "max(estimate.part7_segments_1 if estimate.part7_segments_1 < 16 else 1, 1)",
-                ),
-                ("estimate.part9_segments_1", "gcd(16, stride3.dq_sum, stride1.dq_sum, G * R)"),
-                (
-                    "estimate.part10_segments_1",
-                    (
-                        "max(min(min(estimate.part8_segments_1 if gcd(16, stride2.dq_sum, stride1.dq_sum) < 16"
-                        " else gcd(16, stride2.dq_sum, stride1.dq_sum), 16, 4) if stride3.dq_sum == 1"
-                        " else 1, tile.t_1), min(min(estimate.part8_segments_1 if estimate.part9_segments_1 < 16"
-                        " else estimate.part9_segments_1, 16, 4) if stride2.dq_sum == 1 else 1, tile.h_1),"
-                        " min(min(estimate.part8_segments_1 if gcd(16, stride3.dq_sum, stride2.dq_sum, D) < 16"
-                        " else gcd(16, stride3.dq_sum, stride2.dq_sum, D), 16, 4) if stride1.dq_sum == 1"
-                        " else 1, tile.d_1))"
-                    ),
-                ),
-                (
-                    "estimate.part11_segments_1",
-                    (
-                        "max(min(estimate.part10_segments_1, tile.t_1 * tile.h_1 * tile.d_1 * tile.b_1 //"
-                        " (config.warps_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part12_segments_1",
-                    "cdiv(tile.b_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.b_1, estimate.part11_segments_1)))",
-                ),
-                (
-                    "estimate.part13_segments_1",
-                    (
-                        "estimate.part12_segments_1 * cdiv(tile.d_1,"
-                        " min(tile.d_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part11_segments_1, tile.b_1)))"
-                        " * cdiv(tile.h_1, min(tile.h_1, cdiv(config.warps_1 * gpu.warp_size *"
-                        " estimate.part11_segments_1, tile.d_1 * tile.b_1))) *"
-                        " cdiv(tile.t_1, min(tile.t_1, cdiv(config.warps_1 * gpu.warp_size *"
-                        " estimate.part11_segments_1, tile.h_1 * tile.d_1 * tile.b_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part14_segments_1",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " (0.0 + (1.0 if estimate.part10_segments_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13_segments_1) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part13_segments_1))"
-                    ),
-                ),
-                (
-                    "estimate.part15_segments_1",
-                    (
-                        "min(min(estimate.part14_segments_1, 255.0), rate.registers /"
-                        " float(config.warps_1 * gpu.warp_size))"
-                    ),
-                ),
-                (
-                    "estimate.part16_segments_1",
-                    (
-                        "(0.0 + float(cdiv(estimate.part2_segments_1, tile.t_1)) *"
-                        " (0.0 + estimate.part6_segments_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part5_segments_1"
-                        " if stride3.dq_sum == 1 else 1.0), estimate.part4_segments_1 *"
-                        " (estimate.part5_segments_1 if estimate.part4_segments_1 >= float(stride3.dq_sum) else 1.0)"
-                        " if stride2.dq_sum == 1 else 1.0), estimate.part3_segments_1 *"
-                        " (estimate.part4_segments_1 if estimate.part3_segments_1 >= float(stride2.dq_sum) else 1.0)"
-                        " if stride1.dq_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part6_segments_1 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5_segments_1"
-                        " if stride3.dq == 1 else 1.0), estimate.part4_segments_1 *"
-                        " (estimate.part5_segments_1 if estimate.part4_segments_1 >= float(stride3.dq) else 1.0)"
-                        " if stride2.dq == 1 else 1.0), estimate.part3_segments_1 *"
-                        " (estimate.part4_segments_1 if estimate.part3_segments_1 >= float(stride2.dq) else 1.0)"
-                        " if stride1.dq == 1 else 1.0) * 2.0)) if want_dq else 0.0)) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part14_segments_1 - estimate.part15_segments_1) *"
-                        " float(config.warps_1 * gpu.warp_size) *"
-                        " float(max(cdiv(estimate.part2_segments_1, tile.t_1), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part17_segments_1",
-                    "float(cdiv(estimate.part1_segments_1, gpu.sms)) * estimate.part16_segments_1 / rate.clock",
-                ),
-                ("estimate.part18_segments_1", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
-                (
-                    "estimate.part19_segments_1",
-                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G * R)",
-                ),
-                (
-                    "estimate.part20_segments_1",
-                    "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)",
-                ),
-                (
-                    "estimate.part21_segments_1",
-                    (
-                        "max(min(min(estimate.part8_segments_1 if estimate.part18_segments_1 < 16"
-                        " else estimate.part18_segments_1, 16, 8) if stride3.dq == 1 else 1, tile.t_1),"
-                        " min(min(estimate.part8_segments_1 if estimate.part19_segments_1 < 16"
-                        " else estimate.part19_segments_1, 16, 8) if stride2.dq == 1 else 1, tile.h_1),"
-                        " min(min(estimate.part8_segments_1 if estimate.part20_segments_1 < 16"
-                        " else estimate.part20_segments_1, 16, 8) if stride1.dq == 1 else 1, tile.d_1))"
-                    ),
-                ),
-                ("estimate.part22_segments_1", "config.stages_1 if estimate.part11_segments_1 > 1 else 1"),
-                (
-                    "estimate.part23_segments_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(estimate.part2_segments_1, tile.t_1)) *"
-                        " (fitted.nest_issue * float(estimate.part13_segments_1 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part13_segments_1,"
-                        " estimate.part10_segments_1)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part13_segments_1, estimate.part21_segments_1)) +"
-                        " (0.0 if min(estimate.part21_segments_1,"
-                        " cdiv(tile.b_1 * tile.d_1 * tile.h_1 * tile.t_1, config.warps_1 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13_segments_1))) /"
-                        " 1.0 if want_dq else 0.0)) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part22_segments_1 > 1"
-                        " else 0.0))) + 1.0 * (fitted.nest_issue * float(estimate.part12_segments_1) + 0.0 + 0.0 +"
-                        " 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part24_segments_1",
-                    (
-                        "float(cdiv(estimate.part1_segments_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
-                        " estimate.part23_segments_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part25_segments_1",
-                    (
-                        "max(float(cdiv(estimate.part1_segments_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part15_segments_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part22_segments_1 - 1) * (0.0 + estimate.part6_segments_1 * 4.0),"
-                        " 0.0), 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
-                    ),
-                ),
-                (
-                    "estimate.part26_segments_1",
-                    (
-                        "0.0 + float(cdiv(estimate.part2_segments_1, tile.t_1)) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part22_segments_1 - 1)))) + 1.0"
-                        " * (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part27_segments_1", "float(estimate.part1_segments_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("launch.elements_looped_1", "tile.t_1 * tile.h_1 * tile.d_1"),
-                ("estimate.part0_looped_1", "min(G * R * D * N, N * G * R * D)"),
-                (
-                    "estimate.part1_looped_1",
-                    "tiles(G * R, tile.h_1) * tiles(D, tile.d_1) * tiles(B + 1, 1) * tiles(split.t_1, 1)",
-                ),
-                ("estimate.part2_looped_1", "cdiv(N, max(B + 1 - 1, 1))"),
-                ("estimate.part3_looped_1", "float(cdiv(cdiv(estimate.part2_looped_1, tile.t_1), split.t_1))"),
-                ("estimate.part4_looped_1", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_1))"),
-                ("estimate.part5_looped_1", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_1))"),
-                (
-                    "estimate.part6_looped_1",
-                    "float(max(estimate.part2_looped_1, 1)) / float(cdiv(max(estimate.part2_looped_1, 1), tile.t_1))",
-                ),
-                (
-                    "estimate.part7_looped_1",
-                    "1.0 * estimate.part4_looped_1 * estimate.part5_looped_1 * estimate.part6_looped_1",
-                ),
-                (
-                    "estimate.part8_looped_1",
-                    (
-                        "gcd(16, D, stride3.dq_sum, stride2.dq_sum, stride3.dq if want_dq else 0, stride2.dq"
-                        " if want_dq else 0)"
-                    ),
-                ),
-                (
-                    "estimate.part9_looped_1",
-                    (
-                        "max(0 if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1) and D > 0"
-                        " and D % 2 == 1 else estimate.part8_looped_1 if estimate.part8_looped_1 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part10_looped_1", "gcd(16, stride3.dq_sum, stride1.dq_sum, G * R)"),
-                (
-                    "estimate.part11_looped_1",
-                    (
-                        "max(min(min(estimate.part9_looped_1 if gcd(16, stride2.dq_sum, stride1.dq_sum) < 16"
-                        " else gcd(16, stride2.dq_sum, stride1.dq_sum), 16, 4) if stride3.dq_sum == 1"
-                        " else 1, tile.t_1), min(min(estimate.part9_looped_1 if estimate.part10_looped_1 < 16"
-                        " else estimate.part10_looped_1, 16, 4) if stride2.dq_sum == 1 else 1, tile.h_1),"
-                        " min(min(estimate.part9_looped_1 if gcd(16, stride3.dq_sum, stride2.dq_sum, D) < 16"
-                        " else gcd(16, stride3.dq_sum, stride2.dq_sum, D), 16, 4) if stride1.dq_sum == 1"
-                        " else 1, tile.d_1))"
-                    ),
-                ),
-                (
-                    "estimate.part12_looped_1",
-                    (
-                        "max(min(estimate.part11_looped_1, tile.t_1 * tile.h_1 * tile.d_1 //"
-                        " (config.warps_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part13_looped_1",
-                    (
-                        "cdiv(tile.d_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.d_1, estimate.part12_looped_1)))"
-                        " * cdiv(tile.h_1, min(tile.h_1, cdiv(config.warps_1 * gpu.warp_size *"
-                        " estimate.part12_looped_1, tile.d_1))) *"
-                        " cdiv(tile.t_1, min(tile.t_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part12_looped_1,"
-                        " tile.h_1 * tile.d_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part14_looped_1",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " (0.0 + (1.0 if estimate.part11_looped_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13_looped_1) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part13_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part15_looped_1",
-                    "min(min(estimate.part14_looped_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part16_looped_1",
-                    (
-                        "(0.0 + estimate.part3_looped_1 *"
-                        " (0.0 + estimate.part7_looped_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6_looped_1"
-                        " if stride3.dq_sum == 1 else 1.0), estimate.part5_looped_1 *"
-                        " (estimate.part6_looped_1 if estimate.part5_looped_1 >= float(stride3.dq_sum) else 1.0)"
-                        " if stride2.dq_sum == 1 else 1.0), estimate.part4_looped_1 *"
-                        " (estimate.part5_looped_1 if estimate.part4_looped_1 >= float(stride2.dq_sum) else 1.0)"
-                        " if stride1.dq_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part7_looped_1 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part6_looped_1"
-                        " if stride3.dq == 1 else 1.0), estimate.part5_looped_1 *"
-                        " (estimate.part6_looped_1 if estimate.part5_looped_1 >= float(stride3.dq) else 1.0)"
-                        " if stride2.dq == 1 else 1.0), estimate.part4_looped_1 *"
-                        " (estimate.part5_looped_1 if estimate.part4_looped_1 >= float(stride2.dq) else 1.0)"
-                        " if stride1.dq == 1 else 1.0) * 2.0)) if want_dq else 0.0)) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part14_looped_1 - estimate.part15_looped_1) *"
-                        " float(config.warps_1 * gpu.warp_size) *"
-                        " float(max(cdiv(cdiv(estimate.part2_looped_1, tile.t_1), split.t_1), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part17_looped_1",
-                    "float(cdiv(estimate.part1_looped_1, gpu.sms)) * estimate.part16_looped_1 / rate.clock",
-                ),
-                ("estimate.part18_looped_1", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
-                (
-                    "estimate.part19_looped_1",
-                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G * R)",
-                ),
-                ("estimate.part20_looped_1", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
-                (
-                    "estimate.part21_looped_1",
-                    (
-                        "max(min(min(estimate.part9_looped_1 if estimate.part18_looped_1 < 16"
-                        " else estimate.part18_looped_1, 16, 8) if stride3.dq == 1 else 1, tile.t_1),"
-                        " min(min(estimate.part9_looped_1 if estimate.part19_looped_1 < 16"
-                        " else estimate.part19_looped_1, 16, 8) if stride2.dq == 1 else 1, tile.h_1),"
-                        " min(min(estimate.part9_looped_1 if estimate.part20_looped_1 < 16"
-                        " else estimate.part20_looped_1, 16, 8) if stride1.dq == 1 else 1, tile.d_1))"
-                    ),
-                ),
-                ("estimate.part22_looped_1", "config.stages_1 if estimate.part12_looped_1 > 1 else 1"),
-                (
-                    "estimate.part23_looped_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part3_looped_1 *"
-                        " (fitted.nest_issue * float(estimate.part13_looped_1 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part13_looped_1, estimate.part11_looped_1))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part13_looped_1,"
-                        " estimate.part21_looped_1)) + (0.0"
-                        " if min(estimate.part21_looped_1,"
-                        " cdiv(tile.d_1 * tile.h_1 * tile.t_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part12_looped_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part13_looped_1))) / 1.0 if want_dq else 0.0)) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part22_looped_1 > 1"
-                        " else 0.0))) + 1.0 * (fitted.nest_issue * 1.0 + 0.0 + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part24_looped_1",
-                    (
-                        "float(cdiv(estimate.part1_looped_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
-                        " estimate.part23_looped_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part25_looped_1",
-                    (
-                        "max(float(cdiv(estimate.part1_looped_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part15_looped_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part22_looped_1 - 1) * (0.0 + estimate.part7_looped_1 * 4.0), 0.0),"
-                        " 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
-                    ),
-                ),
-                (
-                    "estimate.part26_looped_1",
-                    (
-                        "0.0 + estimate.part3_looped_1 * (2.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part22_looped_1 - 1)))) + 1.0 *"
-                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part27_looped_1", "float(estimate.part1_looped_1) * fitted.nest_dispatch / rate.clock"),
-                ("stride4.partial_sum", "G * L * D if split.t_r > 1 else 0"),
-                ("stride3.partial_sum", "L * D if G > 1 else 0"),
-                ("stride2.partial_sum", "D if L > 1 else 0"),
-                ("stride1.partial_sum", "1 if D > 1 else 0"),
-                ("stride4.partial_sum_2", "G * L * E if split.t_r > 1 else 0"),
-                ("stride3.partial_sum_2", "L * E if G > 1 else 0"),
-                ("stride2.partial_sum_2", "E if L > 1 else 0"),
-                ("stride1.partial_sum_2", "1 if E > 1 else 0"),
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "2"),
-                ("stride3.k_aligned", "G * cdiv(D, 16) * 16 if L > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.v_aligned", "True"),
-                ("bytes.v_aligned", "2"),
-                ("stride3.v_aligned", "G * cdiv(E, 16) * 16 if L > 1 else 0"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride1.v_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "2"),
-                ("stride3.q_aligned", "G * R * cdiv(D, 16) * 16 if N > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.do_aligned", "True"),
-                ("bytes.do_aligned", "2"),
-                ("stride3.do_aligned", "G * R * cdiv(E, 16) * 16 if N > 1 else 0"),
-                ("stride2.do_aligned", "cdiv(E, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.do_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "L * G * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(G * cdiv(D, 16) * 16 if L > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.v",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else aligned.v"
-                    ),
-                ),
-                (
-                    "operands.span.v",
-                    (
-                        "L * G * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else span.v"
-                    ),
-                ),
-                (
-                    "operands.stride3.v",
-                    (
-                        "(G * cdiv(E, 16) * 16 if L > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else stride3.v"
-                    ),
-                ),
-                (
-                    "operands.stride2.v",
-                    (
-                        "(cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else stride2.v"
-                    ),
-                ),
-                (
-                    "operands.stride1.v",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else stride1.v"
-                    ),
-                ),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "N * G * R * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(G * R * cdiv(D, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.do",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else aligned.do"
-                    ),
-                ),
-                (
-                    "operands.span.do",
-                    (
-                        "N * G * R * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else span.do"
-                    ),
-                ),
-                (
-                    "operands.stride3.do",
-                    (
-                        "(G * R * cdiv(E, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else stride3.do"
-                    ),
-                ),
-                (
-                    "operands.stride2.do",
-                    (
-                        "(cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else stride2.do"
-                    ),
-                ),
-                (
-                    "operands.stride1.do",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else stride1.do"
-                    ),
-                ),
-                ("aligned.dq_sum", "True"),
-                ("bytes.dq_sum", "4"),
-                ("stride3.dq_sum", "G * R * cdiv(D, 16) * 16 if N > 1 else 0"),
-                ("stride2.dq_sum", "cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.dq_sum", "1 if D > 1 else 0"),
-                ("span.dq_sum", "N * G * R * cdiv(D, 16) * 16"),
-                ("stream.rows", "max(cdiv(L, max(B, 1)), 1)"),
-                ("stream.columns", "max(N // max(B, 1), 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
-                        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0"
-                        " and operands.stride3.v % 8 == 0 and operands.stride2.v % 8 == 0"
-                        " and operands.stride3.do % 8 == 0 and operands.stride2.do % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "stream.padded + stream.padded"),
-                ("stream.query_bytes", "stream.padded * 2 + stream.padded * 2"),
-                ("stream.key_bytes", "stream.padded * 2 + stream.padded * 2 + stream.padded * 2 + stream.padded * 2"),
-                ("stream.padded", "128 if max(D, E) > 64 else 64"),
-                ("first_row.part0", "max(B + 1 - 1, 1)"),
-                (
-                    "first_row.part1",
-                    (
-                        "min(N // first_row.part0, 1024 + N // first_row.part0 - L // first_row.part0)"
-                        " if given.window else N // first_row.part0"
-                    ),
-                ),
-                ("first_row.part2", "min(first_row.part1, -2147483647) if 0 >= B else first_row.part1"),
-                (
-                    "first_row.part3",
-                    "max(min(first_row.part2, -2147483647) if not (want_dk or want_dv) else first_row.part2, 0)",
-                ),
-                ("first_row.part4", "N // first_row.part0 - L // first_row.part0"),
-                ("first_row.part5", "max(0, first_row.part4) if causal else 0"),
-                (
-                    "stream.first_row_sees",
-                    (
-                        "max(min(first_row.part3 - min(max(first_row.part5, first_row.part4 - 1024)"
-                        " if given.ahead else first_row.part5, first_row.part3), stream.columns), 1)"
-                    ),
-                ),
-                ("middle_row.part0", "max(B + 1 - 1, 1)"),
-                ("middle_row.part1", "max(stream.rows - 1, 0) // 2"),
-                (
-                    "middle_row.part2",
-                    (
-                        "min(N // middle_row.part0, 1024 + N // middle_row.part0 + middle_row.part1 - L //"
-                        " middle_row.part0) if given.window else N // middle_row.part0"
-                    ),
-                ),
-                ("middle_row.part3", "min(middle_row.part2, -2147483647) if 0 >= B else middle_row.part2"),
-                (
-                    "middle_row.part4",
-                    "max(min(middle_row.part3, -2147483647) if not (want_dk or want_dv) else middle_row.part3, 0)",
-                ),
-                ("middle_row.part5", "N // middle_row.part0 + middle_row.part1 - L // middle_row.part0"),
-                ("middle_row.part6", "max(0, middle_row.part5) if causal else 0"),
-                (
-                    "stream.middle_row_sees",
-                    (
-                        "max(min(middle_row.part4 - min(max(middle_row.part6, middle_row.part5 - 1024)"
-                        " if given.ahead else middle_row.part6, middle_row.part4), stream.columns), 1)"
-                    ),
-                ),
-                ("last_row.part0", "max(B + 1 - 1, 1)"),
-                (
-                    "last_row.part1",
-                    (
-                        "min(N // last_row.part0, 1024 + N // last_row.part0 + max(stream.rows - 1, 0) - L //"
-                        " last_row.part0) if given.window else N // last_row.part0"
-                    ),
-                ),
-                ("last_row.part2", "min(last_row.part1, -2147483647) if 0 >= B else last_row.part1"),
-                (
-                    "last_row.part3",
-                    "max(min(last_row.part2, -2147483647) if not (want_dk or want_dv) else last_row.part2, 0)",
-                ),
-                ("last_row.part4", "N // last_row.part0 + max(stream.rows - 1, 0) - L // last_row.part0"),
-                ("last_row.part5", "max(0, last_row.part4) if causal else 0"),
-                (
-                    "stream.last_row_sees",
-                    (
-                        "max(min(last_row.part3 - min(max(last_row.part5, last_row.part4 - 1024) if given.ahead"
-                        " else last_row.part5, last_row.part3), stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                (
-                    "estimate.part0",
-                    (
-                        "not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part1", "float(L * G) * float(D)"),
-                (
-                    "estimate.part2",
-                    (
-                        "not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part3", "float(L * G) * float(E)"),
-                (
-                    "estimate.part4",
-                    (
-                        "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part5", "float(N) * float(G * R)"),
-                ("estimate.part6", "N * G * R * D"),
-                (
-                    "estimate.part7",
-                    (
-                        "not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part8", "4.0 * (estimate.part5 * float(D))"),
-                ("estimate.part9", "stream.mean_seen + 64 < stream.most_seen or 1 < stream.rows"),
-                ("estimate.part10", "max(tiles(G, 1) * B * tiles(stream.rows, 128), 1) * split.t_r"),
-                (
-                    "estimate.part11",
-                    (
-                        "max(float(estimate.part10) / float(gpu.sms), 1.0) if estimate.part9"
-                        " else float(cdiv(estimate.part10, gpu.sms))"
-                    ),
-                ),
-                ("estimate.part12", "128 if stream.padded < 128 else 64"),
-                ("estimate.part13", "min(128, stream.rows) if stream.most_seen < stream.columns else 0"),
-                ("estimate.part14", "cdiv(min(stream.most_seen + estimate.part13, stream.columns), estimate.part12)"),
-                (
-                    "estimate.part15",
-                    (
-                        "max(min((float(stream.mean_seen) +"
-                        " float(max(min(128, stream.rows), estimate.part12) + estimate.part13) / 2.0) /"
-                        " (128.0 if stream.padded < 128 else 64.0), float(estimate.part14)) / float(split.t_r), 1.0)"
-                        " if estimate.part9 else float(cdiv(estimate.part14, split.t_r))"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "max((estimate.part11 + (fitted.stream_imbalance if estimate.part9 else 0.0)) *"
-                        " estimate.part15, float(cdiv(estimate.part14, split.t_r)))"
-                    ),
-                ),
-                ("estimate.part17", "2 * min(D, stream.padded) + 2 * min(E, stream.padded)"),
-                ("estimate.part18", "min(4096 // next_power_of_2(split.t_r), config.merge)"),
-                ("estimate.part19", "fit(G, 4096 // (next_power_of_2(split.t_r) * fit(D, estimate.part18)))"),
-                (
-                    "estimate.part20",
-                    "fit(L, 4096 // (next_power_of_2(split.t_r) * estimate.part19 * fit(D, estimate.part18)))",
-                ),
-                (
-                    "estimate.part21",
-                    "next_power_of_2(split.t_r) * estimate.part20 * estimate.part19 * fit(D, estimate.part18)",
-                ),
-                ("estimate.part22", "float(fit(8, estimate.part21 // 512))"),
-                ("estimate.part23", "float(min(1, B + 1) * 4)"),
-                ("estimate.part24", "float(min(G * D * L * split.t_r, split.t_r * G * L * D) * 4)"),
-                (
-                    "estimate.part25",
-                    "tiles(L, estimate.part20) * tiles(G, estimate.part19) * tiles(D, fit(D, estimate.part18))",
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part23 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                ("estimate.part27", "float(max(D, 1)) / float(cdiv(max(D, 1), fit(D, estimate.part18)))"),
-                ("estimate.part28", "float(max(G, 1)) / float(cdiv(max(G, 1), estimate.part19))"),
-                ("estimate.part29", "float(max(L, 1)) / float(cdiv(max(L, 1), estimate.part20))"),
-                ("estimate.part30", "1.0 * estimate.part27 * estimate.part28 * estimate.part29"),
-                ("estimate.part31", "estimate.part30 * float(max(split.t_r, 1)) * 4.0"),
-                (
-                    "estimate.part32",
-                    "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.t_r)",
-                ),
-                ("estimate.part33", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G)"),
-                ("estimate.part34", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, L)"),
-                ("estimate.part35", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)"),
-                (
-                    "estimate.part36",
-                    (
-                        "max(min(min(1 if estimate.part32 < 16 else estimate.part32, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, next_power_of_2(split.t_r)),"
-                        " min(min(1 if estimate.part33 < 16 else estimate.part33, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part19),"
-                        " min(min(1 if estimate.part34 < 16 else estimate.part34, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, estimate.part20),"
-                        " min(min(1 if estimate.part35 < 16 else estimate.part35, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, fit(D, estimate.part18)))"
-                    ),
-                ),
-                ("estimate.part37", "fit(8, estimate.part21 // 512) * gpu.warp_size"),
-                ("estimate.part38", "max(min(estimate.part36, estimate.part21 // estimate.part37), 1)"),
-                (
-                    "estimate.part39",
-                    (
-                        "cdiv(estimate.part20, min(estimate.part20,"
-                        " cdiv(estimate.part37 * estimate.part38, estimate.part19 * fit(D, estimate.part18))))"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "cdiv(fit(D, estimate.part18), min(estimate.part37,"
-                        " cdiv(fit(D, estimate.part18), estimate.part38))) *"
-                        " cdiv(estimate.part19, min(estimate.part19,"
-                        " cdiv(estimate.part37 * estimate.part38, fit(D, estimate.part18)))) * estimate.part39"
-                    ),
-                ),
-                ("estimate.part41", "estimate.part20 * estimate.part19 * fit(D, estimate.part18)"),
-                (
-                    "estimate.part42",
-                    "min(next_power_of_2(split.t_r), cdiv(estimate.part37 * estimate.part38, estimate.part41))",
-                ),
-                ("estimate.part43", "estimate.part40 * cdiv(next_power_of_2(split.t_r), estimate.part42)"),
-                (
-                    "estimate.part44",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part36 > 1 else fitted.nest_scalar_registers) * float(estimate.part43) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part43, estimate.part40))) + 1.0"
-                    ),
-                ),
-                ("estimate.part45", "min(min(estimate.part44, 255.0), rate.registers / float(estimate.part37))"),
-                (
-                    "estimate.part46",
-                    (
-                        "(0.0 + 1.0 * (estimate.part26 + estimate.part31 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.t_r, 1))"
-                        " if stride4.partial_sum == 1 else 1.0), estimate.part28 *"
-                        " (float(max(split.t_r, 1)) if estimate.part28 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part29 *"
-                        " (estimate.part28 if estimate.part29 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part27 *"
-                        " (estimate.part29 if estimate.part27 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part30 * 2.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part29 if stride3.dk == 1 else 1.0), estimate.part28 *"
-                        " (estimate.part29 if estimate.part28 >= float(stride3.dk) else 1.0) if stride2.dk == 1"
-                        " else 1.0), estimate.part27 * (estimate.part28 if estimate.part27 >= float(stride2.dk)"
-                        " else 1.0) if stride1.dk == 1 else 1.0) * 2.0)) if want_dk else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part44 - estimate.part45) * float(estimate.part37) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part47", "float(cdiv(estimate.part25, gpu.sms)) * estimate.part46 / rate.clock"),
-                ("estimate.part48", "0.0 + fitted.nest_access * 1.0 / 1.0"),
-                ("estimate.part49", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, L)"),
-                ("estimate.part50", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
-                ("estimate.part51", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
-                (
-                    "estimate.part52",
-                    (
-                        "max(min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 8) if stride3.dk == 1"
-                        " else 1, estimate.part20), min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 8)"
-                        " if stride2.dk == 1 else 1, estimate.part19),"
-                        " min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 8) if stride1.dk == 1"
-                        " else 1, fit(D, estimate.part18)))"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    "min(next_power_of_2(split.t_r), cdiv(gpu.warp_size * estimate.part38, estimate.part41))",
-                ),
-                (
-                    "estimate.part54",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part39 + 1 + estimate.part40 * 2 + estimate.part43 * 3)"
-                        " + (estimate.part48 + fitted.nest_access * float(cdiv(estimate.part43, estimate.part36)) /"
-                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part40, estimate.part52)) +"
-                        " (0.0 if min(estimate.part52, cdiv(fit(D, estimate.part18) * estimate.part19 *"
-                        " estimate.part20, estimate.part37)) == estimate.part38"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part40))) / 1.0"
-                        " if want_dk else 0.0)) + (0.0 + float(estimate.part40) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part53)) +"
-                        " (fitted.nest_across_warps if estimate.part42 > estimate.part53 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part55",
-                    (
-                        "float(cdiv(estimate.part25, gpu.sms) * estimate.part37) * estimate.part54 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part56",
-                    (
-                        "max(float(cdiv(estimate.part25, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part45, rate.threads) / float(estimate.part37),"
-                        " float(gpu.shared_bytes) / max(0.0 * (4.0 + estimate.part31), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part57", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part58", "float(estimate.part25) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part59", "fit(G, 4096 // (next_power_of_2(split.t_r) * fit(E, estimate.part18)))"),
-                (
-                    "estimate.part60",
-                    "fit(L, 4096 // (next_power_of_2(split.t_r) * estimate.part59 * fit(E, estimate.part18)))",
-                ),
-                (
-                    "estimate.part61",
-                    "next_power_of_2(split.t_r) * estimate.part60 * estimate.part59 * fit(E, estimate.part18)",
-                ),
-                ("estimate.part62", "float(fit(8, estimate.part61 // 512))"),
-                ("estimate.part63", "float(min(G * E * L * split.t_r, split.t_r * G * L * E) * 4)"),
-                (
-                    "estimate.part64",
-                    "tiles(L, estimate.part60) * tiles(G, estimate.part59) * tiles(E, fit(E, estimate.part18))",
-                ),
-                ("estimate.part65", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, estimate.part18)))"),
-                ("estimate.part66", "float(max(G, 1)) / float(cdiv(max(G, 1), estimate.part59))"),
-                ("estimate.part67", "float(max(L, 1)) / float(cdiv(max(L, 1), estimate.part60))"),
-                ("estimate.part68", "1.0 * estimate.part65 * estimate.part66 * estimate.part67"),
-                ("estimate.part69", "estimate.part68 * float(max(split.t_r, 1)) * 4.0"),
-                (
-                    "estimate.part70",
-                    "gcd(16, stride3.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, split.t_r)",
-                ),
-                ("estimate.part71", "gcd(16, stride4.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, G)"),
-                ("estimate.part72", "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride1.partial_sum_2, L)"),
-                ("estimate.part73", "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, E)"),
-                (
-                    "estimate.part74",
-                    (
-                        "max(min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
-                        " if stride4.partial_sum_2 == 1 else 1, next_power_of_2(split.t_r)),"
-                        " min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4)"
-                        " if stride3.partial_sum_2 == 1 else 1, estimate.part59),"
-                        " min(min(1 if estimate.part72 < 16 else estimate.part72, 16, 4)"
-                        " if stride2.partial_sum_2 == 1 else 1, estimate.part60),"
-                        " min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, fit(E, estimate.part18)))"
-                    ),
-                ),
-                ("estimate.part75", "fit(8, estimate.part61 // 512) * gpu.warp_size"),
-                ("estimate.part76", "max(min(estimate.part74, estimate.part61 // estimate.part75), 1)"),
-                (
-                    "estimate.part77",
-                    (
-                        "cdiv(estimate.part60, min(estimate.part60,"
-                        " cdiv(estimate.part75 * estimate.part76, estimate.part59 * fit(E, estimate.part18))))"
-                    ),
-                ),
-                (
-                    "estimate.part78",
-                    (
-                        "cdiv(fit(E, estimate.part18), min(estimate.part75,"
-                        " cdiv(fit(E, estimate.part18), estimate.part76))) *"
-                        " cdiv(estimate.part59, min(estimate.part59,"
-                        " cdiv(estimate.part75 * estimate.part76, fit(E, estimate.part18)))) * estimate.part77"
-                    ),
-                ),
-                ("estimate.part79", "estimate.part60 * estimate.part59 * fit(E, estimate.part18)"),
-                (
-                    "estimate.part80",
-                    "min(next_power_of_2(split.t_r), cdiv(estimate.part75 * estimate.part76, estimate.part79))",
-                ),
-                ("estimate.part81", "estimate.part78 * cdiv(next_power_of_2(split.t_r), estimate.part80)"),
-                (
-                    "estimate.part82",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part74 > 1 else fitted.nest_scalar_registers) * float(estimate.part81) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part81, estimate.part78))) + 1.0"
-                    ),
-                ),
-                ("estimate.part83", "min(min(estimate.part82, 255.0), rate.registers / float(estimate.part75))"),
-                (
-                    "estimate.part84",
-                    (
-                        "(0.0 + 1.0 * (estimate.part26 + estimate.part69 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.t_r, 1))"
-                        " if stride4.partial_sum_2 == 1 else 1.0), estimate.part66 *"
-                        " (float(max(split.t_r, 1)) if estimate.part66 >= float(stride4.partial_sum_2) else 1.0)"
-                        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part67 *"
-                        " (estimate.part66 if estimate.part67 >= float(stride3.partial_sum_2) else 1.0)"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part65 *"
-                        " (estimate.part67 if estimate.part65 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part68 * 2.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part67 if stride3.dv == 1 else 1.0), estimate.part66 *"
-                        " (estimate.part67 if estimate.part66 >= float(stride3.dv) else 1.0) if stride2.dv == 1"
-                        " else 1.0), estimate.part65 * (estimate.part66 if estimate.part65 >= float(stride2.dv)"
-                        " else 1.0) if stride1.dv == 1 else 1.0) * 2.0)) if want_dv else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part82 - estimate.part83) * float(estimate.part75) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part85", "float(cdiv(estimate.part64, gpu.sms)) * estimate.part84 / rate.clock"),
-                ("estimate.part86", "gcd(16, stride2.dv if want_dv else 0, stride1.dv if want_dv else 0, L)"),
-                ("estimate.part87", "gcd(16, stride3.dv if want_dv else 0, stride1.dv if want_dv else 0, G)"),
-                ("estimate.part88", "gcd(16, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0, E)"),
-                (
-                    "estimate.part89",
-                    (
-                        "max(min(min(1 if estimate.part86 < 16 else estimate.part86, 16, 8) if stride3.dv == 1"
-                        " else 1, estimate.part60), min(min(1 if estimate.part87 < 16 else estimate.part87, 16, 8)"
-                        " if stride2.dv == 1 else 1, estimate.part59),"
-                        " min(min(1 if estimate.part88 < 16 else estimate.part88, 16, 8) if stride1.dv == 1"
-                        " else 1, fit(E, estimate.part18)))"
-                    ),
-                ),
-                (
-                    "estimate.part90",
-                    "min(next_power_of_2(split.t_r), cdiv(gpu.warp_size * estimate.part76, estimate.part79))",
-                ),
-                (
-                    "estimate.part91",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part77 + 2 + (8 if want_dv else 0) + estimate.part78 *"
-                        " (2 if want_dv else 0) + estimate.part81 * 3) +"
-                        " (estimate.part48 + fitted.nest_access * float(cdiv(estimate.part81, estimate.part74)) / 1.0"
-                        " + ((fitted.nest_access * float(cdiv(estimate.part78, estimate.part89)) +"
-                        " (0.0 if min(estimate.part89, cdiv(fit(E, estimate.part18) * estimate.part59 *"
-                        " estimate.part60, estimate.part75)) == estimate.part76"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part78))) / 1.0"
-                        " if want_dv else 0.0)) + (0.0 + float(estimate.part78) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part90)) +"
-                        " (fitted.nest_across_warps if estimate.part80 > estimate.part90 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part92",
-                    (
-                        "float(cdiv(estimate.part64, gpu.sms) * estimate.part75) * estimate.part91 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part93",
-                    (
-                        "max(float(cdiv(estimate.part64, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part83, rate.threads) / float(estimate.part75),"
-                        " float(gpu.shared_bytes) / max(0.0 * (4.0 + estimate.part69), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part94", "float(estimate.part64) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_hopper_launch", "6880.0"),
-                ("fitted.stream_clear_counter", "6300.0"),
-                ("fitted.stream_backward_tile", "5000.0"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_backward_wgmma", "1.2"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_backward_lanes", "0.85"),
-                ("fitted.stream_unaligned_bias", "62.0"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("invariance.batch", "L + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N + G"),
-                ("invariance.has_atomics", "True"),
-            ),
-            legal=(
-                "gpu.pdl or config.overlap == 'none'",
-                (
-                    "want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16')"
-                    " and max(D, E) <= 128 and R > 0 and operands.aligned.k and operands.stride1.k == 1 and D > 0"
-                    " and describable(256, operands.stride3.k, bytes.k) and operands.stride2.k * bytes.k % 16 == 0"
-                    " and (operands.span.k + 256 * operands.stride3.k) * bytes.k < 17179869184"
-                    " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.q"
-                    " and operands.stride1.q == 1 and describable(256, operands.stride3.q, bytes.q)"
-                    " and operands.stride2.q * bytes.q % 16 == 0"
-                    " and (operands.span.q + 256 * operands.stride3.q) * bytes.q < 17179869184"
-                    " and (operands.span.q * bytes.q >= 262144 or gpu.capability <= 90) and operands.aligned.v"
-                    " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride3.v, bytes.v)"
-                    " and operands.stride2.v * bytes.v % 16 == 0"
-                    " and (operands.span.v + 256 * operands.stride3.v) * bytes.v < 17179869184"
-                    " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90) and operands.aligned.do"
-                    " and operands.stride1.do == 1 and describable(256, operands.stride3.do, bytes.do)"
-                    " and operands.stride2.do * bytes.do % 16 == 0"
-                    " and (operands.span.do + 256 * operands.stride3.do) * bytes.do < 17179869184"
-                    " and (operands.span.do * bytes.do >= 262144 or gpu.capability <= 90)"
-                    " and (1 if D > 1 else 0) == 1 and describable(256, G * R * cdiv(D, 16) * 16 if N > 1 else 0, 4)"
-                    " and (cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0"
-                    " and (N * G * R * cdiv(D, 16) * 16 + 256 * (G * R * cdiv(D, 16) * 16 if N > 1 else 0)) * 4 <"
-                    " 17179869184 and (N * G * R * cdiv(D, 16) * 16 * 4 >= 262144 or gpu.capability <= 90)"
-                ),
-                (
-                    "config.variant_1 != 'tokens_flat' or (stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
-                    " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
-                    " and (not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1)"
-                    " and (stride2.dq == stride1.dq * D or G * R == 1))"
-                ),
-                "config.variant_1 != 'tokens_flat' or max(launch.elements_tokens_flat_1, 1) <= 65536",
-                "config.variant_1 != 'tokens_flat' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'tokens_flat' or gpu.pdl or config.overlap_1 == 'none'",
-                "config.variant_1 != 'tokens' or max(launch.elements_tokens_1, 1) <= 65536",
-                "config.variant_1 != 'tokens' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'tokens' or gpu.pdl or config.overlap_1 == 'none'",
-                "config.variant_1 != 'segments' or max(launch.elements_segments_1, 1) <= 65536",
-                "config.variant_1 != 'segments' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'segments' or gpu.pdl or config.overlap_1 == 'none'",
-                "config.variant_1 != 'looped' or max(launch.elements_looped_1, 1) <= 65536",
-                "config.variant_1 != 'looped' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'looped' or gpu.pdl or config.overlap_1 == 'none'",
-            ),
-            sensible=(
-                "config.group == 1 or config.group < 8 * tiles(G, 1)",
-                "split.t_r == 1 or split.t_r * (128 if stream.padded < 128 else 64) <= stream.columns",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                    " and stride3.v * bytes.v % 16 == 0)"
-                    " or not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                    " and stride3.do * bytes.do % 16 == 0)"
-                ),
-                "config.variant_1 != 'tokens_flat' or tile.t_h_d_1 <= next_power_of_2(N * G * R * D)",
-                (
-                    "config.variant_1 != 'tokens_flat'"
-                    " or min(64, next_power_of_2(N * G * R * D)) <= launch.elements_tokens_flat_1"
-                ),
-                (
-                    "config.variant_1 != 'tokens_flat' or config.warps_1 == 1"
-                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_tokens_flat_1"
-                ),
-                (
-                    "config.variant_1 != 'tokens_flat'"
-                    " or launch.elements_tokens_flat_1 <= 128 * config.warps_1 * gpu.warp_size"
-                ),
-                "config.variant_1 != 'tokens_flat' or tile.b_1 == 1",
-                "config.variant_1 != 'tokens_flat' or config.order_1 == 'inner'",
-                "config.variant_1 != 'tokens_flat' or tile.d_1 == 1",
-                "config.variant_1 != 'tokens_flat' or tile.h_1 == 1",
-                "config.variant_1 != 'tokens_flat' or tile.t_1 == 1",
-                "config.variant_1 != 'tokens_flat' or split.t_1 == 1",
-                "config.variant_1 != 'tokens_flat' or config.stages_1 == 1",
-                "config.variant_1 != 'tokens' or tile.d_1 <= next_power_of_2(D)",
-                "config.variant_1 != 'tokens' or tile.h_1 <= next_power_of_2(G * R)",
-                "config.variant_1 != 'tokens' or tile.t_1 <= next_power_of_2(N)",
-                (
-                    "config.variant_1 != 'tokens' or min(64, next_power_of_2(D) * next_power_of_2(G * R) *"
-                    " next_power_of_2(N)) <= launch.elements_tokens_1"
-                ),
-                (
-                    "config.variant_1 != 'tokens' or config.warps_1 == 1"
-                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_tokens_1"
-                ),
-                "config.variant_1 != 'tokens' or launch.elements_tokens_1 <= 128 * config.warps_1 * gpu.warp_size",
-                "config.variant_1 != 'tokens' or tile.t_h_d_1 == 1",
-                "config.variant_1 != 'tokens' or tile.b_1 == 1",
-                "config.variant_1 != 'tokens' or config.order_1 == 'inner'",
-                "config.variant_1 != 'tokens' or split.t_1 == 1",
-                "config.variant_1 != 'tokens' or config.stages_1 == 1",
-                "config.variant_1 != 'segments' or tile.b_1 <= next_power_of_2(B + 1)",
-                "config.variant_1 != 'segments' or tile.d_1 <= next_power_of_2(D)",
-                "config.variant_1 != 'segments' or tile.h_1 <= next_power_of_2(G * R)",
-                "config.variant_1 != 'segments' or tile.t_1 <= next_power_of_2(N)",
-                (
-                    "config.variant_1 != 'segments' or"
-                    " min(64, next_power_of_2(B + 1) * next_power_of_2(D) * next_power_of_2(G * R) *"
-                    " next_power_of_2(N)) <= launch.elements_segments_1"
-                ),
-                (
-                    "config.variant_1 != 'segments' or config.warps_1 == 1"
-                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_segments_1"
-                ),
-                "config.variant_1 != 'segments' or launch.elements_segments_1 <= 128 * config.warps_1 * gpu.warp_size",
-                "config.variant_1 != 'segments' or tile.t_h_d_1 == 1",
-                "config.variant_1 != 'segments' or split.t_1 == 1",
-                "config.variant_1 != 'looped' or tile.d_1 <= next_power_of_2(D)",
-                "config.variant_1 != 'looped' or tile.h_1 <= next_power_of_2(G * R)",
-                "config.variant_1 != 'looped' or tile.t_1 <= next_power_of_2(N)",
-                (
-                    "config.variant_1 != 'looped' or min(64, next_power_of_2(D) * next_power_of_2(G * R) *"
-                    " next_power_of_2(N)) <= launch.elements_looped_1"
-                ),
-                "config.variant_1 != 'looped' or split.t_1 <= next_power_of_2(cdiv(N, tile.t_1))",
-                (
-                    "config.variant_1 != 'looped' or config.warps_1 == 1"
-                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_looped_1"
-                ),
-                "config.variant_1 != 'looped' or launch.elements_looped_1 <= 128 * config.warps_1 * gpu.warp_size",
-                "config.variant_1 != 'looped' or tile.t_h_d_1 == 1",
-                "config.variant_1 != 'looped' or tile.b_1 == 1",
-                "config.variant_1 != 'looped' or config.order_1 == 'inner'",
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "k_aligned",
-                    "T",
-                    ("L", "G", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("G * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "v_aligned",
-                    "T",
-                    ("L", "G", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                    strides=("G * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="v",
-                ),
-                runtime.Tensor(
-                    "q_aligned",
-                    "T",
-                    ("N", "G * R", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "do_aligned",
-                    "T",
-                    ("N", "G * R", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                    strides=("G * R * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="do",
-                ),
-                runtime.Tensor(
-                    "dq_sum",
-                    "f32",
-                    ("N", "G * R", "D"),
-                    role="scratch",
-                    cleared="True",
-                    strides=("G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                ),
-                runtime.Tensor("progress", "i32", ("2",), role="scratch", cleared="True"),
-                runtime.Tensor(
-                    "partial_sum",
-                    "f32",
-                    ("split.t_r", "G", "L", "D"),
-                    role="scratch",
-                    exists="split.t_r > 1",
-                ),
-                runtime.Tensor(
-                    "partial_sum_2",
-                    "f32",
-                    ("split.t_r", "G", "L", "E"),
-                    role="scratch",
-                    exists="split.t_r > 1",
-                ),
-            ),
-            launches=(
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_dq_stream_align_3",
-                    programs=(
-                        "tiles(L, fit(L, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(G, fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(G, fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        "G",
-                        "D",
-                        "L",
-                        "dtype(call.int)",
-                        (
-                            "fit(L, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned,"
-                            " stride2.k_aligned) if gcd(16, cdiv(D, 16) * 16, stride3.k, stride2.k, stride3.k_aligned,"
-                            " stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_dq_stream_align_4",
-                    programs=(
-                        "tiles(L, fit(L, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                        " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(G, fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("v", "v_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "tiles(G, fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
-                        "G",
-                        "E",
-                        "L",
-                        "dtype(call.int)",
-                        (
-                            "fit(L, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
-                        ),
-                        "fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
-                        (
-                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned,"
-                            " stride2.v_aligned) if gcd(16, cdiv(E, 16) * 16, stride3.v, stride2.v, stride3.v_aligned,"
-                            " stride2.v_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_dq_stream_align",
-                    programs=(
-                        "tiles(N, fit(N, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        "N",
-                        "G",
-                        "R",
-                        "D",
-                        "dtype(call.int)",
-                        (
-                            "fit(N, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
-                            " stride2.q_aligned) if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
-                            " stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_dq_stream_align_2",
-                    programs=(
-                        "tiles(N, fit(N, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                        " fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))) *"
-                        " tiles(G * R, fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "do_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "tiles(G * R, fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))",
-                        "N",
-                        "G",
-                        "R",
-                        "E",
-                        "dtype(call.int)",
-                        (
-                            "fit(N, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))"
-                        ),
-                        "fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)",
-                        (
-                            "0 if stride1.do == 1 and stride1.do_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride3.do, stride2.do, stride3.do_aligned,"
-                            " stride2.do_aligned) if gcd(16, cdiv(E, 16) * 16, stride3.do, stride2.do,"
-                            " stride3.do_aligned, stride2.do_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_hopper",
-                    programs="min((L // 128 + B + 1) * tiles(G, 1) * split.t_r, gpu.sms)",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "lse", "delta", "q_aligned", "k_aligned", "v_aligned", "cu_q", "cu_k", "seed",
-                        "slope", "dk", "dv", "progress", "partial_sum", "partial_sum_2", "dq_sum",
-                    ),
-                    scalars=("ahead", "window", "p", "cap", "scale"),
-                    values=(
-                        "N",
-                        "R",
-                        "D",
-                        "E",
-                        "L // 128 + B + 1",
-                        "tiles(G, 1)",
-                        "split.t_r",
-                        "config.group",
-                        "B",
-                        "L",
-                        "tiles(B + 1, 8 * gpu.warp_size) + tiles(B + 1, 8 * gpu.warp_size)",
-                        "tiles(B + 1, 8 * gpu.warp_size)",
-                        "B + 1",
-                        "stream.head_multiple",
-                        "dtype(call.int)",
-                        "dtype(T)",
-                        "128",
-                        "stream.padded",
-                        "128 if stream.padded < 128 else 64",
-                        "64",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "given.ahead",
-                        "causal",
-                        "given.window",
-                        "want_dk",
-                        "want_dv",
-                        "given.slope",
-                        "8 * gpu.warp_size",
-                        "given.cap",
-                        "gpu.capability >= 75",
-                        "split.t_r > 1",
-                        "stream.padded <= D",
-                        "stream.padded",
-                        "stream.padded <= E",
-                        "want_dk",
-                        "want_dv",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "q_aligned",
-                            when="True",
-                            shape=("1073741825", "2147483647", "128 if stream.padded < 128 else 64", "D"),
-                            strides=(
-                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride3.q", "operands.stride1.q",
-                            ),
-                            block=("1", "1", "128 if stream.padded < 128 else 64", "stream.padded"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "do_aligned",
-                            when="True",
-                            shape=("1073741825", "2147483647", "128 if stream.padded < 128 else 64", "E"),
-                            strides=(
-                                "17179869168 // bytes.do", "16 // bytes.do", "operands.stride3.do",
-                                "operands.stride1.do",
-                            ),
-                            block=("1", "1", "128 if stream.padded < 128 else 64", "stream.padded"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="True",
-                            shape=("1073741825", "2147483647", "128", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride3.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "128", "stream.padded"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned",
-                            when="True",
-                            shape=("1073741825", "2147483647", "128", "E"),
-                            strides=(
-                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride3.v", "operands.stride1.v",
-                            ),
-                            block=("1", "1", "128", "stream.padded"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dq_sum",
-                            when="True",
-                            shape=("1073741825", "2147483647", "64", "D"),
-                            strides=(
-                                "17179869168 // bytes.dq_sum", "16 // bytes.dq_sum", "stride3.dq_sum", "stride1.dq_sum",
-                            ),
-                            block=("1", "1", "64", "64"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "168"),
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_hopper_merge",
-                    programs=(
-                        "tiles(L, fit(L, 4096 // (next_power_of_2(split.t_r) *"
-                        " fit(G, 4096 // (next_power_of_2(split.t_r) *"
-                        " fit(D, min(4096 // next_power_of_2(split.t_r), config.merge)))) *"
-                        " fit(D, min(4096 // next_power_of_2(split.t_r), config.merge))))) *"
-                        " tiles(G, fit(G, 4096 // (next_power_of_2(split.t_r) *"
-                        " fit(D, min(4096 // next_power_of_2(split.t_r), config.merge))))) *"
-                        " tiles(D, fit(D, min(4096 // next_power_of_2(split.t_r), config.merge))) if split.t_r > 1"
-                        " and want_dk else 0"
-                    ),
-                    warps="1",
-                    pdl="config.overlap != 'none'",
-                    tensors=("cu_k", "dk", "partial_sum"),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(D, fit(D, min(4096 // next_power_of_2(split.t_r), config.merge)))",
-                        (
-                            "tiles(G, fit(G, 4096 // (next_power_of_2(split.t_r) *"
-                            " fit(D, min(4096 // next_power_of_2(split.t_r), config.merge)))))"
-                        ),
-                        "G",
-                        "D",
-                        "L",
-                        "split.t_r",
-                        "B",
-                        "dtype(call.int)",
-                        (
-                            "fit(L, 4096 // (next_power_of_2(split.t_r) *"
-                            " fit(G, 4096 // (next_power_of_2(split.t_r) *"
-                            " fit(D, min(4096 // next_power_of_2(split.t_r), config.merge)))) *"
-                            " fit(D, min(4096 // next_power_of_2(split.t_r), config.merge))))"
-                        ),
-                        (
-                            "fit(G, 4096 // (next_power_of_2(split.t_r) *"
-                            " fit(D, min(4096 // next_power_of_2(split.t_r), config.merge))))"
-                        ),
-                        "fit(D, min(4096 // next_power_of_2(split.t_r), config.merge))",
-                        "divides(fit(D, min(4096 // next_power_of_2(split.t_r), config.merge)), D)",
-                        "next_power_of_2(split.t_r)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "want_dk",
-                        "want_dk",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_hopper_merge_2",
-                    programs=(
-                        "tiles(L, fit(L, 4096 // (next_power_of_2(split.t_r) *"
-                        " fit(G, 4096 // (next_power_of_2(split.t_r) *"
-                        " fit(E, min(4096 // next_power_of_2(split.t_r), config.merge)))) *"
-                        " fit(E, min(4096 // next_power_of_2(split.t_r), config.merge))))) *"
-                        " tiles(G, fit(G, 4096 // (next_power_of_2(split.t_r) *"
-                        " fit(E, min(4096 // next_power_of_2(split.t_r), config.merge))))) *"
-                        " tiles(E, fit(E, min(4096 // next_power_of_2(split.t_r), config.merge))) if split.t_r > 1"
-                        " and want_dv else 0"
-                    ),
-                    warps="1",
-                    pdl="config.overlap != 'none'",
-                    tensors=("cu_k", "dv", "partial_sum_2"),
-                    scalars=("p",),
-                    values=(
-                        "tiles(E, fit(E, min(4096 // next_power_of_2(split.t_r), config.merge)))",
-                        (
-                            "tiles(G, fit(G, 4096 // (next_power_of_2(split.t_r) *"
-                            " fit(E, min(4096 // next_power_of_2(split.t_r), config.merge)))))"
-                        ),
-                        "G",
-                        "E",
-                        "L",
-                        "split.t_r",
-                        "B",
-                        "dtype(call.int)",
-                        (
-                            "fit(L, 4096 // (next_power_of_2(split.t_r) *"
-                            " fit(G, 4096 // (next_power_of_2(split.t_r) *"
-                            " fit(E, min(4096 // next_power_of_2(split.t_r), config.merge)))) *"
-                            " fit(E, min(4096 // next_power_of_2(split.t_r), config.merge))))"
-                        ),
-                        (
-                            "fit(G, 4096 // (next_power_of_2(split.t_r) *"
-                            " fit(E, min(4096 // next_power_of_2(split.t_r), config.merge))))"
-                        ),
-                        "fit(E, min(4096 // next_power_of_2(split.t_r), config.merge))",
-                        "divides(fit(E, min(4096 // next_power_of_2(split.t_r), config.merge)), E)",
-                        "next_power_of_2(split.t_r)",
-                        "config.overlap",
-                        "want_dv",
-                        "want_dv",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_dq_tokens_flat",
-                    programs=(
-                        "tiles(N * G * R * D + ((8 if gcd(16, N * G * R * D) < 8 and tile.t_h_d_1 >= 512"
-                        " and N * G * R * D > 0 and stride1.dq_sum == 1 and aligned.dq_sum > 0"
-                        " and (not want_dq or stride1.dq == 1 and aligned.dq > 0) else 1) - 1), tile.t_h_d_1)"
-                        " if config.variant_1 == 'tokens_flat' and want_dq else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("cu_q", "dq", "dq_sum"),
-                    scalars=("scale",),
-                    values=(
-                        "N",
-                        "B",
-                        "dtype(call.int)",
-                        "tile.t_h_d_1",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        "want_dq",
-                        "G",
-                        "R",
-                        "D",
-                        (
-                            "1 if (8 if gcd(16, N * G * R * D) < 8 and tile.t_h_d_1 >= 512 and N * G * R * D > 0"
-                            " and stride1.dq_sum == 1 and aligned.dq_sum > 0"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0) else 1) > 1 else 0"
-                            " if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1) and N * G * R * D > 0"
-                            " and N * G * R * D % 2 == 1 else gcd(16, N * G * R * D)"
-                        ),
-                        "divides(tile.t_h_d_1, N * G * R * D)",
-                        (
-                            "8 if gcd(16, N * G * R * D) < 8 and tile.t_h_d_1 >= 512 and N * G * R * D > 0"
-                            " and stride1.dq_sum == 1 and aligned.dq_sum > 0"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0) else 1"
-                        ),
-                        "want_dq",
-                        "dtype(T)",
-                        "'evict_first' if config.cache_1 == 'bypass' else ''",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_dq_tokens",
-                    programs=(
-                        "tiles(N, tile.t_1) * tiles(G * R, tile.h_1) *"
-                        " tiles(D + ((8 if gcd(16, D, stride3.dq_sum, stride2.dq_sum) < 8 and tile.d_1 >= 512"
-                        " and D > 0 and stride1.dq_sum == 1 and aligned.dq_sum > 0 and stride3.dq_sum >= 0"
-                        " and stride2.dq_sum >= 0 and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                        " and (stride3.dq if want_dq else 0) >= 0"
-                        " and (stride3.dq if want_dq else 0) % 8 == stride3.dq_sum % 8"
-                        " and (stride2.dq if want_dq else 0) >= 0"
-                        " and (stride2.dq if want_dq else 0) % 8 == stride2.dq_sum % 8) else 1) - 1), tile.d_1)"
-                        " if config.variant_1 == 'tokens' and want_dq else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("cu_q", "dq", "dq_sum"),
-                    scalars=("scale",),
-                    values=(
-                        (
-                            "tiles(D + ((8 if gcd(16, D, stride3.dq_sum, stride2.dq_sum) < 8 and tile.d_1 >= 512"
-                            " and D > 0 and stride1.dq_sum == 1 and aligned.dq_sum > 0 and stride3.dq_sum >= 0"
-                            " and stride2.dq_sum >= 0 and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % 8 == stride3.dq_sum % 8"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % 8 == stride2.dq_sum % 8) else 1) - 1), tile.d_1)"
-                        ),
-                        "tiles(G * R, tile.h_1)",
-                        "N",
-                        "G",
-                        "R",
-                        "D",
-                        "B",
-                        "dtype(call.int)",
-                        "tile.t_1",
-                        "tile.h_1",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        "want_dq",
-                        (
-                            "(8 if gcd(16, D, stride3.dq_sum, stride2.dq_sum) < 8 and tile.d_1 >= 512 and D > 0"
-                            " and stride1.dq_sum == 1 and aligned.dq_sum > 0 and stride3.dq_sum >= 0"
-                            " and stride2.dq_sum >= 0 and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % 8 == stride3.dq_sum % 8"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % 8 == stride2.dq_sum % 8) else 1)"
-                            " if (8 if gcd(16, D, stride3.dq_sum, stride2.dq_sum) < 8 and tile.d_1 >= 512"
-                            " and D > 0 and stride1.dq_sum == 1 and aligned.dq_sum > 0 and stride3.dq_sum >= 0"
-                            " and stride2.dq_sum >= 0 and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % 8 == stride3.dq_sum % 8"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % 8 == stride2.dq_sum % 8) else 1) > 1 else 1"
-                            " if (8 if gcd(16, D, stride3.dq_sum, stride2.dq_sum) < 8 and tile.d_1 >= 512"
-                            " and D > 0 and stride1.dq_sum == 1 and aligned.dq_sum > 0 and stride3.dq_sum >= 0"
-                            " and stride2.dq_sum >= 0 and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % 8 == stride3.dq_sum % 8"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % 8 == stride2.dq_sum % 8) else 1) > 1 else 0"
-                            " if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1) and D > 0"
-                            " and D % 2 == 1 else gcd(16, D, stride3.dq_sum, stride2.dq_sum, stride3.dq"
-                            " if want_dq else 0, stride2.dq if want_dq else 0)"
-                            " if gcd(16, D, stride3.dq_sum, stride2.dq_sum, stride3.dq if want_dq"
-                            " else 0, stride2.dq if want_dq else 0) < 16 else 1"
-                        ),
-                        "tile.d_1",
-                        (
-                            "1 if (8 if gcd(16, D, stride3.dq_sum, stride2.dq_sum) < 8 and tile.d_1 >= 512"
-                            " and D > 0 and stride1.dq_sum == 1 and aligned.dq_sum > 0 and stride3.dq_sum >= 0"
-                            " and stride2.dq_sum >= 0 and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % 8 == stride3.dq_sum % 8"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % 8 == stride2.dq_sum % 8) else 1) > 1 else 0"
-                            " if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1) and D > 0"
-                            " and D % 2 == 1 else gcd(16, D, stride3.dq_sum, stride2.dq_sum, stride3.dq"
-                            " if want_dq else 0, stride2.dq if want_dq else 0)"
-                            " if gcd(16, D, stride3.dq_sum, stride2.dq_sum, stride3.dq if want_dq"
-                            " else 0, stride2.dq if want_dq else 0) < 16 else 1"
-                        ),
-                        "divides(tile.d_1, D)",
-                        (
-                            "8 if gcd(16, D, stride3.dq_sum, stride2.dq_sum) < 8 and tile.d_1 >= 512 and D > 0"
-                            " and stride1.dq_sum == 1 and aligned.dq_sum > 0 and stride3.dq_sum >= 0"
-                            " and stride2.dq_sum >= 0 and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % 8 == stride3.dq_sum % 8"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % 8 == stride2.dq_sum % 8) else 1"
-                        ),
-                        "want_dq",
-                        "dtype(T)",
-                        "'evict_first' if config.cache_1 == 'bypass' else ''",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_dq_segments_segments",
-                    programs=(
-                        "tiles(G * R, tile.h_1) * tiles(D, tile.d_1) * tiles(B + 1, tile.b_1)"
-                        " if config.variant_1 == 'segments' and want_dq else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("cu_q", "dq", "dq_sum"),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(G * R, tile.h_1)",
-                        "tiles(B + 1, tile.b_1)",
-                        "tiles(D, tile.d_1)",
-                        "G",
-                        "R",
-                        "D",
-                        "N",
-                        "B",
-                        "config.order_1 == 'outer'",
-                        "dtype(call.int)",
-                        "tile.h_1",
-                        "tile.d_1",
-                        (
-                            "gcd(16, B + 1, D, stride3.dq_sum, stride2.dq_sum, stride3.dq if want_dq"
-                            " else 0, stride2.dq if want_dq else 0)"
-                            " if gcd(16, B + 1, D, stride3.dq_sum, stride2.dq_sum, stride3.dq if want_dq"
-                            " else 0, stride2.dq if want_dq else 0) < 16 else 1"
-                        ),
-                        "divides(tile.d_1, D)",
-                        "tile.b_1",
-                        "divides(tile.b_1, B + 1)",
-                        "config.overlap_1",
-                        "tile.t_1",
-                        "config.stages_1",
-                        "want_dq",
-                        (
-                            "gcd(16, B + 1, D, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
-                            " if gcd(16, B + 1, D, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0) < 16"
-                            " else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache_1 == 'bypass' else ''",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_dq_looped_2",
-                    programs=(
-                        "tiles(G * R, tile.h_1) * tiles(D, tile.d_1) * tiles(B + 1, 1) * tiles(split.t_1, 1)"
-                        " if config.variant_1 == 'looped' and want_dq else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("cu_q", "dq", "dq_sum"),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(split.t_1, 1)",
-                        "tiles(B + 1, 1)",
-                        "tiles(D, tile.d_1)",
-                        "G",
-                        "R",
-                        "D",
-                        "N",
-                        "B",
-                        "split.t_1",
-                        "dtype(call.int)",
-                        "tile.h_1",
-                        "tile.d_1",
-                        (
-                            "0 if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1) and D > 0"
-                            " and D % 2 == 1 else gcd(16, D, stride3.dq_sum, stride2.dq_sum, stride3.dq"
-                            " if want_dq else 0, stride2.dq if want_dq else 0)"
-                            " if gcd(16, D, stride3.dq_sum, stride2.dq_sum, stride3.dq if want_dq"
-                            " else 0, stride2.dq if want_dq else 0) < 16 else 1"
-                        ),
-                        "divides(tile.d_1, D)",
-                        "config.overlap_1",
-                        "tile.t_1",
-                        "config.stages_1",
-                        "want_dq",
-                        (
-                            "0 if (not want_dq or stride1.dq == 1) and D > 0 and D % 2 == 1"
-                            " else gcd(16, D, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
-                            " if gcd(16, D, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0) < 16 else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache_1 == 'bypass' else ''",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_hopper_redo",
-                    programs="min((N * R // 64 + B + 1) * tiles(G, 1), 2 * gpu.sms) if want_dq else 0",
-                    is_rare=True,
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "lse", "delta", "q_aligned", "k_aligned", "v_aligned", "cu_q", "cu_k", "seed",
-                        "slope", "dq", "progress",
-                    ),
-                    scalars=("window", "ahead", "cap", "scale", "p"),
-                    values=(
-                        "N",
-                        "D",
-                        "E",
-                        "N * R // 64 + B + 1",
-                        "tiles(G, 1)",
-                        "config.group",
-                        "B",
-                        "L",
-                        (
-                            "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                            " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0"
-                            " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
-                            " and operands.stride3.do % 8 == 0 and operands.stride2.do % 8 == 0"
-                            " and operands.stride3.v % 8 == 0 and operands.stride2.v % 8 == 0 else 1"
-                        ),
-                        "config.overlap",
-                        "dtype(call.int)",
-                        "R",
-                        "64",
-                        "main_tile(D, 16)",
-                        "main_tile(D, 16) <= D",
-                        "rest_tile(D, 16)",
-                        "main_tile(E, 16)",
-                        "main_tile(E, 16) <= E",
-                        "rest_tile(E, 16)",
-                        "given.window",
-                        "given.ahead",
-                        "causal",
-                        "want_dq",
-                        "32",
-                        "max(next_power_of_2(D), 16)",
-                        "given.cap",
-                        "given.slope",
-                        "False if given.window else True",
-                        "max(next_power_of_2(D), 16) == main_tile(D, 16) and D == min(D, main_tile(D, 16))",
-                        "max(next_power_of_2(D), 16) <= D",
-                        "dtype(T)",
-                        "want_dq",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_dropout_attention_backward_dq_dk_dv_hopper_redo_2",
-                    programs="min((L // 64 + B + 1) * tiles(G, 1), 2 * gpu.sms) if want_dk or want_dv else 0",
-                    is_rare=True,
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "lse", "delta", "q_aligned", "k_aligned", "v_aligned", "cu_q", "cu_k", "seed",
-                        "slope", "dk", "dv", "progress",
-                    ),
-                    scalars=("ahead", "window", "cap", "scale", "p"),
-                    values=(
-                        "D",
-                        "E",
-                        "N",
-                        "L // 64 + B + 1",
-                        "tiles(G, 1)",
-                        "config.group",
-                        "B",
-                        "L",
-                        (
-                            "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                            " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
-                            " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0"
-                            " and operands.stride3.v % 8 == 0 and operands.stride2.v % 8 == 0"
-                            " and operands.stride3.do % 8 == 0 and operands.stride2.do % 8 == 0 else 1"
-                        ),
-                        "config.overlap",
-                        "dtype(call.int)",
-                        "64",
-                        "main_tile(D, 16)",
-                        "main_tile(D, 16) <= D",
-                        "rest_tile(D, 16)",
-                        "main_tile(E, 16)",
-                        "main_tile(E, 16) <= E",
-                        "rest_tile(E, 16)",
-                        "given.ahead",
-                        "causal",
-                        "R",
-                        "given.window",
-                        "want_dk",
-                        "want_dv",
-                        "32",
-                        "max(next_power_of_2(D), 16)",
-                        "max(next_power_of_2(E), 16)",
-                        "given.cap",
-                        "given.slope",
-                        "max(next_power_of_2(D), 16) == main_tile(D, 16) and D == min(D, main_tile(D, 16))",
-                        "max(next_power_of_2(D), 16) <= D",
-                        "dtype(T)",
-                        "max(next_power_of_2(E), 16) == main_tile(E, 16) and E == min(E, main_tile(E, 16))",
-                        "max(next_power_of_2(E), 16) <= E",
-                        "want_dk",
-                        "want_dv",
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-    ),
+    variants=(STREAM, LOOPED, HOPPER),
 )

@@ -41,7 +41,6 @@ class Target:
             "gpu.capability": int(self.arch) if self.backend == "cuda" else 0,  # NVIDIA's, such as 90
             "gpu.reuses_registers": False,
             "gpu.joins_tiles": True,
-            "gpu.fetches_row_decays": False,
             "gpu.pdl": self.overlaps,
             "gpu.tma": self.tma,
             "gpu.shared_bytes": self.shared_bytes,

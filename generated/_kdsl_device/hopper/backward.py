@@ -1,4 +1,8 @@
-"""The steps of attention's backward. Two consumers hold 64 keys each, and share the matmul that adds up all 128."""
+"""The steps of attention's backward.
+
+Two consumers hold 64 keys each, and share the matmul that adds up all 128. With wide heads they hold the same 64, and
+each has half of a step's scores and half of the features.
+"""
 
 from typing import Any
 
@@ -28,8 +32,14 @@ def store_columns(ring: gl.tuple, number: gl.tensor, buffers: gl.tuple, values: 
 
 
 @gluon.jit
-def load_columns(ring: gl.tuple, number: gl.tensor, buffer: gl.base_value, LAYOUT: gl.constexpr) -> gl.tensor:
-    return buffer.index(slot_and_phase(ring, number)[0]).load(gl.SliceLayout(0, LAYOUT))[None, :]
+def load_columns(
+    ring: gl.tuple, number: gl.tensor, buffer: gl.base_value, LAYOUT: gl.constexpr, HALF: gl.constexpr = None
+) -> gl.tensor:
+    columns = buffer.index(slot_and_phase(ring, number)[0])
+    if HALF is None:
+        return columns.load(gl.SliceLayout(0, LAYOUT))[None, :]
+    else:
+        return half_of(columns, HALF, 0).load(gl.SliceLayout(0, LAYOUT))[None, :]
 
 
 @gluon.jit
@@ -39,8 +49,9 @@ def held_tile(ring: gl.tuple, step: gl.tensor, BUFFER: gl.constexpr) -> Any:
 
 
 @gluon.jit
-def own_rows(tile: gl.base_value, CONSUMER: gl.constexpr) -> Any:
-    return tile.slice(64 * CONSUMER, 64)
+def half_of(tile: gl.base_value, HALF: gl.constexpr, DIMENSION: gl.constexpr) -> Any:
+    LENGTH: gl.constexpr = tile.shape[DIMENSION] // 2
+    return tile.slice(HALF * LENGTH, LENGTH, DIMENSION)
 
 
 @gluon.jit
@@ -55,9 +66,23 @@ def as_bytes(flags: gl.tensor) -> gl.tensor:
 @gluon.jit
 def share_weights(tile: gl.base_value, weights: gl.tensor, CONSUMER: gl.constexpr) -> None:
     """Waits until both consumers' weights are in the tile, and this one's last part of dq has left shared memory."""
-    own_rows(tile, CONSUMER).store(weights)
+    half_of(tile, CONSUMER, 0).store(weights)
     fence_async_shared()
     wait_for_stores()
+    _wait_for_both()
+
+
+@gluon.jit
+def share_columns(tiles: gl.tuple, weights: gl.tuple, CONSUMER: gl.constexpr) -> None:
+    """Waits until both consumers' columns of the weights are in their tiles."""
+    for n in gl.static_range(len(tiles)):
+        half_of(tiles[n], CONSUMER, 1).store(weights[n].to(tiles[n].dtype))
+    fence_async_shared()
+    _wait_for_both()
+
+
+@gluon.jit
+def _wait_for_both() -> None:
     gl.inline_asm_elementwise("bar.sync 8, 256; // $0", "=r", [], gl.int32, False, 1)
 
 
@@ -65,9 +90,9 @@ def share_weights(tile: gl.base_value, weights: gl.tensor, CONSUMER: gl.constexp
 def keys_by_weights(keys: gl.base_value, weights: gl.base_value, CONSUMER: gl.constexpr) -> Any:
     """Starts half of a step's dq, as 64 features by 64 queries. That way round it is stored without bank conflicts."""
     if keys.shape[1] > 64:
-        return wgmma(keys.slice(64 * CONSUMER, 64, 1).permute((1, 0)), weights)
+        return wgmma(half_of(keys, CONSUMER, 1).permute((1, 0)), weights)
     else:
-        return wgmma(keys.permute((1, 0)), weights.slice(64 * CONSUMER, 64, 1))
+        return wgmma(keys.permute((1, 0)), half_of(weights, CONSUMER, 1))
 
 
 @gluon.jit

@@ -47,6 +47,22 @@ def allocate_parts(
 
 
 @gluon.jit
+def take_over(tiles: gl.tuple, TURNED: gl.constexpr) -> Any:
+    """The same memory for another K loop's operand, which may lie the other way."""
+    if TURNED:
+        return [_turned(each) for each in tiles]
+    else:
+        return tiles
+
+
+@gluon.jit
+def _turned(tiles: gl.base_value) -> Any:
+    BITS: gl.constexpr = tiles.dtype.primitive_bitwidth
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(min(tiles.shape[1] * BITS // 8, 128), BITS)
+    return reinterpret(tiles, tiles.dtype, [tiles.shape[0], tiles.shape[2], tiles.shape[1]], LAYOUT)
+
+
+@gluon.jit
 def make_operand_ring(
     buffers: gl.tuple, SLOTS: gl.constexpr, TMA: gl.constexpr, GATHERS: gl.constexpr, CONSUMERS: gl.constexpr
 ) -> Any:

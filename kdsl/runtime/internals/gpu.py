@@ -55,8 +55,6 @@ class Device:
             "gpu.reuses_registers": capability == 90 and _TRITON < (3, 9),
             # Triton 3.8 has no view of some rows of a buffer in shared memory whose length is not a power of two.
             "gpu.joins_tiles": _TRITON != (3, 8),
-            # Gluon's factors with a decay for each row have been seen to be right on a GPU only with Triton 3.6.
-            "gpu.fetches_row_decays": _TRITON == (3, 6),
             "gpu.tile": self.tile,
         }
 
