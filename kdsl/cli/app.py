@@ -62,11 +62,15 @@ def build(
 
 
 @app.command()
-def check(specs: Specs, kernel: Names = None) -> None:
+def check(
+    specs: Specs,
+    kernel: Names = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Only small shapes, for use while you edit.")] = False,
+) -> None:
     """Compare every variant with the reference, on the GPU if there is one."""
     from kdsl.cli.check import run
 
-    run(specs, kernel)
+    run(specs, kernel, quick)
 
 
 @app.command()

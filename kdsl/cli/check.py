@@ -25,22 +25,23 @@ from kdsl.tuning.results import Verdict
 _MOST_SHOWN = 8  # faults of one kernel
 
 
-def run(paths: list[Path], names: list[str] | None) -> None:
+def run(paths: list[Path], names: list[str] | None, is_quick: bool = False) -> None:
     program, kernels = specs.load(paths, names)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     where = torch.cuda.get_device_name() if device == "cuda" else "Triton's interpreter, since there is no GPU"
-    console.print(f"Checking on {where}.", soft_wrap=True)
+    scope = " Only small shapes are run, and only the variants that serve them." * is_quick
+    console.print(f"Checking on {where}.{scope}", soft_wrap=True)
     planner = functools.cache(plan_kernel)
     with temporary_folder(render_package(program, kernels, planner=planner)) as folder, closing(CompilePool()) as pool:
-        passed = [_check(planner(kernel), folder, device, pool) for kernel in kernels]
+        passed = [_check(planner(kernel), folder, device, pool, is_quick) for kernel in kernels]
     if not all(passed):
         raise typer.Exit(1)
 
 
-def _check(plan: Plan, folder: Path, device: str, pool: CompilePool) -> bool:
+def _check(plan: Plan, folder: Path, device: str, pool: CompilePool, is_quick: bool) -> bool:
     kernel, built = plan.kernel, built_kernel(folder, plan.kernel.name)
-    probes = Probes(plan, built, device)
-    compiled = _compile_the_rest(probes, built, pool)
+    probes = Probes(plan, built, device, is_quick)
+    compiled = () if is_quick else _compile_the_rest(probes, built, pool)
     ran, shapes, faults = set(), set(), []
     is_quiet = not error_console.is_terminal
     for runs in track(probes.by_case(), kernel.name, console=error_console, transient=True, disable=is_quiet):

@@ -36,7 +36,8 @@ _FALLBACKS = {"looped", "snapshot"}
 
 
 class Probes:
-    def __init__(self, plan: Plan, built: runtime.Kernel, device: str) -> None:
+    def __init__(self, plan: Plan, built: runtime.Kernel, device: str, is_quick: bool = False) -> None:
+        """With `is_quick`, it runs only the small cases."""
         self.kernel, self._device, self._is_interpreted = plan.kernel, device, device == "cpu"
         real = gpu.describe(torch.empty(0, device=device).device)
         self._gpu = replace(real, sms=_SMS, tile=_TILE) if self._is_interpreted else real
@@ -49,10 +50,12 @@ class Probes:
         first, *others = self._small = reference.small_cases(self.kernel)
         self.small_cases = [first, *map(self._with_other_scalars, others)]
         self._least = [with_few_rows(self._calls, each) for each in self._small]
-        self._workloads = () if self._is_interpreted else self.kernel.cases
+        self._workloads = () if self._is_interpreted or is_quick else self.kernel.cases
         self._own = [*self.small_cases, *self._workloads]
-        self.runs = [*self._usual_runs(), *self._tiled_runs(), *self._threshold_runs()]
-        self._note_what_is_left()
+        self.runs = list(self._usual_runs())
+        if not is_quick:
+            self.runs += [*self._tiled_runs(), *self._threshold_runs()]
+            self._note_what_is_left()
 
     def outcomes(self, runs: list[Run]) -> Iterator[tuple[Run, str | None]]:
         """Each run of one case, with its fault. A case that was worked out here may have no legal inputs."""

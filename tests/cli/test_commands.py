@@ -1,6 +1,7 @@
 import functools
 import json
 import os
+import re
 import subprocess
 import sys
 from contextlib import closing
@@ -64,10 +65,17 @@ def test_a_package_can_be_checked_from_its_own_specs(kdsl, tmp_path):
     assert "ok  peak: split, row, looped" in printed
 
 
-def test_check_fails_on_a_wrong_kernel(kdsl, monkeypatch):
+def test_a_quick_check_runs_each_variant_on_a_few_shapes(kdsl):
+    status, printed = kdsl("check mine.kspec --kernel peak --quick")
+    assert status == 0
+    assert int(re.search(r"ok  peak: split, row, looped on (\d+) shapes", printed)[1]) <= 4
+
+
+@pytest.mark.parametrize("flags", ["", "--quick"])
+def test_check_fails_on_a_wrong_kernel(kdsl, monkeypatch, flags):
     plain = values._literal
     monkeypatch.setattr(values, "_literal", lambda node: plain(type(node)(2.5) if node.value == 2 else node))
-    status, printed = kdsl("check mine.kspec --kernel double")
+    status, printed = kdsl(f"check mine.kspec --kernel double {flags}")
     assert status == 1
     assert "FAILED  double" in printed
     assert "but should be" in printed
