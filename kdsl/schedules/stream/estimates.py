@@ -39,9 +39,7 @@ Times = Mapping[str, Formula]  # by cause
 
 def portable_estimate(body: PortableStream, tiles: Tiles, split: Formula) -> Estimate:
     model = _Portable(body.stream, tiles, split, geometry.uses_tma(body.tma_loads))
-    # A wgmma takes its operands from shared memory, so computed ones go back there and the warp group waits for them.
-    computed = where(model.is_wgmma, fitted.stream_computed_wgmma, fitted.stream_computed)
-    return model.estimate(where(build.any_of(body.by_pairs.values()), fitted.stream_paired, computed))
+    return model.estimate(where(build.any_of(body.by_pairs.values()), fitted.stream_paired, fitted.stream_computed))
 
 
 def deep_estimate(stream: Stream, tiles: Tiles, split: Formula) -> Estimate:

@@ -177,8 +177,9 @@ def _tile_knobs(stream: Stream, rows: Knob, columns: Knob) -> list[KnobRange]:
     in_flight = work.steps_ahead(stream, config.stages) * columns * STAGED_BYTES
     is_few = gpu.capability & equal(rows, 16) & is_crowded & _loads_plain_rows(stream)
     is_light = is_few & (in_flight <= _LIGHT_BYTES) & equal(config.warps, 4)
-    # Programs of two warps reach it with no cap on their registers, but are too slow at conversions.
-    warps = where(rows * (WIDTH + columns) > 16384, 8, 4)
+    # Two warp groups would share the 64 rows of one wgmma, which costs more than filling one group's registers.
+    warps = where(rows * (WIDTH + columns) > where(equal(rows, 64) & equal(gpu.capability, 90), 20480, 16384), 8, 4)
+    # Programs of two warps reach that occupancy with no cap on their registers, but are too slow at conversions.
     may_halve = is_few & may_vary & equal(columns * KEY_BYTES, _LIGHT_BYTES) & equal(STAGED_BYTES, KEY_BYTES)
     stages = (where(may_vary & (columns > 32), two, three), deepest)
     cap = where(is_light, 128, _ALL_REGISTERS)
