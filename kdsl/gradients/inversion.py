@@ -84,7 +84,7 @@ class Inverter:
 
     def _as_written(self, target: Tensor, subscripts: tuple[Expr, ...], term: Term) -> Use:
         element = Load(target, subscripts)
-        is_in_range = is_safe_anywhere(element) or all(map(_is_whole_or_ragged, subscripts))
+        is_in_range = is_safe_anywhere(element) or all(map(_stays_inside, subscripts, target.shape))
         term = summed(term, element.reach, self._prover, self._names, not is_in_range)
         safe = with_safe_bounds(term, self._names)
         changes = {old: new for old, new in zip(term.indices, safe.indices, strict=True) if old is not new}
@@ -137,13 +137,17 @@ def _masking_conditions(element: Load, guard: Conditions) -> int:
     if is_dense(element.subscripts, element.tensor):
         return 0
     places = zip(element.subscripts, element.tensor.shape, strict=True)
-    if not all(_is_whole_or_ragged(at) or is_slice(at, size, Prover()) for at, size in places):
+    if not all(_stays_inside(at, size) or is_slice(at, size, Prover()) for at, size in places):
         return len(guard)
     return next((at for at, each in enumerate(guard) if loads_in(each, skipping=each.axes)), len(guard))
 
 
-def _is_whole_or_ragged(subscript: Expr) -> bool:
-    return isinstance(subscript, Index) and (subscript.is_rectangular or segments_of(subscript) is not None)
+def _stays_inside(subscript: Expr, size: Expr) -> bool:
+    """Whether it is an index that needs no guard to stay in a dimension, such as a ragged batch's token."""
+    if not isinstance(subscript, Index):
+        return False
+    known = Prover().assuming((), [subscript])
+    return segments_of(subscript) is not None or (known.nonnegative(subscript) and known.less(subscript, size))
 
 
 class _Solver:
