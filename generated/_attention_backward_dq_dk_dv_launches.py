@@ -33,18 +33,18 @@ ESTIMATE_PART19_STREAM_1 = (
     "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16)) + 2 * min(E, main_tile(E, 16)) + 2 *"
     " min(E, rest_tile(E, 16))"
 )
-ESTIMATE_PART36_STREAM_1 = "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128"
-MIN = "min(estimate.part36_stream_1, estimate.part52_stream_1)"
-ESTIMATE_PART59_STREAM_1 = (
+ESTIMATE_PART35_STREAM_1 = "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128"
+MIN = "min(estimate.part35_stream_1, estimate.part51_stream_1)"
+ESTIMATE_PART58_STREAM_1 = (
     "gcd(16, stride4.dq if want_dq else 0, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, G * R)"
 )
-ESTIMATE_PART60_STREAM_1 = (
+ESTIMATE_PART59_STREAM_1 = (
     "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, I)"
 )
-ESTIMATE_PART61_STREAM_1 = (
+ESTIMATE_PART60_STREAM_1 = (
     "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"
 )
-ESTIMATE_PART67_STREAM_1 = "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+ESTIMATE_PART66_STREAM_1 = "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
 LAUNCH_ELEMENTS_LOOPED_1 = (
     "max(tile.h_looped_1 * tile.i_looped_1 * tile.j_looped_1 * tile.d_looped_1, tile.h_looped_1 * tile.i_looped_1 *"
     " tile.j_looped_1 * tile.e_looped_1)"
@@ -326,173 +326,171 @@ SHARED_TERMS = {
         "float(tile.j_1) * (float(estimate.part24_stream_1) * fitted.stream_narrow + float(tile.i_1) * 0.0) /"
         " rate.lanes"
     ),
-    "estimate.part26_stream_1": (
-        "0.0 * (fitted.stream_computed_wgmma if estimate.part17_stream_1 else fitted.stream_computed) / rate.lanes"
-    ),
-    "estimate.part27_stream_1": "max(16 * config.warps_1 // tile.i_1, 1)",
-    "estimate.part28_stream_1": (
+    "estimate.part26_stream_1": "max(16 * config.warps_1 // tile.i_1, 1)",
+    "estimate.part27_stream_1": (
         "float((tile.i_1 * ((stream.width_stream_1 + tile.j_1 + tile.j_1 // 2) *"
-        " (estimate.part27_stream_1 if estimate.part17_stream_1 else 1) +"
-        " (0 if estimate.part17_stream_1 else min(stream.query_bytes_stream_1 * estimate.part27_stream_1 // 4, 96 *"
+        " (estimate.part26_stream_1 if estimate.part17_stream_1 else 1) +"
+        " (0 if estimate.part17_stream_1 else min(stream.query_bytes_stream_1 * estimate.part26_stream_1 // 4, 96 *"
         " config.warps_1 * gpu.warp_size // tile.i_1))) + tile.j_1 *"
         " (2 * estimate.part24_stream_1 + (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) //"
         " (config.warps_1 * gpu.warp_size) + (66 if estimate.part17_stream_1 else 48))"
     ),
-    "estimate.part29_stream_1": (
+    "estimate.part28_stream_1": (
         "min(float(config.registers_1), rate.registers // float(config.warps_1 * gpu.warp_size))"
     ),
-    "estimate.part30_stream_1": (
-        "max(estimate.part28_stream_1 - (estimate.part29_stream_1 + (32.0 if config.registers_1 <= 168 else 0.0)),"
+    "estimate.part29_stream_1": (
+        "max(estimate.part27_stream_1 - (estimate.part28_stream_1 + (32.0 if config.registers_1 <= 168 else 0.0)),"
         " 0.0) * float(config.warps_1 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
     ),
-    "estimate.part31_stream_1": (
+    "estimate.part30_stream_1": (
         "max(min(min(float((gpu.shared_bytes + 1024) //"
         " (tile.i_1 * stream.query_bytes_stream_1 + tile.j_1 *"
         " (max(config.stages_1 - 1, 1) + (1 if estimate.part17_stream_1 else 0)) * stream.staged_bytes_stream_1 +"
         " 1024)), rate.registers // 4.0 // (float(gpu.warp_size) *"
-        " min(estimate.part28_stream_1, estimate.part29_stream_1)) * 4.0 // float(config.warps_1)), rate.threads //"
+        " min(estimate.part27_stream_1, estimate.part28_stream_1)) * 4.0 // float(config.warps_1)), rate.threads //"
         " float(config.warps_1 * gpu.warp_size)), 1.0)"
     ),
-    "estimate.part32_stream_1": (
-        "max(float(estimate.part11_stream_1) / (estimate.part31_stream_1 * float(gpu.sms)), 1.0)"
+    "estimate.part31_stream_1": (
+        "max(float(estimate.part11_stream_1) / (estimate.part30_stream_1 * float(gpu.sms)), 1.0)"
         " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-        " else cdiv(float(estimate.part11_stream_1), estimate.part31_stream_1 * float(gpu.sms))"
+        " else cdiv(float(estimate.part11_stream_1), estimate.part30_stream_1 * float(gpu.sms))"
     ),
-    "estimate.part33_stream_1": (
+    "estimate.part32_stream_1": (
         "float(tile.j_1 * estimate.part19_stream_1) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"
     ),
-    "estimate.part34_stream_1": (
-        "overlapped((0.0 + estimate.part18_stream_1 + estimate.part20_stream_1 + estimate.part25_stream_1 +"
-        " estimate.part26_stream_1 + estimate.part30_stream_1) * 4.0 / float(min(config.warps_1, 4)) *"
+    "estimate.part33_stream_1": (
+        "overlapped((0.0 + estimate.part18_stream_1 + estimate.part20_stream_1 + estimate.part25_stream_1 + 0.0 *"
+        " fitted.stream_computed / rate.lanes + estimate.part29_stream_1) * 4.0 / float(min(config.warps_1, 4)) *"
         " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-        " float(1 if estimate.part24_stream_1 > 0 else max(config.stages_1 - 1, 1)) + estimate.part33_stream_1) + 0.0"
+        " float(1 if estimate.part24_stream_1 > 0 else max(config.stages_1 - 1, 1)) + estimate.part32_stream_1) + 0.0"
     ),
-    "estimate.part35_stream_1": (
+    "estimate.part34_stream_1": (
         "float(estimate.part10_stream_1 * (stream.rows_stream_1 *"
         " (estimate.part19_stream_1 + stream.width_stream_1 * (4 * split.j_1 if split.j_1 > 1 else 2)) +"
         " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) * estimate.part19_stream_1))"
         " / rate.memory"
     ),
-    "estimate.part36_stream_1": ESTIMATE_PART36_STREAM_1,
-    "estimate.part37_stream_1": "fit(D, min(config.merge_1, 16384 // estimate.part36_stream_1))",
-    "estimate.part38_stream_1": "fit(8, estimate.part36_stream_1 * estimate.part37_stream_1 // 1024)",
-    "estimate.part39_stream_1": (
+    "estimate.part35_stream_1": ESTIMATE_PART35_STREAM_1,
+    "estimate.part36_stream_1": "fit(D, min(config.merge_1, 16384 // estimate.part35_stream_1))",
+    "estimate.part37_stream_1": "fit(8, estimate.part35_stream_1 * estimate.part36_stream_1 // 1024)",
+    "estimate.part38_stream_1": (
         "float(min(estimate.part2_stream_1 * D * split.j_1, split.j_1 * B * G * R * I * D) * 4)"
     ),
-    "estimate.part40_stream_1": "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(D, estimate.part37_stream_1)",
-    "estimate.part41_stream_1": "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part37_stream_1))",
-    "estimate.part42_stream_1": "float(max(I, 1)) / float(max(I, 1))",
-    "estimate.part43_stream_1": "float(max(G * R, 1))",
-    "estimate.part44_stream_1": (
-        "1.0 * estimate.part41_stream_1 * estimate.part42_stream_1 *"
-        " (estimate.part43_stream_1 / estimate.part43_stream_1)"
+    "estimate.part39_stream_1": "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(D, estimate.part36_stream_1)",
+    "estimate.part40_stream_1": "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part36_stream_1))",
+    "estimate.part41_stream_1": "float(max(I, 1)) / float(max(I, 1))",
+    "estimate.part42_stream_1": "float(max(G * R, 1))",
+    "estimate.part43_stream_1": (
+        "1.0 * estimate.part40_stream_1 * estimate.part41_stream_1 *"
+        " (estimate.part42_stream_1 / estimate.part42_stream_1)"
     ),
-    "estimate.part45_stream_1": "estimate.part44_stream_1 * float(max(split.j_1, 1)) * 4.0",
-    "estimate.part46_stream_1": (
+    "estimate.part44_stream_1": "estimate.part43_stream_1 * float(max(split.j_1, 1)) * 4.0",
+    "estimate.part45_stream_1": (
         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
         " stride1.partial_sum_stream_1, split.j_1)"
     ),
-    "estimate.part47_stream_1": (
+    "estimate.part46_stream_1": (
         "gcd(16, stride5.partial_sum_stream_1, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
         " stride1.partial_sum_stream_1, G * R)"
     ),
-    "estimate.part48_stream_1": (
+    "estimate.part47_stream_1": (
         "gcd(16, stride5.partial_sum_stream_1, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
         " stride1.partial_sum_stream_1, I)"
     ),
-    "estimate.part49_stream_1": (
+    "estimate.part48_stream_1": (
         "gcd(16, stride5.partial_sum_stream_1, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
         " stride2.partial_sum_stream_1, D)"
     ),
-    "estimate.part50_stream_1": (
-        "max(min(min(1 if estimate.part46_stream_1 < 16 else estimate.part46_stream_1, 16, 4)"
-        " if stride5.partial_sum_stream_1 == 1 else 1, estimate.part36_stream_1),"
-        " min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
+    "estimate.part49_stream_1": (
+        "max(min(min(1 if estimate.part45_stream_1 < 16 else estimate.part45_stream_1, 16, 4)"
+        " if stride5.partial_sum_stream_1 == 1 else 1, estimate.part35_stream_1),"
+        " min(min(1 if estimate.part46_stream_1 < 16 else estimate.part46_stream_1, 16, 4)"
         " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-        " min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
+        " min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
         " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-        " min(min(1 if estimate.part49_stream_1 < 16 else estimate.part49_stream_1, 16, 4)"
-        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part37_stream_1))"
+        " min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
+        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part36_stream_1))"
+    ),
+    "estimate.part50_stream_1": (
+        "max(min(estimate.part49_stream_1, estimate.part35_stream_1 * estimate.part36_stream_1 //"
+        " (estimate.part37_stream_1 * gpu.warp_size)), 1)"
     ),
     "estimate.part51_stream_1": (
-        "max(min(estimate.part50_stream_1, estimate.part36_stream_1 * estimate.part37_stream_1 //"
-        " (estimate.part38_stream_1 * gpu.warp_size)), 1)"
+        "cdiv(estimate.part37_stream_1 * gpu.warp_size * estimate.part50_stream_1, estimate.part36_stream_1)"
     ),
     "estimate.part52_stream_1": (
-        "cdiv(estimate.part38_stream_1 * gpu.warp_size * estimate.part51_stream_1, estimate.part37_stream_1)"
+        "cdiv(estimate.part36_stream_1, min(estimate.part37_stream_1 * gpu.warp_size,"
+        " cdiv(estimate.part36_stream_1, estimate.part50_stream_1))) * cdiv(1, min(1, estimate.part51_stream_1)) *"
+        " cdiv(1, min(1, estimate.part51_stream_1))"
     ),
-    "estimate.part53_stream_1": (
-        "cdiv(estimate.part37_stream_1, min(estimate.part38_stream_1 * gpu.warp_size,"
-        " cdiv(estimate.part37_stream_1, estimate.part51_stream_1))) * cdiv(1, min(1, estimate.part52_stream_1)) *"
-        " cdiv(1, min(1, estimate.part52_stream_1))"
+    "estimate.part53_stream_1": f"estimate.part52_stream_1 * cdiv(estimate.part35_stream_1, {MIN})",
+    "estimate.part54_stream_1": (
+        "16.0 + (0.0 + (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part53_stream_1) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part53_stream_1, estimate.part52_stream_1))) + 1.0"
     ),
-    "estimate.part54_stream_1": f"estimate.part53_stream_1 * cdiv(estimate.part36_stream_1, {MIN})",
     "estimate.part55_stream_1": (
-        "16.0 + (0.0 + (1.0 if estimate.part50_stream_1 > 1 else fitted.nest_scalar_registers) *"
-        " float(estimate.part54_stream_1) + 0.0 + fitted.nest_registers *"
-        " float(max(estimate.part54_stream_1, estimate.part53_stream_1))) + 1.0"
+        "min(min(estimate.part54_stream_1, 255.0), rate.registers / float(estimate.part37_stream_1 * gpu.warp_size))"
     ),
     "estimate.part56_stream_1": (
-        "min(min(estimate.part55_stream_1, 255.0), rate.registers / float(estimate.part38_stream_1 * gpu.warp_size))"
-    ),
-    "estimate.part57_stream_1": (
-        "(0.0 + 1.0 * (0.0 + estimate.part45_stream_1 *"
+        "(0.0 + 1.0 * (0.0 + estimate.part44_stream_1 *"
         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j_1, 1))"
-        " if stride5.partial_sum_stream_1 == 1 else 1.0), estimate.part43_stream_1 / estimate.part43_stream_1"
-        " if stride3.partial_sum_stream_1 == 1 else 1.0), estimate.part42_stream_1 *"
-        " (estimate.part43_stream_1 / estimate.part43_stream_1"
-        " if estimate.part42_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
-        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part41_stream_1 *"
-        " (estimate.part42_stream_1 if estimate.part41_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+        " if stride5.partial_sum_stream_1 == 1 else 1.0), estimate.part42_stream_1 / estimate.part42_stream_1"
+        " if stride3.partial_sum_stream_1 == 1 else 1.0), estimate.part41_stream_1 *"
+        " (estimate.part42_stream_1 / estimate.part42_stream_1"
+        " if estimate.part41_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
+        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part40_stream_1 *"
+        " (estimate.part41_stream_1 if estimate.part40_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
         " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-        " (estimate.part44_stream_1 * 2.0 * (1.0 + fitted.nest_store_run /"
-        " (max(max(max(1.0, estimate.part43_stream_1 / estimate.part43_stream_1 if stride3.dq == 1 else 1.0),"
-        " estimate.part42_stream_1 * (estimate.part43_stream_1 / estimate.part43_stream_1"
-        " if estimate.part42_stream_1 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
-        " estimate.part41_stream_1 * (estimate.part42_stream_1 if estimate.part41_stream_1 >= float(stride2.dq)"
+        " (estimate.part43_stream_1 * 2.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part42_stream_1 / estimate.part42_stream_1 if stride3.dq == 1 else 1.0),"
+        " estimate.part41_stream_1 * (estimate.part42_stream_1 / estimate.part42_stream_1"
+        " if estimate.part41_stream_1 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
+        " estimate.part40_stream_1 * (estimate.part41_stream_1 if estimate.part40_stream_1 >= float(stride2.dq)"
         " else 1.0) if stride1.dq == 1 else 1.0) * 2.0)) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
-        " ((estimate.part55_stream_1 - estimate.part56_stream_1) * float(estimate.part38_stream_1 * gpu.warp_size) *"
+        " ((estimate.part54_stream_1 - estimate.part55_stream_1) * float(estimate.part37_stream_1 * gpu.warp_size) *"
         " 1.0)) / fitted.nest_sm_bytes"
     ),
-    "estimate.part58_stream_1": (
-        "float(cdiv(estimate.part40_stream_1, gpu.sms)) * estimate.part57_stream_1 / rate.clock"
+    "estimate.part57_stream_1": (
+        "float(cdiv(estimate.part39_stream_1, gpu.sms)) * estimate.part56_stream_1 / rate.clock"
     ),
+    "estimate.part58_stream_1": ESTIMATE_PART58_STREAM_1,
     "estimate.part59_stream_1": ESTIMATE_PART59_STREAM_1,
     "estimate.part60_stream_1": ESTIMATE_PART60_STREAM_1,
-    "estimate.part61_stream_1": ESTIMATE_PART61_STREAM_1,
+    "estimate.part61_stream_1": (
+        "max(min(min(1 if estimate.part58_stream_1 < 16 else estimate.part58_stream_1, 16, 8) if stride3.dq == 1"
+        " else 1, 1), min(min(1 if estimate.part59_stream_1 < 16 else estimate.part59_stream_1, 16, 8)"
+        " if stride2.dq == 1 else 1, 1), min(min(1 if estimate.part60_stream_1 < 16"
+        " else estimate.part60_stream_1, 16, 8) if stride1.dq == 1 else 1, estimate.part36_stream_1))"
+    ),
     "estimate.part62_stream_1": (
-        "max(min(min(1 if estimate.part59_stream_1 < 16 else estimate.part59_stream_1, 16, 8) if stride3.dq == 1"
-        " else 1, 1), min(min(1 if estimate.part60_stream_1 < 16 else estimate.part60_stream_1, 16, 8)"
-        " if stride2.dq == 1 else 1, 1), min(min(1 if estimate.part61_stream_1 < 16"
-        " else estimate.part61_stream_1, 16, 8) if stride1.dq == 1 else 1, estimate.part37_stream_1))"
+        "min(estimate.part35_stream_1, cdiv(gpu.warp_size * estimate.part50_stream_1, estimate.part36_stream_1))"
     ),
     "estimate.part63_stream_1": (
-        "min(estimate.part36_stream_1, cdiv(gpu.warp_size * estimate.part51_stream_1, estimate.part37_stream_1))"
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part52_stream_1 + estimate.part53_stream_1 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part53_stream_1, estimate.part49_stream_1)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part52_stream_1, estimate.part61_stream_1)) +"
+        " (0.0 if min(estimate.part61_stream_1,"
+        " cdiv(estimate.part36_stream_1, estimate.part37_stream_1 * gpu.warp_size)) == estimate.part50_stream_1"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part52_stream_1))) / 1.0"
+        " if want_dq else 0.0)) + (0.0 + float(estimate.part52_stream_1) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part62_stream_1)) +"
+        f" (fitted.nest_across_warps if {MIN} > estimate.part62_stream_1 else 0.0)) * 1.0) + 0.0))"
     ),
     "estimate.part64_stream_1": (
-        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
-        " float(estimate.part53_stream_1 + estimate.part54_stream_1 * 3) +"
-        " (0.0 + fitted.nest_access * float(cdiv(estimate.part54_stream_1, estimate.part50_stream_1)) / 1.0 +"
-        " ((fitted.nest_access * float(cdiv(estimate.part53_stream_1, estimate.part62_stream_1)) +"
-        " (0.0 if min(estimate.part62_stream_1,"
-        " cdiv(estimate.part37_stream_1, estimate.part38_stream_1 * gpu.warp_size)) == estimate.part51_stream_1"
-        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part53_stream_1))) / 1.0"
-        " if want_dq else 0.0)) + (0.0 + float(estimate.part53_stream_1) *"
-        " (fitted.nest_shuffle * log2(float(estimate.part63_stream_1)) +"
-        f" (fitted.nest_across_warps if {MIN} > estimate.part63_stream_1 else 0.0)) * 1.0) + 0.0))"
+        "float(cdiv(estimate.part39_stream_1, gpu.sms) * estimate.part37_stream_1 * gpu.warp_size) *"
+        " estimate.part63_stream_1 / rate.lanes / rate.clock"
     ),
     "estimate.part65_stream_1": (
-        "float(cdiv(estimate.part40_stream_1, gpu.sms) * estimate.part38_stream_1 * gpu.warp_size) *"
-        " estimate.part64_stream_1 / rate.lanes / rate.clock"
+        "max(float(cdiv(estimate.part39_stream_1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part55_stream_1, rate.threads) /"
+        " float(estimate.part37_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part44_stream_1), 1.0)), 32.0), 1.0), 1.0)"
     ),
-    "estimate.part66_stream_1": (
-        "max(float(cdiv(estimate.part40_stream_1, gpu.sms)) /"
-        " max(min(min(min(rate.registers / estimate.part56_stream_1, rate.threads) /"
-        " float(estimate.part38_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-        " max(0.0 * (0.0 + estimate.part45_stream_1), 1.0)), 32.0), 1.0), 1.0)"
-    ),
-    "estimate.part67_stream_1": ESTIMATE_PART67_STREAM_1,
-    "estimate.part68_stream_1": "float(estimate.part40_stream_1) * fitted.nest_dispatch / rate.clock",
+    "estimate.part66_stream_1": ESTIMATE_PART66_STREAM_1,
+    "estimate.part67_stream_1": "float(estimate.part39_stream_1) * fitted.nest_dispatch / rate.clock",
+    "fitted.stream_computed": "4.37",
     "fitted.stream_tail": "0.83",
     "fitted.stream_program": "1800.0",
     "fitted.stream_narrow": "123.0",
@@ -502,8 +500,6 @@ SHARED_TERMS = {
     "fitted.stream_step": "55.0",
     "fitted.stream_prologue": "770.0",
     "fitted.stream_pointers": "0.534",
-    "fitted.stream_computed_wgmma": "8.7",
-    "fitted.stream_computed": "4.37",
     "fitted.stream_spill": "14.1",
     "fitted.stream_l2": "0.514",
     "fitted.stream_alone": "0.523",
@@ -729,9 +725,9 @@ SHARED_TERMS = {
     ),
     "estimate.part65_looped_1": "cdiv(tile.i_looped_1 * tile.h_looped_1, config.warps_looped_1 * gpu.warp_size)",
     "estimate.part66_looped_1": f"fitted.nest_conversion + fitted.nest_converted * {FLOAT_3}",
-    "estimate.part67_looped_1": ESTIMATE_PART59_STREAM_1,
-    "estimate.part68_looped_1": ESTIMATE_PART60_STREAM_1,
-    "estimate.part69_looped_1": ESTIMATE_PART61_STREAM_1,
+    "estimate.part67_looped_1": ESTIMATE_PART58_STREAM_1,
+    "estimate.part68_looped_1": ESTIMATE_PART59_STREAM_1,
+    "estimate.part69_looped_1": ESTIMATE_PART60_STREAM_1,
     "estimate.part70_looped_1": (
         "max(min(min(estimate.part6_looped_1 if estimate.part67_looped_1 < 16 else estimate.part67_looped_1, 16, 8)"
         " if stride3.dq == 1 else 1, tile.h_looped_1),"
@@ -968,33 +964,33 @@ PART_7 = "(fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen e
 FLOAT_5 = "float(3 + (1 if causal or given.ahead else 0) + 1)"
 PART_8 = "(2.0 if stream.most_seen < stream.columns else 1.0)"
 MIN_6 = "min(stream.most_seen + stream.rows, stream.columns)"
-ESTIMATE_PART36 = "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128"
-ESTIMATE_PART47 = (
+ESTIMATE_PART35 = "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128"
+ESTIMATE_PART46 = (
     "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.i_r)"
 )
-ESTIMATE_PART48 = "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G)"
-ESTIMATE_PART49 = "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, J)"
-ESTIMATE_PART50 = "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)"
+ESTIMATE_PART47 = "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G)"
+ESTIMATE_PART48 = "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, J)"
+ESTIMATE_PART49 = "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)"
 MAX_3 = "max(1.0, float(max(split.i_r, 1)) if stride5.partial_sum == 1 else 1.0)"
-ESTIMATE_PART60 = "gcd(16, stride4.dk if want_dk else 0, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"
-ESTIMATE_PART61 = "gcd(16, stride4.dk if want_dk else 0, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, J)"
-ESTIMATE_PART62 = "gcd(16, stride4.dk if want_dk else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"
-ESTIMATE_PART77 = (
+ESTIMATE_PART59 = "gcd(16, stride4.dk if want_dk else 0, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"
+ESTIMATE_PART60 = "gcd(16, stride4.dk if want_dk else 0, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, J)"
+ESTIMATE_PART61 = "gcd(16, stride4.dk if want_dk else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"
+ESTIMATE_PART76 = (
     "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, split.i_r)"
 )
-ESTIMATE_PART78 = (
+ESTIMATE_PART77 = (
     "gcd(16, stride5.partial_sum_2, stride4.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, G)"
 )
-ESTIMATE_PART79 = (
+ESTIMATE_PART78 = (
     "gcd(16, stride5.partial_sum_2, stride4.partial_sum_2, stride3.partial_sum_2, stride1.partial_sum_2, J)"
 )
-ESTIMATE_PART80 = (
+ESTIMATE_PART79 = (
     "gcd(16, stride5.partial_sum_2, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, E)"
 )
 MAX_4 = "max(1.0, float(max(split.i_r, 1)) if stride5.partial_sum_2 == 1 else 1.0)"
-ESTIMATE_PART90 = "gcd(16, stride4.dv if want_dv else 0, stride2.dv if want_dv else 0, stride1.dv if want_dv else 0, G)"
-ESTIMATE_PART91 = "gcd(16, stride4.dv if want_dv else 0, stride3.dv if want_dv else 0, stride1.dv if want_dv else 0, J)"
-ESTIMATE_PART92 = "gcd(16, stride4.dv if want_dv else 0, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0, E)"
+ESTIMATE_PART89 = "gcd(16, stride4.dv if want_dv else 0, stride2.dv if want_dv else 0, stride1.dv if want_dv else 0, G)"
+ESTIMATE_PART90 = "gcd(16, stride4.dv if want_dv else 0, stride3.dv if want_dv else 0, stride1.dv if want_dv else 0, J)"
+ESTIMATE_PART91 = "gcd(16, stride4.dv if want_dv else 0, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0, E)"
 STREAM_TERMS = {
     "stream.columns": "max(I * R, 1)",
     "stream.width": "max(next_power_of_2(D), 16) + max(next_power_of_2(E), 16)",
@@ -1118,205 +1114,202 @@ STREAM_TERMS = {
     "estimate.part25": (
         "float(tile.i_r) * (float(estimate.part24) * fitted.stream_narrow + float(tile.j) * 0.0) / rate.lanes"
     ),
-    "estimate.part26": (
-        "0.0 * (fitted.stream_computed_wgmma if estimate.part18 else fitted.stream_computed) / rate.lanes"
-    ),
-    "estimate.part27": "max(16 * config.warps // tile.j, 1)",
-    "estimate.part28": (
+    "estimate.part26": "max(16 * config.warps // tile.j, 1)",
+    "estimate.part27": (
         "float((tile.j * ((stream.width + tile.i_r + tile.i_r // 2 + tile.i_r * 3) *"
-        " (estimate.part27 if estimate.part18 else 1) +"
-        " (0 if estimate.part18 else min(stream.query_bytes * estimate.part27 // 4, 96 * config.warps * gpu.warp_size"
+        " (estimate.part26 if estimate.part18 else 1) +"
+        " (0 if estimate.part18 else min(stream.query_bytes * estimate.part26 // 4, 96 * config.warps * gpu.warp_size"
         " // tile.j))) + tile.i_r * (2 * estimate.part24 + stream.staged_bytes // 8)) //"
         " (config.warps * gpu.warp_size) + (66 if estimate.part18 else 48))"
     ),
-    "estimate.part29": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-    "estimate.part30": (
-        "max(estimate.part28 - (estimate.part29 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+    "estimate.part28": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+    "estimate.part29": (
+        "max(estimate.part27 - (estimate.part28 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
         " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
     ),
-    "estimate.part31": (
+    "estimate.part30": (
         "max(min(min(float((gpu.shared_bytes + 1024) //"
         " (tile.j * stream.query_bytes + tile.i_r * (max(config.stages - 1, 1) + (1 if estimate.part18 else 0)) *"
         " stream.staged_bytes + 1024)), rate.registers // 4.0 //"
-        " (float(gpu.warp_size) * min(estimate.part28, estimate.part29)) * 4.0 // float(config.warps)), rate.threads"
+        " (float(gpu.warp_size) * min(estimate.part27, estimate.part28)) * 4.0 // float(config.warps)), rate.threads"
         " // float(config.warps * gpu.warp_size)), 1.0)"
     ),
-    "estimate.part32": (
-        "max(float(estimate.part13) / (estimate.part31 * float(gpu.sms)), 1.0)"
+    "estimate.part31": (
+        "max(float(estimate.part13) / (estimate.part30 * float(gpu.sms)), 1.0)"
         " if stream.mean_seen + 64 < stream.most_seen"
-        " else cdiv(float(estimate.part13), estimate.part31 * float(gpu.sms))"
+        " else cdiv(float(estimate.part13), estimate.part30 * float(gpu.sms))"
     ),
-    "estimate.part33": "float(tile.i_r * estimate.part20) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part32": "float(tile.i_r * estimate.part20) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part33": (
+        "overlapped((0.0 + estimate.part19 + estimate.part21 + estimate.part25 + 0.0 * fitted.stream_computed /"
+        " rate.lanes + estimate.part29) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+        " float(1 if estimate.part24 > 0 else max(config.stages - 1, 1)) + estimate.part32) + 0.0"
+    ),
     "estimate.part34": (
-        "overlapped((0.0 + estimate.part19 + estimate.part21 + estimate.part25 + estimate.part26 + estimate.part30) *"
-        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
-        " fitted.stream_load_latency * 1.0 / float(1 if estimate.part24 > 0 else max(config.stages - 1, 1)) +"
-        " estimate.part33) + 0.0"
-    ),
-    "estimate.part35": (
         "float(estimate.part12 * (stream.rows *"
         f" (estimate.part20 + stream.width * (4 * split.i_r if split.i_r > 1 else 2)) + {MIN_6} * estimate.part20)) /"
         " rate.memory"
     ),
-    "estimate.part36": ESTIMATE_PART36,
-    "estimate.part37": "fit(D, min(config.merge, 16384 // estimate.part36))",
-    "estimate.part38": "fit(8, estimate.part36 * estimate.part37 // 1024)",
-    "estimate.part39": "split.i_r * B * G * J",
-    "estimate.part40": "float(min(estimate.part2 * split.i_r, estimate.part39 * D) * 4)",
-    "estimate.part41": "estimate.part12 * tiles(J, 1) * tiles(D, estimate.part37)",
-    "estimate.part42": "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part37))",
-    "estimate.part43": "float(max(J, 1)) / float(max(J, 1))",
-    "estimate.part44": "float(max(G, 1)) / float(max(G, 1))",
-    "estimate.part45": "1.0 * estimate.part42 * estimate.part43 * estimate.part44",
-    "estimate.part46": "estimate.part45 * float(max(split.i_r, 1)) * 4.0",
+    "estimate.part35": ESTIMATE_PART35,
+    "estimate.part36": "fit(D, min(config.merge, 16384 // estimate.part35))",
+    "estimate.part37": "fit(8, estimate.part35 * estimate.part36 // 1024)",
+    "estimate.part38": "split.i_r * B * G * J",
+    "estimate.part39": "float(min(estimate.part2 * split.i_r, estimate.part38 * D) * 4)",
+    "estimate.part40": "estimate.part12 * tiles(J, 1) * tiles(D, estimate.part36)",
+    "estimate.part41": "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part36))",
+    "estimate.part42": "float(max(J, 1)) / float(max(J, 1))",
+    "estimate.part43": "float(max(G, 1)) / float(max(G, 1))",
+    "estimate.part44": "1.0 * estimate.part41 * estimate.part42 * estimate.part43",
+    "estimate.part45": "estimate.part44 * float(max(split.i_r, 1)) * 4.0",
+    "estimate.part46": ESTIMATE_PART46,
     "estimate.part47": ESTIMATE_PART47,
     "estimate.part48": ESTIMATE_PART48,
     "estimate.part49": ESTIMATE_PART49,
-    "estimate.part50": ESTIMATE_PART50,
-    "estimate.part51": (
-        "max(min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4) if stride5.partial_sum == 1"
-        " else 1, estimate.part36), min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
+    "estimate.part50": (
+        "max(min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4) if stride5.partial_sum == 1"
+        " else 1, estimate.part35), min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
         " if stride3.partial_sum == 1 else 1, 1),"
-        " min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4) if stride2.partial_sum == 1 else 1, 1),"
-        " min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4) if stride1.partial_sum == 1"
-        " else 1, estimate.part37))"
+        " min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4) if stride2.partial_sum == 1 else 1, 1),"
+        " min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4) if stride1.partial_sum == 1"
+        " else 1, estimate.part36))"
     ),
-    "estimate.part52": (
-        "max(min(estimate.part51, estimate.part36 * estimate.part37 // (estimate.part38 * gpu.warp_size)), 1)"
+    "estimate.part51": (
+        "max(min(estimate.part50, estimate.part35 * estimate.part36 // (estimate.part37 * gpu.warp_size)), 1)"
     ),
-    "estimate.part53": "cdiv(estimate.part38 * gpu.warp_size * estimate.part52, estimate.part37)",
-    "estimate.part54": (
-        "cdiv(estimate.part37, min(estimate.part38 * gpu.warp_size, cdiv(estimate.part37, estimate.part52))) *"
-        " cdiv(1, min(1, estimate.part53)) * cdiv(1, min(1, estimate.part53))"
+    "estimate.part52": "cdiv(estimate.part37 * gpu.warp_size * estimate.part51, estimate.part36)",
+    "estimate.part53": (
+        "cdiv(estimate.part36, min(estimate.part37 * gpu.warp_size, cdiv(estimate.part36, estimate.part51))) *"
+        " cdiv(1, min(1, estimate.part52)) * cdiv(1, min(1, estimate.part52))"
     ),
-    "estimate.part55": "estimate.part54 * cdiv(estimate.part36, min(estimate.part36, estimate.part53))",
-    "estimate.part56": (
-        "16.0 + (0.0 + (1.0 if estimate.part51 > 1 else fitted.nest_scalar_registers) * float(estimate.part55) + 0.0 +"
-        " fitted.nest_registers * float(max(estimate.part55, estimate.part54))) + 1.0"
+    "estimate.part54": "estimate.part53 * cdiv(estimate.part35, min(estimate.part35, estimate.part52))",
+    "estimate.part55": (
+        "16.0 + (0.0 + (1.0 if estimate.part50 > 1 else fitted.nest_scalar_registers) * float(estimate.part54) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part54, estimate.part53))) + 1.0"
     ),
-    "estimate.part57": "min(min(estimate.part56, 255.0), rate.registers / float(estimate.part38 * gpu.warp_size))",
-    "estimate.part58": (
-        "(0.0 + 1.0 * (0.0 + estimate.part46 *"
-        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_3}, estimate.part44 if stride3.partial_sum == 1 else 1.0),"
-        " estimate.part43 * (estimate.part44 if estimate.part43 >= float(stride3.partial_sum) else 1.0)"
-        " if stride2.partial_sum == 1 else 1.0), estimate.part42 *"
-        " (estimate.part43 if estimate.part42 >= float(stride2.partial_sum) else 1.0)"
+    "estimate.part56": "min(min(estimate.part55, 255.0), rate.registers / float(estimate.part37 * gpu.warp_size))",
+    "estimate.part57": (
+        "(0.0 + 1.0 * (0.0 + estimate.part45 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_3}, estimate.part43 if stride3.partial_sum == 1 else 1.0),"
+        " estimate.part42 * (estimate.part43 if estimate.part42 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part41 *"
+        " (estimate.part42 if estimate.part41 >= float(stride2.partial_sum) else 1.0)"
         " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-        " (estimate.part45 * 2.0 * (1.0 + fitted.nest_store_run /"
-        " (max(max(max(1.0, estimate.part44 if stride3.dk == 1 else 1.0), estimate.part43 *"
-        " (estimate.part44 if estimate.part43 >= float(stride3.dk) else 1.0) if stride2.dk == 1 else 1.0),"
-        " estimate.part42 * (estimate.part43 if estimate.part42 >= float(stride2.dk) else 1.0)"
+        " (estimate.part44 * 2.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part43 if stride3.dk == 1 else 1.0), estimate.part42 *"
+        " (estimate.part43 if estimate.part42 >= float(stride3.dk) else 1.0) if stride2.dk == 1 else 1.0),"
+        " estimate.part41 * (estimate.part42 if estimate.part41 >= float(stride2.dk) else 1.0)"
         " if stride1.dk == 1 else 1.0) * 2.0)) if want_dk else 0.0)) + fitted.nest_spill_bytes *"
-        " ((estimate.part56 - estimate.part57) * float(estimate.part38 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+        " ((estimate.part55 - estimate.part56) * float(estimate.part37 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
     ),
-    "estimate.part59": "float(cdiv(estimate.part41, gpu.sms)) * estimate.part58 / rate.clock",
+    "estimate.part58": "float(cdiv(estimate.part40, gpu.sms)) * estimate.part57 / rate.clock",
+    "estimate.part59": ESTIMATE_PART59,
     "estimate.part60": ESTIMATE_PART60,
     "estimate.part61": ESTIMATE_PART61,
-    "estimate.part62": ESTIMATE_PART62,
-    "estimate.part63": (
-        "max(min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 8) if stride3.dk == 1 else 1, 1),"
-        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 8) if stride2.dk == 1 else 1, 1),"
-        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 8) if stride1.dk == 1 else 1, estimate.part37))"
+    "estimate.part62": (
+        "max(min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 8) if stride3.dk == 1 else 1, 1),"
+        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 8) if stride2.dk == 1 else 1, 1),"
+        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 8) if stride1.dk == 1 else 1, estimate.part36))"
     ),
-    "estimate.part64": "min(estimate.part36, cdiv(gpu.warp_size * estimate.part52, estimate.part37))",
-    "estimate.part65": (
-        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part54 + estimate.part55 * 3) +"
-        " (0.0 + fitted.nest_access * float(cdiv(estimate.part55, estimate.part51)) / 1.0 +"
-        " ((fitted.nest_access * float(cdiv(estimate.part54, estimate.part63)) +"
-        " (0.0 if min(estimate.part63, cdiv(estimate.part37, estimate.part38 * gpu.warp_size)) == estimate.part52"
-        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part54))) / 1.0 if want_dk else 0.0)) +"
-        " (0.0 + float(estimate.part54) * (fitted.nest_shuffle * log2(float(estimate.part64)) +"
-        " (fitted.nest_across_warps if min(estimate.part36, estimate.part53) > estimate.part64 else 0.0)) * 1.0) +"
+    "estimate.part63": "min(estimate.part35, cdiv(gpu.warp_size * estimate.part51, estimate.part36))",
+    "estimate.part64": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part53 + estimate.part54 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part54, estimate.part50)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part53, estimate.part62)) +"
+        " (0.0 if min(estimate.part62, cdiv(estimate.part36, estimate.part37 * gpu.warp_size)) == estimate.part51"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part53))) / 1.0 if want_dk else 0.0)) +"
+        " (0.0 + float(estimate.part53) * (fitted.nest_shuffle * log2(float(estimate.part63)) +"
+        " (fitted.nest_across_warps if min(estimate.part35, estimate.part52) > estimate.part63 else 0.0)) * 1.0) +"
         " 0.0))"
     ),
-    "estimate.part66": (
-        "float(cdiv(estimate.part41, gpu.sms) * estimate.part38 * gpu.warp_size) * estimate.part65 / rate.lanes /"
+    "estimate.part65": (
+        "float(cdiv(estimate.part40, gpu.sms) * estimate.part37 * gpu.warp_size) * estimate.part64 / rate.lanes /"
         " rate.clock"
     ),
-    "estimate.part67": (
-        "max(float(cdiv(estimate.part41, gpu.sms)) /"
-        " max(min(min(min(rate.registers / estimate.part57, rate.threads) / float(estimate.part38 * gpu.warp_size),"
-        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part46), 1.0)), 32.0), 1.0), 1.0)"
+    "estimate.part66": (
+        "max(float(cdiv(estimate.part40, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part56, rate.threads) / float(estimate.part37 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part45), 1.0)), 32.0), 1.0), 1.0)"
     ),
-    "estimate.part68": ESTIMATE_PART67_STREAM_1,
-    "estimate.part69": "float(estimate.part41) * fitted.nest_dispatch / rate.clock",
-    "estimate.part70": "fit(E, min(config.merge, 16384 // estimate.part36))",
-    "estimate.part71": "fit(8, estimate.part36 * estimate.part70 // 1024)",
-    "estimate.part72": "float(min(estimate.part4 * split.i_r, estimate.part39 * E) * 4)",
-    "estimate.part73": "estimate.part12 * tiles(J, 1) * tiles(E, estimate.part70)",
-    "estimate.part74": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part70))",
-    "estimate.part75": "1.0 * estimate.part74 * estimate.part43 * estimate.part44",
-    "estimate.part76": "estimate.part75 * float(max(split.i_r, 1)) * 4.0",
+    "estimate.part67": ESTIMATE_PART66_STREAM_1,
+    "estimate.part68": "float(estimate.part40) * fitted.nest_dispatch / rate.clock",
+    "estimate.part69": "fit(E, min(config.merge, 16384 // estimate.part35))",
+    "estimate.part70": "fit(8, estimate.part35 * estimate.part69 // 1024)",
+    "estimate.part71": "float(min(estimate.part4 * split.i_r, estimate.part38 * E) * 4)",
+    "estimate.part72": "estimate.part12 * tiles(J, 1) * tiles(E, estimate.part69)",
+    "estimate.part73": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part69))",
+    "estimate.part74": "1.0 * estimate.part73 * estimate.part42 * estimate.part43",
+    "estimate.part75": "estimate.part74 * float(max(split.i_r, 1)) * 4.0",
+    "estimate.part76": ESTIMATE_PART76,
     "estimate.part77": ESTIMATE_PART77,
     "estimate.part78": ESTIMATE_PART78,
     "estimate.part79": ESTIMATE_PART79,
-    "estimate.part80": ESTIMATE_PART80,
-    "estimate.part81": (
-        "max(min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 4) if stride5.partial_sum_2 == 1"
-        " else 1, estimate.part36), min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 4)"
+    "estimate.part80": (
+        "max(min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 4) if stride5.partial_sum_2 == 1"
+        " else 1, estimate.part35), min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 4)"
         " if stride3.partial_sum_2 == 1 else 1, 1),"
-        " min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 4) if stride2.partial_sum_2 == 1 else 1, 1),"
-        " min(min(1 if estimate.part80 < 16 else estimate.part80, 16, 4) if stride1.partial_sum_2 == 1"
-        " else 1, estimate.part70))"
+        " min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 4) if stride2.partial_sum_2 == 1 else 1, 1),"
+        " min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 4) if stride1.partial_sum_2 == 1"
+        " else 1, estimate.part69))"
     ),
-    "estimate.part82": (
-        "max(min(estimate.part81, estimate.part36 * estimate.part70 // (estimate.part71 * gpu.warp_size)), 1)"
+    "estimate.part81": (
+        "max(min(estimate.part80, estimate.part35 * estimate.part69 // (estimate.part70 * gpu.warp_size)), 1)"
     ),
-    "estimate.part83": "cdiv(estimate.part71 * gpu.warp_size * estimate.part82, estimate.part70)",
-    "estimate.part84": (
-        "cdiv(estimate.part70, min(estimate.part71 * gpu.warp_size, cdiv(estimate.part70, estimate.part82))) *"
-        " cdiv(1, min(1, estimate.part83)) * cdiv(1, min(1, estimate.part83))"
+    "estimate.part82": "cdiv(estimate.part70 * gpu.warp_size * estimate.part81, estimate.part69)",
+    "estimate.part83": (
+        "cdiv(estimate.part69, min(estimate.part70 * gpu.warp_size, cdiv(estimate.part69, estimate.part81))) *"
+        " cdiv(1, min(1, estimate.part82)) * cdiv(1, min(1, estimate.part82))"
     ),
-    "estimate.part85": "estimate.part84 * cdiv(estimate.part36, min(estimate.part36, estimate.part83))",
-    "estimate.part86": (
-        "16.0 + (0.0 + (1.0 if estimate.part81 > 1 else fitted.nest_scalar_registers) * float(estimate.part85) + 0.0 +"
-        " fitted.nest_registers * float(max(estimate.part85, estimate.part84))) + 1.0"
+    "estimate.part84": "estimate.part83 * cdiv(estimate.part35, min(estimate.part35, estimate.part82))",
+    "estimate.part85": (
+        "16.0 + (0.0 + (1.0 if estimate.part80 > 1 else fitted.nest_scalar_registers) * float(estimate.part84) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part84, estimate.part83))) + 1.0"
     ),
-    "estimate.part87": "min(min(estimate.part86, 255.0), rate.registers / float(estimate.part71 * gpu.warp_size))",
-    "estimate.part88": (
-        "(0.0 + 1.0 * (0.0 + estimate.part76 *"
-        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_4}, estimate.part44 if stride3.partial_sum_2 == 1"
-        " else 1.0), estimate.part43 * (estimate.part44 if estimate.part43 >= float(stride3.partial_sum_2) else 1.0)"
-        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part74 *"
-        " (estimate.part43 if estimate.part74 >= float(stride2.partial_sum_2) else 1.0)"
+    "estimate.part86": "min(min(estimate.part85, 255.0), rate.registers / float(estimate.part70 * gpu.warp_size))",
+    "estimate.part87": (
+        "(0.0 + 1.0 * (0.0 + estimate.part75 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_4}, estimate.part43 if stride3.partial_sum_2 == 1"
+        " else 1.0), estimate.part42 * (estimate.part43 if estimate.part42 >= float(stride3.partial_sum_2) else 1.0)"
+        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part73 *"
+        " (estimate.part42 if estimate.part73 >= float(stride2.partial_sum_2) else 1.0)"
         " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-        " (estimate.part75 * 2.0 * (1.0 + fitted.nest_store_run /"
-        " (max(max(max(1.0, estimate.part44 if stride3.dv == 1 else 1.0), estimate.part43 *"
-        " (estimate.part44 if estimate.part43 >= float(stride3.dv) else 1.0) if stride2.dv == 1 else 1.0),"
-        " estimate.part74 * (estimate.part43 if estimate.part74 >= float(stride2.dv) else 1.0)"
+        " (estimate.part74 * 2.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part43 if stride3.dv == 1 else 1.0), estimate.part42 *"
+        " (estimate.part43 if estimate.part42 >= float(stride3.dv) else 1.0) if stride2.dv == 1 else 1.0),"
+        " estimate.part73 * (estimate.part42 if estimate.part73 >= float(stride2.dv) else 1.0)"
         " if stride1.dv == 1 else 1.0) * 2.0)) if want_dv else 0.0)) + fitted.nest_spill_bytes *"
-        " ((estimate.part86 - estimate.part87) * float(estimate.part71 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+        " ((estimate.part85 - estimate.part86) * float(estimate.part70 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
     ),
-    "estimate.part89": "float(cdiv(estimate.part73, gpu.sms)) * estimate.part88 / rate.clock",
+    "estimate.part88": "float(cdiv(estimate.part72, gpu.sms)) * estimate.part87 / rate.clock",
+    "estimate.part89": ESTIMATE_PART89,
     "estimate.part90": ESTIMATE_PART90,
     "estimate.part91": ESTIMATE_PART91,
-    "estimate.part92": ESTIMATE_PART92,
-    "estimate.part93": (
-        "max(min(min(1 if estimate.part90 < 16 else estimate.part90, 16, 8) if stride3.dv == 1 else 1, 1),"
-        " min(min(1 if estimate.part91 < 16 else estimate.part91, 16, 8) if stride2.dv == 1 else 1, 1),"
-        " min(min(1 if estimate.part92 < 16 else estimate.part92, 16, 8) if stride1.dv == 1 else 1, estimate.part70))"
+    "estimate.part92": (
+        "max(min(min(1 if estimate.part89 < 16 else estimate.part89, 16, 8) if stride3.dv == 1 else 1, 1),"
+        " min(min(1 if estimate.part90 < 16 else estimate.part90, 16, 8) if stride2.dv == 1 else 1, 1),"
+        " min(min(1 if estimate.part91 < 16 else estimate.part91, 16, 8) if stride1.dv == 1 else 1, estimate.part69))"
     ),
-    "estimate.part94": "min(estimate.part36, cdiv(gpu.warp_size * estimate.part82, estimate.part70))",
-    "estimate.part95": (
-        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part85 * 3) +"
-        " (0.0 + fitted.nest_access * float(cdiv(estimate.part85, estimate.part81)) / 1.0 +"
-        " ((fitted.nest_access * float(cdiv(estimate.part84, estimate.part93)) +"
-        " (0.0 if min(estimate.part93, cdiv(estimate.part70, estimate.part71 * gpu.warp_size)) == estimate.part82"
-        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part84))) / 1.0 if want_dv else 0.0)) +"
-        " (0.0 + float(estimate.part84) * (fitted.nest_shuffle * log2(float(estimate.part94)) +"
-        " (fitted.nest_across_warps if min(estimate.part36, estimate.part83) > estimate.part94 else 0.0)) * 1.0) +"
+    "estimate.part93": "min(estimate.part35, cdiv(gpu.warp_size * estimate.part81, estimate.part69))",
+    "estimate.part94": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part84 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part84, estimate.part80)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part83, estimate.part92)) +"
+        " (0.0 if min(estimate.part92, cdiv(estimate.part69, estimate.part70 * gpu.warp_size)) == estimate.part81"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part83))) / 1.0 if want_dv else 0.0)) +"
+        " (0.0 + float(estimate.part83) * (fitted.nest_shuffle * log2(float(estimate.part93)) +"
+        " (fitted.nest_across_warps if min(estimate.part35, estimate.part82) > estimate.part93 else 0.0)) * 1.0) +"
         " 0.0))"
     ),
-    "estimate.part96": (
-        "float(cdiv(estimate.part73, gpu.sms) * estimate.part71 * gpu.warp_size) * estimate.part95 / rate.lanes /"
+    "estimate.part95": (
+        "float(cdiv(estimate.part72, gpu.sms) * estimate.part70 * gpu.warp_size) * estimate.part94 / rate.lanes /"
         " rate.clock"
     ),
-    "estimate.part97": (
-        "max(float(cdiv(estimate.part73, gpu.sms)) /"
-        " max(min(min(min(rate.registers / estimate.part87, rate.threads) / float(estimate.part71 * gpu.warp_size),"
-        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part76), 1.0)), 32.0), 1.0), 1.0)"
+    "estimate.part96": (
+        "max(float(cdiv(estimate.part72, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part86, rate.threads) / float(estimate.part70 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part75), 1.0)), 32.0), 1.0), 1.0)"
     ),
-    "estimate.part98": "float(estimate.part73) * fitted.nest_dispatch / rate.clock",
+    "estimate.part97": "float(estimate.part72) * fitted.nest_dispatch / rate.clock",
 }
 APPLIES = "max(D, E) <= 1024 and max(D, E) <= 512 and R > 0"
 PART_9 = "(max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)"
@@ -1480,16 +1473,18 @@ TILE_J_LOOPED_1_KNOB = runtime.Knob(
     ),
     group="_1_looped_1",
 )
+PART_12 = "(20480 if tile.i_1 == 64 and gpu.capability == 90 else 16384)"
 WARPS_1_KNOB = runtime.Knob(
     "warps_1",
     (1, 2, 4, 8, 16),
-    "(8 if tile.i_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4) if config.variant_1 == 'stream' else 1",
+    f"(8 if tile.i_1 * (stream.width_stream_1 + tile.j_1) > {PART_12} else 4) if config.variant_1 == 'stream' else 1",
     alternatives=(
         (
             f"(2 if gpu.capability and tile.i_1 == 16 and 4 * {MAX} > gpu.sms and tile.i_1 > 16"
             " and tile.j_1 * stream.key_bytes_stream_1 == 32768"
             " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
-            " if tile.i_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4) if config.variant_1 == 'stream' else 1"
+            f" if tile.i_1 * (stream.width_stream_1 + tile.j_1) > {PART_12} else 4)"
+            " if config.variant_1 == 'stream' else 1"
         ),
     ),
     group="_1",
@@ -1641,14 +1636,15 @@ OVERLAP_LOOPED_1_KNOB = runtime.Knob(
 )
 MIN_15 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
 TILE_J_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_15})"
-PART_12 = "(gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes)"
-PART_13 = f"(min({PART_12} // 2, 65536) if tile.j < 64 else {PART_12} // 2)"
+PART_13 = "(gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes)"
+PART_14 = f"(min({PART_13} // 2, 65536) if tile.j < 64 else {PART_13} // 2)"
 TILE_I_R_DEFAULT = (
     f"max(fit(64 if tile.j > 32 or 4 * {MAX_2} > gpu.sms or stream.key_bytes > 256"
-    f" else 128, {PART_13} // stream.key_bytes), 16)"
+    f" else 128, {PART_14} // stream.key_bytes), 16)"
 )
-STAGES_DEFAULT = f"max(min(3, {PART_12} // (tile.i_r * stream.key_bytes)), 1)"
-MAX_10 = f"max(min(2, {PART_12} // (tile.i_r * stream.key_bytes)), 1)"
+PART_15 = "(20480 if tile.j == 64 and gpu.capability == 90 else 16384)"
+STAGES_DEFAULT = f"max(min(3, {PART_13} // (tile.i_r * stream.key_bytes)), 1)"
+MAX_10 = f"max(min(2, {PART_13} // (tile.i_r * stream.key_bytes)), 1)"
 MIN_16 = f"min(2 * gpu.sms // {MAX_2}, cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1)"
 MIN_17 = f"min(0 // {MAX_2}, cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1)"
 MIN_18 = f"min(gpu.sms // {MAX_2}, cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1)"
@@ -1657,7 +1653,7 @@ MIN_20 = f"min(6 * gpu.sms // {MAX_2}, cdiv(stream.columns, tile.i_r) if stream.
 MIN_21 = f"min(8 * gpu.sms // {MAX_2}, cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1)"
 MERGE_KNOB = runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128")
 OVERLAP_KNOB = runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'")
-PART_14 = (
+PART_16 = (
     "(0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part1_stream_1 * float(D) if abs(estimate.part1_stream_1 * float(D)) >= 4.611686018427388e+18"
     " else float(estimate.part2_stream_1 * D)) * 2.0 / rate.memory if config.operands_1 == 'aligned'"
@@ -1677,27 +1673,27 @@ PART_14 = (
     " ((fitted.stream_launch + estimate.part9_stream_1) / rate.clock +"
     " overlapped(0.0 + estimate.part16_stream_1 * estimate.part18_stream_1 / rate.clock + estimate.part16_stream_1 *"
     " estimate.part20_stream_1 / rate.clock + estimate.part16_stream_1 * estimate.part25_stream_1 / rate.clock +"
-    " estimate.part16_stream_1 * estimate.part26_stream_1 / rate.clock + estimate.part16_stream_1 *"
-    " estimate.part30_stream_1 / rate.clock,"
-    " max((estimate.part32_stream_1 - 1.0) * estimate.part9_stream_1 + estimate.part32_stream_1 *"
-    f" estimate.part15_stream_1 * estimate.part34_stream_1, {FLOAT} * estimate.part34_stream_1) / rate.clock,"
-    " estimate.part16_stream_1 * estimate.part33_stream_1 / rate.clock, estimate.part35_stream_1"
-    " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1 or estimate.part32_stream_1 <= 1.0"
-    " else max(estimate.part35_stream_1, estimate.part35_stream_1 *"
-    " ((estimate.part32_stream_1 - 1.0) * estimate.part31_stream_1 * float(gpu.sms) /"
-    " float(estimate.part11_stream_1)) + estimate.part15_stream_1 * estimate.part34_stream_1 * fitted.stream_tail /"
+    " estimate.part16_stream_1 * (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part16_stream_1"
+    " * estimate.part29_stream_1 / rate.clock,"
+    " max((estimate.part31_stream_1 - 1.0) * estimate.part9_stream_1 + estimate.part31_stream_1 *"
+    f" estimate.part15_stream_1 * estimate.part33_stream_1, {FLOAT} * estimate.part33_stream_1) / rate.clock,"
+    " estimate.part16_stream_1 * estimate.part32_stream_1 / rate.clock, estimate.part34_stream_1"
+    " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1 or estimate.part31_stream_1 <= 1.0"
+    " else max(estimate.part34_stream_1, estimate.part34_stream_1 *"
+    " ((estimate.part31_stream_1 - 1.0) * estimate.part30_stream_1 * float(gpu.sms) /"
+    " float(estimate.part11_stream_1)) + estimate.part15_stream_1 * estimate.part33_stream_1 * fitted.stream_tail /"
     " rate.clock))) + (fitted.stream_launch / rate.clock if stream.redo_launch_stream_1 else 0.0) +"
-    " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part38_stream_1)) / rate.clock +"
-    " overlapped(fitted.nest_dram * (0.0 + estimate.part39_stream_1 *"
-    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39_stream_1, 1.0), 0.0) +"
-    " (0.0 + (float(estimate.part2_stream_1 * D * 2) if want_dq else 0.0))) / rate.memory, estimate.part58_stream_1,"
-    " estimate.part65_stream_1, (estimate.part66_stream_1 *"
-    f" (estimate.part67_stream_1 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float({MIN})) * 1.0)) *"
-    " fitted.nest_shuffle_latency + estimate.part64_stream_1 *"
-    " max(float(estimate.part38_stream_1) / 4.0, fitted.nest_instruction_latency) + estimate.part57_stream_1) +"
-    " max(estimate.part66_stream_1 * estimate.part67_stream_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-    " estimate.part68_stream_1) + fitted.nest_not_overlapped *"
-    " (estimate.part58_stream_1 + estimate.part65_stream_1 + estimate.part68_stream_1) if split.j_1 > 1"
+    " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part37_stream_1)) / rate.clock +"
+    " overlapped(fitted.nest_dram * (0.0 + estimate.part38_stream_1 *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38_stream_1, 1.0), 0.0) +"
+    " (0.0 + (float(estimate.part2_stream_1 * D * 2) if want_dq else 0.0))) / rate.memory, estimate.part57_stream_1,"
+    " estimate.part64_stream_1, (estimate.part65_stream_1 *"
+    f" (estimate.part66_stream_1 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float({MIN})) * 1.0)) *"
+    " fitted.nest_shuffle_latency + estimate.part63_stream_1 *"
+    " max(float(estimate.part37_stream_1) / 4.0, fitted.nest_instruction_latency) + estimate.part56_stream_1) +"
+    " max(estimate.part65_stream_1 * estimate.part66_stream_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part67_stream_1) + fitted.nest_not_overlapped *"
+    " (estimate.part57_stream_1 + estimate.part64_stream_1 + estimate.part67_stream_1) if split.j_1 > 1"
     " and want_dq else 0.0) if config.variant_1 == 'stream'"
     " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_looped_1)) / rate.clock +"
     " overlapped(fitted.nest_dram * (0.0 + estimate.part1_looped_1 +"
@@ -1718,28 +1714,28 @@ PART_14 = (
     " estimate.part78_looped_1) + fitted.nest_not_overlapped *"
     " (estimate.part59_looped_1 + estimate.part73_looped_1 + estimate.part78_looped_1) if want_dq else 0.0))"
 )
-PART_15 = (
+PART_17 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
     " else float(estimate.part2)) * 2.0 / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0)"
 )
-PART_16 = (
+PART_18 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
     " else float(estimate.part4)) * 2.0 / rate.memory if config.operands == 'aligned' and estimate.part3 else 0.0)"
 )
-PART_17 = (
+PART_19 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part6 * float(D) if abs(estimate.part6 * float(D)) >= 4.611686018427388e+18"
     " else float(estimate.part7 * D)) * 2.0 / rate.memory if config.operands == 'aligned' and estimate.part5 else 0.0)"
 )
-PART_18 = (
+PART_20 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part6 * float(E) if abs(estimate.part6 * float(E)) >= 4.611686018427388e+18"
     " else float(estimate.part7 * E)) * 2.0 / rate.memory if config.operands == 'aligned' and estimate.part8 else 0.0)"
 )
-PART_19 = "(0.0 + (float(estimate.part2 * 2) if want_dk else 0.0))"
-PART_20 = "(0.0 + (float(estimate.part4 * 2) if want_dv else 0.0))"
+PART_21 = "(0.0 + (float(estimate.part2 * 2) if want_dk else 0.0))"
+PART_22 = "(0.0 + (float(estimate.part4 * 2) if want_dv else 0.0))"
 LEGAL = (
     "config.variant_1 != 'stream' or max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
 )
@@ -2201,21 +2197,21 @@ ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_REDO_LAUNCH = runtime.Launch(
         "max(next_power_of_2(D), 16) <= D", "dtype(T)", "want_dq",
     ),
 )
-PART_21 = "(8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128)"
-FIT_12 = f"fit(D, min(config.merge_1, 16384 // {PART_21}))"
+PART_23 = "(8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128)"
+FIT_12 = f"fit(D, min(config.merge_1, 16384 // {PART_23}))"
 ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_MERGE_LAUNCH = runtime.Launch(
     "attention_backward_dq_dk_dv_dq_stream_merge",
     programs=(
         f"tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(D, {FIT_12}) if config.variant_1 == 'stream'"
         " and split.j_1 > 1 and want_dq else 0"
     ),
-    warps=f"fit(8, {PART_21} * {FIT_12} // 1024)",
+    warps=f"fit(8, {PART_23} * {FIT_12} // 1024)",
     pdl="config.overlap_1 != 'none'",
     tensors=("dq", "partial_sum_stream_1"),
     scalars=("scale",),
     values=(
         f"tiles(D, {FIT_12})", "tiles(I, 1)", "tiles(G * R, 1)", "I", "D", "G", "R", "split.j_1", "dtype(call.int)",
-        "1", "1", FIT_12, f"divides({FIT_12}, D)", ESTIMATE_PART36_STREAM_1, "config.overlap_1", "want_dq", "dtype(T)",
+        "1", "1", FIT_12, f"divides({FIT_12}, D)", ESTIMATE_PART35_STREAM_1, "config.overlap_1", "want_dq", "dtype(T)",
     ),
 )
 ATTENTION_BACKWARD_DQ_DK_DV_DQ_LOOPED_LAUNCH = runtime.Launch(
@@ -2385,10 +2381,10 @@ VALUE_3 = (
     " if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
 )
 VALUE_4 = "max(next_power_of_2(E), 16) == main_tile(E, 16) and E == min(E, main_tile(E, 16))"
-PART_22 = "(8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)"
-FIT_13 = f"fit(D, min(config.merge, 16384 // {PART_22}))"
+PART_24 = "(8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)"
+FIT_13 = f"fit(D, min(config.merge, 16384 // {PART_24}))"
 VALUE_5 = "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
-FIT_14 = f"fit(E, min(config.merge, 16384 // {PART_22}))"
+FIT_14 = f"fit(E, min(config.merge, 16384 // {PART_24}))"
 STREAM = runtime.Variant(
     name="stream",
     digest="925b45eed34d",
@@ -2446,11 +2442,11 @@ STREAM = runtime.Variant(
             TILE_I_R_DEFAULT,
             alternatives=(
                 (
-                    f"max(fit(32, {PART_13} // stream.key_bytes), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms"
+                    f"max(fit(32, {PART_14} // stream.key_bytes), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms"
                     f" else {TILE_I_R_DEFAULT}"
                 ),
                 (
-                    f"max(fit(128, {PART_13} // stream.key_bytes), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms"
+                    f"max(fit(128, {PART_14} // stream.key_bytes), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms"
                     f" else {TILE_I_R_DEFAULT}"
                 ),
             ),
@@ -2458,12 +2454,12 @@ STREAM = runtime.Variant(
         runtime.Knob(
             "warps",
             (1, 2, 4, 8, 16),
-            "8 if tile.j * (stream.width + tile.i_r) > 16384 else 4",
+            f"8 if tile.j * (stream.width + tile.i_r) > {PART_15} else 4",
             alternatives=(
                 (
                     f"2 if gpu.capability and tile.j == 16 and 4 * {MAX_2} > gpu.sms and tile.j > 16"
                     " and tile.i_r * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
-                    " if tile.j * (stream.width + tile.i_r) > 16384 else 4"
+                    f" if tile.j * (stream.width + tile.i_r) > {PART_15} else 4"
                 ),
             ),
         ),
@@ -2522,38 +2518,38 @@ STREAM = runtime.Variant(
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"{PART_14} + (0.0 + {PART_15} + {PART_16} + {PART_17} + {PART_18} +"
+        f"{PART_16} + (0.0 + {PART_17} + {PART_18} + {PART_19} + {PART_20} +"
         " ((fitted.stream_launch + estimate.part11) / rate.clock +"
         " overlapped(0.0 + estimate.part17 * estimate.part19 / rate.clock + estimate.part17 * estimate.part21 /"
-        " rate.clock + estimate.part17 * estimate.part25 / rate.clock + estimate.part17 * estimate.part26 /"
-        " rate.clock + estimate.part17 * estimate.part30 / rate.clock,"
-        " max((estimate.part32 - 1.0) * estimate.part11 + estimate.part32 * estimate.part16 * estimate.part34,"
-        " float(cdiv(estimate.part15, split.i_r)) * estimate.part34) / rate.clock, estimate.part17 * estimate.part33"
-        " / rate.clock, estimate.part35 if stream.mean_seen + 64 < stream.most_seen or estimate.part32 <= 1.0"
-        " else max(estimate.part35, estimate.part35 *"
-        " ((estimate.part32 - 1.0) * estimate.part31 * float(gpu.sms) / float(estimate.part13)) + estimate.part16 *"
-        " estimate.part34 * fitted.stream_tail / rate.clock))) +"
+        " rate.clock + estimate.part17 * estimate.part25 / rate.clock + estimate.part17 *"
+        " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part17 * estimate.part29 / rate.clock,"
+        " max((estimate.part31 - 1.0) * estimate.part11 + estimate.part31 * estimate.part16 * estimate.part33,"
+        " float(cdiv(estimate.part15, split.i_r)) * estimate.part33) / rate.clock, estimate.part17 * estimate.part32"
+        " / rate.clock, estimate.part34 if stream.mean_seen + 64 < stream.most_seen or estimate.part31 <= 1.0"
+        " else max(estimate.part34, estimate.part34 *"
+        " ((estimate.part31 - 1.0) * estimate.part30 * float(gpu.sms) / float(estimate.part13)) + estimate.part16 *"
+        " estimate.part33 * fitted.stream_tail / rate.clock))) +"
         " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part38)) / rate.clock +"
-        " overlapped(fitted.nest_dram * (0.0 + estimate.part40 *"
-        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part40, 1.0), 0.0) + {PART_19}) /"
-        " rate.memory, estimate.part59, estimate.part66,"
-        " (estimate.part67 * (estimate.part68 * fitted.nest_memory_latency +"
-        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part36, estimate.part53))) * 1.0)) *"
-        " fitted.nest_shuffle_latency + estimate.part65 *"
-        " max(float(estimate.part38) / 4.0, fitted.nest_instruction_latency) + estimate.part58) +"
-        " max(estimate.part67 * estimate.part68 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part69) +"
-        " fitted.nest_not_overlapped * (estimate.part59 + estimate.part66 + estimate.part69) if split.i_r > 1"
-        " and want_dk else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part71)) /"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part37)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part39 *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39, 1.0), 0.0) + {PART_21}) /"
+        " rate.memory, estimate.part58, estimate.part65,"
+        " (estimate.part66 * (estimate.part67 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part35, estimate.part52))) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part64 *"
+        " max(float(estimate.part37) / 4.0, fitted.nest_instruction_latency) + estimate.part57) +"
+        " max(estimate.part66 * estimate.part67 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part68) +"
+        " fitted.nest_not_overlapped * (estimate.part58 + estimate.part65 + estimate.part68) if split.i_r > 1"
+        " and want_dk else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part70)) /"
         " rate.clock + overlapped(fitted.nest_dram *"
-        " (0.0 + estimate.part72 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part72, 1.0), 0.0) +"
-        f" {PART_20}) / rate.memory, estimate.part89, estimate.part96,"
-        " (estimate.part97 * (estimate.part68 * fitted.nest_memory_latency +"
-        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part36, estimate.part83))) * 1.0)) *"
-        " fitted.nest_shuffle_latency + estimate.part95 *"
-        " max(float(estimate.part71) / 4.0, fitted.nest_instruction_latency) + estimate.part88) +"
-        " max(estimate.part97 * estimate.part68 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part98) +"
-        " fitted.nest_not_overlapped * (estimate.part89 + estimate.part96 + estimate.part98) if split.i_r > 1"
+        " (0.0 + estimate.part71 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part71, 1.0), 0.0) +"
+        f" {PART_22}) / rate.memory, estimate.part88, estimate.part95,"
+        " (estimate.part96 * (estimate.part67 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part35, estimate.part82))) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part94 *"
+        " max(float(estimate.part70) / 4.0, fitted.nest_instruction_latency) + estimate.part87) +"
+        " max(estimate.part96 * estimate.part67 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part97) +"
+        " fitted.nest_not_overlapped * (estimate.part88 + estimate.part95 + estimate.part97) if split.i_r > 1"
         " and want_dv else 0.0))"
     ),
     terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *STREAM_TERMS.items()),
@@ -2773,13 +2769,13 @@ STREAM = runtime.Variant(
             programs=(
                 f"tiles(B, 1) * tiles(G, 1) * tiles(J, 1) * tiles(D, {FIT_13}) if split.i_r > 1 and want_dk else 0"
             ),
-            warps=f"fit(8, {PART_22} * {FIT_13} // 1024)",
+            warps=f"fit(8, {PART_24} * {FIT_13} // 1024)",
             pdl="config.overlap != 'none'",
             tensors=("dk", "partial_sum"),
             scalars=("scale",),
             values=(
                 f"tiles(D, {FIT_13})", "tiles(J, 1)", "tiles(G, 1)", "D", "G", "J", "split.i_r", "dtype(call.int)", "1",
-                "1", FIT_13, f"divides({FIT_13}, D)", ESTIMATE_PART36, VALUE_5, "want_dk", "dtype(T)",
+                "1", FIT_13, f"divides({FIT_13}, D)", ESTIMATE_PART35, VALUE_5, "want_dk", "dtype(T)",
             ),
         ),
         runtime.Launch(
@@ -2787,13 +2783,13 @@ STREAM = runtime.Variant(
             programs=(
                 f"tiles(B, 1) * tiles(G, 1) * tiles(J, 1) * tiles(E, {FIT_14}) if split.i_r > 1 and want_dv else 0"
             ),
-            warps=f"fit(8, {PART_22} * {FIT_14} // 1024)",
+            warps=f"fit(8, {PART_24} * {FIT_14} // 1024)",
             pdl="config.overlap != 'none'",
             tensors=("dv", "partial_sum_2"),
             scalars=(),
             values=(
                 f"tiles(E, {FIT_14})", "tiles(J, 1)", "tiles(G, 1)", "E", "G", "J", "split.i_r", "dtype(call.int)", "1",
-                "1", FIT_14, f"divides({FIT_14}, E)", ESTIMATE_PART36, "config.overlap", "want_dv", "dtype(T)",
+                "1", FIT_14, f"divides({FIT_14}, E)", ESTIMATE_PART35, "config.overlap", "want_dv", "dtype(T)",
             ),
         ),
     ),
@@ -3096,9 +3092,9 @@ LOOPED_TERMS = {
     "estimate.part106": (
         "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, B)"
     ),
-    "estimate.part107": ESTIMATE_PART60,
-    "estimate.part108": ESTIMATE_PART61,
-    "estimate.part109": ESTIMATE_PART62,
+    "estimate.part107": ESTIMATE_PART59,
+    "estimate.part108": ESTIMATE_PART60,
+    "estimate.part109": ESTIMATE_PART61,
     "estimate.part110": (
         "max(min(min(estimate.part5 if estimate.part106 < 16 else estimate.part106, 16, 8) if stride4.dk == 1"
         " else 1, tile.b), min(min(estimate.part5 if estimate.part107 < 16 else estimate.part107, 16, 8)"
@@ -3118,9 +3114,9 @@ LOOPED_TERMS = {
     "estimate.part113": (
         "gcd(16, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0, stride1.dv if want_dv else 0, B)"
     ),
-    "estimate.part114": ESTIMATE_PART90,
-    "estimate.part115": ESTIMATE_PART91,
-    "estimate.part116": ESTIMATE_PART92,
+    "estimate.part114": ESTIMATE_PART89,
+    "estimate.part115": ESTIMATE_PART90,
+    "estimate.part116": ESTIMATE_PART91,
     "estimate.part117": (
         "max(min(min(estimate.part5 if estimate.part113 < 16 else estimate.part113, 16, 8) if stride4.dv == 1"
         " else 1, tile.b), min(min(estimate.part5 if estimate.part114 < 16 else estimate.part114, 16, 8)"
@@ -3310,7 +3306,7 @@ LOOPED = runtime.Variant(
         ),
     ),
     estimate=(
-        f"{PART_14} + (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        f"{PART_16} + (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
         " overlapped(fitted.nest_dram * (0.0 +"
         " (estimate.part1 + 2.0 * estimate.part1 *"
         " max(1.0 - estimate.part2 / max(estimate.part1 * estimate.part68, 1.0), 0.0)) +"
@@ -3441,9 +3437,9 @@ LOOPED = runtime.Variant(
         ),
     ),
 )
-PART_23 = "(not want_dq or stride1.dq == 1 and aligned.dq > 0)"
+PART_25 = "(not want_dq or stride1.dq == 1 and aligned.dq > 0)"
 GCD_9 = "gcd(16, D, stride4.dq_sum, stride3.dq_sum, stride2.dq_sum)"
-PART_24 = (
+PART_26 = (
     "(not want_dq or stride1.dq == 1 and aligned.dq > 0 and (stride4.dq if want_dq else 0) >= 0"
     " and (stride4.dq if want_dq else 0) % 8 == stride4.dq_sum % 8 and (stride3.dq if want_dq else 0) >= 0"
     " and (stride3.dq if want_dq else 0) % 8 == stride3.dq_sum % 8 and (stride2.dq if want_dq else 0) >= 0"
@@ -3451,14 +3447,14 @@ PART_24 = (
 )
 ESTIMATE_PART1_TILED_1 = (
     f"8 if {GCD_9} < 8 and tile.d_1 >= 512 and D > 0 and stride1.dq_sum == 1 and aligned.dq_sum > 0"
-    f" and stride4.dq_sum >= 0 and stride3.dq_sum >= 0 and stride2.dq_sum >= 0 and {PART_24} else 1"
+    f" and stride4.dq_sum >= 0 and stride3.dq_sum >= 0 and stride2.dq_sum >= 0 and {PART_26} else 1"
 )
 ESTIMATE_PART8_TILED_1 = (
     "gcd(16, D, stride4.dq_sum, stride3.dq_sum, stride2.dq_sum, stride4.dq if want_dq else 0, stride3.dq"
     " if want_dq else 0, stride2.dq if want_dq else 0)"
 )
-PART_25 = "(64 if max(D, E) <= 64 else (2 if D > 128 else 1) * 128)"
-PART_26 = "(64 if max(D, E) <= 64 else (2 if E > 128 else 1) * 128)"
+PART_27 = "(64 if max(D, E) <= 64 else (2 if D > 128 else 1) * 128)"
+PART_28 = "(64 if max(D, E) <= 64 else (2 if E > 128 else 1) * 128)"
 ESTIMATE_PART19 = "64 if max(D, E) <= 64 else (2 if D > 128 else 1) * 128"
 ESTIMATE_PART20 = "64 if max(D, E) <= 64 else (2 if E > 128 else 1) * 128"
 ESTIMATE_PART22 = "min(4096 // next_power_of_2(split.i_r), config.merge)"
@@ -3467,7 +3463,7 @@ HOPPER_TERMS = {
     "estimate.part0_flat_1": "B * G * R * I * D",
     "estimate.part1_flat_1": (
         "8 if gcd(16, estimate.part0_flat_1) < 8 and tile.b_h_i_d_1 >= 512 and estimate.part0_flat_1 > 0"
-        f" and stride1.dq_sum == 1 and aligned.dq_sum > 0 and {PART_23} else 1"
+        f" and stride1.dq_sum == 1 and aligned.dq_sum > 0 and {PART_25} else 1"
     ),
     "estimate.part2_flat_1": "tiles(estimate.part0_flat_1 + (estimate.part1_flat_1 - 1), tile.b_h_i_d_1)",
     "estimate.part3_flat_1": "max(float(B) * float(G * R) * float(I) * float(D), 1.0)",
@@ -3529,7 +3525,7 @@ HOPPER_TERMS = {
         " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
         " max(0.0 * (0.0 + 1.0 * estimate.part4_flat_1 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
     ),
-    "estimate.part18_flat_1": ESTIMATE_PART67_STREAM_1,
+    "estimate.part18_flat_1": ESTIMATE_PART66_STREAM_1,
     "estimate.part19_flat_1": "float(estimate.part2_flat_1) * fitted.nest_dispatch / rate.clock",
     "fitted.nest_peeled": "6.42",
     "launch.elements_tiled_1": "tile.h_1 * tile.i_1 * tile.d_1",
@@ -3594,9 +3590,9 @@ HOPPER_TERMS = {
     "estimate.part19_tiled_1": (
         "fitted.nest_peeled * float(estimate.part14_tiled_1) if estimate.part1_tiled_1 > 1 else 0.0"
     ),
-    "estimate.part20_tiled_1": ESTIMATE_PART59_STREAM_1,
-    "estimate.part21_tiled_1": ESTIMATE_PART60_STREAM_1,
-    "estimate.part22_tiled_1": ESTIMATE_PART61_STREAM_1,
+    "estimate.part20_tiled_1": ESTIMATE_PART58_STREAM_1,
+    "estimate.part21_tiled_1": ESTIMATE_PART59_STREAM_1,
+    "estimate.part22_tiled_1": ESTIMATE_PART60_STREAM_1,
     "estimate.part23_tiled_1": (
         "max(min(min(estimate.part9_tiled_1 if estimate.part20_tiled_1 < 16 else estimate.part20_tiled_1, 16, 8)"
         " if stride3.dq == 1 else 1, tile.h_1),"
@@ -3624,7 +3620,7 @@ HOPPER_TERMS = {
         " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
         " max(0.0 * (0.0 + estimate.part6_tiled_1 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
     ),
-    "estimate.part27_tiled_1": ESTIMATE_PART67_STREAM_1,
+    "estimate.part27_tiled_1": ESTIMATE_PART66_STREAM_1,
     "estimate.part28_tiled_1": "float(estimate.part2_tiled_1) * fitted.nest_dispatch / rate.clock",
     "aligned.dq_sum": "True",
     "bytes.dq_sum": "4",
@@ -3635,9 +3631,9 @@ HOPPER_TERMS = {
     "span.dq_sum": "B * G * R * I * cdiv(D, 16) * 16",
     "stream.is_wide": "max(D, E) > 128",
     "stream.columns": "max(I, 1)",
-    "stream.width": f"{PART_25} + {PART_26}",
-    "stream.query_bytes": f"{PART_25} * 2 + {PART_26} * 2",
-    "stream.key_bytes": f"{PART_25} * 2 + {PART_26} * 2 + {PART_25} * 2 + {PART_26} * 2",
+    "stream.width": f"{PART_27} + {PART_28}",
+    "stream.query_bytes": f"{PART_27} * 2 + {PART_28} * 2",
+    "stream.key_bytes": f"{PART_27} * 2 + {PART_28} * 2 + {PART_27} * 2 + {PART_28} * 2",
     "first_row.part0": "min(I, 1024 + I - J) if given.window else I",
     "first_row.part1": "max(min(first_row.part0, -2147483647) if not (want_dk or want_dv) else first_row.part0, 0)",
     "first_row.part2": "max(0, I - J) if causal else 0",
@@ -3696,10 +3692,10 @@ HOPPER_TERMS = {
     "estimate.part32": "float(max(G, 1)) / float(cdiv(max(G, 1), estimate.part24))",
     "estimate.part33": "1.0 * estimate.part30 * estimate.part31 * estimate.part32",
     "estimate.part34": "estimate.part33 * float(max(split.i_r, 1)) * 4.0",
-    "estimate.part35": ESTIMATE_PART47,
-    "estimate.part36": ESTIMATE_PART48,
-    "estimate.part37": ESTIMATE_PART49,
-    "estimate.part38": ESTIMATE_PART50,
+    "estimate.part35": ESTIMATE_PART46,
+    "estimate.part36": ESTIMATE_PART47,
+    "estimate.part37": ESTIMATE_PART48,
+    "estimate.part38": ESTIMATE_PART49,
     "estimate.part39": (
         "max(min(min(1 if estimate.part35 < 16 else estimate.part35, 16, 4) if stride5.partial_sum == 1"
         " else 1, next_power_of_2(split.i_r)),"
@@ -3741,9 +3737,9 @@ HOPPER_TERMS = {
         " ((estimate.part46 - estimate.part47) * float(estimate.part40) * 1.0)) / fitted.nest_sm_bytes"
     ),
     "estimate.part49": "float(cdiv(estimate.part29, gpu.sms)) * estimate.part48 / rate.clock",
-    "estimate.part50": ESTIMATE_PART60,
-    "estimate.part51": ESTIMATE_PART61,
-    "estimate.part52": ESTIMATE_PART62,
+    "estimate.part50": ESTIMATE_PART59,
+    "estimate.part51": ESTIMATE_PART60,
+    "estimate.part52": ESTIMATE_PART61,
     "estimate.part53": (
         "max(min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 8) if stride3.dk == 1"
         " else 1, estimate.part24), min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 8)"
@@ -3770,7 +3766,7 @@ HOPPER_TERMS = {
         " max(min(min(min(rate.registers / estimate.part47, rate.threads) / float(estimate.part40),"
         " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part34), 1.0)), 32.0), 1.0), 1.0)"
     ),
-    "estimate.part58": ESTIMATE_PART67_STREAM_1,
+    "estimate.part58": ESTIMATE_PART66_STREAM_1,
     "estimate.part59": "float(estimate.part29) * fitted.nest_dispatch / rate.clock",
     "estimate.part60": "fit(J, 4096 // (next_power_of_2(split.i_r) * fit(E, estimate.part22)))",
     "estimate.part61": "fit(G, 4096 // (next_power_of_2(split.i_r) * estimate.part60 * fit(E, estimate.part22)))",
@@ -3785,10 +3781,10 @@ HOPPER_TERMS = {
     "estimate.part68": "float(max(G, 1)) / float(cdiv(max(G, 1), estimate.part61))",
     "estimate.part69": "1.0 * estimate.part66 * estimate.part67 * estimate.part68",
     "estimate.part70": "estimate.part69 * float(max(split.i_r, 1)) * 4.0",
-    "estimate.part71": ESTIMATE_PART77,
-    "estimate.part72": ESTIMATE_PART78,
-    "estimate.part73": ESTIMATE_PART79,
-    "estimate.part74": ESTIMATE_PART80,
+    "estimate.part71": ESTIMATE_PART76,
+    "estimate.part72": ESTIMATE_PART77,
+    "estimate.part73": ESTIMATE_PART78,
+    "estimate.part74": ESTIMATE_PART79,
     "estimate.part75": (
         "max(min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4) if stride5.partial_sum_2 == 1"
         " else 1, next_power_of_2(split.i_r)),"
@@ -3830,9 +3826,9 @@ HOPPER_TERMS = {
         " ((estimate.part82 - estimate.part83) * float(estimate.part76) * 1.0)) / fitted.nest_sm_bytes"
     ),
     "estimate.part85": "float(cdiv(estimate.part65, gpu.sms)) * estimate.part84 / rate.clock",
-    "estimate.part86": ESTIMATE_PART90,
-    "estimate.part87": ESTIMATE_PART91,
-    "estimate.part88": ESTIMATE_PART92,
+    "estimate.part86": ESTIMATE_PART89,
+    "estimate.part87": ESTIMATE_PART90,
+    "estimate.part88": ESTIMATE_PART91,
     "estimate.part89": (
         "max(min(min(1 if estimate.part86 < 16 else estimate.part86, 16, 8) if stride3.dv == 1"
         " else 1, estimate.part61), min(min(1 if estimate.part87 < 16 else estimate.part87, 16, 8)"
@@ -3869,45 +3865,45 @@ HOPPER_TERMS = {
     "fitted.stream_unaligned_bias": "62.0",
     "invariance.has_atomics": "True",
 }
-PART_27 = f"(B * G * J * cdiv(D, 16) * 16 if not {PART_3} else span.k)"
-PART_28 = f"(B * G * R * I * cdiv(D, 16) * 16 if not {PART} else span.q)"
-PART_29 = f"(B * G * J * cdiv(E, 16) * 16 if not {PART_4} else span.v)"
-PART_30 = f"(B * G * R * I * cdiv(E, 16) * 16 if not {PART_2} else span.do)"
+PART_29 = f"(B * G * J * cdiv(D, 16) * 16 if not {PART_3} else span.k)"
+PART_30 = f"(B * G * R * I * cdiv(D, 16) * 16 if not {PART} else span.q)"
+PART_31 = f"(B * G * J * cdiv(E, 16) * 16 if not {PART_4} else span.v)"
+PART_32 = f"(B * G * R * I * cdiv(E, 16) * 16 if not {PART_2} else span.do)"
 DESCRIBABLE = "describable(256, cdiv(D, 16) * 16 if I > 1 else 0, 4)"
-PART_31 = "(B * G * R * I * cdiv(D, 16) * 16 + 256 * (cdiv(D, 16) * 16 if I > 1 else 0))"
-PART_32 = "(B * G * R * I * cdiv(D, 16) * 16 * 4 >= 262144 or gpu.capability <= 90)"
-PART_33 = "(stride4.dq_sum == stride1.dq_sum * G * R * I * D or B == 1)"
-PART_34 = "(stride3.dq_sum == stride1.dq_sum * I * D or G * R == 1)"
-PART_35 = "(stride2.dq_sum == stride1.dq_sum * D or I == 1)"
-PART_36 = (
+PART_33 = "(B * G * R * I * cdiv(D, 16) * 16 + 256 * (cdiv(D, 16) * 16 if I > 1 else 0))"
+PART_34 = "(B * G * R * I * cdiv(D, 16) * 16 * 4 >= 262144 or gpu.capability <= 90)"
+PART_35 = "(stride4.dq_sum == stride1.dq_sum * G * R * I * D or B == 1)"
+PART_36 = "(stride3.dq_sum == stride1.dq_sum * I * D or G * R == 1)"
+PART_37 = "(stride2.dq_sum == stride1.dq_sum * D or I == 1)"
+PART_38 = (
     "(not want_dq or (stride4.dq == stride1.dq * G * R * I * D or B == 1)"
     " and (stride3.dq == stride1.dq * I * D or G * R == 1) and (stride2.dq == stride1.dq * D or I == 1))"
 )
-PART_37 = f"({PART_33} and {PART_34} and {PART_35} and {PART_36} and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D))"
+PART_39 = f"({PART_35} and {PART_36} and {PART_37} and {PART_38} and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D))"
 MIN_27 = "min(gpu.tile, max(512, B * G * R * I * D // (2 * gpu.sms)))"
-PART_38 = "(span.k * bytes.k >= 262144 or gpu.capability <= 90)"
-PART_39 = "(span.q * bytes.q >= 262144 or gpu.capability <= 90)"
-PART_40 = "(span.v * bytes.v >= 262144 or gpu.capability <= 90)"
-PART_41 = "(span.do * bytes.do >= 262144 or gpu.capability <= 90)"
+PART_40 = "(span.k * bytes.k >= 262144 or gpu.capability <= 90)"
+PART_41 = "(span.q * bytes.q >= 262144 or gpu.capability <= 90)"
+PART_42 = "(span.v * bytes.v >= 262144 or gpu.capability <= 90)"
+PART_43 = "(span.do * bytes.do >= 262144 or gpu.capability <= 90)"
 MAX_14 = "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, (1 if stream.is_wide else 2) * 64), 1)"
 CDIV = "cdiv(stream.columns, 128 if max(D, E) <= 64 else 64)"
 FIT_15 = f"fit(128, min(gpu.sms // {MAX_14}, {CDIV}) // 8)"
 FIT_16 = f"fit(128, min(2 * gpu.sms // {MAX_14}, {CDIV}) // 8)"
-PART_42 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1))"
-PART_43 = "(fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0)"
+PART_44 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1))"
+PART_45 = "(fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0)"
 MAX_15 = "max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency)"
 FIT_17 = f"fit(J, 4096 // (next_power_of_2(split.i_r) * fit(D, {ESTIMATE_PART22})))"
 FIT_18 = f"fit(G, 4096 // (next_power_of_2(split.i_r) * {FIT_17} * fit(D, {ESTIMATE_PART22})))"
 FIT_19 = f"fit(J, 4096 // (next_power_of_2(split.i_r) * fit(E, {ESTIMATE_PART22})))"
 FIT_20 = f"fit(G, 4096 // (next_power_of_2(split.i_r) * {FIT_19} * fit(E, {ESTIMATE_PART22})))"
-PART_44 = (
+PART_46 = (
     "(8 if gcd(16, B * G * R * I * D) < 8 and tile.b_h_i_d_1 >= 512 and B * G * R * I * D > 0"
-    f" and stride1.dq_sum == 1 and aligned.dq_sum > 0 and {PART_23} else 1)"
+    f" and stride1.dq_sum == 1 and aligned.dq_sum > 0 and {PART_25} else 1)"
 )
 VALUE_6 = "'evict_first' if config.cache_1 == 'bypass' else ''"
-PART_45 = (
+PART_47 = (
     f"(8 if {GCD_9} < 8 and tile.d_1 >= 512 and D > 0 and stride1.dq_sum == 1 and aligned.dq_sum > 0"
-    f" and stride4.dq_sum >= 0 and stride3.dq_sum >= 0 and stride2.dq_sum >= 0 and {PART_24} else 1)"
+    f" and stride4.dq_sum >= 0 and stride3.dq_sum >= 0 and stride2.dq_sum >= 0 and {PART_26} else 1)"
 )
 HOPPER = runtime.Variant(
     name="hopper",
@@ -3919,31 +3915,31 @@ HOPPER = runtime.Variant(
         f" and describable(256, (cdiv(D, 16) * 16 if J > 1 else 0) if not {PART_3} else stride2.k, bytes.k)"
         f" and ((G * J * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_3} else stride4.k) * bytes.k % 16 == 0"
         f" and ((J * cdiv(D, 16) * 16 if G > 1 else 0) if not {PART_3} else stride3.k) * bytes.k % 16 == 0"
-        f" and ({PART_27} + 256 * ((cdiv(D, 16) * 16 if J > 1 else 0) if not {PART_3} else stride2.k)) * bytes.k <"
-        f" 17179869184 and ({PART_27} * bytes.k >= 262144 or gpu.capability <= 90)"
+        f" and ({PART_29} + 256 * ((cdiv(D, 16) * 16 if J > 1 else 0) if not {PART_3} else stride2.k)) * bytes.k <"
+        f" 17179869184 and ({PART_29} * bytes.k >= 262144 or gpu.capability <= 90)"
         f" and (1 if not {PART} else aligned.q)"
         f" and ((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART} else stride1.q) == 1"
         f" and describable(256, (cdiv(D, 16) * 16 if I > 1 else 0) if not {PART} else stride2.q, bytes.q)"
         f" and ((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART} else stride4.q) * bytes.q % 16 == 0"
         f" and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART} else stride3.q) * bytes.q % 16 == 0"
-        f" and ({PART_28} + 256 * ((cdiv(D, 16) * 16 if I > 1 else 0) if not {PART} else stride2.q)) * bytes.q <"
-        f" 17179869184 and ({PART_28} * bytes.q >= 262144 or gpu.capability <= 90)"
+        f" and ({PART_30} + 256 * ((cdiv(D, 16) * 16 if I > 1 else 0) if not {PART} else stride2.q)) * bytes.q <"
+        f" 17179869184 and ({PART_30} * bytes.q >= 262144 or gpu.capability <= 90)"
         f" and (1 if not {PART_4} else aligned.v)"
         f" and ((1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_4} else stride1.v) == 1 and E > 0"
         f" and describable(256, (cdiv(E, 16) * 16 if J > 1 else 0) if not {PART_4} else stride2.v, bytes.v)"
         f" and ((G * J * cdiv(E, 16) * 16 if B > 1 else 0) if not {PART_4} else stride4.v) * bytes.v % 16 == 0"
         f" and ((J * cdiv(E, 16) * 16 if G > 1 else 0) if not {PART_4} else stride3.v) * bytes.v % 16 == 0"
-        f" and ({PART_29} + 256 * ((cdiv(E, 16) * 16 if J > 1 else 0) if not {PART_4} else stride2.v)) * bytes.v <"
-        f" 17179869184 and ({PART_29} * bytes.v >= 262144 or gpu.capability <= 90)"
+        f" and ({PART_31} + 256 * ((cdiv(E, 16) * 16 if J > 1 else 0) if not {PART_4} else stride2.v)) * bytes.v <"
+        f" 17179869184 and ({PART_31} * bytes.v >= 262144 or gpu.capability <= 90)"
         f" and (1 if not {PART_2} else aligned.do)"
         f" and ((1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_2} else stride1.do) == 1"
         f" and describable(256, (cdiv(E, 16) * 16 if I > 1 else 0) if not {PART_2} else stride2.do, bytes.do)"
         f" and ((G * R * I * cdiv(E, 16) * 16 if B > 1 else 0) if not {PART_2} else stride4.do) * bytes.do % 16 == 0"
         f" and ((I * cdiv(E, 16) * 16 if G * R > 1 else 0) if not {PART_2} else stride3.do) * bytes.do % 16 == 0"
-        f" and ({PART_30} + 256 * ((cdiv(E, 16) * 16 if I > 1 else 0) if not {PART_2} else stride2.do)) * bytes.do <"
-        f" 17179869184 and ({PART_30} * bytes.do >= 262144 or gpu.capability <= 90) and (1 if D > 1 else 0) == 1"
+        f" and ({PART_32} + 256 * ((cdiv(E, 16) * 16 if I > 1 else 0) if not {PART_2} else stride2.do)) * bytes.do <"
+        f" 17179869184 and ({PART_32} * bytes.do >= 262144 or gpu.capability <= 90) and (1 if D > 1 else 0) == 1"
         f" and {DESCRIBABLE} and (G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) * 4 % 16 == 0"
-        f" and (I * cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0 and {PART_31} * 4 < 17179869184 and {PART_32}"
+        f" and (I * cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0 and {PART_33} * 4 < 17179869184 and {PART_34}"
     ),
     preferred="max(J, 1) > 64 and max(I, 1) > 32",
     knobs=(
@@ -3951,22 +3947,22 @@ HOPPER = runtime.Variant(
             "variant_1",
             ("flat", "tiled"),
             (
-                f"'flat' if {PART_33} and {PART_34} and {PART_35} and {PART_36}"
-                f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tiled' if not {PART_37} else 'flat'"
-                f" if {PART_33} and {PART_34} and {PART_35} and {PART_36} else 'tiled'"
+                f"'flat' if {PART_35} and {PART_36} and {PART_37} and {PART_38}"
+                f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tiled' if not {PART_39} else 'flat'"
+                f" if {PART_35} and {PART_36} and {PART_37} and {PART_38} else 'tiled'"
             ),
             alternatives=(
                 (
-                    f"'flat' if {PART_33} and {PART_34} and {PART_35} and {PART_36}"
-                    f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'flat' if {PART_33}"
-                    f" and {PART_34} and {PART_35} and {PART_36}"
-                    f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tiled' if not {PART_37}"
-                    f" else 'flat' if {PART_33} and {PART_34} and {PART_35} and {PART_36} else 'tiled'"
+                    f"'flat' if {PART_35} and {PART_36} and {PART_37} and {PART_38}"
+                    f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'flat' if {PART_35}"
+                    f" and {PART_36} and {PART_37} and {PART_38}"
+                    f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tiled' if not {PART_39}"
+                    f" else 'flat' if {PART_35} and {PART_36} and {PART_37} and {PART_38} else 'tiled'"
                 ),
                 (
-                    f"'tiled' if not {PART_37} else 'flat' if {PART_33} and {PART_34} and {PART_35} and {PART_36}"
-                    f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tiled' if not {PART_37}"
-                    f" else 'flat' if {PART_33} and {PART_34} and {PART_35} and {PART_36} else 'tiled'"
+                    f"'tiled' if not {PART_39} else 'flat' if {PART_35} and {PART_36} and {PART_37} and {PART_38}"
+                    f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tiled' if not {PART_39}"
+                    f" else 'flat' if {PART_35} and {PART_36} and {PART_37} and {PART_38} else 'tiled'"
                 ),
             ),
             group="_1",
@@ -4046,19 +4042,19 @@ HOPPER = runtime.Variant(
                 " and max(D, E) <= 256 and R > 0 and aligned.k and stride1.k == 1 and D > 0"
                 " and describable(256, stride2.k, bytes.k) and stride4.k * bytes.k % 16 == 0"
                 " and stride3.k * bytes.k % 16 == 0 and (span.k + 256 * stride2.k) * bytes.k < 17179869184"
-                f" and {PART_38} and aligned.q and stride1.q == 1 and describable(256, stride2.q, bytes.q)"
+                f" and {PART_40} and aligned.q and stride1.q == 1 and describable(256, stride2.q, bytes.q)"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0"
-                f" and (span.q + 256 * stride2.q) * bytes.q < 17179869184 and {PART_39} and aligned.v"
+                f" and (span.q + 256 * stride2.q) * bytes.q < 17179869184 and {PART_41} and aligned.v"
                 " and stride1.v == 1 and E > 0 and describable(256, stride2.v, bytes.v)"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0"
-                f" and (span.v + 256 * stride2.v) * bytes.v < 17179869184 and {PART_40} and aligned.do"
+                f" and (span.v + 256 * stride2.v) * bytes.v < 17179869184 and {PART_42} and aligned.do"
                 " and stride1.do == 1 and describable(256, stride2.do, bytes.do)"
                 " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0"
-                f" and (span.do + 256 * stride2.do) * bytes.do < 17179869184 and {PART_41}"
+                f" and (span.do + 256 * stride2.do) * bytes.do < 17179869184 and {PART_43}"
                 f" and (1 if D > 1 else 0) == 1 and {DESCRIBABLE}"
                 " and (G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) * 4 % 16 == 0"
-                f" and (I * cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0 and {PART_31} * 4 < 17179869184"
-                f" and {PART_32} else 'aligned'"
+                f" and (I * cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0 and {PART_33} * 4 < 17179869184"
+                f" and {PART_34} else 'aligned'"
             ),
             alternatives=(
                 (
@@ -4067,19 +4063,19 @@ HOPPER = runtime.Variant(
                     " and max(D, E) <= 256 and R > 0 and aligned.k and stride1.k == 1 and D > 0"
                     " and describable(256, stride2.k, bytes.k) and stride4.k * bytes.k % 16 == 0"
                     " and stride3.k * bytes.k % 16 == 0 and (span.k + 256 * stride2.k) * bytes.k < 17179869184"
-                    f" and {PART_38} and aligned.q and stride1.q == 1 and describable(256, stride2.q, bytes.q)"
+                    f" and {PART_40} and aligned.q and stride1.q == 1 and describable(256, stride2.q, bytes.q)"
                     " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0"
-                    f" and (span.q + 256 * stride2.q) * bytes.q < 17179869184 and {PART_39} and aligned.v"
+                    f" and (span.q + 256 * stride2.q) * bytes.q < 17179869184 and {PART_41} and aligned.v"
                     " and stride1.v == 1 and E > 0 and describable(256, stride2.v, bytes.v)"
                     " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0"
-                    f" and (span.v + 256 * stride2.v) * bytes.v < 17179869184 and {PART_40} and aligned.do"
+                    f" and (span.v + 256 * stride2.v) * bytes.v < 17179869184 and {PART_42} and aligned.do"
                     " and stride1.do == 1 and describable(256, stride2.do, bytes.do)"
                     " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0"
-                    f" and (span.do + 256 * stride2.do) * bytes.do < 17179869184 and {PART_41}"
+                    f" and (span.do + 256 * stride2.do) * bytes.do < 17179869184 and {PART_43}"
                     f" and (1 if D > 1 else 0) == 1 and {DESCRIBABLE}"
                     " and (G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) * 4 % 16 == 0"
                     " and (I * cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0"
-                    f" and {PART_31} * 4 < 17179869184 and {PART_32} else 'aligned'"
+                    f" and {PART_33} * 4 < 17179869184 and {PART_34} else 'aligned'"
                 ),
             ),
         ),
@@ -4100,9 +4096,9 @@ HOPPER = runtime.Variant(
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"(0.0 + ({PART_42} / rate.clock + overlapped(fitted.nest_dram *"
+        f"(0.0 + ({PART_44} / rate.clock + overlapped(fitted.nest_dram *"
         " (0.0 + float(estimate.part0_flat_1 * 4) *"
-        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_43} / max(float(estimate.part0_flat_1 * 4), 1.0),"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_45} / max(float(estimate.part0_flat_1 * 4), 1.0),"
         " 0.0) + (0.0 + (float(estimate.part0_flat_1 * 2) if want_dq else 0.0))) / rate.memory,"
         " estimate.part12_flat_1, estimate.part16_flat_1,"
         " (estimate.part17_flat_1 * (estimate.part18_flat_1 * fitted.nest_memory_latency + 0.0 *"
@@ -4111,9 +4107,9 @@ HOPPER = runtime.Variant(
         " estimate.part19_flat_1) + fitted.nest_not_overlapped *"
         " (estimate.part12_flat_1 + estimate.part16_flat_1 + estimate.part19_flat_1) if want_dq else 0.0)"
         " if config.variant_1 == 'flat' else 0.0 +"
-        f" ({PART_42} / rate.clock + overlapped(fitted.nest_dram *"
+        f" ({PART_44} / rate.clock + overlapped(fitted.nest_dram *"
         " (0.0 + float(estimate.part0_tiled_1 * 4) *"
-        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_43} / max(float(estimate.part0_tiled_1 * 4), 1.0),"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_45} / max(float(estimate.part0_tiled_1 * 4), 1.0),"
         " 0.0) + (0.0 + (float(estimate.part0_tiled_1 * 2) if want_dq else 0.0))) / rate.memory,"
         " estimate.part18_tiled_1, estimate.part25_tiled_1,"
         " (estimate.part26_tiled_1 * (estimate.part27_tiled_1 * fitted.nest_memory_latency + 0.0 *"
@@ -4121,7 +4117,7 @@ HOPPER = runtime.Variant(
         " max(estimate.part26_tiled_1 * estimate.part27_tiled_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
         " estimate.part28_tiled_1) + fitted.nest_not_overlapped *"
         " (estimate.part18_tiled_1 + estimate.part25_tiled_1 + estimate.part28_tiled_1) if want_dq else 0.0)) +"
-        f" (0.0 + {PART_15} + {PART_16} + {PART_17} + {PART_18} +"
+        f" (0.0 + {PART_17} + {PART_18} + {PART_19} + {PART_20} +"
         " ((fitted.stream_hopper_launch + (2.0 * fitted.stream_clear_counter +"
         " (estimate.part9 if abs(estimate.part9) >= 4.611686018427388e+18 else float(4 * estimate.part7 * D)) /"
         " rate.memory * rate.clock) + estimate.part13 * (fitted.stream_backward_tile + 0.0 * fitted.stream_search)) /"
@@ -4141,7 +4137,7 @@ HOPPER = runtime.Variant(
         " (estimate.part21 + 2 * min(D, estimate.part19) + 2 * min(E, estimate.part20)))) / rate.memory)) +"
         " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part26) / rate.clock +"
         " overlapped(fitted.nest_dram * (0.0 + estimate.part28 *"
-        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part28, 1.0), 0.0) + {PART_19}) /"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part28, 1.0), 0.0) + {PART_21}) /"
         " rate.memory, estimate.part49, estimate.part56,"
         " (estimate.part57 * (estimate.part58 * fitted.nest_memory_latency +"
         " (0.0 + 1.0 * (0.0 + log2(float(estimate.part44)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part55 *"
@@ -4150,7 +4146,7 @@ HOPPER = runtime.Variant(
         " fitted.nest_not_overlapped * (estimate.part49 + estimate.part56 + estimate.part59) if split.i_r > 1"
         " and want_dk else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part63) / rate.clock +"
         " overlapped(fitted.nest_dram * (0.0 + estimate.part64 *"
-        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part64, 1.0), 0.0) + {PART_20}) /"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part64, 1.0), 0.0) + {PART_22}) /"
         " rate.memory, estimate.part85, estimate.part92,"
         " (estimate.part93 * (estimate.part58 * fitted.nest_memory_latency +"
         " (0.0 + 1.0 * (0.0 + log2(float(estimate.part80)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part91 *"
@@ -4183,10 +4179,10 @@ HOPPER = runtime.Variant(
             " and (operands.span.do + 256 * operands.stride2.do) * bytes.do < 17179869184"
             " and (operands.span.do * bytes.do >= 262144 or gpu.capability <= 90) and (1 if D > 1 else 0) == 1"
             f" and {DESCRIBABLE} and (G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) * 4 % 16 == 0"
-            f" and (I * cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0 and {PART_31} * 4 < 17179869184"
-            f" and {PART_32}"
+            f" and (I * cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0 and {PART_33} * 4 < 17179869184"
+            f" and {PART_34}"
         ),
-        f"config.variant_1 != 'flat' or {PART_33} and {PART_34} and {PART_35} and {PART_36}",
+        f"config.variant_1 != 'flat' or {PART_35} and {PART_36} and {PART_37} and {PART_38}",
         "config.variant_1 != 'flat' or max(launch.elements_flat_1, 1) <= 65536",
         "config.variant_1 != 'flat' or config.warps_1 * gpu.warp_size <= 1024",
         "config.variant_1 != 'flat' or gpu.pdl or config.overlap_1 == 'none'",
@@ -4286,8 +4282,8 @@ HOPPER = runtime.Variant(
                 "config.group", "tiles(G, 1)", "J", "R", "stream.head_multiple", "dtype(call.int)", "dtype(T)",
                 "(1 if stream.is_wide else 2) * 64", ESTIMATE_PART19, ESTIMATE_PART20, "128 if max(D, E) <= 64 else 64",
                 "stream.is_wide", "64", VALUE_5, "given.ahead", "causal", "given.window", "want_dk", "want_dv",
-                "given.slope", "given.cap", "gpu.capability >= 75", "128 if max(D, E) <= 64 else 64", f"{PART_25} <= D",
-                "split.i_r > 1", f"{PART_26} <= E", "want_dk", "want_dv",
+                "given.slope", "given.cap", "gpu.capability >= 75", "128 if max(D, E) <= 64 else 64", f"{PART_27} <= D",
+                "split.i_r > 1", f"{PART_28} <= E", "want_dk", "want_dv",
             ),
             descriptors=(
                 runtime.Descriptor(
@@ -4371,7 +4367,7 @@ HOPPER = runtime.Variant(
         runtime.Launch(
             "attention_backward_dq_dk_dv_dq_flat",
             programs=(
-                f"tiles(B * G * R * I * D + ({PART_44} - 1), tile.b_h_i_d_1) if config.variant_1 == 'flat'"
+                f"tiles(B * G * R * I * D + ({PART_46} - 1), tile.b_h_i_d_1) if config.variant_1 == 'flat'"
                 " and want_dq else 0"
             ),
             warps="config.warps_1",
@@ -4388,13 +4384,13 @@ HOPPER = runtime.Variant(
                 "tile.b_h_i_d_1",
                 "config.overlap_1",
                 (
-                    f"1 if {PART_44} > 1 else 0 if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1)"
+                    f"1 if {PART_46} > 1 else 0 if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1)"
                     " and B * G * R * I * D > 0 and B * G * R * I * D % 2 == 1 else gcd(16, B * G * R * I * D)"
                 ),
                 "divides(tile.b_h_i_d_1, B * G * R * I * D)",
                 (
                     "8 if gcd(16, B * G * R * I * D) < 8 and tile.b_h_i_d_1 >= 512 and B * G * R * I * D > 0"
-                    f" and stride1.dq_sum == 1 and aligned.dq_sum > 0 and {PART_23} else 1"
+                    f" and stride1.dq_sum == 1 and aligned.dq_sum > 0 and {PART_25} else 1"
                 ),
                 "want_dq",
                 "dtype(T)",
@@ -4404,7 +4400,7 @@ HOPPER = runtime.Variant(
         runtime.Launch(
             "attention_backward_dq_dk_dv_dq_tiled",
             programs=(
-                f"tiles(B, 1) * tiles(G * R, tile.h_1) * tiles(I, tile.i_1) * tiles(D + ({PART_45} - 1), tile.d_1)"
+                f"tiles(B, 1) * tiles(G * R, tile.h_1) * tiles(I, tile.i_1) * tiles(D + ({PART_47} - 1), tile.d_1)"
                 " if config.variant_1 == 'tiled' and want_dq else 0"
             ),
             warps="config.warps_1",
@@ -4412,7 +4408,7 @@ HOPPER = runtime.Variant(
             tensors=("dq", "dq_sum"),
             scalars=("scale",),
             values=(
-                f"tiles(D + ({PART_45} - 1), tile.d_1)",
+                f"tiles(D + ({PART_47} - 1), tile.d_1)",
                 "tiles(I, tile.i_1)",
                 "tiles(G * R, tile.h_1)",
                 "I",
@@ -4424,13 +4420,13 @@ HOPPER = runtime.Variant(
                 "tile.i_1",
                 "config.overlap_1",
                 (
-                    f"{PART_45} if {PART_45} > 1 else 1 if {PART_45} > 1 else 0 if stride1.dq_sum == 1"
+                    f"{PART_47} if {PART_47} > 1 else 1 if {PART_47} > 1 else 0 if stride1.dq_sum == 1"
                     f" and (not want_dq or stride1.dq == 1) and D > 0 and D % 2 == 1 else {ESTIMATE_PART8_TILED_1}"
                     f" if {ESTIMATE_PART8_TILED_1} < 16 else 1"
                 ),
                 "tile.d_1",
                 (
-                    f"1 if {PART_45} > 1 else 0 if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1)"
+                    f"1 if {PART_47} > 1 else 0 if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1)"
                     f" and D > 0 and D % 2 == 1 else {ESTIMATE_PART8_TILED_1} if {ESTIMATE_PART8_TILED_1} < 16 else 1"
                 ),
                 "divides(tile.d_1, D)",

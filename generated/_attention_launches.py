@@ -33,15 +33,14 @@ PART_8 = (
     " and E % 16 == 0 or stream.head_multiple > 1)"
 )
 MIN = "min(stream.most_seen + stream.rows, stream.columns)"
-ESTIMATE_PART34 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
-CDIV = "cdiv(estimate.part34, min(estimate.part34, estimate.part65))"
-MIN_2 = "min(1 if estimate.part68 < 16 else estimate.part68, 16, 4)"
-MIN_3 = "min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
-ESTIMATE_PART82 = "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"
-CDIV_2 = "cdiv(estimate.part34, estimate.part36 * gpu.warp_size)"
-ESTIMATE_PART114 = "gcd(16, stride2.lse if with_lse else 0, stride1.lse if with_lse else 0, B)"
-ESTIMATE_PART115 = "gcd(16, stride3.lse if with_lse else 0, stride1.lse if with_lse else 0, G * R)"
-ESTIMATE_PART116 = "gcd(16, stride3.lse if with_lse else 0, stride2.lse if with_lse else 0, I)"
+ESTIMATE_PART33 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
+CDIV = "cdiv(estimate.part33, min(estimate.part33, estimate.part64))"
+MIN_2 = "min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
+ESTIMATE_PART81 = "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"
+CDIV_2 = "cdiv(estimate.part33, estimate.part35 * gpu.warp_size)"
+ESTIMATE_PART113 = "gcd(16, stride2.lse if with_lse else 0, stride1.lse if with_lse else 0, B)"
+ESTIMATE_PART114 = "gcd(16, stride3.lse if with_lse else 0, stride1.lse if with_lse else 0, G * R)"
+ESTIMATE_PART115 = "gcd(16, stride3.lse if with_lse else 0, stride2.lse if with_lse else 0, I)"
 STREAM_TERMS = {
     "stride4.partial_max": "B * G * R * I if split.j > 1 else 0",
     "stride3.partial_max": "G * R * I if B > 1 else 0",
@@ -116,277 +115,278 @@ STREAM_TERMS = {
     "estimate.part23": (
         "float(tile.j) * (float(estimate.part22) * fitted.stream_narrow + float(tile.i) * 0.0) / rate.lanes"
     ),
-    "estimate.part24": (
-        "0.0 * (fitted.stream_computed_wgmma if estimate.part15 else fitted.stream_computed) / rate.lanes"
-    ),
-    "estimate.part25": "max(16 * config.warps // tile.i, 1)",
-    "estimate.part26": (
-        "float((tile.i * ((stream.width + tile.j) * (estimate.part25 if estimate.part15 else 1) +"
-        " (0 if estimate.part15 else min(stream.query_bytes * estimate.part25 // 4, 96 * config.warps * gpu.warp_size"
+    "estimate.part24": "max(16 * config.warps // tile.i, 1)",
+    "estimate.part25": (
+        "float((tile.i * ((stream.width + tile.j) * (estimate.part24 if estimate.part15 else 1) +"
+        " (0 if estimate.part15 else min(stream.query_bytes * estimate.part24 // 4, 96 * config.warps * gpu.warp_size"
         " // tile.i))) + tile.j * (2 * estimate.part22 + (0 if config.loads == 'tma' else stream.staged_bytes // 8)))"
         " // (config.warps * gpu.warp_size) + (66 if estimate.part15 else 48))"
     ),
-    "estimate.part27": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-    "estimate.part28": (
-        "max(estimate.part26 - (estimate.part27 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+    "estimate.part26": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+    "estimate.part27": (
+        "max(estimate.part25 - (estimate.part26 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
         " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
     ),
-    "estimate.part29": (
+    "estimate.part28": (
         "max(min(min(float((gpu.shared_bytes + 1024) //"
         " (tile.i * stream.query_bytes + tile.j * (max(config.stages - 1, 1) + (1 if estimate.part15 else 0)) *"
         " stream.staged_bytes + 1024)), rate.registers // 4.0 //"
-        " (float(gpu.warp_size) * min(estimate.part26, estimate.part27)) * 4.0 // float(config.warps)), rate.threads"
+        " (float(gpu.warp_size) * min(estimate.part25, estimate.part26)) * 4.0 // float(config.warps)), rate.threads"
         " // float(config.warps * gpu.warp_size)), 1.0)"
     ),
-    "estimate.part30": (
-        "max(float(estimate.part9) / (estimate.part29 * float(gpu.sms)), 1.0)"
+    "estimate.part29": (
+        "max(float(estimate.part9) / (estimate.part28 * float(gpu.sms)), 1.0)"
         " if stream.mean_seen + 64 < stream.most_seen"
-        " else cdiv(float(estimate.part9), estimate.part29 * float(gpu.sms))"
+        " else cdiv(float(estimate.part9), estimate.part28 * float(gpu.sms))"
     ),
-    "estimate.part31": "float(tile.j * estimate.part18) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part30": "float(tile.j * estimate.part18) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part31": (
+        "overlapped((0.0 + estimate.part16 + estimate.part19 + estimate.part23 + 0.0 * fitted.stream_computed /"
+        " rate.lanes + estimate.part27) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+        " float(1 if estimate.part22 > 0 else max(config.stages - 1, 1)) + estimate.part30) + 0.0"
+    ),
     "estimate.part32": (
-        "overlapped((0.0 + estimate.part16 + estimate.part19 + estimate.part23 + estimate.part24 + estimate.part28) *"
-        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
-        " fitted.stream_load_latency * 1.0 / float(1 if estimate.part22 > 0 else max(config.stages - 1, 1)) +"
-        " estimate.part31) + 0.0"
-    ),
-    "estimate.part33": (
         "float(estimate.part8 * (stream.rows * (estimate.part17 + stream.width * (4 * split.j if split.j > 1 else 2))"
         f" + {MIN} * estimate.part18)) / rate.memory"
     ),
-    "estimate.part34": ESTIMATE_PART34,
-    "estimate.part35": "fit(E, min(config.merge, 16384 // estimate.part34))",
-    "estimate.part36": "fit(8, estimate.part34 * estimate.part35 // 1024)",
-    "estimate.part37": "split.j * B * G * R * I",
-    "estimate.part38": "float(min(estimate.part2 * split.j, estimate.part37) * 4)",
-    "estimate.part39": (
-        "estimate.part38 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38, 1.0), 0.0)"
+    "estimate.part33": ESTIMATE_PART33,
+    "estimate.part34": "fit(E, min(config.merge, 16384 // estimate.part33))",
+    "estimate.part35": "fit(8, estimate.part33 * estimate.part34 // 1024)",
+    "estimate.part36": "split.j * B * G * R * I",
+    "estimate.part37": "float(min(estimate.part2 * split.j, estimate.part36) * 4)",
+    "estimate.part38": (
+        "estimate.part37 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part37, 1.0), 0.0)"
     ),
-    "estimate.part40": "float(min(estimate.part2 * E * split.j, estimate.part37 * E) * 4)",
-    "estimate.part41": "tiles(B, 1) * tiles(G * R, 1)",
-    "estimate.part42": "estimate.part41 * tiles(I, 1) * tiles(E, estimate.part35)",
-    "estimate.part43": "float(max(I, 1)) / float(max(I, 1))",
-    "estimate.part44": "float(max(G * R, 1))",
-    "estimate.part45": "1.0 * estimate.part43 * (estimate.part44 / estimate.part44) * float(max(split.j, 1)) * 4.0",
-    "estimate.part46": "max(1.0, float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0)",
-    "estimate.part47": "fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0",
-    "estimate.part48": "max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0)",
-    "estimate.part49": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part35))",
-    "estimate.part50": "1.0 * estimate.part49 * estimate.part43 * (estimate.part44 / estimate.part44)",
-    "estimate.part51": "estimate.part50 * float(max(split.j, 1)) * 4.0",
-    "estimate.part52": "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)",
-    "estimate.part53": (
-        "min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4) if stride4.partial_max == 1"
-        " else 1, estimate.part34)"
+    "estimate.part39": "float(min(estimate.part2 * E * split.j, estimate.part36 * E) * 4)",
+    "estimate.part40": "tiles(B, 1) * tiles(G * R, 1)",
+    "estimate.part41": "estimate.part40 * tiles(I, 1) * tiles(E, estimate.part34)",
+    "estimate.part42": "float(max(I, 1)) / float(max(I, 1))",
+    "estimate.part43": "float(max(G * R, 1))",
+    "estimate.part44": "1.0 * estimate.part42 * (estimate.part43 / estimate.part43) * float(max(split.j, 1)) * 4.0",
+    "estimate.part45": "max(1.0, float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0)",
+    "estimate.part46": "fitted.nest_l1_hit if estimate.part37 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part47": "max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0)",
+    "estimate.part48": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part34))",
+    "estimate.part49": "1.0 * estimate.part48 * estimate.part42 * (estimate.part43 / estimate.part43)",
+    "estimate.part50": "estimate.part49 * float(max(split.j, 1)) * 4.0",
+    "estimate.part51": "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)",
+    "estimate.part52": (
+        "min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4) if stride4.partial_max == 1"
+        " else 1, estimate.part33)"
     ),
-    "estimate.part54": "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)",
-    "estimate.part55": (
-        "min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4) if stride2.partial_max == 1 else 1, 1)"
+    "estimate.part53": "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)",
+    "estimate.part54": (
+        "min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4) if stride2.partial_max == 1 else 1, 1)"
     ),
-    "estimate.part56": "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)",
-    "estimate.part57": "min(1 if estimate.part56 < 16 else estimate.part56, 16, 4) if stride1.partial_max == 1 else 1",
-    "estimate.part58": "max(estimate.part53, estimate.part55, min(estimate.part57, 1))",
-    "estimate.part59": (
+    "estimate.part55": "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)",
+    "estimate.part56": "min(1 if estimate.part55 < 16 else estimate.part55, 16, 4) if stride1.partial_max == 1 else 1",
+    "estimate.part57": "max(estimate.part52, estimate.part54, min(estimate.part56, 1))",
+    "estimate.part58": (
         "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"
     ),
-    "estimate.part60": (
+    "estimate.part59": (
         "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"
     ),
-    "estimate.part61": "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, I)",
-    "estimate.part62": "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
-    "estimate.part63": (
-        "max(min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4) if stride5.partial_acc == 1"
-        " else 1, estimate.part34), min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
+    "estimate.part60": "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, I)",
+    "estimate.part61": "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
+    "estimate.part62": (
+        "max(min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4) if stride5.partial_acc == 1"
+        " else 1, estimate.part33), min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
         " if stride3.partial_acc == 1 else 1, 1),"
-        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4) if stride2.partial_acc == 1 else 1, 1),"
-        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4) if stride1.partial_acc == 1"
-        " else 1, estimate.part35))"
+        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4) if stride2.partial_acc == 1 else 1, 1),"
+        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4) if stride1.partial_acc == 1"
+        " else 1, estimate.part34))"
     ),
-    "estimate.part64": (
-        "max(min(estimate.part63, estimate.part34 * estimate.part35 // (estimate.part36 * gpu.warp_size)), 1)"
+    "estimate.part63": (
+        "max(min(estimate.part62, estimate.part33 * estimate.part34 // (estimate.part35 * gpu.warp_size)), 1)"
     ),
-    "estimate.part65": "cdiv(estimate.part36 * gpu.warp_size * estimate.part64, estimate.part35)",
-    "estimate.part66": "cdiv(1, min(1, estimate.part65)) * cdiv(1, min(1, estimate.part65))",
-    "estimate.part67": f"estimate.part66 * {CDIV}",
-    "estimate.part68": "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)",
-    "estimate.part69": f"min({MIN_2} if stride4.partial_sum == 1 else 1, estimate.part34)",
-    "estimate.part70": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)",
-    "estimate.part71": f"min({MIN_3} if stride2.partial_sum == 1 else 1, 1)",
-    "estimate.part72": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)",
-    "estimate.part73": "min(1 if estimate.part72 < 16 else estimate.part72, 16, 4) if stride1.partial_sum == 1 else 1",
-    "estimate.part74": "max(estimate.part69, estimate.part71, min(estimate.part73, 1))",
-    "estimate.part75": (
-        "cdiv(estimate.part35, min(estimate.part36 * gpu.warp_size, cdiv(estimate.part35, estimate.part64))) *"
-        " cdiv(1, min(1, estimate.part65)) * cdiv(1, min(1, estimate.part65))"
+    "estimate.part64": "cdiv(estimate.part35 * gpu.warp_size * estimate.part63, estimate.part34)",
+    "estimate.part65": "cdiv(1, min(1, estimate.part64)) * cdiv(1, min(1, estimate.part64))",
+    "estimate.part66": f"estimate.part65 * {CDIV}",
+    "estimate.part67": "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)",
+    "estimate.part68": (
+        "min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 4) if stride4.partial_sum == 1"
+        " else 1, estimate.part33)"
     ),
-    "estimate.part76": f"estimate.part75 * {CDIV}",
-    "estimate.part77": (
-        "16.0 + (0.0 + (1.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) * float(estimate.part67) +"
-        " (1.0 if estimate.part74 > 1 else fitted.nest_scalar_registers) * float(estimate.part67) +"
-        " (1.0 if estimate.part63 > 1 else fitted.nest_scalar_registers) * float(estimate.part76) + 0.0 +"
-        " fitted.nest_registers * float(max(estimate.part67, estimate.part76, estimate.part75))) + 1.0"
+    "estimate.part69": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)",
+    "estimate.part70": f"min({MIN_2} if stride2.partial_sum == 1 else 1, 1)",
+    "estimate.part71": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)",
+    "estimate.part72": "min(1 if estimate.part71 < 16 else estimate.part71, 16, 4) if stride1.partial_sum == 1 else 1",
+    "estimate.part73": "max(estimate.part68, estimate.part70, min(estimate.part72, 1))",
+    "estimate.part74": (
+        "cdiv(estimate.part34, min(estimate.part35 * gpu.warp_size, cdiv(estimate.part34, estimate.part63))) *"
+        " cdiv(1, min(1, estimate.part64)) * cdiv(1, min(1, estimate.part64))"
     ),
-    "estimate.part78": "min(min(estimate.part77, 255.0), rate.registers / float(estimate.part36 * gpu.warp_size))",
-    "estimate.part79": (
-        "(0.0 + 1.0 * (0.0 + estimate.part45 *"
-        " (1.0 + fitted.nest_load_run / (max(max(estimate.part46, estimate.part44 / estimate.part44"
-        " if stride2.partial_max == 1 else 1.0), estimate.part43 *"
-        " (estimate.part44 / estimate.part44 if estimate.part43 >= float(stride2.partial_max) else 1.0)"
-        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part47 / 1.0 + estimate.part45 *"
-        " (1.0 + fitted.nest_load_run / (max(max(estimate.part48, estimate.part44 / estimate.part44"
-        " if stride2.partial_sum == 1 else 1.0), estimate.part43 *"
-        " (estimate.part44 / estimate.part44 if estimate.part43 >= float(stride2.partial_sum) else 1.0)"
-        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part47 / 1.0 + estimate.part51 *"
+    "estimate.part75": f"estimate.part74 * {CDIV}",
+    "estimate.part76": (
+        "16.0 + (0.0 + (1.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) * float(estimate.part66) +"
+        " (1.0 if estimate.part73 > 1 else fitted.nest_scalar_registers) * float(estimate.part66) +"
+        " (1.0 if estimate.part62 > 1 else fitted.nest_scalar_registers) * float(estimate.part75) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part66, estimate.part75, estimate.part74))) + 1.0"
+    ),
+    "estimate.part77": "min(min(estimate.part76, 255.0), rate.registers / float(estimate.part35 * gpu.warp_size))",
+    "estimate.part78": (
+        "(0.0 + 1.0 * (0.0 + estimate.part44 *"
+        " (1.0 + fitted.nest_load_run / (max(max(estimate.part45, estimate.part43 / estimate.part43"
+        " if stride2.partial_max == 1 else 1.0), estimate.part42 *"
+        " (estimate.part43 / estimate.part43 if estimate.part42 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part46 / 1.0 + estimate.part44 *"
+        " (1.0 + fitted.nest_load_run / (max(max(estimate.part47, estimate.part43 / estimate.part43"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part42 *"
+        " (estimate.part43 / estimate.part43 if estimate.part42 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part46 / 1.0 + estimate.part50 *"
         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1)) if stride5.partial_acc == 1"
-        " else 1.0), estimate.part44 / estimate.part44 if stride3.partial_acc == 1 else 1.0), estimate.part43 *"
-        " (estimate.part44 / estimate.part44 if estimate.part43 >= float(stride3.partial_acc) else 1.0)"
-        " if stride2.partial_acc == 1 else 1.0), estimate.part49 *"
-        " (estimate.part43 if estimate.part49 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
-        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part50 * 2.0 *"
-        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part44 / estimate.part44 if stride3.o == 1"
-        " else 1.0), estimate.part43 * (estimate.part44 / estimate.part44 if estimate.part43 >= float(stride3.o)"
-        " else 1.0) if stride2.o == 1 else 1.0), estimate.part49 *"
-        " (estimate.part43 if estimate.part49 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0))) +"
-        " fitted.nest_spill_bytes * ((estimate.part77 - estimate.part78) * float(estimate.part36 * gpu.warp_size) *"
+        " else 1.0), estimate.part43 / estimate.part43 if stride3.partial_acc == 1 else 1.0), estimate.part42 *"
+        " (estimate.part43 / estimate.part43 if estimate.part42 >= float(stride3.partial_acc) else 1.0)"
+        " if stride2.partial_acc == 1 else 1.0), estimate.part48 *"
+        " (estimate.part42 if estimate.part48 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part49 * 2.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part43 / estimate.part43 if stride3.o == 1"
+        " else 1.0), estimate.part42 * (estimate.part43 / estimate.part43 if estimate.part42 >= float(stride3.o)"
+        " else 1.0) if stride2.o == 1 else 1.0), estimate.part48 *"
+        " (estimate.part42 if estimate.part48 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part76 - estimate.part77) * float(estimate.part35 * gpu.warp_size) *"
         " 1.0)) / fitted.nest_sm_bytes"
     ),
-    "estimate.part80": "float(cdiv(estimate.part42, gpu.sms)) * estimate.part79 / rate.clock",
-    "estimate.part81": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part67)",
-    "estimate.part82": ESTIMATE_PART82,
-    "estimate.part83": "gcd(16, stride4.o, stride3.o, stride1.o, I)",
-    "estimate.part84": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
-    "estimate.part85": (
-        "max(min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 8) if stride3.o == 1 else 1, 1),"
-        " min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 8) if stride2.o == 1 else 1, 1),"
-        " min(min(1 if estimate.part84 < 16 else estimate.part84, 16, 8) if stride1.o == 1 else 1, estimate.part35))"
+    "estimate.part79": "float(cdiv(estimate.part41, gpu.sms)) * estimate.part78 / rate.clock",
+    "estimate.part80": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part66)",
+    "estimate.part81": ESTIMATE_PART81,
+    "estimate.part82": "gcd(16, stride4.o, stride3.o, stride1.o, I)",
+    "estimate.part83": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
+    "estimate.part84": (
+        "max(min(min(1 if estimate.part81 < 16 else estimate.part81, 16, 8) if stride3.o == 1 else 1, 1),"
+        " min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 8) if stride2.o == 1 else 1, 1),"
+        " min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 8) if stride1.o == 1 else 1, estimate.part34))"
     ),
-    "estimate.part86": "min(estimate.part34, cdiv(gpu.warp_size * estimate.part64, estimate.part35))",
-    "estimate.part87": (
-        "fitted.nest_shuffle * log2(float(estimate.part86)) +"
-        " (fitted.nest_across_warps if min(estimate.part34, estimate.part65) > estimate.part86 else 0.0)"
+    "estimate.part85": "min(estimate.part33, cdiv(gpu.warp_size * estimate.part63, estimate.part34))",
+    "estimate.part86": (
+        "fitted.nest_shuffle * log2(float(estimate.part85)) +"
+        " (fitted.nest_across_warps if min(estimate.part33, estimate.part64) > estimate.part85 else 0.0)"
     ),
-    "estimate.part88": "float(estimate.part66) * estimate.part87 * 1.0",
-    "estimate.part89": (
+    "estimate.part87": "float(estimate.part65) * estimate.part86 * 1.0",
+    "estimate.part88": (
         "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
-        " float(estimate.part75 * 9 + estimate.part66 * 2 + estimate.part67 * 16 + estimate.part76 * 4) +"
-        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part67, estimate.part58)) +"
-        f" (0.0 if min(estimate.part58, {CDIV_2}) == 0 else estimate.part81)) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part67, estimate.part74)) +"
-        f" (0.0 if min(estimate.part74, {CDIV_2}) == 0 else estimate.part81)) / 1.0 + fitted.nest_access *"
-        " float(cdiv(estimate.part76, estimate.part63)) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part75, estimate.part85)) +"
-        " (0.0 if min(estimate.part85, cdiv(estimate.part35, estimate.part36 * gpu.warp_size)) == estimate.part64"
-        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part75))) / 1.0) +"
-        " (0.0 + estimate.part88 + estimate.part88 + float(estimate.part75) * estimate.part87 * 1.0) + 0.0))"
+        " float(estimate.part74 * 9 + estimate.part65 * 2 + estimate.part66 * 16 + estimate.part75 * 4) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part66, estimate.part57)) +"
+        f" (0.0 if min(estimate.part57, {CDIV_2}) == 0 else estimate.part80)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part66, estimate.part73)) +"
+        f" (0.0 if min(estimate.part73, {CDIV_2}) == 0 else estimate.part80)) / 1.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part75, estimate.part62)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part74, estimate.part84)) +"
+        " (0.0 if min(estimate.part84, cdiv(estimate.part34, estimate.part35 * gpu.warp_size)) == estimate.part63"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part74))) / 1.0) +"
+        " (0.0 + estimate.part87 + estimate.part87 + float(estimate.part74) * estimate.part86 * 1.0) + 0.0))"
     ),
-    "estimate.part90": (
-        "float(cdiv(estimate.part42, gpu.sms) * estimate.part36 * gpu.warp_size) * estimate.part89 / rate.lanes /"
+    "estimate.part89": (
+        "float(cdiv(estimate.part41, gpu.sms) * estimate.part35 * gpu.warp_size) * estimate.part88 / rate.lanes /"
         " rate.clock"
     ),
-    "estimate.part91": (
-        "max(float(cdiv(estimate.part42, gpu.sms)) /"
-        " max(min(min(min(rate.registers / estimate.part78, rate.threads) / float(estimate.part36 * gpu.warp_size),"
-        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part45 + estimate.part45 + estimate.part51), 1.0)),"
+    "estimate.part90": (
+        "max(float(cdiv(estimate.part41, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part77, rate.threads) / float(estimate.part35 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part44 + estimate.part44 + estimate.part50), 1.0)),"
         " 32.0), 1.0), 1.0)"
     ),
-    "estimate.part92": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
-    "estimate.part93": "log2(float(min(estimate.part34, estimate.part65))) * 1.0",
-    "estimate.part94": "float(estimate.part42) * fitted.nest_dispatch / rate.clock",
-    "estimate.part95": "fit(I, min(config.merge, 16384 // estimate.part34))",
-    "estimate.part96": "fit(8, estimate.part34 * estimate.part95 // 1024)",
-    "estimate.part97": "cdiv(estimate.part41 * tiles(I, estimate.part95), gpu.sms)",
-    "estimate.part98": "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part95))",
-    "estimate.part99": "float(max(B, 1)) / float(max(B, 1))",
-    "estimate.part100": "1.0 * estimate.part98 * (estimate.part44 / estimate.part44) * estimate.part99",
-    "estimate.part101": "estimate.part100 * float(max(split.j, 1)) * 4.0",
-    "estimate.part102": "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)",
+    "estimate.part91": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part92": "log2(float(min(estimate.part33, estimate.part64))) * 1.0",
+    "estimate.part93": "float(estimate.part41) * fitted.nest_dispatch / rate.clock",
+    "estimate.part94": "fit(I, min(config.merge, 16384 // estimate.part33))",
+    "estimate.part95": "fit(8, estimate.part33 * estimate.part94 // 1024)",
+    "estimate.part96": "cdiv(estimate.part40 * tiles(I, estimate.part94), gpu.sms)",
+    "estimate.part97": "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part94))",
+    "estimate.part98": "float(max(B, 1)) / float(max(B, 1))",
+    "estimate.part99": "1.0 * estimate.part97 * (estimate.part43 / estimate.part43) * estimate.part98",
+    "estimate.part100": "estimate.part99 * float(max(split.j, 1)) * 4.0",
+    "estimate.part101": "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)",
+    "estimate.part102": (
+        "max(estimate.part52, min(min(1 if estimate.part101 < 16 else estimate.part101, 16, 4)"
+        " if stride3.partial_max == 1 else 1, 1), estimate.part54, min(estimate.part56, estimate.part94))"
+    ),
     "estimate.part103": (
-        "max(estimate.part53, min(min(1 if estimate.part102 < 16 else estimate.part102, 16, 4)"
-        " if stride3.partial_max == 1 else 1, 1), estimate.part55, min(estimate.part57, estimate.part95))"
+        "max(min(estimate.part102, estimate.part33 * estimate.part94 // (estimate.part95 * gpu.warp_size)), 1)"
     ),
-    "estimate.part104": (
-        "max(min(estimate.part103, estimate.part34 * estimate.part95 // (estimate.part96 * gpu.warp_size)), 1)"
+    "estimate.part104": "cdiv(estimate.part95 * gpu.warp_size * estimate.part103, estimate.part94)",
+    "estimate.part105": (
+        "cdiv(estimate.part94, min(estimate.part95 * gpu.warp_size, cdiv(estimate.part94, estimate.part103))) *"
+        " cdiv(1, min(1, estimate.part104)) * cdiv(1, min(1, estimate.part104))"
     ),
-    "estimate.part105": "cdiv(estimate.part96 * gpu.warp_size * estimate.part104, estimate.part95)",
-    "estimate.part106": (
-        "cdiv(estimate.part95, min(estimate.part96 * gpu.warp_size, cdiv(estimate.part95, estimate.part104))) *"
-        " cdiv(1, min(1, estimate.part105)) * cdiv(1, min(1, estimate.part105))"
+    "estimate.part106": "estimate.part105 * cdiv(estimate.part33, min(estimate.part33, estimate.part104))",
+    "estimate.part107": "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)",
+    "estimate.part108": (
+        "max(estimate.part68, min(min(1 if estimate.part107 < 16 else estimate.part107, 16, 4)"
+        " if stride3.partial_sum == 1 else 1, 1), estimate.part70, min(estimate.part72, estimate.part94))"
     ),
-    "estimate.part107": "estimate.part106 * cdiv(estimate.part34, min(estimate.part34, estimate.part105))",
-    "estimate.part108": "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)",
     "estimate.part109": (
-        "max(estimate.part69, min(min(1 if estimate.part108 < 16 else estimate.part108, 16, 4)"
-        " if stride3.partial_sum == 1 else 1, 1), estimate.part71, min(estimate.part73, estimate.part95))"
+        "16.0 + (0.0 + (1.0 if estimate.part102 > 1 else fitted.nest_scalar_registers) * float(estimate.part106) +"
+        " (1.0 if estimate.part108 > 1 else fitted.nest_scalar_registers) * float(estimate.part106) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part106, estimate.part105))) + 1.0"
     ),
-    "estimate.part110": (
-        "16.0 + (0.0 + (1.0 if estimate.part103 > 1 else fitted.nest_scalar_registers) * float(estimate.part107) +"
-        " (1.0 if estimate.part109 > 1 else fitted.nest_scalar_registers) * float(estimate.part107) + 0.0 +"
-        " fitted.nest_registers * float(max(estimate.part107, estimate.part106))) + 1.0"
-    ),
-    "estimate.part111": "min(min(estimate.part110, 255.0), rate.registers / float(estimate.part96 * gpu.warp_size))",
-    "estimate.part112": (
-        "(0.0 + 1.0 * (0.0 + estimate.part101 *"
-        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part46, estimate.part99 *"
-        " (float(max(split.j, 1)) if estimate.part99 >= float(stride4.partial_max) else 1.0)"
-        " if stride3.partial_max == 1 else 1.0), estimate.part44 / estimate.part44 *"
-        " (estimate.part99 if estimate.part44 / estimate.part44 >= float(stride3.partial_max) else 1.0)"
-        " if stride2.partial_max == 1 else 1.0), estimate.part98 *"
-        " (estimate.part44 / estimate.part44 if estimate.part98 >= float(stride2.partial_max) else 1.0)"
-        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part101 *"
-        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part48, estimate.part99 *"
-        " (float(max(split.j, 1)) if estimate.part99 >= float(stride4.partial_sum) else 1.0)"
-        " if stride3.partial_sum == 1 else 1.0), estimate.part44 / estimate.part44 *"
-        " (estimate.part99 if estimate.part44 / estimate.part44 >= float(stride3.partial_sum) else 1.0)"
-        " if stride2.partial_sum == 1 else 1.0), estimate.part98 *"
-        " (estimate.part44 / estimate.part44 if estimate.part98 >= float(stride2.partial_sum) else 1.0)"
+    "estimate.part110": "min(min(estimate.part109, 255.0), rate.registers / float(estimate.part95 * gpu.warp_size))",
+    "estimate.part111": (
+        "(0.0 + 1.0 * (0.0 + estimate.part100 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part45, estimate.part98 *"
+        " (float(max(split.j, 1)) if estimate.part98 >= float(stride4.partial_max) else 1.0)"
+        " if stride3.partial_max == 1 else 1.0), estimate.part43 / estimate.part43 *"
+        " (estimate.part98 if estimate.part43 / estimate.part43 >= float(stride3.partial_max) else 1.0)"
+        " if stride2.partial_max == 1 else 1.0), estimate.part97 *"
+        " (estimate.part43 / estimate.part43 if estimate.part97 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part100 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part47, estimate.part98 *"
+        " (float(max(split.j, 1)) if estimate.part98 >= float(stride4.partial_sum) else 1.0)"
+        " if stride3.partial_sum == 1 else 1.0), estimate.part43 / estimate.part43 *"
+        " (estimate.part98 if estimate.part43 / estimate.part43 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part97 *"
+        " (estimate.part43 / estimate.part43 if estimate.part97 >= float(stride2.partial_sum) else 1.0)"
         " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-        " (estimate.part100 * 4.0 * (1.0 + fitted.nest_store_run /"
-        " (max(max(max(1.0, estimate.part99 if stride3.lse == 1 else 1.0), estimate.part44 / estimate.part44 *"
-        " (estimate.part99 if estimate.part44 / estimate.part44 >= float(stride3.lse) else 1.0)"
-        " if stride2.lse == 1 else 1.0), estimate.part98 *"
-        " (estimate.part44 / estimate.part44 if estimate.part98 >= float(stride2.lse) else 1.0)"
+        " (estimate.part99 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part98 if stride3.lse == 1 else 1.0), estimate.part43 / estimate.part43 *"
+        " (estimate.part98 if estimate.part43 / estimate.part43 >= float(stride3.lse) else 1.0)"
+        " if stride2.lse == 1 else 1.0), estimate.part97 *"
+        " (estimate.part43 / estimate.part43 if estimate.part97 >= float(stride2.lse) else 1.0)"
         " if stride1.lse == 1 else 1.0) * 4.0)) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-        " ((estimate.part110 - estimate.part111) * float(estimate.part96 * gpu.warp_size) * 1.0)) /"
+        " ((estimate.part109 - estimate.part110) * float(estimate.part95 * gpu.warp_size) * 1.0)) /"
         " fitted.nest_sm_bytes"
     ),
-    "estimate.part113": "float(estimate.part97) * estimate.part112 / rate.clock",
+    "estimate.part112": "float(estimate.part96) * estimate.part111 / rate.clock",
+    "estimate.part113": ESTIMATE_PART113,
     "estimate.part114": ESTIMATE_PART114,
     "estimate.part115": ESTIMATE_PART115,
-    "estimate.part116": ESTIMATE_PART116,
-    "estimate.part117": (
-        "max(min(min(1 if estimate.part114 < 16 else estimate.part114, 16, 4) if stride3.lse == 1 else 1, 1),"
-        " min(min(1 if estimate.part115 < 16 else estimate.part115, 16, 4) if stride2.lse == 1 else 1, 1),"
-        " min(min(1 if estimate.part116 < 16 else estimate.part116, 16, 4) if stride1.lse == 1"
-        " else 1, estimate.part95))"
+    "estimate.part116": (
+        "max(min(min(1 if estimate.part113 < 16 else estimate.part113, 16, 4) if stride3.lse == 1 else 1, 1),"
+        " min(min(1 if estimate.part114 < 16 else estimate.part114, 16, 4) if stride2.lse == 1 else 1, 1),"
+        " min(min(1 if estimate.part115 < 16 else estimate.part115, 16, 4) if stride1.lse == 1"
+        " else 1, estimate.part94))"
     ),
-    "estimate.part118": "min(estimate.part34, cdiv(gpu.warp_size * estimate.part104, estimate.part95))",
+    "estimate.part117": "min(estimate.part33, cdiv(gpu.warp_size * estimate.part103, estimate.part94))",
+    "estimate.part118": (
+        "float(estimate.part105) * (fitted.nest_shuffle * log2(float(estimate.part117)) +"
+        " (fitted.nest_across_warps if min(estimate.part33, estimate.part104) > estimate.part117 else 0.0)) * 1.0"
+    ),
     "estimate.part119": (
-        "float(estimate.part106) * (fitted.nest_shuffle * log2(float(estimate.part118)) +"
-        " (fitted.nest_across_warps if min(estimate.part34, estimate.part105) > estimate.part118 else 0.0)) * 1.0"
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part105 * ((21 if with_lse else 0) + 1) + estimate.part106 * (5 + (11 if with_lse else 0))) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part106, estimate.part102)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part106, estimate.part108)) +"
+        " (0.0 if min(estimate.part108, cdiv(estimate.part94 * estimate.part33, estimate.part95 * gpu.warp_size)) =="
+        " estimate.part103 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part106))) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part105, estimate.part116)) +"
+        " (0.0 if min(estimate.part116, cdiv(estimate.part94, estimate.part95 * gpu.warp_size)) == estimate.part103"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part105))) / 1.0 if with_lse else 0.0))"
+        " + (0.0 + estimate.part118 + estimate.part118) + 0.0))"
     ),
     "estimate.part120": (
-        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
-        " float(estimate.part106 * ((21 if with_lse else 0) + 1) + estimate.part107 * (5 + (11 if with_lse else 0))) +"
-        " (0.0 + fitted.nest_access * float(cdiv(estimate.part107, estimate.part103)) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part107, estimate.part109)) +"
-        " (0.0 if min(estimate.part109, cdiv(estimate.part95 * estimate.part34, estimate.part96 * gpu.warp_size)) =="
-        " estimate.part104 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part107))) / 1.0 +"
-        " ((fitted.nest_access * float(cdiv(estimate.part106, estimate.part117)) +"
-        " (0.0 if min(estimate.part117, cdiv(estimate.part95, estimate.part96 * gpu.warp_size)) == estimate.part104"
-        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part106))) / 1.0 if with_lse else 0.0))"
-        " + (0.0 + estimate.part119 + estimate.part119) + 0.0))"
+        "float(estimate.part96 * estimate.part95 * gpu.warp_size) * estimate.part119 / rate.lanes / rate.clock"
     ),
     "estimate.part121": (
-        "float(estimate.part97 * estimate.part96 * gpu.warp_size) * estimate.part120 / rate.lanes / rate.clock"
+        "max(float(estimate.part96) / max(min(min(min(rate.registers / estimate.part110, rate.threads) /"
+        " float(estimate.part95 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part100 + estimate.part100), 1.0)), 32.0), 1.0), 1.0)"
     ),
-    "estimate.part122": (
-        "max(float(estimate.part97) / max(min(min(min(rate.registers / estimate.part111, rate.threads) /"
-        " float(estimate.part96 * gpu.warp_size), float(gpu.shared_bytes) /"
-        " max(0.0 * (0.0 + estimate.part101 + estimate.part101), 1.0)), 32.0), 1.0), 1.0)"
-    ),
-    "estimate.part123": "log2(float(min(estimate.part34, estimate.part105))) * 1.0",
-    "estimate.part124": "float(estimate.part41 * tiles(I, estimate.part95)) * fitted.nest_dispatch / rate.clock",
+    "estimate.part122": "log2(float(min(estimate.part33, estimate.part104))) * 1.0",
+    "estimate.part123": "float(estimate.part40 * tiles(I, estimate.part94)) * fitted.nest_dispatch / rate.clock",
     "fitted.stream_launch": "710.0",
+    "fitted.stream_computed": "4.37",
     "fitted.stream_tail": "0.83",
     "fitted.stream_program": "1800.0",
     "fitted.stream_narrow": "123.0",
@@ -396,8 +396,6 @@ STREAM_TERMS = {
     "fitted.stream_step": "55.0",
     "fitted.stream_prologue": "770.0",
     "fitted.stream_pointers": "0.534",
-    "fitted.stream_computed_wgmma": "8.7",
-    "fitted.stream_computed": "4.37",
     "fitted.stream_spill": "14.1",
     "fitted.stream_alone": "0.523",
     "fitted.stream_step_latency": "714.0",
@@ -556,23 +554,24 @@ SHARED_TERMS_3 = {
     "invariance.is_requested": "False",
 }
 APPLIES = "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-MIN_4 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
-TILE_I_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_4})"
+MIN_3 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
+TILE_I_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_3})"
 PART_9 = "(gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
 PART_10 = f"(min({PART_9} // 2, 65536) if tile.i < 64 else {PART_9} // 2)"
 TILE_J_DEFAULT = (
     f"max(fit(64 if tile.i > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes > 256"
     f" else 128, {PART_10} // stream.key_bytes), 16)"
 )
+PART_11 = "(20480 if tile.i == 64 and gpu.capability == 90 else 16384)"
 STAGES_DEFAULT = f"max(min(3, {PART_9} // (tile.j * stream.key_bytes)), 1)"
 MAX_2 = f"max(min(2, {PART_9} // (tile.j * stream.key_bytes)), 1)"
 LOADS_KNOB = runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'")
-MIN_5 = f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
-MIN_6 = f"min(0 // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
-MIN_7 = f"min(gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
-MIN_8 = f"min(4 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
-MIN_9 = f"min(6 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
-MIN_10 = f"min(8 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_4 = f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_5 = f"min(0 // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_6 = f"min(gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_7 = f"min(4 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_8 = f"min(6 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_9 = f"min(8 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
 LEGAL = "config.loads == 'pointers' or stream.allows_tma"
 SENSIBLE = "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)"
 SENSIBLE_2 = f"config.operands == 'given' or not {PART} or not {PART_2} or not {PART_3}"
@@ -742,9 +741,9 @@ K_ALIGNED_DESCRIPTOR_2 = runtime.Descriptor(
     offset="0",
 )
 STRIDES_2 = ("17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v")
-PART_11 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
-FIT_7 = f"fit(E, min(config.merge, 16384 // {PART_11}))"
-FIT_8 = f"fit(I, min(config.merge, 16384 // {PART_11}))"
+PART_12 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+FIT_7 = f"fit(E, min(config.merge, 16384 // {PART_12}))"
+FIT_8 = f"fit(I, min(config.merge, 16384 // {PART_12}))"
 STREAM = runtime.Variant(
     name="stream",
     digest="d79feea24cb1",
@@ -770,7 +769,7 @@ STREAM = runtime.Variant(
                 (
                     f"min({TILE_I_DEFAULT}, 16 if stream.width > 256"
                     " and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms else 32) if stream.rows <= 32"
-                    f" and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256 else fit(128, {MIN_4})"
+                    f" and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256 else fit(128, {MIN_3})"
                     f" if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90) else {TILE_I_DEFAULT}"
                 ),
             ),
@@ -795,12 +794,12 @@ STREAM = runtime.Variant(
         runtime.Knob(
             "warps",
             (1, 2, 4, 8, 16),
-            "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
+            f"8 if tile.i * (stream.width + tile.j) > {PART_11} else 4",
             alternatives=(
                 (
                     f"2 if gpu.capability and tile.i == 16 and 4 * {MAX} > gpu.sms and tile.i > 16"
                     " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
-                    " if tile.i * (stream.width + tile.j) > 16384 else 4"
+                    f" if tile.i * (stream.width + tile.j) > {PART_11} else 4"
                 ),
             ),
         ),
@@ -849,13 +848,13 @@ STREAM = runtime.Variant(
                 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48,
                 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
             ),
-            f"max({MIN_5} // fit(128, {MIN_5} // 8) * fit(128, {MIN_5} // 8), 1)",
+            f"max({MIN_4} // fit(128, {MIN_4} // 8) * fit(128, {MIN_4} // 8), 1)",
             alternatives=(
+                f"max({MIN_5} // fit(128, {MIN_5} // 8) * fit(128, {MIN_5} // 8), 1)",
                 f"max({MIN_6} // fit(128, {MIN_6} // 8) * fit(128, {MIN_6} // 8), 1)",
                 f"max({MIN_7} // fit(128, {MIN_7} // 8) * fit(128, {MIN_7} // 8), 1)",
                 f"max({MIN_8} // fit(128, {MIN_8} // 8) * fit(128, {MIN_8} // 8), 1)",
                 f"max({MIN_9} // fit(128, {MIN_9} // 8) * fit(128, {MIN_9} // 8), 1)",
-                f"max({MIN_10} // fit(128, {MIN_10} // 8) * fit(128, {MIN_10} // 8), 1)",
             ),
         ),
         runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
@@ -873,32 +872,32 @@ STREAM = runtime.Variant(
         " else float(B * G * J * E)) * 2.0 / rate.memory if config.operands == 'aligned' and estimate.part5 else 0.0)"
         " + ((fitted.stream_launch + estimate.part7) / rate.clock +"
         " overlapped(0.0 + estimate.part14 * estimate.part16 / rate.clock + estimate.part14 * estimate.part19 /"
-        " rate.clock + estimate.part14 * estimate.part23 / rate.clock + estimate.part14 * estimate.part24 / rate.clock"
-        " + estimate.part14 * estimate.part28 / rate.clock,"
-        " max((estimate.part30 - 1.0) * estimate.part7 + estimate.part30 * estimate.part13 * estimate.part32,"
-        " float(cdiv(estimate.part12, split.j)) * estimate.part32) / rate.clock, estimate.part14 * estimate.part31 /"
-        " rate.clock, estimate.part33 if stream.mean_seen + 64 < stream.most_seen or estimate.part30 <= 1.0"
-        " else max(estimate.part33, estimate.part33 *"
-        " ((estimate.part30 - 1.0) * estimate.part29 * float(gpu.sms) / float(estimate.part9)) + estimate.part13 *"
-        " estimate.part32 * fitted.stream_tail / rate.clock))) +"
+        " rate.clock + estimate.part14 * estimate.part23 / rate.clock + estimate.part14 *"
+        " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part14 * estimate.part27 / rate.clock,"
+        " max((estimate.part29 - 1.0) * estimate.part7 + estimate.part29 * estimate.part13 * estimate.part31,"
+        " float(cdiv(estimate.part12, split.j)) * estimate.part31) / rate.clock, estimate.part14 * estimate.part30 /"
+        " rate.clock, estimate.part32 if stream.mean_seen + 64 < stream.most_seen or estimate.part29 <= 1.0"
+        " else max(estimate.part32, estimate.part32 *"
+        " ((estimate.part29 - 1.0) * estimate.part28 * float(gpu.sms) / float(estimate.part9)) + estimate.part13 *"
+        " estimate.part31 * fitted.stream_tail / rate.clock))) +"
         " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part36)) / rate.clock +"
-        " overlapped(fitted.nest_dram * (0.0 + estimate.part39 + estimate.part39 + estimate.part40 *"
-        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part40, 1.0), 0.0) +"
-        " (0.0 + float(estimate.part2 * E * 2))) / rate.memory, estimate.part80, estimate.part90,"
-        " (estimate.part91 * (estimate.part92 * fitted.nest_memory_latency +"
-        " (0.0 + 1.0 * (0.0 + estimate.part93 + estimate.part93 + estimate.part93)) * fitted.nest_shuffle_latency +"
-        " estimate.part89 * max(float(estimate.part36) / 4.0, fitted.nest_instruction_latency) + estimate.part79) +"
-        " max(estimate.part91 * estimate.part92 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part94) +"
-        " fitted.nest_not_overlapped * (estimate.part80 + estimate.part90 + estimate.part94) if split.j > 1 else 0.0)"
-        " + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part96)) / rate.clock +"
-        " overlapped(fitted.nest_dram * (0.0 + estimate.part39 + estimate.part39 +"
-        " (0.0 + (float(estimate.part2 * 4) if with_lse else 0.0))) / rate.memory, estimate.part113, estimate.part121,"
-        " (estimate.part122 * (estimate.part92 * fitted.nest_memory_latency +"
-        " (0.0 + 1.0 * (0.0 + estimate.part123 + estimate.part123)) * fitted.nest_shuffle_latency + estimate.part120 *"
-        " max(float(estimate.part96) / 4.0, fitted.nest_instruction_latency) + estimate.part112) +"
-        " max(estimate.part122 * estimate.part92 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part124) +"
-        " fitted.nest_not_overlapped * (estimate.part113 + estimate.part121 + estimate.part124) if split.j > 1"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part35)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part38 + estimate.part38 + estimate.part39 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39, 1.0), 0.0) +"
+        " (0.0 + float(estimate.part2 * E * 2))) / rate.memory, estimate.part79, estimate.part89,"
+        " (estimate.part90 * (estimate.part91 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part92 + estimate.part92 + estimate.part92)) * fitted.nest_shuffle_latency +"
+        " estimate.part88 * max(float(estimate.part35) / 4.0, fitted.nest_instruction_latency) + estimate.part78) +"
+        " max(estimate.part90 * estimate.part91 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part93) +"
+        " fitted.nest_not_overlapped * (estimate.part79 + estimate.part89 + estimate.part93) if split.j > 1 else 0.0)"
+        " + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part95)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part38 + estimate.part38 +"
+        " (0.0 + (float(estimate.part2 * 4) if with_lse else 0.0))) / rate.memory, estimate.part112, estimate.part120,"
+        " (estimate.part121 * (estimate.part91 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part122 + estimate.part122)) * fitted.nest_shuffle_latency + estimate.part119 *"
+        " max(float(estimate.part95) / 4.0, fitted.nest_instruction_latency) + estimate.part111) +"
+        " max(estimate.part121 * estimate.part91 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part123) +"
+        " fitted.nest_not_overlapped * (estimate.part112 + estimate.part120 + estimate.part123) if split.j > 1"
         " and with_lse else 0.0)"
     ),
     terms=(*STREAM_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items()),
@@ -1019,7 +1018,7 @@ STREAM = runtime.Variant(
         runtime.Launch(
             "attention_stream_merge",
             programs=f"tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, {FIT_7}) if split.j > 1 else 0",
-            warps=f"fit(8, {PART_11} * {FIT_7} // 1024)",
+            warps=f"fit(8, {PART_12} * {FIT_7} // 1024)",
             pdl="config.overlap != 'none'",
             tensors=("o", "partial_max", "partial_sum", "partial_acc"),
             scalars=(),
@@ -1037,7 +1036,7 @@ STREAM = runtime.Variant(
                 "1",
                 FIT_7,
                 f"divides({FIT_7}, E)",
-                ESTIMATE_PART34,
+                ESTIMATE_PART33,
                 "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                 "dtype(T)",
             ),
@@ -1045,25 +1044,25 @@ STREAM = runtime.Variant(
         runtime.Launch(
             "attention_stream_merge_2",
             programs=f"tiles(B, 1) * tiles(G * R, 1) * tiles(I, {FIT_8}) if split.j > 1 and with_lse else 0",
-            warps=f"fit(8, {PART_11} * {FIT_8} // 1024)",
+            warps=f"fit(8, {PART_12} * {FIT_8} // 1024)",
             pdl="config.overlap != 'none'",
             tensors=("lse", "partial_max", "partial_sum"),
             scalars=(),
             values=(
                 f"tiles(I, {FIT_8})", "tiles(G * R, 1)", "B", "G", "R", "I", "split.j", "dtype(call.int)", "1", "1",
-                FIT_8, f"divides({FIT_8}, I)", ESTIMATE_PART34, "config.overlap", "with_lse",
+                FIT_8, f"divides({FIT_8}, I)", ESTIMATE_PART33, "config.overlap", "with_lse",
             ),
         ),
     ),
 )
-PART_12 = "(config.stages * stream.key_bytes + 2 * stream.widened)"
+PART_13 = "(config.stages * stream.key_bytes + 2 * stream.widened)"
 HOPPER_TERMS = {
     "stream.width": "main_tile(E, 16) + rest_tile(E, 16)",
     "stream.query_bytes": "2 * (main_tile(D, 16) + rest_tile(D, 16))",
     "stream.key_bytes": "2 * (main_tile(D, 16) + rest_tile(D, 16)) + 2 * (main_tile(E, 16) + rest_tile(E, 16))",
     "stream.widened": "0",
     "stream.query_slots": (
-        f"min(2, (gpu.shared_bytes - 2048 - tile.j * {PART_12} - tile.i * min(max(next_power_of_2(E), 16), 128)) //"
+        f"min(2, (gpu.shared_bytes - 2048 - tile.j * {PART_13} - tile.i * min(max(next_power_of_2(E), 16), 128)) //"
         " (tile.i * stream.query_bytes))"
     ),
     "stream.tma_queries": (
@@ -1083,7 +1082,7 @@ HOPPER_TERMS = {
         " and (span.o * bytes.o >= 262144 or gpu.capability <= 90) and R > 0 and 64 % max(R, 1) == 0"
         " and E * bytes.o % 16 == 0 and tile.i *"
         " (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) * 2) <= gpu.shared_bytes - 2048 -"
-        f" tile.j * {PART_12}"
+        f" tile.j * {PART_13}"
     ),
     "stream.consumers": "tile.i // 64",
     "stream.works": "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1)",
@@ -1132,30 +1131,30 @@ HOPPER_TERMS = {
     "fitted.stream_unaligned_bias": "62.0",
     "fitted.stream_hopper_maximum": "1.05",
 }
-PART_13 = f"((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART} else stride4.q)"
-PART_14 = f"((I * cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART} else stride3.q)"
-PART_15 = f"((cdiv(D, 16) * 16 if I > 1 else 0) if not {PART} else stride2.q)"
-PART_16 = f"((G * J * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_2} else stride4.k)"
-PART_17 = f"((J * cdiv(D, 16) * 16 if G > 1 else 0) if not {PART_2} else stride3.k)"
-PART_18 = f"((cdiv(D, 16) * 16 if J > 1 else 0) if not {PART_2} else stride2.k)"
-PART_19 = f"((G * J * cdiv(E, 16) * 16 if B > 1 else 0) if not {PART_3} else stride4.v)"
-PART_20 = f"((J * cdiv(E, 16) * 16 if G > 1 else 0) if not {PART_3} else stride3.v)"
-PART_21 = f"((cdiv(E, 16) * 16 if J > 1 else 0) if not {PART_3} else stride2.v)"
-PART_22 = (
-    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_13} % 8 == 0"
-    f" and {PART_14} % 8 == 0 and {PART_15} % 8 == 0 and {PART_16} % 8 == 0 and {PART_17} % 8 == 0"
-    f" and {PART_18} % 8 == 0 and {PART_19} % 8 == 0 and {PART_20} % 8 == 0 and {PART_21} % 8 == 0"
+PART_14 = f"((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART} else stride4.q)"
+PART_15 = f"((I * cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART} else stride3.q)"
+PART_16 = f"((cdiv(D, 16) * 16 if I > 1 else 0) if not {PART} else stride2.q)"
+PART_17 = f"((G * J * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_2} else stride4.k)"
+PART_18 = f"((J * cdiv(D, 16) * 16 if G > 1 else 0) if not {PART_2} else stride3.k)"
+PART_19 = f"((cdiv(D, 16) * 16 if J > 1 else 0) if not {PART_2} else stride2.k)"
+PART_20 = f"((G * J * cdiv(E, 16) * 16 if B > 1 else 0) if not {PART_3} else stride4.v)"
+PART_21 = f"((J * cdiv(E, 16) * 16 if G > 1 else 0) if not {PART_3} else stride3.v)"
+PART_22 = f"((cdiv(E, 16) * 16 if J > 1 else 0) if not {PART_3} else stride2.v)"
+PART_23 = (
+    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_14} % 8 == 0"
+    f" and {PART_15} % 8 == 0 and {PART_16} % 8 == 0 and {PART_17} % 8 == 0 and {PART_18} % 8 == 0"
+    f" and {PART_19} % 8 == 0 and {PART_20} % 8 == 0 and {PART_21} % 8 == 0 and {PART_22} % 8 == 0"
     " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1)"
 )
-PART_23 = (
+PART_24 = (
     "(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and stride4.q % 8 == 0"
     " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride4.k % 8 == 0 and stride3.k % 8 == 0"
     " and stride2.k % 8 == 0 and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
     " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1)"
 )
-PART_24 = f"(stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_23} > 1)"
-PART_25 = f"(stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0 or {PART_23} > 1)"
-PART_26 = f"(stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0 or {PART_23} > 1)"
+PART_25 = f"(stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_24} > 1)"
+PART_26 = f"(stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0 or {PART_24} > 1)"
+PART_27 = f"(stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0 or {PART_24} > 1)"
 EXISTS = "(causal or given.window or given.ahead) and I > 1"
 SHAPE = ("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D")
 STRIDES_3 = (
@@ -1168,13 +1167,13 @@ HOPPER = runtime.Variant(
         "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
         f" and (1 if not {PART} else aligned.q)"
         f" and ((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART} else stride1.q) == 1"
-        f" and ({PART_13} % 16 == 0 and {PART_14} % 16 == 0 and {PART_15} % 16 == 0 and D % 16 == 0 or {PART_22} > 1)"
+        f" and ({PART_14} % 16 == 0 and {PART_15} % 16 == 0 and {PART_16} % 16 == 0 and D % 16 == 0 or {PART_23} > 1)"
         f" and (1 if not {PART_2} else aligned.k)"
         f" and ((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_2} else stride1.k) == 1"
-        f" and ({PART_16} % 16 == 0 and {PART_17} % 16 == 0 and {PART_18} % 16 == 0 and D % 16 == 0 or {PART_22} > 1)"
+        f" and ({PART_17} % 16 == 0 and {PART_18} % 16 == 0 and {PART_19} % 16 == 0 and D % 16 == 0 or {PART_23} > 1)"
         f" and (1 if not {PART_3} else aligned.v)"
         f" and ((1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_3} else stride1.v) == 1"
-        f" and ({PART_19} % 16 == 0 and {PART_20} % 16 == 0 and {PART_21} % 16 == 0 and E % 16 == 0 or {PART_22} > 1)"
+        f" and ({PART_20} % 16 == 0 and {PART_21} % 16 == 0 and {PART_22} % 16 == 0 and E % 16 == 0 or {PART_23} > 1)"
         " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
     ),
     preferred="max(I * R, 1) > 64 and max(J, 1) > 32",
@@ -1184,16 +1183,16 @@ HOPPER = runtime.Variant(
             ("given", "aligned"),
             (
                 "'given' if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.q"
-                f" and stride1.q == 1 and {PART_24} and aligned.k and stride1.k == 1 and {PART_25} and aligned.v"
-                f" and stride1.v == 1 and {PART_26} and D <= 1024"
+                f" and stride1.q == 1 and {PART_25} and aligned.k and stride1.k == 1 and {PART_26} and aligned.v"
+                f" and stride1.v == 1 and {PART_27} and D <= 1024"
                 " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
             ),
             alternatives=(
                 (
                     f"'aligned' if not {PART} or not {PART_2} or not {PART_3} else 'given' if gpu.capability == 90"
                     " and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
-                    f" and {PART_24} and aligned.k and stride1.k == 1 and {PART_25} and aligned.v"
-                    f" and stride1.v == 1 and {PART_26} and D <= 1024"
+                    f" and {PART_25} and aligned.k and stride1.k == 1 and {PART_26} and aligned.v"
+                    f" and stride1.v == 1 and {PART_27} and D <= 1024"
                     " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
                 ),
             ),
@@ -1392,7 +1391,7 @@ ESTIMATE_PART5 = (
     " stride4.o, stride3.o, stride2.o)"
 )
 ESTIMATE_PART46 = "tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i)"
-MIN_11 = "min(gpu.warp_size, cdiv(tile.d, estimate.part12))"
+MIN_10 = "min(gpu.warp_size, cdiv(tile.d, estimate.part12))"
 LOOPED_TERMS = {
     "launch.elements": LAUNCH_ELEMENTS,
     "estimate.part0": "B * G * R * I",
@@ -1546,11 +1545,11 @@ LOOPED_TERMS = {
     "estimate.part59": "cdiv(tile.j, estimate.part22) * estimate.part14 * estimate.part13",
     "estimate.part60": (
         "0.0 + float(estimate.part59 * estimate.part15) *"
-        f" (fitted.nest_shuffle * log2(float({MIN_11})) +"
-        f" (fitted.nest_across_warps if estimate.part16 > {MIN_11} else 0.0)) * 1.0"
+        f" (fitted.nest_shuffle * log2(float({MIN_10})) +"
+        f" (fitted.nest_across_warps if estimate.part16 > {MIN_10} else 0.0)) * 1.0"
     ),
     "estimate.part61": "gcd(16, stride3.o, stride2.o, stride1.o, B)",
-    "estimate.part62": ESTIMATE_PART82,
+    "estimate.part62": ESTIMATE_PART81,
     "estimate.part63": "gcd(16, stride4.o, stride3.o, stride1.o, I)",
     "estimate.part64": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
     "estimate.part65": (
@@ -1566,13 +1565,13 @@ LOOPED_TERMS = {
         "fitted.nest_shuffle * log2(float(estimate.part66)) +"
         " (fitted.nest_across_warps if estimate.part22 > estimate.part66 else 0.0)"
     ),
-    "estimate.part68": ESTIMATE_PART114,
-    "estimate.part69": ESTIMATE_PART115,
-    "estimate.part70": ESTIMATE_PART116,
+    "estimate.part68": ESTIMATE_PART113,
+    "estimate.part69": ESTIMATE_PART114,
+    "estimate.part70": ESTIMATE_PART115,
     "estimate.part71": (
-        f"max(min({MIN_2} if stride3.lse == 1 else 1, tile.b),"
-        " min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4) if stride2.lse == 1 else 1, tile.h),"
-        f" min({MIN_3} if stride1.lse == 1 else 1, tile.i))"
+        "max(min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 4) if stride3.lse == 1 else 1, tile.b),"
+        f" min({MIN_2} if stride2.lse == 1 else 1, tile.h),"
+        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4) if stride1.lse == 1 else 1, tile.i))"
     ),
     "estimate.part72": "float(estimate.part14 * estimate.part13 * estimate.part15)",
     "estimate.part73": (
@@ -1625,11 +1624,11 @@ LOOPED_TERMS = {
     "invariance.columns": "I + E",
 }
 TILE_D_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
-MIN_12 = "min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), I * B * G * R // (2 * gpu.sms))"
+MIN_11 = "min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), I * B * G * R // (2 * gpu.sms))"
 MAX_3 = "max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e)"
-MIN_13 = f"min(2 * gpu.tile // {MAX_3}, G * R * B * cdiv(I, tile.i) // (2 * gpu.sms))"
+MIN_12 = f"min(2 * gpu.tile // {MAX_3}, G * R * B * cdiv(I, tile.i) // (2 * gpu.sms))"
 MAX_4 = "max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e)"
-MIN_14 = f"min(2 * gpu.tile // {MAX_4}, B * cdiv(G * R, tile.h) * cdiv(I, tile.i) // (2 * gpu.sms))"
+MIN_13 = f"min(2 * gpu.tile // {MAX_4}, B * cdiv(G * R, tile.h) * cdiv(I, tile.i) // (2 * gpu.sms))"
 LOOPED = runtime.Variant(
     name="looped",
     digest="02a26735f113",
@@ -1676,37 +1675,37 @@ LOOPED = runtime.Variant(
         runtime.Knob(
             "tile.i",
             TILE_D_VALUES,
-            f"fit(I, {MIN_12})",
+            f"fit(I, {MIN_11})",
             alternatives=(
                 (
                     "fit(I, min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), gpu.tile // 2 //"
                     " max(tile.j * tile.d, tile.j * tile.e), I * B * G * R // (2 * gpu.sms)))"
                 ),
-                f"fit(I, 4 * {MIN_12})",
+                f"fit(I, 4 * {MIN_11})",
             ),
         ),
         runtime.Knob(
             "tile.h",
             TILE_D_VALUES,
-            f"fit(G * R, {MIN_13})",
+            f"fit(G * R, {MIN_12})",
             alternatives=(
                 (
                     f"fit(G * R, min(2 * gpu.tile // {MAX_3}, gpu.tile // 2 // {MAX_3}, G * R * B * cdiv(I, tile.i) //"
                     " (2 * gpu.sms)))"
                 ),
-                f"fit(G * R, {MIN_13} // 16)",
+                f"fit(G * R, {MIN_12} // 16)",
             ),
         ),
         runtime.Knob(
             "tile.b",
             TILE_D_VALUES,
-            f"fit(B, {MIN_14})",
+            f"fit(B, {MIN_13})",
             alternatives=(
                 (
                     f"fit(B, min(2 * gpu.tile // {MAX_4}, gpu.tile // 2 // {MAX_4}, B * cdiv(G * R, tile.h) *"
                     " cdiv(I, tile.i) // (2 * gpu.sms)))"
                 ),
-                f"fit(B, 4 * {MIN_14})",
+                f"fit(B, 4 * {MIN_13})",
             ),
         ),
         runtime.Knob(

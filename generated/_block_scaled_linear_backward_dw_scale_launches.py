@@ -4,42 +4,42 @@
 from kdsl import runtime
 
 STRIDE4_PARTIAL_SUM_STREAM_1 = "cdiv(N, 128) * (K / 128) * M if split.u2_1 > 1 else 0"
-PART = "(estimate.part37_stream_1 / estimate.part37_stream_1)"
-ESTIMATE_PART39_STREAM_1 = (
+PART = "(estimate.part36_stream_1 / estimate.part36_stream_1)"
+ESTIMATE_PART38_STREAM_1 = (
     "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1, stride1.partial_sum_stream_1, split.u2_1)"
 )
-ESTIMATE_PART40_STREAM_1 = (
+ESTIMATE_PART39_STREAM_1 = (
     "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1, stride1.partial_sum_stream_1, cdiv(N, 128))"
 )
-ESTIMATE_PART42_STREAM_1 = (
+ESTIMATE_PART41_STREAM_1 = (
     "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1, M)"
 )
-MIN = "min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
-MIN_2 = "min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
-MIN_3 = "min(1 if estimate.part42_stream_1 < 16 else estimate.part42_stream_1, 16, 4)"
-MIN_4 = "min(estimate.part27_stream_1, estimate.part45_stream_1)"
+MIN = "min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
+MIN_2 = "min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+MIN_3 = "min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
+MIN_4 = "min(estimate.part26_stream_1, estimate.part44_stream_1)"
 MIN_5 = "min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-MIN_6 = f"min({MIN_5} if stride2.x_scale == 1 else 1, estimate.part28_stream_1)"
-PART_2 = "(1.0 if estimate.part50_stream_1 > 1 else fitted.nest_scalar_registers)"
+MIN_6 = f"min({MIN_5} if stride2.x_scale == 1 else 1, estimate.part27_stream_1)"
+PART_2 = "(1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers)"
 MAX = "max(1.0, float(max(split.u2_1, 1)) if stride4.partial_sum_stream_1 == 1 else 1.0)"
-MAX_2 = "max(1.0, estimate.part34_stream_1 if stride2.x_scale == 1 else 1.0)"
-PART_3 = "(fitted.nest_l1_hit if estimate.part32_stream_1 <= float(gpu.shared_bytes // 2) else 1.0)"
+MAX_2 = "max(1.0, estimate.part33_stream_1 if stride2.x_scale == 1 else 1.0)"
+PART_3 = "(fitted.nest_l1_hit if estimate.part31_stream_1 <= float(gpu.shared_bytes // 2) else 1.0)"
 PART_4 = (
-    "((estimate.part51_stream_1 - estimate.part52_stream_1) * float(estimate.part29_stream_1 * gpu.warp_size) * 1.0)"
+    "((estimate.part50_stream_1 - estimate.part51_stream_1) * float(estimate.part28_stream_1 * gpu.warp_size) * 1.0)"
 )
-ESTIMATE_PART55_STREAM_1 = "gcd(16, stride2.attended, stride1.attended, cdiv(N, 128))"
-ESTIMATE_PART56_STREAM_1 = "gcd(16, stride3.attended, stride1.attended, K / 128)"
-MIN_7 = "min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
+ESTIMATE_PART54_STREAM_1 = "gcd(16, stride2.attended, stride1.attended, cdiv(N, 128))"
+ESTIMATE_PART55_STREAM_1 = "gcd(16, stride3.attended, stride1.attended, K / 128)"
+MIN_7 = "min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
 MIN_8 = (
     "min(1 if gcd(16, stride3.attended, stride2.attended, M) < 16"
     " else gcd(16, stride3.attended, stride2.attended, M), 16, 4)"
 )
-CDIV = "cdiv(estimate.part28_stream_1, estimate.part29_stream_1 * gpu.warp_size)"
-FLOAT = "float(estimate.part33_stream_1 * estimate.part29_stream_1 * gpu.warp_size)"
-MIN_9 = "min(rate.registers / estimate.part52_stream_1, rate.threads)"
-ESTIMATE_PART62_STREAM_1 = "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-ESTIMATE_PART63_STREAM_1 = (
-    "float(estimate.part2_stream_1 * tiles(M, estimate.part28_stream_1)) * fitted.nest_dispatch / rate.clock"
+CDIV = "cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)"
+FLOAT = "float(estimate.part32_stream_1 * estimate.part28_stream_1 * gpu.warp_size)"
+MIN_9 = "min(rate.registers / estimate.part51_stream_1, rate.threads)"
+ESTIMATE_PART61_STREAM_1 = "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+ESTIMATE_PART62_STREAM_1 = (
+    "float(estimate.part2_stream_1 * tiles(M, estimate.part27_stream_1)) * fitted.nest_dispatch / rate.clock"
 )
 PART_5 = "(estimate.part18_deep_1 / estimate.part18_deep_1)"
 ESTIMATE_PART20_DEEP_1 = (
@@ -80,110 +80,110 @@ SHARED_TERMS = {
     "stride3.partial_sum_stream_1": "K / 128 * M if cdiv(N, 128) > 1 else 0",
     "stride2.partial_sum_stream_1": "M if K / 128 > 1 else 0",
     "estimate.part2_stream_1": "tiles(cdiv(N, 128), 1) * tiles(K / 128, 1)",
-    "estimate.part30_stream_1": "cdiv(N, 128) * (K / 128) * M",
-    "estimate.part31_stream_1": (
-        "float(min(estimate.part30_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)"
+    "estimate.part29_stream_1": "cdiv(N, 128) * (K / 128) * M",
+    "estimate.part30_stream_1": (
+        "float(min(estimate.part29_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)"
     ),
-    "estimate.part32_stream_1": "float(min(K / 128 * M, M * (K / 128)) * 4)",
-    "estimate.part35_stream_1": "float(max(K / 128, 1))",
-    "estimate.part36_stream_1": (
-        "1.0 * estimate.part34_stream_1 * (estimate.part35_stream_1 / estimate.part35_stream_1)"
+    "estimate.part31_stream_1": "float(min(K / 128 * M, M * (K / 128)) * 4)",
+    "estimate.part34_stream_1": "float(max(K / 128, 1))",
+    "estimate.part35_stream_1": (
+        "1.0 * estimate.part33_stream_1 * (estimate.part34_stream_1 / estimate.part34_stream_1)"
     ),
-    "estimate.part37_stream_1": "float(max(cdiv(N, 128), 1))",
-    "estimate.part38_stream_1": f"estimate.part36_stream_1 * {PART} * float(max(split.u2_1, 1)) * 4.0",
+    "estimate.part36_stream_1": "float(max(cdiv(N, 128), 1))",
+    "estimate.part37_stream_1": f"estimate.part35_stream_1 * {PART} * float(max(split.u2_1, 1)) * 4.0",
+    "estimate.part38_stream_1": ESTIMATE_PART38_STREAM_1,
     "estimate.part39_stream_1": ESTIMATE_PART39_STREAM_1,
-    "estimate.part40_stream_1": ESTIMATE_PART40_STREAM_1,
-    "estimate.part41_stream_1": (
+    "estimate.part40_stream_1": (
         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1, stride1.partial_sum_stream_1, K / 128)"
     ),
-    "estimate.part42_stream_1": ESTIMATE_PART42_STREAM_1,
-    "estimate.part43_stream_1": (
-        "max(min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part27_stream_1),"
+    "estimate.part41_stream_1": ESTIMATE_PART41_STREAM_1,
+    "estimate.part42_stream_1": (
+        "max(min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
+        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1),"
         f" min({MIN} if stride3.partial_sum_stream_1 == 1 else 1, 1),"
         f" min({MIN_2} if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-        f" min({MIN_3} if stride1.partial_sum_stream_1 == 1 else 1, estimate.part28_stream_1))"
+        f" min({MIN_3} if stride1.partial_sum_stream_1 == 1 else 1, estimate.part27_stream_1))"
+    ),
+    "estimate.part43_stream_1": (
+        "max(min(estimate.part42_stream_1, estimate.part26_stream_1 * estimate.part27_stream_1 //"
+        " (estimate.part28_stream_1 * gpu.warp_size)), 1)"
     ),
     "estimate.part44_stream_1": (
-        "max(min(estimate.part43_stream_1, estimate.part27_stream_1 * estimate.part28_stream_1 //"
-        " (estimate.part29_stream_1 * gpu.warp_size)), 1)"
+        "cdiv(estimate.part28_stream_1 * gpu.warp_size * estimate.part43_stream_1, estimate.part27_stream_1)"
     ),
     "estimate.part45_stream_1": (
-        "cdiv(estimate.part29_stream_1 * gpu.warp_size * estimate.part44_stream_1, estimate.part28_stream_1)"
+        "cdiv(estimate.part27_stream_1, min(estimate.part28_stream_1 * gpu.warp_size,"
+        " cdiv(estimate.part27_stream_1, estimate.part43_stream_1))) * cdiv(1, min(1, estimate.part44_stream_1))"
     ),
-    "estimate.part46_stream_1": (
-        "cdiv(estimate.part28_stream_1, min(estimate.part29_stream_1 * gpu.warp_size,"
-        " cdiv(estimate.part28_stream_1, estimate.part44_stream_1))) * cdiv(1, min(1, estimate.part45_stream_1))"
-    ),
-    "estimate.part47_stream_1": "estimate.part46_stream_1 * cdiv(1, min(1, estimate.part45_stream_1))",
-    "estimate.part48_stream_1": f"estimate.part47_stream_1 * cdiv(estimate.part27_stream_1, {MIN_4})",
-    "estimate.part49_stream_1": "gcd(16, stride2.x_scale, K / 128)",
-    "estimate.part50_stream_1": (
-        f"max({MIN_6}, min(min(1 if estimate.part49_stream_1 < 16 else estimate.part49_stream_1, 16, 4)"
+    "estimate.part46_stream_1": "estimate.part45_stream_1 * cdiv(1, min(1, estimate.part44_stream_1))",
+    "estimate.part47_stream_1": f"estimate.part46_stream_1 * cdiv(estimate.part26_stream_1, {MIN_4})",
+    "estimate.part48_stream_1": "gcd(16, stride2.x_scale, K / 128)",
+    "estimate.part49_stream_1": (
+        f"max({MIN_6}, min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
         " if stride1.x_scale == 1 else 1, 1))"
     ),
-    "estimate.part51_stream_1": (
-        "16.0 + (0.0 + (1.0 if estimate.part43_stream_1 > 1 else fitted.nest_scalar_registers) *"
-        f" float(estimate.part48_stream_1) + {PART_2} * float(estimate.part46_stream_1) + 0.0 + fitted.nest_registers"
-        " * float(max(estimate.part48_stream_1, estimate.part46_stream_1, estimate.part47_stream_1))) + 1.0"
+    "estimate.part50_stream_1": (
+        "16.0 + (0.0 + (1.0 if estimate.part42_stream_1 > 1 else fitted.nest_scalar_registers) *"
+        f" float(estimate.part47_stream_1) + {PART_2} * float(estimate.part45_stream_1) + 0.0 + fitted.nest_registers"
+        " * float(max(estimate.part47_stream_1, estimate.part45_stream_1, estimate.part46_stream_1))) + 1.0"
     ),
-    "estimate.part53_stream_1": (
-        "(0.0 + 1.0 * (0.0 + estimate.part38_stream_1 *"
-        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX}, estimate.part37_stream_1 / estimate.part37_stream_1 *"
-        " (float(max(split.u2_1, 1)) if estimate.part37_stream_1 / estimate.part37_stream_1 >="
+    "estimate.part52_stream_1": (
+        "(0.0 + 1.0 * (0.0 + estimate.part37_stream_1 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX}, estimate.part36_stream_1 / estimate.part36_stream_1 *"
+        " (float(max(split.u2_1, 1)) if estimate.part36_stream_1 / estimate.part36_stream_1 >="
         " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1 else 1.0),"
-        " estimate.part35_stream_1 / estimate.part35_stream_1 *"
-        " (estimate.part37_stream_1 / estimate.part37_stream_1"
-        " if estimate.part35_stream_1 / estimate.part35_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
-        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part34_stream_1 *"
-        " (estimate.part35_stream_1 / estimate.part35_stream_1"
-        " if estimate.part34_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
-        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part36_stream_1 * 4.0 *"
-        f" (1.0 + fitted.nest_load_run / (max({MAX_2}, estimate.part35_stream_1 / estimate.part35_stream_1 *"
-        " (estimate.part34_stream_1 if estimate.part35_stream_1 / estimate.part35_stream_1 >= float(stride2.x_scale)"
-        f" else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) * {PART_3} / 1.0 + estimate.part36_stream_1 * {PART} *"
+        " estimate.part34_stream_1 / estimate.part34_stream_1 *"
+        " (estimate.part36_stream_1 / estimate.part36_stream_1"
+        " if estimate.part34_stream_1 / estimate.part34_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
+        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part33_stream_1 *"
+        " (estimate.part34_stream_1 / estimate.part34_stream_1"
+        " if estimate.part33_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part35_stream_1 * 4.0 *"
+        f" (1.0 + fitted.nest_load_run / (max({MAX_2}, estimate.part34_stream_1 / estimate.part34_stream_1 *"
+        " (estimate.part33_stream_1 if estimate.part34_stream_1 / estimate.part34_stream_1 >= float(stride2.x_scale)"
+        f" else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) * {PART_3} / 1.0 + estimate.part35_stream_1 * {PART} *"
         " 4.0 * (1.0 + fitted.nest_store_run /"
-        " (max(max(max(1.0, estimate.part37_stream_1 / estimate.part37_stream_1 if stride3.attended == 1 else 1.0),"
-        " estimate.part35_stream_1 / estimate.part35_stream_1 *"
-        " (estimate.part37_stream_1 / estimate.part37_stream_1"
-        " if estimate.part35_stream_1 / estimate.part35_stream_1 >= float(stride3.attended) else 1.0)"
-        " if stride2.attended == 1 else 1.0), estimate.part34_stream_1 *"
-        " (estimate.part35_stream_1 / estimate.part35_stream_1"
-        " if estimate.part34_stream_1 >= float(stride2.attended) else 1.0) if stride1.attended == 1 else 1.0) *"
+        " (max(max(max(1.0, estimate.part36_stream_1 / estimate.part36_stream_1 if stride3.attended == 1 else 1.0),"
+        " estimate.part34_stream_1 / estimate.part34_stream_1 *"
+        " (estimate.part36_stream_1 / estimate.part36_stream_1"
+        " if estimate.part34_stream_1 / estimate.part34_stream_1 >= float(stride3.attended) else 1.0)"
+        " if stride2.attended == 1 else 1.0), estimate.part33_stream_1 *"
+        " (estimate.part34_stream_1 / estimate.part34_stream_1"
+        " if estimate.part33_stream_1 >= float(stride2.attended) else 1.0) if stride1.attended == 1 else 1.0) *"
         f" 4.0))) + fitted.nest_spill_bytes * {PART_4}) / fitted.nest_sm_bytes"
     ),
+    "estimate.part54_stream_1": ESTIMATE_PART54_STREAM_1,
     "estimate.part55_stream_1": ESTIMATE_PART55_STREAM_1,
-    "estimate.part56_stream_1": ESTIMATE_PART56_STREAM_1,
-    "estimate.part57_stream_1": (
+    "estimate.part56_stream_1": (
         f"max(min({MIN_7} if stride3.attended == 1 else 1, 1),"
-        " min(min(1 if estimate.part56_stream_1 < 16 else estimate.part56_stream_1, 16, 4)"
-        f" if stride2.attended == 1 else 1, 1), min({MIN_8} if stride1.attended == 1 else 1, estimate.part28_stream_1))"
+        " min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
+        f" if stride2.attended == 1 else 1, 1), min({MIN_8} if stride1.attended == 1 else 1, estimate.part27_stream_1))"
+    ),
+    "estimate.part57_stream_1": (
+        "min(estimate.part26_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1, estimate.part27_stream_1))"
     ),
     "estimate.part58_stream_1": (
-        "min(estimate.part27_stream_1, cdiv(gpu.warp_size * estimate.part44_stream_1, estimate.part28_stream_1))"
-    ),
-    "estimate.part59_stream_1": (
         "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
-        " float(estimate.part47_stream_1 + estimate.part48_stream_1 * 3 + estimate.part46_stream_1) +"
-        " (0.0 + fitted.nest_access * float(cdiv(estimate.part48_stream_1, estimate.part43_stream_1)) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part50_stream_1)) +"
-        f" (0.0 if min(estimate.part50_stream_1, {CDIV}) == 0"
-        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part46_stream_1))) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part57_stream_1)) +"
-        f" (0.0 if min(estimate.part57_stream_1, {CDIV}) == estimate.part44_stream_1"
-        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part47_stream_1))) / 1.0) +"
-        " (0.0 + float(estimate.part47_stream_1) *"
-        " (fitted.nest_shuffle * log2(float(estimate.part58_stream_1)) +"
-        f" (fitted.nest_across_warps if {MIN_4} > estimate.part58_stream_1 else 0.0)) * 1.0) + 0.0))"
+        " float(estimate.part46_stream_1 + estimate.part47_stream_1 * 3 + estimate.part45_stream_1) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part42_stream_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part49_stream_1)) +"
+        f" (0.0 if min(estimate.part49_stream_1, {CDIV}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part56_stream_1)) +"
+        f" (0.0 if min(estimate.part56_stream_1, {CDIV}) == estimate.part43_stream_1"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part46_stream_1))) / 1.0) +"
+        " (0.0 + float(estimate.part46_stream_1) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part57_stream_1)) +"
+        f" (fitted.nest_across_warps if {MIN_4} > estimate.part57_stream_1 else 0.0)) * 1.0) + 0.0))"
     ),
-    "estimate.part60_stream_1": f"{FLOAT} * estimate.part59_stream_1 / rate.lanes / rate.clock",
-    "estimate.part61_stream_1": (
-        "max(float(estimate.part33_stream_1) /"
-        f" max(min(min({MIN_9} / float(estimate.part29_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-        " max(0.0 * (0.0 + estimate.part38_stream_1 + estimate.part36_stream_1 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+    "estimate.part59_stream_1": f"{FLOAT} * estimate.part58_stream_1 / rate.lanes / rate.clock",
+    "estimate.part60_stream_1": (
+        "max(float(estimate.part32_stream_1) /"
+        f" max(min(min({MIN_9} / float(estimate.part28_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part37_stream_1 + estimate.part35_stream_1 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
     ),
+    "estimate.part61_stream_1": ESTIMATE_PART61_STREAM_1,
     "estimate.part62_stream_1": ESTIMATE_PART62_STREAM_1,
-    "estimate.part63_stream_1": ESTIMATE_PART63_STREAM_1,
     "stride4.partial_sum_deep_1": STRIDE4_PARTIAL_SUM_STREAM_1,
     "stride3.partial_sum_deep_1": "K / 128 * M if cdiv(N, 128) > 1 else 0",
     "stride2.partial_sum_deep_1": "M if K / 128 > 1 else 0",
@@ -258,8 +258,8 @@ SHARED_TERMS = {
         f" else 1.0) if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes * {PART_8}) /"
         " fitted.nest_sm_bytes"
     ),
-    "estimate.part36_deep_1": ESTIMATE_PART55_STREAM_1,
-    "estimate.part37_deep_1": ESTIMATE_PART56_STREAM_1,
+    "estimate.part36_deep_1": ESTIMATE_PART54_STREAM_1,
+    "estimate.part37_deep_1": ESTIMATE_PART55_STREAM_1,
     "estimate.part38_deep_1": (
         f"max(min({MIN_15} if stride3.attended == 1 else 1, 1),"
         " min(min(1 if estimate.part37_deep_1 < 16 else estimate.part37_deep_1, 16, 4) if stride2.attended == 1"
@@ -288,7 +288,7 @@ SHARED_TERMS = {
         " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part19_deep_1 + estimate.part17_deep_1 * 4.0), 1.0)),"
         " 32.0), 1.0), 1.0)"
     ),
-    "estimate.part43_deep_1": ESTIMATE_PART62_STREAM_1,
+    "estimate.part43_deep_1": ESTIMATE_PART61_STREAM_1,
     "estimate.part44_deep_1": ESTIMATE_PART44_DEEP_1,
     "estimate.part1": "float(estimate.part0 * M * 4)",
     "invariance.outgrows_plan": f"cdiv(N, 128) * (K / 128) * M > 16 * {MAX_5}",
@@ -314,7 +314,7 @@ OPERANDS_STRIDE1_W_STREAM_1 = (
 STREAM_QUERY_BYTES_STREAM_1 = "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"
 STREAM_FIRST_ROW_SEES_STREAM_1 = "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"
 FLOAT_3 = "float(cdiv(estimate.part5_stream_1, split.u2_1))"
-ESTIMATE_PART27_STREAM_1 = "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"
+ESTIMATE_PART26_STREAM_1 = "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"
 STREAM_FIRST_ROW_SEES_DEEP_1 = "max(min(max(min(128, N), 0), stream.columns_deep_1), 1)"
 SHARED_TERMS_2 = {
     "stride1.partial_sum_stream_1": "1 if M > 1 else 0",
@@ -419,63 +419,61 @@ SHARED_TERMS_2 = {
         " ((0.0 if stride1.dy == 1 else 1.0) * fitted.stream_narrow if (0 if stride1.dy == 1 else 1) > 0 else 0.0)) /"
         " rate.lanes"
     ),
-    "estimate.part17_stream_1": (
-        "0.0 * (fitted.stream_computed_wgmma if estimate.part8_stream_1 else fitted.stream_computed) / rate.lanes"
-    ),
-    "estimate.part18_stream_1": "max(16 * config.warps_1 // tile.m_1, 1)",
-    "estimate.part19_stream_1": (
+    "estimate.part17_stream_1": "max(16 * config.warps_1 // tile.m_1, 1)",
+    "estimate.part18_stream_1": (
         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
-        " (estimate.part18_stream_1 if estimate.part8_stream_1 else 1) +"
-        " (0 if estimate.part8_stream_1 else min(stream.query_bytes_stream_1 * estimate.part18_stream_1 // 4, 96 *"
+        " (estimate.part17_stream_1 if estimate.part8_stream_1 else 1) +"
+        " (0 if estimate.part8_stream_1 else min(stream.query_bytes_stream_1 * estimate.part17_stream_1 // 4, 96 *"
         " config.warps_1 * gpu.warp_size // tile.m_1))) + tile.u2_1 *"
         " (2 * estimate.part15_stream_1 + tile.m_1 +"
         " (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) // (config.warps_1 * gpu.warp_size)"
         " + (66 if estimate.part8_stream_1 else 48))"
     ),
-    "estimate.part20_stream_1": (
+    "estimate.part19_stream_1": (
         "min(float(config.registers_1), rate.registers // float(config.warps_1 * gpu.warp_size))"
     ),
-    "estimate.part21_stream_1": (
-        "max(estimate.part19_stream_1 - (estimate.part20_stream_1 + (32.0 if config.registers_1 <= 168 else 0.0)),"
+    "estimate.part20_stream_1": (
+        "max(estimate.part18_stream_1 - (estimate.part19_stream_1 + (32.0 if config.registers_1 <= 168 else 0.0)),"
         " 0.0) * float(config.warps_1 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
     ),
-    "estimate.part22_stream_1": (
+    "estimate.part21_stream_1": (
         "max(min(min(float((gpu.shared_bytes + 1024) //"
         " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
         " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) * stream.staged_bytes_stream_1 +"
         " max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)), rate.registers // 4.0 //"
-        " (float(gpu.warp_size) * min(estimate.part19_stream_1, estimate.part20_stream_1)) * 4.0 //"
+        " (float(gpu.warp_size) * min(estimate.part18_stream_1, estimate.part19_stream_1)) * 4.0 //"
         " float(config.warps_1)), rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
     ),
-    "estimate.part23_stream_1": (
-        "max(float(estimate.part3_stream_1) / (estimate.part22_stream_1 * float(gpu.sms)), 1.0)"
+    "estimate.part22_stream_1": (
+        "max(float(estimate.part3_stream_1) / (estimate.part21_stream_1 * float(gpu.sms)), 1.0)"
         " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-        " else cdiv(float(estimate.part3_stream_1), estimate.part22_stream_1 * float(gpu.sms))"
+        " else cdiv(float(estimate.part3_stream_1), estimate.part21_stream_1 * float(gpu.sms))"
     ),
-    "estimate.part24_stream_1": "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
-    "estimate.part25_stream_1": (
-        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 + estimate.part16_stream_1 +"
-        " estimate.part17_stream_1 + estimate.part21_stream_1) * 4.0 / float(min(config.warps_1, 4)) *"
+    "estimate.part23_stream_1": "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part24_stream_1": (
+        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 + estimate.part16_stream_1 + 0.0 *"
+        " fitted.stream_computed / rate.lanes + estimate.part20_stream_1) * 4.0 / float(min(config.warps_1, 4)) *"
         " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-        " float(1 if estimate.part15_stream_1 > 0 else max(config.stages_1 - 1, 1)) + estimate.part24_stream_1) +"
+        " float(1 if estimate.part15_stream_1 > 0 else max(config.stages_1 - 1, 1)) + estimate.part23_stream_1) +"
         " fitted.stream_bias_latency"
     ),
-    "estimate.part26_stream_1": (
+    "estimate.part25_stream_1": (
         "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
         " (estimate.part10_stream_1 + stream.width_stream_1 * (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
         " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) * estimate.part10_stream_1))"
         " / rate.memory"
     ),
-    "estimate.part27_stream_1": ESTIMATE_PART27_STREAM_1,
-    "estimate.part28_stream_1": "fit(M, min(config.merge_1, 16384 // estimate.part27_stream_1))",
-    "estimate.part29_stream_1": "fit(8, estimate.part27_stream_1 * estimate.part28_stream_1 // 1024)",
-    "estimate.part33_stream_1": "cdiv(estimate.part2_stream_1 * tiles(M, estimate.part28_stream_1), gpu.sms)",
-    "estimate.part34_stream_1": "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part28_stream_1))",
-    "estimate.part52_stream_1": (
-        "min(min(estimate.part51_stream_1, 255.0), rate.registers / float(estimate.part29_stream_1 * gpu.warp_size))"
+    "estimate.part26_stream_1": ESTIMATE_PART26_STREAM_1,
+    "estimate.part27_stream_1": "fit(M, min(config.merge_1, 16384 // estimate.part26_stream_1))",
+    "estimate.part28_stream_1": "fit(8, estimate.part26_stream_1 * estimate.part27_stream_1 // 1024)",
+    "estimate.part32_stream_1": "cdiv(estimate.part2_stream_1 * tiles(M, estimate.part27_stream_1), gpu.sms)",
+    "estimate.part33_stream_1": "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part27_stream_1))",
+    "estimate.part51_stream_1": (
+        "min(min(estimate.part50_stream_1, 255.0), rate.registers / float(estimate.part28_stream_1 * gpu.warp_size))"
     ),
-    "estimate.part54_stream_1": "float(estimate.part33_stream_1) * estimate.part53_stream_1 / rate.clock",
+    "estimate.part53_stream_1": "float(estimate.part32_stream_1) * estimate.part52_stream_1 / rate.clock",
     "fitted.stream_launch": "710.0",
+    "fitted.stream_computed": "4.37",
     "fitted.stream_tail": "0.83",
     "fitted.stream_program": "1800.0",
     "fitted.stream_narrow": "123.0",
@@ -490,8 +488,6 @@ SHARED_TERMS_2 = {
     "fitted.stream_step": "55.0",
     "fitted.stream_prologue": "770.0",
     "fitted.stream_pointers": "0.534",
-    "fitted.stream_computed_wgmma": "8.7",
-    "fitted.stream_computed": "4.37",
     "fitted.stream_spill": "14.1",
     "fitted.stream_l2": "0.514",
     "fitted.stream_alone": "0.523",
@@ -552,7 +548,7 @@ SHARED_TERMS_2 = {
         " float(cdiv(estimate.part4_deep_1, split.u2_1)))"
     ),
     "estimate.part7_deep_1": "min(128, cdiv(128, tile.i_1) * tile.i_1)",
-    "estimate.part8_deep_1": ESTIMATE_PART27_STREAM_1,
+    "estimate.part8_deep_1": ESTIMATE_PART26_STREAM_1,
     "estimate.part9_deep_1": "fit(M, min(config.merge_1, 16384 // estimate.part8_deep_1))",
     "estimate.part10_deep_1": "fit(8, estimate.part8_deep_1 * estimate.part9_deep_1 // 1024)",
     "estimate.part14_deep_1": "cdiv(estimate.part0_deep_1 * tiles(M, estimate.part9_deep_1), gpu.sms)",
@@ -867,9 +863,10 @@ TILE_U2_1_KNOB = runtime.Knob(
     ),
     group="_1",
 )
+PART_22 = "(20480 if tile.m_1 == 64 and gpu.capability == 90 else 16384)"
 WARPS_1_DEFAULT = (
-    "(8 if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4) if config.variant_1 == 'stream' else 8"
-    " if tile.m_1 * tile.u2_1 > 16384 else 4"
+    f"(8 if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > {PART_22} else 4) if config.variant_1 == 'stream'"
+    " else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
 )
 WARPS_1_KNOB = runtime.Knob(
     "warps_1",
@@ -880,17 +877,17 @@ WARPS_1_KNOB = runtime.Knob(
             f"(2 if gpu.capability and tile.m_1 == 16 and 4 * {MAX_6} > gpu.sms"
             " and tile.u2_1 * stream.key_bytes_stream_1 == 32768"
             " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
-            " if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4) if config.variant_1 == 'stream'"
-            " else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
+            f" if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > {PART_22} else 4)"
+            " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
         ),
     ),
     group="_1",
 )
-PART_22 = "(tile.u2_1 * (stream.key_bytes_stream_1 + tile.m_1 * 2))"
+PART_23 = "(tile.u2_1 * (stream.key_bytes_stream_1 + tile.m_1 * 2))"
 MAX_10 = "max(min(4, gpu.shared_bytes * 7 // 8 // ((tile.m_1 + tile.u2_1) * tile.i_1 * 2 * 2 // 2)), 1)"
-STAGES_1_DEFAULT = f"max(min(3, {PART_20} // {PART_22}), 1) if config.variant_1 == 'stream' else {MAX_10}"
+STAGES_1_DEFAULT = f"max(min(3, {PART_20} // {PART_23}), 1) if config.variant_1 == 'stream' else {MAX_10}"
 ALTERNATIVE = (
-    f"(max(min(2, {PART_20} // {PART_22}), 1) if tile.u2_1 > 32 else max(min(3, {PART_20} // {PART_22}), 1))"
+    f"(max(min(2, {PART_20} // {PART_23}), 1) if tile.u2_1 > 32 else max(min(3, {PART_20} // {PART_23}), 1))"
     f" if config.variant_1 == 'stream' else {MAX_10}"
 )
 STAGES_1_KNOB = runtime.Knob(
@@ -900,8 +897,8 @@ STAGES_1_KNOB = runtime.Knob(
     alternatives=(
         ALTERNATIVE,
         (
-            f"(3 if tile.m_1 < 64 and max(min(2, {PART_20} // {PART_22}), 1) > 1 and {MAX_6} <= gpu.sms"
-            f" else max(min(3, {PART_20} // {PART_22}), 1)) if config.variant_1 == 'stream' else {MAX_10}"
+            f"(3 if tile.m_1 < 64 and max(min(2, {PART_20} // {PART_23}), 1) > 1 and {MAX_6} <= gpu.sms"
+            f" else max(min(3, {PART_20} // {PART_23}), 1)) if config.variant_1 == 'stream' else {MAX_10}"
         ),
     ),
     group="_1",
@@ -976,7 +973,7 @@ SPLIT_U2_1_KNOB = runtime.Knob(
     ),
     group="_1",
 )
-PART_23 = (
+PART_24 = (
     "(tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
     " (stream.key_bytes_stream_1 + (config.stages_1 - 1) * (stream.key_bytes_stream_1 + tile.m_1 * 2)))"
 )
@@ -992,7 +989,7 @@ REGISTERS_1_KNOB = runtime.Knob(
         (
             "(168 if stream.key_bytes_stream_1 + tile.m_1 * 2 > stream.key_bytes_stream_1 and tile.m_1 == 64"
             " and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
-            f" and 3 * {PART_23} < gpu.shared_bytes else 128 if gpu.capability and tile.m_1 == 16"
+            f" and 3 * {PART_24} < gpu.shared_bytes else 128 if gpu.capability and tile.m_1 == 16"
             f" and 4 * {MAX_6} > gpu.sms and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <="
             " 32768 and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
         ),
@@ -1034,43 +1031,43 @@ WARPS_KNOB = runtime.Knob(
         "fit(32, launch.elements // 1024)",
     ),
 )
-PART_24 = (
+PART_25 = (
     "(4 if gcd(16, M, stride2.attended) < 4 and tile.m >= 512 and M > 0 and invariance.is_requested == 0"
     " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1)"
 )
-STAGES_KNOB = runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_24} > 1 else 3 if launch.elements <= 8192 else 1")
+STAGES_KNOB = runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_25} > 1 else 3 if launch.elements <= 8192 else 1")
 CACHE_KNOB = runtime.Knob("cache", ("default", "stream", "bypass"), "'default'")
-PART_25 = (
+PART_26 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0 / rate.memory"
     f" if config.operands_1 == 'aligned' and not {PART_9} else 0.0)"
 )
-PART_26 = (
+PART_27 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(N * K) * 1.0 / rate.memory"
     f" if config.operands_1 == 'aligned' and not {PART_10} else 0.0)"
 )
-PART_27 = (
+PART_28 = (
     "((fitted.stream_launch + estimate.part1_stream_1) / rate.clock +"
     " overlapped(0.0 + estimate.part7_stream_1 * estimate.part9_stream_1 / rate.clock + estimate.part7_stream_1 *"
     " estimate.part12_stream_1 / rate.clock + estimate.part7_stream_1 * estimate.part16_stream_1 / rate.clock +"
-    " estimate.part7_stream_1 * estimate.part17_stream_1 / rate.clock + estimate.part7_stream_1 *"
-    " estimate.part21_stream_1 / rate.clock,"
-    " max((estimate.part23_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part23_stream_1 *"
-    f" estimate.part6_stream_1 * estimate.part25_stream_1, {FLOAT_3} * estimate.part25_stream_1) / rate.clock,"
-    " estimate.part7_stream_1 * estimate.part24_stream_1 / rate.clock, estimate.part26_stream_1"
-    " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1 or estimate.part23_stream_1 <= 1.0"
-    " else max(estimate.part26_stream_1, estimate.part26_stream_1 *"
-    " ((estimate.part23_stream_1 - 1.0) * estimate.part22_stream_1 * float(gpu.sms) / float(estimate.part3_stream_1))"
-    " + estimate.part6_stream_1 * estimate.part25_stream_1 * fitted.stream_tail / rate.clock)))"
+    " estimate.part7_stream_1 * (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part7_stream_1 *"
+    " estimate.part20_stream_1 / rate.clock,"
+    " max((estimate.part22_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part22_stream_1 *"
+    f" estimate.part6_stream_1 * estimate.part24_stream_1, {FLOAT_3} * estimate.part24_stream_1) / rate.clock,"
+    " estimate.part7_stream_1 * estimate.part23_stream_1 / rate.clock, estimate.part25_stream_1"
+    " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1 or estimate.part22_stream_1 <= 1.0"
+    " else max(estimate.part25_stream_1, estimate.part25_stream_1 *"
+    " ((estimate.part22_stream_1 - 1.0) * estimate.part21_stream_1 * float(gpu.sms) / float(estimate.part3_stream_1))"
+    " + estimate.part6_stream_1 * estimate.part24_stream_1 * fitted.stream_tail / rate.clock)))"
 )
-PART_28 = "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part29_stream_1))"
-PART_29 = (
-    "(0.0 + estimate.part31_stream_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-    " max(estimate.part31_stream_1, 1.0), 0.0) + estimate.part32_stream_1 +"
-    " (0.0 + float(estimate.part30_stream_1 * 4) *"
-    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part30_stream_1 * 4), 1.0), 0.0)))"
-)
-MAX_14 = "max(float(estimate.part29_stream_1) / 4.0, fitted.nest_instruction_latency)"
+PART_29 = "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part28_stream_1))"
 PART_30 = (
+    "(0.0 + estimate.part30_stream_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+    " max(estimate.part30_stream_1, 1.0), 0.0) + estimate.part31_stream_1 +"
+    " (0.0 + float(estimate.part29_stream_1 * 4) *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part29_stream_1 * 4), 1.0), 0.0)))"
+)
+MAX_14 = "max(float(estimate.part28_stream_1) / 4.0, fitted.nest_instruction_latency)"
+PART_31 = (
     "((fitted.stream_launch + estimate.part2_deep_1 * fitted.stream_deep_program) / rate.clock +"
     " overlapped(0.0 + estimate.part6_deep_1 *"
     " (float(2 * tile.m_1 * max(tile.u2_1, 32 + tile.u2_1 // 2) * cdiv(128, tile.i_1) * tile.i_1) / rate.mma *"
@@ -1092,25 +1089,25 @@ PART_30 = (
     " min(stream.most_seen_deep_1 + stream.rows_deep_1, stream.columns_deep_1) * estimate.part7_deep_1)) /"
     " rate.memory))"
 )
-PART_31 = "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part10_deep_1))"
-PART_32 = (
+PART_32 = "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part10_deep_1))"
+PART_33 = (
     "(0.0 + estimate.part12_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
     " max(estimate.part12_deep_1, 1.0), 0.0) + estimate.part13_deep_1 +"
     " (0.0 + float(estimate.part11_deep_1 * 4) *"
     " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part11_deep_1 * 4), 1.0), 0.0)))"
 )
 MAX_15 = "max(float(estimate.part10_deep_1) / 4.0, fitted.nest_instruction_latency)"
-PART_33 = (
-    f"(0.0 + {PART_25} + {PART_26} + {PART_27} +"
-    f" ({PART_28} / rate.clock + overlapped(fitted.nest_dram * {PART_29} / rate.memory, estimate.part54_stream_1,"
-    " estimate.part60_stream_1, (estimate.part61_stream_1 *"
-    f" (estimate.part62_stream_1 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float({MIN_4})) * 1.0)) *"
-    f" fitted.nest_shuffle_latency + estimate.part59_stream_1 * {MAX_14} + estimate.part53_stream_1) +"
-    " max(estimate.part61_stream_1 * estimate.part62_stream_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-    " estimate.part63_stream_1) + fitted.nest_not_overlapped *"
-    " (estimate.part54_stream_1 + estimate.part60_stream_1 + estimate.part63_stream_1) if split.u2_1 > 1 else 0.0)"
-    f" if config.variant_1 == 'stream' else 0.0 + {PART_25} + {PART_26} + {PART_30} +"
-    f" ({PART_31} / rate.clock + overlapped(fitted.nest_dram * {PART_32} / rate.memory, estimate.part35_deep_1,"
+PART_34 = (
+    f"(0.0 + {PART_26} + {PART_27} + {PART_28} +"
+    f" ({PART_29} / rate.clock + overlapped(fitted.nest_dram * {PART_30} / rate.memory, estimate.part53_stream_1,"
+    " estimate.part59_stream_1, (estimate.part60_stream_1 *"
+    f" (estimate.part61_stream_1 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float({MIN_4})) * 1.0)) *"
+    f" fitted.nest_shuffle_latency + estimate.part58_stream_1 * {MAX_14} + estimate.part52_stream_1) +"
+    " max(estimate.part60_stream_1 * estimate.part61_stream_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part62_stream_1) + fitted.nest_not_overlapped *"
+    " (estimate.part53_stream_1 + estimate.part59_stream_1 + estimate.part62_stream_1) if split.u2_1 > 1 else 0.0)"
+    f" if config.variant_1 == 'stream' else 0.0 + {PART_26} + {PART_27} + {PART_31} +"
+    f" ({PART_32} / rate.clock + overlapped(fitted.nest_dram * {PART_33} / rate.memory, estimate.part35_deep_1,"
     " estimate.part41_deep_1, (estimate.part42_deep_1 *"
     f" (estimate.part43_deep_1 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float({MIN_13})) * 1.0)) *"
     f" fitted.nest_shuffle_latency + estimate.part40_deep_1 * {MAX_15} + estimate.part34_deep_1) +"
@@ -1118,9 +1115,9 @@ PART_33 = (
     " estimate.part44_deep_1) + fitted.nest_not_overlapped *"
     " (estimate.part35_deep_1 + estimate.part41_deep_1 + estimate.part44_deep_1)))"
 )
-PART_34 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+PART_35 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
 MAX_16 = "max(1.0 - estimate.part2 / max(estimate.part1, 1.0), 0.0)"
-PART_35 = "(0.0 + 1.0 * (0.0 + log2(float(estimate.part14)) * 1.0))"
+PART_36 = "(0.0 + 1.0 * (0.0 + log2(float(estimate.part14)) * 1.0))"
 MAX_17 = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
 LEGAL = "max(launch.elements, next_power_of_2(split.m)) <= 65536"
 LEGAL_2 = "config.variant_1 != 'stream' or tile.m_1 * max(stream.width_stream_1, tile.u2_1) <= 65536"
@@ -1388,11 +1385,11 @@ BLOCK_SCALED_LINEAR_BACKWARD_DW_SCALE_ATTENDED_STREAM_LAUNCH = runtime.Launch(
 BLOCK_SCALED_LINEAR_BACKWARD_DW_SCALE_ATTENDED_STREAM_MERGE_FUNCTION = (
     "block_scaled_linear_backward_dw_scale_attended_stream_merge"
 )
-PART_36 = "(8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)"
-FIT_6 = f"fit(M, min(config.merge_1, 16384 // {PART_36}))"
+PART_37 = "(8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)"
+FIT_6 = f"fit(M, min(config.merge_1, 16384 // {PART_37}))"
 VALUES = (
     f"tiles(M, {FIT_6})", "tiles(K / 128, 1)", "N", "K", "M", "split.u2_1", "dtype(call.int)", "1", "1", FIT_6,
-    f"divides({FIT_6}, M)", ESTIMATE_PART27_STREAM_1, "config.overlap_1",
+    f"divides({FIT_6}, M)", ESTIMATE_PART26_STREAM_1, "config.overlap_1",
 )
 BLOCK_SCALED_LINEAR_BACKWARD_DW_SCALE_ATTENDED_STREAM_MERGE_LAUNCH = runtime.Launch(
     BLOCK_SCALED_LINEAR_BACKWARD_DW_SCALE_ATTENDED_STREAM_MERGE_FUNCTION,
@@ -1400,7 +1397,7 @@ BLOCK_SCALED_LINEAR_BACKWARD_DW_SCALE_ATTENDED_STREAM_MERGE_LAUNCH = runtime.Lau
         f"tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) * tiles(M, {FIT_6}) if config.variant_1 == 'stream'"
         " and split.u2_1 > 1 else 0"
     ),
-    warps=f"fit(8, {PART_36} * {FIT_6} // 1024)",
+    warps=f"fit(8, {PART_37} * {FIT_6} // 1024)",
     pdl="config.overlap_1 != 'none'",
     tensors=("x_scale", "partial_sum_stream_1", "attended"),
     scalars=(),
@@ -1483,7 +1480,7 @@ BLOCK_SCALED_LINEAR_BACKWARD_DW_SCALE_ATTENDED_DEEP_LAUNCH = runtime.Launch(
 BLOCK_SCALED_LINEAR_BACKWARD_DW_SCALE_ATTENDED_STREAM_MERGE_LAUNCH_2 = runtime.Launch(
     BLOCK_SCALED_LINEAR_BACKWARD_DW_SCALE_ATTENDED_STREAM_MERGE_FUNCTION,
     programs=f"tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) * tiles(M, {FIT_6}) if config.variant_1 == 'deep' else 0",
-    warps=f"fit(8, {PART_36} * {FIT_6} // 1024)",
+    warps=f"fit(8, {PART_37} * {FIT_6} // 1024)",
     pdl="config.overlap_1 != 'none'",
     tensors=("x_scale", "partial_sum_deep_1", "attended"),
     scalars=(),
@@ -1492,11 +1489,11 @@ BLOCK_SCALED_LINEAR_BACKWARD_DW_SCALE_ATTENDED_STREAM_MERGE_LAUNCH_2 = runtime.L
 PDL_2 = "config.overlap != 'none' and config.overlap != 'within'"
 VALUE_2 = "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
 VALUE_3 = (
-    f"1 if {PART_24} > 1 else 0 if stride1.attended == 1 and M > 0 and M % 2 == 1 else gcd(16, M, stride2.attended)"
+    f"1 if {PART_25} > 1 else 0 if stride1.attended == 1 and M > 0 and M % 2 == 1 else gcd(16, M, stride2.attended)"
     " if gcd(16, M, stride2.attended) < 16 else 1"
 )
 VALUE_4 = (
-    f"{PART_24} if {PART_24} > 1 else 1 if {PART_24} > 1 else 0 if stride1.attended == 1 and M > 0 and M % 2 == 1"
+    f"{PART_25} if {PART_25} > 1 else 1 if {PART_25} > 1 else 0 if stride1.attended == 1 and M > 0 and M % 2 == 1"
     " else gcd(16, M, stride2.attended) if gcd(16, M, stride2.attended) < 16 else 1"
 )
 STAGED_SPLIT_FLAT = runtime.Variant(
@@ -1537,18 +1534,18 @@ STAGED_SPLIT_FLAT = runtime.Variant(
             ("none", "within", "late", "early", "prefetch"),
             (
                 "('late' if (cdiv(cdiv(N, 128) * (K / 128), tile.u_g) * split.m * tile.u_g * tile.m > 16384 * gpu.sms"
-                f" or cdiv(cdiv(M + ({PART_24} - 1), tile.m), split.m) > 2)"
+                f" or cdiv(cdiv(M + ({PART_25} - 1), tile.m), split.m) > 2)"
                 " and cdiv(cdiv(N, 128) * (K / 128), tile.u_g) * split.m * tile.u_g * tile.m <= 32768 * gpu.sms"
                 " else 'prefetch') if gpu.pdl else 'none'"
             ),
         ),
     ),
     estimate=(
-        f"{PART_33} + (0.0 + ({PART_34} / rate.clock +"
+        f"{PART_34} + (0.0 + ({PART_35} / rate.clock +"
         f" overlapped(fitted.nest_dram * (0.0 + estimate.part1 * {MAX_16} +"
         " (0.0 + estimate.part3 * max(1.0 - estimate.part2 / max(estimate.part3, 1.0), 0.0))) / rate.memory,"
         " estimate.part19, estimate.part23, (estimate.part24 *"
-        f" (estimate.part26 * fitted.nest_memory_latency + {PART_35} * fitted.nest_shuffle_latency + estimate.part22 *"
+        f" (estimate.part26 * fitted.nest_memory_latency + {PART_36} * fitted.nest_shuffle_latency + estimate.part22 *"
         f" {MAX_17} + estimate.part18) + max(estimate.part24 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing) /"
         " rate.clock, estimate.part27) + fitted.nest_not_overlapped *"
         " (estimate.part19 + estimate.part23 + estimate.part27)) +"
@@ -1629,7 +1626,7 @@ STAGED_SPLIT_FLAT = runtime.Variant(
             scalars=(),
             values=(
                 "tiles(split.m, 1)", "N", "K", "M", "split.m", "dtype(call.int)", "tile.u_g", VALUE_2, "tile.m",
-                f"tiles(M + ({PART_24} - 1), tile.m) == split.m", VALUE_3, ESTIMATE_PART5, "config.stages",
+                f"tiles(M + ({PART_25} - 1), tile.m) == split.m", VALUE_3, ESTIMATE_PART5, "config.stages",
                 "divides(tile.m, M)", VALUE_4,
             ),
         ),
@@ -1655,7 +1652,7 @@ STAGED_SPLIT_FLAT = runtime.Variant(
 )
 CDIV_4 = "cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024 and divides(64, M) else 4)"
 ESTIMATE_PART7_2 = f"{CDIV_4} if next_power_of_2(M) >= 128 else next_power_of_2(M)"
-PART_37 = "(estimate.part3 if float(max(M, 1)) >= float(stride2.attended) else 1.0)"
+PART_38 = "(estimate.part3 if float(max(M, 1)) >= float(stride2.attended) else 1.0)"
 ESTIMATE_PART15 = f"min({MIN_20} if stride1.dw_scale == 1 else 1, tile.u_g)"
 FLOAT_5 = "float(cdiv(tiles(estimate.part0, tile.u_g), gpu.sms) * config.warps * gpu.warp_size)"
 ESTIMATE_PART21 = "float(tiles(estimate.part0, tile.u_g)) * fitted.nest_dispatch / rate.clock"
@@ -1687,7 +1684,7 @@ STAGED_ROW_FLAT_TERMS = {
     "estimate.part13": "min(min(estimate.part12, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
     "estimate.part14": (
         "(0.0 + 1.0 * (0.0 + estimate.part4 * (1.0 + fitted.nest_load_run /"
-        f" (max(max(1.0, estimate.part3 if stride2.attended == 1 else 1.0), float(max(M, 1)) * {PART_37}"
+        f" (max(max(1.0, estimate.part3 if stride2.attended == 1 else 1.0), float(max(M, 1)) * {PART_38}"
         " if stride1.attended == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part3 * 4.0 *"
         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part3 if stride1.dw_scale == 1 else 1.0) * 4.0))) +"
         " fitted.nest_spill_bytes * ((estimate.part12 - estimate.part13) * float(config.warps * gpu.warp_size) *"
@@ -1710,7 +1707,7 @@ STAGED_ROW_FLAT_TERMS = {
         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part4), 1.0)),"
         " 32.0), 1.0), 1.0)"
     ),
-    "estimate.part20": ESTIMATE_PART62_STREAM_1,
+    "estimate.part20": ESTIMATE_PART61_STREAM_1,
     "estimate.part21": ESTIMATE_PART21,
 }
 SHARED_TERMS_11 = {
@@ -1733,9 +1730,9 @@ CACHE_KNOB_2 = runtime.Knob(
     "'stream' if 0.0 + float(cdiv(N, 128) * (K / 128) * 4) <= rate.l2_bytes else 'default'",
 )
 CDIV_5 = f"cdiv(max(M, 1), {CDIV_4} if next_power_of_2(M) >= 128 else next_power_of_2(M))"
-PART_38 = f"({CDIV_4} if next_power_of_2(M) >= 128 else next_power_of_2(M))"
+PART_39 = f"({CDIV_4} if next_power_of_2(M) >= 128 else next_power_of_2(M))"
 MAX_18 = f"max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_14} / max(estimate.part1, 1.0), 0.0)"
-PART_39 = f"(0.0 + estimate.part1 * {MAX_18} + (0.0 + float(estimate.part0 * 4)))"
+PART_40 = f"(0.0 + estimate.part1 * {MAX_18} + (0.0 + float(estimate.part0 * 4)))"
 LEGAL_13 = (
     "max(launch.elements, 1) <= 65536",
     "config.warps * gpu.warp_size <= 1024",
@@ -1794,15 +1791,15 @@ STAGED_ROW_FLAT = runtime.Variant(
             "overlap",
             ("none", "late", "early", "prefetch"),
             (
-                f"('late' if cdiv(cdiv(N, 128) * (K / 128), tile.u_g) * tile.u_g * {CDIV_5} * {PART_38} > 16384 *"
-                f" gpu.sms and cdiv(cdiv(N, 128) * (K / 128), tile.u_g) * tile.u_g * {CDIV_5} * {PART_38} <= 32768 *"
+                f"('late' if cdiv(cdiv(N, 128) * (K / 128), tile.u_g) * tile.u_g * {CDIV_5} * {PART_39} > 16384 *"
+                f" gpu.sms and cdiv(cdiv(N, 128) * (K / 128), tile.u_g) * tile.u_g * {CDIV_5} * {PART_39} <= 32768 *"
                 " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
             ),
         ),
     ),
     estimate=(
-        f"{PART_33} + (0.0 + ({PART_34} / rate.clock +"
-        f" overlapped(fitted.nest_dram * {PART_39} / rate.memory, estimate.part2 * estimate.part14 / rate.clock,"
+        f"{PART_34} + (0.0 + ({PART_35} / rate.clock +"
+        f" overlapped(fitted.nest_dram * {PART_40} / rate.memory, estimate.part2 * estimate.part14 / rate.clock,"
         " estimate.part18, (estimate.part19 * (estimate.part20 * fitted.nest_memory_latency +"
         " (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part17 *"
         f" {MAX_17} + estimate.part14) + max(estimate.part19 * estimate.part20 - 1.0, 0.0) * fitted.nest_queueing) /"
@@ -1872,20 +1869,20 @@ STAGED_ROW_FLAT = runtime.Variant(
                     "0 if stride1.attended == 1 and M > 0 and M % 2 == 1 else gcd(16, M, stride2.attended)"
                     " if gcd(16, M, stride2.attended) < 16 else 1"
                 ),
-                f"divides({CDIV_5} * {PART_38}, M)",
-                f"{CDIV_5} * {PART_38} - {PART_38}",
-                f"{CDIV_5} * {PART_38}",
+                f"divides({CDIV_5} * {PART_39}, M)",
+                f"{CDIV_5} * {PART_39} - {PART_39}",
+                f"{CDIV_5} * {PART_39}",
                 "config.overlap",
                 VALUE_5,
             ),
         ),
     ),
 )
-PART_40 = "(1.0 if estimate.part9 > 1 else fitted.nest_scalar_registers)"
-PART_41 = "(estimate.part6 if estimate.part5 >= float(stride2.attended) else 1.0)"
+PART_41 = "(1.0 if estimate.part9 > 1 else fitted.nest_scalar_registers)"
+PART_42 = "(estimate.part6 if estimate.part5 >= float(stride2.attended) else 1.0)"
 MIN_33 = "min(gpu.warp_size, cdiv(tile.m, estimate.part10))"
 MIN_34 = "min(rate.registers / estimate.part15, rate.threads)"
-PART_42 = "(0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+PART_43 = "(0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
 STAGED_LOOPED_FLAT_TERMS = {
     "estimate.part3": ESTIMATE_PART5,
     "estimate.part6": ESTIMATE_PART8,
@@ -1906,12 +1903,12 @@ STAGED_LOOPED_FLAT_TERMS = {
     "estimate.part13": "float(cdiv(tile.m, estimate.part12) * estimate.part11)",
     "estimate.part14": (
         "16.0 + (0.0 + fitted.nest_registers * float(estimate.part11)) +"
-        f" (0.0 + {PART_40} * estimate.part13 + estimate.part13 + fitted.nest_registers * estimate.part13)"
+        f" (0.0 + {PART_41} * estimate.part13 + estimate.part13 + fitted.nest_registers * estimate.part13)"
     ),
     "estimate.part16": (
         "(0.0 + float(estimate.part4) * (0.0 + estimate.part7 *"
         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6 if stride2.attended == 1 else 1.0),"
-        f" estimate.part5 * {PART_41} if stride1.attended == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
+        f" estimate.part5 * {PART_42} if stride1.attended == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
         " (0.0 + 1.0 * estimate.part6 * 4.0 * (1.0 + fitted.nest_store_run /"
         " (max(1.0, estimate.part6 if stride1.dw_scale == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
         " ((estimate.part14 - estimate.part15) * float(config.warps * gpu.warp_size) *"
@@ -1938,7 +1935,7 @@ STAGED_LOOPED_FLAT_TERMS = {
     ),
     "estimate.part22": (
         "0.0 + float(estimate.part4) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part17 - 1)))) +"
-        f" 1.0 * {PART_42}"
+        f" 1.0 * {PART_43}"
     ),
     "estimate.part23": ESTIMATE_PART21,
 }
@@ -1949,7 +1946,7 @@ SHARED_TERMS_12 = {
 SHARED_TERMS_13 = {
     "estimate.part15": "min(min(estimate.part14, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
 }
-PART_43 = "(0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * 1.0))"
+PART_44 = "(0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * 1.0))"
 STAGED_LOOPED_FLAT = runtime.Variant(
     name="staged_looped_flat",
     digest="ee37199ff077",
@@ -1979,16 +1976,16 @@ STAGED_LOOPED_FLAT = runtime.Variant(
             ("none", "late", "early", "prefetch"),
             (
                 "('late' if (cdiv(cdiv(N, 128) * (K / 128), tile.u_g) * tile.u_g * tile.m > 16384 * gpu.sms"
-                f" or cdiv(M + ({PART_24} - 1), tile.m) > 2)"
+                f" or cdiv(M + ({PART_25} - 1), tile.m) > 2)"
                 " and cdiv(cdiv(N, 128) * (K / 128), tile.u_g) * tile.u_g * tile.m <= 32768 * gpu.sms"
                 " else 'prefetch') if gpu.pdl else 'none'"
             ),
         ),
     ),
     estimate=(
-        f"{PART_33} + (0.0 + ({PART_34} / rate.clock +"
-        f" overlapped(fitted.nest_dram * {PART_39} / rate.memory, estimate.part2 * estimate.part16 / rate.clock,"
-        f" estimate.part20, (estimate.part21 * (estimate.part22 * fitted.nest_memory_latency + {PART_43} *"
+        f"{PART_34} + (0.0 + ({PART_35} / rate.clock +"
+        f" overlapped(fitted.nest_dram * {PART_40} / rate.memory, estimate.part2 * estimate.part16 / rate.clock,"
+        f" estimate.part20, (estimate.part21 * (estimate.part22 * fitted.nest_memory_latency + {PART_44} *"
         f" fitted.nest_shuffle_latency + estimate.part19 * {MAX_17} + estimate.part16) +"
         " max(estimate.part21 * estimate.part22 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part23) +"
         " fitted.nest_not_overlapped * (estimate.part2 * estimate.part16 / rate.clock + estimate.part20 +"
@@ -2067,7 +2064,7 @@ MIN_36 = "min(1 if estimate.part27 < 16 else estimate.part27, 16, 4)"
 CDIV_6 = "cdiv(tile.g * tile.u, config.warps * gpu.warp_size)"
 MIN_37 = "min(gpu.warp_size, cdiv(tile.m, estimate.part17))"
 MIN_38 = "min(rate.registers / estimate.part23, rate.threads)"
-PART_44 = "(1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1))))"
+PART_45 = "(1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1))))"
 GCD_5 = "gcd(16, stride2.partial_sum, stride1.partial_sum, split.m)"
 MIN_39 = f"min(min(1 if {GCD_5} < 16 else {GCD_5}, 16, 4) if stride3.partial_sum == 1 else 1, next_power_of_2(split.m))"
 MAX_19 = "max(1.0, float(max(split.m, 1)) if stride3.partial_sum == 1 else 1.0)"
@@ -2081,13 +2078,13 @@ STAGED_SPLIT_TERMS = {
     "estimate.part10": "float(max(cdiv(N, 128), 1))",
     "estimate.part11": "estimate.part10 / float(cdiv(max(cdiv(N, 128), 1), tile.u))",
     "estimate.part12": "1.0 * estimate.part7 * estimate.part9 * estimate.part11 * 4.0",
-    "estimate.part13": ESTIMATE_PART55_STREAM_1,
+    "estimate.part13": ESTIMATE_PART54_STREAM_1,
     "estimate.part14": (
         "max(1 if estimate.part5 > 1 else 0 if stride1.attended == 1 and M > 0 and M % 2 == 1"
         " else gcd(16, M, stride3.attended, stride2.attended)"
         " if gcd(16, M, stride3.attended, stride2.attended) < 16 else 1, 1)"
     ),
-    "estimate.part15": ESTIMATE_PART56_STREAM_1,
+    "estimate.part15": ESTIMATE_PART55_STREAM_1,
     "estimate.part16": (
         "max(min(min(estimate.part14 if estimate.part13 < 16 else estimate.part13, 16, 4)"
         f" if stride3.attended == 1 else 1, tile.u), min({MIN_35} if stride2.attended == 1 else 1, tile.g),"
@@ -2148,7 +2145,7 @@ STAGED_SPLIT_TERMS = {
         " max(max(float(estimate.part26 - 1) * (0.0 + estimate.part12), 0.0), 1.0)), 32.0), 1.0), 1.0)"
     ),
     "estimate.part35": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
-    "estimate.part36": f"0.0 + float(estimate.part6) * {PART_44} + 1.0 * (0.0 / estimate.part35)",
+    "estimate.part36": f"0.0 + float(estimate.part6) * {PART_45} + 1.0 * (0.0 / estimate.part35)",
     "estimate.part37": ESTIMATE_PART27,
     "estimate.part38": f"fit(K / 128, {MIN_19})",
     "estimate.part39": "fit(cdiv(N, 128), 4096 // (next_power_of_2(split.m) * estimate.part38))",
@@ -2241,22 +2238,22 @@ TILE_U_KNOB = runtime.Knob(
     ),
 )
 MAX_20 = "max(4 * gpu.sms // max(cdiv(cdiv(N, 128), tile.u) * cdiv(K / 128, tile.g), 1), 1)"
-PART_45 = (
+PART_46 = (
     "(4 if gcd(16, M, stride3.attended, stride2.attended) < 4 and tile.m >= 512 and M > 0"
     " and invariance.is_requested == 0 and stride1.attended == 1 and aligned.attended > 0"
     " and stride3.attended >= 0 and stride2.attended >= 0 else 1)"
 )
-STAGES_KNOB_2 = runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_45} > 1 else 3 if launch.elements <= 8192 else 1")
+STAGES_KNOB_2 = runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_46} > 1 else 3 if launch.elements <= 8192 else 1")
 SENSIBLE_29 = (
     "min(64, next_power_of_2(M) * next_power_of_2(K / 128) * next_power_of_2(cdiv(N, 128))) <= launch.elements"
 )
 VALUE_6 = (
-    f"1 if {PART_45} > 1 else 0 if stride1.attended == 1 and M > 0 and M % 2 == 1"
+    f"1 if {PART_46} > 1 else 0 if stride1.attended == 1 and M > 0 and M % 2 == 1"
     " else gcd(16, M, stride3.attended, stride2.attended) if gcd(16, M, stride3.attended, stride2.attended) < 16"
     " else 1"
 )
 VALUE_7 = (
-    f"{PART_45} if {PART_45} > 1 else 1 if {PART_45} > 1 else 0 if stride1.attended == 1 and M > 0 and M % 2 == 1"
+    f"{PART_46} if {PART_46} > 1 else 1 if {PART_46} > 1 else 0 if stride1.attended == 1 and M > 0 and M % 2 == 1"
     " else gcd(16, M, stride3.attended, stride2.attended) if gcd(16, M, stride3.attended, stride2.attended) < 16"
     " else 1"
 )
@@ -2316,14 +2313,14 @@ STAGED_SPLIT = runtime.Variant(
             ("none", "within", "late", "early", "prefetch"),
             (
                 "('late' if (cdiv(cdiv(N, 128), tile.u) * cdiv(K / 128, tile.g) * split.m * tile.u * tile.g * tile.m"
-                f" > 16384 * gpu.sms or cdiv(cdiv(M + ({PART_45} - 1), tile.m), split.m) > 2)"
+                f" > 16384 * gpu.sms or cdiv(cdiv(M + ({PART_46} - 1), tile.m), split.m) > 2)"
                 " and cdiv(cdiv(N, 128), tile.u) * cdiv(K / 128, tile.g) * split.m * tile.u * tile.g * tile.m <="
                 " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
             ),
         ),
     ),
     estimate=(
-        f"{PART_33} + (0.0 + ({PART_34} / rate.clock +"
+        f"{PART_34} + (0.0 + ({PART_35} / rate.clock +"
         f" overlapped(fitted.nest_dram * (0.0 + estimate.part1 * {MAX_16} +"
         " (0.0 + float(estimate.part3 * 4) * max(1.0 - estimate.part2 / max(float(estimate.part3 * 4), 1.0), 0.0))) /"
         " rate.memory, estimate.part25, estimate.part33,"
@@ -2409,7 +2406,7 @@ STAGED_SPLIT = runtime.Variant(
             scalars=(),
             values=(
                 "tiles(split.m, 1)", "tiles(K / 128, tile.g)", "N", "K", "M", "split.m", "dtype(call.int)", "tile.u",
-                "tile.g", VALUE_2, "tile.m", f"tiles(M + ({PART_45} - 1), tile.m) == split.m", VALUE_6,
+                "tile.g", VALUE_2, "tile.m", f"tiles(M + ({PART_46} - 1), tile.m) == split.m", VALUE_6,
                 ESTIMATE_PART5_2, "config.stages", "divides(tile.m, M)", VALUE_7,
             ),
         ),
@@ -2439,13 +2436,13 @@ ESTIMATE_PART28 = "float(estimate.part2) * fitted.nest_dispatch / rate.clock"
 STAGED_ROW_TERMS = {
     "estimate.part3": ESTIMATE_PART3,
     "estimate.part5": "1.0 * float(max(M, 1)) * estimate.part3 * estimate.part4 * 4.0",
-    "estimate.part6": ESTIMATE_PART55_STREAM_1,
+    "estimate.part6": ESTIMATE_PART54_STREAM_1,
     "estimate.part7": (
         "max(0 if stride1.attended == 1 and M > 0 and M % 2 == 1"
         " else gcd(16, M, stride3.attended, stride2.attended)"
         " if gcd(16, M, stride3.attended, stride2.attended) < 16 else 1, 1)"
     ),
-    "estimate.part8": ESTIMATE_PART56_STREAM_1,
+    "estimate.part8": ESTIMATE_PART55_STREAM_1,
     "estimate.part9": (
         "max(min(min(estimate.part7 if estimate.part6 < 16 else estimate.part6, 16, 4) if stride3.attended == 1"
         " else 1, tile.u), min(min(estimate.part7 if estimate.part8 < 16 else estimate.part8, 16, 4)"
@@ -2469,14 +2466,14 @@ STAGED_ROW_TERMS = {
         "cdiv(cdiv(max(M, 1), estimate.part10) * estimate.part10, estimate.part12) * estimate.part13 * estimate.part14"
     ),
     "estimate.part16": (
-        f"16.0 + (0.0 + {PART_40} * float(estimate.part15) + 0.0 + fitted.nest_registers *"
+        f"16.0 + (0.0 + {PART_41} * float(estimate.part15) + 0.0 + fitted.nest_registers *"
         " float(max(estimate.part15, estimate.part13 * estimate.part14))) + 1.0"
     ),
     "estimate.part18": (
         "(0.0 + 1.0 * (0.0 + estimate.part5 * (1.0 + fitted.nest_load_run /"
         " (max(max(max(1.0, estimate.part4 if stride3.attended == 1 else 1.0), estimate.part3 *"
         " (estimate.part4 if estimate.part3 >= float(stride3.attended) else 1.0) if stride2.attended == 1 else 1.0),"
-        f" float(max(M, 1)) * {PART_37} if stride1.attended == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part3"
+        f" float(max(M, 1)) * {PART_38} if stride1.attended == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part3"
         " * estimate.part4 * 4.0 * (1.0 + fitted.nest_store_run /"
         f" (max({MAX_21}, estimate.part3 * (estimate.part4 if estimate.part3 >= float(stride2.dw_scale) else 1.0)"
         " if stride1.dw_scale == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
@@ -2506,7 +2503,7 @@ STAGED_ROW_TERMS = {
         f" max(min(min({MIN_18} / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
         " max(0.0 * (0.0 + estimate.part5), 1.0)), 32.0), 1.0), 1.0)"
     ),
-    "estimate.part27": ESTIMATE_PART62_STREAM_1,
+    "estimate.part27": ESTIMATE_PART61_STREAM_1,
     "estimate.part28": ESTIMATE_PART28,
 }
 ESTIMATE_PART4_2 = "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), tile.u))"
@@ -2558,15 +2555,15 @@ STAGED_ROW = runtime.Variant(
             ("none", "late", "early", "prefetch"),
             (
                 f"('late' if cdiv(cdiv(N, 128), tile.u) * cdiv(K / 128, tile.g) * tile.u * tile.g * {CDIV_5} *"
-                f" {PART_38} > 16384 * gpu.sms and cdiv(cdiv(N, 128), tile.u) * cdiv(K / 128, tile.g) * tile.u *"
-                f" tile.g * {CDIV_5} * {PART_38} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                f" {PART_39} > 16384 * gpu.sms and cdiv(cdiv(N, 128), tile.u) * cdiv(K / 128, tile.g) * tile.u *"
+                f" tile.g * {CDIV_5} * {PART_39} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
             ),
         ),
     ),
     estimate=(
-        f"{PART_33} + (0.0 + ({PART_34} / rate.clock +"
-        f" overlapped(fitted.nest_dram * {PART_39} / rate.memory, estimate.part19, estimate.part25,"
-        f" (estimate.part26 * (estimate.part27 * fitted.nest_memory_latency + {PART_43} * fitted.nest_shuffle_latency"
+        f"{PART_34} + (0.0 + ({PART_35} / rate.clock +"
+        f" overlapped(fitted.nest_dram * {PART_40} / rate.memory, estimate.part19, estimate.part25,"
+        f" (estimate.part26 * (estimate.part27 * fitted.nest_memory_latency + {PART_44} * fitted.nest_shuffle_latency"
         f" + estimate.part24 * {MAX_17} + estimate.part18) + max(estimate.part26 * estimate.part27 - 1.0, 0.0) *"
         " fitted.nest_queueing) / rate.clock, estimate.part28) + fitted.nest_not_overlapped *"
         " (estimate.part19 + estimate.part25 + estimate.part28)))"
@@ -2639,9 +2636,9 @@ STAGED_ROW = runtime.Variant(
                     " else gcd(16, M, stride3.attended, stride2.attended)"
                     " if gcd(16, M, stride3.attended, stride2.attended) < 16 else 1"
                 ),
-                f"divides({CDIV_5} * {PART_38}, M)",
-                f"{CDIV_5} * {PART_38} - {PART_38}",
-                f"{CDIV_5} * {PART_38}",
+                f"divides({CDIV_5} * {PART_39}, M)",
+                f"{CDIV_5} * {PART_39} - {PART_39}",
+                f"{CDIV_5} * {PART_39}",
                 "config.overlap",
                 VALUE_5,
             ),
@@ -2649,7 +2646,7 @@ STAGED_ROW = runtime.Variant(
     ),
 )
 MIN_42 = "min(estimate.part10 if estimate.part11 < 16 else estimate.part11, 16, 4)"
-PART_46 = "(1.0 if estimate.part12 > 1 else fitted.nest_scalar_registers)"
+PART_47 = "(1.0 if estimate.part12 > 1 else fitted.nest_scalar_registers)"
 MIN_43 = "min(1 if estimate.part23 < 16 else estimate.part23, 16, 4)"
 MIN_44 = "min(1 if estimate.part24 < 16 else estimate.part24, 16, 4)"
 MIN_45 = "min(gpu.warp_size, cdiv(tile.m, estimate.part13))"
@@ -2658,13 +2655,13 @@ STAGED_LOOPED_TERMS = {
     "estimate.part6": ESTIMATE_PART3,
     "estimate.part7": ESTIMATE_PART4_2,
     "estimate.part8": "1.0 * estimate.part5 * estimate.part6 * estimate.part7 * 4.0",
-    "estimate.part9": ESTIMATE_PART55_STREAM_1,
+    "estimate.part9": ESTIMATE_PART54_STREAM_1,
     "estimate.part10": (
         "max(1 if estimate.part3 > 1 else 0 if stride1.attended == 1 and M > 0 and M % 2 == 1"
         " else gcd(16, M, stride3.attended, stride2.attended)"
         " if gcd(16, M, stride3.attended, stride2.attended) < 16 else 1, 1)"
     ),
-    "estimate.part11": ESTIMATE_PART56_STREAM_1,
+    "estimate.part11": ESTIMATE_PART55_STREAM_1,
     "estimate.part12": (
         "max(min(min(estimate.part10 if estimate.part9 < 16 else estimate.part9, 16, 4) if stride3.attended == 1"
         f" else 1, tile.u), min({MIN_42} if stride2.attended == 1 else 1, tile.g),"
@@ -2681,7 +2678,7 @@ STAGED_LOOPED_TERMS = {
     "estimate.part17": "cdiv(tile.m, estimate.part16) * estimate.part14 * estimate.part15",
     "estimate.part18": (
         "16.0 + (0.0 + fitted.nest_registers * float(estimate.part14 * estimate.part15)) +"
-        f" (0.0 + {PART_46} * float(estimate.part17) + float(estimate.part17) + fitted.nest_registers *"
+        f" (0.0 + {PART_47} * float(estimate.part17) + float(estimate.part17) + fitted.nest_registers *"
         " float(estimate.part17))"
     ),
     "estimate.part19": "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
@@ -2689,7 +2686,7 @@ STAGED_LOOPED_TERMS = {
         "(0.0 + float(estimate.part4) * (0.0 + estimate.part8 *"
         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7 if stride3.attended == 1 else 1.0),"
         " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride3.attended) else 1.0)"
-        f" if stride2.attended == 1 else 1.0), estimate.part5 * {PART_41} if stride1.attended == 1 else 1.0) * 4.0)) *"
+        f" if stride2.attended == 1 else 1.0), estimate.part5 * {PART_42} if stride1.attended == 1 else 1.0) * 4.0)) *"
         " 1.0 / 1.0) + 1.0 * (0.0 + 1.0 * estimate.part6 * estimate.part7 * 4.0 *"
         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.dw_scale == 1 else 1.0),"
         " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride2.dw_scale) else 1.0)"
@@ -2728,11 +2725,11 @@ STAGED_LOOPED_TERMS = {
     ),
     "estimate.part29": (
         "0.0 + float(estimate.part4) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part22 - 1)))) +"
-        f" 1.0 * {PART_42}"
+        f" 1.0 * {PART_43}"
     ),
     "estimate.part30": ESTIMATE_PART28,
 }
-PART_47 = "(0.0 + 1.0 * (0.0 + log2(float(estimate.part16)) * 1.0))"
+PART_48 = "(0.0 + 1.0 * (0.0 + log2(float(estimate.part16)) * 1.0))"
 STAGED_LOOPED = runtime.Variant(
     name="staged_looped",
     digest="a60869a12d55",
@@ -2773,16 +2770,16 @@ STAGED_LOOPED = runtime.Variant(
             ("none", "late", "early", "prefetch"),
             (
                 "('late' if (cdiv(cdiv(N, 128), tile.u) * cdiv(K / 128, tile.g) * tile.u * tile.g * tile.m > 16384 *"
-                f" gpu.sms or cdiv(M + ({PART_45} - 1), tile.m) > 2)"
+                f" gpu.sms or cdiv(M + ({PART_46} - 1), tile.m) > 2)"
                 " and cdiv(cdiv(N, 128), tile.u) * cdiv(K / 128, tile.g) * tile.u * tile.g * tile.m <= 32768 *"
                 " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
             ),
         ),
     ),
     estimate=(
-        f"{PART_33} + (0.0 + ({PART_34} / rate.clock +"
-        f" overlapped(fitted.nest_dram * {PART_39} / rate.memory, estimate.part21, estimate.part27,"
-        f" (estimate.part28 * (estimate.part29 * fitted.nest_memory_latency + {PART_47} * fitted.nest_shuffle_latency"
+        f"{PART_34} + (0.0 + ({PART_35} / rate.clock +"
+        f" overlapped(fitted.nest_dram * {PART_40} / rate.memory, estimate.part21, estimate.part27,"
+        f" (estimate.part28 * (estimate.part29 * fitted.nest_memory_latency + {PART_48} * fitted.nest_shuffle_latency"
         f" + estimate.part26 * {MAX_17} + estimate.part20) + max(estimate.part28 * estimate.part29 - 1.0, 0.0) *"
         " fitted.nest_queueing) / rate.clock, estimate.part30) + fitted.nest_not_overlapped *"
         " (estimate.part21 + estimate.part27 + estimate.part30)))"
@@ -2849,40 +2846,40 @@ STAGED_LOOPED = runtime.Variant(
         ),
     ),
 )
-PART_48 = "(operands.stride2.x_product_1 if operands.stride2.x_product_1 == 1 else operands.stride1.x_product_1)"
-PART_49 = "(M if operands.stride2.x_product_1 == 1 else 128)"
+PART_49 = "(operands.stride2.x_product_1 if operands.stride2.x_product_1 == 1 else operands.stride1.x_product_1)"
+PART_50 = "(M if operands.stride2.x_product_1 == 1 else 128)"
 DESCRIBABLE = "describable(K / 128, 128 * operands.stride1.x_product_1, bytes.x)"
 DESCRIBABLE_2 = (
     "describable(128 if operands.stride2.x_product_1 == 1 else M, operands.stride1.x_product_1"
     " if operands.stride2.x_product_1 == 1 else operands.stride2.x_product_1, bytes.x)"
 )
-PART_50 = (
+PART_51 = (
     "(operands.stride1.x_product_1 == 1 and operands.stride2.x_product_1 % 16 == 0"
     " or operands.stride2.x_product_1 == 1 and M % 16 == 0 and operands.stride1.x_product_1 % 16 == 0)"
 )
-PART_51 = "(operands.stride2.w_product_1 if operands.stride2.w_product_1 == 1 else operands.stride1.w_product_1)"
-PART_52 = "(N if operands.stride2.w_product_1 == 1 else 128)"
+PART_52 = "(operands.stride2.w_product_1 if operands.stride2.w_product_1 == 1 else operands.stride1.w_product_1)"
+PART_53 = "(N if operands.stride2.w_product_1 == 1 else 128)"
 DESCRIBABLE_3 = "describable(K / 128, 128 * operands.stride1.w_product_1, bytes.w)"
 DESCRIBABLE_4 = (
     "describable(128 if operands.stride2.w_product_1 == 1 else N, operands.stride1.w_product_1"
     " if operands.stride2.w_product_1 == 1 else operands.stride2.w_product_1, bytes.w)"
 )
-PART_53 = (
+PART_54 = (
     "(operands.stride1.w_product_1 == 1 and operands.stride2.w_product_1 % 16 == 0"
     " or operands.stride2.w_product_1 == 1 and N % 16 == 0 and operands.stride1.w_product_1 % 16 == 0)"
 )
 LAUNCH_TILES_PRODUCT_1 = "K / 128 * tiles(M, tile.m_1) * tiles(N, tile.u_1)"
-PART_54 = "(tile.m_1 * tile.i_1 * 8 + tile.u_1 * tile.i_1 * 8)"
+PART_55 = "(tile.m_1 * tile.i_1 * 8 + tile.u_1 * tile.i_1 * 8)"
 ESTIMATE_GEMM_TILES_PRODUCT_1 = "float(K / 128 * tiles(M, tile.m_1) * tiles(N, tile.u_1))"
 FLOAT_7 = "float(tile.m_1 if launch.swap_product_1 else tile.u_1)"
 DESCRIBABLE_5 = "describable(K / 128, stride2.block, bytes.block)"
-PART_55 = (
+PART_56 = (
     "(stride1.block == 1 and N % 16 == 0 and stride3.block % 16 == 0 and stride2.block % 16 == 0"
     " or stride3.block == 1 and M % 16 == 0 and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
 )
 FLOAT_8 = "float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)"
-PART_56 = "(tile.m_1 if launch.swap_hopper_1 else tile.u_1)"
-PART_57 = "(tile.u_1 if launch.swap_hopper_1 else tile.m_1)"
+PART_57 = "(tile.m_1 if launch.swap_hopper_1 else tile.u_1)"
+PART_58 = "(tile.u_1 if launch.swap_hopper_1 else tile.m_1)"
 MIN_46 = "min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
 MIN_47 = "min(hopper.rest_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
 MIN_48 = "min(estimate.gemm.tiles_hopper_1 * float(split.i_1), float(gpu.sms))"
@@ -2895,18 +2892,18 @@ OVERLAPPED = (
     " estimate.gemm.occupancy_hopper_1, estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
     " estimate.gemm.fetching_hopper_1)"
 )
-PART_58 = (
+PART_59 = (
     "(float(tile.m_1 * tile.u_1) * (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
     " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
     " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1 and N > 0"
-    f" and {DESCRIBABLE_5} and describable(M, stride3.block, bytes.block) or aligned.block and {PART_55}"
+    f" and {DESCRIBABLE_5} and describable(M, stride3.block, bytes.block) or aligned.block and {PART_56}"
     f" else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_8}) / 2.0))))"
 )
-PART_59 = (
-    f"(fitted.gemm_hopper_partials * {PART_58} if split.i_1 > 1"
-    f" else float({PART_57} * (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+PART_60 = (
+    f"(fitted.gemm_hopper_partials * {PART_59} if split.i_1 > 1"
+    f" else float({PART_58} * (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
     " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
-    f" max(fitted.gemm_hopper_epilogue * {PART_58}, 0.0) +"
+    f" max(fitted.gemm_hopper_epilogue * {PART_59}, 0.0) +"
     f" max(fitted.gemm_hopper_pointers * 0.0 * {MIN_48} * rate.clock / rate.memory - {OVERLAPPED}, 0.0))"
 )
 ESTIMATE_PART2_SPLIT_2 = (
@@ -2962,10 +2959,10 @@ SHARED_TERMS_20 = {
     "launch.bytes_product_1": "1",
     "launch.needs_work_product_1": "False",
     "launch.is_narrow_product_1": (
-        f"not (gpu.tma and operands.aligned.x_product_1 and {PART_48} == 1 and {PART_49} > 0 and {DESCRIBABLE}"
-        f" and {DESCRIBABLE_2} or operands.aligned.x_product_1 and {PART_50}) and 128 == launch.length_product_1"
-        f" or not (gpu.tma and operands.aligned.w_product_1 and {PART_51} == 1 and {PART_52} > 0"
-        f" and {DESCRIBABLE_3} and {DESCRIBABLE_4} or operands.aligned.w_product_1 and {PART_53})"
+        f"not (gpu.tma and operands.aligned.x_product_1 and {PART_49} == 1 and {PART_50} > 0 and {DESCRIBABLE}"
+        f" and {DESCRIBABLE_2} or operands.aligned.x_product_1 and {PART_51}) and 128 == launch.length_product_1"
+        f" or not (gpu.tma and operands.aligned.w_product_1 and {PART_52} == 1 and {PART_53} > 0"
+        f" and {DESCRIBABLE_3} and {DESCRIBABLE_4} or operands.aligned.w_product_1 and {PART_54})"
         " and 128 == launch.length_product_1"
     ),
     "launch.accumulators_product_1": "1",
@@ -2976,7 +2973,7 @@ SHARED_TERMS_20 = {
     "launch.steps_product_1": "cdiv(launch.length_product_1, tile.i_1)",
     "launch.first_tile_product_1": "0",
     "launch.column_tiles_product_1": "tiles(launch.width_product_1, tile.u_1)",
-    "launch.stage_bytes_product_1": f"max({PART_54} // 8, 1)",
+    "launch.stage_bytes_product_1": f"max({PART_55} // 8, 1)",
     "launch.result_bytes_product_1": "4 * tile.m_1 * tile.u_1 // config.pieces_1",
     "launch.other_bytes_product_1": "2048 + (launch.result_bytes_product_1 if launch.resident_product_1 else 0)",
     "launch.shared_bytes_product_1": (
@@ -2988,10 +2985,10 @@ SHARED_TERMS_20 = {
     "estimate.gemm.registers_product_1": (
         "float(launch.registers_product_1 + 56) +"
         " float(3 * (tile.m_1 * tile.i_1 * (0 if launch.tma_product_1 and operands.aligned.x_product_1"
-        f" and {PART_48} == 1 and {PART_49} > 0 and {DESCRIBABLE} and {DESCRIBABLE_2}"
-        f" or operands.aligned.x_product_1 and {PART_50} else 1) + tile.u_1 * tile.i_1 *"
-        f" (0 if launch.tma_product_1 and operands.aligned.w_product_1 and {PART_51} == 1 and {PART_52} > 0"
-        f" and {DESCRIBABLE_3} and {DESCRIBABLE_4} or operands.aligned.w_product_1 and {PART_53} else 1))) /"
+        f" and {PART_49} == 1 and {PART_50} > 0 and {DESCRIBABLE} and {DESCRIBABLE_2}"
+        f" or operands.aligned.x_product_1 and {PART_51} else 1) + tile.u_1 * tile.i_1 *"
+        f" (0 if launch.tma_product_1 and operands.aligned.w_product_1 and {PART_52} == 1 and {PART_53} > 0"
+        f" and {DESCRIBABLE_3} and {DESCRIBABLE_4} or operands.aligned.w_product_1 and {PART_54} else 1))) /"
         " float(config.warps_1 * gpu.warp_size)"
     ),
     "estimate.gemm.occupancy_product_1": (
@@ -3012,28 +3009,28 @@ SHARED_TERMS_20 = {
     "estimate.gemm.narrow_product_1": (
         "0.0 + float(cdiv(cdiv(128, tile.i_1), split.i_1)) *"
         " (0.0 + float(tile.m_1 * tile.i_1) * (0.0 if launch.tma_product_1 and operands.aligned.x_product_1"
-        f" and {PART_48} == 1 and {PART_49} > 0 and {DESCRIBABLE} and {DESCRIBABLE_2}"
-        f" or operands.aligned.x_product_1 and {PART_50}"
+        f" and {PART_49} == 1 and {PART_50} > 0 and {DESCRIBABLE} and {DESCRIBABLE_2}"
+        f" or operands.aligned.x_product_1 and {PART_51}"
         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
         " float(16 if operands.stride1.x_product_1 == 1 else 16 if operands.stride2.x_product_1 == 1 else 1)) +"
         " float(tile.u_1 * tile.i_1) * (0.0 if launch.tma_product_1 and operands.aligned.w_product_1"
-        f" and {PART_51} == 1 and {PART_52} > 0 and {DESCRIBABLE_3} and {DESCRIBABLE_4}"
-        f" or operands.aligned.w_product_1 and {PART_53}"
+        f" and {PART_52} == 1 and {PART_53} > 0 and {DESCRIBABLE_3} and {DESCRIBABLE_4}"
+        f" or operands.aligned.w_product_1 and {PART_54}"
         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
         " float(16 if operands.stride1.w_product_1 == 1 else 16 if operands.stride2.w_product_1 == 1 else 1)))"
     ),
     "estimate.gemm.loading_product_1": (
         "0.0 + float(cdiv(cdiv(128, tile.i_1), split.i_1)) *"
-        f" (fitted.gemm_load * (float({PART_54} // 8) + fitted.gemm_zero_fill *"
+        f" (fitted.gemm_load * (float({PART_55} // 8) + fitted.gemm_zero_fill *"
         " float(max(tile.m_1 - M, 0) * tile.i_1 if launch.tma_product_1 else 0)) /"
         " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow_product_1"
     ),
     "estimate.gemm.computing_product_1": (
         "(0.0 + float(cdiv(cdiv(128, tile.i_1), split.i_1)) *"
         " (0.0 + float(tile.m_1 * tile.i_1) * (0.0 if launch.tma_product_1 and operands.aligned.x_product_1"
-        f" and {PART_48} == 1 and {PART_49} > 0 and {DESCRIBABLE} and {DESCRIBABLE_2} else fitted.gemm_address) +"
+        f" and {PART_49} == 1 and {PART_50} > 0 and {DESCRIBABLE} and {DESCRIBABLE_2} else fitted.gemm_address) +"
         " float(tile.u_1 * tile.i_1) * (0.0 if launch.tma_product_1 and operands.aligned.w_product_1"
-        f" and {PART_51} == 1 and {PART_52} > 0 and {DESCRIBABLE_3} and {DESCRIBABLE_4} else fitted.gemm_address) +"
+        f" and {PART_52} == 1 and {PART_53} > 0 and {DESCRIBABLE_3} and {DESCRIBABLE_4} else fitted.gemm_address) +"
         " (0.0 + float(tile.m_1 * tile.i_1) * 0.0 + float(tile.u_1 * tile.i_1) * 0.0) + float(tile.m_1 * tile.u_1) *"
         " (float((launch.accumulators_product_1 - 1) * tile.i_1) / 128.0)) + 0.0) / rate.lanes"
     ),
@@ -3056,7 +3053,7 @@ SHARED_TERMS_20 = {
         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
         " (0.0 if launch.tma_product_1 and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
         f" and N > 0 and {DESCRIBABLE_5} and describable(M, stride3.block, bytes.block) or aligned.block"
-        f" and {PART_55} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_8}) / 2.0)))"
+        f" and {PART_56} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_8}) / 2.0)))"
     ),
     "fitted.gemm_launch_cycles": "2640.0",
     "fitted.gemm_memory": "1.17",
@@ -3102,20 +3099,20 @@ SHARED_TERMS_20 = {
     "launch.column_tiles_hopper_1": "tiles(launch.width_hopper_1, tile.u_1)",
     "hopper.main_hopper_1": (
         "fit(tile.m_1 if launch.swap_hopper_1 else tile.u_1, tile.m_1 if launch.swap_hopper_1 else tile.u_1)"
-        f" if {PART_56} > 0 else 0"
+        f" if {PART_57} > 0 else 0"
     ),
     "hopper.rest_hopper_1": (
-        f"fit({PART_56} - hopper.main_hopper_1, {PART_56} - hopper.main_hopper_1)"
-        f" if {PART_56} - hopper.main_hopper_1 > 0 else 0"
+        f"fit({PART_57} - hopper.main_hopper_1, {PART_57} - hopper.main_hopper_1)"
+        f" if {PART_57} - hopper.main_hopper_1 > 0 else 0"
     ),
     "hopper.rest_2_hopper_1": (
-        f"fit({PART_56} - hopper.main_hopper_1 - hopper.rest_hopper_1, {PART_56} - hopper.main_hopper_1 -"
-        f" hopper.rest_hopper_1) if {PART_56} - hopper.main_hopper_1 - hopper.rest_hopper_1 > 0 else 0"
+        f"fit({PART_57} - hopper.main_hopper_1 - hopper.rest_hopper_1, {PART_57} - hopper.main_hopper_1 -"
+        f" hopper.rest_hopper_1) if {PART_57} - hopper.main_hopper_1 - hopper.rest_hopper_1 > 0 else 0"
     ),
     "hopper.rest_3_hopper_1": (
-        f"fit({PART_56} - hopper.main_hopper_1 - hopper.rest_hopper_1 - hopper.rest_2_hopper_1, {PART_56} -"
+        f"fit({PART_57} - hopper.main_hopper_1 - hopper.rest_hopper_1 - hopper.rest_2_hopper_1, {PART_57} -"
         " hopper.main_hopper_1 - hopper.rest_hopper_1 - hopper.rest_2_hopper_1)"
-        f" if {PART_56} - hopper.main_hopper_1 - hopper.rest_hopper_1 - hopper.rest_2_hopper_1 > 0 else 0"
+        f" if {PART_57} - hopper.main_hopper_1 - hopper.rest_hopper_1 - hopper.rest_2_hopper_1 > 0 else 0"
     ),
     "hopper.is_joined_hopper_1": (
         "gpu.joins_tiles and 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
@@ -3124,10 +3121,10 @@ SHARED_TERMS_20 = {
         " or not launch.swap_hopper_1 and gpu.tma and operands.stride2.w_hopper_1 == 1)"
     ),
     "hopper.is_eager_hopper_1": (
-        f"{PART_57} // ((1 if config.pingpong_1 == 'yes' else 2) * 64) * {PART_56} // 2 + config.unroll_1 *"
-        f" ({PART_57} // ((1 if config.pingpong_1 == 'yes' else 2) * 64) * {PART_56} // 2) <= 192"
+        f"{PART_58} // ((1 if config.pingpong_1 == 'yes' else 2) * 64) * {PART_57} // 2 + config.unroll_1 *"
+        f" ({PART_58} // ((1 if config.pingpong_1 == 'yes' else 2) * 64) * {PART_57} // 2) <= 192"
     ),
-    "hopper.registers_hopper_1": f"{PART_57} // ((1 if config.pingpong_1 == 'yes' else 2) * 64) * {PART_56} // 2",
+    "hopper.registers_hopper_1": f"{PART_58} // ((1 if config.pingpong_1 == 'yes' else 2) * 64) * {PART_57} // 2",
     "launch.stage_bytes_hopper_1": "tile.m_1 * tile.i_1 + tile.u_1 * tile.i_1",
     "hopper.room_hopper_1": (
         "gpu.shared_bytes // launch.resident_hopper_1 - (3072 + 1024 * (launch.resident_hopper_1 - 1))"
@@ -3139,7 +3136,7 @@ SHARED_TERMS_20 = {
     "estimate.gemm.steps_hopper_1": "cdiv(cdiv(128, tile.i_1), split.i_1)",
     "estimate.gemm.multiplying_hopper_1": (
         "0.0 + float(cdiv(cdiv(128, tile.i_1), split.i_1)) *"
-        f" (float({PART_57} * (max(tile.m_1 if launch.swap_hopper_1 else tile.u_1, 32 + {PART_56} // 2)"
+        f" (float({PART_58} * (max(tile.m_1 if launch.swap_hopper_1 else tile.u_1, 32 + {PART_57} // 2)"
         " if hopper.is_joined_hopper_1 > 0 else"
         " (max(hopper.main_hopper_1, 32 + hopper.main_hopper_1 // 2) if hopper.main_hopper_1 > 0 else 0) +"
         " (max(hopper.rest_hopper_1, 32 + hopper.rest_hopper_1 // 2) if hopper.rest_hopper_1 > 0 else 0) +"
@@ -3163,11 +3160,11 @@ SHARED_TERMS_20 = {
         " (estimate.gemm.occupancy_hopper_1 * float(config.stages_1 - 1))"
     ),
     "estimate.gemm.tile_hopper_1": (
-        f"{OVERLAPPED} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 + {PART_59}) +"
+        f"{OVERLAPPED} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 + {PART_60}) +"
         " (estimate.gemm.turns_hopper_1 - 1.0) *"
-        f" max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 + {PART_59} - {OVERLAPPED} / 2.0,"
+        f" max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 + {PART_60} - {OVERLAPPED} / 2.0,"
         " 0.0)) / estimate.gemm.turns_hopper_1 if config.pingpong_1 == 'yes'"
-        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 + {PART_59})"
+        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 + {PART_60})"
     ),
     "hopper.promotes_hopper_1": "False",
     "fitted.gemm_hopper_start_cycles": "2630.0",
@@ -3586,7 +3583,7 @@ SHARED_TERMS_20 = {
     ),
     "estimate.part34_looped_2": (
         "0.0 + float(cdiv(128, tile.u2_2)) * (1.0 /"
-        f" (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part27_looped_2 - 1)))) + 1.0 * {PART_42}"
+        f" (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part27_looped_2 - 1)))) + 1.0 * {PART_43}"
     ),
     "estimate.part35_looped_2": "float(estimate.part4_looped_2) * fitted.nest_dispatch / rate.clock",
     "estimate.part2": "float(min(K / 128 * M, M * (K / 128)) * 4)",
@@ -3596,8 +3593,8 @@ ESTIMATE_PART13 = (
     "gcd(16, cdiv(N, 128), stride3.block_staged, stride2.block_staged, stride3.partial_sum, stride2.partial_sum)"
 )
 MIN_51 = f"min({MIN_5} if stride2.x_scale == 1 else 1, tile.m)"
-PART_60 = "(fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0)"
-PART_61 = (
+PART_61 = "(fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0)"
+PART_62 = (
     "(0.0 + 1.0 * estimate.part7 * estimate.part9 * 4.0 *"
     " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part9 if stride2.partial_sum == 1 else 1.0),"
     " estimate.part7 * (estimate.part9 if estimate.part7 >= float(stride2.partial_sum) else 1.0)"
@@ -3658,7 +3655,7 @@ STAGED_MATMULS_SPLIT_TERMS = {
         " if stride1.block_staged == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part12 *"
         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10 if stride2.x_scale == 1 else 1.0),"
         " estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride2.x_scale) else 1.0)"
-        f" if stride1.x_scale == 1 else 1.0) * 4.0)) * {PART_60} / 1.0) + 1.0 * {PART_61} + fitted.nest_spill_bytes *"
+        f" if stride1.x_scale == 1 else 1.0) * 4.0)) * {PART_61} / 1.0) + 1.0 * {PART_62} + fitted.nest_spill_bytes *"
         " ((estimate.part26 - estimate.part27) * float(config.warps * gpu.warp_size) *"
         " float(max(cdiv(cdiv(M, tile.m), split.m), 1)))) / fitted.nest_sm_bytes"
     ),
@@ -3788,21 +3785,21 @@ SHARED_TERMS_23 = {
     ),
 }
 APPLIES_2 = f"M * (K / 128) * N + M * (K / 128) * cdiv(N, 128) <= 16 * {MAX_5}"
-PART_62 = f"((cdiv(K, 16) * 16 if M > 1 else 0) if not {PART_9} else stride2.x)"
-PART_63 = f"((cdiv(K, 16) * 16 if N > 1 else 0) if not {PART_10} else stride2.w)"
-PART_64 = f"(gpu.tma and {PART_62} == 1 or gpu.tma and {PART_63} == 1)"
-PART_65 = f"({PART_62} if {PART_62} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_9} else stride1.x)"
-PART_66 = f"((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_9} else stride1.x)"
-DESCRIBABLE_6 = f"describable(K / 128, 128 * {PART_66}, bytes.x)"
+PART_63 = f"((cdiv(K, 16) * 16 if M > 1 else 0) if not {PART_9} else stride2.x)"
+PART_64 = f"((cdiv(K, 16) * 16 if N > 1 else 0) if not {PART_10} else stride2.w)"
+PART_65 = f"(gpu.tma and {PART_63} == 1 or gpu.tma and {PART_64} == 1)"
+PART_66 = f"({PART_63} if {PART_63} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_9} else stride1.x)"
+PART_67 = f"((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_9} else stride1.x)"
+DESCRIBABLE_6 = f"describable(K / 128, 128 * {PART_67}, bytes.x)"
 DESCRIBABLE_7 = (
-    f"describable(128 if {PART_62} == 1 else M, {PART_66} if {PART_62} == 1 else (cdiv(K, 16) * 16 if M > 1 else 0)"
+    f"describable(128 if {PART_63} == 1 else M, {PART_67} if {PART_63} == 1 else (cdiv(K, 16) * 16 if M > 1 else 0)"
     f" if not {PART_9} else stride2.x, bytes.x)"
 )
-PART_67 = f"({PART_63} if {PART_63} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_10} else stride1.w)"
-PART_68 = f"((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_10} else stride1.w)"
-DESCRIBABLE_8 = f"describable(K / 128, 128 * {PART_68}, bytes.w)"
+PART_68 = f"({PART_64} if {PART_64} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_10} else stride1.w)"
+PART_69 = f"((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_10} else stride1.w)"
+DESCRIBABLE_8 = f"describable(K / 128, 128 * {PART_69}, bytes.w)"
 DESCRIBABLE_9 = (
-    f"describable(128 if {PART_63} == 1 else N, {PART_68} if {PART_63} == 1 else (cdiv(K, 16) * 16 if N > 1 else 0)"
+    f"describable(128 if {PART_64} == 1 else N, {PART_69} if {PART_64} == 1 else (cdiv(K, 16) * 16 if N > 1 else 0)"
     f" if not {PART_10} else stride2.w, bytes.w)"
 )
 VARIANT_1_KNOB_2 = runtime.Knob(
@@ -3811,23 +3808,23 @@ VARIANT_1_KNOB_2 = runtime.Knob(
     "'product'",
     alternatives=(
         (
-            f"'hopper' if gpu.capability == 90 and not {PART_64} and gpu.tma"
-            f" and (1 if not {PART_9} else aligned.x) and {PART_65} == 1 and (M if {PART_62} == 1 else 128) > 0"
-            f" and {DESCRIBABLE_6} and {DESCRIBABLE_7} and (1 if not {PART_10} else aligned.w) and {PART_67} == 1"
-            f" and (N if {PART_63} == 1 else 128) > 0 and {DESCRIBABLE_8} and {DESCRIBABLE_9} and M > 64"
+            f"'hopper' if gpu.capability == 90 and not {PART_65} and gpu.tma"
+            f" and (1 if not {PART_9} else aligned.x) and {PART_66} == 1 and (M if {PART_63} == 1 else 128) > 0"
+            f" and {DESCRIBABLE_6} and {DESCRIBABLE_7} and (1 if not {PART_10} else aligned.w) and {PART_68} == 1"
+            f" and (N if {PART_64} == 1 else 128) > 0 and {DESCRIBABLE_8} and {DESCRIBABLE_9} and M > 64"
             " and not (K / 128 * M * N <= 24576 * gpu.sms or N % 16 > 0) else 'product'"
         ),
     ),
     group="_1",
 )
-PART_69 = "(gpu.tma and stride2.x == 1 or gpu.tma and stride2.w == 1)"
+PART_70 = "(gpu.tma and stride2.x == 1 or gpu.tma and stride2.w == 1)"
 DESCRIBABLE_10 = "describable(128 if stride2.x == 1 else M, stride1.x if stride2.x == 1 else stride2.x, bytes.x)"
 DESCRIBABLE_11 = "describable(128 if stride2.w == 1 else N, stride1.w if stride2.w == 1 else stride2.w, bytes.w)"
 OPERANDS_1_KNOB_2 = runtime.Knob(
     "operands_1",
     ("given", "aligned"),
     (
-        f"'given' if config.variant_1 == 'product' else 'given' if gpu.capability == 90 and not {PART_69}"
+        f"'given' if config.variant_1 == 'product' else 'given' if gpu.capability == 90 and not {PART_70}"
         " and gpu.tma and aligned.x and (stride2.x if stride2.x == 1 else stride1.x) == 1"
         " and (M if stride2.x == 1 else 128) > 0 and describable(K / 128, 128 * stride1.x, bytes.x)"
         f" and {DESCRIBABLE_10} and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
@@ -3838,7 +3835,7 @@ OPERANDS_1_KNOB_2 = runtime.Knob(
         (
             f"('aligned' if not {PART_9} or not {PART_10} else 'given') if config.variant_1 == 'product'"
             f" else 'aligned' if not {PART_9} or not {PART_10} else 'given' if gpu.capability == 90"
-            f" and not {PART_69} and gpu.tma and aligned.x and (stride2.x if stride2.x == 1 else stride1.x) == 1"
+            f" and not {PART_70} and gpu.tma and aligned.x and (stride2.x if stride2.x == 1 else stride1.x) == 1"
             " and (M if stride2.x == 1 else 128) > 0 and describable(K / 128, 128 * stride1.x, bytes.x)"
             f" and {DESCRIBABLE_10} and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
             " and (N if stride2.w == 1 else 128) > 0 and describable(K / 128, 128 * stride1.w, bytes.w)"
@@ -4006,12 +4003,12 @@ PINGPONG_1_KNOB = runtime.Knob(
     "pingpong_1",
     ("no", "yes"),
     (
-        f"'no' if config.variant_1 == 'product' else 'yes' if {PART_57} == 64 or {PART_57} == 128"
-        f" and {PART_56} >= 128 and {PART_56} <= 192 and {PART_56} % 64 == 0 else 'no'"
+        f"'no' if config.variant_1 == 'product' else 'yes' if {PART_58} == 64 or {PART_58} == 128"
+        f" and {PART_57} >= 128 and {PART_57} <= 192 and {PART_57} % 64 == 0 else 'no'"
     ),
     group="_1",
 )
-PART_70 = (
+PART_71 = (
     "(128 if tile.m_1 * tile.u_1 * max(launch.bytes_product_1 // 2, 1) >="
     " (16384 if gpu.tma and operands.stride2.x_product_1 == 1 else 8192) or gpu.shared_bytes <= 160000 else 256)"
 )
@@ -4020,28 +4017,28 @@ MAX_30 = (
     " and not launch.needs_work_product_1 and not launch.is_narrow_product_1 and launch.bytes_product_1 == 2"
     " and launch.batches_product_1 * launch.height_product_1 >= 12 * gpu.sms and launch.height_product_1 > 32"
     " and launch.length_product_1 >= 2048 and launch.width_product_1 <= 32 and tile.m_1 == 16"
-    f" else {PART_70} // launch.bytes_product_1, 32 if tile.m_1 * tile.u_1 >= 8192 else 64)"
+    f" else {PART_71} // launch.bytes_product_1, 32 if tile.m_1 * tile.u_1 >= 8192 else 64)"
     " if launch.is_narrow_product_1 else 256 if gpu.tma and gpu.shared_bytes > 160000"
     " and not launch.needs_work_product_1 and not launch.is_narrow_product_1 and launch.bytes_product_1 == 2"
     " and launch.batches_product_1 * launch.height_product_1 >= 12 * gpu.sms and launch.height_product_1 > 32"
     " and launch.length_product_1 >= 2048 and launch.width_product_1 <= 32 and tile.m_1 == 16"
-    f" else {PART_70} // launch.bytes_product_1, (gpu.shared_bytes - 16384) //"
+    f" else {PART_71} // launch.bytes_product_1, (gpu.shared_bytes - 16384) //"
     " (2 * (tile.m_1 + tile.u_1) * launch.bytes_product_1))), 32)"
 )
-PART_71 = (
-    f"(2 if {PART_56} * ({PART_57} // ((1 if config.pingpong_1 == 'yes' else 2) * 64)) <= 32"
+PART_72 = (
+    f"(2 if {PART_57} * ({PART_58} // ((1 if config.pingpong_1 == 'yes' else 2) * 64)) <= 32"
     " and launch.length_hopper_1 >= 512 else 1)"
 )
 TILE_I_1_KNOB_2 = runtime.Knob(
     "tile.i_1",
     (16, 32, 64, 128, 256, 512),
-    f"{MAX_30} if config.variant_1 == 'product' else {PART_71} * 128 // launch.bytes_hopper_1",
+    f"{MAX_30} if config.variant_1 == 'product' else {PART_72} * 128 // launch.bytes_hopper_1",
     alternatives=(
         (
             "(256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work_product_1"
             " and not launch.is_narrow_product_1 and launch.bytes_product_1 == 2 and tile.m_1 == 16"
             f" and tile.u_1 == 64 and launch.length_product_1 >= 2048 else {MAX_30})"
-            f" if config.variant_1 == 'product' else {PART_71} * 128 // launch.bytes_hopper_1"
+            f" if config.variant_1 == 'product' else {PART_72} * 128 // launch.bytes_hopper_1"
         ),
     ),
     group="_1",
@@ -4054,7 +4051,7 @@ LOADS_1_KNOB_2 = runtime.Knob(
         " and gpu.shared_bytes > 160000 and not launch.needs_work_product_1 and not launch.is_narrow_product_1"
         " and launch.bytes_product_1 == 2 and tile.m_1 == 16 and tile.u_1 == 64"
         " and launch.length_product_1 >= 2048 and tile.i_1 == 256"
-        f" or not (operands.aligned.x_product_1 and {PART_50} and operands.aligned.w_product_1 and {PART_53}))"
+        f" or not (operands.aligned.x_product_1 and {PART_51} and operands.aligned.w_product_1 and {PART_54}))"
         " else 'pointers') if config.variant_1 == 'product' else 'pointers'"
     ),
     group="_1",
@@ -4123,7 +4120,7 @@ PIECES_1_KNOB = runtime.Knob(
         "(fit(tile.u_1 // 16, min(launch.registers_product_1 // 32, 4))"
         " if not (launch.tma_product_1 and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
         f" and N > 0 and {DESCRIBABLE_5} and describable(M, stride3.block, bytes.block) or aligned.block"
-        f" and {PART_55}) and split.i_1 == 1 else 2 if launch.resident_product_1 and tile.u_1 > 128 else 1)"
+        f" and {PART_56}) and split.i_1 == 1 else 2 if launch.resident_product_1 and tile.u_1 > 128 else 1)"
         " if config.variant_1 == 'product' else"
         " min(1 if (hopper.room_hopper_1 - 128 *"
         " (hopper.main_hopper_1 + min(hopper.rest_hopper_1, hopper.main_hopper_1)) * 4) //"
@@ -4302,29 +4299,29 @@ TILE_M_KNOB_2 = runtime.Knob(
     ),
 )
 MAX_33 = "max(4 * gpu.sms // max(cdiv(K / 128, tile.g) * cdiv(cdiv(N, 128), tile.u), 1), 1)"
-PART_72 = (
+PART_73 = (
     "(0.0 + 1.0 * float(min(M * (K / 128) * 128, M * K)) + 1.0 * float(min(K / 128 * N * 128, N * K)) + 1.0 *"
     " float(M * (K / 128) * N * 4))"
 )
-PART_73 = (
-    f"(0.0 + {PART_25} + {PART_26} + (fitted.gemm_launch_cycles / rate.clock +"
+PART_74 = (
+    f"(0.0 + {PART_26} + {PART_27} + (fitted.gemm_launch_cycles / rate.clock +"
     " overlapped(estimate.gemm.turns_product_1 * estimate.gemm.tile_product_1 / rate.clock, fitted.gemm_memory *"
-    f" {PART_72} / rate.memory)) + (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+    f" {PART_73} / rate.memory)) + (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
     " float(4 * split.i_1 * launch.batches_product_1 * launch.height_product_1 * launch.width_product_1) / rate.l2"
     " if split.i_1 > 1 else 0.0) if config.variant_1 == 'product'"
-    f" else 0.0 + {PART_25} + {PART_26} + (fitted.gemm_launch_cycles / rate.clock +"
+    f" else 0.0 + {PART_26} + {PART_27} + (fitted.gemm_launch_cycles / rate.clock +"
     " overlapped((fitted.gemm_hopper_start_cycles * 1.0 +"
     " (estimate.gemm.turns_hopper_1 - fitted.gemm_hopper_idle *"
     " (estimate.gemm.turns_hopper_1 - estimate.gemm.tiles_hopper_1 * float(split.i_1) / float(gpu.sms))) *"
-    f" estimate.gemm.tile_hopper_1) / rate.clock, fitted.gemm_hopper_memory * {PART_72} / rate.memory)) +"
+    f" estimate.gemm.tile_hopper_1) / rate.clock, fitted.gemm_hopper_memory * {PART_73} / rate.memory)) +"
     " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
     " float(4 * split.i_1 * launch.batches_hopper_1 * launch.height_hopper_1 * launch.width_hopper_1) / rate.l2"
     " if split.i_1 > 1 else 0.0))"
 )
-PART_74 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2))"
+PART_75 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2))"
 MAX_34 = "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"
-PART_75 = (
-    f"(0.0 + ({PART_74} / rate.clock + overlapped(fitted.nest_dram *"
+PART_76 = (
+    f"(0.0 + ({PART_75} / rate.clock + overlapped(fitted.nest_dram *"
     " (0.0 + estimate.part0_split_2 + estimate.part1_split_2 *"
     " max(1.0 - estimate.part2_split_2 / max(estimate.part1_split_2, 1.0), 0.0) +"
     " (0.0 + float(estimate.part3_split_2 * 4) *"
@@ -4349,7 +4346,7 @@ PART_75 = (
     " fitted.nest_queueing) / rate.clock, estimate.part76_split_2) + fitted.nest_not_overlapped *"
     " (estimate.part67_split_2 + estimate.part73_split_2 + estimate.part76_split_2))"
     " if config.variant_2 == 'split' else 0.0 +"
-    f" ({PART_74} / rate.clock + overlapped(fitted.nest_dram *"
+    f" ({PART_75} / rate.clock + overlapped(fitted.nest_dram *"
     " (0.0 + estimate.part0_looped_2 + estimate.part2_looped_2 *"
     " max(1.0 - estimate.part3_looped_2 / max(estimate.part2_looped_2, 1.0), 0.0) +"
     " (0.0 + float(estimate.part1_looped_2 * 4) *"
@@ -4388,44 +4385,44 @@ LEGAL_28 = (
     " or tile.u_1 == 256"
 )
 LEGAL_29 = (
-    f"config.variant_1 != 'hopper' or gpu.capability == 90 and not {PART_64} and gpu.tma"
-    f" and (1 if not {PART_9} else aligned.x) and {PART_65} == 1 and (M if {PART_62} == 1 else 128) > 0"
-    f" and {DESCRIBABLE_6} and {DESCRIBABLE_7} and (1 if not {PART_10} else aligned.w) and {PART_67} == 1"
-    f" and (N if {PART_63} == 1 else 128) > 0 and {DESCRIBABLE_8} and {DESCRIBABLE_9}"
+    f"config.variant_1 != 'hopper' or gpu.capability == 90 and not {PART_65} and gpu.tma"
+    f" and (1 if not {PART_9} else aligned.x) and {PART_66} == 1 and (M if {PART_63} == 1 else 128) > 0"
+    f" and {DESCRIBABLE_6} and {DESCRIBABLE_7} and (1 if not {PART_10} else aligned.w) and {PART_68} == 1"
+    f" and (N if {PART_64} == 1 else 128) > 0 and {DESCRIBABLE_8} and {DESCRIBABLE_9}"
 )
 LEGAL_30 = (
     "config.variant_1 != 'hopper' or config.stages_1 * launch.stage_bytes_hopper_1 + launch.result_bytes_hopper_1 <="
     " hopper.room_hopper_1"
 )
 LEGAL_31 = (
-    f"config.variant_1 != 'hopper' or {PART_57} == 128 or {PART_57} == 256 or config.pingpong_1 == 'yes'"
-    f" and {PART_57} == 64"
+    f"config.variant_1 != 'hopper' or {PART_58} == 128 or {PART_58} == 256 or config.pingpong_1 == 'yes'"
+    f" and {PART_58} == 64"
 )
 LEGAL_32 = "config.variant_1 != 'hopper' or config.stages_1 > config.unroll_1"
 LEGAL_33 = (
     "config.variant_1 != 'hopper' or hopper.is_joined_hopper_1 > 0"
-    f" or hopper.main_hopper_1 + hopper.rest_hopper_1 == {PART_56}"
+    f" or hopper.main_hopper_1 + hopper.rest_hopper_1 == {PART_57}"
 )
 LEGAL_34 = "config.variant_1 != 'hopper' or launch.resident_hopper_1 == 1 or hopper.main_hopper_1 <= 64"
 LEGAL_35 = "config.variant_1 != 'hopper' or hopper.registers_hopper_1 <= (80 if launch.resident_hopper_1 > 1 else 208)"
 LEGAL_36 = (
-    f"config.variant_1 != 'hopper' or {PART_57} // ((1 if config.pingpong_1 == 'yes' else 2) * 64) * {PART_56} // 2 <="
+    f"config.variant_1 != 'hopper' or {PART_58} // ((1 if config.pingpong_1 == 'yes' else 2) * 64) * {PART_57} // 2 <="
     " 192"
 )
 LEGAL_37 = "config.variant_1 != 'hopper' or tile.i_1 * launch.bytes_hopper_1 >= 128"
 LEGAL_38 = "config.variant_1 != 'hopper' or hopper.main_hopper_1 >= 32 * (config.pieces_1 - 1)"
-MIN_66 = f"min({PART_56} & -{PART_56}, hopper.main_hopper_1)"
+MIN_66 = f"min({PART_57} & -{PART_57}, hopper.main_hopper_1)"
 LEGAL_39 = (
-    f"config.variant_1 != 'hopper' or (({PART_57} if not launch.swap_hopper_1 else {MIN_66}) if gpu.tma"
+    f"config.variant_1 != 'hopper' or (({PART_58} if not launch.swap_hopper_1 else {MIN_66}) if gpu.tma"
     " and operands.stride2.x_hopper_1 == 1 else tile.i_1) >= 32"
 )
 LEGAL_40 = (
-    f"config.variant_1 != 'hopper' or (({PART_57} if launch.swap_hopper_1 else {MIN_66}) if gpu.tma"
+    f"config.variant_1 != 'hopper' or (({PART_58} if launch.swap_hopper_1 else {MIN_66}) if gpu.tma"
     " and operands.stride2.w_hopper_1 == 1 else tile.i_1) >= 32"
 )
 LEGAL_41 = (
     "config.variant_1 != 'hopper' or (64 if launch.swap_hopper_1"
-    f" else min({PART_56} & -{PART_56}, hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)) * 4 >= 32"
+    f" else min({PART_57} & -{PART_57}, hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)) * 4 >= 32"
 )
 LEGAL_42 = (
     "config.variant_1 != 'hopper' or gpu.capability == 90"
@@ -4510,7 +4507,7 @@ SENSIBLE_65 = (
     "config.variant_1 != 'hopper' or tile.m_1 < 2 * max(launch.height_hopper_1, 8 if launch.swap_hopper_1 else 128)"
 )
 SENSIBLE_66 = (
-    f"config.variant_1 != 'hopper' or {PART_56} >="
+    f"config.variant_1 != 'hopper' or {PART_57} >="
     " min(launch.height_hopper_1 if launch.swap_hopper_1 else launch.width_hopper_1, 64)"
     " or launch.tiles_hopper_1 <= 2 * gpu.sms"
 )
@@ -4700,7 +4697,7 @@ BLOCK_SCALED_LINEAR_BACKWARD_DW_SCALE_BLOCK_PRODUCT_LAUNCH = runtime.Launch(
         runtime.Descriptor(
             "x_aligned_product_1",
             when=(
-                f"launch.tma_product_1 and operands.aligned.x_product_1 and {PART_48} == 1 and {PART_49} > 0"
+                f"launch.tma_product_1 and operands.aligned.x_product_1 and {PART_49} == 1 and {PART_50} > 0"
                 f" and {DESCRIBABLE} and {DESCRIBABLE_2}"
             ),
             shape=(
@@ -4722,7 +4719,7 @@ BLOCK_SCALED_LINEAR_BACKWARD_DW_SCALE_BLOCK_PRODUCT_LAUNCH = runtime.Launch(
         runtime.Descriptor(
             "w_aligned_product_1",
             when=(
-                f"launch.tma_product_1 and operands.aligned.w_product_1 and {PART_51} == 1 and {PART_52} > 0"
+                f"launch.tma_product_1 and operands.aligned.w_product_1 and {PART_52} == 1 and {PART_53} > 0"
                 f" and {DESCRIBABLE_3} and {DESCRIBABLE_4}"
             ),
             shape=(
@@ -4830,7 +4827,7 @@ BLOCK_SCALED_LINEAR_BACKWARD_DW_SCALE_BLOCK_PRODUCT_ALIGN_2_LAUNCH_2 = runtime.L
 )
 VALUE_9 = "min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
 VALUE_10 = "min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
-PART_76 = f"({PART_57} if not launch.swap_hopper_1 else hopper.main_hopper_1)"
+PART_77 = f"({PART_58} if not launch.swap_hopper_1 else hopper.main_hopper_1)"
 SHAPE_2 = (
     "K / 128", "128 if operands.stride2.x_hopper_1 == 1 else M", "M if operands.stride2.x_hopper_1 == 1 else 128",
 )
@@ -4839,10 +4836,10 @@ STRIDES_3 = (
     "operands.stride1.x_hopper_1 if operands.stride2.x_hopper_1 == 1 else operands.stride2.x_hopper_1",
     "operands.stride2.x_hopper_1 if operands.stride2.x_hopper_1 == 1 else operands.stride1.x_hopper_1",
 )
-PART_77 = "(0 if not launch.swap_hopper_1 else hopper.rest_hopper_1)"
-PART_78 = "(0 if not launch.swap_hopper_1 else hopper.rest_2_hopper_1)"
-PART_79 = "(0 if not launch.swap_hopper_1 else hopper.rest_3_hopper_1)"
-PART_80 = f"({PART_57} if launch.swap_hopper_1 else hopper.main_hopper_1)"
+PART_78 = "(0 if not launch.swap_hopper_1 else hopper.rest_hopper_1)"
+PART_79 = "(0 if not launch.swap_hopper_1 else hopper.rest_2_hopper_1)"
+PART_80 = "(0 if not launch.swap_hopper_1 else hopper.rest_3_hopper_1)"
+PART_81 = f"({PART_58} if launch.swap_hopper_1 else hopper.main_hopper_1)"
 SHAPE_3 = (
     "K / 128", "128 if operands.stride2.w_hopper_1 == 1 else N", "N if operands.stride2.w_hopper_1 == 1 else 128",
 )
@@ -4851,9 +4848,9 @@ STRIDES_4 = (
     "operands.stride1.w_hopper_1 if operands.stride2.w_hopper_1 == 1 else operands.stride2.w_hopper_1",
     "operands.stride2.w_hopper_1 if operands.stride2.w_hopper_1 == 1 else operands.stride1.w_hopper_1",
 )
-PART_81 = "(0 if launch.swap_hopper_1 else hopper.rest_hopper_1)"
-PART_82 = "(0 if launch.swap_hopper_1 else hopper.rest_2_hopper_1)"
-PART_83 = "(0 if launch.swap_hopper_1 else hopper.rest_3_hopper_1)"
+PART_82 = "(0 if launch.swap_hopper_1 else hopper.rest_hopper_1)"
+PART_83 = "(0 if launch.swap_hopper_1 else hopper.rest_2_hopper_1)"
+PART_84 = "(0 if launch.swap_hopper_1 else hopper.rest_3_hopper_1)"
 BLOCK_SCALED_LINEAR_BACKWARD_DW_SCALE_BLOCK_HOPPER_LAUNCH = runtime.Launch(
     "block_scaled_linear_backward_dw_scale_block_hopper",
     programs=(
@@ -4897,25 +4894,10 @@ BLOCK_SCALED_LINEAR_BACKWARD_DW_SCALE_BLOCK_HOPPER_LAUNCH = runtime.Launch(
         MIN_47,
         VALUE_9,
         VALUE_10,
-        f"{PART_57} // ((1 if config.pingpong_1 == 'yes' else 2) * 64)",
+        f"{PART_58} // ((1 if config.pingpong_1 == 'yes' else 2) * 64)",
         "config.unroll_1",
     ),
     descriptors=(
-        runtime.Descriptor(
-            "x_aligned_hopper_1",
-            when=f"{PART_76} > 0",
-            shape=SHAPE_2,
-            strides=STRIDES_3,
-            block=(
-                "1",
-                (
-                    f"tile.i_1 if operands.stride2.x_hopper_1 == 1 else {PART_57} if not launch.swap_hopper_1"
-                    " else hopper.main_hopper_1"
-                ),
-                f"{PART_76} if operands.stride2.x_hopper_1 == 1 else tile.i_1",
-            ),
-            offset="0",
-        ),
         runtime.Descriptor(
             "x_aligned_hopper_1",
             when=f"{PART_77} > 0",
@@ -4924,8 +4906,8 @@ BLOCK_SCALED_LINEAR_BACKWARD_DW_SCALE_BLOCK_HOPPER_LAUNCH = runtime.Launch(
             block=(
                 "1",
                 (
-                    "tile.i_1 if operands.stride2.x_hopper_1 == 1 else 0 if not launch.swap_hopper_1"
-                    " else hopper.rest_hopper_1"
+                    f"tile.i_1 if operands.stride2.x_hopper_1 == 1 else {PART_58} if not launch.swap_hopper_1"
+                    " else hopper.main_hopper_1"
                 ),
                 f"{PART_77} if operands.stride2.x_hopper_1 == 1 else tile.i_1",
             ),
@@ -4940,7 +4922,7 @@ BLOCK_SCALED_LINEAR_BACKWARD_DW_SCALE_BLOCK_HOPPER_LAUNCH = runtime.Launch(
                 "1",
                 (
                     "tile.i_1 if operands.stride2.x_hopper_1 == 1 else 0 if not launch.swap_hopper_1"
-                    " else hopper.rest_2_hopper_1"
+                    " else hopper.rest_hopper_1"
                 ),
                 f"{PART_78} if operands.stride2.x_hopper_1 == 1 else tile.i_1",
             ),
@@ -4955,24 +4937,24 @@ BLOCK_SCALED_LINEAR_BACKWARD_DW_SCALE_BLOCK_HOPPER_LAUNCH = runtime.Launch(
                 "1",
                 (
                     "tile.i_1 if operands.stride2.x_hopper_1 == 1 else 0 if not launch.swap_hopper_1"
-                    " else hopper.rest_3_hopper_1"
+                    " else hopper.rest_2_hopper_1"
                 ),
                 f"{PART_79} if operands.stride2.x_hopper_1 == 1 else tile.i_1",
             ),
             offset="0",
         ),
         runtime.Descriptor(
-            "w_aligned_hopper_1",
+            "x_aligned_hopper_1",
             when=f"{PART_80} > 0",
-            shape=SHAPE_3,
-            strides=STRIDES_4,
+            shape=SHAPE_2,
+            strides=STRIDES_3,
             block=(
                 "1",
                 (
-                    f"tile.i_1 if operands.stride2.w_hopper_1 == 1 else {PART_57} if launch.swap_hopper_1"
-                    " else hopper.main_hopper_1"
+                    "tile.i_1 if operands.stride2.x_hopper_1 == 1 else 0 if not launch.swap_hopper_1"
+                    " else hopper.rest_3_hopper_1"
                 ),
-                f"{PART_80} if operands.stride2.w_hopper_1 == 1 else tile.i_1",
+                f"{PART_80} if operands.stride2.x_hopper_1 == 1 else tile.i_1",
             ),
             offset="0",
         ),
@@ -4983,7 +4965,10 @@ BLOCK_SCALED_LINEAR_BACKWARD_DW_SCALE_BLOCK_HOPPER_LAUNCH = runtime.Launch(
             strides=STRIDES_4,
             block=(
                 "1",
-                "tile.i_1 if operands.stride2.w_hopper_1 == 1 else 0 if launch.swap_hopper_1 else hopper.rest_hopper_1",
+                (
+                    f"tile.i_1 if operands.stride2.w_hopper_1 == 1 else {PART_58} if launch.swap_hopper_1"
+                    " else hopper.main_hopper_1"
+                ),
                 f"{PART_81} if operands.stride2.w_hopper_1 == 1 else tile.i_1",
             ),
             offset="0",
@@ -4995,10 +4980,7 @@ BLOCK_SCALED_LINEAR_BACKWARD_DW_SCALE_BLOCK_HOPPER_LAUNCH = runtime.Launch(
             strides=STRIDES_4,
             block=(
                 "1",
-                (
-                    "tile.i_1 if operands.stride2.w_hopper_1 == 1 else 0 if launch.swap_hopper_1"
-                    " else hopper.rest_2_hopper_1"
-                ),
+                "tile.i_1 if operands.stride2.w_hopper_1 == 1 else 0 if launch.swap_hopper_1 else hopper.rest_hopper_1",
                 f"{PART_82} if operands.stride2.w_hopper_1 == 1 else tile.i_1",
             ),
             offset="0",
@@ -5012,9 +4994,24 @@ BLOCK_SCALED_LINEAR_BACKWARD_DW_SCALE_BLOCK_HOPPER_LAUNCH = runtime.Launch(
                 "1",
                 (
                     "tile.i_1 if operands.stride2.w_hopper_1 == 1 else 0 if launch.swap_hopper_1"
-                    " else hopper.rest_3_hopper_1"
+                    " else hopper.rest_2_hopper_1"
                 ),
                 f"{PART_83} if operands.stride2.w_hopper_1 == 1 else tile.i_1",
+            ),
+            offset="0",
+        ),
+        runtime.Descriptor(
+            "w_aligned_hopper_1",
+            when=f"{PART_84} > 0",
+            shape=SHAPE_3,
+            strides=STRIDES_4,
+            block=(
+                "1",
+                (
+                    "tile.i_1 if operands.stride2.w_hopper_1 == 1 else 0 if launch.swap_hopper_1"
+                    " else hopper.rest_3_hopper_1"
+                ),
+                f"{PART_84} if operands.stride2.w_hopper_1 == 1 else tile.i_1",
             ),
             offset="0",
         ),
@@ -5209,7 +5206,7 @@ STAGED_MATMULS_SPLIT = runtime.Variant(
         ),
     ),
     estimate=(
-        f"{PART_73} + ({PART_75} + (0.0 + ({PART_34} / rate.clock +"
+        f"{PART_74} + ({PART_76} + (0.0 + ({PART_35} / rate.clock +"
         f" overlapped(fitted.nest_dram * (0.0 + estimate.part0 * {MAX_35} + estimate.part2 +"
         " (0.0 + float(estimate.part3 * 4) * max(1.0 - estimate.part1 / max(float(estimate.part3 * 4), 1.0), 0.0))) /"
         " rate.memory, estimate.part29, estimate.part36,"
@@ -5385,8 +5382,8 @@ STAGED_MATMULS_SPLIT = runtime.Variant(
 )
 ESTIMATE_PART8_2 = "gcd(16, cdiv(N, 128), stride3.block_staged, stride2.block_staged)"
 MIN_68 = "min(1 if estimate.part18 < 16 else estimate.part18, 16, 4)"
-PART_84 = "(estimate.part5 if estimate.part4 >= float(stride2.block_staged) else 1.0)"
-PART_85 = (
+PART_85 = "(estimate.part5 if estimate.part4 >= float(stride2.block_staged) else 1.0)"
+PART_86 = (
     f"(1.0 + fitted.nest_store_run / (max({MAX_21}, estimate.part5 *"
     " (estimate.part4 if estimate.part5 >= float(stride2.dw_scale) else 1.0) if stride1.dw_scale == 1 else 1.0) *"
     " 4.0))"
@@ -5426,7 +5423,7 @@ STAGED_MATMULS_ROW_TERMS = {
     ),
     "estimate.part20": "estimate.part14 * cdiv(next_power_of_2(M), estimate.part16)",
     "estimate.part21": (
-        f"16.0 + (0.0 + {PART_46} * float(estimate.part17) +"
+        f"16.0 + (0.0 + {PART_47} * float(estimate.part17) +"
         " (1.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) * float(estimate.part20) + 0.0 +"
         " fitted.nest_registers * float(max(estimate.part17, estimate.part20, estimate.part15))) + 1.0"
     ),
@@ -5435,12 +5432,12 @@ STAGED_MATMULS_ROW_TERMS = {
         "(0.0 + 1.0 * (0.0 + estimate.part6 * (1.0 + fitted.nest_load_run /"
         " (max(max(max(1.0, float(max(M, 1)) if stride3.block_staged == 1 else 1.0), estimate.part5 *"
         " (float(max(M, 1)) if estimate.part5 >= float(stride3.block_staged) else 1.0)"
-        f" if stride2.block_staged == 1 else 1.0), estimate.part4 * {PART_84} if stride1.block_staged == 1 else 1.0) *"
+        f" if stride2.block_staged == 1 else 1.0), estimate.part4 * {PART_85} if stride1.block_staged == 1 else 1.0) *"
         " 4.0)) * 1.0 / 1.0 + estimate.part7 *"
         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(M, 1)) if stride2.x_scale == 1 else 1.0),"
         " estimate.part5 * (float(max(M, 1)) if estimate.part5 >= float(stride2.x_scale) else 1.0)"
-        f" if stride1.x_scale == 1 else 1.0) * 4.0)) * {PART_60} / 1.0 + 1.0 * estimate.part4 * estimate.part5 * 4.0 *"
-        f" {PART_85}) + fitted.nest_spill_bytes *"
+        f" if stride1.x_scale == 1 else 1.0) * 4.0)) * {PART_61} / 1.0 + 1.0 * estimate.part4 * estimate.part5 * 4.0 *"
+        f" {PART_86}) + fitted.nest_spill_bytes *"
         " ((estimate.part21 - estimate.part22) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
     ),
     "estimate.part24": "float(cdiv(estimate.part3, gpu.sms)) * estimate.part23 / rate.clock",
@@ -5469,7 +5466,7 @@ STAGED_MATMULS_ROW_TERMS = {
         " max(min(min(min(rate.registers / estimate.part22, rate.threads) / float(config.warps * gpu.warp_size),"
         " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part6 + estimate.part7), 1.0)), 32.0), 1.0), 1.0)"
     ),
-    "estimate.part32": ESTIMATE_PART62_STREAM_1,
+    "estimate.part32": ESTIMATE_PART61_STREAM_1,
 }
 ESTIMATE_PART3_2 = "tiles(K / 128, tile.g) * tiles(cdiv(N, 128), tile.u)"
 SHARED_TERMS_24 = {
@@ -5482,7 +5479,7 @@ SHARED_TERMS_25 = {
     "estimate.part33": ESTIMATE_PART33,
 }
 MIN_69 = "min(gpu.tile, max(512, K / 128 * cdiv(N, 128) * M // (2 * gpu.sms)))"
-PART_86 = f"(0.0 + estimate.part1 * {MAX_18} + estimate.part2 + (0.0 + float(estimate.part0 * 4)))"
+PART_87 = f"(0.0 + estimate.part1 * {MAX_18} + estimate.part2 + (0.0 + float(estimate.part0 * 4)))"
 LEGAL_46 = (
     "max(launch.elements, 1) <= 65536",
     "config.warps * gpu.warp_size <= 1024",
@@ -5601,9 +5598,9 @@ STAGED_MATMULS_ROW = runtime.Variant(
         ),
     ),
     estimate=(
-        f"{PART_73} + ({PART_75} + (0.0 + ({PART_34} / rate.clock +"
-        f" overlapped(fitted.nest_dram * {PART_86} / rate.memory, estimate.part24, estimate.part30,"
-        f" (estimate.part31 * (estimate.part32 * fitted.nest_memory_latency + {PART_47} * fitted.nest_shuffle_latency"
+        f"{PART_74} + ({PART_76} + (0.0 + ({PART_35} / rate.clock +"
+        f" overlapped(fitted.nest_dram * {PART_87} / rate.memory, estimate.part24, estimate.part30,"
+        f" (estimate.part31 * (estimate.part32 * fitted.nest_memory_latency + {PART_48} * fitted.nest_shuffle_latency"
         f" + estimate.part29 * {MAX_17} + estimate.part23) + max(estimate.part31 * estimate.part32 - 1.0, 0.0) *"
         " fitted.nest_queueing) / rate.clock, estimate.part33) + fitted.nest_not_overlapped *"
         " (estimate.part24 + estimate.part30 + estimate.part33))))"
@@ -5696,7 +5693,7 @@ SHARED_TERMS_26 = {
 SHARED_TERMS_27 = {
     "estimate.part7": "1.0 * estimate.part4 * estimate.part5 * estimate.part6 * 4.0",
 }
-PART_87 = "(1.0 if estimate.part13 > 1 else fitted.nest_scalar_registers)"
+PART_88 = "(1.0 if estimate.part13 > 1 else fitted.nest_scalar_registers)"
 STAGED_MATMULS_LOOPED_TERMS = {
     "estimate.part8": "1.0 * estimate.part5 * estimate.part6 * 4.0",
     "estimate.part9": ESTIMATE_PART8_2,
@@ -5727,7 +5724,7 @@ STAGED_MATMULS_LOOPED_TERMS = {
     "estimate.part21": "float(estimate.part15 * cdiv(tile.m, estimate.part17))",
     "estimate.part22": (
         "16.0 + (0.0 + fitted.nest_registers * float(estimate.part16)) +"
-        f" (0.0 + {PART_87} * estimate.part18 + (1.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
+        f" (0.0 + {PART_88} * estimate.part18 + (1.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
         " estimate.part21 + estimate.part18 + fitted.nest_registers *"
         " float(max(estimate.part16 * cdiv(tile.m, estimate.part17), estimate.part15 *"
         " cdiv(tile.m, estimate.part17))))"
@@ -5736,12 +5733,12 @@ STAGED_MATMULS_LOOPED_TERMS = {
         "(0.0 + float(cdiv(M, tile.m)) * (0.0 + estimate.part7 *"
         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6 if stride3.block_staged == 1 else 1.0),"
         " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride3.block_staged) else 1.0)"
-        f" if stride2.block_staged == 1 else 1.0), estimate.part4 * {PART_84} if stride1.block_staged == 1 else 1.0) *"
+        f" if stride2.block_staged == 1 else 1.0), estimate.part4 * {PART_85} if stride1.block_staged == 1 else 1.0) *"
         " 4.0)) * 1.0 / 1.0 + estimate.part8 *"
         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6 if stride2.x_scale == 1 else 1.0),"
         " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.x_scale) else 1.0)"
-        f" if stride1.x_scale == 1 else 1.0) * 4.0)) * {PART_60} / 1.0) + 1.0 *"
-        f" (0.0 + 1.0 * estimate.part4 * estimate.part5 * 4.0 * {PART_85}) + fitted.nest_spill_bytes *"
+        f" if stride1.x_scale == 1 else 1.0) * 4.0)) * {PART_61} / 1.0) + 1.0 *"
+        f" (0.0 + 1.0 * estimate.part4 * estimate.part5 * 4.0 * {PART_86}) + fitted.nest_spill_bytes *"
         " ((estimate.part22 - estimate.part23) * float(config.warps * gpu.warp_size) *"
         " float(max(cdiv(M, tile.m), 1)))) / fitted.nest_sm_bytes"
     ),
@@ -5775,10 +5772,10 @@ STAGED_MATMULS_LOOPED_TERMS = {
         f" max(min(min({MIN_38} / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
         " max(max(float(estimate.part26 - 1) * (0.0 + estimate.part7 + estimate.part8), 0.0), 1.0)), 32.0), 1.0), 1.0)"
     ),
-    "estimate.part34": f"0.0 + float(cdiv(M, tile.m)) * {PART_44} + 1.0 * {PART_42}",
+    "estimate.part34": f"0.0 + float(cdiv(M, tile.m)) * {PART_45} + 1.0 * {PART_43}",
     "estimate.part35": ESTIMATE_PART33,
 }
-PART_88 = "(0.0 + 1.0 * (0.0 + log2(float(estimate.part17)) * 1.0))"
+PART_89 = "(0.0 + 1.0 * (0.0 + log2(float(estimate.part17)) * 1.0))"
 STAGED_MATMULS_LOOPED = runtime.Variant(
     name="staged_matmuls_looped",
     digest="2ca13215171a",
@@ -5846,9 +5843,9 @@ STAGED_MATMULS_LOOPED = runtime.Variant(
         ),
     ),
     estimate=(
-        f"{PART_73} + ({PART_75} + (0.0 + ({PART_34} / rate.clock +"
-        f" overlapped(fitted.nest_dram * {PART_86} / rate.memory, estimate.part25, estimate.part32,"
-        f" (estimate.part33 * (estimate.part34 * fitted.nest_memory_latency + {PART_88} * fitted.nest_shuffle_latency"
+        f"{PART_74} + ({PART_76} + (0.0 + ({PART_35} / rate.clock +"
+        f" overlapped(fitted.nest_dram * {PART_87} / rate.memory, estimate.part25, estimate.part32,"
+        f" (estimate.part33 * (estimate.part34 * fitted.nest_memory_latency + {PART_89} * fitted.nest_shuffle_latency"
         f" + estimate.part31 * {MAX_17} + estimate.part24) + max(estimate.part33 * estimate.part34 - 1.0, 0.0) *"
         " fitted.nest_queueing) / rate.clock, estimate.part35) + fitted.nest_not_overlapped *"
         " (estimate.part25 + estimate.part32 + estimate.part35))))"
@@ -6022,7 +6019,7 @@ LOOPED_TERMS = {
         " / 1.0) + float(estimate.part5) * (0.0 + estimate.part15 *"
         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.dy == 1 else 1.0), estimate.part12 *"
         " (estimate.part9 if estimate.part12 >= float(stride2.dy) else 1.0) if stride1.dy == 1 else 1.0) * 2.0)) *"
-        f" {PART_60} / 1.0) + float(cdiv(M, tile.m)) *"
+        f" {PART_61} / 1.0) + float(cdiv(M, tile.m)) *"
         " (0.0 + estimate.part16 * (1.0 + fitted.nest_load_run /"
         " (max(max(1.0, estimate.part9 if stride2.x_scale == 1 else 1.0), estimate.part8 *"
         " (estimate.part9 if estimate.part8 >= float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) *"
@@ -6181,7 +6178,7 @@ LOOPED = runtime.Variant(
         ),
     ),
     estimate=(
-        f"0.0 + ({PART_34} / rate.clock + overlapped(fitted.nest_dram *"
+        f"0.0 + ({PART_35} / rate.clock + overlapped(fitted.nest_dram *"
         " (0.0 + estimate.part0 + float(min(estimate.part1 * 128 * 128, N * K)) + estimate.part2 + estimate.part3 +"
         " (0.0 + float(estimate.part1 * 4))) / rate.memory, estimate.part40, estimate.part48,"
         " (estimate.part49 * (estimate.part51 * fitted.nest_memory_latency +"
@@ -6244,14 +6241,14 @@ LOOPED = runtime.Variant(
 )
 STRIDE4_PARTIAL_SUM_STREAM_1_2 = "cdiv(N, 128) * g_slab_length * M if split.u2_1 > 1 else 0"
 ESTIMATE_PART2_STREAM_1 = "tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1)"
-ESTIMATE_PART32_STREAM_1 = "float(min(g_slab_length * M, M * (K / 128)) * 4)"
-ESTIMATE_PART35_STREAM_1 = "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"
-MIN_73 = "min(estimate.part27_stream_1, estimate.part46_stream_1)"
+ESTIMATE_PART31_STREAM_1 = "float(min(g_slab_length * M, M * (K / 128)) * 4)"
+ESTIMATE_PART34_STREAM_1 = "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"
+MIN_73 = "min(estimate.part26_stream_1, estimate.part45_stream_1)"
 MIN_74 = (
     "min(min(1 if gcd(16, stride2.x_scale, g_slab_length) < 16"
     " else gcd(16, stride2.x_scale, g_slab_length), gcd(16, g_slab_start), 4) if stride1.x_scale == 1 else 1, 1)"
 )
-ESTIMATE_PART55_STREAM_1_2 = "gcd(16, stride2.attended_2, stride1.attended_2, cdiv(N, 128))"
+ESTIMATE_PART54_STREAM_1_2 = "gcd(16, stride2.attended_2, stride1.attended_2, cdiv(N, 128))"
 GCD_13 = "gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length)"
 MIN_75 = f"min(min(1 if {GCD_13} < 16 else {GCD_13}, 16, 4) if stride2.attended_2 == 1 else 1, 1)"
 GCD_14 = "gcd(16, stride3.attended_2, stride2.attended_2, M)"
@@ -6269,105 +6266,105 @@ SHARED_TERMS_28 = {
     "stride3.partial_sum_stream_1": "g_slab_length * M if cdiv(N, 128) > 1 else 0",
     "stride2.partial_sum_stream_1": "M if g_slab_length > 1 else 0",
     "estimate.part2_stream_1": ESTIMATE_PART2_STREAM_1,
-    "estimate.part30_stream_1": "cdiv(N, 128) * g_slab_length * M",
-    "estimate.part31_stream_1": (
-        "float(min(estimate.part30_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * g_slab_length * M) * 4)"
+    "estimate.part29_stream_1": "cdiv(N, 128) * g_slab_length * M",
+    "estimate.part30_stream_1": (
+        "float(min(estimate.part29_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * g_slab_length * M) * 4)"
     ),
-    "estimate.part32_stream_1": ESTIMATE_PART32_STREAM_1,
-    "estimate.part35_stream_1": ESTIMATE_PART35_STREAM_1,
-    "estimate.part36_stream_1": "float(max(cdiv(N, 128), 1))",
-    "estimate.part37_stream_1": (
-        "1.0 * estimate.part34_stream_1 * estimate.part35_stream_1 *"
-        " (estimate.part36_stream_1 / estimate.part36_stream_1)"
+    "estimate.part31_stream_1": ESTIMATE_PART31_STREAM_1,
+    "estimate.part34_stream_1": ESTIMATE_PART34_STREAM_1,
+    "estimate.part35_stream_1": "float(max(cdiv(N, 128), 1))",
+    "estimate.part36_stream_1": (
+        "1.0 * estimate.part33_stream_1 * estimate.part34_stream_1 *"
+        " (estimate.part35_stream_1 / estimate.part35_stream_1)"
     ),
-    "estimate.part38_stream_1": "estimate.part37_stream_1 * float(max(split.u2_1, 1)) * 4.0",
-    "estimate.part39_stream_1": "1.0 * estimate.part34_stream_1 * estimate.part35_stream_1 * 4.0",
+    "estimate.part37_stream_1": "estimate.part36_stream_1 * float(max(split.u2_1, 1)) * 4.0",
+    "estimate.part38_stream_1": "1.0 * estimate.part33_stream_1 * estimate.part34_stream_1 * 4.0",
+    "estimate.part39_stream_1": ESTIMATE_PART38_STREAM_1,
     "estimate.part40_stream_1": ESTIMATE_PART39_STREAM_1,
-    "estimate.part41_stream_1": ESTIMATE_PART40_STREAM_1,
-    "estimate.part42_stream_1": (
+    "estimate.part41_stream_1": (
         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1, stride1.partial_sum_stream_1,"
         " g_slab_length)"
     ),
-    "estimate.part43_stream_1": ESTIMATE_PART42_STREAM_1,
-    "estimate.part44_stream_1": (
-        f"max(min({MIN} if stride4.partial_sum_stream_1 == 1 else 1, estimate.part27_stream_1),"
+    "estimate.part42_stream_1": ESTIMATE_PART41_STREAM_1,
+    "estimate.part43_stream_1": (
+        f"max(min({MIN} if stride4.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1),"
         f" min({MIN_2} if stride3.partial_sum_stream_1 == 1 else 1, 1),"
         f" min({MIN_3} if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-        " min(min(1 if estimate.part43_stream_1 < 16 else estimate.part43_stream_1, 16, 4)"
-        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part28_stream_1))"
+        " min(min(1 if estimate.part42_stream_1 < 16 else estimate.part42_stream_1, 16, 4)"
+        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part27_stream_1))"
+    ),
+    "estimate.part44_stream_1": (
+        "max(min(estimate.part43_stream_1, estimate.part26_stream_1 * estimate.part27_stream_1 //"
+        " (estimate.part28_stream_1 * gpu.warp_size)), 1)"
     ),
     "estimate.part45_stream_1": (
-        "max(min(estimate.part44_stream_1, estimate.part27_stream_1 * estimate.part28_stream_1 //"
-        " (estimate.part29_stream_1 * gpu.warp_size)), 1)"
+        "cdiv(estimate.part28_stream_1 * gpu.warp_size * estimate.part44_stream_1, estimate.part27_stream_1)"
     ),
     "estimate.part46_stream_1": (
-        "cdiv(estimate.part29_stream_1 * gpu.warp_size * estimate.part45_stream_1, estimate.part28_stream_1)"
+        "cdiv(estimate.part27_stream_1, min(estimate.part28_stream_1 * gpu.warp_size,"
+        " cdiv(estimate.part27_stream_1, estimate.part44_stream_1))) * cdiv(1, min(1, estimate.part45_stream_1))"
     ),
-    "estimate.part47_stream_1": (
-        "cdiv(estimate.part28_stream_1, min(estimate.part29_stream_1 * gpu.warp_size,"
-        " cdiv(estimate.part28_stream_1, estimate.part45_stream_1))) * cdiv(1, min(1, estimate.part46_stream_1))"
+    "estimate.part47_stream_1": "estimate.part46_stream_1 * cdiv(1, min(1, estimate.part45_stream_1))",
+    "estimate.part48_stream_1": f"estimate.part47_stream_1 * cdiv(estimate.part26_stream_1, {MIN_73})",
+    "estimate.part49_stream_1": f"max({MIN_6}, {MIN_74})",
+    "estimate.part50_stream_1": (
+        "16.0 + (0.0 + (1.0 if estimate.part43_stream_1 > 1 else fitted.nest_scalar_registers) *"
+        f" float(estimate.part48_stream_1) + {PART_2} * float(estimate.part46_stream_1) + 0.0 + fitted.nest_registers"
+        " * float(max(estimate.part48_stream_1, estimate.part46_stream_1, estimate.part47_stream_1))) + 1.0"
     ),
-    "estimate.part48_stream_1": "estimate.part47_stream_1 * cdiv(1, min(1, estimate.part46_stream_1))",
-    "estimate.part49_stream_1": f"estimate.part48_stream_1 * cdiv(estimate.part27_stream_1, {MIN_73})",
-    "estimate.part50_stream_1": f"max({MIN_6}, {MIN_74})",
-    "estimate.part51_stream_1": (
-        "16.0 + (0.0 + (1.0 if estimate.part44_stream_1 > 1 else fitted.nest_scalar_registers) *"
-        f" float(estimate.part49_stream_1) + {PART_2} * float(estimate.part47_stream_1) + 0.0 + fitted.nest_registers"
-        " * float(max(estimate.part49_stream_1, estimate.part47_stream_1, estimate.part48_stream_1))) + 1.0"
-    ),
-    "estimate.part53_stream_1": (
-        "(0.0 + 1.0 * (0.0 + estimate.part38_stream_1 *"
-        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX}, estimate.part36_stream_1 / estimate.part36_stream_1 *"
-        " (float(max(split.u2_1, 1)) if estimate.part36_stream_1 / estimate.part36_stream_1 >="
+    "estimate.part52_stream_1": (
+        "(0.0 + 1.0 * (0.0 + estimate.part37_stream_1 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX}, estimate.part35_stream_1 / estimate.part35_stream_1 *"
+        " (float(max(split.u2_1, 1)) if estimate.part35_stream_1 / estimate.part35_stream_1 >="
         " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1 else 1.0),"
-        " estimate.part35_stream_1 * (estimate.part36_stream_1 / estimate.part36_stream_1"
-        " if estimate.part35_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
-        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part34_stream_1 *"
-        " (estimate.part35_stream_1 if estimate.part34_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
-        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part39_stream_1 *"
-        f" (1.0 + fitted.nest_load_run / (max({MAX_2}, estimate.part35_stream_1 *"
-        " (estimate.part34_stream_1 if estimate.part35_stream_1 >= float(stride2.x_scale) else 1.0)"
-        f" if stride1.x_scale == 1 else 1.0) * 4.0)) * {PART_3} / 1.0 + estimate.part37_stream_1 * 4.0 *"
-        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part36_stream_1 / estimate.part36_stream_1"
-        " if stride3.attended_2 == 1 else 1.0), estimate.part35_stream_1 *"
-        " (estimate.part36_stream_1 / estimate.part36_stream_1"
-        " if estimate.part35_stream_1 >= float(stride3.attended_2) else 1.0) if stride2.attended_2 == 1 else 1.0),"
-        " estimate.part34_stream_1 * (estimate.part35_stream_1"
-        " if estimate.part34_stream_1 >= float(stride2.attended_2) else 1.0) if stride1.attended_2 == 1 else 1.0) *"
+        " estimate.part34_stream_1 * (estimate.part35_stream_1 / estimate.part35_stream_1"
+        " if estimate.part34_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
+        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part33_stream_1 *"
+        " (estimate.part34_stream_1 if estimate.part33_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part38_stream_1 *"
+        f" (1.0 + fitted.nest_load_run / (max({MAX_2}, estimate.part34_stream_1 *"
+        " (estimate.part33_stream_1 if estimate.part34_stream_1 >= float(stride2.x_scale) else 1.0)"
+        f" if stride1.x_scale == 1 else 1.0) * 4.0)) * {PART_3} / 1.0 + estimate.part36_stream_1 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part35_stream_1 / estimate.part35_stream_1"
+        " if stride3.attended_2 == 1 else 1.0), estimate.part34_stream_1 *"
+        " (estimate.part35_stream_1 / estimate.part35_stream_1"
+        " if estimate.part34_stream_1 >= float(stride3.attended_2) else 1.0) if stride2.attended_2 == 1 else 1.0),"
+        " estimate.part33_stream_1 * (estimate.part34_stream_1"
+        " if estimate.part33_stream_1 >= float(stride2.attended_2) else 1.0) if stride1.attended_2 == 1 else 1.0) *"
         f" 4.0))) + fitted.nest_spill_bytes * {PART_4}) / fitted.nest_sm_bytes"
     ),
-    "estimate.part55_stream_1": ESTIMATE_PART55_STREAM_1_2,
-    "estimate.part56_stream_1": (
+    "estimate.part54_stream_1": ESTIMATE_PART54_STREAM_1_2,
+    "estimate.part55_stream_1": (
         f"max(min({MIN_7} if stride3.attended_2 == 1 else 1, 1), {MIN_75},"
         f" min(min(1 if {GCD_14} < 16 else {GCD_14}, 16, 4) if stride1.attended_2 == 1"
-        " else 1, estimate.part28_stream_1))"
+        " else 1, estimate.part27_stream_1))"
+    ),
+    "estimate.part56_stream_1": (
+        "min(estimate.part26_stream_1, cdiv(gpu.warp_size * estimate.part44_stream_1, estimate.part27_stream_1))"
     ),
     "estimate.part57_stream_1": (
-        "min(estimate.part27_stream_1, cdiv(gpu.warp_size * estimate.part45_stream_1, estimate.part28_stream_1))"
-    ),
-    "estimate.part58_stream_1": (
         "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
-        " float(cdiv(1, min(1, estimate.part46_stream_1)) + estimate.part48_stream_1 + estimate.part49_stream_1 * 3 +"
-        " estimate.part47_stream_1) + (0.0 + fitted.nest_access *"
-        " float(cdiv(estimate.part49_stream_1, estimate.part44_stream_1)) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part50_stream_1)) +"
-        f" (0.0 if min(estimate.part50_stream_1, {CDIV}) == 0"
-        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part47_stream_1))) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part48_stream_1, estimate.part56_stream_1)) +"
-        f" (0.0 if min(estimate.part56_stream_1, {CDIV}) == estimate.part45_stream_1"
-        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part48_stream_1))) / 1.0) +"
-        " (0.0 + float(estimate.part48_stream_1) *"
-        " (fitted.nest_shuffle * log2(float(estimate.part57_stream_1)) +"
-        f" (fitted.nest_across_warps if {MIN_73} > estimate.part57_stream_1 else 0.0)) * 1.0) + 0.0))"
+        " float(cdiv(1, min(1, estimate.part45_stream_1)) + estimate.part47_stream_1 + estimate.part48_stream_1 * 3 +"
+        " estimate.part46_stream_1) + (0.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part48_stream_1, estimate.part43_stream_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part49_stream_1)) +"
+        f" (0.0 if min(estimate.part49_stream_1, {CDIV}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part46_stream_1))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part55_stream_1)) +"
+        f" (0.0 if min(estimate.part55_stream_1, {CDIV}) == estimate.part44_stream_1"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part47_stream_1))) / 1.0) +"
+        " (0.0 + float(estimate.part47_stream_1) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part56_stream_1)) +"
+        f" (fitted.nest_across_warps if {MIN_73} > estimate.part56_stream_1 else 0.0)) * 1.0) + 0.0))"
     ),
-    "estimate.part59_stream_1": f"{FLOAT} * estimate.part58_stream_1 / rate.lanes / rate.clock",
-    "estimate.part60_stream_1": (
-        "max(float(estimate.part33_stream_1) /"
-        f" max(min(min({MIN_9} / float(estimate.part29_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-        " max(0.0 * (0.0 + estimate.part38_stream_1 + estimate.part39_stream_1), 1.0)), 32.0), 1.0), 1.0)"
+    "estimate.part58_stream_1": f"{FLOAT} * estimate.part57_stream_1 / rate.lanes / rate.clock",
+    "estimate.part59_stream_1": (
+        "max(float(estimate.part32_stream_1) /"
+        f" max(min(min({MIN_9} / float(estimate.part28_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part37_stream_1 + estimate.part38_stream_1), 1.0)), 32.0), 1.0), 1.0)"
     ),
+    "estimate.part60_stream_1": ESTIMATE_PART61_STREAM_1,
     "estimate.part61_stream_1": ESTIMATE_PART62_STREAM_1,
-    "estimate.part62_stream_1": ESTIMATE_PART63_STREAM_1,
     "stride4.partial_sum_deep_1": STRIDE4_PARTIAL_SUM_STREAM_1_2,
     "stride3.partial_sum_deep_1": "g_slab_length * M if cdiv(N, 128) > 1 else 0",
     "stride2.partial_sum_deep_1": "M if g_slab_length > 1 else 0",
@@ -6376,8 +6373,8 @@ SHARED_TERMS_28 = {
     "estimate.part12_deep_1": (
         "float(min(estimate.part11_deep_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * g_slab_length * M) * 4)"
     ),
-    "estimate.part13_deep_1": ESTIMATE_PART32_STREAM_1,
-    "estimate.part16_deep_1": ESTIMATE_PART35_STREAM_1,
+    "estimate.part13_deep_1": ESTIMATE_PART31_STREAM_1,
+    "estimate.part16_deep_1": ESTIMATE_PART34_STREAM_1,
     "estimate.part17_deep_1": "float(max(cdiv(N, 128), 1))",
     "estimate.part18_deep_1": (
         "1.0 * estimate.part15_deep_1 * estimate.part16_deep_1 * (estimate.part17_deep_1 / estimate.part17_deep_1)"
@@ -6437,7 +6434,7 @@ SHARED_TERMS_28 = {
         " if estimate.part15_deep_1 >= float(stride2.attended_2) else 1.0) if stride1.attended_2 == 1 else 1.0) *"
         f" 4.0))) + fitted.nest_spill_bytes * {PART_8}) / fitted.nest_sm_bytes"
     ),
-    "estimate.part36_deep_1": ESTIMATE_PART55_STREAM_1_2,
+    "estimate.part36_deep_1": ESTIMATE_PART54_STREAM_1_2,
     "estimate.part37_deep_1": (
         f"max(min({MIN_15} if stride3.attended_2 == 1 else 1, 1), {MIN_75},"
         f" min(min(1 if {GCD_14} < 16 else {GCD_14}, 16, 4) if stride1.attended_2 == 1 else 1, estimate.part9_deep_1))"
@@ -6466,7 +6463,7 @@ SHARED_TERMS_28 = {
         " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part19_deep_1 + estimate.part20_deep_1), 1.0)), 32.0),"
         " 1.0), 1.0)"
     ),
-    "estimate.part42_deep_1": ESTIMATE_PART62_STREAM_1,
+    "estimate.part42_deep_1": ESTIMATE_PART61_STREAM_1,
     "estimate.part43_deep_1": ESTIMATE_PART44_DEEP_1,
     "estimate.part0": "float(cdiv(N, 128) * g_slab_length * M * 4)",
     "invariance.outgrows_plan": "True",
@@ -6503,7 +6500,7 @@ SLABS_G_SPLIT_TERMS = {
     "estimate.part8": "float(max(cdiv(N, 128), 1))",
     "estimate.part9": "estimate.part8 / float(cdiv(max(cdiv(N, 128), 1), tile.u))",
     "estimate.part10": "1.0 * estimate.part6 * estimate.part7 * estimate.part9 * 4.0",
-    "estimate.part11": ESTIMATE_PART55_STREAM_1_2,
+    "estimate.part11": ESTIMATE_PART54_STREAM_1_2,
     "estimate.part12": (
         f"max(1 if estimate.part4 > 1 else 0 if stride1.attended_2 == 1 and M > 0 and M % 2 == 1 else {GCD_15}"
         f" if {GCD_15} < 16 else 1, 1)"
@@ -6524,7 +6521,7 @@ SLABS_G_SPLIT_TERMS = {
     "estimate.part18": "cdiv(tile.m, estimate.part17) * estimate.part15 * estimate.part16",
     "estimate.part19": (
         "16.0 + (0.0 + fitted.nest_registers * float(estimate.part15 * estimate.part16)) +"
-        f" (0.0 + {PART_87} * float(estimate.part18) + float(estimate.part18) + fitted.nest_registers *"
+        f" (0.0 + {PART_88} * float(estimate.part18) + float(estimate.part18) + fitted.nest_registers *"
         " float(estimate.part18))"
     ),
     "estimate.part20": "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
@@ -6534,7 +6531,7 @@ SLABS_G_SPLIT_TERMS = {
         " estimate.part7 * (estimate.part9 if estimate.part7 >= float(stride3.attended_2) else 1.0)"
         " if stride2.attended_2 == 1 else 1.0), estimate.part6 *"
         " (estimate.part7 if estimate.part6 >= float(stride2.attended_2) else 1.0) if stride1.attended_2 == 1"
-        f" else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 * {PART_61} + fitted.nest_spill_bytes *"
+        f" else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 * {PART_62} + fitted.nest_spill_bytes *"
         " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) *"
         " float(max(estimate.part5, 1)))) / fitted.nest_sm_bytes"
     ),
@@ -6695,8 +6692,8 @@ WARPS_1_KNOB_3 = runtime.Knob(
             f"(2 if gpu.capability and tile.m_1 == 16 and 4 * {MAX_37} > gpu.sms"
             " and tile.u2_1 * stream.key_bytes_stream_1 == 32768"
             " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
-            " if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4) if config.variant_1 == 'stream'"
-            " else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
+            f" if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > {PART_22} else 4)"
+            " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
         ),
     ),
     group="_1",
@@ -6708,8 +6705,8 @@ STAGES_1_KNOB_3 = runtime.Knob(
     alternatives=(
         ALTERNATIVE,
         (
-            f"(3 if tile.m_1 < 64 and max(min(2, {PART_20} // {PART_22}), 1) > 1 and {MAX_37} <= gpu.sms"
-            f" else max(min(3, {PART_20} // {PART_22}), 1)) if config.variant_1 == 'stream' else {MAX_10}"
+            f"(3 if tile.m_1 < 64 and max(min(2, {PART_20} // {PART_23}), 1) > 1 and {MAX_37} <= gpu.sms"
+            f" else max(min(3, {PART_20} // {PART_23}), 1)) if config.variant_1 == 'stream' else {MAX_10}"
         ),
     ),
     group="_1",
@@ -6792,7 +6789,7 @@ REGISTERS_1_KNOB_2 = runtime.Knob(
         (
             "(168 if stream.key_bytes_stream_1 + tile.m_1 * 2 > stream.key_bytes_stream_1 and tile.m_1 == 64"
             " and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
-            f" and 3 * {PART_23} < gpu.shared_bytes else 128 if gpu.capability and tile.m_1 == 16"
+            f" and 3 * {PART_24} < gpu.shared_bytes else 128 if gpu.capability and tile.m_1 == 16"
             f" and 4 * {MAX_37} > gpu.sms and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1"
             " <= 32768 and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
         ),
@@ -6814,22 +6811,22 @@ TILE_U_KNOB_3 = runtime.Knob(
     ),
 )
 MAX_41 = "max(4 * gpu.sms // max(cdiv(cdiv(N, 128), tile.u) * cdiv(g_slab_length, tile.g), 1), 1)"
-PART_89 = (
+PART_90 = (
     f"(4 if {GCD_15} < 4 and tile.m >= 512 and M > 0 and invariance.is_requested == 0 and stride1.attended_2 == 1"
     " and aligned.attended_2 > 0 and stride3.attended_2 >= 0 and stride2.attended_2 >= 0 else 1)"
 )
-STAGES_KNOB_3 = runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_89} > 1 else 3 if launch.elements <= 8192 else 1")
-PART_90 = (
-    f"(0.0 + {PART_25} + {PART_26} + {PART_27} +"
-    f" ({PART_28} / rate.clock + overlapped(fitted.nest_dram * {PART_29} / rate.memory, estimate.part54_stream_1,"
-    " estimate.part59_stream_1, (estimate.part60_stream_1 *"
-    f" (estimate.part61_stream_1 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float({MIN_73})) * 1.0)) *"
-    f" fitted.nest_shuffle_latency + estimate.part58_stream_1 * {MAX_14} + estimate.part53_stream_1) +"
-    " max(estimate.part60_stream_1 * estimate.part61_stream_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-    " estimate.part62_stream_1) + fitted.nest_not_overlapped *"
-    " (estimate.part54_stream_1 + estimate.part59_stream_1 + estimate.part62_stream_1) if split.u2_1 > 1 else 0.0)"
-    f" if config.variant_1 == 'stream' else 0.0 + {PART_25} + {PART_26} + {PART_30} +"
-    f" ({PART_31} / rate.clock + overlapped(fitted.nest_dram * {PART_32} / rate.memory, estimate.part35_deep_1,"
+STAGES_KNOB_3 = runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_90} > 1 else 3 if launch.elements <= 8192 else 1")
+PART_91 = (
+    f"(0.0 + {PART_26} + {PART_27} + {PART_28} +"
+    f" ({PART_29} / rate.clock + overlapped(fitted.nest_dram * {PART_30} / rate.memory, estimate.part53_stream_1,"
+    " estimate.part58_stream_1, (estimate.part59_stream_1 *"
+    f" (estimate.part60_stream_1 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float({MIN_73})) * 1.0)) *"
+    f" fitted.nest_shuffle_latency + estimate.part57_stream_1 * {MAX_14} + estimate.part52_stream_1) +"
+    " max(estimate.part59_stream_1 * estimate.part60_stream_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part61_stream_1) + fitted.nest_not_overlapped *"
+    " (estimate.part53_stream_1 + estimate.part58_stream_1 + estimate.part61_stream_1) if split.u2_1 > 1 else 0.0)"
+    f" if config.variant_1 == 'stream' else 0.0 + {PART_26} + {PART_27} + {PART_31} +"
+    f" ({PART_32} / rate.clock + overlapped(fitted.nest_dram * {PART_33} / rate.memory, estimate.part35_deep_1,"
     " estimate.part40_deep_1, (estimate.part41_deep_1 *"
     f" (estimate.part42_deep_1 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float({MIN_76})) * 1.0)) *"
     f" fitted.nest_shuffle_latency + estimate.part39_deep_1 * {MAX_15} + estimate.part34_deep_1) +"
@@ -6916,7 +6913,7 @@ BLOCK_SCALED_LINEAR_BACKWARD_DW_SCALE_ATTENDED_2_STREAM_MERGE_FUNCTION = (
 )
 VALUES_3 = (
     f"tiles(M, {FIT_6})", "tiles(g_slab_length, 1)", "N", "M", "g_slab_start", "g_slab_length", "split.u2_1",
-    "dtype(call.int)", "1", "1", FIT_6, f"divides({FIT_6}, M)", ESTIMATE_PART27_STREAM_1, "config.overlap_1",
+    "dtype(call.int)", "1", "1", FIT_6, f"divides({FIT_6}, M)", ESTIMATE_PART26_STREAM_1, "config.overlap_1",
 )
 BLOCK_SCALED_LINEAR_BACKWARD_DW_SCALE_ATTENDED_2_STREAM_MERGE_LAUNCH = runtime.Launch(
     BLOCK_SCALED_LINEAR_BACKWARD_DW_SCALE_ATTENDED_2_STREAM_MERGE_FUNCTION,
@@ -6924,7 +6921,7 @@ BLOCK_SCALED_LINEAR_BACKWARD_DW_SCALE_ATTENDED_2_STREAM_MERGE_LAUNCH = runtime.L
         f"tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) * tiles(M, {FIT_6}) if config.variant_1 == 'stream'"
         " and split.u2_1 > 1 else 0"
     ),
-    warps=f"fit(8, {PART_36} * {FIT_6} // 1024)",
+    warps=f"fit(8, {PART_37} * {FIT_6} // 1024)",
     pdl="config.overlap_1 != 'none'",
     tensors=("x_scale", "partial_sum_stream_1", "attended_2"),
     scalars=(),
@@ -6951,18 +6948,18 @@ BLOCK_SCALED_LINEAR_BACKWARD_DW_SCALE_ATTENDED_2_STREAM_MERGE_LAUNCH_2 = runtime
     programs=(
         f"tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) * tiles(M, {FIT_6}) if config.variant_1 == 'deep' else 0"
     ),
-    warps=f"fit(8, {PART_36} * {FIT_6} // 1024)",
+    warps=f"fit(8, {PART_37} * {FIT_6} // 1024)",
     pdl="config.overlap_1 != 'none'",
     tensors=("x_scale", "partial_sum_deep_1", "attended_2"),
     scalars=(),
     values=VALUES_3,
 )
 VALUE_12 = (
-    f"1 if {PART_89} > 1 else 0 if stride1.attended_2 == 1 and M > 0 and M % 2 == 1 else {GCD_15}"
+    f"1 if {PART_90} > 1 else 0 if stride1.attended_2 == 1 and M > 0 and M % 2 == 1 else {GCD_15}"
     f" if {GCD_15} < 16 else 1"
 )
 VALUE_13 = (
-    f"{PART_89} if {PART_89} > 1 else 1 if {PART_89} > 1 else 0 if stride1.attended_2 == 1 and M > 0"
+    f"{PART_90} if {PART_90} > 1 else 1 if {PART_90} > 1 else 0 if stride1.attended_2 == 1 and M > 0"
     f" and M % 2 == 1 else {GCD_15} if {GCD_15} < 16 else 1"
 )
 FIT_11 = f"fit(cdiv(N, 128), 4096 // (next_power_of_2(split.m) * fit(g_slab_length, {MIN_19})))"
@@ -7013,18 +7010,18 @@ SLABS_G_SPLIT = runtime.Variant(
             ("none", "within", "late", "early", "prefetch"),
             (
                 "('late' if (cdiv(cdiv(N, 128), tile.u) * cdiv(g_slab_length, tile.g) * split.m * tile.u * tile.g *"
-                f" tile.m > 16384 * gpu.sms or cdiv(cdiv(M + ({PART_89} - 1), tile.m), split.m) > 2)"
+                f" tile.m > 16384 * gpu.sms or cdiv(cdiv(M + ({PART_90} - 1), tile.m), split.m) > 2)"
                 " and cdiv(cdiv(N, 128), tile.u) * cdiv(g_slab_length, tile.g) * split.m * tile.u * tile.g * tile.m"
                 " <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
             ),
         ),
     ),
     estimate=(
-        f"float(slab.count) * ({PART_90} + (0.0 +"
-        f" ({PART_34} / rate.clock + overlapped(fitted.nest_dram *"
+        f"float(slab.count) * ({PART_91} + (0.0 +"
+        f" ({PART_35} / rate.clock + overlapped(fitted.nest_dram *"
         f" (0.0 + estimate.part0 * {MAX_35} + (0.0 + float(estimate.part2 * 4) *"
         " max(1.0 - estimate.part1 / max(float(estimate.part2 * 4), 1.0), 0.0))) / rate.memory, estimate.part22,"
-        f" estimate.part29, (estimate.part30 * (estimate.part32 * fitted.nest_memory_latency + {PART_88} *"
+        f" estimate.part29, (estimate.part30 * (estimate.part32 * fitted.nest_memory_latency + {PART_89} *"
         f" fitted.nest_shuffle_latency + estimate.part28 * {MAX_17} + estimate.part21) +"
         " max(estimate.part30 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part33) +"
         " fitted.nest_not_overlapped * (estimate.part22 + estimate.part29 + estimate.part33)) +"
@@ -7107,7 +7104,7 @@ SLABS_G_SPLIT = runtime.Variant(
             values=(
                 "tiles(split.m, 1)", "tiles(g_slab_length, tile.g)", "N", "M", "g_slab_length", "split.m",
                 "dtype(call.int)", "tile.u", "tile.g", VALUE_2, "tile.m",
-                f"tiles(M + ({PART_89} - 1), tile.m) == split.m", VALUE_12, ESTIMATE_PART4_4, "config.stages",
+                f"tiles(M + ({PART_90} - 1), tile.m) == split.m", VALUE_12, ESTIMATE_PART4_4, "config.stages",
                 "divides(tile.m, M)", VALUE_13,
             ),
         ),
@@ -7137,7 +7134,7 @@ SLABS_G_ROW_TERMS = {
     "estimate.part2": ESTIMATE_PART7_3,
     "estimate.part3": ESTIMATE_PART4_2,
     "estimate.part4": "1.0 * float(max(M, 1)) * estimate.part2 * estimate.part3 * 4.0",
-    "estimate.part5": ESTIMATE_PART55_STREAM_1_2,
+    "estimate.part5": ESTIMATE_PART54_STREAM_1_2,
     "estimate.part6": (
         f"max(0 if stride1.attended_2 == 1 and M > 0 and M % 2 == 1 else {GCD_15} if {GCD_15} < 16 else 1, 1)"
     ),
@@ -7197,11 +7194,11 @@ SLABS_G_ROW_TERMS = {
         f" max(min(min({MIN_34} / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
         " max(0.0 * (0.0 + estimate.part4), 1.0)), 32.0), 1.0), 1.0)"
     ),
-    "estimate.part24": ESTIMATE_PART62_STREAM_1,
+    "estimate.part24": ESTIMATE_PART61_STREAM_1,
     "estimate.part25": ESTIMATE_PART25,
 }
 MIN_90 = "min(gpu.tile, max(512, cdiv(N, 128) * g_slab_length * M // (2 * gpu.sms)))"
-PART_91 = (
+PART_92 = (
     f"(0.0 + estimate.part0 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_14} / max(estimate.part0, 1.0),"
     f" 0.0) + (0.0 + {FLOAT_10}))"
 )
@@ -7263,14 +7260,14 @@ SLABS_G_ROW = runtime.Variant(
             ("none", "late", "early", "prefetch"),
             (
                 f"('late' if cdiv(cdiv(N, 128), tile.u) * cdiv(g_slab_length, tile.g) * tile.u * tile.g * {CDIV_5} *"
-                f" {PART_38} > 16384 * gpu.sms and cdiv(cdiv(N, 128), tile.u) * cdiv(g_slab_length, tile.g) * tile.u *"
-                f" tile.g * {CDIV_5} * {PART_38} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                f" {PART_39} > 16384 * gpu.sms and cdiv(cdiv(N, 128), tile.u) * cdiv(g_slab_length, tile.g) * tile.u *"
+                f" tile.g * {CDIV_5} * {PART_39} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
             ),
         ),
     ),
     estimate=(
-        f"float(slab.count) * ({PART_90} + (0.0 +"
-        f" ({PART_34} / rate.clock + overlapped(fitted.nest_dram * {PART_91} / rate.memory, estimate.part17,"
+        f"float(slab.count) * ({PART_91} + (0.0 +"
+        f" ({PART_35} / rate.clock + overlapped(fitted.nest_dram * {PART_92} / rate.memory, estimate.part17,"
         " estimate.part22, (estimate.part23 * (estimate.part24 * fitted.nest_memory_latency +"
         " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part21 *"
         f" {MAX_17} + estimate.part16) + max(estimate.part23 * estimate.part24 - 1.0, 0.0) * fitted.nest_queueing) /"
@@ -7342,9 +7339,9 @@ SLABS_G_ROW = runtime.Variant(
                 "tile.g",
                 "next_power_of_2(M)",
                 f"0 if stride1.attended_2 == 1 and M > 0 and M % 2 == 1 else {GCD_15} if {GCD_15} < 16 else 1",
-                f"divides({CDIV_5} * {PART_38}, M)",
-                f"{CDIV_5} * {PART_38} - {PART_38}",
-                f"{CDIV_5} * {PART_38}",
+                f"divides({CDIV_5} * {PART_39}, M)",
+                f"{CDIV_5} * {PART_39} - {PART_39}",
+                f"{CDIV_5} * {PART_39}",
                 "config.overlap",
                 VALUE_5,
             ),
@@ -7358,7 +7355,7 @@ SLABS_G_LOOPED_TERMS = {
     "estimate.part4": ESTIMATE_PART7,
     "estimate.part5": ESTIMATE_PART7_3,
     "estimate.part6": ESTIMATE_PART4_2,
-    "estimate.part8": ESTIMATE_PART55_STREAM_1_2,
+    "estimate.part8": ESTIMATE_PART54_STREAM_1_2,
     "estimate.part9": (
         f"max(1 if estimate.part2 > 1 else 0 if stride1.attended_2 == 1 and M > 0 and M % 2 == 1 else {GCD_15}"
         f" if {GCD_15} < 16 else 1, 1)"
@@ -7419,7 +7416,7 @@ SLABS_G_LOOPED_TERMS = {
         f" max(min(min({MIN_18} / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
         " max(max(float(estimate.part20 - 1) * (0.0 + estimate.part7), 0.0), 1.0)), 32.0), 1.0), 1.0)"
     ),
-    "estimate.part26": f"0.0 + float(estimate.part3) * {PART_12} + 1.0 * {PART_42}",
+    "estimate.part26": f"0.0 + float(estimate.part3) * {PART_12} + 1.0 * {PART_43}",
     "estimate.part27": ESTIMATE_PART25,
 }
 SLABS_G_LOOPED = runtime.Variant(
@@ -7462,16 +7459,16 @@ SLABS_G_LOOPED = runtime.Variant(
             ("none", "late", "early", "prefetch"),
             (
                 "('late' if (cdiv(cdiv(N, 128), tile.u) * cdiv(g_slab_length, tile.g) * tile.u * tile.g * tile.m >"
-                f" 16384 * gpu.sms or cdiv(M + ({PART_89} - 1), tile.m) > 2)"
+                f" 16384 * gpu.sms or cdiv(M + ({PART_90} - 1), tile.m) > 2)"
                 " and cdiv(cdiv(N, 128), tile.u) * cdiv(g_slab_length, tile.g) * tile.u * tile.g * tile.m <= 32768 *"
                 " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
             ),
         ),
     ),
     estimate=(
-        f"float(slab.count) * ({PART_90} + (0.0 +"
-        f" ({PART_34} / rate.clock + overlapped(fitted.nest_dram * {PART_91} / rate.memory, estimate.part19,"
-        f" estimate.part24, (estimate.part25 * (estimate.part26 * fitted.nest_memory_latency + {PART_35} *"
+        f"float(slab.count) * ({PART_91} + (0.0 +"
+        f" ({PART_35} / rate.clock + overlapped(fitted.nest_dram * {PART_92} / rate.memory, estimate.part19,"
+        f" estimate.part24, (estimate.part25 * (estimate.part26 * fitted.nest_memory_latency + {PART_36} *"
         f" fitted.nest_shuffle_latency + estimate.part23 * {MAX_17} + estimate.part18) +"
         " max(estimate.part25 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part27) +"
         " fitted.nest_not_overlapped * (estimate.part19 + estimate.part24 + estimate.part27))))"

@@ -4,40 +4,40 @@
 from kdsl import runtime
 
 STRIDE4_PARTIAL_SUM_STREAM_1 = "M * (K / 128) * cdiv(N, 128) if split.u2_1 > 1 else 0"
-ESTIMATE_PART32_STREAM_1 = "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"
-ESTIMATE_PART39_STREAM_1 = (
+ESTIMATE_PART31_STREAM_1 = "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"
+ESTIMATE_PART38_STREAM_1 = (
     "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1, stride1.partial_sum_stream_1, split.u2_1)"
 )
-ESTIMATE_PART40_STREAM_1 = (
+ESTIMATE_PART39_STREAM_1 = (
     "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1, stride1.partial_sum_stream_1, M)"
 )
-ESTIMATE_PART42_STREAM_1 = (
+ESTIMATE_PART41_STREAM_1 = (
     "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1, cdiv(N, 128))"
 )
-MIN = "min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
-MIN_2 = "min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
-MIN_3 = "min(1 if estimate.part42_stream_1 < 16 else estimate.part42_stream_1, 16, 4)"
-MIN_4 = "min(estimate.part27_stream_1, estimate.part45_stream_1)"
-MIN_5 = "min(1 if estimate.part50_stream_1 < 16 else estimate.part50_stream_1, 16, 4)"
-PART = "(1.0 if estimate.part51_stream_1 > 1 else fitted.nest_scalar_registers)"
+MIN = "min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
+MIN_2 = "min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+MIN_3 = "min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
+MIN_4 = "min(estimate.part26_stream_1, estimate.part44_stream_1)"
+MIN_5 = "min(1 if estimate.part49_stream_1 < 16 else estimate.part49_stream_1, 16, 4)"
+PART = "(1.0 if estimate.part50_stream_1 > 1 else fitted.nest_scalar_registers)"
 MAX = "max(1.0, float(max(split.u2_1, 1)) if stride4.partial_sum_stream_1 == 1 else 1.0)"
-MAX_2 = "max(1.0, estimate.part34_stream_1 if stride2.w_scale == 1 else 1.0)"
-PART_2 = "(fitted.nest_l1_hit if estimate.part32_stream_1 <= float(gpu.shared_bytes // 2) else 1.0)"
+MAX_2 = "max(1.0, estimate.part33_stream_1 if stride2.w_scale == 1 else 1.0)"
+PART_2 = "(fitted.nest_l1_hit if estimate.part31_stream_1 <= float(gpu.shared_bytes // 2) else 1.0)"
 PART_3 = (
-    "((estimate.part52_stream_1 - estimate.part53_stream_1) * float(estimate.part29_stream_1 * gpu.warp_size) * 1.0)"
+    "((estimate.part51_stream_1 - estimate.part52_stream_1) * float(estimate.part28_stream_1 * gpu.warp_size) * 1.0)"
 )
-ESTIMATE_PART56_STREAM_1 = "gcd(16, stride3.attended, stride1.attended, K / 128)"
-ESTIMATE_PART57_STREAM_1 = "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"
+ESTIMATE_PART55_STREAM_1 = "gcd(16, stride3.attended, stride1.attended, K / 128)"
+ESTIMATE_PART56_STREAM_1 = "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"
 MIN_6 = (
     "min(min(1 if gcd(16, stride2.attended, stride1.attended, M) < 16"
     " else gcd(16, stride2.attended, stride1.attended, M), 16, 4) if stride3.attended == 1 else 1, 1)"
 )
-MIN_7 = "min(1 if estimate.part56_stream_1 < 16 else estimate.part56_stream_1, 16, 4)"
-CDIV = "cdiv(estimate.part28_stream_1, estimate.part29_stream_1 * gpu.warp_size)"
-FLOAT = "float(cdiv(estimate.part33_stream_1, gpu.sms) * estimate.part29_stream_1 * gpu.warp_size)"
-MIN_8 = "min(rate.registers / estimate.part53_stream_1, rate.threads)"
-ESTIMATE_PART63_STREAM_1 = "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-ESTIMATE_PART64_STREAM_1 = "float(estimate.part33_stream_1) * fitted.nest_dispatch / rate.clock"
+MIN_7 = "min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
+CDIV = "cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)"
+FLOAT = "float(cdiv(estimate.part32_stream_1, gpu.sms) * estimate.part28_stream_1 * gpu.warp_size)"
+MIN_8 = "min(rate.registers / estimate.part52_stream_1, rate.threads)"
+ESTIMATE_PART62_STREAM_1 = "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+ESTIMATE_PART63_STREAM_1 = "float(estimate.part32_stream_1) * fitted.nest_dispatch / rate.clock"
 ESTIMATE_PART20_DEEP_1 = (
     "gcd(16, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, stride1.partial_sum_deep_1, split.u2_1)"
 )
@@ -74,109 +74,109 @@ SHARED_TERMS = {
     "stride3.partial_sum_stream_1": "K / 128 * cdiv(N, 128) if M > 1 else 0",
     "stride2.partial_sum_stream_1": "cdiv(N, 128) if K / 128 > 1 else 0",
     "estimate.part2_stream_1": "tiles(K / 128, 1) * tiles(cdiv(N, 128), 1)",
-    "estimate.part30_stream_1": "M * (K / 128) * cdiv(N, 128)",
-    "estimate.part31_stream_1": (
-        "float(min(estimate.part30_stream_1 * split.u2_1, split.u2_1 * M * (K / 128) * cdiv(N, 128)) * 4)"
+    "estimate.part29_stream_1": "M * (K / 128) * cdiv(N, 128)",
+    "estimate.part30_stream_1": (
+        "float(min(estimate.part29_stream_1 * split.u2_1, split.u2_1 * M * (K / 128) * cdiv(N, 128)) * 4)"
     ),
-    "estimate.part32_stream_1": ESTIMATE_PART32_STREAM_1,
-    "estimate.part33_stream_1": "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), estimate.part28_stream_1)",
-    "estimate.part35_stream_1": "float(max(K / 128, 1))",
-    "estimate.part36_stream_1": (
-        "1.0 * estimate.part34_stream_1 * (estimate.part35_stream_1 / estimate.part35_stream_1)"
+    "estimate.part31_stream_1": ESTIMATE_PART31_STREAM_1,
+    "estimate.part32_stream_1": "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), estimate.part27_stream_1)",
+    "estimate.part34_stream_1": "float(max(K / 128, 1))",
+    "estimate.part35_stream_1": (
+        "1.0 * estimate.part33_stream_1 * (estimate.part34_stream_1 / estimate.part34_stream_1)"
     ),
-    "estimate.part37_stream_1": "float(max(M, 1)) / float(max(M, 1))",
-    "estimate.part38_stream_1": "estimate.part36_stream_1 * estimate.part37_stream_1 * float(max(split.u2_1, 1)) * 4.0",
+    "estimate.part36_stream_1": "float(max(M, 1)) / float(max(M, 1))",
+    "estimate.part37_stream_1": "estimate.part35_stream_1 * estimate.part36_stream_1 * float(max(split.u2_1, 1)) * 4.0",
+    "estimate.part38_stream_1": ESTIMATE_PART38_STREAM_1,
     "estimate.part39_stream_1": ESTIMATE_PART39_STREAM_1,
-    "estimate.part40_stream_1": ESTIMATE_PART40_STREAM_1,
-    "estimate.part41_stream_1": (
+    "estimate.part40_stream_1": (
         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1, stride1.partial_sum_stream_1, K / 128)"
     ),
-    "estimate.part42_stream_1": ESTIMATE_PART42_STREAM_1,
-    "estimate.part43_stream_1": (
-        "max(min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part27_stream_1),"
+    "estimate.part41_stream_1": ESTIMATE_PART41_STREAM_1,
+    "estimate.part42_stream_1": (
+        "max(min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
+        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1),"
         f" min({MIN} if stride3.partial_sum_stream_1 == 1 else 1, 1),"
         f" min({MIN_2} if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-        f" min({MIN_3} if stride1.partial_sum_stream_1 == 1 else 1, estimate.part28_stream_1))"
+        f" min({MIN_3} if stride1.partial_sum_stream_1 == 1 else 1, estimate.part27_stream_1))"
+    ),
+    "estimate.part43_stream_1": (
+        "max(min(estimate.part42_stream_1, estimate.part26_stream_1 * estimate.part27_stream_1 //"
+        " (estimate.part28_stream_1 * gpu.warp_size)), 1)"
     ),
     "estimate.part44_stream_1": (
-        "max(min(estimate.part43_stream_1, estimate.part27_stream_1 * estimate.part28_stream_1 //"
-        " (estimate.part29_stream_1 * gpu.warp_size)), 1)"
+        "cdiv(estimate.part28_stream_1 * gpu.warp_size * estimate.part43_stream_1, estimate.part27_stream_1)"
     ),
     "estimate.part45_stream_1": (
-        "cdiv(estimate.part29_stream_1 * gpu.warp_size * estimate.part44_stream_1, estimate.part28_stream_1)"
+        "cdiv(estimate.part27_stream_1, min(estimate.part28_stream_1 * gpu.warp_size,"
+        " cdiv(estimate.part27_stream_1, estimate.part43_stream_1))) * cdiv(1, min(1, estimate.part44_stream_1))"
     ),
-    "estimate.part46_stream_1": (
-        "cdiv(estimate.part28_stream_1, min(estimate.part29_stream_1 * gpu.warp_size,"
-        " cdiv(estimate.part28_stream_1, estimate.part44_stream_1))) * cdiv(1, min(1, estimate.part45_stream_1))"
+    "estimate.part46_stream_1": "estimate.part45_stream_1 * cdiv(1, min(1, estimate.part44_stream_1))",
+    "estimate.part47_stream_1": f"estimate.part46_stream_1 * cdiv(estimate.part26_stream_1, {MIN_4})",
+    "estimate.part48_stream_1": "gcd(16, stride1.w_scale, cdiv(N, 128))",
+    "estimate.part49_stream_1": "gcd(16, stride2.w_scale, K / 128)",
+    "estimate.part50_stream_1": (
+        "max(min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
+        f" if stride2.w_scale == 1 else 1, estimate.part27_stream_1), min({MIN_5} if stride1.w_scale == 1 else 1, 1))"
     ),
-    "estimate.part47_stream_1": "estimate.part46_stream_1 * cdiv(1, min(1, estimate.part45_stream_1))",
-    "estimate.part48_stream_1": f"estimate.part47_stream_1 * cdiv(estimate.part27_stream_1, {MIN_4})",
-    "estimate.part49_stream_1": "gcd(16, stride1.w_scale, cdiv(N, 128))",
-    "estimate.part50_stream_1": "gcd(16, stride2.w_scale, K / 128)",
     "estimate.part51_stream_1": (
-        "max(min(min(1 if estimate.part49_stream_1 < 16 else estimate.part49_stream_1, 16, 4)"
-        f" if stride2.w_scale == 1 else 1, estimate.part28_stream_1), min({MIN_5} if stride1.w_scale == 1 else 1, 1))"
+        "16.0 + (0.0 + (1.0 if estimate.part42_stream_1 > 1 else fitted.nest_scalar_registers) *"
+        f" float(estimate.part47_stream_1) + {PART} * float(estimate.part45_stream_1) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part47_stream_1, estimate.part45_stream_1, estimate.part46_stream_1))) + 1.0"
     ),
-    "estimate.part52_stream_1": (
-        "16.0 + (0.0 + (1.0 if estimate.part43_stream_1 > 1 else fitted.nest_scalar_registers) *"
-        f" float(estimate.part48_stream_1) + {PART} * float(estimate.part46_stream_1) + 0.0 + fitted.nest_registers *"
-        " float(max(estimate.part48_stream_1, estimate.part46_stream_1, estimate.part47_stream_1))) + 1.0"
-    ),
-    "estimate.part54_stream_1": (
-        "(0.0 + 1.0 * (0.0 + estimate.part38_stream_1 *"
-        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX}, estimate.part37_stream_1 *"
-        " (float(max(split.u2_1, 1)) if estimate.part37_stream_1 >= float(stride4.partial_sum_stream_1) else 1.0)"
-        " if stride3.partial_sum_stream_1 == 1 else 1.0), estimate.part35_stream_1 / estimate.part35_stream_1 *"
-        " (estimate.part37_stream_1 if estimate.part35_stream_1 / estimate.part35_stream_1 >="
+    "estimate.part53_stream_1": (
+        "(0.0 + 1.0 * (0.0 + estimate.part37_stream_1 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX}, estimate.part36_stream_1 *"
+        " (float(max(split.u2_1, 1)) if estimate.part36_stream_1 >= float(stride4.partial_sum_stream_1) else 1.0)"
+        " if stride3.partial_sum_stream_1 == 1 else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+        " (estimate.part36_stream_1 if estimate.part34_stream_1 / estimate.part34_stream_1 >="
         " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1 else 1.0),"
-        " estimate.part34_stream_1 * (estimate.part35_stream_1 / estimate.part35_stream_1"
-        " if estimate.part34_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
-        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part36_stream_1 * 4.0 *"
-        f" (1.0 + fitted.nest_load_run / (max({MAX_2}, estimate.part35_stream_1 / estimate.part35_stream_1 *"
-        " (estimate.part34_stream_1 if estimate.part35_stream_1 / estimate.part35_stream_1 >= float(stride2.w_scale)"
-        f" else 1.0) if stride1.w_scale == 1 else 1.0) * 4.0)) * {PART_2} / 1.0 + estimate.part36_stream_1 *"
-        " estimate.part37_stream_1 * 4.0 * (1.0 + fitted.nest_store_run /"
-        " (max(max(max(1.0, estimate.part37_stream_1 if stride3.attended == 1 else 1.0), estimate.part35_stream_1 /"
-        " estimate.part35_stream_1 * (estimate.part37_stream_1"
-        " if estimate.part35_stream_1 / estimate.part35_stream_1 >= float(stride3.attended) else 1.0)"
-        " if stride2.attended == 1 else 1.0), estimate.part34_stream_1 *"
-        " (estimate.part35_stream_1 / estimate.part35_stream_1"
-        " if estimate.part34_stream_1 >= float(stride2.attended) else 1.0) if stride1.attended == 1 else 1.0) *"
+        " estimate.part33_stream_1 * (estimate.part34_stream_1 / estimate.part34_stream_1"
+        " if estimate.part33_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part35_stream_1 * 4.0 *"
+        f" (1.0 + fitted.nest_load_run / (max({MAX_2}, estimate.part34_stream_1 / estimate.part34_stream_1 *"
+        " (estimate.part33_stream_1 if estimate.part34_stream_1 / estimate.part34_stream_1 >= float(stride2.w_scale)"
+        f" else 1.0) if stride1.w_scale == 1 else 1.0) * 4.0)) * {PART_2} / 1.0 + estimate.part35_stream_1 *"
+        " estimate.part36_stream_1 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part36_stream_1 if stride3.attended == 1 else 1.0), estimate.part34_stream_1 /"
+        " estimate.part34_stream_1 * (estimate.part36_stream_1"
+        " if estimate.part34_stream_1 / estimate.part34_stream_1 >= float(stride3.attended) else 1.0)"
+        " if stride2.attended == 1 else 1.0), estimate.part33_stream_1 *"
+        " (estimate.part34_stream_1 / estimate.part34_stream_1"
+        " if estimate.part33_stream_1 >= float(stride2.attended) else 1.0) if stride1.attended == 1 else 1.0) *"
         f" 4.0))) + fitted.nest_spill_bytes * {PART_3}) / fitted.nest_sm_bytes"
     ),
+    "estimate.part55_stream_1": ESTIMATE_PART55_STREAM_1,
     "estimate.part56_stream_1": ESTIMATE_PART56_STREAM_1,
-    "estimate.part57_stream_1": ESTIMATE_PART57_STREAM_1,
-    "estimate.part58_stream_1": (
+    "estimate.part57_stream_1": (
         f"max({MIN_6}, min({MIN_7} if stride2.attended == 1 else 1, 1),"
-        " min(min(1 if estimate.part57_stream_1 < 16 else estimate.part57_stream_1, 16, 4)"
-        " if stride1.attended == 1 else 1, estimate.part28_stream_1))"
+        " min(min(1 if estimate.part56_stream_1 < 16 else estimate.part56_stream_1, 16, 4)"
+        " if stride1.attended == 1 else 1, estimate.part27_stream_1))"
+    ),
+    "estimate.part58_stream_1": (
+        "min(estimate.part26_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1, estimate.part27_stream_1))"
     ),
     "estimate.part59_stream_1": (
-        "min(estimate.part27_stream_1, cdiv(gpu.warp_size * estimate.part44_stream_1, estimate.part28_stream_1))"
-    ),
-    "estimate.part60_stream_1": (
         "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
-        " float(estimate.part47_stream_1 + estimate.part48_stream_1 * 3 + estimate.part46_stream_1) +"
-        " (0.0 + fitted.nest_access * float(cdiv(estimate.part48_stream_1, estimate.part43_stream_1)) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part51_stream_1)) +"
-        f" (0.0 if min(estimate.part51_stream_1, {CDIV}) == 0"
-        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part46_stream_1))) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part58_stream_1)) +"
-        f" (0.0 if min(estimate.part58_stream_1, {CDIV}) == estimate.part44_stream_1"
-        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part47_stream_1))) / 1.0) +"
-        " (0.0 + float(estimate.part47_stream_1) *"
-        " (fitted.nest_shuffle * log2(float(estimate.part59_stream_1)) +"
-        f" (fitted.nest_across_warps if {MIN_4} > estimate.part59_stream_1 else 0.0)) * 1.0) + 0.0))"
+        " float(estimate.part46_stream_1 + estimate.part47_stream_1 * 3 + estimate.part45_stream_1) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part42_stream_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part50_stream_1)) +"
+        f" (0.0 if min(estimate.part50_stream_1, {CDIV}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part57_stream_1)) +"
+        f" (0.0 if min(estimate.part57_stream_1, {CDIV}) == estimate.part43_stream_1"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part46_stream_1))) / 1.0) +"
+        " (0.0 + float(estimate.part46_stream_1) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part58_stream_1)) +"
+        f" (fitted.nest_across_warps if {MIN_4} > estimate.part58_stream_1 else 0.0)) * 1.0) + 0.0))"
     ),
-    "estimate.part61_stream_1": f"{FLOAT} * estimate.part60_stream_1 / rate.lanes / rate.clock",
-    "estimate.part62_stream_1": (
-        "max(float(cdiv(estimate.part33_stream_1, gpu.sms)) /"
-        f" max(min(min({MIN_8} / float(estimate.part29_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-        " max(0.0 * (0.0 + estimate.part38_stream_1 + estimate.part36_stream_1 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+    "estimate.part60_stream_1": f"{FLOAT} * estimate.part59_stream_1 / rate.lanes / rate.clock",
+    "estimate.part61_stream_1": (
+        "max(float(cdiv(estimate.part32_stream_1, gpu.sms)) /"
+        f" max(min(min({MIN_8} / float(estimate.part28_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part37_stream_1 + estimate.part35_stream_1 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
     ),
+    "estimate.part62_stream_1": ESTIMATE_PART62_STREAM_1,
     "estimate.part63_stream_1": ESTIMATE_PART63_STREAM_1,
-    "estimate.part64_stream_1": ESTIMATE_PART64_STREAM_1,
     "stride4.partial_sum_deep_1": STRIDE4_PARTIAL_SUM_STREAM_1,
     "stride3.partial_sum_deep_1": "K / 128 * cdiv(N, 128) if M > 1 else 0",
     "stride2.partial_sum_deep_1": "cdiv(N, 128) if K / 128 > 1 else 0",
@@ -185,7 +185,7 @@ SHARED_TERMS = {
     "estimate.part12_deep_1": (
         "float(min(estimate.part11_deep_1 * split.u2_1, split.u2_1 * M * (K / 128) * cdiv(N, 128)) * 4)"
     ),
-    "estimate.part13_deep_1": ESTIMATE_PART32_STREAM_1,
+    "estimate.part13_deep_1": ESTIMATE_PART31_STREAM_1,
     "estimate.part14_deep_1": "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), estimate.part9_deep_1)",
     "estimate.part16_deep_1": "float(max(K / 128, 1))",
     "estimate.part17_deep_1": "1.0 * estimate.part15_deep_1 * (estimate.part16_deep_1 / estimate.part16_deep_1)",
@@ -250,8 +250,8 @@ SHARED_TERMS = {
         f" else 1.0) if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes * {PART_6}) /"
         " fitted.nest_sm_bytes"
     ),
-    "estimate.part37_deep_1": ESTIMATE_PART56_STREAM_1,
-    "estimate.part38_deep_1": ESTIMATE_PART57_STREAM_1,
+    "estimate.part37_deep_1": ESTIMATE_PART55_STREAM_1,
+    "estimate.part38_deep_1": ESTIMATE_PART56_STREAM_1,
     "estimate.part39_deep_1": (
         f"max({MIN_6}, min({MIN_14} if stride2.attended == 1 else 1, 1),"
         " min(min(1 if estimate.part38_deep_1 < 16 else estimate.part38_deep_1, 16, 4) if stride1.attended == 1"
@@ -280,7 +280,7 @@ SHARED_TERMS = {
         f" max(min(min({MIN_15} / float(estimate.part10_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
         " max(0.0 * (0.0 + estimate.part19_deep_1 + estimate.part17_deep_1 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
     ),
-    "estimate.part44_deep_1": ESTIMATE_PART63_STREAM_1,
+    "estimate.part44_deep_1": ESTIMATE_PART62_STREAM_1,
     "estimate.part45_deep_1": ESTIMATE_PART45_DEEP_1,
     "invariance.outgrows_plan": f"M * (K / 128) * cdiv(N, 128) > 16 * {MAX_5}",
 }
@@ -305,7 +305,7 @@ OPERANDS_STRIDE1_W_STREAM_1 = (
 STREAM_QUERY_BYTES_STREAM_1 = "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"
 STREAM_FIRST_ROW_SEES_STREAM_1 = "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"
 FLOAT_3 = "float(cdiv(estimate.part5_stream_1, split.u2_1))"
-ESTIMATE_PART27_STREAM_1 = "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"
+ESTIMATE_PART26_STREAM_1 = "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"
 STREAM_FIRST_ROW_SEES_DEEP_1 = "max(min(max(min(128, N), 0), stream.columns_deep_1), 1)"
 SHARED_TERMS_2 = {
     "stride1.partial_sum_stream_1": "1 if cdiv(N, 128) > 1 else 0",
@@ -410,66 +410,64 @@ SHARED_TERMS_2 = {
         " ((0.0 if stride1.dy == 1 else 1.0) * fitted.stream_narrow if (0 if stride1.dy == 1 else 1) > 0 else 0.0)) /"
         " rate.lanes"
     ),
-    "estimate.part17_stream_1": (
-        "0.0 * (fitted.stream_computed_wgmma if estimate.part8_stream_1 else fitted.stream_computed) / rate.lanes"
-    ),
-    "estimate.part18_stream_1": "max(16 * config.warps_1 // tile.m_1, 1)",
-    "estimate.part19_stream_1": (
+    "estimate.part17_stream_1": "max(16 * config.warps_1 // tile.m_1, 1)",
+    "estimate.part18_stream_1": (
         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
-        " (estimate.part18_stream_1 if estimate.part8_stream_1 else 1) +"
-        " (0 if estimate.part8_stream_1 else min(stream.query_bytes_stream_1 * estimate.part18_stream_1 // 4, 96 *"
+        " (estimate.part17_stream_1 if estimate.part8_stream_1 else 1) +"
+        " (0 if estimate.part8_stream_1 else min(stream.query_bytes_stream_1 * estimate.part17_stream_1 // 4, 96 *"
         " config.warps_1 * gpu.warp_size // tile.m_1))) + tile.u2_1 *"
         " (2 * estimate.part15_stream_1 + tile.m_1 +"
         " (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) // (config.warps_1 * gpu.warp_size)"
         " + (66 if estimate.part8_stream_1 else 48))"
     ),
-    "estimate.part20_stream_1": (
+    "estimate.part19_stream_1": (
         "min(float(config.registers_1), rate.registers // float(config.warps_1 * gpu.warp_size))"
     ),
-    "estimate.part21_stream_1": (
-        "max(estimate.part19_stream_1 - (estimate.part20_stream_1 + (32.0 if config.registers_1 <= 168 else 0.0)),"
+    "estimate.part20_stream_1": (
+        "max(estimate.part18_stream_1 - (estimate.part19_stream_1 + (32.0 if config.registers_1 <= 168 else 0.0)),"
         " 0.0) * float(config.warps_1 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
     ),
-    "estimate.part22_stream_1": (
+    "estimate.part21_stream_1": (
         "max(min(min(float((gpu.shared_bytes + 1024) //"
         " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
         " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) * stream.staged_bytes_stream_1 +"
         " max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)), rate.registers // 4.0 //"
-        " (float(gpu.warp_size) * min(estimate.part19_stream_1, estimate.part20_stream_1)) * 4.0 //"
+        " (float(gpu.warp_size) * min(estimate.part18_stream_1, estimate.part19_stream_1)) * 4.0 //"
         " float(config.warps_1)), rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
     ),
-    "estimate.part23_stream_1": (
-        "max(float(estimate.part3_stream_1) / (estimate.part22_stream_1 * float(gpu.sms)), 1.0)"
+    "estimate.part22_stream_1": (
+        "max(float(estimate.part3_stream_1) / (estimate.part21_stream_1 * float(gpu.sms)), 1.0)"
         " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-        " else cdiv(float(estimate.part3_stream_1), estimate.part22_stream_1 * float(gpu.sms))"
+        " else cdiv(float(estimate.part3_stream_1), estimate.part21_stream_1 * float(gpu.sms))"
     ),
-    "estimate.part24_stream_1": "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
-    "estimate.part25_stream_1": (
-        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 + estimate.part16_stream_1 +"
-        " estimate.part17_stream_1 + estimate.part21_stream_1) * 4.0 / float(min(config.warps_1, 4)) *"
+    "estimate.part23_stream_1": "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part24_stream_1": (
+        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 + estimate.part16_stream_1 + 0.0 *"
+        " fitted.stream_computed / rate.lanes + estimate.part20_stream_1) * 4.0 / float(min(config.warps_1, 4)) *"
         " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-        " float(1 if estimate.part15_stream_1 > 0 else max(config.stages_1 - 1, 1)) + estimate.part24_stream_1) +"
+        " float(1 if estimate.part15_stream_1 > 0 else max(config.stages_1 - 1, 1)) + estimate.part23_stream_1) +"
         " fitted.stream_bias_latency"
     ),
-    "estimate.part26_stream_1": (
+    "estimate.part25_stream_1": (
         "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
         " (estimate.part10_stream_1 + stream.width_stream_1 * (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
         " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) * estimate.part10_stream_1))"
         " / rate.memory"
     ),
-    "estimate.part27_stream_1": ESTIMATE_PART27_STREAM_1,
-    "estimate.part28_stream_1": "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part27_stream_1))",
-    "estimate.part29_stream_1": "fit(8, estimate.part27_stream_1 * estimate.part28_stream_1 // 1024)",
-    "estimate.part34_stream_1": (
-        "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part28_stream_1))"
+    "estimate.part26_stream_1": ESTIMATE_PART26_STREAM_1,
+    "estimate.part27_stream_1": "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part26_stream_1))",
+    "estimate.part28_stream_1": "fit(8, estimate.part26_stream_1 * estimate.part27_stream_1 // 1024)",
+    "estimate.part33_stream_1": (
+        "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part27_stream_1))"
     ),
-    "estimate.part53_stream_1": (
-        "min(min(estimate.part52_stream_1, 255.0), rate.registers / float(estimate.part29_stream_1 * gpu.warp_size))"
+    "estimate.part52_stream_1": (
+        "min(min(estimate.part51_stream_1, 255.0), rate.registers / float(estimate.part28_stream_1 * gpu.warp_size))"
     ),
-    "estimate.part55_stream_1": (
-        "float(cdiv(estimate.part33_stream_1, gpu.sms)) * estimate.part54_stream_1 / rate.clock"
+    "estimate.part54_stream_1": (
+        "float(cdiv(estimate.part32_stream_1, gpu.sms)) * estimate.part53_stream_1 / rate.clock"
     ),
     "fitted.stream_launch": "710.0",
+    "fitted.stream_computed": "4.37",
     "fitted.stream_tail": "0.83",
     "fitted.stream_program": "1800.0",
     "fitted.stream_narrow": "123.0",
@@ -484,8 +482,6 @@ SHARED_TERMS_2 = {
     "fitted.stream_step": "55.0",
     "fitted.stream_prologue": "770.0",
     "fitted.stream_pointers": "0.534",
-    "fitted.stream_computed_wgmma": "8.7",
-    "fitted.stream_computed": "4.37",
     "fitted.stream_spill": "14.1",
     "fitted.stream_l2": "0.514",
     "fitted.stream_alone": "0.523",
@@ -546,7 +542,7 @@ SHARED_TERMS_2 = {
         " float(cdiv(estimate.part4_deep_1, split.u2_1)))"
     ),
     "estimate.part7_deep_1": "min(128, cdiv(128, tile.i_1) * tile.i_1)",
-    "estimate.part8_deep_1": ESTIMATE_PART27_STREAM_1,
+    "estimate.part8_deep_1": ESTIMATE_PART26_STREAM_1,
     "estimate.part9_deep_1": "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part8_deep_1))",
     "estimate.part10_deep_1": "fit(8, estimate.part8_deep_1 * estimate.part9_deep_1 // 1024)",
     "estimate.part15_deep_1": "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part9_deep_1))",
@@ -870,9 +866,10 @@ TILE_U2_1_KNOB = runtime.Knob(
     ),
     group="_1",
 )
+PART_21 = "(20480 if tile.m_1 == 64 and gpu.capability == 90 else 16384)"
 WARPS_1_DEFAULT = (
-    "(8 if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4) if config.variant_1 == 'stream' else 8"
-    " if tile.m_1 * tile.u2_1 > 16384 else 4"
+    f"(8 if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > {PART_21} else 4) if config.variant_1 == 'stream'"
+    " else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
 )
 WARPS_1_KNOB = runtime.Knob(
     "warps_1",
@@ -883,17 +880,17 @@ WARPS_1_KNOB = runtime.Knob(
             f"(2 if gpu.capability and tile.m_1 == 16 and 4 * {MAX_6} > gpu.sms"
             " and tile.u2_1 * stream.key_bytes_stream_1 == 32768"
             " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
-            " if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4) if config.variant_1 == 'stream'"
-            " else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
+            f" if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > {PART_21} else 4)"
+            " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
         ),
     ),
     group="_1",
 )
-PART_21 = "(tile.u2_1 * (stream.key_bytes_stream_1 + tile.m_1 * 2))"
+PART_22 = "(tile.u2_1 * (stream.key_bytes_stream_1 + tile.m_1 * 2))"
 MAX_10 = "max(min(4, gpu.shared_bytes * 7 // 8 // ((tile.m_1 + tile.u2_1) * tile.i_1 * 2 * 2 // 2)), 1)"
-STAGES_1_DEFAULT = f"max(min(3, {PART_19} // {PART_21}), 1) if config.variant_1 == 'stream' else {MAX_10}"
+STAGES_1_DEFAULT = f"max(min(3, {PART_19} // {PART_22}), 1) if config.variant_1 == 'stream' else {MAX_10}"
 ALTERNATIVE = (
-    f"(max(min(2, {PART_19} // {PART_21}), 1) if tile.u2_1 > 32 else max(min(3, {PART_19} // {PART_21}), 1))"
+    f"(max(min(2, {PART_19} // {PART_22}), 1) if tile.u2_1 > 32 else max(min(3, {PART_19} // {PART_22}), 1))"
     f" if config.variant_1 == 'stream' else {MAX_10}"
 )
 STAGES_1_KNOB = runtime.Knob(
@@ -903,8 +900,8 @@ STAGES_1_KNOB = runtime.Knob(
     alternatives=(
         ALTERNATIVE,
         (
-            f"(3 if tile.m_1 < 64 and max(min(2, {PART_19} // {PART_21}), 1) > 1 and {MAX_6} <= gpu.sms"
-            f" else max(min(3, {PART_19} // {PART_21}), 1)) if config.variant_1 == 'stream' else {MAX_10}"
+            f"(3 if tile.m_1 < 64 and max(min(2, {PART_19} // {PART_22}), 1) > 1 and {MAX_6} <= gpu.sms"
+            f" else max(min(3, {PART_19} // {PART_22}), 1)) if config.variant_1 == 'stream' else {MAX_10}"
         ),
     ),
     group="_1",
@@ -979,7 +976,7 @@ SPLIT_U2_1_KNOB = runtime.Knob(
     ),
     group="_1",
 )
-PART_22 = (
+PART_23 = (
     "(tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
     " (stream.key_bytes_stream_1 + (config.stages_1 - 1) * (stream.key_bytes_stream_1 + tile.m_1 * 2)))"
 )
@@ -995,7 +992,7 @@ REGISTERS_1_KNOB = runtime.Knob(
         (
             "(168 if stream.key_bytes_stream_1 + tile.m_1 * 2 > stream.key_bytes_stream_1 and tile.m_1 == 64"
             " and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
-            f" and 3 * {PART_22} < gpu.shared_bytes else 128 if gpu.capability and tile.m_1 == 16"
+            f" and 3 * {PART_23} < gpu.shared_bytes else 128 if gpu.capability and tile.m_1 == 16"
             f" and 4 * {MAX_6} > gpu.sms and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <="
             " 32768 and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
         ),
@@ -1037,44 +1034,44 @@ WARPS_KNOB = runtime.Knob(
         "fit(32, launch.elements // 1024)",
     ),
 )
-PART_23 = (
+PART_24 = (
     "(4 if gcd(16, cdiv(N, 128), stride2.attended) < 4 and tile.u >= 512 and cdiv(N, 128) > 0"
     " and invariance.is_requested == 0 and stride1.attended == 1 and aligned.attended > 0"
     " and stride2.attended >= 0 else 1)"
 )
-STAGES_KNOB = runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_23} > 1 else 3 if launch.elements <= 8192 else 1")
+STAGES_KNOB = runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_24} > 1 else 3 if launch.elements <= 8192 else 1")
 CACHE_KNOB = runtime.Knob("cache", ("default", "stream", "bypass"), "'default'")
-PART_24 = (
+PART_25 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0 / rate.memory"
     f" if config.operands_1 == 'aligned' and not {PART_7} else 0.0)"
 )
-PART_25 = (
+PART_26 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(N * K) * 1.0 / rate.memory"
     f" if config.operands_1 == 'aligned' and not {PART_8} else 0.0)"
 )
-PART_26 = (
+PART_27 = (
     "((fitted.stream_launch + estimate.part1_stream_1) / rate.clock +"
     " overlapped(0.0 + estimate.part7_stream_1 * estimate.part9_stream_1 / rate.clock + estimate.part7_stream_1 *"
     " estimate.part12_stream_1 / rate.clock + estimate.part7_stream_1 * estimate.part16_stream_1 / rate.clock +"
-    " estimate.part7_stream_1 * estimate.part17_stream_1 / rate.clock + estimate.part7_stream_1 *"
-    " estimate.part21_stream_1 / rate.clock,"
-    " max((estimate.part23_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part23_stream_1 *"
-    f" estimate.part6_stream_1 * estimate.part25_stream_1, {FLOAT_3} * estimate.part25_stream_1) / rate.clock,"
-    " estimate.part7_stream_1 * estimate.part24_stream_1 / rate.clock, estimate.part26_stream_1"
-    " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1 or estimate.part23_stream_1 <= 1.0"
-    " else max(estimate.part26_stream_1, estimate.part26_stream_1 *"
-    " ((estimate.part23_stream_1 - 1.0) * estimate.part22_stream_1 * float(gpu.sms) / float(estimate.part3_stream_1))"
-    " + estimate.part6_stream_1 * estimate.part25_stream_1 * fitted.stream_tail / rate.clock)))"
+    " estimate.part7_stream_1 * (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part7_stream_1 *"
+    " estimate.part20_stream_1 / rate.clock,"
+    " max((estimate.part22_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part22_stream_1 *"
+    f" estimate.part6_stream_1 * estimate.part24_stream_1, {FLOAT_3} * estimate.part24_stream_1) / rate.clock,"
+    " estimate.part7_stream_1 * estimate.part23_stream_1 / rate.clock, estimate.part25_stream_1"
+    " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1 or estimate.part22_stream_1 <= 1.0"
+    " else max(estimate.part25_stream_1, estimate.part25_stream_1 *"
+    " ((estimate.part22_stream_1 - 1.0) * estimate.part21_stream_1 * float(gpu.sms) / float(estimate.part3_stream_1))"
+    " + estimate.part6_stream_1 * estimate.part24_stream_1 * fitted.stream_tail / rate.clock)))"
 )
-PART_27 = "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part29_stream_1))"
-PART_28 = (
-    "(0.0 + estimate.part31_stream_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-    " max(estimate.part31_stream_1, 1.0), 0.0) + estimate.part32_stream_1 +"
-    " (0.0 + float(estimate.part30_stream_1 * 4) *"
-    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part30_stream_1 * 4), 1.0), 0.0)))"
-)
-MAX_14 = "max(float(estimate.part29_stream_1) / 4.0, fitted.nest_instruction_latency)"
+PART_28 = "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part28_stream_1))"
 PART_29 = (
+    "(0.0 + estimate.part30_stream_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+    " max(estimate.part30_stream_1, 1.0), 0.0) + estimate.part31_stream_1 +"
+    " (0.0 + float(estimate.part29_stream_1 * 4) *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part29_stream_1 * 4), 1.0), 0.0)))"
+)
+MAX_14 = "max(float(estimate.part28_stream_1) / 4.0, fitted.nest_instruction_latency)"
+PART_30 = (
     "((fitted.stream_launch + estimate.part2_deep_1 * fitted.stream_deep_program) / rate.clock +"
     " overlapped(0.0 + estimate.part6_deep_1 *"
     " (float(2 * tile.m_1 * max(tile.u2_1, 32 + tile.u2_1 // 2) * cdiv(128, tile.i_1) * tile.i_1) / rate.mma *"
@@ -1096,25 +1093,25 @@ PART_29 = (
     " min(stream.most_seen_deep_1 + stream.rows_deep_1, stream.columns_deep_1) * estimate.part7_deep_1)) /"
     " rate.memory))"
 )
-PART_30 = "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part10_deep_1))"
-PART_31 = (
+PART_31 = "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part10_deep_1))"
+PART_32 = (
     "(0.0 + estimate.part12_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
     " max(estimate.part12_deep_1, 1.0), 0.0) + estimate.part13_deep_1 +"
     " (0.0 + float(estimate.part11_deep_1 * 4) *"
     " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part11_deep_1 * 4), 1.0), 0.0)))"
 )
 MAX_15 = "max(float(estimate.part10_deep_1) / 4.0, fitted.nest_instruction_latency)"
-PART_32 = (
-    f"(0.0 + {PART_24} + {PART_25} + {PART_26} +"
-    f" ({PART_27} / rate.clock + overlapped(fitted.nest_dram * {PART_28} / rate.memory, estimate.part55_stream_1,"
-    " estimate.part61_stream_1, (estimate.part62_stream_1 *"
-    f" (estimate.part63_stream_1 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float({MIN_4})) * 1.0)) *"
-    f" fitted.nest_shuffle_latency + estimate.part60_stream_1 * {MAX_14} + estimate.part54_stream_1) +"
-    " max(estimate.part62_stream_1 * estimate.part63_stream_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-    " estimate.part64_stream_1) + fitted.nest_not_overlapped *"
-    " (estimate.part55_stream_1 + estimate.part61_stream_1 + estimate.part64_stream_1) if split.u2_1 > 1 else 0.0)"
-    f" if config.variant_1 == 'stream' else 0.0 + {PART_24} + {PART_25} + {PART_29} +"
-    f" ({PART_30} / rate.clock + overlapped(fitted.nest_dram * {PART_31} / rate.memory, estimate.part36_deep_1,"
+PART_33 = (
+    f"(0.0 + {PART_25} + {PART_26} + {PART_27} +"
+    f" ({PART_28} / rate.clock + overlapped(fitted.nest_dram * {PART_29} / rate.memory, estimate.part54_stream_1,"
+    " estimate.part60_stream_1, (estimate.part61_stream_1 *"
+    f" (estimate.part62_stream_1 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float({MIN_4})) * 1.0)) *"
+    f" fitted.nest_shuffle_latency + estimate.part59_stream_1 * {MAX_14} + estimate.part53_stream_1) +"
+    " max(estimate.part61_stream_1 * estimate.part62_stream_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part63_stream_1) + fitted.nest_not_overlapped *"
+    " (estimate.part54_stream_1 + estimate.part60_stream_1 + estimate.part63_stream_1) if split.u2_1 > 1 else 0.0)"
+    f" if config.variant_1 == 'stream' else 0.0 + {PART_25} + {PART_26} + {PART_30} +"
+    f" ({PART_31} / rate.clock + overlapped(fitted.nest_dram * {PART_32} / rate.memory, estimate.part36_deep_1,"
     " estimate.part42_deep_1, (estimate.part43_deep_1 *"
     f" (estimate.part44_deep_1 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float({MIN_12})) * 1.0)) *"
     f" fitted.nest_shuffle_latency + estimate.part41_deep_1 * {MAX_15} + estimate.part35_deep_1) +"
@@ -1122,13 +1119,13 @@ PART_32 = (
     " estimate.part45_deep_1) + fitted.nest_not_overlapped *"
     " (estimate.part36_deep_1 + estimate.part42_deep_1 + estimate.part45_deep_1)))"
 )
-PART_33 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+PART_34 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
 MAX_16 = "max(1.0 - estimate.part1 / max(estimate.part0, 1.0), 0.0)"
-PART_34 = (
+PART_35 = (
     f"(0.0 + estimate.part0 * {MAX_16} + (0.0 + float(estimate.part2 * 4) *"
     " max(1.0 - estimate.part1 / max(float(estimate.part2 * 4), 1.0), 0.0)))"
 )
-PART_35 = "(0.0 + 1.0 * (0.0 + log2(float(estimate.part17)) * 1.0))"
+PART_36 = "(0.0 + 1.0 * (0.0 + log2(float(estimate.part17)) * 1.0))"
 MAX_17 = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
 LEGAL = "max(launch.elements, next_power_of_2(split.u)) <= 65536"
 LEGAL_2 = "config.variant_1 != 'stream' or tile.m_1 * max(stream.width_stream_1, tile.u2_1) <= 65536"
@@ -1396,11 +1393,11 @@ BLOCK_SCALED_LINEAR_BACKWARD_DX_SCALE_ATTENDED_STREAM_LAUNCH = runtime.Launch(
 BLOCK_SCALED_LINEAR_BACKWARD_DX_SCALE_ATTENDED_STREAM_MERGE_FUNCTION = (
     "block_scaled_linear_backward_dx_scale_attended_stream_merge"
 )
-PART_36 = "(8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)"
-FIT_6 = f"fit(cdiv(N, 128), min(config.merge_1, 16384 // {PART_36}))"
+PART_37 = "(8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)"
+FIT_6 = f"fit(cdiv(N, 128), min(config.merge_1, 16384 // {PART_37}))"
 VALUES = (
     f"tiles(cdiv(N, 128), {FIT_6})", "tiles(K / 128, 1)", "K", "N", "M", "split.u2_1", "dtype(call.int)", "1", "1",
-    FIT_6, f"divides({FIT_6}, cdiv(N, 128))", ESTIMATE_PART27_STREAM_1, "config.overlap_1",
+    FIT_6, f"divides({FIT_6}, cdiv(N, 128))", ESTIMATE_PART26_STREAM_1, "config.overlap_1",
 )
 BLOCK_SCALED_LINEAR_BACKWARD_DX_SCALE_ATTENDED_STREAM_MERGE_LAUNCH = runtime.Launch(
     BLOCK_SCALED_LINEAR_BACKWARD_DX_SCALE_ATTENDED_STREAM_MERGE_FUNCTION,
@@ -1408,7 +1405,7 @@ BLOCK_SCALED_LINEAR_BACKWARD_DX_SCALE_ATTENDED_STREAM_MERGE_LAUNCH = runtime.Lau
         f"tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), {FIT_6}) if config.variant_1 == 'stream'"
         " and split.u2_1 > 1 else 0"
     ),
-    warps=f"fit(8, {PART_36} * {FIT_6} // 1024)",
+    warps=f"fit(8, {PART_37} * {FIT_6} // 1024)",
     pdl="config.overlap_1 != 'none'",
     tensors=("w_scale", "partial_sum_stream_1", "attended"),
     scalars=(),
@@ -1491,7 +1488,7 @@ BLOCK_SCALED_LINEAR_BACKWARD_DX_SCALE_ATTENDED_DEEP_LAUNCH = runtime.Launch(
 BLOCK_SCALED_LINEAR_BACKWARD_DX_SCALE_ATTENDED_STREAM_MERGE_LAUNCH_2 = runtime.Launch(
     BLOCK_SCALED_LINEAR_BACKWARD_DX_SCALE_ATTENDED_STREAM_MERGE_FUNCTION,
     programs=f"tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), {FIT_6}) if config.variant_1 == 'deep' else 0",
-    warps=f"fit(8, {PART_36} * {FIT_6} // 1024)",
+    warps=f"fit(8, {PART_37} * {FIT_6} // 1024)",
     pdl="config.overlap_1 != 'none'",
     tensors=("w_scale", "partial_sum_deep_1", "attended"),
     scalars=(),
@@ -1500,7 +1497,7 @@ BLOCK_SCALED_LINEAR_BACKWARD_DX_SCALE_ATTENDED_STREAM_MERGE_LAUNCH_2 = runtime.L
 PDL_2 = "config.overlap != 'none' and config.overlap != 'within'"
 VALUE_2 = "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
 VALUE_3 = (
-    f"1 if {PART_23} > 1 else 0 if stride1.attended == 1 and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1"
+    f"1 if {PART_24} > 1 else 0 if stride1.attended == 1 and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1"
     " else gcd(16, cdiv(N, 128), stride2.attended) if gcd(16, cdiv(N, 128), stride2.attended) < 16 else 1"
 )
 VALUE_4 = (
@@ -1509,7 +1506,7 @@ VALUE_4 = (
     " and stride2.attended >= 0 else 1"
 )
 VALUE_5 = (
-    f"{PART_23} if {PART_23} > 1 else 1 if {PART_23} > 1 else 0 if stride1.attended == 1 and cdiv(N, 128) > 0"
+    f"{PART_24} if {PART_24} > 1 else 1 if {PART_24} > 1 else 0 if stride1.attended == 1 and cdiv(N, 128) > 0"
     " and cdiv(N, 128) % 2 == 1 else gcd(16, cdiv(N, 128), stride2.attended)"
     " if gcd(16, cdiv(N, 128), stride2.attended) < 16 else 1"
 )
@@ -1551,16 +1548,16 @@ STAGED_SPLIT_FLAT = runtime.Variant(
             ("none", "within", "late", "early", "prefetch"),
             (
                 "('late' if (cdiv(M * (K / 128), tile.m_g) * split.u * tile.m_g * tile.u > 16384 * gpu.sms"
-                f" or cdiv(cdiv(cdiv(N, 128) + ({PART_23} - 1), tile.u), split.u) > 2)"
+                f" or cdiv(cdiv(cdiv(N, 128) + ({PART_24} - 1), tile.u), split.u) > 2)"
                 " and cdiv(M * (K / 128), tile.m_g) * split.u * tile.m_g * tile.u <= 32768 * gpu.sms else 'prefetch')"
                 " if gpu.pdl else 'none'"
             ),
         ),
     ),
     estimate=(
-        f"{PART_32} + (0.0 + ({PART_33} / rate.clock +"
-        f" overlapped(fitted.nest_dram * {PART_34} / rate.memory, estimate.part22, estimate.part27,"
-        f" (estimate.part28 * (estimate.part30 * fitted.nest_memory_latency + {PART_35} * fitted.nest_shuffle_latency"
+        f"{PART_33} + (0.0 + ({PART_34} / rate.clock +"
+        f" overlapped(fitted.nest_dram * {PART_35} / rate.memory, estimate.part22, estimate.part27,"
+        f" (estimate.part28 * (estimate.part30 * fitted.nest_memory_latency + {PART_36} * fitted.nest_shuffle_latency"
         f" + estimate.part26 * {MAX_17} + estimate.part21) + max(estimate.part28 * estimate.part30 - 1.0, 0.0) *"
         " fitted.nest_queueing) / rate.clock, estimate.part31) + fitted.nest_not_overlapped *"
         " (estimate.part22 + estimate.part27 + estimate.part31)) +"
@@ -1641,7 +1638,7 @@ STAGED_SPLIT_FLAT = runtime.Variant(
             scalars=(),
             values=(
                 "tiles(split.u, 1)", "K", "N", "M", "split.u", "dtype(call.int)", "tile.m_g", VALUE_2, "tile.u",
-                f"tiles(cdiv(N, 128) + ({PART_23} - 1), tile.u) == split.u", VALUE_3, VALUE_4, "config.stages",
+                f"tiles(cdiv(N, 128) + ({PART_24} - 1), tile.u) == split.u", VALUE_3, VALUE_4, "config.stages",
                 "divides(tile.u, cdiv(N, 128))", VALUE_5,
             ),
         ),
@@ -1662,10 +1659,10 @@ STAGED_SPLIT_FLAT = runtime.Variant(
 CDIV_3 = "cdiv(config.warps * gpu.warp_size * estimate.part12, next_power_of_2(cdiv(N, 128)))"
 MIN_29 = "min(config.warps * gpu.warp_size, estimate.part13)"
 CDIV_4 = f"cdiv(cdiv(max(cdiv(N, 128), 1), estimate.part11) * estimate.part11, {MIN_29})"
-PART_37 = "(1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers)"
-PART_38 = "((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) * 1.0)"
+PART_38 = "(1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers)"
+PART_39 = "((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) * 1.0)"
 MIN_30 = "min(1 if estimate.part20 < 16 else estimate.part20, 16, 4)"
-PART_39 = (
+PART_40 = (
     "(fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part13))) +"
     f" (fitted.nest_across_warps if {MIN_29} > min(gpu.warp_size, estimate.part13) else 0.0))"
 )
@@ -1699,7 +1696,7 @@ STAGED_ROW_FLAT_TERMS = {
     "estimate.part14": f"cdiv(tile.m_g, min(tile.m_g, {CDIV_3}))",
     "estimate.part15": f"{CDIV_4} * estimate.part14",
     "estimate.part16": (
-        f"16.0 + (0.0 + {PART_37} * float(estimate.part15) + 0.0 + fitted.nest_registers *"
+        f"16.0 + (0.0 + {PART_38} * float(estimate.part15) + 0.0 + fitted.nest_registers *"
         " float(max(estimate.part15, estimate.part14))) + 1.0"
     ),
     "estimate.part18": (
@@ -1708,7 +1705,7 @@ STAGED_ROW_FLAT_TERMS = {
         " (estimate.part4 if estimate.part2 >= float(stride2.attended) else 1.0) if stride1.attended == 1 else 1.0) *"
         " 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part4 * 4.0 *"
         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4 if stride1.dx_scale == 1 else 1.0) * 4.0))) +"
-        f" fitted.nest_spill_bytes * {PART_38}) / fitted.nest_sm_bytes"
+        f" fitted.nest_spill_bytes * {PART_39}) / fitted.nest_sm_bytes"
     ),
     "estimate.part20": "gcd(16, M * (K / 128))",
     "estimate.part21": f"min({MIN_30} if stride1.dx_scale == 1 else 1, tile.m_g)",
@@ -1718,11 +1715,11 @@ STAGED_ROW_FLAT_TERMS = {
         " (fitted.nest_access * float(cdiv(estimate.part14, estimate.part21)) +"
         " (0.0 if min(estimate.part21, cdiv(tile.m_g, config.warps * gpu.warp_size)) == 0"
         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) / 1.0) +"
-        f" (0.0 + float(estimate.part14) * {PART_39} * 1.0) + 0.0))"
+        f" (0.0 + float(estimate.part14) * {PART_40} * 1.0) + 0.0))"
     ),
     "estimate.part23": f"{FLOAT_5} * estimate.part22 / rate.lanes / rate.clock",
     "estimate.part24": ESTIMATE_PART24,
-    "estimate.part25": ESTIMATE_PART63_STREAM_1,
+    "estimate.part25": ESTIMATE_PART62_STREAM_1,
     "estimate.part26": ESTIMATE_PART26,
 }
 SHARED_TERMS_13 = {
@@ -1763,10 +1760,10 @@ CACHE_KNOB_2 = runtime.Knob(
 CDIV_6 = (
     f"cdiv(max(cdiv(N, 128), 1), {CDIV_5} if next_power_of_2(cdiv(N, 128)) >= 128 else next_power_of_2(cdiv(N, 128)))"
 )
-PART_40 = f"({CDIV_5} if next_power_of_2(cdiv(N, 128)) >= 128 else next_power_of_2(cdiv(N, 128)))"
+PART_41 = f"({CDIV_5} if next_power_of_2(cdiv(N, 128)) >= 128 else next_power_of_2(cdiv(N, 128)))"
 MAX_18 = f"max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_13} / max(estimate.part0, 1.0), 0.0)"
-PART_41 = f"(0.0 + estimate.part0 * {MAX_18} + (0.0 + float(M * (K / 128) * 4)))"
-PART_42 = f"(0.0 + 1.0 * (0.0 + log2(float({MIN_29})) * 1.0))"
+PART_42 = f"(0.0 + estimate.part0 * {MAX_18} + (0.0 + float(M * (K / 128) * 4)))"
+PART_43 = f"(0.0 + 1.0 * (0.0 + log2(float({MIN_29})) * 1.0))"
 LEGAL_13 = (
     "max(launch.elements, 1) <= 65536",
     "config.warps * gpu.warp_size <= 1024",
@@ -1825,16 +1822,16 @@ STAGED_ROW_FLAT = runtime.Variant(
             "overlap",
             ("none", "late", "early", "prefetch"),
             (
-                f"('late' if cdiv(M * (K / 128), tile.m_g) * tile.m_g * {CDIV_6} * {PART_40} > 16384 * gpu.sms"
-                f" and cdiv(M * (K / 128), tile.m_g) * tile.m_g * {CDIV_6} * {PART_40} <= 32768 * gpu.sms"
+                f"('late' if cdiv(M * (K / 128), tile.m_g) * tile.m_g * {CDIV_6} * {PART_41} > 16384 * gpu.sms"
+                f" and cdiv(M * (K / 128), tile.m_g) * tile.m_g * {CDIV_6} * {PART_41} <= 32768 * gpu.sms"
                 " else 'prefetch') if gpu.pdl else 'none'"
             ),
         ),
     ),
     estimate=(
-        f"{PART_32} + (0.0 + ({PART_33} / rate.clock +"
-        f" overlapped(fitted.nest_dram * {PART_41} / rate.memory, estimate.part19, estimate.part23,"
-        f" (estimate.part24 * (estimate.part25 * fitted.nest_memory_latency + {PART_42} * fitted.nest_shuffle_latency"
+        f"{PART_33} + (0.0 + ({PART_34} / rate.clock +"
+        f" overlapped(fitted.nest_dram * {PART_42} / rate.memory, estimate.part19, estimate.part23,"
+        f" (estimate.part24 * (estimate.part25 * fitted.nest_memory_latency + {PART_43} * fitted.nest_shuffle_latency"
         f" + estimate.part22 * {MAX_17} + estimate.part18) + max(estimate.part24 * estimate.part25 - 1.0, 0.0) *"
         " fitted.nest_queueing) / rate.clock, estimate.part26) + fitted.nest_not_overlapped *"
         " (estimate.part19 + estimate.part23 + estimate.part26)))"
@@ -1904,9 +1901,9 @@ STAGED_ROW_FLAT = runtime.Variant(
                     " else gcd(16, cdiv(N, 128), stride2.attended)"
                     " if gcd(16, cdiv(N, 128), stride2.attended) < 16 else 1"
                 ),
-                f"divides({CDIV_6} * {PART_40}, cdiv(N, 128))",
-                f"{CDIV_6} * {PART_40} - {PART_40}",
-                f"{CDIV_6} * {PART_40}",
+                f"divides({CDIV_6} * {PART_41}, cdiv(N, 128))",
+                f"{CDIV_6} * {PART_41} - {PART_41}",
+                f"{CDIV_6} * {PART_41}",
                 "config.overlap",
                 VALUE_6,
             ),
@@ -1920,10 +1917,10 @@ ESTIMATE_PART10 = (
 MIN_33 = "min(estimate.part10 if estimate.part11 < 16 else estimate.part11, 16, 4)"
 CDIV_7 = "cdiv(config.warps * gpu.warp_size * estimate.part13, tile.u)"
 ESTIMATE_PART15 = "min(config.warps * gpu.warp_size, cdiv(tile.u, estimate.part13))"
-PART_43 = "(1.0 if estimate.part12 > 1 else fitted.nest_scalar_registers)"
-PART_44 = "((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) * float(max(estimate.part4, 1)))"
+PART_44 = "(1.0 if estimate.part12 > 1 else fitted.nest_scalar_registers)"
+PART_45 = "((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) * float(max(estimate.part4, 1)))"
 MIN_34 = "min(1 if estimate.part22 < 16 else estimate.part22, 16, 4)"
-PART_45 = "(fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part21 > 1 else 0.0))"
+PART_46 = "(fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part21 > 1 else 0.0))"
 MIN_35 = "min(gpu.warp_size, cdiv(tile.u, estimate.part13))"
 MIN_36 = "min(rate.registers / estimate.part18, rate.threads)"
 ESTIMATE_PART26_2 = (
@@ -1931,10 +1928,10 @@ ESTIMATE_PART26_2 = (
     f" max(min(min({MIN_36} / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
     " max(max(float(estimate.part21 - 1) * (0.0 + estimate.part8), 0.0), 1.0)), 32.0), 1.0), 1.0)"
 )
-PART_46 = "(0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+PART_47 = "(0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
 ESTIMATE_PART27 = (
     "0.0 + float(estimate.part4) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part21 - 1)))) + 1.0 *"
-    f" {PART_46}"
+    f" {PART_47}"
 )
 STAGED_LOOPED_FLAT_TERMS = {
     "estimate.part2": "gcd(16, cdiv(N, 128), stride2.attended)",
@@ -1958,7 +1955,7 @@ STAGED_LOOPED_FLAT_TERMS = {
     "estimate.part16": "float(cdiv(tile.u, estimate.part15) * estimate.part14)",
     "estimate.part17": (
         "16.0 + (0.0 + fitted.nest_registers * float(estimate.part14)) +"
-        f" (0.0 + {PART_43} * estimate.part16 + estimate.part16 + fitted.nest_registers * estimate.part16)"
+        f" (0.0 + {PART_44} * estimate.part16 + estimate.part16 + fitted.nest_registers * estimate.part16)"
     ),
     "estimate.part19": (
         "(0.0 + float(estimate.part4) * (0.0 + estimate.part8 *"
@@ -1966,7 +1963,7 @@ STAGED_LOOPED_FLAT_TERMS = {
         " estimate.part5 * (estimate.part7 if estimate.part5 >= float(stride2.attended) else 1.0)"
         " if stride1.attended == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
         " (0.0 + 1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_store_run /"
-        f" (max(1.0, estimate.part7 if stride1.dx_scale == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes * {PART_44})"
+        f" (max(1.0, estimate.part7 if stride1.dx_scale == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes * {PART_45})"
         " / fitted.nest_sm_bytes"
     ),
     "estimate.part21": "config.stages if estimate.part13 > 1 else 1",
@@ -1976,7 +1973,7 @@ STAGED_LOOPED_FLAT_TERMS = {
         "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
         " (fitted.nest_issue * float(cdiv(tile.u, estimate.part15) * estimate.part14 * 3) +"
         " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.u, estimate.part15) * estimate.part14, estimate.part12))"
-        f" + (fitted.nest_peeled * estimate.part16 if estimate.part3 > 1 else 0.0)) / 1.0) + 0.0 + {PART_45}) + 1.0 *"
+        f" + (fitted.nest_peeled * estimate.part16 if estimate.part3 > 1 else 0.0)) / 1.0) + 0.0 + {PART_46}) + 1.0 *"
         " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part23)) +"
         " (0.0 if min(estimate.part23, cdiv(tile.m_g, config.warps * gpu.warp_size)) == 0"
         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) / 1.0) +"
@@ -1996,7 +1993,7 @@ SHARED_TERMS_18 = {
     "estimate.part18": "min(min(estimate.part17, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
     "estimate.part20": "float(cdiv(estimate.part1, gpu.sms)) * estimate.part19 / rate.clock",
 }
-PART_47 = "(0.0 + 1.0 * (0.0 + log2(float(estimate.part15)) * 1.0))"
+PART_48 = "(0.0 + 1.0 * (0.0 + log2(float(estimate.part15)) * 1.0))"
 STAGED_LOOPED_FLAT = runtime.Variant(
     name="staged_looped_flat",
     digest="880710572f5a",
@@ -2026,16 +2023,16 @@ STAGED_LOOPED_FLAT = runtime.Variant(
             ("none", "late", "early", "prefetch"),
             (
                 "('late' if (cdiv(M * (K / 128), tile.m_g) * tile.m_g * tile.u > 16384 * gpu.sms"
-                f" or cdiv(cdiv(N, 128) + ({PART_23} - 1), tile.u) > 2)"
+                f" or cdiv(cdiv(N, 128) + ({PART_24} - 1), tile.u) > 2)"
                 " and cdiv(M * (K / 128), tile.m_g) * tile.m_g * tile.u <= 32768 * gpu.sms else 'prefetch')"
                 " if gpu.pdl else 'none'"
             ),
         ),
     ),
     estimate=(
-        f"{PART_32} + (0.0 + ({PART_33} / rate.clock +"
-        f" overlapped(fitted.nest_dram * {PART_41} / rate.memory, estimate.part20, estimate.part25,"
-        f" (estimate.part26 * (estimate.part27 * fitted.nest_memory_latency + {PART_47} * fitted.nest_shuffle_latency"
+        f"{PART_33} + (0.0 + ({PART_34} / rate.clock +"
+        f" overlapped(fitted.nest_dram * {PART_42} / rate.memory, estimate.part20, estimate.part25,"
+        f" (estimate.part26 * (estimate.part27 * fitted.nest_memory_latency + {PART_48} * fitted.nest_shuffle_latency"
         f" + estimate.part24 * {MAX_17} + estimate.part19) + max(estimate.part26 * estimate.part27 - 1.0, 0.0) *"
         " fitted.nest_queueing) / rate.clock, estimate.part28) + fitted.nest_not_overlapped *"
         " (estimate.part20 + estimate.part25 + estimate.part28)))"
@@ -2132,8 +2129,8 @@ STAGED_SPLIT_TERMS = {
     "estimate.part9": "estimate.part8 / float(cdiv(max(K / 128, 1), tile.g))",
     "estimate.part10": ESTIMATE_PART10_2,
     "estimate.part11": "1.0 * estimate.part7 * estimate.part9 * estimate.part10 * 4.0",
-    "estimate.part13": ESTIMATE_PART56_STREAM_1,
-    "estimate.part14": ESTIMATE_PART57_STREAM_1,
+    "estimate.part13": ESTIMATE_PART55_STREAM_1,
+    "estimate.part14": ESTIMATE_PART56_STREAM_1,
     "estimate.part15": (
         "max(min(min(estimate.part12 if gcd(16, stride2.attended, stride1.attended, M) < 16"
         " else gcd(16, stride2.attended, stride1.attended, M), 16, 4) if stride3.attended == 1 else 1, tile.m),"
@@ -2289,17 +2286,17 @@ SPLIT_U_KNOB = runtime.Knob(
         f"fit(cdiv(cdiv(N, 128), tile.u), 4 * {MAX_20})",
     ),
 )
-PART_48 = (
+PART_49 = (
     f"(4 if {ESTIMATE_PART4} < 4 and tile.u >= 512 and cdiv(N, 128) > 0 and invariance.is_requested == 0"
     " and stride1.attended == 1 and aligned.attended > 0 and stride3.attended >= 0 and stride2.attended >= 0 else 1)"
 )
-STAGES_KNOB_2 = runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_48} > 1 else 3 if launch.elements <= 8192 else 1")
+STAGES_KNOB_2 = runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_49} > 1 else 3 if launch.elements <= 8192 else 1")
 SENSIBLE_29 = (
     "min(64, next_power_of_2(cdiv(N, 128)) * next_power_of_2(K / 128) * next_power_of_2(M)) <= launch.elements"
 )
 PARTIAL_SUM_TENSOR = runtime.Tensor("partial_sum", "f32", ("split.u", "M", "K / 128"), role="scratch")
 VALUE_7 = (
-    f"1 if {PART_48} > 1 else 0 if stride1.attended == 1 and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1"
+    f"1 if {PART_49} > 1 else 0 if stride1.attended == 1 and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1"
     f" else {ESTIMATE_PART4} if {ESTIMATE_PART4} < 16 else 1"
 )
 VALUE_8 = (
@@ -2307,7 +2304,7 @@ VALUE_8 = (
     " and stride1.attended == 1 and aligned.attended > 0 and stride3.attended >= 0 and stride2.attended >= 0 else 1"
 )
 VALUE_9 = (
-    f"{PART_48} if {PART_48} > 1 else 1 if {PART_48} > 1 else 0 if stride1.attended == 1 and cdiv(N, 128) > 0"
+    f"{PART_49} if {PART_49} > 1 else 1 if {PART_49} > 1 else 0 if stride1.attended == 1 and cdiv(N, 128) > 0"
     f" and cdiv(N, 128) % 2 == 1 else {ESTIMATE_PART4} if {ESTIMATE_PART4} < 16 else 1"
 )
 FIT_7 = f"fit(M, 4096 // (next_power_of_2(split.u) * fit(K / 128, {MIN_18})))"
@@ -2366,15 +2363,15 @@ STAGED_SPLIT = runtime.Variant(
             ("none", "within", "late", "early", "prefetch"),
             (
                 "('late' if (cdiv(M, tile.m) * cdiv(K / 128, tile.g) * split.u * tile.m * tile.g * tile.u > 16384 *"
-                f" gpu.sms or cdiv(cdiv(cdiv(N, 128) + ({PART_48} - 1), tile.u), split.u) > 2)"
+                f" gpu.sms or cdiv(cdiv(cdiv(N, 128) + ({PART_49} - 1), tile.u), split.u) > 2)"
                 " and cdiv(M, tile.m) * cdiv(K / 128, tile.g) * split.u * tile.m * tile.g * tile.u <= 32768 * gpu.sms"
                 " else 'prefetch') if gpu.pdl else 'none'"
             ),
         ),
     ),
     estimate=(
-        f"{PART_32} + (0.0 + ({PART_33} / rate.clock +"
-        f" overlapped(fitted.nest_dram * {PART_34} / rate.memory, estimate.part24, estimate.part31,"
+        f"{PART_33} + (0.0 + ({PART_34} / rate.clock +"
+        f" overlapped(fitted.nest_dram * {PART_35} / rate.memory, estimate.part24, estimate.part31,"
         " (estimate.part32 * (estimate.part34 * fitted.nest_memory_latency +"
         " (0.0 + 1.0 * (0.0 + log2(float(estimate.part19)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part30 *"
         f" {MAX_17} + estimate.part23) + max(estimate.part32 * estimate.part34 - 1.0, 0.0) * fitted.nest_queueing) /"
@@ -2458,7 +2455,7 @@ STAGED_SPLIT = runtime.Variant(
             scalars=(),
             values=(
                 "tiles(split.u, 1)", "tiles(K / 128, tile.g)", "K", "N", "M", "split.u", "dtype(call.int)", "tile.m",
-                "tile.g", VALUE_2, "tile.u", f"tiles(cdiv(N, 128) + ({PART_48} - 1), tile.u) == split.u", VALUE_7,
+                "tile.g", VALUE_2, "tile.u", f"tiles(cdiv(N, 128) + ({PART_49} - 1), tile.u) == split.u", VALUE_7,
                 VALUE_8, "config.stages", "divides(tile.u, cdiv(N, 128))", VALUE_9,
             ),
         ),
@@ -2473,7 +2470,7 @@ SHARED_TERMS_22 = {
 }
 ESTIMATE_PART3_3 = "float(max(K / 128, 1)) / float(cdiv(max(K / 128, 1), tile.g))"
 MIN_42 = "min(estimate.part7 if estimate.part8 < 16 else estimate.part8, 16, 4)"
-PART_49 = (
+PART_50 = (
     "(1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part4 if stride2.dx_scale == 1 else 1.0), estimate.part3 *"
     " (estimate.part4 if estimate.part3 >= float(stride2.dx_scale) else 1.0) if stride1.dx_scale == 1 else 1.0) * 4.0))"
 )
@@ -2485,8 +2482,8 @@ STAGED_ROW_TERMS = {
         "max(0 if stride1.attended == 1 and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1 else estimate.part6"
         " if estimate.part6 < 16 else 1, 1)"
     ),
-    "estimate.part8": ESTIMATE_PART56_STREAM_1,
-    "estimate.part9": ESTIMATE_PART57_STREAM_1,
+    "estimate.part8": ESTIMATE_PART55_STREAM_1,
+    "estimate.part9": ESTIMATE_PART56_STREAM_1,
     "estimate.part10": (
         "max(min(min(estimate.part7 if gcd(16, stride2.attended, stride1.attended, M) < 16"
         " else gcd(16, stride2.attended, stride1.attended, M), 16, 4) if stride3.attended == 1 else 1, tile.m),"
@@ -2505,7 +2502,7 @@ STAGED_ROW_TERMS = {
     ),
     "estimate.part16": f"{CDIV_4} * estimate.part14 * estimate.part15",
     "estimate.part17": (
-        f"16.0 + (0.0 + {PART_37} * float(estimate.part16) + 0.0 + fitted.nest_registers *"
+        f"16.0 + (0.0 + {PART_38} * float(estimate.part16) + 0.0 + fitted.nest_registers *"
         " float(max(estimate.part16, estimate.part14 * estimate.part15))) + 1.0"
     ),
     "estimate.part19": (
@@ -2514,7 +2511,7 @@ STAGED_ROW_TERMS = {
         " (estimate.part4 if estimate.part3 >= float(stride3.attended) else 1.0) if stride2.attended == 1 else 1.0),"
         " estimate.part2 * (estimate.part3 if estimate.part2 >= float(stride2.attended) else 1.0)"
         " if stride1.attended == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part3 * estimate.part4 * 4.0 *"
-        f" {PART_49}) + fitted.nest_spill_bytes *"
+        f" {PART_50}) + fitted.nest_spill_bytes *"
         " ((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
     ),
     "estimate.part21": "gcd(16, stride2.dx_scale, K / 128)",
@@ -2528,14 +2525,14 @@ STAGED_ROW_TERMS = {
         " (fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part22)) +"
         f" (0.0 if min(estimate.part22, {CDIV_8}) == 0"
         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14 * estimate.part15))) / 1.0) +"
-        f" (0.0 + float(estimate.part14 * estimate.part15) * {PART_39} * 1.0) + 0.0))"
+        f" (0.0 + float(estimate.part14 * estimate.part15) * {PART_40} * 1.0) + 0.0))"
     ),
     "estimate.part25": (
         "max(float(cdiv(estimate.part1, gpu.sms)) /"
         f" max(min(min({MIN_36} / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
         " max(0.0 * (0.0 + estimate.part5), 1.0)), 32.0), 1.0), 1.0)"
     ),
-    "estimate.part26": ESTIMATE_PART63_STREAM_1,
+    "estimate.part26": ESTIMATE_PART62_STREAM_1,
 }
 SHARED_TERMS_23 = {
     "estimate.part4": ESTIMATE_PART10_2,
@@ -2555,13 +2552,13 @@ OVERLAP_KNOB = runtime.Knob(
     "overlap",
     ("none", "late", "early", "prefetch"),
     (
-        f"('late' if cdiv(M, tile.m) * cdiv(K / 128, tile.g) * tile.m * tile.g * {CDIV_6} * {PART_40} > 16384 *"
-        f" gpu.sms and cdiv(M, tile.m) * cdiv(K / 128, tile.g) * tile.m * tile.g * {CDIV_6} * {PART_40} <= 32768 *"
+        f"('late' if cdiv(M, tile.m) * cdiv(K / 128, tile.g) * tile.m * tile.g * {CDIV_6} * {PART_41} > 16384 *"
+        f" gpu.sms and cdiv(M, tile.m) * cdiv(K / 128, tile.g) * tile.m * tile.g * {CDIV_6} * {PART_41} <= 32768 *"
         " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
     ),
 )
 MAX_21 = "max(estimate.part25 * estimate.part26 - 1.0, 0.0)"
-PART_50 = "(estimate.part20 + estimate.part24 + estimate.part27)"
+PART_51 = "(estimate.part20 + estimate.part24 + estimate.part27)"
 SENSIBLE_30 = "min(64, next_power_of_2(K / 128) * next_power_of_2(M)) <= launch.elements"
 STAGED_ROW = runtime.Variant(
     name="staged_row",
@@ -2605,11 +2602,11 @@ STAGED_ROW = runtime.Variant(
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"{PART_32} + (0.0 + ({PART_33} / rate.clock +"
-        f" overlapped(fitted.nest_dram * {PART_41} / rate.memory, estimate.part20, estimate.part24,"
-        f" (estimate.part25 * (estimate.part26 * fitted.nest_memory_latency + {PART_42} * fitted.nest_shuffle_latency"
+        f"{PART_33} + (0.0 + ({PART_34} / rate.clock +"
+        f" overlapped(fitted.nest_dram * {PART_42} / rate.memory, estimate.part20, estimate.part24,"
+        f" (estimate.part25 * (estimate.part26 * fitted.nest_memory_latency + {PART_43} * fitted.nest_shuffle_latency"
         f" + estimate.part23 * {MAX_17} + estimate.part19) + {MAX_21} * fitted.nest_queueing) / rate.clock,"
-        f" estimate.part27) + fitted.nest_not_overlapped * {PART_50}))"
+        f" estimate.part27) + fitted.nest_not_overlapped * {PART_51}))"
     ),
     terms=(
         *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(),
@@ -2679,9 +2676,9 @@ STAGED_ROW = runtime.Variant(
                     "0 if stride1.attended == 1 and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1"
                     f" else {ESTIMATE_PART4} if {ESTIMATE_PART4} < 16 else 1"
                 ),
-                f"divides({CDIV_6} * {PART_40}, cdiv(N, 128))",
-                f"{CDIV_6} * {PART_40} - {PART_40}",
-                f"{CDIV_6} * {PART_40}",
+                f"divides({CDIV_6} * {PART_41}, cdiv(N, 128))",
+                f"{CDIV_6} * {PART_41} - {PART_41}",
+                f"{CDIV_6} * {PART_41}",
                 "config.overlap",
                 VALUE_6,
             ),
@@ -2690,7 +2687,7 @@ STAGED_ROW = runtime.Variant(
 )
 MIN_44 = "min(estimate.part9 if estimate.part10 < 16 else estimate.part10, 16, 4)"
 MIN_45 = "min(estimate.part9 if estimate.part11 < 16 else estimate.part11, 16, 4)"
-PART_51 = (
+PART_52 = (
     "(0.0 + 1.0 * estimate.part6 * estimate.part7 * 4.0 *"
     " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.dx_scale == 1 else 1.0), estimate.part6 *"
     " (estimate.part7 if estimate.part6 >= float(stride2.dx_scale) else 1.0) if stride1.dx_scale == 1 else 1.0) *"
@@ -2704,8 +2701,8 @@ STAGED_LOOPED_TERMS = {
         " and stride1.attended == 1 and aligned.attended > 0 and stride3.attended >= 0 and stride2.attended >= 0 else 1"
     ),
     "estimate.part9": ESTIMATE_PART10,
-    "estimate.part10": ESTIMATE_PART56_STREAM_1,
-    "estimate.part11": ESTIMATE_PART57_STREAM_1,
+    "estimate.part10": ESTIMATE_PART55_STREAM_1,
+    "estimate.part11": ESTIMATE_PART56_STREAM_1,
     "estimate.part12": (
         "max(min(min(estimate.part9 if gcd(16, stride2.attended, stride1.attended, M) < 16"
         " else gcd(16, stride2.attended, stride1.attended, M), 16, 4) if stride3.attended == 1 else 1, tile.m),"
@@ -2721,7 +2718,7 @@ STAGED_LOOPED_TERMS = {
     "estimate.part17": "cdiv(tile.u, estimate.part16) * estimate.part14 * estimate.part15",
     "estimate.part18": (
         "16.0 + (0.0 + fitted.nest_registers * float(estimate.part14 * estimate.part15)) +"
-        f" (0.0 + {PART_43} * float(estimate.part17) + float(estimate.part17) + fitted.nest_registers *"
+        f" (0.0 + {PART_44} * float(estimate.part17) + float(estimate.part17) + fitted.nest_registers *"
         " float(estimate.part17))"
     ),
     "estimate.part19": "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
@@ -2731,7 +2728,7 @@ STAGED_LOOPED_TERMS = {
         " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride3.attended) else 1.0)"
         " if stride2.attended == 1 else 1.0), estimate.part5 *"
         " (estimate.part6 if estimate.part5 >= float(stride2.attended) else 1.0) if stride1.attended == 1 else 1.0) *"
-        f" 4.0)) * 1.0 / 1.0) + 1.0 * {PART_51} + fitted.nest_spill_bytes *"
+        f" 4.0)) * 1.0 / 1.0) + 1.0 * {PART_52} + fitted.nest_spill_bytes *"
         " ((estimate.part18 - estimate.part19) * float(config.warps * gpu.warp_size) *"
         " float(max(estimate.part4, 1)))) / fitted.nest_sm_bytes"
     ),
@@ -2762,7 +2759,7 @@ STAGED_LOOPED_TERMS = {
     ),
     "estimate.part28": (
         "0.0 + float(estimate.part4) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part22 - 1)))) +"
-        f" 1.0 * {PART_46}"
+        f" 1.0 * {PART_47}"
     ),
     "estimate.part29": ESTIMATE_PART26,
 }
@@ -2814,15 +2811,15 @@ STAGED_LOOPED = runtime.Variant(
             ("none", "late", "early", "prefetch"),
             (
                 "('late' if (cdiv(M, tile.m) * cdiv(K / 128, tile.g) * tile.m * tile.g * tile.u > 16384 * gpu.sms"
-                f" or cdiv(cdiv(N, 128) + ({PART_48} - 1), tile.u) > 2)"
+                f" or cdiv(cdiv(N, 128) + ({PART_49} - 1), tile.u) > 2)"
                 " and cdiv(M, tile.m) * cdiv(K / 128, tile.g) * tile.m * tile.g * tile.u <= 32768 * gpu.sms"
                 " else 'prefetch') if gpu.pdl else 'none'"
             ),
         ),
     ),
     estimate=(
-        f"{PART_32} + (0.0 + ({PART_33} / rate.clock +"
-        f" overlapped(fitted.nest_dram * {PART_41} / rate.memory, estimate.part21, estimate.part26,"
+        f"{PART_33} + (0.0 + ({PART_34} / rate.clock +"
+        f" overlapped(fitted.nest_dram * {PART_42} / rate.memory, estimate.part21, estimate.part26,"
         " (estimate.part27 * (estimate.part28 * fitted.nest_memory_latency +"
         " (0.0 + 1.0 * (0.0 + log2(float(estimate.part16)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part25 *"
         f" {MAX_17} + estimate.part20) + max(estimate.part27 * estimate.part28 - 1.0, 0.0) * fitted.nest_queueing) /"
@@ -2892,40 +2889,40 @@ STAGED_LOOPED = runtime.Variant(
         ),
     ),
 )
-PART_52 = "(operands.stride2.x_product_1 if operands.stride2.x_product_1 == 1 else operands.stride1.x_product_1)"
-PART_53 = "(M if operands.stride2.x_product_1 == 1 else 128)"
+PART_53 = "(operands.stride2.x_product_1 if operands.stride2.x_product_1 == 1 else operands.stride1.x_product_1)"
+PART_54 = "(M if operands.stride2.x_product_1 == 1 else 128)"
 DESCRIBABLE = "describable(K / 128, 128 * operands.stride1.x_product_1, bytes.x)"
 DESCRIBABLE_2 = (
     "describable(128 if operands.stride2.x_product_1 == 1 else M, operands.stride1.x_product_1"
     " if operands.stride2.x_product_1 == 1 else operands.stride2.x_product_1, bytes.x)"
 )
-PART_54 = (
+PART_55 = (
     "(operands.stride1.x_product_1 == 1 and operands.stride2.x_product_1 % 16 == 0"
     " or operands.stride2.x_product_1 == 1 and M % 16 == 0 and operands.stride1.x_product_1 % 16 == 0)"
 )
-PART_55 = "(operands.stride2.w_product_1 if operands.stride2.w_product_1 == 1 else operands.stride1.w_product_1)"
-PART_56 = "(N if operands.stride2.w_product_1 == 1 else 128)"
+PART_56 = "(operands.stride2.w_product_1 if operands.stride2.w_product_1 == 1 else operands.stride1.w_product_1)"
+PART_57 = "(N if operands.stride2.w_product_1 == 1 else 128)"
 DESCRIBABLE_3 = "describable(K / 128, 128 * operands.stride1.w_product_1, bytes.w)"
 DESCRIBABLE_4 = (
     "describable(128 if operands.stride2.w_product_1 == 1 else N, operands.stride1.w_product_1"
     " if operands.stride2.w_product_1 == 1 else operands.stride2.w_product_1, bytes.w)"
 )
-PART_57 = (
+PART_58 = (
     "(operands.stride1.w_product_1 == 1 and operands.stride2.w_product_1 % 16 == 0"
     " or operands.stride2.w_product_1 == 1 and N % 16 == 0 and operands.stride1.w_product_1 % 16 == 0)"
 )
 LAUNCH_TILES_PRODUCT_1 = "K / 128 * tiles(M, tile.m_1) * tiles(N, tile.u_1)"
-PART_58 = "(tile.m_1 * tile.i_1 * 8 + tile.u_1 * tile.i_1 * 8)"
+PART_59 = "(tile.m_1 * tile.i_1 * 8 + tile.u_1 * tile.i_1 * 8)"
 ESTIMATE_GEMM_TILES_PRODUCT_1 = "float(K / 128 * tiles(M, tile.m_1) * tiles(N, tile.u_1))"
 FLOAT_6 = "float(tile.m_1 if launch.swap_product_1 else tile.u_1)"
 DESCRIBABLE_5 = "describable(K / 128, stride2.block, bytes.block)"
-PART_59 = (
+PART_60 = (
     "(stride1.block == 1 and N % 16 == 0 and stride3.block % 16 == 0 and stride2.block % 16 == 0"
     " or stride3.block == 1 and M % 16 == 0 and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
 )
 FLOAT_7 = "float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)"
-PART_60 = "(tile.m_1 if launch.swap_hopper_1 else tile.u_1)"
-PART_61 = "(tile.u_1 if launch.swap_hopper_1 else tile.m_1)"
+PART_61 = "(tile.m_1 if launch.swap_hopper_1 else tile.u_1)"
+PART_62 = "(tile.u_1 if launch.swap_hopper_1 else tile.m_1)"
 MIN_48 = "min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
 MIN_49 = "min(hopper.rest_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
 MIN_50 = "min(estimate.gemm.tiles_hopper_1 * float(split.i_1), float(gpu.sms))"
@@ -2938,18 +2935,18 @@ OVERLAPPED = (
     " estimate.gemm.occupancy_hopper_1, estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
     " estimate.gemm.fetching_hopper_1)"
 )
-PART_62 = (
+PART_63 = (
     "(float(tile.m_1 * tile.u_1) * (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
     " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
     " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1 and N > 0"
-    f" and {DESCRIBABLE_5} and describable(M, stride3.block, bytes.block) or aligned.block and {PART_59}"
+    f" and {DESCRIBABLE_5} and describable(M, stride3.block, bytes.block) or aligned.block and {PART_60}"
     f" else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_7}) / 2.0))))"
 )
-PART_63 = (
-    f"(fitted.gemm_hopper_partials * {PART_62} if split.i_1 > 1"
-    f" else float({PART_61} * (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+PART_64 = (
+    f"(fitted.gemm_hopper_partials * {PART_63} if split.i_1 > 1"
+    f" else float({PART_62} * (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
     " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
-    f" max(fitted.gemm_hopper_epilogue * {PART_62}, 0.0) +"
+    f" max(fitted.gemm_hopper_epilogue * {PART_63}, 0.0) +"
     f" max(fitted.gemm_hopper_pointers * 0.0 * {MIN_50} * rate.clock / rate.memory - {OVERLAPPED}, 0.0))"
 )
 ESTIMATE_PART2_SPLIT_2 = (
@@ -3005,10 +3002,10 @@ SHARED_TERMS_28 = {
     "launch.bytes_product_1": "1",
     "launch.needs_work_product_1": "False",
     "launch.is_narrow_product_1": (
-        f"not (gpu.tma and operands.aligned.x_product_1 and {PART_52} == 1 and {PART_53} > 0 and {DESCRIBABLE}"
-        f" and {DESCRIBABLE_2} or operands.aligned.x_product_1 and {PART_54}) and 128 == launch.length_product_1"
-        f" or not (gpu.tma and operands.aligned.w_product_1 and {PART_55} == 1 and {PART_56} > 0"
-        f" and {DESCRIBABLE_3} and {DESCRIBABLE_4} or operands.aligned.w_product_1 and {PART_57})"
+        f"not (gpu.tma and operands.aligned.x_product_1 and {PART_53} == 1 and {PART_54} > 0 and {DESCRIBABLE}"
+        f" and {DESCRIBABLE_2} or operands.aligned.x_product_1 and {PART_55}) and 128 == launch.length_product_1"
+        f" or not (gpu.tma and operands.aligned.w_product_1 and {PART_56} == 1 and {PART_57} > 0"
+        f" and {DESCRIBABLE_3} and {DESCRIBABLE_4} or operands.aligned.w_product_1 and {PART_58})"
         " and 128 == launch.length_product_1"
     ),
     "launch.accumulators_product_1": "1",
@@ -3019,7 +3016,7 @@ SHARED_TERMS_28 = {
     "launch.steps_product_1": "cdiv(launch.length_product_1, tile.i_1)",
     "launch.first_tile_product_1": "0",
     "launch.column_tiles_product_1": "tiles(launch.width_product_1, tile.u_1)",
-    "launch.stage_bytes_product_1": f"max({PART_58} // 8, 1)",
+    "launch.stage_bytes_product_1": f"max({PART_59} // 8, 1)",
     "launch.result_bytes_product_1": "4 * tile.m_1 * tile.u_1 // config.pieces_1",
     "launch.other_bytes_product_1": "2048 + (launch.result_bytes_product_1 if launch.resident_product_1 else 0)",
     "launch.shared_bytes_product_1": (
@@ -3031,10 +3028,10 @@ SHARED_TERMS_28 = {
     "estimate.gemm.registers_product_1": (
         "float(launch.registers_product_1 + 56) +"
         " float(3 * (tile.m_1 * tile.i_1 * (0 if launch.tma_product_1 and operands.aligned.x_product_1"
-        f" and {PART_52} == 1 and {PART_53} > 0 and {DESCRIBABLE} and {DESCRIBABLE_2}"
-        f" or operands.aligned.x_product_1 and {PART_54} else 1) + tile.u_1 * tile.i_1 *"
-        f" (0 if launch.tma_product_1 and operands.aligned.w_product_1 and {PART_55} == 1 and {PART_56} > 0"
-        f" and {DESCRIBABLE_3} and {DESCRIBABLE_4} or operands.aligned.w_product_1 and {PART_57} else 1))) /"
+        f" and {PART_53} == 1 and {PART_54} > 0 and {DESCRIBABLE} and {DESCRIBABLE_2}"
+        f" or operands.aligned.x_product_1 and {PART_55} else 1) + tile.u_1 * tile.i_1 *"
+        f" (0 if launch.tma_product_1 and operands.aligned.w_product_1 and {PART_56} == 1 and {PART_57} > 0"
+        f" and {DESCRIBABLE_3} and {DESCRIBABLE_4} or operands.aligned.w_product_1 and {PART_58} else 1))) /"
         " float(config.warps_1 * gpu.warp_size)"
     ),
     "estimate.gemm.occupancy_product_1": (
@@ -3055,28 +3052,28 @@ SHARED_TERMS_28 = {
     "estimate.gemm.narrow_product_1": (
         "0.0 + float(cdiv(cdiv(128, tile.i_1), split.i_1)) *"
         " (0.0 + float(tile.m_1 * tile.i_1) * (0.0 if launch.tma_product_1 and operands.aligned.x_product_1"
-        f" and {PART_52} == 1 and {PART_53} > 0 and {DESCRIBABLE} and {DESCRIBABLE_2}"
-        f" or operands.aligned.x_product_1 and {PART_54}"
+        f" and {PART_53} == 1 and {PART_54} > 0 and {DESCRIBABLE} and {DESCRIBABLE_2}"
+        f" or operands.aligned.x_product_1 and {PART_55}"
         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
         " float(16 if operands.stride1.x_product_1 == 1 else 16 if operands.stride2.x_product_1 == 1 else 1)) +"
         " float(tile.u_1 * tile.i_1) * (0.0 if launch.tma_product_1 and operands.aligned.w_product_1"
-        f" and {PART_55} == 1 and {PART_56} > 0 and {DESCRIBABLE_3} and {DESCRIBABLE_4}"
-        f" or operands.aligned.w_product_1 and {PART_57}"
+        f" and {PART_56} == 1 and {PART_57} > 0 and {DESCRIBABLE_3} and {DESCRIBABLE_4}"
+        f" or operands.aligned.w_product_1 and {PART_58}"
         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
         " float(16 if operands.stride1.w_product_1 == 1 else 16 if operands.stride2.w_product_1 == 1 else 1)))"
     ),
     "estimate.gemm.loading_product_1": (
         "0.0 + float(cdiv(cdiv(128, tile.i_1), split.i_1)) *"
-        f" (fitted.gemm_load * (float({PART_58} // 8) + fitted.gemm_zero_fill *"
+        f" (fitted.gemm_load * (float({PART_59} // 8) + fitted.gemm_zero_fill *"
         " float(max(tile.m_1 - M, 0) * tile.i_1 if launch.tma_product_1 else 0)) /"
         " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow_product_1"
     ),
     "estimate.gemm.computing_product_1": (
         "(0.0 + float(cdiv(cdiv(128, tile.i_1), split.i_1)) *"
         " (0.0 + float(tile.m_1 * tile.i_1) * (0.0 if launch.tma_product_1 and operands.aligned.x_product_1"
-        f" and {PART_52} == 1 and {PART_53} > 0 and {DESCRIBABLE} and {DESCRIBABLE_2} else fitted.gemm_address) +"
+        f" and {PART_53} == 1 and {PART_54} > 0 and {DESCRIBABLE} and {DESCRIBABLE_2} else fitted.gemm_address) +"
         " float(tile.u_1 * tile.i_1) * (0.0 if launch.tma_product_1 and operands.aligned.w_product_1"
-        f" and {PART_55} == 1 and {PART_56} > 0 and {DESCRIBABLE_3} and {DESCRIBABLE_4} else fitted.gemm_address) +"
+        f" and {PART_56} == 1 and {PART_57} > 0 and {DESCRIBABLE_3} and {DESCRIBABLE_4} else fitted.gemm_address) +"
         " (0.0 + float(tile.m_1 * tile.i_1) * 0.0 + float(tile.u_1 * tile.i_1) * 0.0) + float(tile.m_1 * tile.u_1) *"
         " (float((launch.accumulators_product_1 - 1) * tile.i_1) / 128.0)) + 0.0) / rate.lanes"
     ),
@@ -3099,7 +3096,7 @@ SHARED_TERMS_28 = {
         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
         " (0.0 if launch.tma_product_1 and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
         f" and N > 0 and {DESCRIBABLE_5} and describable(M, stride3.block, bytes.block) or aligned.block"
-        f" and {PART_59} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_7}) / 2.0)))"
+        f" and {PART_60} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_7}) / 2.0)))"
     ),
     "fitted.gemm_launch_cycles": "2640.0",
     "fitted.gemm_memory": "1.17",
@@ -3145,20 +3142,20 @@ SHARED_TERMS_28 = {
     "launch.column_tiles_hopper_1": "tiles(launch.width_hopper_1, tile.u_1)",
     "hopper.main_hopper_1": (
         "fit(tile.m_1 if launch.swap_hopper_1 else tile.u_1, tile.m_1 if launch.swap_hopper_1 else tile.u_1)"
-        f" if {PART_60} > 0 else 0"
+        f" if {PART_61} > 0 else 0"
     ),
     "hopper.rest_hopper_1": (
-        f"fit({PART_60} - hopper.main_hopper_1, {PART_60} - hopper.main_hopper_1)"
-        f" if {PART_60} - hopper.main_hopper_1 > 0 else 0"
+        f"fit({PART_61} - hopper.main_hopper_1, {PART_61} - hopper.main_hopper_1)"
+        f" if {PART_61} - hopper.main_hopper_1 > 0 else 0"
     ),
     "hopper.rest_2_hopper_1": (
-        f"fit({PART_60} - hopper.main_hopper_1 - hopper.rest_hopper_1, {PART_60} - hopper.main_hopper_1 -"
-        f" hopper.rest_hopper_1) if {PART_60} - hopper.main_hopper_1 - hopper.rest_hopper_1 > 0 else 0"
+        f"fit({PART_61} - hopper.main_hopper_1 - hopper.rest_hopper_1, {PART_61} - hopper.main_hopper_1 -"
+        f" hopper.rest_hopper_1) if {PART_61} - hopper.main_hopper_1 - hopper.rest_hopper_1 > 0 else 0"
     ),
     "hopper.rest_3_hopper_1": (
-        f"fit({PART_60} - hopper.main_hopper_1 - hopper.rest_hopper_1 - hopper.rest_2_hopper_1, {PART_60} -"
+        f"fit({PART_61} - hopper.main_hopper_1 - hopper.rest_hopper_1 - hopper.rest_2_hopper_1, {PART_61} -"
         " hopper.main_hopper_1 - hopper.rest_hopper_1 - hopper.rest_2_hopper_1)"
-        f" if {PART_60} - hopper.main_hopper_1 - hopper.rest_hopper_1 - hopper.rest_2_hopper_1 > 0 else 0"
+        f" if {PART_61} - hopper.main_hopper_1 - hopper.rest_hopper_1 - hopper.rest_2_hopper_1 > 0 else 0"
     ),
     "hopper.is_joined_hopper_1": (
         "gpu.joins_tiles and 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
@@ -3167,10 +3164,10 @@ SHARED_TERMS_28 = {
         " or not launch.swap_hopper_1 and gpu.tma and operands.stride2.w_hopper_1 == 1)"
     ),
     "hopper.is_eager_hopper_1": (
-        f"{PART_61} // ((1 if config.pingpong_1 == 'yes' else 2) * 64) * {PART_60} // 2 + config.unroll_1 *"
-        f" ({PART_61} // ((1 if config.pingpong_1 == 'yes' else 2) * 64) * {PART_60} // 2) <= 192"
+        f"{PART_62} // ((1 if config.pingpong_1 == 'yes' else 2) * 64) * {PART_61} // 2 + config.unroll_1 *"
+        f" ({PART_62} // ((1 if config.pingpong_1 == 'yes' else 2) * 64) * {PART_61} // 2) <= 192"
     ),
-    "hopper.registers_hopper_1": f"{PART_61} // ((1 if config.pingpong_1 == 'yes' else 2) * 64) * {PART_60} // 2",
+    "hopper.registers_hopper_1": f"{PART_62} // ((1 if config.pingpong_1 == 'yes' else 2) * 64) * {PART_61} // 2",
     "launch.stage_bytes_hopper_1": "tile.m_1 * tile.i_1 + tile.u_1 * tile.i_1",
     "hopper.room_hopper_1": (
         "gpu.shared_bytes // launch.resident_hopper_1 - (3072 + 1024 * (launch.resident_hopper_1 - 1))"
@@ -3182,7 +3179,7 @@ SHARED_TERMS_28 = {
     "estimate.gemm.steps_hopper_1": "cdiv(cdiv(128, tile.i_1), split.i_1)",
     "estimate.gemm.multiplying_hopper_1": (
         "0.0 + float(cdiv(cdiv(128, tile.i_1), split.i_1)) *"
-        f" (float({PART_61} * (max(tile.m_1 if launch.swap_hopper_1 else tile.u_1, 32 + {PART_60} // 2)"
+        f" (float({PART_62} * (max(tile.m_1 if launch.swap_hopper_1 else tile.u_1, 32 + {PART_61} // 2)"
         " if hopper.is_joined_hopper_1 > 0 else"
         " (max(hopper.main_hopper_1, 32 + hopper.main_hopper_1 // 2) if hopper.main_hopper_1 > 0 else 0) +"
         " (max(hopper.rest_hopper_1, 32 + hopper.rest_hopper_1 // 2) if hopper.rest_hopper_1 > 0 else 0) +"
@@ -3206,11 +3203,11 @@ SHARED_TERMS_28 = {
         " (estimate.gemm.occupancy_hopper_1 * float(config.stages_1 - 1))"
     ),
     "estimate.gemm.tile_hopper_1": (
-        f"{OVERLAPPED} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 + {PART_63}) +"
+        f"{OVERLAPPED} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 + {PART_64}) +"
         " (estimate.gemm.turns_hopper_1 - 1.0) *"
-        f" max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 + {PART_63} - {OVERLAPPED} / 2.0,"
+        f" max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 + {PART_64} - {OVERLAPPED} / 2.0,"
         " 0.0)) / estimate.gemm.turns_hopper_1 if config.pingpong_1 == 'yes'"
-        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 + {PART_63})"
+        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 + {PART_64})"
     ),
     "hopper.promotes_hopper_1": "False",
     "fitted.gemm_hopper_start_cycles": "2630.0",
@@ -3629,12 +3626,12 @@ SHARED_TERMS_28 = {
     ),
     "estimate.part34_looped_2": (
         "0.0 + float(cdiv(128, tile.u2_2)) * (1.0 /"
-        f" (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part27_looped_2 - 1)))) + 1.0 * {PART_46}"
+        f" (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part27_looped_2 - 1)))) + 1.0 * {PART_47}"
     ),
     "estimate.part35_looped_2": "float(estimate.part4_looped_2) * fitted.nest_dispatch / rate.clock",
 }
 ESTIMATE_PART12 = "gcd(16, cdiv(N, 128), stride3.block_staged, stride2.block_staged)"
-PART_64 = (
+PART_65 = (
     "(0.0 + 1.0 * estimate.part8 * estimate.part9 * 4.0 *"
     " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part9 if stride2.partial_sum == 1 else 1.0),"
     " estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride2.partial_sum) else 1.0)"
@@ -3644,7 +3641,7 @@ MIN_53 = "min(1 if estimate.part32 < 16 else estimate.part32, 16, 4)"
 CDIV_11 = "cdiv(tile.u * tile.g, config.warps * gpu.warp_size)"
 MIN_54 = "min(gpu.warp_size, cdiv(tile.u, estimate.part17))"
 STAGED_MATMULS_SPLIT_TERMS = {
-    "estimate.part2": ESTIMATE_PART32_STREAM_1,
+    "estimate.part2": ESTIMATE_PART31_STREAM_1,
     "estimate.part3": "split.u * M * (K / 128)",
     "estimate.part4": ESTIMATE_PART3_2,
     "estimate.part5": "cdiv(cdiv(cdiv(N, 128), tile.u), split.u)",
@@ -3698,7 +3695,7 @@ STAGED_MATMULS_SPLIT_TERMS = {
         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6 if stride2.w_scale == 1 else 1.0),"
         " estimate.part8 * (estimate.part6 if estimate.part8 >= float(stride2.w_scale) else 1.0)"
         " if stride1.w_scale == 1 else 1.0) * 4.0)) *"
-        f" (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 1.0 * {PART_64} +"
+        f" (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 1.0 * {PART_65} +"
         " fitted.nest_spill_bytes * ((estimate.part26 - estimate.part27) * float(config.warps * gpu.warp_size) *"
         " float(max(estimate.part5, 1)))) / fitted.nest_sm_bytes"
     ),
@@ -3817,21 +3814,21 @@ SHARED_TERMS_30 = {
     ),
 }
 APPLIES_2 = f"M * (K / 128) * N + M * (K / 128) * cdiv(N, 128) <= 16 * {MAX_5}"
-PART_65 = f"((cdiv(K, 16) * 16 if M > 1 else 0) if not {PART_7} else stride2.x)"
-PART_66 = f"((cdiv(K, 16) * 16 if N > 1 else 0) if not {PART_8} else stride2.w)"
-PART_67 = f"(gpu.tma and {PART_65} == 1 or gpu.tma and {PART_66} == 1)"
-PART_68 = f"({PART_65} if {PART_65} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_7} else stride1.x)"
-PART_69 = f"((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_7} else stride1.x)"
-DESCRIBABLE_6 = f"describable(K / 128, 128 * {PART_69}, bytes.x)"
+PART_66 = f"((cdiv(K, 16) * 16 if M > 1 else 0) if not {PART_7} else stride2.x)"
+PART_67 = f"((cdiv(K, 16) * 16 if N > 1 else 0) if not {PART_8} else stride2.w)"
+PART_68 = f"(gpu.tma and {PART_66} == 1 or gpu.tma and {PART_67} == 1)"
+PART_69 = f"({PART_66} if {PART_66} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_7} else stride1.x)"
+PART_70 = f"((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_7} else stride1.x)"
+DESCRIBABLE_6 = f"describable(K / 128, 128 * {PART_70}, bytes.x)"
 DESCRIBABLE_7 = (
-    f"describable(128 if {PART_65} == 1 else M, {PART_69} if {PART_65} == 1 else (cdiv(K, 16) * 16 if M > 1 else 0)"
+    f"describable(128 if {PART_66} == 1 else M, {PART_70} if {PART_66} == 1 else (cdiv(K, 16) * 16 if M > 1 else 0)"
     f" if not {PART_7} else stride2.x, bytes.x)"
 )
-PART_70 = f"({PART_66} if {PART_66} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_8} else stride1.w)"
-PART_71 = f"((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_8} else stride1.w)"
-DESCRIBABLE_8 = f"describable(K / 128, 128 * {PART_71}, bytes.w)"
+PART_71 = f"({PART_67} if {PART_67} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_8} else stride1.w)"
+PART_72 = f"((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_8} else stride1.w)"
+DESCRIBABLE_8 = f"describable(K / 128, 128 * {PART_72}, bytes.w)"
 DESCRIBABLE_9 = (
-    f"describable(128 if {PART_66} == 1 else N, {PART_71} if {PART_66} == 1 else (cdiv(K, 16) * 16 if N > 1 else 0)"
+    f"describable(128 if {PART_67} == 1 else N, {PART_72} if {PART_67} == 1 else (cdiv(K, 16) * 16 if N > 1 else 0)"
     f" if not {PART_8} else stride2.w, bytes.w)"
 )
 VARIANT_1_KNOB_2 = runtime.Knob(
@@ -3840,23 +3837,23 @@ VARIANT_1_KNOB_2 = runtime.Knob(
     "'product'",
     alternatives=(
         (
-            f"'hopper' if gpu.capability == 90 and not {PART_67} and gpu.tma"
-            f" and (1 if not {PART_7} else aligned.x) and {PART_68} == 1 and (M if {PART_65} == 1 else 128) > 0"
-            f" and {DESCRIBABLE_6} and {DESCRIBABLE_7} and (1 if not {PART_8} else aligned.w) and {PART_70} == 1"
-            f" and (N if {PART_66} == 1 else 128) > 0 and {DESCRIBABLE_8} and {DESCRIBABLE_9} and M > 64"
+            f"'hopper' if gpu.capability == 90 and not {PART_68} and gpu.tma"
+            f" and (1 if not {PART_7} else aligned.x) and {PART_69} == 1 and (M if {PART_66} == 1 else 128) > 0"
+            f" and {DESCRIBABLE_6} and {DESCRIBABLE_7} and (1 if not {PART_8} else aligned.w) and {PART_71} == 1"
+            f" and (N if {PART_67} == 1 else 128) > 0 and {DESCRIBABLE_8} and {DESCRIBABLE_9} and M > 64"
             " and not (K / 128 * M * N <= 24576 * gpu.sms or N % 16 > 0) else 'product'"
         ),
     ),
     group="_1",
 )
-PART_72 = "(gpu.tma and stride2.x == 1 or gpu.tma and stride2.w == 1)"
+PART_73 = "(gpu.tma and stride2.x == 1 or gpu.tma and stride2.w == 1)"
 DESCRIBABLE_10 = "describable(128 if stride2.x == 1 else M, stride1.x if stride2.x == 1 else stride2.x, bytes.x)"
 DESCRIBABLE_11 = "describable(128 if stride2.w == 1 else N, stride1.w if stride2.w == 1 else stride2.w, bytes.w)"
 OPERANDS_1_KNOB_2 = runtime.Knob(
     "operands_1",
     ("given", "aligned"),
     (
-        f"'given' if config.variant_1 == 'product' else 'given' if gpu.capability == 90 and not {PART_72}"
+        f"'given' if config.variant_1 == 'product' else 'given' if gpu.capability == 90 and not {PART_73}"
         " and gpu.tma and aligned.x and (stride2.x if stride2.x == 1 else stride1.x) == 1"
         " and (M if stride2.x == 1 else 128) > 0 and describable(K / 128, 128 * stride1.x, bytes.x)"
         f" and {DESCRIBABLE_10} and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
@@ -3867,7 +3864,7 @@ OPERANDS_1_KNOB_2 = runtime.Knob(
         (
             f"('aligned' if not {PART_7} or not {PART_8} else 'given') if config.variant_1 == 'product'"
             f" else 'aligned' if not {PART_7} or not {PART_8} else 'given' if gpu.capability == 90"
-            f" and not {PART_72} and gpu.tma and aligned.x and (stride2.x if stride2.x == 1 else stride1.x) == 1"
+            f" and not {PART_73} and gpu.tma and aligned.x and (stride2.x if stride2.x == 1 else stride1.x) == 1"
             " and (M if stride2.x == 1 else 128) > 0 and describable(K / 128, 128 * stride1.x, bytes.x)"
             f" and {DESCRIBABLE_10} and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
             " and (N if stride2.w == 1 else 128) > 0 and describable(K / 128, 128 * stride1.w, bytes.w)"
@@ -4035,12 +4032,12 @@ PINGPONG_1_KNOB = runtime.Knob(
     "pingpong_1",
     ("no", "yes"),
     (
-        f"'no' if config.variant_1 == 'product' else 'yes' if {PART_61} == 64 or {PART_61} == 128"
-        f" and {PART_60} >= 128 and {PART_60} <= 192 and {PART_60} % 64 == 0 else 'no'"
+        f"'no' if config.variant_1 == 'product' else 'yes' if {PART_62} == 64 or {PART_62} == 128"
+        f" and {PART_61} >= 128 and {PART_61} <= 192 and {PART_61} % 64 == 0 else 'no'"
     ),
     group="_1",
 )
-PART_73 = (
+PART_74 = (
     "(128 if tile.m_1 * tile.u_1 * max(launch.bytes_product_1 // 2, 1) >="
     " (16384 if gpu.tma and operands.stride2.x_product_1 == 1 else 8192) or gpu.shared_bytes <= 160000 else 256)"
 )
@@ -4049,28 +4046,28 @@ MAX_30 = (
     " and not launch.needs_work_product_1 and not launch.is_narrow_product_1 and launch.bytes_product_1 == 2"
     " and launch.batches_product_1 * launch.height_product_1 >= 12 * gpu.sms and launch.height_product_1 > 32"
     " and launch.length_product_1 >= 2048 and launch.width_product_1 <= 32 and tile.m_1 == 16"
-    f" else {PART_73} // launch.bytes_product_1, 32 if tile.m_1 * tile.u_1 >= 8192 else 64)"
+    f" else {PART_74} // launch.bytes_product_1, 32 if tile.m_1 * tile.u_1 >= 8192 else 64)"
     " if launch.is_narrow_product_1 else 256 if gpu.tma and gpu.shared_bytes > 160000"
     " and not launch.needs_work_product_1 and not launch.is_narrow_product_1 and launch.bytes_product_1 == 2"
     " and launch.batches_product_1 * launch.height_product_1 >= 12 * gpu.sms and launch.height_product_1 > 32"
     " and launch.length_product_1 >= 2048 and launch.width_product_1 <= 32 and tile.m_1 == 16"
-    f" else {PART_73} // launch.bytes_product_1, (gpu.shared_bytes - 16384) //"
+    f" else {PART_74} // launch.bytes_product_1, (gpu.shared_bytes - 16384) //"
     " (2 * (tile.m_1 + tile.u_1) * launch.bytes_product_1))), 32)"
 )
-PART_74 = (
-    f"(2 if {PART_60} * ({PART_61} // ((1 if config.pingpong_1 == 'yes' else 2) * 64)) <= 32"
+PART_75 = (
+    f"(2 if {PART_61} * ({PART_62} // ((1 if config.pingpong_1 == 'yes' else 2) * 64)) <= 32"
     " and launch.length_hopper_1 >= 512 else 1)"
 )
 TILE_I_1_KNOB_2 = runtime.Knob(
     "tile.i_1",
     (16, 32, 64, 128, 256, 512),
-    f"{MAX_30} if config.variant_1 == 'product' else {PART_74} * 128 // launch.bytes_hopper_1",
+    f"{MAX_30} if config.variant_1 == 'product' else {PART_75} * 128 // launch.bytes_hopper_1",
     alternatives=(
         (
             "(256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work_product_1"
             " and not launch.is_narrow_product_1 and launch.bytes_product_1 == 2 and tile.m_1 == 16"
             f" and tile.u_1 == 64 and launch.length_product_1 >= 2048 else {MAX_30})"
-            f" if config.variant_1 == 'product' else {PART_74} * 128 // launch.bytes_hopper_1"
+            f" if config.variant_1 == 'product' else {PART_75} * 128 // launch.bytes_hopper_1"
         ),
     ),
     group="_1",
@@ -4083,7 +4080,7 @@ LOADS_1_KNOB_2 = runtime.Knob(
         " and gpu.shared_bytes > 160000 and not launch.needs_work_product_1 and not launch.is_narrow_product_1"
         " and launch.bytes_product_1 == 2 and tile.m_1 == 16 and tile.u_1 == 64"
         " and launch.length_product_1 >= 2048 and tile.i_1 == 256"
-        f" or not (operands.aligned.x_product_1 and {PART_54} and operands.aligned.w_product_1 and {PART_57}))"
+        f" or not (operands.aligned.x_product_1 and {PART_55} and operands.aligned.w_product_1 and {PART_58}))"
         " else 'pointers') if config.variant_1 == 'product' else 'pointers'"
     ),
     group="_1",
@@ -4152,7 +4149,7 @@ PIECES_1_KNOB = runtime.Knob(
         "(fit(tile.u_1 // 16, min(launch.registers_product_1 // 32, 4))"
         " if not (launch.tma_product_1 and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
         f" and N > 0 and {DESCRIBABLE_5} and describable(M, stride3.block, bytes.block) or aligned.block"
-        f" and {PART_59}) and split.i_1 == 1 else 2 if launch.resident_product_1 and tile.u_1 > 128 else 1)"
+        f" and {PART_60}) and split.i_1 == 1 else 2 if launch.resident_product_1 and tile.u_1 > 128 else 1)"
         " if config.variant_1 == 'product' else"
         " min(1 if (hopper.room_hopper_1 - 128 *"
         " (hopper.main_hopper_1 + min(hopper.rest_hopper_1, hopper.main_hopper_1)) * 4) //"
@@ -4333,29 +4330,29 @@ TILE_M_KNOB_2 = runtime.Knob(
     ),
 )
 STAGES_KNOB_3 = runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1")
-PART_75 = (
+PART_76 = (
     "(0.0 + 1.0 * float(min(M * (K / 128) * 128, M * K)) + 1.0 * float(min(K / 128 * N * 128, N * K)) + 1.0 *"
     " float(M * (K / 128) * N * 4))"
 )
-PART_76 = (
-    f"(0.0 + {PART_24} + {PART_25} + (fitted.gemm_launch_cycles / rate.clock +"
+PART_77 = (
+    f"(0.0 + {PART_25} + {PART_26} + (fitted.gemm_launch_cycles / rate.clock +"
     " overlapped(estimate.gemm.turns_product_1 * estimate.gemm.tile_product_1 / rate.clock, fitted.gemm_memory *"
-    f" {PART_75} / rate.memory)) + (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+    f" {PART_76} / rate.memory)) + (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
     " float(4 * split.i_1 * launch.batches_product_1 * launch.height_product_1 * launch.width_product_1) / rate.l2"
     " if split.i_1 > 1 else 0.0) if config.variant_1 == 'product'"
-    f" else 0.0 + {PART_24} + {PART_25} + (fitted.gemm_launch_cycles / rate.clock +"
+    f" else 0.0 + {PART_25} + {PART_26} + (fitted.gemm_launch_cycles / rate.clock +"
     " overlapped((fitted.gemm_hopper_start_cycles * 1.0 +"
     " (estimate.gemm.turns_hopper_1 - fitted.gemm_hopper_idle *"
     " (estimate.gemm.turns_hopper_1 - estimate.gemm.tiles_hopper_1 * float(split.i_1) / float(gpu.sms))) *"
-    f" estimate.gemm.tile_hopper_1) / rate.clock, fitted.gemm_hopper_memory * {PART_75} / rate.memory)) +"
+    f" estimate.gemm.tile_hopper_1) / rate.clock, fitted.gemm_hopper_memory * {PART_76} / rate.memory)) +"
     " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
     " float(4 * split.i_1 * launch.batches_hopper_1 * launch.height_hopper_1 * launch.width_hopper_1) / rate.l2"
     " if split.i_1 > 1 else 0.0))"
 )
-PART_77 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2))"
+PART_78 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2))"
 MAX_33 = "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"
-PART_78 = (
-    f"(0.0 + ({PART_77} / rate.clock + overlapped(fitted.nest_dram *"
+PART_79 = (
+    f"(0.0 + ({PART_78} / rate.clock + overlapped(fitted.nest_dram *"
     " (0.0 + estimate.part0_split_2 + estimate.part1_split_2 *"
     " max(1.0 - estimate.part2_split_2 / max(estimate.part1_split_2, 1.0), 0.0) +"
     " (0.0 + float(estimate.part3_split_2 * 4) *"
@@ -4380,7 +4377,7 @@ PART_78 = (
     " fitted.nest_queueing) / rate.clock, estimate.part76_split_2) + fitted.nest_not_overlapped *"
     " (estimate.part67_split_2 + estimate.part73_split_2 + estimate.part76_split_2))"
     " if config.variant_2 == 'split' else 0.0 +"
-    f" ({PART_77} / rate.clock + overlapped(fitted.nest_dram *"
+    f" ({PART_78} / rate.clock + overlapped(fitted.nest_dram *"
     " (0.0 + estimate.part0_looped_2 + estimate.part2_looped_2 *"
     " max(1.0 - estimate.part3_looped_2 / max(estimate.part2_looped_2, 1.0), 0.0) +"
     " (0.0 + float(estimate.part1_looped_2 * 4) *"
@@ -4418,44 +4415,44 @@ LEGAL_28 = (
     " or tile.u_1 == 256"
 )
 LEGAL_29 = (
-    f"config.variant_1 != 'hopper' or gpu.capability == 90 and not {PART_67} and gpu.tma"
-    f" and (1 if not {PART_7} else aligned.x) and {PART_68} == 1 and (M if {PART_65} == 1 else 128) > 0"
-    f" and {DESCRIBABLE_6} and {DESCRIBABLE_7} and (1 if not {PART_8} else aligned.w) and {PART_70} == 1"
-    f" and (N if {PART_66} == 1 else 128) > 0 and {DESCRIBABLE_8} and {DESCRIBABLE_9}"
+    f"config.variant_1 != 'hopper' or gpu.capability == 90 and not {PART_68} and gpu.tma"
+    f" and (1 if not {PART_7} else aligned.x) and {PART_69} == 1 and (M if {PART_66} == 1 else 128) > 0"
+    f" and {DESCRIBABLE_6} and {DESCRIBABLE_7} and (1 if not {PART_8} else aligned.w) and {PART_71} == 1"
+    f" and (N if {PART_67} == 1 else 128) > 0 and {DESCRIBABLE_8} and {DESCRIBABLE_9}"
 )
 LEGAL_30 = (
     "config.variant_1 != 'hopper' or config.stages_1 * launch.stage_bytes_hopper_1 + launch.result_bytes_hopper_1 <="
     " hopper.room_hopper_1"
 )
 LEGAL_31 = (
-    f"config.variant_1 != 'hopper' or {PART_61} == 128 or {PART_61} == 256 or config.pingpong_1 == 'yes'"
-    f" and {PART_61} == 64"
+    f"config.variant_1 != 'hopper' or {PART_62} == 128 or {PART_62} == 256 or config.pingpong_1 == 'yes'"
+    f" and {PART_62} == 64"
 )
 LEGAL_32 = "config.variant_1 != 'hopper' or config.stages_1 > config.unroll_1"
 LEGAL_33 = (
     "config.variant_1 != 'hopper' or hopper.is_joined_hopper_1 > 0"
-    f" or hopper.main_hopper_1 + hopper.rest_hopper_1 == {PART_60}"
+    f" or hopper.main_hopper_1 + hopper.rest_hopper_1 == {PART_61}"
 )
 LEGAL_34 = "config.variant_1 != 'hopper' or launch.resident_hopper_1 == 1 or hopper.main_hopper_1 <= 64"
 LEGAL_35 = "config.variant_1 != 'hopper' or hopper.registers_hopper_1 <= (80 if launch.resident_hopper_1 > 1 else 208)"
 LEGAL_36 = (
-    f"config.variant_1 != 'hopper' or {PART_61} // ((1 if config.pingpong_1 == 'yes' else 2) * 64) * {PART_60} // 2 <="
+    f"config.variant_1 != 'hopper' or {PART_62} // ((1 if config.pingpong_1 == 'yes' else 2) * 64) * {PART_61} // 2 <="
     " 192"
 )
 LEGAL_37 = "config.variant_1 != 'hopper' or tile.i_1 * launch.bytes_hopper_1 >= 128"
 LEGAL_38 = "config.variant_1 != 'hopper' or hopper.main_hopper_1 >= 32 * (config.pieces_1 - 1)"
-MIN_69 = f"min({PART_60} & -{PART_60}, hopper.main_hopper_1)"
+MIN_69 = f"min({PART_61} & -{PART_61}, hopper.main_hopper_1)"
 LEGAL_39 = (
-    f"config.variant_1 != 'hopper' or (({PART_61} if not launch.swap_hopper_1 else {MIN_69}) if gpu.tma"
+    f"config.variant_1 != 'hopper' or (({PART_62} if not launch.swap_hopper_1 else {MIN_69}) if gpu.tma"
     " and operands.stride2.x_hopper_1 == 1 else tile.i_1) >= 32"
 )
 LEGAL_40 = (
-    f"config.variant_1 != 'hopper' or (({PART_61} if launch.swap_hopper_1 else {MIN_69}) if gpu.tma"
+    f"config.variant_1 != 'hopper' or (({PART_62} if launch.swap_hopper_1 else {MIN_69}) if gpu.tma"
     " and operands.stride2.w_hopper_1 == 1 else tile.i_1) >= 32"
 )
 LEGAL_41 = (
     "config.variant_1 != 'hopper' or (64 if launch.swap_hopper_1"
-    f" else min({PART_60} & -{PART_60}, hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)) * 4 >= 32"
+    f" else min({PART_61} & -{PART_61}, hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)) * 4 >= 32"
 )
 LEGAL_42 = (
     "config.variant_1 != 'hopper' or gpu.capability == 90"
@@ -4537,7 +4534,7 @@ SENSIBLE_65 = (
     "config.variant_1 != 'hopper' or tile.m_1 < 2 * max(launch.height_hopper_1, 8 if launch.swap_hopper_1 else 128)"
 )
 SENSIBLE_66 = (
-    f"config.variant_1 != 'hopper' or {PART_60} >="
+    f"config.variant_1 != 'hopper' or {PART_61} >="
     " min(launch.height_hopper_1 if launch.swap_hopper_1 else launch.width_hopper_1, 64)"
     " or launch.tiles_hopper_1 <= 2 * gpu.sms"
 )
@@ -4727,7 +4724,7 @@ BLOCK_SCALED_LINEAR_BACKWARD_DX_SCALE_BLOCK_PRODUCT_LAUNCH = runtime.Launch(
         runtime.Descriptor(
             "x_aligned_product_1",
             when=(
-                f"launch.tma_product_1 and operands.aligned.x_product_1 and {PART_52} == 1 and {PART_53} > 0"
+                f"launch.tma_product_1 and operands.aligned.x_product_1 and {PART_53} == 1 and {PART_54} > 0"
                 f" and {DESCRIBABLE} and {DESCRIBABLE_2}"
             ),
             shape=(
@@ -4749,7 +4746,7 @@ BLOCK_SCALED_LINEAR_BACKWARD_DX_SCALE_BLOCK_PRODUCT_LAUNCH = runtime.Launch(
         runtime.Descriptor(
             "w_aligned_product_1",
             when=(
-                f"launch.tma_product_1 and operands.aligned.w_product_1 and {PART_55} == 1 and {PART_56} > 0"
+                f"launch.tma_product_1 and operands.aligned.w_product_1 and {PART_56} == 1 and {PART_57} > 0"
                 f" and {DESCRIBABLE_3} and {DESCRIBABLE_4}"
             ),
             shape=(
@@ -4857,7 +4854,7 @@ BLOCK_SCALED_LINEAR_BACKWARD_DX_SCALE_BLOCK_PRODUCT_ALIGN_2_LAUNCH_2 = runtime.L
 )
 VALUE_11 = "min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
 VALUE_12 = "min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
-PART_79 = f"({PART_61} if not launch.swap_hopper_1 else hopper.main_hopper_1)"
+PART_80 = f"({PART_62} if not launch.swap_hopper_1 else hopper.main_hopper_1)"
 SHAPE_2 = (
     "K / 128", "128 if operands.stride2.x_hopper_1 == 1 else M", "M if operands.stride2.x_hopper_1 == 1 else 128",
 )
@@ -4866,10 +4863,10 @@ STRIDES_3 = (
     "operands.stride1.x_hopper_1 if operands.stride2.x_hopper_1 == 1 else operands.stride2.x_hopper_1",
     "operands.stride2.x_hopper_1 if operands.stride2.x_hopper_1 == 1 else operands.stride1.x_hopper_1",
 )
-PART_80 = "(0 if not launch.swap_hopper_1 else hopper.rest_hopper_1)"
-PART_81 = "(0 if not launch.swap_hopper_1 else hopper.rest_2_hopper_1)"
-PART_82 = "(0 if not launch.swap_hopper_1 else hopper.rest_3_hopper_1)"
-PART_83 = f"({PART_61} if launch.swap_hopper_1 else hopper.main_hopper_1)"
+PART_81 = "(0 if not launch.swap_hopper_1 else hopper.rest_hopper_1)"
+PART_82 = "(0 if not launch.swap_hopper_1 else hopper.rest_2_hopper_1)"
+PART_83 = "(0 if not launch.swap_hopper_1 else hopper.rest_3_hopper_1)"
+PART_84 = f"({PART_62} if launch.swap_hopper_1 else hopper.main_hopper_1)"
 SHAPE_3 = (
     "K / 128", "128 if operands.stride2.w_hopper_1 == 1 else N", "N if operands.stride2.w_hopper_1 == 1 else 128",
 )
@@ -4878,9 +4875,9 @@ STRIDES_4 = (
     "operands.stride1.w_hopper_1 if operands.stride2.w_hopper_1 == 1 else operands.stride2.w_hopper_1",
     "operands.stride2.w_hopper_1 if operands.stride2.w_hopper_1 == 1 else operands.stride1.w_hopper_1",
 )
-PART_84 = "(0 if launch.swap_hopper_1 else hopper.rest_hopper_1)"
-PART_85 = "(0 if launch.swap_hopper_1 else hopper.rest_2_hopper_1)"
-PART_86 = "(0 if launch.swap_hopper_1 else hopper.rest_3_hopper_1)"
+PART_85 = "(0 if launch.swap_hopper_1 else hopper.rest_hopper_1)"
+PART_86 = "(0 if launch.swap_hopper_1 else hopper.rest_2_hopper_1)"
+PART_87 = "(0 if launch.swap_hopper_1 else hopper.rest_3_hopper_1)"
 BLOCK_SCALED_LINEAR_BACKWARD_DX_SCALE_BLOCK_HOPPER_LAUNCH = runtime.Launch(
     "block_scaled_linear_backward_dx_scale_block_hopper",
     programs=(
@@ -4924,25 +4921,10 @@ BLOCK_SCALED_LINEAR_BACKWARD_DX_SCALE_BLOCK_HOPPER_LAUNCH = runtime.Launch(
         MIN_49,
         VALUE_11,
         VALUE_12,
-        f"{PART_61} // ((1 if config.pingpong_1 == 'yes' else 2) * 64)",
+        f"{PART_62} // ((1 if config.pingpong_1 == 'yes' else 2) * 64)",
         "config.unroll_1",
     ),
     descriptors=(
-        runtime.Descriptor(
-            "x_aligned_hopper_1",
-            when=f"{PART_79} > 0",
-            shape=SHAPE_2,
-            strides=STRIDES_3,
-            block=(
-                "1",
-                (
-                    f"tile.i_1 if operands.stride2.x_hopper_1 == 1 else {PART_61} if not launch.swap_hopper_1"
-                    " else hopper.main_hopper_1"
-                ),
-                f"{PART_79} if operands.stride2.x_hopper_1 == 1 else tile.i_1",
-            ),
-            offset="0",
-        ),
         runtime.Descriptor(
             "x_aligned_hopper_1",
             when=f"{PART_80} > 0",
@@ -4951,8 +4933,8 @@ BLOCK_SCALED_LINEAR_BACKWARD_DX_SCALE_BLOCK_HOPPER_LAUNCH = runtime.Launch(
             block=(
                 "1",
                 (
-                    "tile.i_1 if operands.stride2.x_hopper_1 == 1 else 0 if not launch.swap_hopper_1"
-                    " else hopper.rest_hopper_1"
+                    f"tile.i_1 if operands.stride2.x_hopper_1 == 1 else {PART_62} if not launch.swap_hopper_1"
+                    " else hopper.main_hopper_1"
                 ),
                 f"{PART_80} if operands.stride2.x_hopper_1 == 1 else tile.i_1",
             ),
@@ -4967,7 +4949,7 @@ BLOCK_SCALED_LINEAR_BACKWARD_DX_SCALE_BLOCK_HOPPER_LAUNCH = runtime.Launch(
                 "1",
                 (
                     "tile.i_1 if operands.stride2.x_hopper_1 == 1 else 0 if not launch.swap_hopper_1"
-                    " else hopper.rest_2_hopper_1"
+                    " else hopper.rest_hopper_1"
                 ),
                 f"{PART_81} if operands.stride2.x_hopper_1 == 1 else tile.i_1",
             ),
@@ -4982,24 +4964,24 @@ BLOCK_SCALED_LINEAR_BACKWARD_DX_SCALE_BLOCK_HOPPER_LAUNCH = runtime.Launch(
                 "1",
                 (
                     "tile.i_1 if operands.stride2.x_hopper_1 == 1 else 0 if not launch.swap_hopper_1"
-                    " else hopper.rest_3_hopper_1"
+                    " else hopper.rest_2_hopper_1"
                 ),
                 f"{PART_82} if operands.stride2.x_hopper_1 == 1 else tile.i_1",
             ),
             offset="0",
         ),
         runtime.Descriptor(
-            "w_aligned_hopper_1",
+            "x_aligned_hopper_1",
             when=f"{PART_83} > 0",
-            shape=SHAPE_3,
-            strides=STRIDES_4,
+            shape=SHAPE_2,
+            strides=STRIDES_3,
             block=(
                 "1",
                 (
-                    f"tile.i_1 if operands.stride2.w_hopper_1 == 1 else {PART_61} if launch.swap_hopper_1"
-                    " else hopper.main_hopper_1"
+                    "tile.i_1 if operands.stride2.x_hopper_1 == 1 else 0 if not launch.swap_hopper_1"
+                    " else hopper.rest_3_hopper_1"
                 ),
-                f"{PART_83} if operands.stride2.w_hopper_1 == 1 else tile.i_1",
+                f"{PART_83} if operands.stride2.x_hopper_1 == 1 else tile.i_1",
             ),
             offset="0",
         ),
@@ -5010,7 +4992,10 @@ BLOCK_SCALED_LINEAR_BACKWARD_DX_SCALE_BLOCK_HOPPER_LAUNCH = runtime.Launch(
             strides=STRIDES_4,
             block=(
                 "1",
-                "tile.i_1 if operands.stride2.w_hopper_1 == 1 else 0 if launch.swap_hopper_1 else hopper.rest_hopper_1",
+                (
+                    f"tile.i_1 if operands.stride2.w_hopper_1 == 1 else {PART_62} if launch.swap_hopper_1"
+                    " else hopper.main_hopper_1"
+                ),
                 f"{PART_84} if operands.stride2.w_hopper_1 == 1 else tile.i_1",
             ),
             offset="0",
@@ -5022,10 +5007,7 @@ BLOCK_SCALED_LINEAR_BACKWARD_DX_SCALE_BLOCK_HOPPER_LAUNCH = runtime.Launch(
             strides=STRIDES_4,
             block=(
                 "1",
-                (
-                    "tile.i_1 if operands.stride2.w_hopper_1 == 1 else 0 if launch.swap_hopper_1"
-                    " else hopper.rest_2_hopper_1"
-                ),
+                "tile.i_1 if operands.stride2.w_hopper_1 == 1 else 0 if launch.swap_hopper_1 else hopper.rest_hopper_1",
                 f"{PART_85} if operands.stride2.w_hopper_1 == 1 else tile.i_1",
             ),
             offset="0",
@@ -5039,9 +5021,24 @@ BLOCK_SCALED_LINEAR_BACKWARD_DX_SCALE_BLOCK_HOPPER_LAUNCH = runtime.Launch(
                 "1",
                 (
                     "tile.i_1 if operands.stride2.w_hopper_1 == 1 else 0 if launch.swap_hopper_1"
-                    " else hopper.rest_3_hopper_1"
+                    " else hopper.rest_2_hopper_1"
                 ),
                 f"{PART_86} if operands.stride2.w_hopper_1 == 1 else tile.i_1",
+            ),
+            offset="0",
+        ),
+        runtime.Descriptor(
+            "w_aligned_hopper_1",
+            when=f"{PART_87} > 0",
+            shape=SHAPE_3,
+            strides=STRIDES_4,
+            block=(
+                "1",
+                (
+                    "tile.i_1 if operands.stride2.w_hopper_1 == 1 else 0 if launch.swap_hopper_1"
+                    " else hopper.rest_3_hopper_1"
+                ),
+                f"{PART_87} if operands.stride2.w_hopper_1 == 1 else tile.i_1",
             ),
             offset="0",
         ),
@@ -5234,7 +5231,7 @@ STAGED_MATMULS_SPLIT = runtime.Variant(
         ),
     ),
     estimate=(
-        f"{PART_76} + ({PART_78} + (0.0 + ({PART_33} / rate.clock +"
+        f"{PART_77} + ({PART_79} + (0.0 + ({PART_34} / rate.clock +"
         f" overlapped(fitted.nest_dram * (0.0 + estimate.part0 * {MAX_16} + estimate.part2 +"
         " (0.0 + float(estimate.part3 * 4) * max(1.0 - estimate.part1 / max(float(estimate.part3 * 4), 1.0), 0.0))) /"
         " rate.memory, estimate.part29, estimate.part36,"
@@ -5386,7 +5383,7 @@ STAGED_MATMULS_SPLIT = runtime.Variant(
     ),
 )
 SHARED_TERMS_31 = {
-    "estimate.part1": ESTIMATE_PART32_STREAM_1,
+    "estimate.part1": ESTIMATE_PART31_STREAM_1,
     "estimate.part19": "gcd(16, stride1.w_scale, cdiv(N, 128))",
     "estimate.part20": "gcd(16, stride2.w_scale, K / 128)",
 }
@@ -5396,8 +5393,8 @@ SHARED_TERMS_32 = {
 MIN_71 = "min(config.warps * gpu.warp_size, estimate.part15)"
 MIN_72 = "min(1 if estimate.part19 < 16 else estimate.part19, 16, 4)"
 MIN_73 = f"min({MIN_30} if stride1.w_scale == 1 else 1, tile.g)"
-PART_87 = "(1.0 if estimate.part21 > 1 else fitted.nest_scalar_registers)"
-PART_88 = "(fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0)"
+PART_88 = "(1.0 if estimate.part21 > 1 else fitted.nest_scalar_registers)"
+PART_89 = "(fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0)"
 FLOAT_8 = "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size)"
 ESTIMATE_PART32 = "float(estimate.part2) * fitted.nest_dispatch / rate.clock"
 STAGED_MATMULS_ROW_TERMS = {
@@ -5436,7 +5433,7 @@ STAGED_MATMULS_ROW_TERMS = {
     ),
     "estimate.part21": f"max(min({MIN_72} if stride2.w_scale == 1 else 1, next_power_of_2(cdiv(N, 128))), {MIN_73})",
     "estimate.part22": (
-        f"16.0 + (0.0 + {PART_43} * float(estimate.part17 * estimate.part18) + {PART_87} * float(estimate.part17) +"
+        f"16.0 + (0.0 + {PART_44} * float(estimate.part17 * estimate.part18) + {PART_88} * float(estimate.part17) +"
         " 0.0 + fitted.nest_registers * float(max(estimate.part17 * estimate.part18, estimate.part17, estimate.part16"
         " * estimate.part18))) + 1.0"
     ),
@@ -5450,7 +5447,7 @@ STAGED_MATMULS_ROW_TERMS = {
         " if stride1.block_staged == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part7 *"
         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if stride2.w_scale == 1 else 1.0),"
         " estimate.part4 * (estimate.part3 if estimate.part4 >= float(stride2.w_scale) else 1.0)"
-        f" if stride1.w_scale == 1 else 1.0) * 4.0)) * {PART_88} / 1.0 + 1.0 * estimate.part4 * estimate.part5 * 4.0 *"
+        f" if stride1.w_scale == 1 else 1.0) * 4.0)) * {PART_89} / 1.0 + 1.0 * estimate.part4 * estimate.part5 * 4.0 *"
         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5 if stride2.dx_scale == 1 else 1.0),"
         " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride2.dx_scale) else 1.0)"
         " if stride1.dx_scale == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
@@ -5482,10 +5479,10 @@ STAGED_MATMULS_ROW_TERMS = {
         " max(min(min(min(rate.registers / estimate.part23, rate.threads) / float(config.warps * gpu.warp_size),"
         " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part6 + estimate.part7), 1.0)), 32.0), 1.0), 1.0)"
     ),
-    "estimate.part31": ESTIMATE_PART63_STREAM_1,
+    "estimate.part31": ESTIMATE_PART62_STREAM_1,
     "estimate.part32": ESTIMATE_PART32,
 }
-PART_89 = f"(0.0 + estimate.part0 * {MAX_18} + estimate.part1 + (0.0 + float(M * (K / 128) * 4)))"
+PART_90 = f"(0.0 + estimate.part0 * {MAX_18} + estimate.part1 + (0.0 + float(M * (K / 128) * 4)))"
 LEGAL_46 = (
     "max(launch.elements, 1) <= 65536",
     "config.warps * gpu.warp_size <= 1024",
@@ -5590,8 +5587,8 @@ STAGED_MATMULS_ROW = runtime.Variant(
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"{PART_76} + ({PART_78} + (0.0 + ({PART_33} / rate.clock +"
-        f" overlapped(fitted.nest_dram * {PART_89} / rate.memory, estimate.part25, estimate.part29,"
+        f"{PART_77} + ({PART_79} + (0.0 + ({PART_34} / rate.clock +"
+        f" overlapped(fitted.nest_dram * {PART_90} / rate.memory, estimate.part25, estimate.part29,"
         " (estimate.part30 * (estimate.part31 * fitted.nest_memory_latency +"
         f" (0.0 + 1.0 * (0.0 + log2(float({MIN_71})) * 1.0)) * fitted.nest_shuffle_latency + estimate.part28 *"
         f" {MAX_17} + estimate.part24) + max(estimate.part30 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) /"
@@ -5674,16 +5671,16 @@ STAGED_MATMULS_ROW = runtime.Variant(
             scalars=(),
             values=(
                 "tiles(K / 128, tile.g)", "K", "N", "M", "dtype(call.int)", "tile.m", "tile.g",
-                "next_power_of_2(cdiv(N, 128))", VALUE_13, f"divides({CDIV_6} * {PART_40}, cdiv(N, 128))",
-                f"{CDIV_6} * {PART_40} - {PART_40}", f"{CDIV_6} * {PART_40}", "config.overlap", VALUE_6,
+                "next_power_of_2(cdiv(N, 128))", VALUE_13, f"divides({CDIV_6} * {PART_41}, cdiv(N, 128))",
+                f"{CDIV_6} * {PART_41} - {PART_41}", f"{CDIV_6} * {PART_41}", "config.overlap", VALUE_6,
             ),
         ),
     ),
 )
-PART_90 = "(0.0 + fitted.nest_registers * float(estimate.part15 * estimate.part16))"
-PART_91 = "(1.0 if estimate.part13 > 1 else fitted.nest_scalar_registers)"
+PART_91 = "(0.0 + fitted.nest_registers * float(estimate.part15 * estimate.part16))"
+PART_92 = "(1.0 if estimate.part13 > 1 else fitted.nest_scalar_registers)"
 MIN_74 = "min(gpu.warp_size, cdiv(tile.u, estimate.part14))"
-PART_92 = (
+PART_93 = (
     "(0.0 + float(estimate.part15 * estimate.part16) *"
     f" (fitted.nest_shuffle * log2(float({MIN_74})) +"
     f" (fitted.nest_across_warps if estimate.part17 > {MIN_74} else 0.0)) * 1.0)"
@@ -5711,7 +5708,7 @@ STAGED_MATMULS_LOOPED_TERMS = {
     "estimate.part21": f"max(min({MIN_72} if stride2.w_scale == 1 else 1, tile.u), {MIN_73})",
     "estimate.part22": "float(cdiv(tile.u, estimate.part17) * estimate.part15)",
     "estimate.part23": (
-        f"16.0 + {PART_90} + (0.0 + {PART_91} * float(estimate.part18) + {PART_87} * estimate.part22 +"
+        f"16.0 + {PART_91} + (0.0 + {PART_92} * float(estimate.part18) + {PART_88} * estimate.part22 +"
         " float(estimate.part18) + fitted.nest_registers *"
         " float(max(estimate.part18, cdiv(tile.u, estimate.part17) * estimate.part15)))"
     ),
@@ -5725,7 +5722,7 @@ STAGED_MATMULS_LOOPED_TERMS = {
         " if stride1.block_staged == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8 *"
         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4 if stride2.w_scale == 1 else 1.0),"
         " estimate.part5 * (estimate.part4 if estimate.part5 >= float(stride2.w_scale) else 1.0)"
-        f" if stride1.w_scale == 1 else 1.0) * 4.0)) * {PART_88} / 1.0) + 1.0 *"
+        f" if stride1.w_scale == 1 else 1.0) * 4.0)) * {PART_89} / 1.0) + 1.0 *"
         " (0.0 + 1.0 * estimate.part5 * estimate.part6 * 4.0 *"
         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part6 if stride2.dx_scale == 1 else 1.0),"
         " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.dx_scale) else 1.0)"
@@ -5752,7 +5749,7 @@ STAGED_MATMULS_LOOPED_TERMS = {
         " float(cdiv(estimate.part15 * estimate.part16, estimate.part29)) +"
         f" (0.0 if min(estimate.part29, {CDIV_8}) == 0"
         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15 * estimate.part16))) / 1.0) +"
-        f" {PART_92} + 0.0))"
+        f" {PART_93} + 0.0))"
     ),
     "estimate.part31": f"{FLOAT_8} * estimate.part30 / rate.lanes / rate.clock",
     "estimate.part32": (
@@ -5763,7 +5760,7 @@ STAGED_MATMULS_LOOPED_TERMS = {
     ),
     "estimate.part33": (
         "0.0 + estimate.part3 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part27 - 1)))) + 1.0 *"
-        f" {PART_46}"
+        f" {PART_47}"
     ),
     "estimate.part34": ESTIMATE_PART32,
 }
@@ -5835,9 +5832,9 @@ STAGED_MATMULS_LOOPED = runtime.Variant(
         ),
     ),
     estimate=(
-        f"{PART_76} + ({PART_78} + (0.0 + ({PART_33} / rate.clock +"
-        f" overlapped(fitted.nest_dram * {PART_89} / rate.memory, estimate.part26, estimate.part31,"
-        f" (estimate.part32 * (estimate.part33 * fitted.nest_memory_latency + {PART_35} * fitted.nest_shuffle_latency"
+        f"{PART_77} + ({PART_79} + (0.0 + ({PART_34} / rate.clock +"
+        f" overlapped(fitted.nest_dram * {PART_90} / rate.memory, estimate.part26, estimate.part31,"
+        f" (estimate.part32 * (estimate.part33 * fitted.nest_memory_latency + {PART_36} * fitted.nest_shuffle_latency"
         f" + estimate.part30 * {MAX_17} + estimate.part25) + max(estimate.part32 * estimate.part33 - 1.0, 0.0) *"
         " fitted.nest_queueing) / rate.clock, estimate.part34) + fitted.nest_not_overlapped *"
         " (estimate.part26 + estimate.part31 + estimate.part34))))"
@@ -6014,7 +6011,7 @@ LOOPED_TERMS = {
         " (0.0 + estimate.part15 * (1.0 + fitted.nest_load_run /"
         " (max(max(1.0, estimate.part11 if stride2.w_scale == 1 else 1.0), estimate.part6 *"
         " (estimate.part11 if estimate.part6 >= float(stride2.w_scale) else 1.0) if stride1.w_scale == 1 else 1.0) *"
-        f" 4.0)) * {PART_88} / 1.0) + 1.0 * {PART_51} + fitted.nest_spill_bytes *"
+        f" 4.0)) * {PART_89} / 1.0) + 1.0 * {PART_52} + fitted.nest_spill_bytes *"
         " ((estimate.part36 - estimate.part37) * float(config.warps * gpu.warp_size) *"
         " float(max(estimate.part3 * cdiv(128, tile.i), estimate.part3, cdiv(cdiv(N, 128), tile.u), 1)))) /"
         " fitted.nest_sm_bytes"
@@ -6076,7 +6073,7 @@ LOOPED_TERMS = {
     "estimate.part50": (
         "0.0 + estimate.part4 * (1.0 / (estimate.part40 *"
         " (1.0 + fitted.nest_pipelined * float(estimate.part41 - 1)))) + float(estimate.part3) * estimate.part49 +"
-        f" estimate.part14 * estimate.part49 + 1.0 * {PART_46}"
+        f" estimate.part14 * estimate.part49 + 1.0 * {PART_47}"
     ),
     "estimate.part51": ESTIMATE_PART32,
 }
@@ -6173,7 +6170,7 @@ LOOPED = runtime.Variant(
         ),
     ),
     estimate=(
-        f"0.0 + ({PART_33} / rate.clock + overlapped(fitted.nest_dram *"
+        f"0.0 + ({PART_34} / rate.clock + overlapped(fitted.nest_dram *"
         " (0.0 + float(min(M * (K / 128) * 128, M * K)) + float(min(estimate.part0 * 128 * 128, N * K)) +"
         " float(min(M * cdiv(N, 128) * 128, M * N) * 2) + estimate.part1 + (0.0 + float(M * (K / 128) * 4))) /"
         " rate.memory, estimate.part39, estimate.part47,"
@@ -6241,14 +6238,14 @@ LOOPED = runtime.Variant(
 )
 STRIDE4_PARTIAL_SUM_STREAM_1_2 = "M * g_slab_length * cdiv(N, 128) if split.u2_1 > 1 else 0"
 ESTIMATE_PART2_STREAM_1 = "tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1)"
-ESTIMATE_PART32_STREAM_1_2 = "float(min(g_slab_length * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"
-ESTIMATE_PART35_STREAM_1 = "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"
-MIN_78 = "min(estimate.part27_stream_1, estimate.part46_stream_1)"
+ESTIMATE_PART31_STREAM_1_2 = "float(min(g_slab_length * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"
+ESTIMATE_PART34_STREAM_1 = "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"
+MIN_78 = "min(estimate.part26_stream_1, estimate.part45_stream_1)"
 MIN_79 = (
     "min(min(1 if gcd(16, stride2.w_scale, g_slab_length) < 16"
     " else gcd(16, stride2.w_scale, g_slab_length), gcd(16, g_slab_start), 4) if stride1.w_scale == 1 else 1, 1)"
 )
-ESTIMATE_PART56_STREAM_1_2 = "gcd(16, stride3.attended_2, stride2.attended_2, cdiv(N, 128))"
+ESTIMATE_PART55_STREAM_1_2 = "gcd(16, stride3.attended_2, stride2.attended_2, cdiv(N, 128))"
 GCD_14 = "gcd(16, stride2.attended_2, stride1.attended_2, M)"
 MIN_80 = f"min(min(1 if {GCD_14} < 16 else {GCD_14}, 16, 4) if stride3.attended_2 == 1 else 1, 1)"
 GCD_15 = "gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length)"
@@ -6267,100 +6264,100 @@ SHARED_TERMS_34 = {
     "stride3.partial_sum_stream_1": "g_slab_length * cdiv(N, 128) if M > 1 else 0",
     "stride2.partial_sum_stream_1": "cdiv(N, 128) if g_slab_length > 1 else 0",
     "estimate.part2_stream_1": ESTIMATE_PART2_STREAM_1,
-    "estimate.part30_stream_1": "M * g_slab_length * cdiv(N, 128)",
-    "estimate.part31_stream_1": (
-        "float(min(estimate.part30_stream_1 * split.u2_1, split.u2_1 * M * g_slab_length * cdiv(N, 128)) * 4)"
+    "estimate.part29_stream_1": "M * g_slab_length * cdiv(N, 128)",
+    "estimate.part30_stream_1": (
+        "float(min(estimate.part29_stream_1 * split.u2_1, split.u2_1 * M * g_slab_length * cdiv(N, 128)) * 4)"
     ),
-    "estimate.part32_stream_1": ESTIMATE_PART32_STREAM_1_2,
-    "estimate.part33_stream_1": "tiles(M, 1) * tiles(g_slab_length, 1) * tiles(cdiv(N, 128), estimate.part28_stream_1)",
-    "estimate.part35_stream_1": ESTIMATE_PART35_STREAM_1,
-    "estimate.part36_stream_1": "float(max(M, 1)) / float(max(M, 1))",
-    "estimate.part37_stream_1": "1.0 * estimate.part34_stream_1 * estimate.part35_stream_1 * estimate.part36_stream_1",
-    "estimate.part38_stream_1": "estimate.part37_stream_1 * float(max(split.u2_1, 1)) * 4.0",
-    "estimate.part39_stream_1": "1.0 * estimate.part34_stream_1 * estimate.part35_stream_1 * 4.0",
+    "estimate.part31_stream_1": ESTIMATE_PART31_STREAM_1_2,
+    "estimate.part32_stream_1": "tiles(M, 1) * tiles(g_slab_length, 1) * tiles(cdiv(N, 128), estimate.part27_stream_1)",
+    "estimate.part34_stream_1": ESTIMATE_PART34_STREAM_1,
+    "estimate.part35_stream_1": "float(max(M, 1)) / float(max(M, 1))",
+    "estimate.part36_stream_1": "1.0 * estimate.part33_stream_1 * estimate.part34_stream_1 * estimate.part35_stream_1",
+    "estimate.part37_stream_1": "estimate.part36_stream_1 * float(max(split.u2_1, 1)) * 4.0",
+    "estimate.part38_stream_1": "1.0 * estimate.part33_stream_1 * estimate.part34_stream_1 * 4.0",
+    "estimate.part39_stream_1": ESTIMATE_PART38_STREAM_1,
     "estimate.part40_stream_1": ESTIMATE_PART39_STREAM_1,
-    "estimate.part41_stream_1": ESTIMATE_PART40_STREAM_1,
-    "estimate.part42_stream_1": (
+    "estimate.part41_stream_1": (
         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1, stride1.partial_sum_stream_1,"
         " g_slab_length)"
     ),
-    "estimate.part43_stream_1": ESTIMATE_PART42_STREAM_1,
-    "estimate.part44_stream_1": (
-        f"max(min({MIN} if stride4.partial_sum_stream_1 == 1 else 1, estimate.part27_stream_1),"
+    "estimate.part42_stream_1": ESTIMATE_PART41_STREAM_1,
+    "estimate.part43_stream_1": (
+        f"max(min({MIN} if stride4.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1),"
         f" min({MIN_2} if stride3.partial_sum_stream_1 == 1 else 1, 1),"
         f" min({MIN_3} if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-        " min(min(1 if estimate.part43_stream_1 < 16 else estimate.part43_stream_1, 16, 4)"
-        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part28_stream_1))"
+        " min(min(1 if estimate.part42_stream_1 < 16 else estimate.part42_stream_1, 16, 4)"
+        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part27_stream_1))"
+    ),
+    "estimate.part44_stream_1": (
+        "max(min(estimate.part43_stream_1, estimate.part26_stream_1 * estimate.part27_stream_1 //"
+        " (estimate.part28_stream_1 * gpu.warp_size)), 1)"
     ),
     "estimate.part45_stream_1": (
-        "max(min(estimate.part44_stream_1, estimate.part27_stream_1 * estimate.part28_stream_1 //"
-        " (estimate.part29_stream_1 * gpu.warp_size)), 1)"
+        "cdiv(estimate.part28_stream_1 * gpu.warp_size * estimate.part44_stream_1, estimate.part27_stream_1)"
     ),
     "estimate.part46_stream_1": (
-        "cdiv(estimate.part29_stream_1 * gpu.warp_size * estimate.part45_stream_1, estimate.part28_stream_1)"
+        "cdiv(estimate.part27_stream_1, min(estimate.part28_stream_1 * gpu.warp_size,"
+        " cdiv(estimate.part27_stream_1, estimate.part44_stream_1))) * cdiv(1, min(1, estimate.part45_stream_1))"
     ),
-    "estimate.part47_stream_1": (
-        "cdiv(estimate.part28_stream_1, min(estimate.part29_stream_1 * gpu.warp_size,"
-        " cdiv(estimate.part28_stream_1, estimate.part45_stream_1))) * cdiv(1, min(1, estimate.part46_stream_1))"
+    "estimate.part47_stream_1": "estimate.part46_stream_1 * cdiv(1, min(1, estimate.part45_stream_1))",
+    "estimate.part48_stream_1": f"estimate.part47_stream_1 * cdiv(estimate.part26_stream_1, {MIN_78})",
+    "estimate.part49_stream_1": "gcd(16, stride1.w_scale, cdiv(N, 128))",
+    "estimate.part50_stream_1": f"max(min({MIN_5} if stride2.w_scale == 1 else 1, estimate.part27_stream_1), {MIN_79})",
+    "estimate.part51_stream_1": (
+        "16.0 + (0.0 + (1.0 if estimate.part43_stream_1 > 1 else fitted.nest_scalar_registers) *"
+        f" float(estimate.part48_stream_1) + {PART} * float(estimate.part46_stream_1) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part48_stream_1, estimate.part46_stream_1, estimate.part47_stream_1))) + 1.0"
     ),
-    "estimate.part48_stream_1": "estimate.part47_stream_1 * cdiv(1, min(1, estimate.part46_stream_1))",
-    "estimate.part49_stream_1": f"estimate.part48_stream_1 * cdiv(estimate.part27_stream_1, {MIN_78})",
-    "estimate.part50_stream_1": "gcd(16, stride1.w_scale, cdiv(N, 128))",
-    "estimate.part51_stream_1": f"max(min({MIN_5} if stride2.w_scale == 1 else 1, estimate.part28_stream_1), {MIN_79})",
-    "estimate.part52_stream_1": (
-        "16.0 + (0.0 + (1.0 if estimate.part44_stream_1 > 1 else fitted.nest_scalar_registers) *"
-        f" float(estimate.part49_stream_1) + {PART} * float(estimate.part47_stream_1) + 0.0 + fitted.nest_registers *"
-        " float(max(estimate.part49_stream_1, estimate.part47_stream_1, estimate.part48_stream_1))) + 1.0"
-    ),
-    "estimate.part54_stream_1": (
-        "(0.0 + 1.0 * (0.0 + estimate.part38_stream_1 *"
-        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX}, estimate.part36_stream_1 *"
-        " (float(max(split.u2_1, 1)) if estimate.part36_stream_1 >= float(stride4.partial_sum_stream_1) else 1.0)"
-        " if stride3.partial_sum_stream_1 == 1 else 1.0), estimate.part35_stream_1 *"
-        " (estimate.part36_stream_1 if estimate.part35_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
-        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part34_stream_1 *"
-        " (estimate.part35_stream_1 if estimate.part34_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
-        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part39_stream_1 *"
-        f" (1.0 + fitted.nest_load_run / (max({MAX_2}, estimate.part35_stream_1 *"
-        " (estimate.part34_stream_1 if estimate.part35_stream_1 >= float(stride2.w_scale) else 1.0)"
-        f" if stride1.w_scale == 1 else 1.0) * 4.0)) * {PART_2} / 1.0 + estimate.part37_stream_1 * 4.0 *"
-        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part36_stream_1 if stride3.attended_2 == 1"
-        " else 1.0), estimate.part35_stream_1 *"
-        " (estimate.part36_stream_1 if estimate.part35_stream_1 >= float(stride3.attended_2) else 1.0)"
-        " if stride2.attended_2 == 1 else 1.0), estimate.part34_stream_1 *"
-        " (estimate.part35_stream_1 if estimate.part34_stream_1 >= float(stride2.attended_2) else 1.0)"
+    "estimate.part53_stream_1": (
+        "(0.0 + 1.0 * (0.0 + estimate.part37_stream_1 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX}, estimate.part35_stream_1 *"
+        " (float(max(split.u2_1, 1)) if estimate.part35_stream_1 >= float(stride4.partial_sum_stream_1) else 1.0)"
+        " if stride3.partial_sum_stream_1 == 1 else 1.0), estimate.part34_stream_1 *"
+        " (estimate.part35_stream_1 if estimate.part34_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
+        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part33_stream_1 *"
+        " (estimate.part34_stream_1 if estimate.part33_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part38_stream_1 *"
+        f" (1.0 + fitted.nest_load_run / (max({MAX_2}, estimate.part34_stream_1 *"
+        " (estimate.part33_stream_1 if estimate.part34_stream_1 >= float(stride2.w_scale) else 1.0)"
+        f" if stride1.w_scale == 1 else 1.0) * 4.0)) * {PART_2} / 1.0 + estimate.part36_stream_1 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part35_stream_1 if stride3.attended_2 == 1"
+        " else 1.0), estimate.part34_stream_1 *"
+        " (estimate.part35_stream_1 if estimate.part34_stream_1 >= float(stride3.attended_2) else 1.0)"
+        " if stride2.attended_2 == 1 else 1.0), estimate.part33_stream_1 *"
+        " (estimate.part34_stream_1 if estimate.part33_stream_1 >= float(stride2.attended_2) else 1.0)"
         f" if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes * {PART_3}) / fitted.nest_sm_bytes"
     ),
-    "estimate.part56_stream_1": ESTIMATE_PART56_STREAM_1_2,
+    "estimate.part55_stream_1": ESTIMATE_PART55_STREAM_1_2,
+    "estimate.part56_stream_1": (
+        f"max({MIN_80}, {MIN_81}, min({MIN_7} if stride1.attended_2 == 1 else 1, estimate.part27_stream_1))"
+    ),
     "estimate.part57_stream_1": (
-        f"max({MIN_80}, {MIN_81}, min({MIN_7} if stride1.attended_2 == 1 else 1, estimate.part28_stream_1))"
+        "min(estimate.part26_stream_1, cdiv(gpu.warp_size * estimate.part44_stream_1, estimate.part27_stream_1))"
     ),
     "estimate.part58_stream_1": (
-        "min(estimate.part27_stream_1, cdiv(gpu.warp_size * estimate.part45_stream_1, estimate.part28_stream_1))"
-    ),
-    "estimate.part59_stream_1": (
         "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
-        " float(cdiv(1, min(1, estimate.part46_stream_1)) + estimate.part48_stream_1 + estimate.part49_stream_1 * 3 +"
-        " estimate.part47_stream_1) + (0.0 + fitted.nest_access *"
-        " float(cdiv(estimate.part49_stream_1, estimate.part44_stream_1)) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part51_stream_1)) +"
-        f" (0.0 if min(estimate.part51_stream_1, {CDIV}) == 0"
-        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part47_stream_1))) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part48_stream_1, estimate.part57_stream_1)) +"
-        f" (0.0 if min(estimate.part57_stream_1, {CDIV}) == estimate.part45_stream_1"
-        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part48_stream_1))) / 1.0) +"
-        " (0.0 + float(estimate.part48_stream_1) *"
-        " (fitted.nest_shuffle * log2(float(estimate.part58_stream_1)) +"
-        f" (fitted.nest_across_warps if {MIN_78} > estimate.part58_stream_1 else 0.0)) * 1.0) + 0.0))"
+        " float(cdiv(1, min(1, estimate.part45_stream_1)) + estimate.part47_stream_1 + estimate.part48_stream_1 * 3 +"
+        " estimate.part46_stream_1) + (0.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part48_stream_1, estimate.part43_stream_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part50_stream_1)) +"
+        f" (0.0 if min(estimate.part50_stream_1, {CDIV}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part46_stream_1))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part56_stream_1)) +"
+        f" (0.0 if min(estimate.part56_stream_1, {CDIV}) == estimate.part44_stream_1"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part47_stream_1))) / 1.0) +"
+        " (0.0 + float(estimate.part47_stream_1) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part57_stream_1)) +"
+        f" (fitted.nest_across_warps if {MIN_78} > estimate.part57_stream_1 else 0.0)) * 1.0) + 0.0))"
     ),
-    "estimate.part60_stream_1": f"{FLOAT} * estimate.part59_stream_1 / rate.lanes / rate.clock",
-    "estimate.part61_stream_1": (
-        "max(float(cdiv(estimate.part33_stream_1, gpu.sms)) /"
-        f" max(min(min({MIN_8} / float(estimate.part29_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-        " max(0.0 * (0.0 + estimate.part38_stream_1 + estimate.part39_stream_1), 1.0)), 32.0), 1.0), 1.0)"
+    "estimate.part59_stream_1": f"{FLOAT} * estimate.part58_stream_1 / rate.lanes / rate.clock",
+    "estimate.part60_stream_1": (
+        "max(float(cdiv(estimate.part32_stream_1, gpu.sms)) /"
+        f" max(min(min({MIN_8} / float(estimate.part28_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part37_stream_1 + estimate.part38_stream_1), 1.0)), 32.0), 1.0), 1.0)"
     ),
+    "estimate.part61_stream_1": ESTIMATE_PART62_STREAM_1,
     "estimate.part62_stream_1": ESTIMATE_PART63_STREAM_1,
-    "estimate.part63_stream_1": ESTIMATE_PART64_STREAM_1,
     "stride4.partial_sum_deep_1": STRIDE4_PARTIAL_SUM_STREAM_1_2,
     "stride3.partial_sum_deep_1": "g_slab_length * cdiv(N, 128) if M > 1 else 0",
     "stride2.partial_sum_deep_1": "cdiv(N, 128) if g_slab_length > 1 else 0",
@@ -6369,9 +6366,9 @@ SHARED_TERMS_34 = {
     "estimate.part12_deep_1": (
         "float(min(estimate.part11_deep_1 * split.u2_1, split.u2_1 * M * g_slab_length * cdiv(N, 128)) * 4)"
     ),
-    "estimate.part13_deep_1": ESTIMATE_PART32_STREAM_1_2,
+    "estimate.part13_deep_1": ESTIMATE_PART31_STREAM_1_2,
     "estimate.part14_deep_1": "tiles(M, 1) * tiles(g_slab_length, 1) * tiles(cdiv(N, 128), estimate.part9_deep_1)",
-    "estimate.part16_deep_1": ESTIMATE_PART35_STREAM_1,
+    "estimate.part16_deep_1": ESTIMATE_PART34_STREAM_1,
     "estimate.part17_deep_1": "float(max(M, 1)) / float(max(M, 1))",
     "estimate.part18_deep_1": "1.0 * estimate.part15_deep_1 * estimate.part16_deep_1 * estimate.part17_deep_1",
     "estimate.part19_deep_1": "estimate.part18_deep_1 * float(max(split.u2_1, 1)) * 4.0",
@@ -6428,7 +6425,7 @@ SHARED_TERMS_34 = {
         " if estimate.part15_deep_1 >= float(stride2.attended_2) else 1.0) if stride1.attended_2 == 1 else 1.0) *"
         f" 4.0))) + fitted.nest_spill_bytes * {PART_6}) / fitted.nest_sm_bytes"
     ),
-    "estimate.part37_deep_1": ESTIMATE_PART56_STREAM_1_2,
+    "estimate.part37_deep_1": ESTIMATE_PART55_STREAM_1_2,
     "estimate.part38_deep_1": (
         f"max({MIN_80}, {MIN_81}, min({MIN_14} if stride1.attended_2 == 1 else 1, estimate.part9_deep_1))"
     ),
@@ -6456,7 +6453,7 @@ SHARED_TERMS_34 = {
         f" max(min(min({MIN_15} / float(estimate.part10_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
         " max(0.0 * (0.0 + estimate.part19_deep_1 + estimate.part20_deep_1), 1.0)), 32.0), 1.0), 1.0)"
     ),
-    "estimate.part43_deep_1": ESTIMATE_PART63_STREAM_1,
+    "estimate.part43_deep_1": ESTIMATE_PART62_STREAM_1,
     "estimate.part44_deep_1": ESTIMATE_PART45_DEEP_1,
     "estimate.part0": "float(M * g_slab_length * cdiv(N, 128) * 4)",
     "invariance.outgrows_plan": "True",
@@ -6494,7 +6491,7 @@ SLABS_G_SPLIT_TERMS = {
         "max(1 if estimate.part5 > 1 else 0 if stride1.attended_2 == 1 and cdiv(N, 128) > 0"
         " and cdiv(N, 128) % 2 == 1 else estimate.part4 if estimate.part4 < 16 else 1, 1)"
     ),
-    "estimate.part12": ESTIMATE_PART56_STREAM_1_2,
+    "estimate.part12": ESTIMATE_PART55_STREAM_1_2,
     "estimate.part13": (
         f"max(min(min(estimate.part11 if {GCD_14} < 16 else {GCD_14}, 16, 4) if stride3.attended_2 == 1"
         f" else 1, tile.m), min(min(estimate.part11 if {GCD_15} < 16 else {GCD_15}, 16, 4)"
@@ -6503,7 +6500,7 @@ SLABS_G_SPLIT_TERMS = {
         " if stride1.attended_2 == 1 else 1, tile.u), min(estimate.part5, 4))"
     ),
     "estimate.part19": (
-        f"16.0 + {PART_90} + (0.0 + {PART_91} * float(estimate.part18) + float(estimate.part18) +"
+        f"16.0 + {PART_91} + (0.0 + {PART_92} * float(estimate.part18) + float(estimate.part18) +"
         " fitted.nest_registers * float(estimate.part18))"
     ),
     "estimate.part21": (
@@ -6512,7 +6509,7 @@ SLABS_G_SPLIT_TERMS = {
         " estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride3.attended_2) else 1.0)"
         " if stride2.attended_2 == 1 else 1.0), estimate.part7 *"
         " (estimate.part8 if estimate.part7 >= float(stride2.attended_2) else 1.0) if stride1.attended_2 == 1"
-        f" else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 * {PART_64} + fitted.nest_spill_bytes * {PART_10}) /"
+        f" else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 * {PART_65} + fitted.nest_spill_bytes * {PART_10}) /"
         " fitted.nest_sm_bytes"
     ),
     "estimate.part23": "config.stages if estimate.part14 > 1 else 1",
@@ -6528,7 +6525,7 @@ SLABS_G_SPLIT_TERMS = {
         " (fitted.nest_access * float(cdiv(estimate.part15 * estimate.part16, estimate.part26)) +"
         f" (0.0 if min(estimate.part26, {CDIV_8}) == 0"
         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15 * estimate.part16))) / 1.0) +"
-        f" {PART_92} + 0.0))"
+        f" {PART_93} + 0.0))"
     ),
     "estimate.part28": f"{FLOAT_4} * estimate.part27 / rate.lanes / rate.clock",
     "estimate.part29": ESTIMATE_PART28,
@@ -6659,8 +6656,8 @@ WARPS_1_KNOB_3 = runtime.Knob(
             f"(2 if gpu.capability and tile.m_1 == 16 and 4 * {MAX_36} > gpu.sms"
             " and tile.u2_1 * stream.key_bytes_stream_1 == 32768"
             " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
-            " if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4) if config.variant_1 == 'stream'"
-            " else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
+            f" if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > {PART_21} else 4)"
+            " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
         ),
     ),
     group="_1",
@@ -6672,8 +6669,8 @@ STAGES_1_KNOB_3 = runtime.Knob(
     alternatives=(
         ALTERNATIVE,
         (
-            f"(3 if tile.m_1 < 64 and max(min(2, {PART_19} // {PART_21}), 1) > 1 and {MAX_36} <= gpu.sms"
-            f" else max(min(3, {PART_19} // {PART_21}), 1)) if config.variant_1 == 'stream' else {MAX_10}"
+            f"(3 if tile.m_1 < 64 and max(min(2, {PART_19} // {PART_22}), 1) > 1 and {MAX_36} <= gpu.sms"
+            f" else max(min(3, {PART_19} // {PART_22}), 1)) if config.variant_1 == 'stream' else {MAX_10}"
         ),
     ),
     group="_1",
@@ -6756,7 +6753,7 @@ REGISTERS_1_KNOB_2 = runtime.Knob(
         (
             "(168 if stream.key_bytes_stream_1 + tile.m_1 * 2 > stream.key_bytes_stream_1 and tile.m_1 == 64"
             " and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
-            f" and 3 * {PART_22} < gpu.shared_bytes else 128 if gpu.capability and tile.m_1 == 16"
+            f" and 3 * {PART_23} < gpu.shared_bytes else 128 if gpu.capability and tile.m_1 == 16"
             f" and 4 * {MAX_36} > gpu.sms and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1"
             " <= 32768 and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
         ),
@@ -6775,23 +6772,23 @@ TILE_M_KNOB_3 = runtime.Knob(
     ),
 )
 MAX_40 = "max(4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(g_slab_length, tile.g), 1), 1)"
-PART_93 = (
+PART_94 = (
     f"(4 if {ESTIMATE_PART4_2} < 4 and tile.u >= 512 and cdiv(N, 128) > 0 and invariance.is_requested == 0"
     " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
     " and stride2.attended_2 >= 0 else 1)"
 )
-STAGES_KNOB_4 = runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_93} > 1 else 3 if launch.elements <= 8192 else 1")
-PART_94 = (
-    f"(0.0 + {PART_24} + {PART_25} + {PART_26} +"
-    f" ({PART_27} / rate.clock + overlapped(fitted.nest_dram * {PART_28} / rate.memory, estimate.part55_stream_1,"
-    " estimate.part60_stream_1, (estimate.part61_stream_1 *"
-    f" (estimate.part62_stream_1 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float({MIN_78})) * 1.0)) *"
-    f" fitted.nest_shuffle_latency + estimate.part59_stream_1 * {MAX_14} + estimate.part54_stream_1) +"
-    " max(estimate.part61_stream_1 * estimate.part62_stream_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-    " estimate.part63_stream_1) + fitted.nest_not_overlapped *"
-    " (estimate.part55_stream_1 + estimate.part60_stream_1 + estimate.part63_stream_1) if split.u2_1 > 1 else 0.0)"
-    f" if config.variant_1 == 'stream' else 0.0 + {PART_24} + {PART_25} + {PART_29} +"
-    f" ({PART_30} / rate.clock + overlapped(fitted.nest_dram * {PART_31} / rate.memory, estimate.part36_deep_1,"
+STAGES_KNOB_4 = runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_94} > 1 else 3 if launch.elements <= 8192 else 1")
+PART_95 = (
+    f"(0.0 + {PART_25} + {PART_26} + {PART_27} +"
+    f" ({PART_28} / rate.clock + overlapped(fitted.nest_dram * {PART_29} / rate.memory, estimate.part54_stream_1,"
+    " estimate.part59_stream_1, (estimate.part60_stream_1 *"
+    f" (estimate.part61_stream_1 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float({MIN_78})) * 1.0)) *"
+    f" fitted.nest_shuffle_latency + estimate.part58_stream_1 * {MAX_14} + estimate.part53_stream_1) +"
+    " max(estimate.part60_stream_1 * estimate.part61_stream_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part62_stream_1) + fitted.nest_not_overlapped *"
+    " (estimate.part54_stream_1 + estimate.part59_stream_1 + estimate.part62_stream_1) if split.u2_1 > 1 else 0.0)"
+    f" if config.variant_1 == 'stream' else 0.0 + {PART_25} + {PART_26} + {PART_30} +"
+    f" ({PART_31} / rate.clock + overlapped(fitted.nest_dram * {PART_32} / rate.memory, estimate.part36_deep_1,"
     " estimate.part41_deep_1, (estimate.part42_deep_1 *"
     f" (estimate.part43_deep_1 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float({MIN_82})) * 1.0)) *"
     f" fitted.nest_shuffle_latency + estimate.part40_deep_1 * {MAX_15} + estimate.part35_deep_1) +"
@@ -6878,7 +6875,7 @@ BLOCK_SCALED_LINEAR_BACKWARD_DX_SCALE_ATTENDED_2_STREAM_MERGE_FUNCTION = (
 )
 VALUES_2 = (
     f"tiles(cdiv(N, 128), {FIT_6})", "tiles(g_slab_length, 1)", "N", "g_slab_start", "M", "g_slab_length", "split.u2_1",
-    "dtype(call.int)", "1", "1", FIT_6, f"divides({FIT_6}, cdiv(N, 128))", ESTIMATE_PART27_STREAM_1, "config.overlap_1",
+    "dtype(call.int)", "1", "1", FIT_6, f"divides({FIT_6}, cdiv(N, 128))", ESTIMATE_PART26_STREAM_1, "config.overlap_1",
 )
 BLOCK_SCALED_LINEAR_BACKWARD_DX_SCALE_ATTENDED_2_STREAM_MERGE_LAUNCH = runtime.Launch(
     BLOCK_SCALED_LINEAR_BACKWARD_DX_SCALE_ATTENDED_2_STREAM_MERGE_FUNCTION,
@@ -6886,7 +6883,7 @@ BLOCK_SCALED_LINEAR_BACKWARD_DX_SCALE_ATTENDED_2_STREAM_MERGE_LAUNCH = runtime.L
         f"tiles(M, 1) * tiles(g_slab_length, 1) * tiles(cdiv(N, 128), {FIT_6}) if config.variant_1 == 'stream'"
         " and split.u2_1 > 1 else 0"
     ),
-    warps=f"fit(8, {PART_36} * {FIT_6} // 1024)",
+    warps=f"fit(8, {PART_37} * {FIT_6} // 1024)",
     pdl="config.overlap_1 != 'none'",
     tensors=("w_scale", "partial_sum_stream_1", "attended_2"),
     scalars=(),
@@ -6913,14 +6910,14 @@ BLOCK_SCALED_LINEAR_BACKWARD_DX_SCALE_ATTENDED_2_STREAM_MERGE_LAUNCH_2 = runtime
     programs=(
         f"tiles(M, 1) * tiles(g_slab_length, 1) * tiles(cdiv(N, 128), {FIT_6}) if config.variant_1 == 'deep' else 0"
     ),
-    warps=f"fit(8, {PART_36} * {FIT_6} // 1024)",
+    warps=f"fit(8, {PART_37} * {FIT_6} // 1024)",
     pdl="config.overlap_1 != 'none'",
     tensors=("w_scale", "partial_sum_deep_1", "attended_2"),
     scalars=(),
     values=VALUES_2,
 )
 VALUE_14 = (
-    f"1 if {PART_93} > 1 else 0 if stride1.attended_2 == 1 and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1"
+    f"1 if {PART_94} > 1 else 0 if stride1.attended_2 == 1 and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1"
     f" else {ESTIMATE_PART4_2} if {ESTIMATE_PART4_2} < 16 else 1"
 )
 VALUE_15 = (
@@ -6929,7 +6926,7 @@ VALUE_15 = (
     " and stride2.attended_2 >= 0 else 1"
 )
 VALUE_16 = (
-    f"{PART_93} if {PART_93} > 1 else 1 if {PART_93} > 1 else 0 if stride1.attended_2 == 1 and cdiv(N, 128) > 0"
+    f"{PART_94} if {PART_94} > 1 else 1 if {PART_94} > 1 else 0 if stride1.attended_2 == 1 and cdiv(N, 128) > 0"
     f" and cdiv(N, 128) % 2 == 1 else {ESTIMATE_PART4_2} if {ESTIMATE_PART4_2} < 16 else 1"
 )
 FIT_11 = f"fit(M, 4096 // (next_power_of_2(split.u) * fit(g_slab_length, {MIN_18})))"
@@ -6980,18 +6977,18 @@ SLABS_G_SPLIT = runtime.Variant(
             ("none", "within", "late", "early", "prefetch"),
             (
                 "('late' if (cdiv(M, tile.m) * cdiv(g_slab_length, tile.g) * split.u * tile.m * tile.g * tile.u >"
-                f" 16384 * gpu.sms or cdiv(cdiv(cdiv(N, 128) + ({PART_93} - 1), tile.u), split.u) > 2)"
+                f" 16384 * gpu.sms or cdiv(cdiv(cdiv(N, 128) + ({PART_94} - 1), tile.u), split.u) > 2)"
                 " and cdiv(M, tile.m) * cdiv(g_slab_length, tile.g) * split.u * tile.m * tile.g * tile.u <= 32768 *"
                 " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
             ),
         ),
     ),
     estimate=(
-        f"float(slab.count) * ({PART_94} + (0.0 +"
-        f" ({PART_33} / rate.clock + overlapped(fitted.nest_dram *"
+        f"float(slab.count) * ({PART_95} + (0.0 +"
+        f" ({PART_34} / rate.clock + overlapped(fitted.nest_dram *"
         f" (0.0 + estimate.part0 * {MAX_16} + (0.0 + estimate.part2 *"
         " max(1.0 - estimate.part1 / max(estimate.part2, 1.0), 0.0))) / rate.memory, estimate.part22,"
-        f" estimate.part28, (estimate.part29 * (estimate.part31 * fitted.nest_memory_latency + {PART_35} *"
+        f" estimate.part28, (estimate.part29 * (estimate.part31 * fitted.nest_memory_latency + {PART_36} *"
         f" fitted.nest_shuffle_latency + estimate.part27 * {MAX_17} + estimate.part21) +"
         " max(estimate.part29 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part32) +"
         " fitted.nest_not_overlapped * (estimate.part22 + estimate.part28 + estimate.part32)) +"
@@ -7075,7 +7072,7 @@ SLABS_G_SPLIT = runtime.Variant(
             values=(
                 "tiles(split.u, 1)", "tiles(g_slab_length, tile.g)", "N", "M", "g_slab_length", "split.u",
                 "dtype(call.int)", "tile.m", "tile.g", VALUE_2, "tile.u",
-                f"tiles(cdiv(N, 128) + ({PART_93} - 1), tile.u) == split.u", VALUE_14, VALUE_15, "config.stages",
+                f"tiles(cdiv(N, 128) + ({PART_94} - 1), tile.u) == split.u", VALUE_14, VALUE_15, "config.stages",
                 "divides(tile.u, cdiv(N, 128))", VALUE_16,
             ),
         ),
@@ -7107,7 +7104,7 @@ SLABS_G_ROW_TERMS = {
         "max(0 if stride1.attended_2 == 1 and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1 else estimate.part6"
         " if estimate.part6 < 16 else 1, 1)"
     ),
-    "estimate.part8": ESTIMATE_PART56_STREAM_1_2,
+    "estimate.part8": ESTIMATE_PART55_STREAM_1_2,
     "estimate.part9": (
         f"max(min(min(estimate.part7 if {GCD_14} < 16 else {GCD_14}, 16, 4) if stride3.attended_2 == 1"
         f" else 1, tile.m), min(min(estimate.part7 if {GCD_15} < 16 else {GCD_15}, 16, 4)"
@@ -7140,7 +7137,7 @@ SLABS_G_ROW_TERMS = {
         " (estimate.part4 if estimate.part3 >= float(stride3.attended_2) else 1.0) if stride2.attended_2 == 1"
         " else 1.0), estimate.part2 * (estimate.part3 if estimate.part2 >= float(stride2.attended_2) else 1.0)"
         " if stride1.attended_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part3 * estimate.part4 * 4.0 *"
-        f" {PART_49}) + fitted.nest_spill_bytes * {PART_38}) / fitted.nest_sm_bytes"
+        f" {PART_50}) + fitted.nest_spill_bytes * {PART_39}) / fitted.nest_sm_bytes"
     ),
     "estimate.part20": ESTIMATE_PART20,
     "estimate.part21": (
@@ -7155,11 +7152,11 @@ SLABS_G_ROW_TERMS = {
     ),
     "estimate.part22": f"{FLOAT_5} * estimate.part21 / rate.lanes / rate.clock",
     "estimate.part23": ESTIMATE_PART24,
-    "estimate.part24": ESTIMATE_PART63_STREAM_1,
+    "estimate.part24": ESTIMATE_PART62_STREAM_1,
     "estimate.part25": ESTIMATE_PART26,
 }
 MIN_95 = "min(gpu.tile, max(512, M * g_slab_length * cdiv(N, 128) // (2 * gpu.sms)))"
-PART_95 = f"(0.0 + estimate.part0 * {MAX_18} + (0.0 + {FLOAT_9}))"
+PART_96 = f"(0.0 + estimate.part0 * {MAX_18} + (0.0 + {FLOAT_9}))"
 SCRATCH_3 = (
     ATTENDED_2_TENSOR,
     X_ALIGNED_STREAM_1_TENSOR,
@@ -7220,15 +7217,15 @@ SLABS_G_ROW = runtime.Variant(
             "overlap",
             ("none", "late", "early", "prefetch"),
             (
-                f"('late' if cdiv(M, tile.m) * cdiv(g_slab_length, tile.g) * tile.m * tile.g * {CDIV_6} * {PART_40} >"
+                f"('late' if cdiv(M, tile.m) * cdiv(g_slab_length, tile.g) * tile.m * tile.g * {CDIV_6} * {PART_41} >"
                 f" 16384 * gpu.sms and cdiv(M, tile.m) * cdiv(g_slab_length, tile.g) * tile.m * tile.g * {CDIV_6} *"
-                f" {PART_40} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                f" {PART_41} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
             ),
         ),
     ),
     estimate=(
-        f"float(slab.count) * ({PART_94} + (0.0 +"
-        f" ({PART_33} / rate.clock + overlapped(fitted.nest_dram * {PART_95} / rate.memory, estimate.part19,"
+        f"float(slab.count) * ({PART_95} + (0.0 +"
+        f" ({PART_34} / rate.clock + overlapped(fitted.nest_dram * {PART_96} / rate.memory, estimate.part19,"
         " estimate.part22, (estimate.part23 * (estimate.part24 * fitted.nest_memory_latency +"
         f" (0.0 + 1.0 * (0.0 + log2(float({MIN_94})) * 1.0)) * fitted.nest_shuffle_latency + estimate.part21 *"
         f" {MAX_17} + estimate.part18) + max(estimate.part23 * estimate.part24 - 1.0, 0.0) * fitted.nest_queueing) /"
@@ -7304,9 +7301,9 @@ SLABS_G_ROW = runtime.Variant(
                     "0 if stride1.attended_2 == 1 and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1"
                     f" else {ESTIMATE_PART4_2} if {ESTIMATE_PART4_2} < 16 else 1"
                 ),
-                f"divides({CDIV_6} * {PART_40}, cdiv(N, 128))",
-                f"{CDIV_6} * {PART_40} - {PART_40}",
-                f"{CDIV_6} * {PART_40}",
+                f"divides({CDIV_6} * {PART_41}, cdiv(N, 128))",
+                f"{CDIV_6} * {PART_41} - {PART_41}",
+                f"{CDIV_6} * {PART_41}",
                 "config.overlap",
                 VALUE_6,
             ),
@@ -7326,7 +7323,7 @@ SLABS_G_LOOPED_TERMS = {
         "max(1 if estimate.part3 > 1 else 0 if stride1.attended_2 == 1 and cdiv(N, 128) > 0"
         " and cdiv(N, 128) % 2 == 1 else estimate.part2 if estimate.part2 < 16 else 1, 1)"
     ),
-    "estimate.part10": ESTIMATE_PART56_STREAM_1_2,
+    "estimate.part10": ESTIMATE_PART55_STREAM_1_2,
     "estimate.part11": (
         f"max(min(min(estimate.part9 if {GCD_14} < 16 else {GCD_14}, 16, 4) if stride3.attended_2 == 1"
         f" else 1, tile.m), min(min(estimate.part9 if {GCD_15} < 16 else {GCD_15}, 16, 4)"
@@ -7351,7 +7348,7 @@ SLABS_G_LOOPED_TERMS = {
         " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride3.attended_2) else 1.0)"
         " if stride2.attended_2 == 1 else 1.0), estimate.part5 *"
         " (estimate.part6 if estimate.part5 >= float(stride2.attended_2) else 1.0) if stride1.attended_2 == 1"
-        f" else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 * {PART_51} + fitted.nest_spill_bytes * {PART_44}) /"
+        f" else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 * {PART_52} + fitted.nest_spill_bytes * {PART_45}) /"
         " fitted.nest_sm_bytes"
     ),
     "estimate.part21": "config.stages if estimate.part12 > 1 else 1",
@@ -7360,7 +7357,7 @@ SLABS_G_LOOPED_TERMS = {
         "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
         " (fitted.nest_issue * float(estimate.part16 * 3) +"
         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16, estimate.part11)) +"
-        f" (fitted.nest_peeled * float(estimate.part16) if estimate.part3 > 1 else 0.0)) / 1.0) + 0.0 + {PART_45}) +"
+        f" (fitted.nest_peeled * float(estimate.part16) if estimate.part3 > 1 else 0.0)) / 1.0) + 0.0 + {PART_46}) +"
         " 1.0 * (fitted.nest_issue * float(estimate.part13) +"
         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part22)) +"
         f" (0.0 if min(estimate.part22, {CDIV_8}) == 0"
@@ -7412,18 +7409,18 @@ SLABS_G_LOOPED = runtime.Variant(
             ("none", "late", "early", "prefetch"),
             (
                 "('late' if (cdiv(M, tile.m) * cdiv(g_slab_length, tile.g) * tile.m * tile.g * tile.u > 16384 *"
-                f" gpu.sms or cdiv(cdiv(N, 128) + ({PART_93} - 1), tile.u) > 2)"
+                f" gpu.sms or cdiv(cdiv(N, 128) + ({PART_94} - 1), tile.u) > 2)"
                 " and cdiv(M, tile.m) * cdiv(g_slab_length, tile.g) * tile.m * tile.g * tile.u <= 32768 * gpu.sms"
                 " else 'prefetch') if gpu.pdl else 'none'"
             ),
         ),
     ),
     estimate=(
-        f"float(slab.count) * ({PART_94} + (0.0 +"
-        f" ({PART_33} / rate.clock + overlapped(fitted.nest_dram * {PART_95} / rate.memory, estimate.part20,"
-        f" estimate.part24, (estimate.part25 * (estimate.part26 * fitted.nest_memory_latency + {PART_47} *"
+        f"float(slab.count) * ({PART_95} + (0.0 +"
+        f" ({PART_34} / rate.clock + overlapped(fitted.nest_dram * {PART_96} / rate.memory, estimate.part20,"
+        f" estimate.part24, (estimate.part25 * (estimate.part26 * fitted.nest_memory_latency + {PART_48} *"
         f" fitted.nest_shuffle_latency + estimate.part23 * {MAX_17} + estimate.part19) + {MAX_21} *"
-        f" fitted.nest_queueing) / rate.clock, estimate.part27) + fitted.nest_not_overlapped * {PART_50})))"
+        f" fitted.nest_queueing) / rate.clock, estimate.part27) + fitted.nest_not_overlapped * {PART_51})))"
     ),
     slabs="slab.count",
     terms=(

@@ -36,11 +36,11 @@ PART_8 = (
     " and E % 16 == 0 or stream.head_multiple > 1)"
 )
 MIN = "min(stream.most_seen + stream.rows, stream.columns)"
-ESTIMATE_PART35 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
-CDIV = "cdiv(estimate.part35, min(estimate.part35, estimate.part66))"
-ESTIMATE_PART83 = "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"
-CDIV_2 = "cdiv(estimate.part35, estimate.part37 * gpu.warp_size)"
-ESTIMATE_PART115 = "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"
+ESTIMATE_PART34 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
+CDIV = "cdiv(estimate.part34, min(estimate.part34, estimate.part65))"
+ESTIMATE_PART82 = "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"
+CDIV_2 = "cdiv(estimate.part34, estimate.part36 * gpu.warp_size)"
+ESTIMATE_PART114 = "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"
 GCD = "gcd(16, stride2.saved_lse, stride1.saved_lse, B)"
 GCD_2 = "gcd(16, stride3.saved_lse, stride2.saved_lse, N)"
 STREAM_TERMS = {
@@ -115,276 +115,274 @@ STREAM_TERMS = {
         "float(tile.j) * (float(estimate.part23) * fitted.stream_narrow + float(tile.i) *"
         " (0.0 * fitted.stream_unaligned_bias)) / rate.lanes"
     ),
-    "estimate.part25": (
-        "0.0 * (fitted.stream_computed_wgmma if estimate.part16 else fitted.stream_computed) / rate.lanes"
-    ),
-    "estimate.part26": "max(16 * config.warps // tile.i, 1)",
-    "estimate.part27": (
-        "float((tile.i * ((stream.width + tile.j) * (estimate.part26 if estimate.part16 else 1) +"
-        " (0 if estimate.part16 else min(stream.query_bytes * estimate.part26 // 4, 96 * config.warps * gpu.warp_size"
+    "estimate.part25": "max(16 * config.warps // tile.i, 1)",
+    "estimate.part26": (
+        "float((tile.i * ((stream.width + tile.j) * (estimate.part25 if estimate.part16 else 1) +"
+        " (0 if estimate.part16 else min(stream.query_bytes * estimate.part25 // 4, 96 * config.warps * gpu.warp_size"
         " // tile.i))) + tile.j * (2 * estimate.part23 + (0 if config.loads == 'tma' else stream.staged_bytes // 8)))"
         " // (config.warps * gpu.warp_size) + (66 if estimate.part16 else 48))"
     ),
-    "estimate.part28": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-    "estimate.part29": (
-        "max(estimate.part27 - (estimate.part28 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+    "estimate.part27": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+    "estimate.part28": (
+        "max(estimate.part26 - (estimate.part27 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
         " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
     ),
-    "estimate.part30": (
+    "estimate.part29": (
         "max(min(min(float((gpu.shared_bytes + 1024) //"
         " (tile.i * stream.query_bytes + tile.j * (max(config.stages - 1, 1) + (1 if estimate.part16 else 0)) *"
         " stream.staged_bytes + 1024)), rate.registers // 4.0 //"
-        " (float(gpu.warp_size) * min(estimate.part27, estimate.part28)) * 4.0 // float(config.warps)), rate.threads"
+        " (float(gpu.warp_size) * min(estimate.part26, estimate.part27)) * 4.0 // float(config.warps)), rate.threads"
         " // float(config.warps * gpu.warp_size)), 1.0)"
     ),
-    "estimate.part31": (
-        "max(float(estimate.part10) / (estimate.part30 * float(gpu.sms)), 1.0) if estimate.part8"
-        " else cdiv(float(estimate.part10), estimate.part30 * float(gpu.sms))"
+    "estimate.part30": (
+        "max(float(estimate.part10) / (estimate.part29 * float(gpu.sms)), 1.0) if estimate.part8"
+        " else cdiv(float(estimate.part10), estimate.part29 * float(gpu.sms))"
     ),
-    "estimate.part32": "float(tile.j * estimate.part19) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part31": "float(tile.j * estimate.part19) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part32": (
+        "overlapped((0.0 + estimate.part17 + estimate.part20 + estimate.part24 + 0.0 * fitted.stream_computed /"
+        " rate.lanes + estimate.part28) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+        " float(1 if estimate.part23 > 0 else max(config.stages - 1, 1)) + estimate.part31) + 0.0"
+    ),
     "estimate.part33": (
-        "overlapped((0.0 + estimate.part17 + estimate.part20 + estimate.part24 + estimate.part25 + estimate.part29) *"
-        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
-        " fitted.stream_load_latency * 1.0 / float(1 if estimate.part23 > 0 else max(config.stages - 1, 1)) +"
-        " estimate.part32) + 0.0"
-    ),
-    "estimate.part34": (
         "float(estimate.part9 * (stream.rows * (estimate.part18 + stream.width * (4 * split.j if split.j > 1 else 2))"
         f" + {MIN} * estimate.part19)) / rate.memory"
     ),
-    "estimate.part35": ESTIMATE_PART35,
-    "estimate.part36": "fit(E, min(config.merge, 16384 // estimate.part35))",
-    "estimate.part37": "fit(8, estimate.part35 * estimate.part36 // 1024)",
-    "estimate.part38": "split.j * B * G * R * N",
-    "estimate.part39": "float(min(estimate.part2 * split.j, estimate.part38) * 4)",
-    "estimate.part40": (
-        "estimate.part39 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39, 1.0), 0.0)"
+    "estimate.part34": ESTIMATE_PART34,
+    "estimate.part35": "fit(E, min(config.merge, 16384 // estimate.part34))",
+    "estimate.part36": "fit(8, estimate.part34 * estimate.part35 // 1024)",
+    "estimate.part37": "split.j * B * G * R * N",
+    "estimate.part38": "float(min(estimate.part2 * split.j, estimate.part37) * 4)",
+    "estimate.part39": (
+        "estimate.part38 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38, 1.0), 0.0)"
     ),
-    "estimate.part41": "float(min(estimate.part2 * E * split.j, estimate.part38 * E) * 4)",
-    "estimate.part42": "tiles(B, 1) * tiles(G * R, 1)",
-    "estimate.part43": "estimate.part42 * tiles(N, 1) * tiles(E, estimate.part36)",
-    "estimate.part44": "float(max(N, 1)) / float(max(N, 1))",
-    "estimate.part45": "float(max(G * R, 1))",
-    "estimate.part46": "1.0 * estimate.part44 * (estimate.part45 / estimate.part45) * float(max(split.j, 1)) * 4.0",
-    "estimate.part47": "max(1.0, float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0)",
-    "estimate.part48": "fitted.nest_l1_hit if estimate.part39 <= float(gpu.shared_bytes // 2) else 1.0",
-    "estimate.part49": "max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0)",
-    "estimate.part50": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part36))",
-    "estimate.part51": "1.0 * estimate.part50 * estimate.part44 * (estimate.part45 / estimate.part45)",
-    "estimate.part52": "estimate.part51 * float(max(split.j, 1)) * 4.0",
-    "estimate.part53": "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)",
-    "estimate.part54": (
-        "min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4) if stride4.partial_max == 1"
-        " else 1, estimate.part35)"
+    "estimate.part40": "float(min(estimate.part2 * E * split.j, estimate.part37 * E) * 4)",
+    "estimate.part41": "tiles(B, 1) * tiles(G * R, 1)",
+    "estimate.part42": "estimate.part41 * tiles(N, 1) * tiles(E, estimate.part35)",
+    "estimate.part43": "float(max(N, 1)) / float(max(N, 1))",
+    "estimate.part44": "float(max(G * R, 1))",
+    "estimate.part45": "1.0 * estimate.part43 * (estimate.part44 / estimate.part44) * float(max(split.j, 1)) * 4.0",
+    "estimate.part46": "max(1.0, float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0)",
+    "estimate.part47": "fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part48": "max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0)",
+    "estimate.part49": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part35))",
+    "estimate.part50": "1.0 * estimate.part49 * estimate.part43 * (estimate.part44 / estimate.part44)",
+    "estimate.part51": "estimate.part50 * float(max(split.j, 1)) * 4.0",
+    "estimate.part52": "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)",
+    "estimate.part53": (
+        "min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4) if stride4.partial_max == 1"
+        " else 1, estimate.part34)"
     ),
-    "estimate.part55": "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)",
-    "estimate.part56": (
-        "min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4) if stride2.partial_max == 1 else 1, 1)"
+    "estimate.part54": "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)",
+    "estimate.part55": (
+        "min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4) if stride2.partial_max == 1 else 1, 1)"
     ),
-    "estimate.part57": "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, N)",
-    "estimate.part58": "min(1 if estimate.part57 < 16 else estimate.part57, 16, 4) if stride1.partial_max == 1 else 1",
-    "estimate.part59": "max(estimate.part54, estimate.part56, min(estimate.part58, 1))",
-    "estimate.part60": (
+    "estimate.part56": "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, N)",
+    "estimate.part57": "min(1 if estimate.part56 < 16 else estimate.part56, 16, 4) if stride1.partial_max == 1 else 1",
+    "estimate.part58": "max(estimate.part53, estimate.part55, min(estimate.part57, 1))",
+    "estimate.part59": (
         "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"
     ),
-    "estimate.part61": (
+    "estimate.part60": (
         "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"
     ),
-    "estimate.part62": "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)",
-    "estimate.part63": "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
-    "estimate.part64": (
-        "max(min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4) if stride5.partial_acc == 1"
-        " else 1, estimate.part35), min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
+    "estimate.part61": "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)",
+    "estimate.part62": "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
+    "estimate.part63": (
+        "max(min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4) if stride5.partial_acc == 1"
+        " else 1, estimate.part34), min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
         " if stride3.partial_acc == 1 else 1, 1),"
-        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4) if stride2.partial_acc == 1 else 1, 1),"
-        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4) if stride1.partial_acc == 1"
-        " else 1, estimate.part36))"
+        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4) if stride2.partial_acc == 1 else 1, 1),"
+        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4) if stride1.partial_acc == 1"
+        " else 1, estimate.part35))"
     ),
-    "estimate.part65": (
-        "max(min(estimate.part64, estimate.part35 * estimate.part36 // (estimate.part37 * gpu.warp_size)), 1)"
+    "estimate.part64": (
+        "max(min(estimate.part63, estimate.part34 * estimate.part35 // (estimate.part36 * gpu.warp_size)), 1)"
     ),
-    "estimate.part66": "cdiv(estimate.part37 * gpu.warp_size * estimate.part65, estimate.part36)",
-    "estimate.part67": "cdiv(1, min(1, estimate.part66)) * cdiv(1, min(1, estimate.part66))",
-    "estimate.part68": f"estimate.part67 * {CDIV}",
-    "estimate.part69": "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)",
-    "estimate.part70": (
-        "min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4) if stride4.partial_sum == 1"
-        " else 1, estimate.part35)"
+    "estimate.part65": "cdiv(estimate.part36 * gpu.warp_size * estimate.part64, estimate.part35)",
+    "estimate.part66": "cdiv(1, min(1, estimate.part65)) * cdiv(1, min(1, estimate.part65))",
+    "estimate.part67": f"estimate.part66 * {CDIV}",
+    "estimate.part68": "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)",
+    "estimate.part69": (
+        "min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 4) if stride4.partial_sum == 1"
+        " else 1, estimate.part34)"
     ),
-    "estimate.part71": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)",
-    "estimate.part72": (
-        "min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4) if stride2.partial_sum == 1 else 1, 1)"
+    "estimate.part70": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)",
+    "estimate.part71": (
+        "min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4) if stride2.partial_sum == 1 else 1, 1)"
     ),
-    "estimate.part73": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, N)",
-    "estimate.part74": "min(1 if estimate.part73 < 16 else estimate.part73, 16, 4) if stride1.partial_sum == 1 else 1",
-    "estimate.part75": "max(estimate.part70, estimate.part72, min(estimate.part74, 1))",
-    "estimate.part76": (
-        "cdiv(estimate.part36, min(estimate.part37 * gpu.warp_size, cdiv(estimate.part36, estimate.part65))) *"
-        " cdiv(1, min(1, estimate.part66)) * cdiv(1, min(1, estimate.part66))"
+    "estimate.part72": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, N)",
+    "estimate.part73": "min(1 if estimate.part72 < 16 else estimate.part72, 16, 4) if stride1.partial_sum == 1 else 1",
+    "estimate.part74": "max(estimate.part69, estimate.part71, min(estimate.part73, 1))",
+    "estimate.part75": (
+        "cdiv(estimate.part35, min(estimate.part36 * gpu.warp_size, cdiv(estimate.part35, estimate.part64))) *"
+        " cdiv(1, min(1, estimate.part65)) * cdiv(1, min(1, estimate.part65))"
     ),
-    "estimate.part77": f"estimate.part76 * {CDIV}",
-    "estimate.part78": (
-        "16.0 + (0.0 + (1.0 if estimate.part59 > 1 else fitted.nest_scalar_registers) * float(estimate.part68) +"
-        " (1.0 if estimate.part75 > 1 else fitted.nest_scalar_registers) * float(estimate.part68) +"
-        " (1.0 if estimate.part64 > 1 else fitted.nest_scalar_registers) * float(estimate.part77) + 0.0 +"
-        " fitted.nest_registers * float(max(estimate.part68, estimate.part77, estimate.part76))) + 1.0"
+    "estimate.part76": f"estimate.part75 * {CDIV}",
+    "estimate.part77": (
+        "16.0 + (0.0 + (1.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) * float(estimate.part67) +"
+        " (1.0 if estimate.part74 > 1 else fitted.nest_scalar_registers) * float(estimate.part67) +"
+        " (1.0 if estimate.part63 > 1 else fitted.nest_scalar_registers) * float(estimate.part76) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part67, estimate.part76, estimate.part75))) + 1.0"
     ),
-    "estimate.part79": "min(min(estimate.part78, 255.0), rate.registers / float(estimate.part37 * gpu.warp_size))",
-    "estimate.part80": (
-        "(0.0 + 1.0 * (0.0 + estimate.part46 *"
-        " (1.0 + fitted.nest_load_run / (max(max(estimate.part47, estimate.part45 / estimate.part45"
-        " if stride2.partial_max == 1 else 1.0), estimate.part44 *"
-        " (estimate.part45 / estimate.part45 if estimate.part44 >= float(stride2.partial_max) else 1.0)"
-        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part48 / 1.0 + estimate.part46 *"
-        " (1.0 + fitted.nest_load_run / (max(max(estimate.part49, estimate.part45 / estimate.part45"
-        " if stride2.partial_sum == 1 else 1.0), estimate.part44 *"
-        " (estimate.part45 / estimate.part45 if estimate.part44 >= float(stride2.partial_sum) else 1.0)"
-        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part48 / 1.0 + estimate.part52 *"
+    "estimate.part78": "min(min(estimate.part77, 255.0), rate.registers / float(estimate.part36 * gpu.warp_size))",
+    "estimate.part79": (
+        "(0.0 + 1.0 * (0.0 + estimate.part45 *"
+        " (1.0 + fitted.nest_load_run / (max(max(estimate.part46, estimate.part44 / estimate.part44"
+        " if stride2.partial_max == 1 else 1.0), estimate.part43 *"
+        " (estimate.part44 / estimate.part44 if estimate.part43 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part47 / 1.0 + estimate.part45 *"
+        " (1.0 + fitted.nest_load_run / (max(max(estimate.part48, estimate.part44 / estimate.part44"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part43 *"
+        " (estimate.part44 / estimate.part44 if estimate.part43 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part47 / 1.0 + estimate.part51 *"
         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1)) if stride5.partial_acc == 1"
-        " else 1.0), estimate.part45 / estimate.part45 if stride3.partial_acc == 1 else 1.0), estimate.part44 *"
-        " (estimate.part45 / estimate.part45 if estimate.part44 >= float(stride3.partial_acc) else 1.0)"
-        " if stride2.partial_acc == 1 else 1.0), estimate.part50 *"
-        " (estimate.part44 if estimate.part50 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
-        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part51 * 2.0 *"
-        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part45 / estimate.part45 if stride3.o == 1"
-        " else 1.0), estimate.part44 * (estimate.part45 / estimate.part45 if estimate.part44 >= float(stride3.o)"
-        " else 1.0) if stride2.o == 1 else 1.0), estimate.part50 *"
-        " (estimate.part44 if estimate.part50 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0))) +"
-        " fitted.nest_spill_bytes * ((estimate.part78 - estimate.part79) * float(estimate.part37 * gpu.warp_size) *"
+        " else 1.0), estimate.part44 / estimate.part44 if stride3.partial_acc == 1 else 1.0), estimate.part43 *"
+        " (estimate.part44 / estimate.part44 if estimate.part43 >= float(stride3.partial_acc) else 1.0)"
+        " if stride2.partial_acc == 1 else 1.0), estimate.part49 *"
+        " (estimate.part43 if estimate.part49 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part50 * 2.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part44 / estimate.part44 if stride3.o == 1"
+        " else 1.0), estimate.part43 * (estimate.part44 / estimate.part44 if estimate.part43 >= float(stride3.o)"
+        " else 1.0) if stride2.o == 1 else 1.0), estimate.part49 *"
+        " (estimate.part43 if estimate.part49 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part77 - estimate.part78) * float(estimate.part36 * gpu.warp_size) *"
         " 1.0)) / fitted.nest_sm_bytes"
     ),
-    "estimate.part81": "float(cdiv(estimate.part43, gpu.sms)) * estimate.part80 / rate.clock",
-    "estimate.part82": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part68)",
-    "estimate.part83": ESTIMATE_PART83,
-    "estimate.part84": "gcd(16, stride4.o, stride3.o, stride1.o, N)",
-    "estimate.part85": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
-    "estimate.part86": (
-        "max(min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 8) if stride3.o == 1 else 1, 1),"
-        " min(min(1 if estimate.part84 < 16 else estimate.part84, 16, 8) if stride2.o == 1 else 1, 1),"
-        " min(min(1 if estimate.part85 < 16 else estimate.part85, 16, 8) if stride1.o == 1 else 1, estimate.part36))"
+    "estimate.part80": "float(cdiv(estimate.part42, gpu.sms)) * estimate.part79 / rate.clock",
+    "estimate.part81": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part67)",
+    "estimate.part82": ESTIMATE_PART82,
+    "estimate.part83": "gcd(16, stride4.o, stride3.o, stride1.o, N)",
+    "estimate.part84": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
+    "estimate.part85": (
+        "max(min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 8) if stride3.o == 1 else 1, 1),"
+        " min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 8) if stride2.o == 1 else 1, 1),"
+        " min(min(1 if estimate.part84 < 16 else estimate.part84, 16, 8) if stride1.o == 1 else 1, estimate.part35))"
     ),
-    "estimate.part87": "min(estimate.part35, cdiv(gpu.warp_size * estimate.part65, estimate.part36))",
-    "estimate.part88": (
-        "fitted.nest_shuffle * log2(float(estimate.part87)) +"
-        " (fitted.nest_across_warps if min(estimate.part35, estimate.part66) > estimate.part87 else 0.0)"
+    "estimate.part86": "min(estimate.part34, cdiv(gpu.warp_size * estimate.part64, estimate.part35))",
+    "estimate.part87": (
+        "fitted.nest_shuffle * log2(float(estimate.part86)) +"
+        " (fitted.nest_across_warps if min(estimate.part34, estimate.part65) > estimate.part86 else 0.0)"
     ),
-    "estimate.part89": "float(estimate.part67) * estimate.part88 * 1.0",
-    "estimate.part90": (
+    "estimate.part88": "float(estimate.part66) * estimate.part87 * 1.0",
+    "estimate.part89": (
         "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
-        " float(estimate.part76 * 9 + estimate.part67 * 2 + estimate.part68 * 16 + estimate.part77 * 4) +"
-        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part68, estimate.part59)) +"
-        f" (0.0 if min(estimate.part59, {CDIV_2}) == 0 else estimate.part82)) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part68, estimate.part75)) +"
-        f" (0.0 if min(estimate.part75, {CDIV_2}) == 0 else estimate.part82)) / 1.0 + fitted.nest_access *"
-        " float(cdiv(estimate.part77, estimate.part64)) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part76, estimate.part86)) +"
-        " (0.0 if min(estimate.part86, cdiv(estimate.part36, estimate.part37 * gpu.warp_size)) == estimate.part65"
-        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part76))) / 1.0) +"
-        " (0.0 + estimate.part89 + estimate.part89 + float(estimate.part76) * estimate.part88 * 1.0) + 0.0))"
+        " float(estimate.part75 * 9 + estimate.part66 * 2 + estimate.part67 * 16 + estimate.part76 * 4) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part67, estimate.part58)) +"
+        f" (0.0 if min(estimate.part58, {CDIV_2}) == 0 else estimate.part81)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part67, estimate.part74)) +"
+        f" (0.0 if min(estimate.part74, {CDIV_2}) == 0 else estimate.part81)) / 1.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part76, estimate.part63)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part75, estimate.part85)) +"
+        " (0.0 if min(estimate.part85, cdiv(estimate.part35, estimate.part36 * gpu.warp_size)) == estimate.part64"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part75))) / 1.0) +"
+        " (0.0 + estimate.part88 + estimate.part88 + float(estimate.part75) * estimate.part87 * 1.0) + 0.0))"
     ),
-    "estimate.part91": (
-        "float(cdiv(estimate.part43, gpu.sms) * estimate.part37 * gpu.warp_size) * estimate.part90 / rate.lanes /"
+    "estimate.part90": (
+        "float(cdiv(estimate.part42, gpu.sms) * estimate.part36 * gpu.warp_size) * estimate.part89 / rate.lanes /"
         " rate.clock"
     ),
-    "estimate.part92": (
-        "max(float(cdiv(estimate.part43, gpu.sms)) /"
-        " max(min(min(min(rate.registers / estimate.part79, rate.threads) / float(estimate.part37 * gpu.warp_size),"
-        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part46 + estimate.part46 + estimate.part52), 1.0)),"
+    "estimate.part91": (
+        "max(float(cdiv(estimate.part42, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part78, rate.threads) / float(estimate.part36 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part45 + estimate.part45 + estimate.part51), 1.0)),"
         " 32.0), 1.0), 1.0)"
     ),
-    "estimate.part93": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
-    "estimate.part94": "log2(float(min(estimate.part35, estimate.part66))) * 1.0",
-    "estimate.part95": "float(estimate.part43) * fitted.nest_dispatch / rate.clock",
-    "estimate.part96": "fit(N, min(config.merge, 16384 // estimate.part35))",
-    "estimate.part97": "fit(8, estimate.part35 * estimate.part96 // 1024)",
-    "estimate.part98": "cdiv(estimate.part42 * tiles(N, estimate.part96), gpu.sms)",
-    "estimate.part99": "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part96))",
-    "estimate.part100": "float(max(B, 1)) / float(max(B, 1))",
-    "estimate.part101": "1.0 * estimate.part99 * (estimate.part45 / estimate.part45) * estimate.part100",
-    "estimate.part102": "estimate.part101 * float(max(split.j, 1)) * 4.0",
-    "estimate.part103": "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)",
+    "estimate.part92": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part93": "log2(float(min(estimate.part34, estimate.part65))) * 1.0",
+    "estimate.part94": "float(estimate.part42) * fitted.nest_dispatch / rate.clock",
+    "estimate.part95": "fit(N, min(config.merge, 16384 // estimate.part34))",
+    "estimate.part96": "fit(8, estimate.part34 * estimate.part95 // 1024)",
+    "estimate.part97": "cdiv(estimate.part41 * tiles(N, estimate.part95), gpu.sms)",
+    "estimate.part98": "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part95))",
+    "estimate.part99": "float(max(B, 1)) / float(max(B, 1))",
+    "estimate.part100": "1.0 * estimate.part98 * (estimate.part44 / estimate.part44) * estimate.part99",
+    "estimate.part101": "estimate.part100 * float(max(split.j, 1)) * 4.0",
+    "estimate.part102": "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)",
+    "estimate.part103": (
+        "max(estimate.part53, min(min(1 if estimate.part102 < 16 else estimate.part102, 16, 4)"
+        " if stride3.partial_max == 1 else 1, 1), estimate.part55, min(estimate.part57, estimate.part95))"
+    ),
     "estimate.part104": (
-        "max(estimate.part54, min(min(1 if estimate.part103 < 16 else estimate.part103, 16, 4)"
-        " if stride3.partial_max == 1 else 1, 1), estimate.part56, min(estimate.part58, estimate.part96))"
+        "max(min(estimate.part103, estimate.part34 * estimate.part95 // (estimate.part96 * gpu.warp_size)), 1)"
     ),
-    "estimate.part105": (
-        "max(min(estimate.part104, estimate.part35 * estimate.part96 // (estimate.part97 * gpu.warp_size)), 1)"
+    "estimate.part105": "cdiv(estimate.part96 * gpu.warp_size * estimate.part104, estimate.part95)",
+    "estimate.part106": (
+        "cdiv(estimate.part95, min(estimate.part96 * gpu.warp_size, cdiv(estimate.part95, estimate.part104))) *"
+        " cdiv(1, min(1, estimate.part105)) * cdiv(1, min(1, estimate.part105))"
     ),
-    "estimate.part106": "cdiv(estimate.part97 * gpu.warp_size * estimate.part105, estimate.part96)",
-    "estimate.part107": (
-        "cdiv(estimate.part96, min(estimate.part97 * gpu.warp_size, cdiv(estimate.part96, estimate.part105))) *"
-        " cdiv(1, min(1, estimate.part106)) * cdiv(1, min(1, estimate.part106))"
+    "estimate.part107": "estimate.part106 * cdiv(estimate.part34, min(estimate.part34, estimate.part105))",
+    "estimate.part108": "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)",
+    "estimate.part109": (
+        "max(estimate.part69, min(min(1 if estimate.part108 < 16 else estimate.part108, 16, 4)"
+        " if stride3.partial_sum == 1 else 1, 1), estimate.part71, min(estimate.part73, estimate.part95))"
     ),
-    "estimate.part108": "estimate.part107 * cdiv(estimate.part35, min(estimate.part35, estimate.part106))",
-    "estimate.part109": "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)",
     "estimate.part110": (
-        "max(estimate.part70, min(min(1 if estimate.part109 < 16 else estimate.part109, 16, 4)"
-        " if stride3.partial_sum == 1 else 1, 1), estimate.part72, min(estimate.part74, estimate.part96))"
+        "16.0 + (0.0 + (1.0 if estimate.part103 > 1 else fitted.nest_scalar_registers) * float(estimate.part107) +"
+        " (1.0 if estimate.part109 > 1 else fitted.nest_scalar_registers) * float(estimate.part107) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part107, estimate.part106))) + 1.0"
     ),
-    "estimate.part111": (
-        "16.0 + (0.0 + (1.0 if estimate.part104 > 1 else fitted.nest_scalar_registers) * float(estimate.part108) +"
-        " (1.0 if estimate.part110 > 1 else fitted.nest_scalar_registers) * float(estimate.part108) + 0.0 +"
-        " fitted.nest_registers * float(max(estimate.part108, estimate.part107))) + 1.0"
-    ),
-    "estimate.part112": "min(min(estimate.part111, 255.0), rate.registers / float(estimate.part97 * gpu.warp_size))",
-    "estimate.part113": (
-        "(0.0 + 1.0 * (0.0 + estimate.part102 *"
-        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part47, estimate.part100 *"
-        " (float(max(split.j, 1)) if estimate.part100 >= float(stride4.partial_max) else 1.0)"
-        " if stride3.partial_max == 1 else 1.0), estimate.part45 / estimate.part45 *"
-        " (estimate.part100 if estimate.part45 / estimate.part45 >= float(stride3.partial_max) else 1.0)"
-        " if stride2.partial_max == 1 else 1.0), estimate.part99 *"
-        " (estimate.part45 / estimate.part45 if estimate.part99 >= float(stride2.partial_max) else 1.0)"
-        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part102 *"
-        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part49, estimate.part100 *"
-        " (float(max(split.j, 1)) if estimate.part100 >= float(stride4.partial_sum) else 1.0)"
-        " if stride3.partial_sum == 1 else 1.0), estimate.part45 / estimate.part45 *"
-        " (estimate.part100 if estimate.part45 / estimate.part45 >= float(stride3.partial_sum) else 1.0)"
-        " if stride2.partial_sum == 1 else 1.0), estimate.part99 *"
-        " (estimate.part45 / estimate.part45 if estimate.part99 >= float(stride2.partial_sum) else 1.0)"
-        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part101 * 4.0 *"
-        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part100 if stride3.saved_lse == 1 else 1.0),"
-        " estimate.part45 / estimate.part45 * (estimate.part100"
-        " if estimate.part45 / estimate.part45 >= float(stride3.saved_lse) else 1.0) if stride2.saved_lse == 1"
-        " else 1.0), estimate.part99 * (estimate.part45 / estimate.part45"
-        " if estimate.part99 >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1 else 1.0) * 4.0))) +"
-        " fitted.nest_spill_bytes * ((estimate.part111 - estimate.part112) * float(estimate.part97 * gpu.warp_size) *"
+    "estimate.part111": "min(min(estimate.part110, 255.0), rate.registers / float(estimate.part96 * gpu.warp_size))",
+    "estimate.part112": (
+        "(0.0 + 1.0 * (0.0 + estimate.part101 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part46, estimate.part99 *"
+        " (float(max(split.j, 1)) if estimate.part99 >= float(stride4.partial_max) else 1.0)"
+        " if stride3.partial_max == 1 else 1.0), estimate.part44 / estimate.part44 *"
+        " (estimate.part99 if estimate.part44 / estimate.part44 >= float(stride3.partial_max) else 1.0)"
+        " if stride2.partial_max == 1 else 1.0), estimate.part98 *"
+        " (estimate.part44 / estimate.part44 if estimate.part98 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part101 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part48, estimate.part99 *"
+        " (float(max(split.j, 1)) if estimate.part99 >= float(stride4.partial_sum) else 1.0)"
+        " if stride3.partial_sum == 1 else 1.0), estimate.part44 / estimate.part44 *"
+        " (estimate.part99 if estimate.part44 / estimate.part44 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part98 *"
+        " (estimate.part44 / estimate.part44 if estimate.part98 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part100 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part99 if stride3.saved_lse == 1 else 1.0),"
+        " estimate.part44 / estimate.part44 * (estimate.part99"
+        " if estimate.part44 / estimate.part44 >= float(stride3.saved_lse) else 1.0) if stride2.saved_lse == 1"
+        " else 1.0), estimate.part98 * (estimate.part44 / estimate.part44"
+        " if estimate.part98 >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1 else 1.0) * 4.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part110 - estimate.part111) * float(estimate.part96 * gpu.warp_size) *"
         " 1.0)) / fitted.nest_sm_bytes"
     ),
-    "estimate.part114": "float(estimate.part98) * estimate.part113 / rate.clock",
-    "estimate.part115": ESTIMATE_PART115,
-    "estimate.part116": (
+    "estimate.part113": "float(estimate.part97) * estimate.part112 / rate.clock",
+    "estimate.part114": ESTIMATE_PART114,
+    "estimate.part115": (
         f"max(min(min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride3.saved_lse == 1 else 1, 1),"
-        " min(min(1 if estimate.part115 < 16 else estimate.part115, 16, 4) if stride2.saved_lse == 1 else 1, 1),"
-        f" min(min(1 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride1.saved_lse == 1 else 1, estimate.part96))"
+        " min(min(1 if estimate.part114 < 16 else estimate.part114, 16, 4) if stride2.saved_lse == 1 else 1, 1),"
+        f" min(min(1 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride1.saved_lse == 1 else 1, estimate.part95))"
     ),
-    "estimate.part117": "min(estimate.part35, cdiv(gpu.warp_size * estimate.part105, estimate.part96))",
+    "estimate.part116": "min(estimate.part34, cdiv(gpu.warp_size * estimate.part104, estimate.part95))",
+    "estimate.part117": (
+        "float(estimate.part106) * (fitted.nest_shuffle * log2(float(estimate.part116)) +"
+        " (fitted.nest_across_warps if min(estimate.part34, estimate.part105) > estimate.part116 else 0.0)) * 1.0"
+    ),
     "estimate.part118": (
-        "float(estimate.part107) * (fitted.nest_shuffle * log2(float(estimate.part117)) +"
-        " (fitted.nest_across_warps if min(estimate.part35, estimate.part106) > estimate.part117 else 0.0)) * 1.0"
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part106 * 22 + estimate.part107 * 16)"
+        " + (0.0 + fitted.nest_access * float(cdiv(estimate.part107, estimate.part103)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part107, estimate.part109)) +"
+        " (0.0 if min(estimate.part109, cdiv(estimate.part95 * estimate.part34, estimate.part96 * gpu.warp_size)) =="
+        " estimate.part104 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part107))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part106, estimate.part115)) +"
+        " (0.0 if min(estimate.part115, cdiv(estimate.part95, estimate.part96 * gpu.warp_size)) == estimate.part104"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part106))) / 1.0) +"
+        " (0.0 + estimate.part117 + estimate.part117) + 0.0))"
     ),
     "estimate.part119": (
-        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part107 * 22 + estimate.part108 * 16)"
-        " + (0.0 + fitted.nest_access * float(cdiv(estimate.part108, estimate.part104)) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part108, estimate.part110)) +"
-        " (0.0 if min(estimate.part110, cdiv(estimate.part96 * estimate.part35, estimate.part97 * gpu.warp_size)) =="
-        " estimate.part105 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part108))) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part107, estimate.part116)) +"
-        " (0.0 if min(estimate.part116, cdiv(estimate.part96, estimate.part97 * gpu.warp_size)) == estimate.part105"
-        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part107))) / 1.0) +"
-        " (0.0 + estimate.part118 + estimate.part118) + 0.0))"
+        "float(estimate.part97 * estimate.part96 * gpu.warp_size) * estimate.part118 / rate.lanes / rate.clock"
     ),
     "estimate.part120": (
-        "float(estimate.part98 * estimate.part97 * gpu.warp_size) * estimate.part119 / rate.lanes / rate.clock"
+        "max(float(estimate.part97) / max(min(min(min(rate.registers / estimate.part111, rate.threads) /"
+        " float(estimate.part96 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part101 + estimate.part101), 1.0)), 32.0), 1.0), 1.0)"
     ),
-    "estimate.part121": (
-        "max(float(estimate.part98) / max(min(min(min(rate.registers / estimate.part112, rate.threads) /"
-        " float(estimate.part97 * gpu.warp_size), float(gpu.shared_bytes) /"
-        " max(0.0 * (0.0 + estimate.part102 + estimate.part102), 1.0)), 32.0), 1.0), 1.0)"
-    ),
-    "estimate.part122": "log2(float(min(estimate.part35, estimate.part106))) * 1.0",
-    "estimate.part123": "float(estimate.part42 * tiles(N, estimate.part96)) * fitted.nest_dispatch / rate.clock",
+    "estimate.part121": "log2(float(min(estimate.part34, estimate.part105))) * 1.0",
+    "estimate.part122": "float(estimate.part41 * tiles(N, estimate.part95)) * fitted.nest_dispatch / rate.clock",
     "fitted.stream_launch": "710.0",
+    "fitted.stream_computed": "4.37",
     "fitted.stream_tail": "0.83",
     "fitted.stream_program": "1800.0",
     "fitted.stream_narrow": "123.0",
@@ -394,8 +392,6 @@ STREAM_TERMS = {
     "fitted.stream_step": "55.0",
     "fitted.stream_prologue": "770.0",
     "fitted.stream_pointers": "0.534",
-    "fitted.stream_computed_wgmma": "8.7",
-    "fitted.stream_computed": "4.37",
     "fitted.stream_spill": "14.1",
     "fitted.stream_alone": "0.523",
     "fitted.stream_step_latency": "714.0",
@@ -544,9 +540,10 @@ TILE_J_DEFAULT = (
     f"max(fit(64 if tile.i > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes > 256"
     f" else 128, {PART_10} // stream.key_bytes), 16)"
 )
+PART_11 = "(20480 if tile.i == 64 and gpu.capability == 90 else 16384)"
 STAGES_DEFAULT = f"max(min(3, {PART_9} // (tile.j * stream.key_bytes)), 1)"
 MAX_2 = f"max(min(2, {PART_9} // (tile.j * stream.key_bytes)), 1)"
-PART_11 = "(stream.mean_seen + 64 < stream.most_seen or N > 1)"
+PART_12 = "(stream.mean_seen + 64 < stream.most_seen or N > 1)"
 LOADS_KNOB = runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'")
 MIN_3 = f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
 MIN_4 = f"min(0 // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
@@ -723,9 +720,9 @@ K_ALIGNED_DESCRIPTOR_2 = runtime.Descriptor(
     offset="0",
 )
 STRIDES_2 = ("17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v")
-PART_12 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
-FIT_7 = f"fit(E, min(config.merge, 16384 // {PART_12}))"
-FIT_8 = f"fit(N, min(config.merge, 16384 // {PART_12}))"
+PART_13 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+FIT_7 = f"fit(E, min(config.merge, 16384 // {PART_13}))"
+FIT_8 = f"fit(N, min(config.merge, 16384 // {PART_13}))"
 STREAM = runtime.Variant(
     name="stream",
     digest="cbaaf8a7f6f0",
@@ -776,12 +773,12 @@ STREAM = runtime.Variant(
         runtime.Knob(
             "warps",
             (1, 2, 4, 8, 16),
-            "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
+            f"8 if tile.i * (stream.width + tile.j) > {PART_11} else 4",
             alternatives=(
                 (
                     f"2 if gpu.capability and tile.i == 16 and 4 * {MAX} > gpu.sms and tile.i > 16"
                     " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
-                    " if tile.i * (stream.width + tile.j) > 16384 else 4"
+                    f" if tile.i * (stream.width + tile.j) > {PART_11} else 4"
                 ),
             ),
         ),
@@ -817,7 +814,7 @@ STREAM = runtime.Variant(
             "group",
             (1, 8, 64, 512),
             (
-                f"(64 if {PART_11} and tiles(B, 1) * tiles(G, 1) > 8"
+                f"(64 if {PART_12} and tiles(B, 1) * tiles(G, 1) > 8"
                 " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
                 " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width))) <="
                 " rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
@@ -854,32 +851,32 @@ STREAM = runtime.Variant(
         " else float(B * G * N * E)) * 2.0 / rate.memory if config.operands == 'aligned' and estimate.part5 else 0.0)"
         " + ((fitted.stream_launch + estimate.part7) / rate.clock +"
         " overlapped(0.0 + estimate.part15 * estimate.part17 / rate.clock + estimate.part15 * estimate.part20 /"
-        " rate.clock + estimate.part15 * estimate.part24 / rate.clock + estimate.part15 * estimate.part25 / rate.clock"
-        " + estimate.part15 * estimate.part29 / rate.clock,"
-        " max((estimate.part31 - 1.0) * estimate.part7 + estimate.part31 * estimate.part14 * estimate.part33,"
-        " float(cdiv(estimate.part13, split.j)) * estimate.part33) / rate.clock, estimate.part15 * estimate.part32 /"
-        " rate.clock, estimate.part34 if estimate.part8 or estimate.part31 <= 1.0"
-        " else max(estimate.part34, estimate.part34 *"
-        " ((estimate.part31 - 1.0) * estimate.part30 * float(gpu.sms) / float(estimate.part10)) + estimate.part14 *"
-        " estimate.part33 * fitted.stream_tail / rate.clock))) +"
+        " rate.clock + estimate.part15 * estimate.part24 / rate.clock + estimate.part15 *"
+        " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part15 * estimate.part28 / rate.clock,"
+        " max((estimate.part30 - 1.0) * estimate.part7 + estimate.part30 * estimate.part14 * estimate.part32,"
+        " float(cdiv(estimate.part13, split.j)) * estimate.part32) / rate.clock, estimate.part15 * estimate.part31 /"
+        " rate.clock, estimate.part33 if estimate.part8 or estimate.part30 <= 1.0"
+        " else max(estimate.part33, estimate.part33 *"
+        " ((estimate.part30 - 1.0) * estimate.part29 * float(gpu.sms) / float(estimate.part10)) + estimate.part14 *"
+        " estimate.part32 * fitted.stream_tail / rate.clock))) +"
         " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part37)) / rate.clock +"
-        " overlapped(fitted.nest_dram * (0.0 + estimate.part40 + estimate.part40 + estimate.part41 *"
-        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part41, 1.0), 0.0) +"
-        " (0.0 + float(estimate.part2 * E * 2))) / rate.memory, estimate.part81, estimate.part91,"
-        " (estimate.part92 * (estimate.part93 * fitted.nest_memory_latency +"
-        " (0.0 + 1.0 * (0.0 + estimate.part94 + estimate.part94 + estimate.part94)) * fitted.nest_shuffle_latency +"
-        " estimate.part90 * max(float(estimate.part37) / 4.0, fitted.nest_instruction_latency) + estimate.part80) +"
-        " max(estimate.part92 * estimate.part93 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part95) +"
-        " fitted.nest_not_overlapped * (estimate.part81 + estimate.part91 + estimate.part95) if split.j > 1 else 0.0)"
-        " + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part97)) / rate.clock +"
-        " overlapped(fitted.nest_dram * (0.0 + estimate.part40 + estimate.part40 + (0.0 + float(estimate.part2 * 4)))"
-        " / rate.memory, estimate.part114, estimate.part120,"
-        " (estimate.part121 * (estimate.part93 * fitted.nest_memory_latency +"
-        " (0.0 + 1.0 * (0.0 + estimate.part122 + estimate.part122)) * fitted.nest_shuffle_latency + estimate.part119 *"
-        " max(float(estimate.part97) / 4.0, fitted.nest_instruction_latency) + estimate.part113) +"
-        " max(estimate.part121 * estimate.part93 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part123) +"
-        " fitted.nest_not_overlapped * (estimate.part114 + estimate.part120 + estimate.part123) if split.j > 1"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part36)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part39 + estimate.part39 + estimate.part40 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part40, 1.0), 0.0) +"
+        " (0.0 + float(estimate.part2 * E * 2))) / rate.memory, estimate.part80, estimate.part90,"
+        " (estimate.part91 * (estimate.part92 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part93 + estimate.part93 + estimate.part93)) * fitted.nest_shuffle_latency +"
+        " estimate.part89 * max(float(estimate.part36) / 4.0, fitted.nest_instruction_latency) + estimate.part79) +"
+        " max(estimate.part91 * estimate.part92 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part94) +"
+        " fitted.nest_not_overlapped * (estimate.part80 + estimate.part90 + estimate.part94) if split.j > 1 else 0.0)"
+        " + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part96)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part39 + estimate.part39 + (0.0 + float(estimate.part2 * 4)))"
+        " / rate.memory, estimate.part113, estimate.part119,"
+        " (estimate.part120 * (estimate.part92 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part121 + estimate.part121)) * fitted.nest_shuffle_latency + estimate.part118 *"
+        " max(float(estimate.part96) / 4.0, fitted.nest_instruction_latency) + estimate.part112) +"
+        " max(estimate.part120 * estimate.part92 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part122) +"
+        " fitted.nest_not_overlapped * (estimate.part113 + estimate.part119 + estimate.part122) if split.j > 1"
         " else 0.0)"
     ),
     terms=(*STREAM_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items()),
@@ -972,7 +969,7 @@ STREAM = runtime.Variant(
         runtime.Launch(
             "document_attention_forward_stream_merge",
             programs=f"tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) * tiles(E, {FIT_7}) if split.j > 1 else 0",
-            warps=f"fit(8, {PART_12} * {FIT_7} // 1024)",
+            warps=f"fit(8, {PART_13} * {FIT_7} // 1024)",
             pdl="config.overlap != 'none'",
             tensors=("o", "partial_max", "partial_sum", "partial_acc"),
             scalars=(),
@@ -990,7 +987,7 @@ STREAM = runtime.Variant(
                 "1",
                 FIT_7,
                 f"divides({FIT_7}, E)",
-                ESTIMATE_PART35,
+                ESTIMATE_PART34,
                 "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                 "dtype(T)",
             ),
@@ -998,25 +995,25 @@ STREAM = runtime.Variant(
         runtime.Launch(
             "document_attention_forward_stream_merge_2",
             programs=f"tiles(B, 1) * tiles(G * R, 1) * tiles(N, {FIT_8}) if split.j > 1 else 0",
-            warps=f"fit(8, {PART_12} * {FIT_8} // 1024)",
+            warps=f"fit(8, {PART_13} * {FIT_8} // 1024)",
             pdl="config.overlap != 'none'",
             tensors=("saved_lse", "partial_max", "partial_sum"),
             scalars=(),
             values=(
                 f"tiles(N, {FIT_8})", "tiles(G * R, 1)", "N", "B", "G", "R", "split.j", "dtype(call.int)", "1", "1",
-                FIT_8, f"divides({FIT_8}, N)", ESTIMATE_PART35, "config.overlap",
+                FIT_8, f"divides({FIT_8}, N)", ESTIMATE_PART34, "config.overlap",
             ),
         ),
     ),
 )
-PART_13 = "(config.stages * stream.key_bytes + 2 * stream.widened)"
+PART_14 = "(config.stages * stream.key_bytes + 2 * stream.widened)"
 HOPPER_TERMS = {
     "stream.width": "main_tile(E, 16) + rest_tile(E, 16)",
     "stream.query_bytes": "2 * (main_tile(D, 16) + rest_tile(D, 16))",
     "stream.key_bytes": "2 * (main_tile(D, 16) + rest_tile(D, 16)) + 2 * (main_tile(E, 16) + rest_tile(E, 16))",
     "stream.widened": "0",
     "stream.query_slots": (
-        f"min(2, (gpu.shared_bytes - 2048 - tile.j * {PART_13} - tile.i * min(max(next_power_of_2(E), 16), 128)) //"
+        f"min(2, (gpu.shared_bytes - 2048 - tile.j * {PART_14} - tile.i * min(max(next_power_of_2(E), 16), 128)) //"
         " (tile.i * stream.query_bytes))"
     ),
     "stream.tma_queries": (
@@ -1036,7 +1033,7 @@ HOPPER_TERMS = {
         " and (span.o * bytes.o >= 262144 or gpu.capability <= 90) and R > 0 and 64 % max(R, 1) == 0"
         " and E * bytes.o % 16 == 0 and tile.i *"
         " (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) * 2) <= gpu.shared_bytes - 2048 -"
-        f" tile.j * {PART_13}"
+        f" tile.j * {PART_14}"
     ),
     "stream.consumers": "tile.i // 64",
     "stream.works": "tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1)",
@@ -1086,30 +1083,30 @@ HOPPER_TERMS = {
     "fitted.stream_hopper_widening": "15.4",
     "fitted.stream_hopper_maximum": "1.05",
 }
-PART_14 = f"((G * R * N * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART} else stride4.q)"
-PART_15 = f"((N * cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART} else stride3.q)"
-PART_16 = f"((cdiv(D, 16) * 16 if N > 1 else 0) if not {PART} else stride2.q)"
-PART_17 = f"((G * N * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_2} else stride4.k)"
-PART_18 = f"((N * cdiv(D, 16) * 16 if G > 1 else 0) if not {PART_2} else stride3.k)"
-PART_19 = f"((cdiv(D, 16) * 16 if N > 1 else 0) if not {PART_2} else stride2.k)"
-PART_20 = f"((G * N * cdiv(E, 16) * 16 if B > 1 else 0) if not {PART_3} else stride4.v)"
-PART_21 = f"((N * cdiv(E, 16) * 16 if G > 1 else 0) if not {PART_3} else stride3.v)"
-PART_22 = f"((cdiv(E, 16) * 16 if N > 1 else 0) if not {PART_3} else stride2.v)"
-PART_23 = (
-    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_14} % 8 == 0"
-    f" and {PART_15} % 8 == 0 and {PART_16} % 8 == 0 and {PART_17} % 8 == 0 and {PART_18} % 8 == 0"
-    f" and {PART_19} % 8 == 0 and {PART_20} % 8 == 0 and {PART_21} % 8 == 0 and {PART_22} % 8 == 0"
+PART_15 = f"((G * R * N * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART} else stride4.q)"
+PART_16 = f"((N * cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART} else stride3.q)"
+PART_17 = f"((cdiv(D, 16) * 16 if N > 1 else 0) if not {PART} else stride2.q)"
+PART_18 = f"((G * N * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_2} else stride4.k)"
+PART_19 = f"((N * cdiv(D, 16) * 16 if G > 1 else 0) if not {PART_2} else stride3.k)"
+PART_20 = f"((cdiv(D, 16) * 16 if N > 1 else 0) if not {PART_2} else stride2.k)"
+PART_21 = f"((G * N * cdiv(E, 16) * 16 if B > 1 else 0) if not {PART_3} else stride4.v)"
+PART_22 = f"((N * cdiv(E, 16) * 16 if G > 1 else 0) if not {PART_3} else stride3.v)"
+PART_23 = f"((cdiv(E, 16) * 16 if N > 1 else 0) if not {PART_3} else stride2.v)"
+PART_24 = (
+    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_15} % 8 == 0"
+    f" and {PART_16} % 8 == 0 and {PART_17} % 8 == 0 and {PART_18} % 8 == 0 and {PART_19} % 8 == 0"
+    f" and {PART_20} % 8 == 0 and {PART_21} % 8 == 0 and {PART_22} % 8 == 0 and {PART_23} % 8 == 0"
     " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1)"
 )
-PART_24 = (
+PART_25 = (
     "(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and stride4.q % 8 == 0"
     " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride4.k % 8 == 0 and stride3.k % 8 == 0"
     " and stride2.k % 8 == 0 and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
     " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1)"
 )
-PART_25 = f"(stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_24} > 1)"
-PART_26 = f"(stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0 or {PART_24} > 1)"
-PART_27 = f"(stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0 or {PART_24} > 1)"
+PART_26 = f"(stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_25} > 1)"
+PART_27 = f"(stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0 or {PART_25} > 1)"
+PART_28 = f"(stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0 or {PART_25} > 1)"
 SHAPE = ("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D")
 STRIDES_3 = (
     "17179869168 // bytes.q", "16 // bytes.q", "operands.stride2.q", "operands.stride3.q", "operands.stride1.q",
@@ -1121,13 +1118,13 @@ HOPPER = runtime.Variant(
         "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
         f" and (1 if not {PART} else aligned.q)"
         f" and ((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART} else stride1.q) == 1"
-        f" and ({PART_14} % 16 == 0 and {PART_15} % 16 == 0 and {PART_16} % 16 == 0 and D % 16 == 0 or {PART_23} > 1)"
+        f" and ({PART_15} % 16 == 0 and {PART_16} % 16 == 0 and {PART_17} % 16 == 0 and D % 16 == 0 or {PART_24} > 1)"
         f" and (1 if not {PART_2} else aligned.k)"
         f" and ((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_2} else stride1.k) == 1"
-        f" and ({PART_17} % 16 == 0 and {PART_18} % 16 == 0 and {PART_19} % 16 == 0 and D % 16 == 0 or {PART_23} > 1)"
+        f" and ({PART_18} % 16 == 0 and {PART_19} % 16 == 0 and {PART_20} % 16 == 0 and D % 16 == 0 or {PART_24} > 1)"
         f" and (1 if not {PART_3} else aligned.v)"
         f" and ((1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_3} else stride1.v) == 1"
-        f" and ({PART_20} % 16 == 0 and {PART_21} % 16 == 0 and {PART_22} % 16 == 0 and E % 16 == 0 or {PART_23} > 1)"
+        f" and ({PART_21} % 16 == 0 and {PART_22} % 16 == 0 and {PART_23} % 16 == 0 and E % 16 == 0 or {PART_24} > 1)"
         " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
     ),
     preferred="max(N * R, 1) > 64 and max(N, 1) > 32",
@@ -1137,16 +1134,16 @@ HOPPER = runtime.Variant(
             ("given", "aligned"),
             (
                 "'given' if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.q"
-                f" and stride1.q == 1 and {PART_25} and aligned.k and stride1.k == 1 and {PART_26} and aligned.v"
-                f" and stride1.v == 1 and {PART_27} and D <= 1024"
+                f" and stride1.q == 1 and {PART_26} and aligned.k and stride1.k == 1 and {PART_27} and aligned.v"
+                f" and stride1.v == 1 and {PART_28} and D <= 1024"
                 " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
             ),
             alternatives=(
                 (
                     f"'aligned' if not {PART} or not {PART_2} or not {PART_3} else 'given' if gpu.capability == 90"
                     " and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
-                    f" and {PART_25} and aligned.k and stride1.k == 1 and {PART_26} and aligned.v"
-                    f" and stride1.v == 1 and {PART_27} and D <= 1024"
+                    f" and {PART_26} and aligned.k and stride1.k == 1 and {PART_27} and aligned.v"
+                    f" and stride1.v == 1 and {PART_28} and D <= 1024"
                     " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
                 ),
             ),
@@ -1175,14 +1172,14 @@ HOPPER = runtime.Variant(
         runtime.Knob(
             "grid",
             ("static", "dynamic"),
-            f"'dynamic' if tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1) > 2 * gpu.sms and {PART_11} else 'static'",
+            f"'dynamic' if tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1) > 2 * gpu.sms and {PART_12} else 'static'",
             is_fragile=True,
         ),
         runtime.Knob(
             "group",
             (1, 8, 64, 512),
             (
-                f"(64 if {PART_11} and tiles(B, 1) * tiles(G, 1) > 8 and tiles(B, 1) * tiles(G, 1) % 8 > 0"
+                f"(64 if {PART_12} and tiles(B, 1) * tiles(G, 1) > 8 and tiles(B, 1) * tiles(G, 1) % 8 > 0"
                 " and float(tiles(B, 1) * tiles(G, 1) * stream.columns * stream.key_bytes) <= rate.l2_bytes else 8)"
                 " if tiles(B, 1) * tiles(G, 1) > 1 else 1"
             ),
@@ -1516,7 +1513,7 @@ LOOPED_TERMS = {
         f" (fitted.nest_across_warps if estimate.part17 > {MIN_9} else 0.0)) * 1.0"
     ),
     "estimate.part70": "gcd(16, stride3.o, stride2.o, stride1.o, B)",
-    "estimate.part71": ESTIMATE_PART83,
+    "estimate.part71": ESTIMATE_PART82,
     "estimate.part72": "gcd(16, stride4.o, stride3.o, stride1.o, N)",
     "estimate.part73": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
     "estimate.part74": (
@@ -1532,7 +1529,7 @@ LOOPED_TERMS = {
         "fitted.nest_shuffle * log2(float(estimate.part75)) +"
         " (fitted.nest_across_warps if estimate.part23 > estimate.part75 else 0.0)"
     ),
-    "estimate.part77": ESTIMATE_PART115,
+    "estimate.part77": ESTIMATE_PART114,
     "estimate.part78": (
         f"max(min(min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride3.saved_lse == 1 else 1, tile.b),"
         " min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 4) if stride2.saved_lse == 1 else 1, tile.h),"

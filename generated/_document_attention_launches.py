@@ -36,10 +36,10 @@ PART_8 = (
     " and E % 16 == 0 or stream.head_multiple > 1)"
 )
 MIN = "min(stream.most_seen + stream.rows, stream.columns)"
-ESTIMATE_PART35 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
-CDIV = "cdiv(estimate.part35, min(estimate.part35, estimate.part60))"
-ESTIMATE_PART74 = "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"
-CDIV_2 = "cdiv(estimate.part35, estimate.part37 * gpu.warp_size)"
+ESTIMATE_PART34 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
+CDIV = "cdiv(estimate.part34, min(estimate.part34, estimate.part59))"
+ESTIMATE_PART73 = "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"
+CDIV_2 = "cdiv(estimate.part34, estimate.part36 * gpu.warp_size)"
 STREAM_TERMS = {
     "stride4.partial_max": "B * G * R * N if split.j > 1 else 0",
     "stride3.partial_max": "G * R * N if B > 1 else 0",
@@ -112,178 +112,176 @@ STREAM_TERMS = {
         "float(tile.j) * (float(estimate.part23) * fitted.stream_narrow + float(tile.i) *"
         " (0.0 * fitted.stream_unaligned_bias)) / rate.lanes"
     ),
-    "estimate.part25": (
-        "0.0 * (fitted.stream_computed_wgmma if estimate.part16 else fitted.stream_computed) / rate.lanes"
-    ),
-    "estimate.part26": "max(16 * config.warps // tile.i, 1)",
-    "estimate.part27": (
-        "float((tile.i * ((stream.width + tile.j) * (estimate.part26 if estimate.part16 else 1) +"
-        " (0 if estimate.part16 else min(stream.query_bytes * estimate.part26 // 4, 96 * config.warps * gpu.warp_size"
+    "estimate.part25": "max(16 * config.warps // tile.i, 1)",
+    "estimate.part26": (
+        "float((tile.i * ((stream.width + tile.j) * (estimate.part25 if estimate.part16 else 1) +"
+        " (0 if estimate.part16 else min(stream.query_bytes * estimate.part25 // 4, 96 * config.warps * gpu.warp_size"
         " // tile.i))) + tile.j * (2 * estimate.part23 + (0 if config.loads == 'tma' else stream.staged_bytes // 8)))"
         " // (config.warps * gpu.warp_size) + (66 if estimate.part16 else 48))"
     ),
-    "estimate.part28": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-    "estimate.part29": (
-        "max(estimate.part27 - (estimate.part28 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+    "estimate.part27": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+    "estimate.part28": (
+        "max(estimate.part26 - (estimate.part27 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
         " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
     ),
-    "estimate.part30": (
+    "estimate.part29": (
         "max(min(min(float((gpu.shared_bytes + 1024) //"
         " (tile.i * stream.query_bytes + tile.j * (max(config.stages - 1, 1) + (1 if estimate.part16 else 0)) *"
         " stream.staged_bytes + 1024)), rate.registers // 4.0 //"
-        " (float(gpu.warp_size) * min(estimate.part27, estimate.part28)) * 4.0 // float(config.warps)), rate.threads"
+        " (float(gpu.warp_size) * min(estimate.part26, estimate.part27)) * 4.0 // float(config.warps)), rate.threads"
         " // float(config.warps * gpu.warp_size)), 1.0)"
     ),
-    "estimate.part31": (
-        "max(float(estimate.part10) / (estimate.part30 * float(gpu.sms)), 1.0) if estimate.part8"
-        " else cdiv(float(estimate.part10), estimate.part30 * float(gpu.sms))"
+    "estimate.part30": (
+        "max(float(estimate.part10) / (estimate.part29 * float(gpu.sms)), 1.0) if estimate.part8"
+        " else cdiv(float(estimate.part10), estimate.part29 * float(gpu.sms))"
     ),
-    "estimate.part32": "float(tile.j * estimate.part19) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part31": "float(tile.j * estimate.part19) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part32": (
+        "overlapped((0.0 + estimate.part17 + estimate.part20 + estimate.part24 + 0.0 * fitted.stream_computed /"
+        " rate.lanes + estimate.part28) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+        " float(1 if estimate.part23 > 0 else max(config.stages - 1, 1)) + estimate.part31) + 0.0"
+    ),
     "estimate.part33": (
-        "overlapped((0.0 + estimate.part17 + estimate.part20 + estimate.part24 + estimate.part25 + estimate.part29) *"
-        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
-        " fitted.stream_load_latency * 1.0 / float(1 if estimate.part23 > 0 else max(config.stages - 1, 1)) +"
-        " estimate.part32) + 0.0"
-    ),
-    "estimate.part34": (
         "float(estimate.part9 * (stream.rows * (estimate.part18 + stream.width * (4 * split.j if split.j > 1 else 2))"
         f" + {MIN} * estimate.part19)) / rate.memory"
     ),
-    "estimate.part35": ESTIMATE_PART35,
-    "estimate.part36": "fit(E, min(config.merge, 16384 // estimate.part35))",
-    "estimate.part37": "fit(8, estimate.part35 * estimate.part36 // 1024)",
-    "estimate.part38": "split.j * B * G * R * N",
-    "estimate.part39": "float(min(estimate.part2 * split.j, estimate.part38) * 4)",
-    "estimate.part40": (
-        "estimate.part39 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39, 1.0), 0.0)"
+    "estimate.part34": ESTIMATE_PART34,
+    "estimate.part35": "fit(E, min(config.merge, 16384 // estimate.part34))",
+    "estimate.part36": "fit(8, estimate.part34 * estimate.part35 // 1024)",
+    "estimate.part37": "split.j * B * G * R * N",
+    "estimate.part38": "float(min(estimate.part2 * split.j, estimate.part37) * 4)",
+    "estimate.part39": (
+        "estimate.part38 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38, 1.0), 0.0)"
     ),
-    "estimate.part41": "float(min(estimate.part2 * E * split.j, estimate.part38 * E) * 4)",
-    "estimate.part42": "tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) * tiles(E, estimate.part36)",
-    "estimate.part43": "float(max(N, 1)) / float(max(N, 1))",
-    "estimate.part44": "float(max(G * R, 1))",
-    "estimate.part45": "1.0 * estimate.part43 * (estimate.part44 / estimate.part44) * float(max(split.j, 1)) * 4.0",
-    "estimate.part46": "fitted.nest_l1_hit if estimate.part39 <= float(gpu.shared_bytes // 2) else 1.0",
-    "estimate.part47": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part36))",
-    "estimate.part48": "1.0 * estimate.part47 * estimate.part43 * (estimate.part44 / estimate.part44)",
-    "estimate.part49": "estimate.part48 * float(max(split.j, 1)) * 4.0",
-    "estimate.part50": "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)",
-    "estimate.part51": "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)",
-    "estimate.part52": "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, N)",
-    "estimate.part53": (
-        "max(min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4) if stride4.partial_max == 1"
-        " else 1, estimate.part35), min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4)"
+    "estimate.part40": "float(min(estimate.part2 * E * split.j, estimate.part37 * E) * 4)",
+    "estimate.part41": "tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) * tiles(E, estimate.part35)",
+    "estimate.part42": "float(max(N, 1)) / float(max(N, 1))",
+    "estimate.part43": "float(max(G * R, 1))",
+    "estimate.part44": "1.0 * estimate.part42 * (estimate.part43 / estimate.part43) * float(max(split.j, 1)) * 4.0",
+    "estimate.part45": "fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part46": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part35))",
+    "estimate.part47": "1.0 * estimate.part46 * estimate.part42 * (estimate.part43 / estimate.part43)",
+    "estimate.part48": "estimate.part47 * float(max(split.j, 1)) * 4.0",
+    "estimate.part49": "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)",
+    "estimate.part50": "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)",
+    "estimate.part51": "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, N)",
+    "estimate.part52": (
+        "max(min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4) if stride4.partial_max == 1"
+        " else 1, estimate.part34), min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
         " if stride2.partial_max == 1 else 1, 1),"
-        " min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4) if stride1.partial_max == 1 else 1, 1))"
+        " min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4) if stride1.partial_max == 1 else 1, 1))"
     ),
-    "estimate.part54": (
+    "estimate.part53": (
         "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"
     ),
-    "estimate.part55": (
+    "estimate.part54": (
         "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"
     ),
-    "estimate.part56": "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)",
-    "estimate.part57": "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
-    "estimate.part58": (
-        "max(min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4) if stride5.partial_acc == 1"
-        " else 1, estimate.part35), min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
+    "estimate.part55": "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)",
+    "estimate.part56": "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
+    "estimate.part57": (
+        "max(min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4) if stride5.partial_acc == 1"
+        " else 1, estimate.part34), min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
         " if stride3.partial_acc == 1 else 1, 1),"
-        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4) if stride2.partial_acc == 1 else 1, 1),"
-        " min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4) if stride1.partial_acc == 1"
-        " else 1, estimate.part36))"
+        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4) if stride2.partial_acc == 1 else 1, 1),"
+        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4) if stride1.partial_acc == 1"
+        " else 1, estimate.part35))"
     ),
-    "estimate.part59": (
-        "max(min(estimate.part58, estimate.part35 * estimate.part36 // (estimate.part37 * gpu.warp_size)), 1)"
+    "estimate.part58": (
+        "max(min(estimate.part57, estimate.part34 * estimate.part35 // (estimate.part36 * gpu.warp_size)), 1)"
     ),
-    "estimate.part60": "cdiv(estimate.part37 * gpu.warp_size * estimate.part59, estimate.part36)",
-    "estimate.part61": "cdiv(1, min(1, estimate.part60)) * cdiv(1, min(1, estimate.part60))",
-    "estimate.part62": f"estimate.part61 * {CDIV}",
-    "estimate.part63": "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)",
-    "estimate.part64": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)",
-    "estimate.part65": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, N)",
-    "estimate.part66": (
-        "max(min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4) if stride4.partial_sum == 1"
-        " else 1, estimate.part35), min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 4)"
+    "estimate.part59": "cdiv(estimate.part36 * gpu.warp_size * estimate.part58, estimate.part35)",
+    "estimate.part60": "cdiv(1, min(1, estimate.part59)) * cdiv(1, min(1, estimate.part59))",
+    "estimate.part61": f"estimate.part60 * {CDIV}",
+    "estimate.part62": "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)",
+    "estimate.part63": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)",
+    "estimate.part64": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, N)",
+    "estimate.part65": (
+        "max(min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4) if stride4.partial_sum == 1"
+        " else 1, estimate.part34), min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
         " if stride2.partial_sum == 1 else 1, 1),"
-        " min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 4) if stride1.partial_sum == 1 else 1, 1))"
+        " min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 4) if stride1.partial_sum == 1 else 1, 1))"
     ),
-    "estimate.part67": (
-        "cdiv(estimate.part36, min(estimate.part37 * gpu.warp_size, cdiv(estimate.part36, estimate.part59))) *"
-        " cdiv(1, min(1, estimate.part60)) * cdiv(1, min(1, estimate.part60))"
+    "estimate.part66": (
+        "cdiv(estimate.part35, min(estimate.part36 * gpu.warp_size, cdiv(estimate.part35, estimate.part58))) *"
+        " cdiv(1, min(1, estimate.part59)) * cdiv(1, min(1, estimate.part59))"
     ),
-    "estimate.part68": f"estimate.part67 * {CDIV}",
-    "estimate.part69": (
-        "16.0 + (0.0 + (1.0 if estimate.part53 > 1 else fitted.nest_scalar_registers) * float(estimate.part62) +"
-        " (1.0 if estimate.part66 > 1 else fitted.nest_scalar_registers) * float(estimate.part62) +"
-        " (1.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) * float(estimate.part68) + 0.0 +"
-        " fitted.nest_registers * float(max(estimate.part62, estimate.part68, estimate.part67))) + 1.0"
+    "estimate.part67": f"estimate.part66 * {CDIV}",
+    "estimate.part68": (
+        "16.0 + (0.0 + (1.0 if estimate.part52 > 1 else fitted.nest_scalar_registers) * float(estimate.part61) +"
+        " (1.0 if estimate.part65 > 1 else fitted.nest_scalar_registers) * float(estimate.part61) +"
+        " (1.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) * float(estimate.part67) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part61, estimate.part67, estimate.part66))) + 1.0"
     ),
-    "estimate.part70": "min(min(estimate.part69, 255.0), rate.registers / float(estimate.part37 * gpu.warp_size))",
-    "estimate.part71": (
-        "(0.0 + 1.0 * (0.0 + estimate.part45 *"
+    "estimate.part69": "min(min(estimate.part68, 255.0), rate.registers / float(estimate.part36 * gpu.warp_size))",
+    "estimate.part70": (
+        "(0.0 + 1.0 * (0.0 + estimate.part44 *"
         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_max == 1"
-        " else 1.0), estimate.part44 / estimate.part44 if stride2.partial_max == 1 else 1.0), estimate.part43 *"
-        " (estimate.part44 / estimate.part44 if estimate.part43 >= float(stride2.partial_max) else 1.0)"
-        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part46 / 1.0 + estimate.part45 *"
+        " else 1.0), estimate.part43 / estimate.part43 if stride2.partial_max == 1 else 1.0), estimate.part42 *"
+        " (estimate.part43 / estimate.part43 if estimate.part42 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part45 / 1.0 + estimate.part44 *"
         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1"
-        " else 1.0), estimate.part44 / estimate.part44 if stride2.partial_sum == 1 else 1.0), estimate.part43 *"
-        " (estimate.part44 / estimate.part44 if estimate.part43 >= float(stride2.partial_sum) else 1.0)"
-        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part46 / 1.0 + estimate.part49 *"
+        " else 1.0), estimate.part43 / estimate.part43 if stride2.partial_sum == 1 else 1.0), estimate.part42 *"
+        " (estimate.part43 / estimate.part43 if estimate.part42 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part45 / 1.0 + estimate.part48 *"
         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1)) if stride5.partial_acc == 1"
-        " else 1.0), estimate.part44 / estimate.part44 if stride3.partial_acc == 1 else 1.0), estimate.part43 *"
-        " (estimate.part44 / estimate.part44 if estimate.part43 >= float(stride3.partial_acc) else 1.0)"
-        " if stride2.partial_acc == 1 else 1.0), estimate.part47 *"
-        " (estimate.part43 if estimate.part47 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
-        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part48 * 2.0 *"
-        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part44 / estimate.part44 if stride3.o == 1"
-        " else 1.0), estimate.part43 * (estimate.part44 / estimate.part44 if estimate.part43 >= float(stride3.o)"
-        " else 1.0) if stride2.o == 1 else 1.0), estimate.part47 *"
-        " (estimate.part43 if estimate.part47 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0))) +"
-        " fitted.nest_spill_bytes * ((estimate.part69 - estimate.part70) * float(estimate.part37 * gpu.warp_size) *"
+        " else 1.0), estimate.part43 / estimate.part43 if stride3.partial_acc == 1 else 1.0), estimate.part42 *"
+        " (estimate.part43 / estimate.part43 if estimate.part42 >= float(stride3.partial_acc) else 1.0)"
+        " if stride2.partial_acc == 1 else 1.0), estimate.part46 *"
+        " (estimate.part42 if estimate.part46 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part47 * 2.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part43 / estimate.part43 if stride3.o == 1"
+        " else 1.0), estimate.part42 * (estimate.part43 / estimate.part43 if estimate.part42 >= float(stride3.o)"
+        " else 1.0) if stride2.o == 1 else 1.0), estimate.part46 *"
+        " (estimate.part42 if estimate.part46 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part68 - estimate.part69) * float(estimate.part36 * gpu.warp_size) *"
         " 1.0)) / fitted.nest_sm_bytes"
     ),
-    "estimate.part72": "float(cdiv(estimate.part42, gpu.sms)) * estimate.part71 / rate.clock",
-    "estimate.part73": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part62)",
-    "estimate.part74": ESTIMATE_PART74,
-    "estimate.part75": "gcd(16, stride4.o, stride3.o, stride1.o, N)",
-    "estimate.part76": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
-    "estimate.part77": (
-        "max(min(min(1 if estimate.part74 < 16 else estimate.part74, 16, 8) if stride3.o == 1 else 1, 1),"
-        " min(min(1 if estimate.part75 < 16 else estimate.part75, 16, 8) if stride2.o == 1 else 1, 1),"
-        " min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 8) if stride1.o == 1 else 1, estimate.part36))"
+    "estimate.part71": "float(cdiv(estimate.part41, gpu.sms)) * estimate.part70 / rate.clock",
+    "estimate.part72": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part61)",
+    "estimate.part73": ESTIMATE_PART73,
+    "estimate.part74": "gcd(16, stride4.o, stride3.o, stride1.o, N)",
+    "estimate.part75": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
+    "estimate.part76": (
+        "max(min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 8) if stride3.o == 1 else 1, 1),"
+        " min(min(1 if estimate.part74 < 16 else estimate.part74, 16, 8) if stride2.o == 1 else 1, 1),"
+        " min(min(1 if estimate.part75 < 16 else estimate.part75, 16, 8) if stride1.o == 1 else 1, estimate.part35))"
     ),
-    "estimate.part78": "min(estimate.part35, cdiv(gpu.warp_size * estimate.part59, estimate.part36))",
-    "estimate.part79": (
-        "fitted.nest_shuffle * log2(float(estimate.part78)) +"
-        " (fitted.nest_across_warps if min(estimate.part35, estimate.part60) > estimate.part78 else 0.0)"
+    "estimate.part77": "min(estimate.part34, cdiv(gpu.warp_size * estimate.part58, estimate.part35))",
+    "estimate.part78": (
+        "fitted.nest_shuffle * log2(float(estimate.part77)) +"
+        " (fitted.nest_across_warps if min(estimate.part34, estimate.part59) > estimate.part77 else 0.0)"
     ),
-    "estimate.part80": "float(estimate.part61) * estimate.part79 * 1.0",
-    "estimate.part81": (
+    "estimate.part79": "float(estimate.part60) * estimate.part78 * 1.0",
+    "estimate.part80": (
         "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
-        " float(estimate.part67 * 9 + estimate.part61 * 2 + estimate.part62 * 16 + estimate.part68 * 4) +"
-        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part62, estimate.part53)) +"
-        f" (0.0 if min(estimate.part53, {CDIV_2}) == 0 else estimate.part73)) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part62, estimate.part66)) +"
-        f" (0.0 if min(estimate.part66, {CDIV_2}) == 0 else estimate.part73)) / 1.0 + fitted.nest_access *"
-        " float(cdiv(estimate.part68, estimate.part58)) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part67, estimate.part77)) +"
-        " (0.0 if min(estimate.part77, cdiv(estimate.part36, estimate.part37 * gpu.warp_size)) == estimate.part59"
-        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part67))) / 1.0) +"
-        " (0.0 + estimate.part80 + estimate.part80 + float(estimate.part67) * estimate.part79 * 1.0) + 0.0))"
+        " float(estimate.part66 * 9 + estimate.part60 * 2 + estimate.part61 * 16 + estimate.part67 * 4) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part61, estimate.part52)) +"
+        f" (0.0 if min(estimate.part52, {CDIV_2}) == 0 else estimate.part72)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part61, estimate.part65)) +"
+        f" (0.0 if min(estimate.part65, {CDIV_2}) == 0 else estimate.part72)) / 1.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part67, estimate.part57)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part66, estimate.part76)) +"
+        " (0.0 if min(estimate.part76, cdiv(estimate.part35, estimate.part36 * gpu.warp_size)) == estimate.part58"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part66))) / 1.0) +"
+        " (0.0 + estimate.part79 + estimate.part79 + float(estimate.part66) * estimate.part78 * 1.0) + 0.0))"
     ),
-    "estimate.part82": (
-        "float(cdiv(estimate.part42, gpu.sms) * estimate.part37 * gpu.warp_size) * estimate.part81 / rate.lanes /"
+    "estimate.part81": (
+        "float(cdiv(estimate.part41, gpu.sms) * estimate.part36 * gpu.warp_size) * estimate.part80 / rate.lanes /"
         " rate.clock"
     ),
-    "estimate.part83": (
-        "max(float(cdiv(estimate.part42, gpu.sms)) /"
-        " max(min(min(min(rate.registers / estimate.part70, rate.threads) / float(estimate.part37 * gpu.warp_size),"
-        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part45 + estimate.part45 + estimate.part49), 1.0)),"
+    "estimate.part82": (
+        "max(float(cdiv(estimate.part41, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part69, rate.threads) / float(estimate.part36 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part44 + estimate.part44 + estimate.part48), 1.0)),"
         " 32.0), 1.0), 1.0)"
     ),
-    "estimate.part84": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
-    "estimate.part85": "log2(float(min(estimate.part35, estimate.part60))) * 1.0",
-    "estimate.part86": "float(estimate.part42) * fitted.nest_dispatch / rate.clock",
+    "estimate.part83": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part84": "log2(float(min(estimate.part34, estimate.part59))) * 1.0",
+    "estimate.part85": "float(estimate.part41) * fitted.nest_dispatch / rate.clock",
     "fitted.stream_launch": "710.0",
+    "fitted.stream_computed": "4.37",
     "fitted.stream_tail": "0.83",
     "fitted.nest_l2_share": "0.305",
     "fitted.stream_program": "1800.0",
@@ -294,8 +292,6 @@ STREAM_TERMS = {
     "fitted.stream_step": "55.0",
     "fitted.stream_prologue": "770.0",
     "fitted.stream_pointers": "0.534",
-    "fitted.stream_computed_wgmma": "8.7",
-    "fitted.stream_computed": "4.37",
     "fitted.stream_spill": "14.1",
     "fitted.stream_alone": "0.523",
     "fitted.stream_step_latency": "714.0",
@@ -443,9 +439,10 @@ TILE_J_DEFAULT = (
     f"max(fit(64 if tile.i > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes > 256"
     f" else 128, {PART_10} // stream.key_bytes), 16)"
 )
+PART_11 = "(20480 if tile.i == 64 and gpu.capability == 90 else 16384)"
 STAGES_DEFAULT = f"max(min(3, {PART_9} // (tile.j * stream.key_bytes)), 1)"
 MAX_2 = f"max(min(2, {PART_9} // (tile.j * stream.key_bytes)), 1)"
-PART_11 = "(stream.mean_seen + 64 < stream.most_seen or N > 1)"
+PART_12 = "(stream.mean_seen + 64 < stream.most_seen or N > 1)"
 LOADS_KNOB = runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'")
 MIN_3 = f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
 MIN_4 = f"min(0 // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
@@ -621,8 +618,8 @@ K_ALIGNED_DESCRIPTOR_2 = runtime.Descriptor(
     offset="0",
 )
 STRIDES_2 = ("17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v")
-PART_12 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
-FIT_7 = f"fit(E, min(config.merge, 16384 // {PART_12}))"
+PART_13 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+FIT_7 = f"fit(E, min(config.merge, 16384 // {PART_13}))"
 STREAM = runtime.Variant(
     name="stream",
     digest="4d1d20599dd1",
@@ -673,12 +670,12 @@ STREAM = runtime.Variant(
         runtime.Knob(
             "warps",
             (1, 2, 4, 8, 16),
-            "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
+            f"8 if tile.i * (stream.width + tile.j) > {PART_11} else 4",
             alternatives=(
                 (
                     f"2 if gpu.capability and tile.i == 16 and 4 * {MAX} > gpu.sms and tile.i > 16"
                     " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
-                    " if tile.i * (stream.width + tile.j) > 16384 else 4"
+                    f" if tile.i * (stream.width + tile.j) > {PART_11} else 4"
                 ),
             ),
         ),
@@ -714,7 +711,7 @@ STREAM = runtime.Variant(
             "group",
             (1, 8, 64, 512),
             (
-                f"(64 if {PART_11} and tiles(B, 1) * tiles(G, 1) > 8"
+                f"(64 if {PART_12} and tiles(B, 1) * tiles(G, 1) > 8"
                 " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
                 " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width))) <="
                 " rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
@@ -751,24 +748,24 @@ STREAM = runtime.Variant(
         " else float(B * G * N * E)) * 2.0 / rate.memory if config.operands == 'aligned' and estimate.part5 else 0.0)"
         " + ((fitted.stream_launch + estimate.part7) / rate.clock +"
         " overlapped(0.0 + estimate.part15 * estimate.part17 / rate.clock + estimate.part15 * estimate.part20 /"
-        " rate.clock + estimate.part15 * estimate.part24 / rate.clock + estimate.part15 * estimate.part25 / rate.clock"
-        " + estimate.part15 * estimate.part29 / rate.clock,"
-        " max((estimate.part31 - 1.0) * estimate.part7 + estimate.part31 * estimate.part14 * estimate.part33,"
-        " float(cdiv(estimate.part13, split.j)) * estimate.part33) / rate.clock, estimate.part15 * estimate.part32 /"
-        " rate.clock, estimate.part34 if estimate.part8 or estimate.part31 <= 1.0"
-        " else max(estimate.part34, estimate.part34 *"
-        " ((estimate.part31 - 1.0) * estimate.part30 * float(gpu.sms) / float(estimate.part10)) + estimate.part14 *"
-        " estimate.part33 * fitted.stream_tail / rate.clock))) +"
+        " rate.clock + estimate.part15 * estimate.part24 / rate.clock + estimate.part15 *"
+        " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part15 * estimate.part28 / rate.clock,"
+        " max((estimate.part30 - 1.0) * estimate.part7 + estimate.part30 * estimate.part14 * estimate.part32,"
+        " float(cdiv(estimate.part13, split.j)) * estimate.part32) / rate.clock, estimate.part15 * estimate.part31 /"
+        " rate.clock, estimate.part33 if estimate.part8 or estimate.part30 <= 1.0"
+        " else max(estimate.part33, estimate.part33 *"
+        " ((estimate.part30 - 1.0) * estimate.part29 * float(gpu.sms) / float(estimate.part10)) + estimate.part14 *"
+        " estimate.part32 * fitted.stream_tail / rate.clock))) +"
         " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part37)) / rate.clock +"
-        " overlapped(fitted.nest_dram * (0.0 + estimate.part40 + estimate.part40 + estimate.part41 *"
-        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part41, 1.0), 0.0) +"
-        " (0.0 + float(estimate.part2 * E * 2))) / rate.memory, estimate.part72, estimate.part82,"
-        " (estimate.part83 * (estimate.part84 * fitted.nest_memory_latency +"
-        " (0.0 + 1.0 * (0.0 + estimate.part85 + estimate.part85 + estimate.part85)) * fitted.nest_shuffle_latency +"
-        " estimate.part81 * max(float(estimate.part37) / 4.0, fitted.nest_instruction_latency) + estimate.part71) +"
-        " max(estimate.part83 * estimate.part84 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part86) +"
-        " fitted.nest_not_overlapped * (estimate.part72 + estimate.part82 + estimate.part86) if split.j > 1 else 0.0)"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part36)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part39 + estimate.part39 + estimate.part40 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part40, 1.0), 0.0) +"
+        " (0.0 + float(estimate.part2 * E * 2))) / rate.memory, estimate.part71, estimate.part81,"
+        " (estimate.part82 * (estimate.part83 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part84 + estimate.part84 + estimate.part84)) * fitted.nest_shuffle_latency +"
+        " estimate.part80 * max(float(estimate.part36) / 4.0, fitted.nest_instruction_latency) + estimate.part70) +"
+        " max(estimate.part82 * estimate.part83 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part85) +"
+        " fitted.nest_not_overlapped * (estimate.part71 + estimate.part81 + estimate.part85) if split.j > 1 else 0.0)"
     ),
     terms=(*STREAM_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items()),
     legal=(
@@ -860,26 +857,26 @@ STREAM = runtime.Variant(
         runtime.Launch(
             "document_attention_stream_merge",
             programs=f"tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) * tiles(E, {FIT_7}) if split.j > 1 else 0",
-            warps=f"fit(8, {PART_12} * {FIT_7} // 1024)",
+            warps=f"fit(8, {PART_13} * {FIT_7} // 1024)",
             pdl="config.overlap != 'none'",
             tensors=("o", "partial_max", "partial_sum", "partial_acc"),
             scalars=(),
             values=(
                 f"tiles(E, {FIT_7})", "tiles(N, 1)", "tiles(G * R, 1)", "N", "E", "G", "R", "split.j",
-                "dtype(call.int)", "1", "1", FIT_7, f"divides({FIT_7}, E)", ESTIMATE_PART35, "config.overlap",
+                "dtype(call.int)", "1", "1", FIT_7, f"divides({FIT_7}, E)", ESTIMATE_PART34, "config.overlap",
                 "dtype(T)",
             ),
         ),
     ),
 )
-PART_13 = "(config.stages * stream.key_bytes + 2 * stream.widened)"
+PART_14 = "(config.stages * stream.key_bytes + 2 * stream.widened)"
 HOPPER_TERMS = {
     "stream.width": "main_tile(E, 16) + rest_tile(E, 16)",
     "stream.query_bytes": "2 * (main_tile(D, 16) + rest_tile(D, 16))",
     "stream.key_bytes": "2 * (main_tile(D, 16) + rest_tile(D, 16)) + 2 * (main_tile(E, 16) + rest_tile(E, 16))",
     "stream.widened": "0",
     "stream.query_slots": (
-        f"min(2, (gpu.shared_bytes - 2048 - tile.j * {PART_13} - tile.i * min(max(next_power_of_2(E), 16), 128)) //"
+        f"min(2, (gpu.shared_bytes - 2048 - tile.j * {PART_14} - tile.i * min(max(next_power_of_2(E), 16), 128)) //"
         " (tile.i * stream.query_bytes))"
     ),
     "stream.tma_queries": (
@@ -899,7 +896,7 @@ HOPPER_TERMS = {
         " and (span.o * bytes.o >= 262144 or gpu.capability <= 90) and R > 0 and 64 % max(R, 1) == 0"
         " and E * bytes.o % 16 == 0 and tile.i *"
         " (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) * 2) <= gpu.shared_bytes - 2048 -"
-        f" tile.j * {PART_13}"
+        f" tile.j * {PART_14}"
     ),
     "stream.consumers": "tile.i // 64",
     "stream.works": "tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1)",
@@ -949,30 +946,30 @@ HOPPER_TERMS = {
     "fitted.stream_hopper_widening": "15.4",
     "fitted.stream_hopper_maximum": "1.05",
 }
-PART_14 = f"((G * R * N * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART} else stride4.q)"
-PART_15 = f"((N * cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART} else stride3.q)"
-PART_16 = f"((cdiv(D, 16) * 16 if N > 1 else 0) if not {PART} else stride2.q)"
-PART_17 = f"((G * N * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_2} else stride4.k)"
-PART_18 = f"((N * cdiv(D, 16) * 16 if G > 1 else 0) if not {PART_2} else stride3.k)"
-PART_19 = f"((cdiv(D, 16) * 16 if N > 1 else 0) if not {PART_2} else stride2.k)"
-PART_20 = f"((G * N * cdiv(E, 16) * 16 if B > 1 else 0) if not {PART_3} else stride4.v)"
-PART_21 = f"((N * cdiv(E, 16) * 16 if G > 1 else 0) if not {PART_3} else stride3.v)"
-PART_22 = f"((cdiv(E, 16) * 16 if N > 1 else 0) if not {PART_3} else stride2.v)"
-PART_23 = (
-    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_14} % 8 == 0"
-    f" and {PART_15} % 8 == 0 and {PART_16} % 8 == 0 and {PART_17} % 8 == 0 and {PART_18} % 8 == 0"
-    f" and {PART_19} % 8 == 0 and {PART_20} % 8 == 0 and {PART_21} % 8 == 0 and {PART_22} % 8 == 0"
+PART_15 = f"((G * R * N * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART} else stride4.q)"
+PART_16 = f"((N * cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART} else stride3.q)"
+PART_17 = f"((cdiv(D, 16) * 16 if N > 1 else 0) if not {PART} else stride2.q)"
+PART_18 = f"((G * N * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_2} else stride4.k)"
+PART_19 = f"((N * cdiv(D, 16) * 16 if G > 1 else 0) if not {PART_2} else stride3.k)"
+PART_20 = f"((cdiv(D, 16) * 16 if N > 1 else 0) if not {PART_2} else stride2.k)"
+PART_21 = f"((G * N * cdiv(E, 16) * 16 if B > 1 else 0) if not {PART_3} else stride4.v)"
+PART_22 = f"((N * cdiv(E, 16) * 16 if G > 1 else 0) if not {PART_3} else stride3.v)"
+PART_23 = f"((cdiv(E, 16) * 16 if N > 1 else 0) if not {PART_3} else stride2.v)"
+PART_24 = (
+    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_15} % 8 == 0"
+    f" and {PART_16} % 8 == 0 and {PART_17} % 8 == 0 and {PART_18} % 8 == 0 and {PART_19} % 8 == 0"
+    f" and {PART_20} % 8 == 0 and {PART_21} % 8 == 0 and {PART_22} % 8 == 0 and {PART_23} % 8 == 0"
     " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1)"
 )
-PART_24 = (
+PART_25 = (
     "(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and stride4.q % 8 == 0"
     " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride4.k % 8 == 0 and stride3.k % 8 == 0"
     " and stride2.k % 8 == 0 and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
     " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1)"
 )
-PART_25 = f"(stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_24} > 1)"
-PART_26 = f"(stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0 or {PART_24} > 1)"
-PART_27 = f"(stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0 or {PART_24} > 1)"
+PART_26 = f"(stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_25} > 1)"
+PART_27 = f"(stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0 or {PART_25} > 1)"
+PART_28 = f"(stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0 or {PART_25} > 1)"
 SHAPE = ("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D")
 STRIDES_3 = (
     "17179869168 // bytes.q", "16 // bytes.q", "operands.stride2.q", "operands.stride3.q", "operands.stride1.q",
@@ -984,13 +981,13 @@ HOPPER = runtime.Variant(
         "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
         f" and (1 if not {PART} else aligned.q)"
         f" and ((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART} else stride1.q) == 1"
-        f" and ({PART_14} % 16 == 0 and {PART_15} % 16 == 0 and {PART_16} % 16 == 0 and D % 16 == 0 or {PART_23} > 1)"
+        f" and ({PART_15} % 16 == 0 and {PART_16} % 16 == 0 and {PART_17} % 16 == 0 and D % 16 == 0 or {PART_24} > 1)"
         f" and (1 if not {PART_2} else aligned.k)"
         f" and ((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_2} else stride1.k) == 1"
-        f" and ({PART_17} % 16 == 0 and {PART_18} % 16 == 0 and {PART_19} % 16 == 0 and D % 16 == 0 or {PART_23} > 1)"
+        f" and ({PART_18} % 16 == 0 and {PART_19} % 16 == 0 and {PART_20} % 16 == 0 and D % 16 == 0 or {PART_24} > 1)"
         f" and (1 if not {PART_3} else aligned.v)"
         f" and ((1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_3} else stride1.v) == 1"
-        f" and ({PART_20} % 16 == 0 and {PART_21} % 16 == 0 and {PART_22} % 16 == 0 and E % 16 == 0 or {PART_23} > 1)"
+        f" and ({PART_21} % 16 == 0 and {PART_22} % 16 == 0 and {PART_23} % 16 == 0 and E % 16 == 0 or {PART_24} > 1)"
         " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
     ),
     preferred="max(N * R, 1) > 64 and max(N, 1) > 32",
@@ -1000,16 +997,16 @@ HOPPER = runtime.Variant(
             ("given", "aligned"),
             (
                 "'given' if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.q"
-                f" and stride1.q == 1 and {PART_25} and aligned.k and stride1.k == 1 and {PART_26} and aligned.v"
-                f" and stride1.v == 1 and {PART_27} and D <= 1024"
+                f" and stride1.q == 1 and {PART_26} and aligned.k and stride1.k == 1 and {PART_27} and aligned.v"
+                f" and stride1.v == 1 and {PART_28} and D <= 1024"
                 " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
             ),
             alternatives=(
                 (
                     f"'aligned' if not {PART} or not {PART_2} or not {PART_3} else 'given' if gpu.capability == 90"
                     " and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
-                    f" and {PART_25} and aligned.k and stride1.k == 1 and {PART_26} and aligned.v"
-                    f" and stride1.v == 1 and {PART_27} and D <= 1024"
+                    f" and {PART_26} and aligned.k and stride1.k == 1 and {PART_27} and aligned.v"
+                    f" and stride1.v == 1 and {PART_28} and D <= 1024"
                     " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
                 ),
             ),
@@ -1038,14 +1035,14 @@ HOPPER = runtime.Variant(
         runtime.Knob(
             "grid",
             ("static", "dynamic"),
-            f"'dynamic' if tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1) > 2 * gpu.sms and {PART_11} else 'static'",
+            f"'dynamic' if tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1) > 2 * gpu.sms and {PART_12} else 'static'",
             is_fragile=True,
         ),
         runtime.Knob(
             "group",
             (1, 8, 64, 512),
             (
-                f"(64 if {PART_11} and tiles(B, 1) * tiles(G, 1) > 8 and tiles(B, 1) * tiles(G, 1) % 8 > 0"
+                f"(64 if {PART_12} and tiles(B, 1) * tiles(G, 1) > 8 and tiles(B, 1) * tiles(G, 1) % 8 > 0"
                 " and float(tiles(B, 1) * tiles(G, 1) * stream.columns * stream.key_bytes) <= rate.l2_bytes else 8)"
                 " if tiles(B, 1) * tiles(G, 1) > 1 else 1"
             ),
@@ -1295,7 +1292,7 @@ LOOPED_TERMS = {
     "estimate.part40": "float(cdiv(estimate.part4, gpu.sms)) * estimate.part39 / rate.clock",
     "estimate.part41": "config.stages if estimate.part22 > 1 else 1",
     "estimate.part42": "cdiv(tile.j, estimate.part31) * estimate.part23 * estimate.part25",
-    "estimate.part43": ESTIMATE_PART74,
+    "estimate.part43": ESTIMATE_PART73,
     "estimate.part44": "gcd(16, stride4.o, stride3.o, stride1.o, N)",
     "estimate.part45": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
     "estimate.part46": (

@@ -205,25 +205,24 @@ PART_8 = (
     "(operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0"
     " and E % 16 == 0 or stream.head_multiple > 1)"
 )
-ESTIMATE_PART33 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
-ESTIMATE_PART36 = "float(min(estimate.part1 * split.j, split.j * B * G * R * I) * 4)"
-ESTIMATE_PART44 = "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"
-ESTIMATE_PART45 = "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"
-ESTIMATE_PART46 = "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"
-ESTIMATE_PART47 = "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"
-ESTIMATE_PART54 = "gcd(16, stride3.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, split.j)"
-ESTIMATE_PART55 = "gcd(16, stride4.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, B)"
-ESTIMATE_PART56 = "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride1.partial_sum_2, G * R)"
-ESTIMATE_PART57 = "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, I)"
-ESTIMATE_PART59 = "gcd(16, stride3.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, split.j)"
-ESTIMATE_PART60 = "gcd(16, stride4.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, B)"
-ESTIMATE_PART61 = "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride1.partial_sum_3, G * R)"
-ESTIMATE_PART62 = "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride2.partial_sum_3, I)"
-PART_9 = "(1.0 if estimate.part48 > 1 else fitted.nest_scalar_registers)"
+ESTIMATE_PART32 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
+ESTIMATE_PART35 = "float(min(estimate.part1 * split.j, split.j * B * G * R * I) * 4)"
+ESTIMATE_PART43 = "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"
+ESTIMATE_PART44 = "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"
+ESTIMATE_PART45 = "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"
+ESTIMATE_PART46 = "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"
+ESTIMATE_PART53 = "gcd(16, stride3.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, split.j)"
+ESTIMATE_PART54 = "gcd(16, stride4.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, B)"
+ESTIMATE_PART55 = "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride1.partial_sum_2, G * R)"
+ESTIMATE_PART56 = "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, I)"
+ESTIMATE_PART58 = "gcd(16, stride3.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, split.j)"
+ESTIMATE_PART59 = "gcd(16, stride4.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, B)"
+ESTIMATE_PART60 = "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride1.partial_sum_3, G * R)"
+ESTIMATE_PART61 = "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride2.partial_sum_3, I)"
 MAX = "max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0)"
 MAX_2 = "max(1.0, float(max(split.j, 1)) if stride4.partial_sum_2 == 1 else 1.0)"
 MAX_3 = "max(1.0, float(max(split.j, 1)) if stride4.partial_sum_3 == 1 else 1.0)"
-ESTIMATE_PART70 = "gcd(16, stride3.partial, stride1.partial, G * R)"
+ESTIMATE_PART69 = "gcd(16, stride3.partial, stride1.partial, G * R)"
 MIN = (
     "min(min(1 if gcd(16, stride2.partial, stride1.partial, B) < 16"
     " else gcd(16, stride2.partial, stride1.partial, B), 16, 4) if stride3.partial == 1 else 1, 1)"
@@ -232,7 +231,7 @@ MIN_2 = (
     "min(1 if gcd(16, stride3.partial, stride2.partial, I) < 16"
     " else gcd(16, stride3.partial, stride2.partial, I), 16, 4)"
 )
-ESTIMATE_PART77 = "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+ESTIMATE_PART76 = "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
 SHARED_TERMS_5 = {
     "stream.width": "16",
     "stream.key_bytes": STREAM_KEY_BYTES,
@@ -288,174 +287,172 @@ SHARED_TERMS_5 = {
     "estimate.part22": (
         "float(tile.j) * (float(estimate.part21) * fitted.stream_narrow + float(tile.i) * 0.0) / rate.lanes"
     ),
-    "estimate.part23": (
-        "0.0 * (fitted.stream_computed_wgmma if estimate.part13 else fitted.stream_computed) / rate.lanes"
-    ),
-    "estimate.part24": "max(16 * config.warps // tile.i, 1)",
-    "estimate.part25": (
-        "float((tile.i * ((stream.width + tile.j + tile.j // 2) * (estimate.part24 if estimate.part13 else 1) +"
-        " (0 if estimate.part13 else min(stream.query_bytes * estimate.part24 // 4, 96 * config.warps * gpu.warp_size"
+    "estimate.part23": "max(16 * config.warps // tile.i, 1)",
+    "estimate.part24": (
+        "float((tile.i * ((stream.width + tile.j + tile.j // 2) * (estimate.part23 if estimate.part13 else 1) +"
+        " (0 if estimate.part13 else min(stream.query_bytes * estimate.part23 // 4, 96 * config.warps * gpu.warp_size"
         " // tile.i))) + tile.j * (2 * estimate.part21 + (0 if config.loads == 'tma' else stream.staged_bytes // 8)))"
         " // (config.warps * gpu.warp_size) + (66 if estimate.part13 else 48))"
     ),
-    "estimate.part26": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-    "estimate.part27": (
-        "max(estimate.part25 - (estimate.part26 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+    "estimate.part25": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+    "estimate.part26": (
+        "max(estimate.part24 - (estimate.part25 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
         " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
     ),
-    "estimate.part28": (
+    "estimate.part27": (
         "max(min(min(float((gpu.shared_bytes + 1024) //"
         " (tile.i * stream.query_bytes + tile.j * (max(config.stages - 1, 1) + (1 if estimate.part13 else 0)) *"
         " stream.staged_bytes + 1024)), rate.registers // 4.0 //"
-        " (float(gpu.warp_size) * min(estimate.part25, estimate.part26)) * 4.0 // float(config.warps)), rate.threads"
+        " (float(gpu.warp_size) * min(estimate.part24, estimate.part25)) * 4.0 // float(config.warps)), rate.threads"
         " // float(config.warps * gpu.warp_size)), 1.0)"
     ),
-    "estimate.part29": (
-        "max(float(estimate.part7) / (estimate.part28 * float(gpu.sms)), 1.0)"
+    "estimate.part28": (
+        "max(float(estimate.part7) / (estimate.part27 * float(gpu.sms)), 1.0)"
         " if stream.mean_seen + 64 < stream.most_seen"
-        " else cdiv(float(estimate.part7), estimate.part28 * float(gpu.sms))"
+        " else cdiv(float(estimate.part7), estimate.part27 * float(gpu.sms))"
     ),
-    "estimate.part30": "float(tile.j * estimate.part16) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
-    "estimate.part31": (
-        "overlapped((0.0 + estimate.part14 + estimate.part17 + estimate.part22 + estimate.part23 + estimate.part27) *"
-        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
-        " fitted.stream_load_latency * 1.0 / float(1 if estimate.part21 > 0 else max(config.stages - 1, 1)) +"
-        " estimate.part30) + 0.0"
+    "estimate.part29": "float(tile.j * estimate.part16) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part30": (
+        "overlapped((0.0 + estimate.part14 + estimate.part17 + estimate.part22 + 0.0 * fitted.stream_computed /"
+        " rate.lanes + estimate.part26) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+        " float(1 if estimate.part21 > 0 else max(config.stages - 1, 1)) + estimate.part29) + 0.0"
     ),
-    "estimate.part33": ESTIMATE_PART33,
-    "estimate.part34": "fit(I, min(config.merge, 16384 // estimate.part33))",
-    "estimate.part35": "fit(8, estimate.part33 * estimate.part34 // 1024)",
-    "estimate.part36": ESTIMATE_PART36,
-    "estimate.part37": (
-        "estimate.part36 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part36, 1.0), 0.0)"
+    "estimate.part32": ESTIMATE_PART32,
+    "estimate.part33": "fit(I, min(config.merge, 16384 // estimate.part32))",
+    "estimate.part34": "fit(8, estimate.part32 * estimate.part33 // 1024)",
+    "estimate.part35": ESTIMATE_PART35,
+    "estimate.part36": (
+        "estimate.part35 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part35, 1.0), 0.0)"
     ),
-    "estimate.part38": "tiles(B, 1) * tiles(G * R, 1) * tiles(I, estimate.part34)",
-    "estimate.part39": "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part34))",
-    "estimate.part40": "float(max(G * R, 1))",
-    "estimate.part41": "float(max(B, 1)) / float(max(B, 1))",
-    "estimate.part42": "1.0 * estimate.part39 * (estimate.part40 / estimate.part40) * estimate.part41",
-    "estimate.part43": "estimate.part42 * float(max(split.j, 1)) * 4.0",
+    "estimate.part37": "tiles(B, 1) * tiles(G * R, 1) * tiles(I, estimate.part33)",
+    "estimate.part38": "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part33))",
+    "estimate.part39": "float(max(G * R, 1))",
+    "estimate.part40": "float(max(B, 1)) / float(max(B, 1))",
+    "estimate.part41": "1.0 * estimate.part38 * (estimate.part39 / estimate.part39) * estimate.part40",
+    "estimate.part42": "estimate.part41 * float(max(split.j, 1)) * 4.0",
+    "estimate.part43": ESTIMATE_PART43,
     "estimate.part44": ESTIMATE_PART44,
     "estimate.part45": ESTIMATE_PART45,
     "estimate.part46": ESTIMATE_PART46,
-    "estimate.part47": ESTIMATE_PART47,
-    "estimate.part48": (
-        "max(min(min(1 if estimate.part44 < 16 else estimate.part44, 16, 4) if stride4.partial_sum == 1"
-        " else 1, estimate.part33), min(min(1 if estimate.part45 < 16 else estimate.part45, 16, 4)"
+    "estimate.part47": (
+        "max(min(min(1 if estimate.part43 < 16 else estimate.part43, 16, 4) if stride4.partial_sum == 1"
+        " else 1, estimate.part32), min(min(1 if estimate.part44 < 16 else estimate.part44, 16, 4)"
         " if stride3.partial_sum == 1 else 1, 1),"
-        " min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4) if stride2.partial_sum == 1 else 1, 1),"
-        " min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4) if stride1.partial_sum == 1"
-        " else 1, estimate.part34))"
+        " min(min(1 if estimate.part45 < 16 else estimate.part45, 16, 4) if stride2.partial_sum == 1 else 1, 1),"
+        " min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4) if stride1.partial_sum == 1"
+        " else 1, estimate.part33))"
+    ),
+    "estimate.part48": (
+        "max(min(estimate.part47, estimate.part32 * estimate.part33 // (estimate.part34 * gpu.warp_size)), 1)"
     ),
     "estimate.part49": (
-        "max(min(estimate.part48, estimate.part33 * estimate.part34 // (estimate.part35 * gpu.warp_size)), 1)"
+        "cdiv(estimate.part33, min(estimate.part34 * gpu.warp_size, cdiv(estimate.part33, estimate.part48)))"
     ),
-    "estimate.part50": (
-        "cdiv(estimate.part34, min(estimate.part35 * gpu.warp_size, cdiv(estimate.part34, estimate.part49)))"
-    ),
-    "estimate.part51": "cdiv(estimate.part35 * gpu.warp_size * estimate.part49, estimate.part34)",
-    "estimate.part52": "estimate.part50 * cdiv(1, min(1, estimate.part51)) * cdiv(1, min(1, estimate.part51))",
-    "estimate.part53": "estimate.part52 * cdiv(estimate.part33, min(estimate.part33, estimate.part51))",
+    "estimate.part50": "cdiv(estimate.part34 * gpu.warp_size * estimate.part48, estimate.part33)",
+    "estimate.part51": "estimate.part49 * cdiv(1, min(1, estimate.part50)) * cdiv(1, min(1, estimate.part50))",
+    "estimate.part52": "estimate.part51 * cdiv(estimate.part32, min(estimate.part32, estimate.part50))",
+    "estimate.part53": ESTIMATE_PART53,
     "estimate.part54": ESTIMATE_PART54,
     "estimate.part55": ESTIMATE_PART55,
     "estimate.part56": ESTIMATE_PART56,
-    "estimate.part57": ESTIMATE_PART57,
-    "estimate.part58": (
-        "max(min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4) if stride4.partial_sum_2 == 1"
-        " else 1, estimate.part33), min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
+    "estimate.part57": (
+        "max(min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4) if stride4.partial_sum_2 == 1"
+        " else 1, estimate.part32), min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
         " if stride3.partial_sum_2 == 1 else 1, 1),"
-        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4) if stride2.partial_sum_2 == 1 else 1, 1),"
-        " min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4) if stride1.partial_sum_2 == 1"
-        " else 1, estimate.part34))"
+        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4) if stride2.partial_sum_2 == 1 else 1, 1),"
+        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4) if stride1.partial_sum_2 == 1"
+        " else 1, estimate.part33))"
     ),
+    "estimate.part58": ESTIMATE_PART58,
     "estimate.part59": ESTIMATE_PART59,
     "estimate.part60": ESTIMATE_PART60,
     "estimate.part61": ESTIMATE_PART61,
-    "estimate.part62": ESTIMATE_PART62,
-    "estimate.part63": (
-        "max(min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4) if stride4.partial_sum_3 == 1"
-        " else 1, estimate.part33), min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
+    "estimate.part62": (
+        "max(min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4) if stride4.partial_sum_3 == 1"
+        " else 1, estimate.part32), min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
         " if stride3.partial_sum_3 == 1 else 1, 1),"
-        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4) if stride2.partial_sum_3 == 1 else 1, 1),"
-        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4) if stride1.partial_sum_3 == 1"
-        " else 1, estimate.part34))"
+        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4) if stride2.partial_sum_3 == 1 else 1, 1),"
+        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4) if stride1.partial_sum_3 == 1"
+        " else 1, estimate.part33))"
     ),
-    "estimate.part64": (
-        f"16.0 + (0.0 + {PART_9} * float(estimate.part53) +"
-        " (1.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) * float(estimate.part53) +"
-        " (1.0 if estimate.part63 > 1 else fitted.nest_scalar_registers) * float(estimate.part53) + 0.0 +"
-        " fitted.nest_registers * float(max(estimate.part53, estimate.part52))) + 1.0"
+    "estimate.part63": (
+        "16.0 + (0.0 + (1.0 if estimate.part47 > 1 else fitted.nest_scalar_registers) * float(estimate.part52) +"
+        " (1.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) * float(estimate.part52) +"
+        " (1.0 if estimate.part62 > 1 else fitted.nest_scalar_registers) * float(estimate.part52) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part52, estimate.part51))) + 1.0"
     ),
-    "estimate.part65": "min(min(estimate.part64, 255.0), rate.registers / float(estimate.part35 * gpu.warp_size))",
-    "estimate.part66": (
-        "(0.0 + 1.0 * (0.0 + estimate.part43 *"
-        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX}, estimate.part41 *"
-        " (float(max(split.j, 1)) if estimate.part41 >= float(stride4.partial_sum) else 1.0)"
-        " if stride3.partial_sum == 1 else 1.0), estimate.part40 / estimate.part40 *"
-        " (estimate.part41 if estimate.part40 / estimate.part40 >= float(stride3.partial_sum) else 1.0)"
-        " if stride2.partial_sum == 1 else 1.0), estimate.part39 *"
-        " (estimate.part40 / estimate.part40 if estimate.part39 >= float(stride2.partial_sum) else 1.0)"
-        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part43 *"
-        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_2}, estimate.part41 *"
-        " (float(max(split.j, 1)) if estimate.part41 >= float(stride4.partial_sum_2) else 1.0)"
-        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part40 / estimate.part40 *"
-        " (estimate.part41 if estimate.part40 / estimate.part40 >= float(stride3.partial_sum_2) else 1.0)"
-        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part39 *"
-        " (estimate.part40 / estimate.part40 if estimate.part39 >= float(stride2.partial_sum_2) else 1.0)"
-        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part43 *"
-        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_3}, estimate.part41 *"
-        " (float(max(split.j, 1)) if estimate.part41 >= float(stride4.partial_sum_3) else 1.0)"
-        " if stride3.partial_sum_3 == 1 else 1.0), estimate.part40 / estimate.part40 *"
-        " (estimate.part41 if estimate.part40 / estimate.part40 >= float(stride3.partial_sum_3) else 1.0)"
-        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part39 *"
-        " (estimate.part40 / estimate.part40 if estimate.part39 >= float(stride2.partial_sum_3) else 1.0)"
-        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part42 * 4.0 *"
-        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part41 if stride3.partial == 1 else 1.0),"
-        " estimate.part40 / estimate.part40 * (estimate.part41"
-        " if estimate.part40 / estimate.part40 >= float(stride3.partial) else 1.0) if stride2.partial == 1 else 1.0),"
-        " estimate.part39 * (estimate.part40 / estimate.part40 if estimate.part39 >= float(stride2.partial) else 1.0)"
+    "estimate.part64": "min(min(estimate.part63, 255.0), rate.registers / float(estimate.part34 * gpu.warp_size))",
+    "estimate.part65": (
+        "(0.0 + 1.0 * (0.0 + estimate.part42 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX}, estimate.part40 *"
+        " (float(max(split.j, 1)) if estimate.part40 >= float(stride4.partial_sum) else 1.0)"
+        " if stride3.partial_sum == 1 else 1.0), estimate.part39 / estimate.part39 *"
+        " (estimate.part40 if estimate.part39 / estimate.part39 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part38 *"
+        " (estimate.part39 / estimate.part39 if estimate.part38 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part42 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_2}, estimate.part40 *"
+        " (float(max(split.j, 1)) if estimate.part40 >= float(stride4.partial_sum_2) else 1.0)"
+        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part39 / estimate.part39 *"
+        " (estimate.part40 if estimate.part39 / estimate.part39 >= float(stride3.partial_sum_2) else 1.0)"
+        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part38 *"
+        " (estimate.part39 / estimate.part39 if estimate.part38 >= float(stride2.partial_sum_2) else 1.0)"
+        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part42 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_3}, estimate.part40 *"
+        " (float(max(split.j, 1)) if estimate.part40 >= float(stride4.partial_sum_3) else 1.0)"
+        " if stride3.partial_sum_3 == 1 else 1.0), estimate.part39 / estimate.part39 *"
+        " (estimate.part40 if estimate.part39 / estimate.part39 >= float(stride3.partial_sum_3) else 1.0)"
+        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part38 *"
+        " (estimate.part39 / estimate.part39 if estimate.part38 >= float(stride2.partial_sum_3) else 1.0)"
+        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part41 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part40 if stride3.partial == 1 else 1.0),"
+        " estimate.part39 / estimate.part39 * (estimate.part40"
+        " if estimate.part39 / estimate.part39 >= float(stride3.partial) else 1.0) if stride2.partial == 1 else 1.0),"
+        " estimate.part38 * (estimate.part39 / estimate.part39 if estimate.part38 >= float(stride2.partial) else 1.0)"
         " if stride1.partial == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-        " ((estimate.part64 - estimate.part65) * float(estimate.part35 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+        " ((estimate.part63 - estimate.part64) * float(estimate.part34 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
     ),
-    "estimate.part67": "float(cdiv(estimate.part38, gpu.sms)) * estimate.part66 / rate.clock",
-    "estimate.part68": "cdiv(estimate.part34 * estimate.part33, estimate.part35 * gpu.warp_size)",
-    "estimate.part69": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part53)",
-    "estimate.part70": ESTIMATE_PART70,
-    "estimate.part71": (
-        f"max({MIN}, min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4) if stride2.partial == 1"
-        f" else 1, 1), min({MIN_2} if stride1.partial == 1 else 1, estimate.part34))"
+    "estimate.part66": "float(cdiv(estimate.part37, gpu.sms)) * estimate.part65 / rate.clock",
+    "estimate.part67": "cdiv(estimate.part33 * estimate.part32, estimate.part34 * gpu.warp_size)",
+    "estimate.part68": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part52)",
+    "estimate.part69": ESTIMATE_PART69,
+    "estimate.part70": (
+        f"max({MIN}, min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4) if stride2.partial == 1"
+        f" else 1, 1), min({MIN_2} if stride1.partial == 1 else 1, estimate.part33))"
     ),
-    "estimate.part72": "min(estimate.part33, cdiv(gpu.warp_size * estimate.part49, estimate.part34))",
+    "estimate.part71": "min(estimate.part32, cdiv(gpu.warp_size * estimate.part48, estimate.part33))",
+    "estimate.part72": (
+        "float(estimate.part51) * (fitted.nest_shuffle * log2(float(estimate.part71)) +"
+        " (fitted.nest_across_warps if min(estimate.part32, estimate.part50) > estimate.part71 else 0.0)) * 1.0"
+    ),
     "estimate.part73": (
-        "float(estimate.part52) * (fitted.nest_shuffle * log2(float(estimate.part72)) +"
-        " (fitted.nest_across_warps if min(estimate.part33, estimate.part51) > estimate.part72 else 0.0)) * 1.0"
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part49 * 6 + estimate.part51 * 3 + estimate.part52 * 9) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part52, estimate.part47)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part52, estimate.part57)) +"
+        " (0.0 if min(estimate.part57, estimate.part67) == estimate.part48 else estimate.part68)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part52, estimate.part62)) +"
+        " (0.0 if min(estimate.part62, estimate.part67) == estimate.part48 else estimate.part68)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part51, estimate.part70)) +"
+        " (0.0 if min(estimate.part70, cdiv(estimate.part33, estimate.part34 * gpu.warp_size)) == estimate.part48"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part51))) / 1.0) +"
+        " (0.0 + estimate.part72 + estimate.part72 + estimate.part72) + 0.0))"
     ),
     "estimate.part74": (
-        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
-        " float(estimate.part50 * 6 + estimate.part52 * 3 + estimate.part53 * 9) +"
-        " (0.0 + fitted.nest_access * float(cdiv(estimate.part53, estimate.part48)) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part53, estimate.part58)) +"
-        " (0.0 if min(estimate.part58, estimate.part68) == estimate.part49 else estimate.part69)) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part53, estimate.part63)) +"
-        " (0.0 if min(estimate.part63, estimate.part68) == estimate.part49 else estimate.part69)) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part52, estimate.part71)) +"
-        " (0.0 if min(estimate.part71, cdiv(estimate.part34, estimate.part35 * gpu.warp_size)) == estimate.part49"
-        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part52))) / 1.0) +"
-        " (0.0 + estimate.part73 + estimate.part73 + estimate.part73) + 0.0))"
-    ),
-    "estimate.part75": (
-        "float(cdiv(estimate.part38, gpu.sms) * estimate.part35 * gpu.warp_size) * estimate.part74 / rate.lanes /"
+        "float(cdiv(estimate.part37, gpu.sms) * estimate.part34 * gpu.warp_size) * estimate.part73 / rate.lanes /"
         " rate.clock"
     ),
-    "estimate.part76": (
-        "max(float(cdiv(estimate.part38, gpu.sms)) /"
-        " max(min(min(min(rate.registers / estimate.part65, rate.threads) / float(estimate.part35 * gpu.warp_size),"
-        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part43 + estimate.part43 + estimate.part43), 1.0)),"
+    "estimate.part75": (
+        "max(float(cdiv(estimate.part37, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part64, rate.threads) / float(estimate.part34 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part42 + estimate.part42 + estimate.part42), 1.0)),"
         " 32.0), 1.0), 1.0)"
     ),
-    "estimate.part77": ESTIMATE_PART77,
-    "estimate.part78": "log2(float(min(estimate.part33, estimate.part51))) * 1.0",
-    "estimate.part79": "float(estimate.part38) * fitted.nest_dispatch / rate.clock",
+    "estimate.part76": ESTIMATE_PART76,
+    "estimate.part77": "log2(float(min(estimate.part32, estimate.part50))) * 1.0",
+    "estimate.part78": "float(estimate.part37) * fitted.nest_dispatch / rate.clock",
+    "fitted.stream_computed": "4.37",
     "fitted.stream_tail": "0.83",
     "fitted.stream_program": "1800.0",
     "fitted.stream_store": "65.1",
@@ -464,30 +461,28 @@ SHARED_TERMS_5 = {
     "fitted.stream_step": "55.0",
     "fitted.stream_prologue": "770.0",
     "fitted.stream_pointers": "0.534",
-    "fitted.stream_computed_wgmma": "8.7",
-    "fitted.stream_computed": "4.37",
     "fitted.stream_spill": "14.1",
     "fitted.stream_alone": "0.523",
     "fitted.stream_step_latency": "714.0",
     "fitted.stream_load_latency": "1130.0",
 }
-PART_10 = (
+PART_9 = (
     "(operands.stride4.do % 16 == 0 and operands.stride3.do % 16 == 0 and operands.stride2.do % 16 == 0"
     " and E % 16 == 0 or stream.head_multiple > 1)"
 )
-PART_11 = "(2.0 if stream.most_seen < stream.columns else 1.0)"
-PART_12 = "(fitted.stream_step + fitted.stream_prologue / estimate.part11)"
-PART_13 = "(0.0 if config.loads == 'tma' else float(tile.j * estimate.part16) * fitted.stream_pointers)"
+PART_10 = "(2.0 if stream.most_seen < stream.columns else 1.0)"
+PART_11 = "(fitted.stream_step + fitted.stream_prologue / estimate.part11)"
+PART_12 = "(0.0 if config.loads == 'tma' else float(tile.j * estimate.part16) * fitted.stream_pointers)"
 MIN_3 = "min(stream.most_seen + stream.rows, stream.columns)"
 STREAM_TERMS = {
     "stream.query_bytes": STREAM_KEY_BYTES,
-    "estimate.part4": f"0 if operands.aligned.do and operands.stride1.do == 1 and {PART_10} else 1",
+    "estimate.part4": f"0 if operands.aligned.do and operands.stride1.do == 1 and {PART_9} else 1",
     "estimate.part17": (
         "(float(tile.i * tile.j) * (16.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
-        f" min({PART_11} / estimate.part11, 1.0) + 3.0 + 0.0 * fitted.stream_softmax) + float(tile.i * stream.width) +"
-        f" float(config.warps * gpu.warp_size) * {PART_12} + {PART_13}) / rate.lanes"
+        f" min({PART_10} / estimate.part11, 1.0) + 3.0 + 0.0 * fitted.stream_softmax) + float(tile.i * stream.width) +"
+        f" float(config.warps * gpu.warp_size) * {PART_11} + {PART_12}) / rate.lanes"
     ),
-    "estimate.part32": (
+    "estimate.part31": (
         "float(estimate.part6 * (stream.rows *"
         " (estimate.part15 + 2 * min(E, main_tile(E, 16)) + 2 * min(E, rest_tile(E, 16)) + stream.width *"
         f" (4 * split.j if split.j > 1 else 2)) + {MIN_3} * estimate.part16)) / rate.memory"
@@ -509,11 +504,11 @@ TILE_I_KNOB = runtime.Knob(
     ),
 )
 MAX_4 = "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1)"
-PART_14 = "(gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
-PART_15 = f"(min({PART_14} // 2, 65536) if tile.i < 64 else {PART_14} // 2)"
+PART_13 = "(gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
+PART_14 = f"(min({PART_13} // 2, 65536) if tile.i < 64 else {PART_13} // 2)"
 TILE_J_DEFAULT = (
     f"max(fit(64 if tile.i > 32 or 4 * {MAX_4} > gpu.sms or stream.key_bytes > 256"
-    f" else 128, {PART_15} // stream.key_bytes), 16)"
+    f" else 128, {PART_14} // stream.key_bytes), 16)"
 )
 TILE_J_KNOB = runtime.Knob(
     "tile.j",
@@ -521,29 +516,30 @@ TILE_J_KNOB = runtime.Knob(
     TILE_J_DEFAULT,
     alternatives=(
         (
-            f"max(fit(32, {PART_15} // stream.key_bytes), 16) if tile.i > 16 and 4 * {MAX_4} > gpu.sms"
+            f"max(fit(32, {PART_14} // stream.key_bytes), 16) if tile.i > 16 and 4 * {MAX_4} > gpu.sms"
             f" else {TILE_J_DEFAULT}"
         ),
         (
-            f"max(fit(128, {PART_15} // stream.key_bytes), 16) if tile.i > 16 and 4 * {MAX_4} > gpu.sms"
+            f"max(fit(128, {PART_14} // stream.key_bytes), 16) if tile.i > 16 and 4 * {MAX_4} > gpu.sms"
             f" else {TILE_J_DEFAULT}"
         ),
     ),
 )
+PART_15 = "(20480 if tile.i == 64 and gpu.capability == 90 else 16384)"
 WARPS_KNOB = runtime.Knob(
     "warps",
     (1, 2, 4, 8, 16),
-    "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
+    f"8 if tile.i * (stream.width + tile.j) > {PART_15} else 4",
     alternatives=(
         (
             f"2 if gpu.capability and tile.i == 16 and 4 * {MAX_4} > gpu.sms and tile.i > 16"
             " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
-            " if tile.i * (stream.width + tile.j) > 16384 else 4"
+            f" if tile.i * (stream.width + tile.j) > {PART_15} else 4"
         ),
     ),
 )
-STAGES_DEFAULT = f"max(min(3, {PART_14} // (tile.j * stream.key_bytes)), 1)"
-MAX_5 = f"max(min(2, {PART_14} // (tile.j * stream.key_bytes)), 1)"
+STAGES_DEFAULT = f"max(min(3, {PART_13} // (tile.j * stream.key_bytes)), 1)"
+MAX_5 = f"max(min(2, {PART_13} // (tile.j * stream.key_bytes)), 1)"
 STAGES_KNOB = runtime.Knob(
     "stages",
     (1, 2, 3, 4, 5),
@@ -632,24 +628,24 @@ PART_20 = (
 PART_21 = (
     "((fitted.stream_launch + estimate.part5) / rate.clock +"
     " overlapped(0.0 + estimate.part12 * estimate.part14 / rate.clock + estimate.part12 * estimate.part17 / rate.clock"
-    " + estimate.part12 * estimate.part22 / rate.clock + estimate.part12 * estimate.part23 / rate.clock +"
-    " estimate.part12 * estimate.part27 / rate.clock,"
-    " max((estimate.part29 - 1.0) * estimate.part5 + estimate.part29 * estimate.part11 * estimate.part31,"
-    " float(cdiv(estimate.part10, split.j)) * estimate.part31) / rate.clock, estimate.part12 * estimate.part30 /"
-    " rate.clock, estimate.part32 if stream.mean_seen + 64 < stream.most_seen or estimate.part29 <= 1.0"
-    " else max(estimate.part32, estimate.part32 *"
-    " ((estimate.part29 - 1.0) * estimate.part28 * float(gpu.sms) / float(estimate.part7)) + estimate.part11 *"
-    " estimate.part31 * fitted.stream_tail / rate.clock)))"
+    " + estimate.part12 * estimate.part22 / rate.clock + estimate.part12 * (0.0 * fitted.stream_computed / rate.lanes)"
+    " / rate.clock + estimate.part12 * estimate.part26 / rate.clock,"
+    " max((estimate.part28 - 1.0) * estimate.part5 + estimate.part28 * estimate.part11 * estimate.part30,"
+    " float(cdiv(estimate.part10, split.j)) * estimate.part30) / rate.clock, estimate.part12 * estimate.part29 /"
+    " rate.clock, estimate.part31 if stream.mean_seen + 64 < stream.most_seen or estimate.part28 <= 1.0"
+    " else max(estimate.part31, estimate.part31 *"
+    " ((estimate.part28 - 1.0) * estimate.part27 * float(gpu.sms) / float(estimate.part7)) + estimate.part11 *"
+    " estimate.part30 * fitted.stream_tail / rate.clock)))"
 )
 PART_22 = (
-    "((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part35)) / rate.clock +"
-    " overlapped(fitted.nest_dram * (0.0 + estimate.part37 + estimate.part37 + estimate.part37 +"
-    " (0.0 + float(estimate.part1 * 4))) / rate.memory, estimate.part67, estimate.part75,"
-    " (estimate.part76 * (estimate.part77 * fitted.nest_memory_latency +"
-    " (0.0 + 1.0 * (0.0 + estimate.part78 + estimate.part78 + estimate.part78)) * fitted.nest_shuffle_latency +"
-    " estimate.part74 * max(float(estimate.part35) / 4.0, fitted.nest_instruction_latency) + estimate.part66) +"
-    " max(estimate.part76 * estimate.part77 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part79) +"
-    " fitted.nest_not_overlapped * (estimate.part67 + estimate.part75 + estimate.part79) if split.j > 1 else 0.0)"
+    "((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part34)) / rate.clock +"
+    " overlapped(fitted.nest_dram * (0.0 + estimate.part36 + estimate.part36 + estimate.part36 +"
+    " (0.0 + float(estimate.part1 * 4))) / rate.memory, estimate.part66, estimate.part74,"
+    " (estimate.part75 * (estimate.part76 * fitted.nest_memory_latency +"
+    " (0.0 + 1.0 * (0.0 + estimate.part77 + estimate.part77 + estimate.part77)) * fitted.nest_shuffle_latency +"
+    " estimate.part73 * max(float(estimate.part34) / 4.0, fitted.nest_instruction_latency) + estimate.part65) +"
+    " max(estimate.part75 * estimate.part76 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part78) +"
+    " fitted.nest_not_overlapped * (estimate.part66 + estimate.part74 + estimate.part78) if split.j > 1 else 0.0)"
 )
 LEGAL = "config.registers == 255 or gpu.capability > 0 and config.registers * config.warps * gpu.warp_size <= 65536"
 LEGAL_2 = "config.loads == 'pointers' or stream.allows_tma"
@@ -927,7 +923,7 @@ FIT_9 = f"fit(I, min(config.merge, 16384 // {PART_23}))"
 TENSORS = ("partial", "partial_sum", "partial_sum_2", "partial_sum_3")
 VALUES_2 = (
     f"tiles(I, {FIT_9})", "tiles(G * R, 1)", "G", "I", "B", "R", "split.j", "J", "dtype(call.int)", "1", "1", FIT_9,
-    f"divides({FIT_9}, I)", ESTIMATE_PART33, "config.overlap", "causal",
+    f"divides({FIT_9}, I)", ESTIMATE_PART32, "config.overlap", "causal",
 )
 FP8_ATTENTION_BACKWARD_PARTIAL_STREAM_MERGE_LAUNCH = runtime.Launch(
     "fp8_attention_backward_partial_stream_merge",
@@ -1054,10 +1050,10 @@ SHARED_TERMS_6 = {
     "estimate.part10": f"max((estimate.part5 + {PART_6}) * estimate.part9, float(cdiv(estimate.part8, split.j)))",
     "estimate.part11": "min(D, cdiv(D, tile.d) * tile.d)",
     "estimate.part12": "min(E, cdiv(E, tile.d) * tile.d)",
-    "estimate.part13": ESTIMATE_PART33,
+    "estimate.part13": ESTIMATE_PART32,
     "estimate.part14": "fit(I, min(config.merge, 16384 // estimate.part13))",
     "estimate.part15": "fit(8, estimate.part13 * estimate.part14 // 1024)",
-    "estimate.part16": ESTIMATE_PART36,
+    "estimate.part16": ESTIMATE_PART35,
     "estimate.part17": (
         "estimate.part16 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part16, 1.0), 0.0)"
     ),
@@ -1067,10 +1063,10 @@ SHARED_TERMS_6 = {
     "estimate.part21": "float(max(B, 1)) / float(max(B, 1))",
     "estimate.part22": "1.0 * estimate.part19 * (estimate.part20 / estimate.part20) * estimate.part21",
     "estimate.part23": "estimate.part22 * float(max(split.j, 1)) * 4.0",
-    "estimate.part24": ESTIMATE_PART44,
-    "estimate.part25": ESTIMATE_PART45,
-    "estimate.part26": ESTIMATE_PART46,
-    "estimate.part27": ESTIMATE_PART47,
+    "estimate.part24": ESTIMATE_PART43,
+    "estimate.part25": ESTIMATE_PART44,
+    "estimate.part26": ESTIMATE_PART45,
+    "estimate.part27": ESTIMATE_PART46,
     "estimate.part28": (
         "max(min(min(1 if estimate.part24 < 16 else estimate.part24, 16, 4) if stride4.partial_sum == 1"
         " else 1, estimate.part13), min(min(1 if estimate.part25 < 16 else estimate.part25, 16, 4)"
@@ -1088,10 +1084,10 @@ SHARED_TERMS_6 = {
     "estimate.part31": "cdiv(estimate.part15 * gpu.warp_size * estimate.part29, estimate.part14)",
     "estimate.part32": "estimate.part30 * cdiv(1, min(1, estimate.part31)) * cdiv(1, min(1, estimate.part31))",
     "estimate.part33": "estimate.part32 * cdiv(estimate.part13, min(estimate.part13, estimate.part31))",
-    "estimate.part34": ESTIMATE_PART54,
-    "estimate.part35": ESTIMATE_PART55,
-    "estimate.part36": ESTIMATE_PART56,
-    "estimate.part37": ESTIMATE_PART57,
+    "estimate.part34": ESTIMATE_PART53,
+    "estimate.part35": ESTIMATE_PART54,
+    "estimate.part36": ESTIMATE_PART55,
+    "estimate.part37": ESTIMATE_PART56,
     "estimate.part38": (
         "max(min(min(1 if estimate.part34 < 16 else estimate.part34, 16, 4) if stride4.partial_sum_2 == 1"
         " else 1, estimate.part13), min(min(1 if estimate.part35 < 16 else estimate.part35, 16, 4)"
@@ -1100,10 +1096,10 @@ SHARED_TERMS_6 = {
         " min(min(1 if estimate.part37 < 16 else estimate.part37, 16, 4) if stride1.partial_sum_2 == 1"
         " else 1, estimate.part14))"
     ),
-    "estimate.part39": ESTIMATE_PART59,
-    "estimate.part40": ESTIMATE_PART60,
-    "estimate.part41": ESTIMATE_PART61,
-    "estimate.part42": ESTIMATE_PART62,
+    "estimate.part39": ESTIMATE_PART58,
+    "estimate.part40": ESTIMATE_PART59,
+    "estimate.part41": ESTIMATE_PART60,
+    "estimate.part42": ESTIMATE_PART61,
     "estimate.part43": (
         "max(min(min(1 if estimate.part39 < 16 else estimate.part39, 16, 4) if stride4.partial_sum_3 == 1"
         " else 1, estimate.part13), min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4)"
@@ -1151,7 +1147,7 @@ SHARED_TERMS_6 = {
     "estimate.part47": "float(cdiv(estimate.part18, gpu.sms)) * estimate.part46 / rate.clock",
     "estimate.part48": "cdiv(estimate.part14 * estimate.part13, estimate.part15 * gpu.warp_size)",
     "estimate.part49": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part33)",
-    "estimate.part50": ESTIMATE_PART70,
+    "estimate.part50": ESTIMATE_PART69,
     "estimate.part51": (
         f"max({MIN}, min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4) if stride2.partial == 1"
         f" else 1, 1), min({MIN_2} if stride1.partial == 1 else 1, estimate.part14))"
@@ -1184,7 +1180,7 @@ SHARED_TERMS_6 = {
         " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part23 + estimate.part23 + estimate.part23), 1.0)),"
         " 32.0), 1.0), 1.0)"
     ),
-    "estimate.part57": ESTIMATE_PART77,
+    "estimate.part57": ESTIMATE_PART76,
     "estimate.part58": "log2(float(min(estimate.part13, estimate.part31))) * 1.0",
     "estimate.part59": "float(estimate.part18) * fitted.nest_dispatch / rate.clock",
     "fitted.stream_deep_program": "19600.0",
@@ -1289,10 +1285,10 @@ DEEP = runtime.Variant(
         f"0.0 + {PART_16} + {PART_18} + {PART_19} + {PART_20} +"
         f" ({PART_25} / rate.clock + overlapped(0.0 + estimate.part10 * {PART_26} / rate.clock + estimate.part10 *"
         " (float(tile.i * tile.j) * (16.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
-        f" min({PART_11} / estimate.part9, 1.0) + 3.0 + 0.0 * fitted.stream_softmax) / rate.lanes +"
+        f" min({PART_10} / estimate.part9, 1.0) + 3.0 + 0.0 * fitted.stream_softmax) / rate.lanes +"
         " fitted.stream_deep_step) / rate.clock + estimate.part10 *"
         f" (float(tile.i * (cdiv(D, tile.d) * tile.d * {PART_27} + cdiv(E, tile.d) * tile.d *"
-        f" (0 if operands.aligned.do and operands.stride1.do == 1 and {PART_10} else 1)) + tile.j * {PART_28}) *"
+        f" (0 if operands.aligned.do and operands.stride1.do == 1 and {PART_9} else 1)) + tile.j * {PART_28}) *"
         " fitted.stream_narrow / rate.lanes) / rate.clock + estimate.part10 * (0.0 / rate.lanes) / rate.clock,"
         " estimate.part10 * (float(tile.i * (estimate.part11 + 2 * estimate.part12) + tile.j *"
         " (estimate.part11 + estimate.part12)) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2) *"
@@ -1355,7 +1351,7 @@ DEEP = runtime.Variant(
 CDIV = "cdiv(cdiv(J, epilogue0.columns), estimate.part14)"
 CDIV_2 = "cdiv(cdiv(J, epilogue1.columns), estimate.part15)"
 CDIV_3 = "cdiv(cdiv(J, epilogue2.columns), estimate.part16)"
-ESTIMATE_PART33_2 = (
+ESTIMATE_PART33 = (
     "gcd(16, I, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride4.partial_sum_2,"
     " stride3.partial_sum_2, stride2.partial_sum_2, stride4.partial_sum_3, stride3.partial_sum_3,"
     " stride2.partial_sum_3, stride3.partial, stride2.partial)"
@@ -1449,14 +1445,14 @@ SHARED_TERMS_7 = {
     "estimate.part32": (
         "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, cdiv(J, epilogue0.columns))"
     ),
-    "estimate.part33": ESTIMATE_PART33_2,
+    "estimate.part33": ESTIMATE_PART33,
     "estimate.part34": (
         "max(0 if stride1.partial_sum == 1 and stride1.partial_sum_2 == 1 and stride1.partial_sum_3 == 1"
         " and stride1.partial == 1 and I > 0 and I % 2 == 1 else estimate.part33 if estimate.part33 < 16 else 1, 1)"
     ),
-    "estimate.part35": ESTIMATE_PART45,
-    "estimate.part36": ESTIMATE_PART46,
-    "estimate.part37": ESTIMATE_PART47,
+    "estimate.part35": ESTIMATE_PART44,
+    "estimate.part36": ESTIMATE_PART45,
+    "estimate.part37": ESTIMATE_PART46,
     "estimate.part38": (
         "max(min(min(estimate.part34 if estimate.part32 < 16 else estimate.part32, 16, 4)"
         " if stride4.partial_sum == 1 else 1, estimate.part14),"
@@ -1480,9 +1476,9 @@ SHARED_TERMS_7 = {
     "estimate.part44": (
         "gcd(16, stride3.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, cdiv(J, epilogue1.columns))"
     ),
-    "estimate.part45": ESTIMATE_PART55,
-    "estimate.part46": ESTIMATE_PART56,
-    "estimate.part47": ESTIMATE_PART57,
+    "estimate.part45": ESTIMATE_PART54,
+    "estimate.part46": ESTIMATE_PART55,
+    "estimate.part47": ESTIMATE_PART56,
     "estimate.part48": (
         "max(min(min(estimate.part34 if estimate.part44 < 16 else estimate.part44, 16, 4)"
         " if stride4.partial_sum_2 == 1 else 1, estimate.part15),"
@@ -1498,9 +1494,9 @@ SHARED_TERMS_7 = {
     "estimate.part51": (
         "gcd(16, stride3.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, cdiv(J, epilogue2.columns))"
     ),
-    "estimate.part52": ESTIMATE_PART60,
-    "estimate.part53": ESTIMATE_PART61,
-    "estimate.part54": ESTIMATE_PART62,
+    "estimate.part52": ESTIMATE_PART59,
+    "estimate.part53": ESTIMATE_PART60,
+    "estimate.part54": ESTIMATE_PART61,
     "estimate.part55": (
         "max(min(min(estimate.part34 if estimate.part51 < 16 else estimate.part51, 16, 4)"
         " if stride4.partial_sum_3 == 1 else 1, estimate.part16),"
@@ -1516,7 +1512,8 @@ SHARED_TERMS_7 = {
     "estimate.part58": (
         "16.0 + (0.0 + fitted.nest_registers * float(estimate.part41)) +"
         f" max(max(0.0 + {PART_24} * estimate.part43 + estimate.part43 + fitted.nest_registers * estimate.part43, 0.0"
-        f" + {PART_9} * estimate.part50 + estimate.part50 + fitted.nest_registers * estimate.part50), 0.0 +"
+        " + (1.0 if estimate.part48 > 1 else fitted.nest_scalar_registers) * estimate.part50 + estimate.part50 +"
+        " fitted.nest_registers * estimate.part50), 0.0 +"
         " (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) * estimate.part57 + estimate.part57 +"
         " fitted.nest_registers * estimate.part57)"
     ),
@@ -1556,7 +1553,7 @@ SHARED_TERMS_7 = {
     ),
     "estimate.part61": "float(cdiv(estimate.part20, gpu.sms)) * estimate.part60 / rate.clock",
     "estimate.part62": "fit(I, 32) * estimate.part11 * estimate.part12",
-    "estimate.part63": ESTIMATE_PART70,
+    "estimate.part63": ESTIMATE_PART69,
     "estimate.part64": (
         "max(min(min(estimate.part34 if gcd(16, stride2.partial, stride1.partial, B) < 16"
         " else gcd(16, stride2.partial, stride1.partial, B), 16, 4) if stride3.partial == 1 else 1, estimate.part12),"
@@ -2084,8 +2081,8 @@ FP8_ATTENTION_BACKWARD_PARTIAL_PRODUCT_2_LAUNCH = runtime.Launch(
         "fit(I, 32)",
         (
             "0 if stride1.partial_sum == 1 and stride1.partial_sum_2 == 1 and stride1.partial_sum_3 == 1"
-            f" and stride1.partial == 1 and I > 0 and I % 2 == 1 else {ESTIMATE_PART33_2}"
-            f" if {ESTIMATE_PART33_2} < 16 else 1"
+            f" and stride1.partial == 1 and I > 0 and I % 2 == 1 else {ESTIMATE_PART33} if {ESTIMATE_PART33} < 16"
+            " else 1"
         ),
         "divides(fit(I, 32), I)",
         "config.overlap",
@@ -2422,7 +2419,7 @@ SHARED_TERMS_8 = {
         " max(0.0 * (0.0 + estimate.part7_flat_1 * 2.0 + (estimate.part8_flat_1 if given.v_scale else 0.0)), 1.0)),"
         " 32.0), 1.0), 1.0)"
     ),
-    "estimate.part30_flat_1": ESTIMATE_PART77,
+    "estimate.part30_flat_1": ESTIMATE_PART76,
     "estimate.part31_flat_1": "float(estimate.part3_flat_1) * fitted.nest_dispatch / rate.clock",
     "fitted.nest_l2_bypassed": "1.85",
     "fitted.nest_l1_hit": "0.235",
@@ -2533,7 +2530,7 @@ SHARED_TERMS_8 = {
         " max(0.0 * (0.0 + estimate.part7_tiled_1 * 2.0 +"
         " (1.0 * estimate.part6_tiled_1 * 4.0 if given.v_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
     ),
-    "estimate.part29_tiled_1": ESTIMATE_PART77,
+    "estimate.part29_tiled_1": ESTIMATE_PART76,
     "estimate.part30_tiled_1": "float(estimate.part3_tiled_1) * fitted.nest_dispatch / rate.clock",
     "estimate.part0": "float(B) * float(G * R) * float(I) * float(D)",
 }
@@ -2555,10 +2552,10 @@ STAGED_OPERANDS_STREAM_TERMS = {
     "estimate.part4": f"0 if aligned.do_staged and stride1.do_staged == 1 and {PART_62} else 1",
     "estimate.part17": (
         "(float(tile.i * tile.j) * (15.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
-        f" min({PART_11} / estimate.part11, 1.0) + 3.0 + 0.0 * fitted.stream_softmax) + float(tile.i * stream.width) +"
-        f" float(config.warps * gpu.warp_size) * {PART_12} + {PART_13}) / rate.lanes"
+        f" min({PART_10} / estimate.part11, 1.0) + 3.0 + 0.0 * fitted.stream_softmax) + float(tile.i * stream.width) +"
+        f" float(config.warps * gpu.warp_size) * {PART_11} + {PART_12}) / rate.lanes"
     ),
-    "estimate.part32": (
+    "estimate.part31": (
         "float(estimate.part6 * (stream.rows *"
         " (estimate.part15 + 4 * min(E, main_tile(E, 16)) + 4 * min(E, rest_tile(E, 16)) + stream.width *"
         f" (4 * split.j if split.j > 1 else 2)) + {MIN_3} * estimate.part16)) / rate.memory"
@@ -3027,7 +3024,7 @@ STAGED_OPERANDS_DEEP = runtime.Variant(
         f"{PART_67} + (0.0 + {PART_68} + {PART_19} + {PART_20} +"
         f" ({PART_25} / rate.clock + overlapped(0.0 + estimate.part10 * {PART_26} / rate.clock + estimate.part10 *"
         " (float(tile.i * tile.j) * (15.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
-        f" min({PART_11} / estimate.part9, 1.0) + 3.0 + 0.0 * fitted.stream_softmax) / rate.lanes +"
+        f" min({PART_10} / estimate.part9, 1.0) + 3.0 + 0.0 * fitted.stream_softmax) / rate.lanes +"
         " fitted.stream_deep_step) / rate.clock + estimate.part10 *"
         f" (float(tile.i * (cdiv(D, tile.d) * tile.d * {PART_27} + cdiv(E, tile.d) * tile.d *"
         f" (0 if aligned.do_staged and stride1.do_staged == 1 and {PART_62} else 1)) + tile.j * {PART_28}) *"

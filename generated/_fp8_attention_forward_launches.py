@@ -76,7 +76,6 @@ SHARED_TERMS = {
     "fitted.stream_step": "55.0",
     "fitted.stream_prologue": "770.0",
     "fitted.stream_pointers": "0.534",
-    "fitted.stream_computed_wgmma": "8.7",
     "fitted.stream_computed": "4.37",
     "fitted.stream_spill": "14.1",
     "fitted.stream_alone": "0.523",
@@ -221,31 +220,33 @@ ESTIMATE_PART31 = (
     f" {MIN} * estimate.part15)) / rate.memory"
 )
 ESTIMATE_PART32 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
+MAX = "max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part36, 1.0), 0.0)"
 ESTIMATE_PART45 = "max(1.0, float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0)"
 ESTIMATE_PART47 = "max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0)"
 ESTIMATE_PART52 = "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"
+MIN_2 = "min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
 ESTIMATE_PART54 = "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"
+MIN_3 = "min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
 ESTIMATE_PART56 = "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"
 ESTIMATE_PART59 = "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"
 ESTIMATE_PART60 = "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"
 ESTIMATE_PART61 = "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, I)"
 ESTIMATE_PART62 = "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"
-MIN_2 = "min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
-MIN_3 = "min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
-MIN_4 = "min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
+MIN_4 = "min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
+MIN_5 = "min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
 CDIV = "cdiv(estimate.part32, min(estimate.part32, estimate.part65))"
 ESTIMATE_PART68 = "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"
+MIN_6 = "min(1 if estimate.part68 < 16 else estimate.part68, 16, 4)"
 ESTIMATE_PART70 = "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"
+MIN_7 = "min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
 ESTIMATE_PART72 = "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"
-MAX = "max(1.0, float(max(split.j, 1)) if stride5.partial_acc == 1 else 1.0)"
+MAX_2 = "max(1.0, float(max(split.j, 1)) if stride5.partial_acc == 1 else 1.0)"
 ESTIMATE_PART83 = "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"
-MIN_5 = "min(1 if estimate.part83 < 16 else estimate.part83, 16, 8)"
-MIN_6 = "min(1 if estimate.part84 < 16 else estimate.part84, 16, 8)"
+MIN_8 = "min(1 if estimate.part83 < 16 else estimate.part83, 16, 8)"
 ESTIMATE_PART88 = "gcd(16, stride4.saved_attended, stride2.saved_attended, stride1.saved_attended, G * R)"
 ESTIMATE_PART89 = "gcd(16, stride4.saved_attended, stride3.saved_attended, stride1.saved_attended, I)"
 ESTIMATE_PART90 = "gcd(16, stride4.saved_attended, stride3.saved_attended, stride2.saved_attended, E)"
-MIN_7 = "min(1 if estimate.part88 < 16 else estimate.part88, 16, 4)"
-MIN_8 = "min(1 if estimate.part89 < 16 else estimate.part89, 16, 4)"
+MIN_9 = "min(1 if estimate.part88 < 16 else estimate.part88, 16, 4)"
 CDIV_2 = "cdiv(estimate.part32, estimate.part34 * gpu.warp_size)"
 CDIV_3 = "cdiv(estimate.part33, estimate.part34 * gpu.warp_size)"
 ESTIMATE_PART98 = "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
@@ -253,7 +254,7 @@ ESTIMATE_PART108 = "gcd(16, stride4.partial_max, stride2.partial_max, stride1.pa
 ESTIMATE_PART114 = "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"
 ESTIMATE_PART120 = "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"
 GCD = "gcd(16, stride2.saved_lse, stride1.saved_lse, B)"
-MIN_9 = f"min(min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride3.saved_lse == 1 else 1, 1)"
+MIN_10 = f"min(min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride3.saved_lse == 1 else 1, 1)"
 GCD_2 = "gcd(16, stride3.saved_lse, stride2.saved_lse, I)"
 STREAM_TERMS = {
     "stream.staged_bytes": (
@@ -274,8 +275,8 @@ STREAM_TERMS = {
     ),
     "estimate.part22": (
         "0.0 * (fitted.stream_paired if gpu.capability > 0 and estimate.part18 and E % 16 == 0"
-        " and max(next_power_of_2(E), 16) >= 32 and tile.i < 64 and config.loads != 'tma'"
-        " else fitted.stream_computed_wgmma if estimate.part12 else fitted.stream_computed) / rate.lanes"
+        " and max(next_power_of_2(E), 16) >= 32 and tile.i < 64 and config.loads != 'tma' else fitted.stream_computed)"
+        " / rate.lanes"
     ),
     "estimate.part23": "max(16 * config.warps // tile.i, 1)",
     "estimate.part24": (
@@ -311,9 +312,7 @@ STREAM_TERMS = {
     "estimate.part34": "fit(8, estimate.part32 * estimate.part33 // 1024)",
     "estimate.part35": "split.j * B * G * R * I",
     "estimate.part36": "float(min(estimate.part1 * split.j, estimate.part35) * 4)",
-    "estimate.part37": (
-        "estimate.part36 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part36, 1.0), 0.0)"
-    ),
+    "estimate.part37": f"estimate.part36 * {MAX}",
     "estimate.part38": "float(min(estimate.part1 * E * split.j, estimate.part35 * E) * 4)",
     "estimate.part39": "float(min(B * G * R, B * G) * 4)",
     "estimate.part40": "tiles(B, 1) * tiles(G * R, 1)",
@@ -329,14 +328,9 @@ STREAM_TERMS = {
     "estimate.part50": "estimate.part49 * float(max(split.j, 1)) * 4.0",
     "estimate.part51": "1.0 * (estimate.part43 / estimate.part43) * 4.0",
     "estimate.part52": ESTIMATE_PART52,
-    "estimate.part53": (
-        "min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4) if stride4.partial_max == 1"
-        " else 1, estimate.part32)"
-    ),
+    "estimate.part53": f"min({MIN_2} if stride4.partial_max == 1 else 1, estimate.part32)",
     "estimate.part54": ESTIMATE_PART54,
-    "estimate.part55": (
-        "min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4) if stride2.partial_max == 1 else 1, 1)"
-    ),
+    "estimate.part55": f"min({MIN_3} if stride2.partial_max == 1 else 1, 1)",
     "estimate.part56": ESTIMATE_PART56,
     "estimate.part57": "min(1 if estimate.part56 < 16 else estimate.part56, 16, 4) if stride1.partial_max == 1 else 1",
     "estimate.part58": "max(estimate.part53, estimate.part55, min(estimate.part57, 1))",
@@ -345,8 +339,9 @@ STREAM_TERMS = {
     "estimate.part61": ESTIMATE_PART61,
     "estimate.part62": ESTIMATE_PART62,
     "estimate.part63": (
-        f"max(min({MIN_2} if stride5.partial_acc == 1 else 1, estimate.part32),"
-        f" min({MIN_3} if stride3.partial_acc == 1 else 1, 1), min({MIN_4} if stride2.partial_acc == 1 else 1, 1),"
+        f"max(min({MIN_4} if stride5.partial_acc == 1 else 1, estimate.part32),"
+        f" min({MIN_5} if stride3.partial_acc == 1 else 1, 1),"
+        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4) if stride2.partial_acc == 1 else 1, 1),"
         " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4) if stride1.partial_acc == 1"
         " else 1, estimate.part33))"
     ),
@@ -357,14 +352,9 @@ STREAM_TERMS = {
     "estimate.part66": "cdiv(1, min(1, estimate.part65)) * cdiv(1, min(1, estimate.part65))",
     "estimate.part67": f"estimate.part66 * {CDIV}",
     "estimate.part68": ESTIMATE_PART68,
-    "estimate.part69": (
-        "min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 4) if stride4.partial_sum == 1"
-        " else 1, estimate.part32)"
-    ),
+    "estimate.part69": f"min({MIN_6} if stride4.partial_sum == 1 else 1, estimate.part32)",
     "estimate.part70": ESTIMATE_PART70,
-    "estimate.part71": (
-        "min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4) if stride2.partial_sum == 1 else 1, 1)"
-    ),
+    "estimate.part71": f"min({MIN_7} if stride2.partial_sum == 1 else 1, 1)",
     "estimate.part72": ESTIMATE_PART72,
     "estimate.part73": "min(1 if estimate.part72 < 16 else estimate.part72, 16, 4) if stride1.partial_sum == 1 else 1",
     "estimate.part74": "max(estimate.part69, estimate.part71, min(estimate.part73, 1))",
@@ -392,7 +382,7 @@ STREAM_TERMS = {
         " if stride2.partial_sum == 1 else 1.0), estimate.part42 *"
         " (estimate.part43 / estimate.part43 if estimate.part42 >= float(stride2.partial_sum) else 1.0)"
         " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part46 / 1.0 + estimate.part50 *"
-        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX}, estimate.part43 / estimate.part43"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_2}, estimate.part43 / estimate.part43"
         " if stride3.partial_acc == 1 else 1.0), estimate.part42 *"
         " (estimate.part43 / estimate.part43 if estimate.part42 >= float(stride3.partial_acc) else 1.0)"
         " if stride2.partial_acc == 1 else 1.0), estimate.part48 *"
@@ -419,7 +409,8 @@ STREAM_TERMS = {
     "estimate.part84": "gcd(16, stride4.o, stride3.o, stride1.o, I)",
     "estimate.part85": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
     "estimate.part86": (
-        f"max(min({MIN_5} if stride3.o == 1 else 1, 1), min({MIN_6} if stride2.o == 1 else 1, 1),"
+        f"max(min({MIN_8} if stride3.o == 1 else 1, 1),"
+        " min(min(1 if estimate.part84 < 16 else estimate.part84, 16, 8) if stride2.o == 1 else 1, 1),"
         " min(min(1 if estimate.part85 < 16 else estimate.part85, 16, 8) if stride1.o == 1 else 1, estimate.part33))"
     ),
     "estimate.part87": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part75)",
@@ -427,8 +418,8 @@ STREAM_TERMS = {
     "estimate.part89": ESTIMATE_PART89,
     "estimate.part90": ESTIMATE_PART90,
     "estimate.part91": (
-        f"max(min({MIN_7} if stride3.saved_attended == 1 else 1, 1),"
-        f" min({MIN_8} if stride2.saved_attended == 1 else 1, 1),"
+        f"max(min({MIN_9} if stride3.saved_attended == 1 else 1, 1),"
+        " min(min(1 if estimate.part89 < 16 else estimate.part89, 16, 4) if stride2.saved_attended == 1 else 1, 1),"
         " min(min(1 if estimate.part90 < 16 else estimate.part90, 16, 4) if stride1.saved_attended == 1"
         " else 1, estimate.part33))"
     ),
@@ -528,9 +519,9 @@ STREAM_TERMS = {
     "estimate.part119": "float(estimate.part103) * estimate.part118 / rate.clock",
     "estimate.part120": ESTIMATE_PART120,
     "estimate.part121": (
-        f"max({MIN_9}, min(min(1 if estimate.part120 < 16 else estimate.part120, 16, 4) if stride2.saved_lse == 1"
-        f" else 1, 1), min(min(1 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride1.saved_lse == 1"
-        " else 1, estimate.part101))"
+        f"max({MIN_10}, min(min(1 if estimate.part120 < 16 else estimate.part120, 16, 4)"
+        " if stride2.saved_lse == 1 else 1, 1),"
+        f" min(min(1 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride1.saved_lse == 1 else 1, estimate.part101))"
     ),
     "estimate.part122": "min(estimate.part32, cdiv(gpu.warp_size * estimate.part110, estimate.part101))",
     "estimate.part123": (
@@ -595,8 +586,8 @@ SHARED_TERMS_6 = {
 }
 APPLIES = "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
 OPERANDS_DEFAULT = "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
-MIN_10 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
-TILE_I_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_10})"
+MIN_11 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
+TILE_I_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_11})"
 TILE_I_KNOB = runtime.Knob(
     "tile.i",
     (16, 32, 64, 128, 256),
@@ -605,16 +596,16 @@ TILE_I_KNOB = runtime.Knob(
         (
             f"min({TILE_I_DEFAULT}, 16 if stream.width > 256"
             " and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms else 32) if stream.rows <= 32"
-            f" and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256 else fit(128, {MIN_10})"
+            f" and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256 else fit(128, {MIN_11})"
             f" if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90) else {TILE_I_DEFAULT}"
         ),
     ),
 )
-MAX_2 = "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1)"
+MAX_3 = "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1)"
 PART_11 = "(gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
 PART_12 = f"(min({PART_11} // 2, 65536) if tile.i < 64 else {PART_11} // 2)"
 TILE_J_DEFAULT = (
-    f"max(fit(64 if tile.i > 32 or 4 * {MAX_2} > gpu.sms or stream.key_bytes > 256"
+    f"max(fit(64 if tile.i > 32 or 4 * {MAX_3} > gpu.sms or stream.key_bytes > 256"
     f" else 128, {PART_12} // stream.key_bytes), 16)"
 )
 TILE_J_KNOB = runtime.Knob(
@@ -623,44 +614,45 @@ TILE_J_KNOB = runtime.Knob(
     TILE_J_DEFAULT,
     alternatives=(
         (
-            f"max(fit(32, {PART_12} // stream.key_bytes), 16) if tile.i > 16 and 4 * {MAX_2} > gpu.sms"
+            f"max(fit(32, {PART_12} // stream.key_bytes), 16) if tile.i > 16 and 4 * {MAX_3} > gpu.sms"
             " and (tile.i < 64 or stream.key_bytes > 512 or stream.columns <= 32"
             f" or stream.most_seen < stream.columns and {TILE_J_DEFAULT} < stream.columns) else {TILE_J_DEFAULT}"
         ),
         (
-            f"max(fit(128, {PART_12} // stream.key_bytes), 16) if tile.i > 16 and 4 * {MAX_2} > gpu.sms"
+            f"max(fit(128, {PART_12} // stream.key_bytes), 16) if tile.i > 16 and 4 * {MAX_3} > gpu.sms"
             f" else {TILE_J_DEFAULT}"
         ),
     ),
 )
+PART_13 = "(20480 if tile.i == 64 and gpu.capability == 90 else 16384)"
 WARPS_KNOB = runtime.Knob(
     "warps",
     (1, 2, 4, 8, 16),
-    "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
+    f"8 if tile.i * (stream.width + tile.j) > {PART_13} else 4",
     alternatives=(
         (
-            f"2 if gpu.capability and tile.i == 16 and 4 * {MAX_2} > gpu.sms and tile.i > 16"
+            f"2 if gpu.capability and tile.i == 16 and 4 * {MAX_3} > gpu.sms and tile.i > 16"
             " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
-            " if tile.i * (stream.width + tile.j) > 16384 else 4"
+            f" if tile.i * (stream.width + tile.j) > {PART_13} else 4"
         ),
     ),
 )
 STAGES_DEFAULT = f"max(min(3, {PART_11} // (tile.j * stream.key_bytes)), 1)"
-MAX_3 = f"max(min(2, {PART_11} // (tile.j * stream.key_bytes)), 1)"
+MAX_4 = f"max(min(2, {PART_11} // (tile.j * stream.key_bytes)), 1)"
 STAGES_KNOB = runtime.Knob(
     "stages",
     (1, 2, 3, 4, 5),
     STAGES_DEFAULT,
     alternatives=(
-        f"{MAX_3} if tile.i > 16 and 4 * {MAX_2} > gpu.sms and tile.j > 32 else {STAGES_DEFAULT}",
-        f"3 if tile.i < 64 and {MAX_3} > 1 and {MAX_2} <= gpu.sms else {STAGES_DEFAULT}",
+        f"{MAX_4} if tile.i > 16 and 4 * {MAX_3} > gpu.sms and tile.j > 32 else {STAGES_DEFAULT}",
+        f"3 if tile.i < 64 and {MAX_4} > 1 and {MAX_3} <= gpu.sms else {STAGES_DEFAULT}",
     ),
 )
 REGISTERS_KNOB = runtime.Knob(
     "registers",
     (128, 168, 255),
     (
-        f"128 if gpu.capability and tile.i == 16 and 4 * {MAX_2} > gpu.sms"
+        f"128 if gpu.capability and tile.i == 16 and 4 * {MAX_3} > gpu.sms"
         " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768 and config.warps == 4 else 255"
     ),
     alternatives=(
@@ -668,7 +660,7 @@ REGISTERS_KNOB = runtime.Knob(
             "168 if stream.key_bytes > stream.key_bytes and tile.i == 64 and config.warps * gpu.warp_size == 128"
             " and gpu.capability > 0 and 3 * (tile.i * stream.query_bytes + tile.j *"
             " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes else 128"
-            f" if gpu.capability and tile.i == 16 and 4 * {MAX_2} > gpu.sms"
+            f" if gpu.capability and tile.i == 16 and 4 * {MAX_3} > gpu.sms"
             " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768 and config.warps == 4 else 255"
         ),
     ),
@@ -684,35 +676,35 @@ GROUP_KNOB = runtime.Knob(
     ),
 )
 LOADS_KNOB = runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'")
-MIN_11 = f"min(2 * gpu.sms // {MAX_2}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
-MIN_12 = f"min(0 // {MAX_2}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
-MIN_13 = f"min(gpu.sms // {MAX_2}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
-MIN_14 = f"min(4 * gpu.sms // {MAX_2}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
-MIN_15 = f"min(6 * gpu.sms // {MAX_2}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
-MIN_16 = f"min(8 * gpu.sms // {MAX_2}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_12 = f"min(2 * gpu.sms // {MAX_3}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_13 = f"min(0 // {MAX_3}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_14 = f"min(gpu.sms // {MAX_3}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_15 = f"min(4 * gpu.sms // {MAX_3}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_16 = f"min(6 * gpu.sms // {MAX_3}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_17 = f"min(8 * gpu.sms // {MAX_3}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
 SPLIT_J_KNOB = runtime.Knob(
     "split.j",
     (
         1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48, 52, 56,
         60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
     ),
-    f"max({MIN_11} // fit(128, {MIN_11} // 8) * fit(128, {MIN_11} // 8), 1)",
+    f"max({MIN_12} // fit(128, {MIN_12} // 8) * fit(128, {MIN_12} // 8), 1)",
     alternatives=(
-        f"max({MIN_12} // fit(128, {MIN_12} // 8) * fit(128, {MIN_12} // 8), 1)",
         f"max({MIN_13} // fit(128, {MIN_13} // 8) * fit(128, {MIN_13} // 8), 1)",
         f"max({MIN_14} // fit(128, {MIN_14} // 8) * fit(128, {MIN_14} // 8), 1)",
         f"max({MIN_15} // fit(128, {MIN_15} // 8) * fit(128, {MIN_15} // 8), 1)",
         f"max({MIN_16} // fit(128, {MIN_16} // 8) * fit(128, {MIN_16} // 8), 1)",
+        f"max({MIN_17} // fit(128, {MIN_17} // 8) * fit(128, {MIN_17} // 8), 1)",
     ),
 )
 MERGE_KNOB = runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128")
 OVERLAP_KNOB = runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'")
-PART_13 = (
+PART_14 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(estimate.part1 * D)) * 1.0 /"
     f" rate.memory if config.operands == 'aligned' and not {PART_5} else 0.0)"
 )
-PART_14 = "(0.0 + float(estimate.part1 * E * 2) + float(estimate.part1 * E * 4))"
+PART_15 = "(0.0 + float(estimate.part1 * E * 2) + float(estimate.part1 * E * 4))"
 LEGAL = "config.registers == 255 or gpu.capability > 0 and config.registers * config.warps * gpu.warp_size <= 65536"
 LEGAL_2 = "config.loads == 'pointers' or stream.allows_tma"
 SENSIBLE = "tile.i <= max(16, next_power_of_2(stream.rows))"
@@ -726,7 +718,7 @@ SENSIBLE_5 = (
 SENSIBLE_6 = "max(tile.i * 2, 128, tile.i * stream.width // 32) >= config.warps * gpu.warp_size"
 SENSIBLE_7 = "tile.i * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes"
 SENSIBLE_8 = "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)"
-SENSIBLE_9 = f"split.j == 1 or split.j * {MAX_2} <= 16 * gpu.sms and split.j * tile.j <= stream.columns"
+SENSIBLE_9 = f"split.j == 1 or split.j * {MAX_3} <= 16 * gpu.sms and split.j * tile.j <= stream.columns"
 SENSIBLE_10 = "split.j > 1 or config.overlap != 'within' and config.merge == 128"
 SENSIBLE_11 = f"config.operands == 'given' or not {PART_5} or not {PART_6} or not {PART_7}"
 Q_ALIGNED_TENSOR = runtime.Tensor(
@@ -893,7 +885,7 @@ FP8_ATTENTION_FORWARD_STREAM_ALIGN_3_LAUNCH = runtime.Launch(
 )
 PROGRAMS = "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j"
 VALUE = (
-    f"'late' if split.j == 1 and tile.i < 64 and {MAX_2} > gpu.sms and config.overlap == 'late' else 'early'"
+    f"'late' if split.j == 1 and tile.i < 64 and {MAX_3} > gpu.sms and config.overlap == 'late' else 'early'"
     " if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
 )
 STRIDES_2 = ("17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k")
@@ -919,12 +911,12 @@ BLOCK = ("1", "1", "tile.j", "max(next_power_of_2(E), 16)")
 OPTIONS = (
     ("maxnreg", "config.registers if config.registers < 255 else None"),
 )
-PART_15 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
-FIT_7 = f"fit(E, min(config.merge, 16384 // {PART_15}))"
+PART_16 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+FIT_7 = f"fit(E, min(config.merge, 16384 // {PART_16}))"
 FP8_ATTENTION_FORWARD_STREAM_MERGE_LAUNCH = runtime.Launch(
     "fp8_attention_forward_stream_merge",
     programs=f"tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, {FIT_7}) if split.j > 1 else 0",
-    warps=f"fit(8, {PART_15} * {FIT_7} // 1024)",
+    warps=f"fit(8, {PART_16} * {FIT_7} // 1024)",
     pdl="config.overlap != 'none'",
     tensors=("v_scale", "o", "saved_attended", "partial_max", "partial_sum", "partial_acc"),
     scalars=(),
@@ -948,11 +940,11 @@ FP8_ATTENTION_FORWARD_STREAM_MERGE_LAUNCH = runtime.Launch(
         "dtype(T)",
     ),
 )
-FIT_8 = f"fit(I, min(config.merge, 16384 // {PART_15}))"
+FIT_8 = f"fit(I, min(config.merge, 16384 // {PART_16}))"
 FP8_ATTENTION_FORWARD_STREAM_MERGE_2_LAUNCH = runtime.Launch(
     "fp8_attention_forward_stream_merge_2",
     programs=f"tiles(B, 1) * tiles(G * R, 1) * tiles(I, {FIT_8}) if split.j > 1 else 0",
-    warps=f"fit(8, {PART_15} * {FIT_8} // 1024)",
+    warps=f"fit(8, {PART_16} * {FIT_8} // 1024)",
     pdl="config.overlap != 'none'",
     tensors=("saved_lse", "partial_max", "partial_sum"),
     scalars=(),
@@ -990,7 +982,7 @@ STREAM = runtime.Variant(
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"0.0 + {PART_13} + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        f"0.0 + {PART_14} + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
         " (estimate.part2 * float(D) if abs(estimate.part2 * float(D)) >= 4.611686018427388e+18"
         f" else float(B * G * J * D)) * 1.0 / rate.memory if config.operands == 'aligned' and not {PART_6} else 0.0) +"
         " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
@@ -1009,7 +1001,7 @@ STREAM = runtime.Variant(
         " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part34)) / rate.clock +"
         " overlapped(fitted.nest_dram * (0.0 + estimate.part37 + estimate.part37 + estimate.part38 *"
         " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38, 1.0), 0.0) +"
-        f" (estimate.part39 if given.v_scale else 0.0) + {PART_14}) / rate.memory, estimate.part81, estimate.part96,"
+        f" (estimate.part39 if given.v_scale else 0.0) + {PART_15}) / rate.memory, estimate.part81, estimate.part96,"
         " (estimate.part97 * (estimate.part98 * fitted.nest_memory_latency +"
         " (0.0 + 1.0 * (0.0 + estimate.part99 + estimate.part99 + estimate.part99)) * fitted.nest_shuffle_latency +"
         " estimate.part95 * max(float(estimate.part34) / 4.0, fitted.nest_instruction_latency) + estimate.part80) +"
@@ -1195,34 +1187,34 @@ SHARED_TERMS_7 = {
     "fitted.stream_unaligned_bias": "62.0",
     "fitted.stream_hopper_maximum": "1.05",
 }
-PART_16 = f"((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_5} else stride1.q)"
-PART_17 = f"((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_5} else stride4.q)"
-PART_18 = f"((I * cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART_5} else stride3.q)"
-PART_19 = f"((cdiv(D, 16) * 16 if I > 1 else 0) if not {PART_5} else stride2.q)"
-PART_20 = f"((G * J * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_6} else stride4.k)"
-PART_21 = f"((J * cdiv(D, 16) * 16 if G > 1 else 0) if not {PART_6} else stride3.k)"
-PART_22 = f"((cdiv(D, 16) * 16 if J > 1 else 0) if not {PART_6} else stride2.k)"
-PART_23 = f"((G * J * cdiv(E, 16) * 16 if B > 1 else 0) if not {PART_7} else stride4.v)"
-PART_24 = f"((J * cdiv(E, 16) * 16 if G > 1 else 0) if not {PART_7} else stride3.v)"
-PART_25 = f"((cdiv(E, 16) * 16 if J > 1 else 0) if not {PART_7} else stride2.v)"
-PART_26 = (
-    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_17} % 8 == 0"
-    f" and {PART_18} % 8 == 0 and {PART_19} % 8 == 0 and {PART_20} % 8 == 0 and {PART_21} % 8 == 0"
-    f" and {PART_22} % 8 == 0 and {PART_23} % 8 == 0 and {PART_24} % 8 == 0 and {PART_25} % 8 == 0"
+PART_17 = f"((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_5} else stride1.q)"
+PART_18 = f"((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_5} else stride4.q)"
+PART_19 = f"((I * cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART_5} else stride3.q)"
+PART_20 = f"((cdiv(D, 16) * 16 if I > 1 else 0) if not {PART_5} else stride2.q)"
+PART_21 = f"((G * J * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_6} else stride4.k)"
+PART_22 = f"((J * cdiv(D, 16) * 16 if G > 1 else 0) if not {PART_6} else stride3.k)"
+PART_23 = f"((cdiv(D, 16) * 16 if J > 1 else 0) if not {PART_6} else stride2.k)"
+PART_24 = f"((G * J * cdiv(E, 16) * 16 if B > 1 else 0) if not {PART_7} else stride4.v)"
+PART_25 = f"((J * cdiv(E, 16) * 16 if G > 1 else 0) if not {PART_7} else stride3.v)"
+PART_26 = f"((cdiv(E, 16) * 16 if J > 1 else 0) if not {PART_7} else stride2.v)"
+PART_27 = (
+    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_18} % 8 == 0"
+    f" and {PART_19} % 8 == 0 and {PART_20} % 8 == 0 and {PART_21} % 8 == 0 and {PART_22} % 8 == 0"
+    f" and {PART_23} % 8 == 0 and {PART_24} % 8 == 0 and {PART_25} % 8 == 0 and {PART_26} % 8 == 0"
     " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 and stride4.saved_attended % 8 == 0"
     " and stride3.saved_attended % 8 == 0 and stride2.saved_attended % 8 == 0 else 1)"
 )
-PART_27 = f"((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_6} else stride1.k)"
-PART_28 = (
+PART_28 = f"((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_6} else stride1.k)"
+PART_29 = (
     "(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and stride4.q % 8 == 0"
     " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride4.k % 8 == 0 and stride3.k % 8 == 0"
     " and stride2.k % 8 == 0 and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
     " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 and stride4.saved_attended % 8 == 0"
     " and stride3.saved_attended % 8 == 0 and stride2.saved_attended % 8 == 0 else 1)"
 )
-PART_29 = f"(stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_28} > 1)"
-PART_30 = f"(stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0 or {PART_28} > 1)"
-PART_31 = f"(stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0 or {PART_28} > 1)"
+PART_30 = f"(stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_29} > 1)"
+PART_31 = f"(stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0 or {PART_29} > 1)"
+PART_32 = f"(stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0 or {PART_29} > 1)"
 TILE_I_KNOB_2 = runtime.Knob(
     "tile.i",
     (128, 192),
@@ -1271,12 +1263,12 @@ GROUP_KNOB_2 = runtime.Knob(
     ),
 )
 OVERLAP_KNOB_2 = runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'")
-PART_32 = (
+PART_33 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * G * R * I * D)) * 1.0 /"
     f" rate.memory if config.operands == 'aligned' and not {PART_5} else 0.0)"
 )
-PART_33 = (
+PART_34 = (
     "((fitted.stream_hopper_launch + estimate.part4 *"
     " (fitted.stream_hopper_tile + float(tile.i) *"
     " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result else fitted.stream_hopper_store) +"
@@ -1334,13 +1326,13 @@ HOPPER = runtime.Variant(
     digest="8473affdf990",
     applies=(
         "gpu.capability == 90 and D <= 128 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-        f" and (1 if not {PART_5} else aligned.q) and {PART_16} == 1"
-        f" and ({PART_17} % 16 == 0 and {PART_18} % 16 == 0 and {PART_19} % 16 == 0 and D % 16 == 0 or {PART_26} > 1)"
-        f" and (1 if not {PART_6} else aligned.k) and {PART_27} == 1"
-        f" and ({PART_20} % 16 == 0 and {PART_21} % 16 == 0 and {PART_22} % 16 == 0 and D % 16 == 0 or {PART_26} > 1)"
+        f" and (1 if not {PART_5} else aligned.q) and {PART_17} == 1"
+        f" and ({PART_18} % 16 == 0 and {PART_19} % 16 == 0 and {PART_20} % 16 == 0 and D % 16 == 0 or {PART_27} > 1)"
+        f" and (1 if not {PART_6} else aligned.k) and {PART_28} == 1"
+        f" and ({PART_21} % 16 == 0 and {PART_22} % 16 == 0 and {PART_23} % 16 == 0 and D % 16 == 0 or {PART_27} > 1)"
         f" and (1 if not {PART_7} else aligned.v)"
         f" and ((1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_7} else stride1.v) == 1"
-        f" and ({PART_23} % 16 == 0 and {PART_24} % 16 == 0 and {PART_25} % 16 == 0 and E % 16 == 0 or {PART_26} > 1)"
+        f" and ({PART_24} % 16 == 0 and {PART_25} % 16 == 0 and {PART_26} % 16 == 0 and E % 16 == 0 or {PART_27} > 1)"
         " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
     ),
     preferred="max(I * R, 1) > 64 and max(J, 1) > 32",
@@ -1350,16 +1342,16 @@ HOPPER = runtime.Variant(
             ("given", "aligned"),
             (
                 "'given' if gpu.capability == 90 and D <= 128 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-                f" and aligned.q and stride1.q == 1 and {PART_29} and aligned.k and stride1.k == 1 and {PART_30}"
-                f" and aligned.v and stride1.v == 1 and {PART_31} and D <= 1024"
+                f" and aligned.q and stride1.q == 1 and {PART_30} and aligned.k and stride1.k == 1 and {PART_31}"
+                f" and aligned.v and stride1.v == 1 and {PART_32} and D <= 1024"
                 " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
             ),
             alternatives=(
                 (
                     f"'aligned' if not {PART_5} or not {PART_6} or not {PART_7} else 'given'"
                     " if gpu.capability == 90 and D <= 128 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-                    f" and aligned.q and stride1.q == 1 and {PART_29} and aligned.k and stride1.k == 1"
-                    f" and {PART_30} and aligned.v and stride1.v == 1 and {PART_31} and D <= 1024"
+                    f" and aligned.q and stride1.q == 1 and {PART_30} and aligned.k and stride1.k == 1"
+                    f" and {PART_31} and aligned.v and stride1.v == 1 and {PART_32} and D <= 1024"
                     " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
                 ),
             ),
@@ -1376,13 +1368,13 @@ HOPPER = runtime.Variant(
         OVERLAP_KNOB_2,
     ),
     estimate=(
-        f"0.0 + {PART_32} + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        f"0.0 + {PART_33} + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
         " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
         f" else float(B * G * J * D)) * 1.0 / rate.memory if config.operands == 'aligned' and not {PART_6} else 0.0) +"
         " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
         " (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
         f" else float(B * G * J * E)) * 1.0 / rate.memory if config.operands == 'aligned' and not {PART_7} else 0.0) +"
-        f" {PART_33}"
+        f" {PART_34}"
     ),
     terms=(
         *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_6.items(), *HOPPER_TERMS.items(),
@@ -1664,315 +1656,310 @@ SHARED_TERMS_8 = {
 SHARED_TERMS_9 = {
     "fitted.nest_l2_bypassed": "1.85",
 }
-PART_34 = (
+PART_35 = (
     "(stride4.v_copy % 16 == 0 and stride3.v_copy % 16 == 0 and stride2.v_copy % 16 == 0 and E % 16 == 0"
     " or stream.head_multiple > 1)"
 )
-CDIV_4 = "cdiv(estimate.part31, min(estimate.part31, estimate.part64))"
-PART_35 = "(estimate.part41 if estimate.part47 >= float(stride2.o) else 1.0)"
-PART_36 = "(estimate.part41 if estimate.part47 >= float(stride2.saved_attended) else 1.0)"
-CDIV_5 = "cdiv(estimate.part31, estimate.part33 * gpu.warp_size)"
-CDIV_6 = "cdiv(estimate.part32, estimate.part33 * gpu.warp_size)"
+CDIV_4 = "cdiv(estimate.part30, min(estimate.part30, estimate.part63))"
+CDIV_5 = "cdiv(estimate.part30, estimate.part32 * gpu.warp_size)"
+CDIV_6 = "cdiv(estimate.part31, estimate.part32 * gpu.warp_size)"
 STAGED_OPERANDS_STREAM_TERMS = {
     "stream.staged_bytes": "stream.key_bytes",
     "estimate.part2": "float(B * G) * float(J) * float(D)",
     "estimate.part15": "estimate.part14 + 2 * min(E, max(next_power_of_2(E), 16))",
     "estimate.part18": (
         "main_tile(D, 32) * estimate.part17 + rest_tile(D, 32) * estimate.part17 + max(next_power_of_2(E), 16) *"
-        f" (0 if aligned.v_copy and stride1.v_copy == 1 and {PART_34} else 1)"
+        f" (0 if aligned.v_copy and stride1.v_copy == 1 and {PART_35} else 1)"
     ),
     "estimate.part19": "estimate.part18 + -(estimate.part18 if config.loads == 'tma' else 0)",
     "estimate.part20": (
         "float(tile.j) * (float(estimate.part19) * fitted.stream_narrow + float(tile.i) * 0.0) / rate.lanes"
     ),
-    "estimate.part21": (
-        "0.0 * (fitted.stream_computed_wgmma if estimate.part12 else fitted.stream_computed) / rate.lanes"
-    ),
-    "estimate.part22": "max(16 * config.warps // tile.i, 1)",
-    "estimate.part23": (
-        "float((tile.i * ((stream.width + tile.j) * (estimate.part22 if estimate.part12 else 1) +"
-        " (0 if estimate.part12 else min(stream.query_bytes * estimate.part22 // 4, 96 * config.warps * gpu.warp_size"
+    "estimate.part21": "max(16 * config.warps // tile.i, 1)",
+    "estimate.part22": (
+        "float((tile.i * ((stream.width + tile.j) * (estimate.part21 if estimate.part12 else 1) +"
+        " (0 if estimate.part12 else min(stream.query_bytes * estimate.part21 // 4, 96 * config.warps * gpu.warp_size"
         f" // tile.i))) + tile.j * (2 * estimate.part19 + {PART_10})) // (config.warps * gpu.warp_size) +"
         " (66 if estimate.part12 else 48))"
     ),
-    "estimate.part24": ESTIMATE_PART25,
-    "estimate.part25": (
-        "max(estimate.part23 - (estimate.part24 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+    "estimate.part23": ESTIMATE_PART25,
+    "estimate.part24": (
+        "max(estimate.part22 - (estimate.part23 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
         " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
     ),
-    "estimate.part26": (
-        f"max(min(min({FLOAT}, rate.registers // 4.0 // (float(gpu.warp_size) * min(estimate.part23, estimate.part24))"
+    "estimate.part25": (
+        f"max(min(min({FLOAT}, rate.registers // 4.0 // (float(gpu.warp_size) * min(estimate.part22, estimate.part23))"
         " * 4.0 // float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
     ),
-    "estimate.part27": (
-        "max(float(estimate.part6) / (estimate.part26 * float(gpu.sms)), 1.0)"
+    "estimate.part26": (
+        "max(float(estimate.part6) / (estimate.part25 * float(gpu.sms)), 1.0)"
         " if stream.mean_seen + 64 < stream.most_seen"
-        " else cdiv(float(estimate.part6), estimate.part26 * float(gpu.sms))"
+        " else cdiv(float(estimate.part6), estimate.part25 * float(gpu.sms))"
     ),
-    "estimate.part28": ESTIMATE_PART29,
-    "estimate.part29": (
-        "overlapped((0.0 + estimate.part13 + estimate.part16 + estimate.part20 + estimate.part21 + estimate.part25) *"
-        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
-        " fitted.stream_load_latency * 1.0 / float(1 if estimate.part19 > 0 else max(config.stages - 1, 1)) +"
-        " estimate.part28) + 0.0"
+    "estimate.part27": ESTIMATE_PART29,
+    "estimate.part28": (
+        "overlapped((0.0 + estimate.part13 + estimate.part16 + estimate.part20 + 0.0 * fitted.stream_computed /"
+        " rate.lanes + estimate.part24) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+        " float(1 if estimate.part19 > 0 else max(config.stages - 1, 1)) + estimate.part27) + 0.0"
     ),
-    "estimate.part30": ESTIMATE_PART31,
-    "estimate.part31": ESTIMATE_PART32,
-    "estimate.part32": "fit(E, min(config.merge, 16384 // estimate.part31))",
-    "estimate.part33": "fit(8, estimate.part31 * estimate.part32 // 1024)",
-    "estimate.part34": "split.j * B * G * R * I",
-    "estimate.part35": "float(min(estimate.part1 * split.j, estimate.part34) * 4)",
-    "estimate.part36": (
-        "estimate.part35 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part35, 1.0), 0.0)"
+    "estimate.part29": ESTIMATE_PART31,
+    "estimate.part30": ESTIMATE_PART32,
+    "estimate.part31": "fit(E, min(config.merge, 16384 // estimate.part30))",
+    "estimate.part32": "fit(8, estimate.part30 * estimate.part31 // 1024)",
+    "estimate.part33": "split.j * B * G * R * I",
+    "estimate.part34": "float(min(estimate.part1 * split.j, estimate.part33) * 4)",
+    "estimate.part35": (
+        "estimate.part34 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part34, 1.0), 0.0)"
     ),
-    "estimate.part37": "float(min(estimate.part1 * E * split.j, estimate.part34 * E) * 4)",
-    "estimate.part38": "float(min(B * G * R, B * G) * 4)",
-    "estimate.part39": "tiles(B, 1) * tiles(G * R, 1)",
-    "estimate.part40": "estimate.part39 * tiles(I, 1) * tiles(E, estimate.part32)",
-    "estimate.part41": "float(max(I, 1)) / float(max(I, 1))",
-    "estimate.part42": "float(max(G * R, 1))",
-    "estimate.part43": "1.0 * estimate.part41 * (estimate.part42 / estimate.part42) * float(max(split.j, 1)) * 4.0",
-    "estimate.part44": ESTIMATE_PART45,
-    "estimate.part45": "fitted.nest_l1_hit if estimate.part35 <= float(gpu.shared_bytes // 2) else 1.0",
-    "estimate.part46": ESTIMATE_PART47,
-    "estimate.part47": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part32))",
-    "estimate.part48": "1.0 * estimate.part47 * estimate.part41 * (estimate.part42 / estimate.part42)",
-    "estimate.part49": "estimate.part48 * float(max(split.j, 1)) * 4.0",
-    "estimate.part50": "1.0 * (estimate.part42 / estimate.part42) * 4.0",
-    "estimate.part51": ESTIMATE_PART52,
-    "estimate.part52": (
-        "min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4) if stride4.partial_max == 1"
-        " else 1, estimate.part31)"
+    "estimate.part36": "float(min(estimate.part1 * E * split.j, estimate.part33 * E) * 4)",
+    "estimate.part37": "float(min(B * G * R, B * G) * 4)",
+    "estimate.part38": "tiles(B, 1) * tiles(G * R, 1)",
+    "estimate.part39": "estimate.part38 * tiles(I, 1) * tiles(E, estimate.part31)",
+    "estimate.part40": "float(max(I, 1)) / float(max(I, 1))",
+    "estimate.part41": "float(max(G * R, 1))",
+    "estimate.part42": "1.0 * estimate.part40 * (estimate.part41 / estimate.part41) * float(max(split.j, 1)) * 4.0",
+    "estimate.part43": ESTIMATE_PART45,
+    "estimate.part44": "fitted.nest_l1_hit if estimate.part34 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part45": ESTIMATE_PART47,
+    "estimate.part46": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part31))",
+    "estimate.part47": "1.0 * estimate.part46 * estimate.part40 * (estimate.part41 / estimate.part41)",
+    "estimate.part48": "estimate.part47 * float(max(split.j, 1)) * 4.0",
+    "estimate.part49": "1.0 * (estimate.part41 / estimate.part41) * 4.0",
+    "estimate.part50": ESTIMATE_PART52,
+    "estimate.part51": (
+        "min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4) if stride4.partial_max == 1"
+        " else 1, estimate.part30)"
     ),
-    "estimate.part53": ESTIMATE_PART54,
-    "estimate.part54": (
-        "min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4) if stride2.partial_max == 1 else 1, 1)"
+    "estimate.part52": ESTIMATE_PART54,
+    "estimate.part53": f"min({MIN_2} if stride2.partial_max == 1 else 1, 1)",
+    "estimate.part54": ESTIMATE_PART56,
+    "estimate.part55": f"{MIN_3} if stride1.partial_max == 1 else 1",
+    "estimate.part56": "max(estimate.part51, estimate.part53, min(estimate.part55, 1))",
+    "estimate.part57": ESTIMATE_PART59,
+    "estimate.part58": ESTIMATE_PART60,
+    "estimate.part59": ESTIMATE_PART61,
+    "estimate.part60": ESTIMATE_PART62,
+    "estimate.part61": (
+        "max(min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4) if stride5.partial_acc == 1"
+        " else 1, estimate.part30), min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
+        f" if stride3.partial_acc == 1 else 1, 1), min({MIN_4} if stride2.partial_acc == 1 else 1, 1),"
+        f" min({MIN_5} if stride1.partial_acc == 1 else 1, estimate.part31))"
     ),
-    "estimate.part55": ESTIMATE_PART56,
-    "estimate.part56": "min(1 if estimate.part55 < 16 else estimate.part55, 16, 4) if stride1.partial_max == 1 else 1",
-    "estimate.part57": "max(estimate.part52, estimate.part54, min(estimate.part56, 1))",
-    "estimate.part58": ESTIMATE_PART59,
-    "estimate.part59": ESTIMATE_PART60,
-    "estimate.part60": ESTIMATE_PART61,
-    "estimate.part61": ESTIMATE_PART62,
     "estimate.part62": (
-        "max(min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4) if stride5.partial_acc == 1"
-        f" else 1, estimate.part31), min({MIN_2} if stride3.partial_acc == 1 else 1, 1),"
-        f" min({MIN_3} if stride2.partial_acc == 1 else 1, 1),"
-        f" min({MIN_4} if stride1.partial_acc == 1 else 1, estimate.part32))"
+        "max(min(estimate.part61, estimate.part30 * estimate.part31 // (estimate.part32 * gpu.warp_size)), 1)"
     ),
-    "estimate.part63": (
-        "max(min(estimate.part62, estimate.part31 * estimate.part32 // (estimate.part33 * gpu.warp_size)), 1)"
+    "estimate.part63": "cdiv(estimate.part32 * gpu.warp_size * estimate.part62, estimate.part31)",
+    "estimate.part64": "cdiv(1, min(1, estimate.part63)) * cdiv(1, min(1, estimate.part63))",
+    "estimate.part65": f"estimate.part64 * {CDIV_4}",
+    "estimate.part66": ESTIMATE_PART68,
+    "estimate.part67": (
+        "min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 4) if stride4.partial_sum == 1"
+        " else 1, estimate.part30)"
     ),
-    "estimate.part64": "cdiv(estimate.part33 * gpu.warp_size * estimate.part63, estimate.part32)",
-    "estimate.part65": "cdiv(1, min(1, estimate.part64)) * cdiv(1, min(1, estimate.part64))",
-    "estimate.part66": f"estimate.part65 * {CDIV_4}",
-    "estimate.part67": ESTIMATE_PART68,
-    "estimate.part68": (
-        "min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 4) if stride4.partial_sum == 1"
-        " else 1, estimate.part31)"
+    "estimate.part68": ESTIMATE_PART70,
+    "estimate.part69": f"min({MIN_6} if stride2.partial_sum == 1 else 1, 1)",
+    "estimate.part70": ESTIMATE_PART72,
+    "estimate.part71": f"{MIN_7} if stride1.partial_sum == 1 else 1",
+    "estimate.part72": "max(estimate.part67, estimate.part69, min(estimate.part71, 1))",
+    "estimate.part73": (
+        "cdiv(estimate.part31, min(estimate.part32 * gpu.warp_size, cdiv(estimate.part31, estimate.part62))) *"
+        " cdiv(1, min(1, estimate.part63)) * cdiv(1, min(1, estimate.part63))"
     ),
-    "estimate.part69": ESTIMATE_PART70,
-    "estimate.part70": (
-        "min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4) if stride2.partial_sum == 1 else 1, 1)"
+    "estimate.part74": f"estimate.part73 * {CDIV_4}",
+    "estimate.part75": "float(cdiv(1, min(1, estimate.part63)))",
+    "estimate.part76": (
+        "16.0 + (0.0 + (1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) * float(estimate.part65) +"
+        " (1.0 if estimate.part72 > 1 else fitted.nest_scalar_registers) * float(estimate.part65) +"
+        " (1.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) * float(estimate.part74) +"
+        " (fitted.nest_scalar_registers * estimate.part75 if given.v_scale else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part65, estimate.part74, cdiv(1, min(1, estimate.part63)), estimate.part73))) + 1.0"
     ),
-    "estimate.part71": ESTIMATE_PART72,
-    "estimate.part72": "min(1 if estimate.part71 < 16 else estimate.part71, 16, 4) if stride1.partial_sum == 1 else 1",
-    "estimate.part73": "max(estimate.part68, estimate.part70, min(estimate.part72, 1))",
-    "estimate.part74": (
-        "cdiv(estimate.part32, min(estimate.part33 * gpu.warp_size, cdiv(estimate.part32, estimate.part63))) *"
-        " cdiv(1, min(1, estimate.part64)) * cdiv(1, min(1, estimate.part64))"
-    ),
-    "estimate.part75": f"estimate.part74 * {CDIV_4}",
-    "estimate.part76": "float(cdiv(1, min(1, estimate.part64)))",
-    "estimate.part77": (
-        "16.0 + (0.0 + (1.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) * float(estimate.part66) +"
-        " (1.0 if estimate.part73 > 1 else fitted.nest_scalar_registers) * float(estimate.part66) +"
-        " (1.0 if estimate.part62 > 1 else fitted.nest_scalar_registers) * float(estimate.part75) +"
-        " (fitted.nest_scalar_registers * estimate.part76 if given.v_scale else 0.0) + 0.0 + fitted.nest_registers *"
-        " float(max(estimate.part66, estimate.part75, cdiv(1, min(1, estimate.part64)), estimate.part74))) + 1.0"
-    ),
-    "estimate.part78": "min(min(estimate.part77, 255.0), rate.registers / float(estimate.part33 * gpu.warp_size))",
-    "estimate.part79": (
-        "(0.0 + 1.0 * (0.0 + estimate.part43 *"
-        " (1.0 + fitted.nest_load_run / (max(max(estimate.part44, estimate.part42 / estimate.part42"
-        " if stride2.partial_max == 1 else 1.0), estimate.part41 *"
-        " (estimate.part42 / estimate.part42 if estimate.part41 >= float(stride2.partial_max) else 1.0)"
-        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part45 / 1.0 + estimate.part43 *"
-        " (1.0 + fitted.nest_load_run / (max(max(estimate.part46, estimate.part42 / estimate.part42"
-        " if stride2.partial_sum == 1 else 1.0), estimate.part41 *"
-        " (estimate.part42 / estimate.part42 if estimate.part41 >= float(stride2.partial_sum) else 1.0)"
-        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part45 / 1.0 + estimate.part49 *"
-        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX}, estimate.part42 / estimate.part42"
-        " if stride3.partial_acc == 1 else 1.0), estimate.part41 *"
-        " (estimate.part42 / estimate.part42 if estimate.part41 >= float(stride3.partial_acc) else 1.0)"
-        " if stride2.partial_acc == 1 else 1.0), estimate.part47 *"
-        " (estimate.part41 if estimate.part47 >= float(stride2.partial_acc) else 1.0)"
+    "estimate.part77": "min(min(estimate.part76, 255.0), rate.registers / float(estimate.part32 * gpu.warp_size))",
+    "estimate.part78": (
+        "(0.0 + 1.0 * (0.0 + estimate.part42 *"
+        " (1.0 + fitted.nest_load_run / (max(max(estimate.part43, estimate.part41 / estimate.part41"
+        " if stride2.partial_max == 1 else 1.0), estimate.part40 *"
+        " (estimate.part41 / estimate.part41 if estimate.part40 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part44 / 1.0 + estimate.part42 *"
+        " (1.0 + fitted.nest_load_run / (max(max(estimate.part45, estimate.part41 / estimate.part41"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part40 *"
+        " (estimate.part41 / estimate.part41 if estimate.part40 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part44 / 1.0 + estimate.part48 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_2}, estimate.part41 / estimate.part41"
+        " if stride3.partial_acc == 1 else 1.0), estimate.part40 *"
+        " (estimate.part41 / estimate.part41 if estimate.part40 >= float(stride3.partial_acc) else 1.0)"
+        " if stride2.partial_acc == 1 else 1.0), estimate.part46 *"
+        " (estimate.part40 if estimate.part46 >= float(stride2.partial_acc) else 1.0)"
         " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-        " (estimate.part50 * (1.0 + fitted.nest_load_run / (max(1.0, estimate.part42 / estimate.part42 / 4.0) * 4.0))"
-        " if given.v_scale else 0.0) * (fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2)"
-        " else 1.0) / 1.0 + estimate.part48 * 2.0 *"
-        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part42 / estimate.part42 if stride3.o == 1"
-        " else 1.0), estimate.part41 * (estimate.part42 / estimate.part42 if estimate.part41 >= float(stride3.o)"
-        f" else 1.0) if stride2.o == 1 else 1.0), estimate.part47 * {PART_35} if stride1.o == 1 else 1.0) * 2.0)) +"
-        " estimate.part48 * 4.0 * (1.0 + fitted.nest_store_run /"
-        " (max(max(max(1.0, estimate.part42 / estimate.part42 if stride3.saved_attended == 1 else 1.0),"
-        " estimate.part41 * (estimate.part42 / estimate.part42"
-        " if estimate.part41 >= float(stride3.saved_attended) else 1.0) if stride2.saved_attended == 1 else 1.0),"
-        f" estimate.part47 * {PART_36} if stride1.saved_attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-        " ((estimate.part77 - estimate.part78) * float(estimate.part33 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+        " (estimate.part49 * (1.0 + fitted.nest_load_run / (max(1.0, estimate.part41 / estimate.part41 / 4.0) * 4.0))"
+        " if given.v_scale else 0.0) * (fitted.nest_l1_hit if estimate.part37 <= float(gpu.shared_bytes // 2)"
+        " else 1.0) / 1.0 + estimate.part47 * 2.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part41 / estimate.part41 if stride3.o == 1"
+        " else 1.0), estimate.part40 * (estimate.part41 / estimate.part41 if estimate.part40 >= float(stride3.o)"
+        " else 1.0) if stride2.o == 1 else 1.0), estimate.part46 *"
+        " (estimate.part40 if estimate.part46 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0)) +"
+        " estimate.part47 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part41 / estimate.part41 if stride3.saved_attended == 1 else 1.0),"
+        " estimate.part40 * (estimate.part41 / estimate.part41"
+        " if estimate.part40 >= float(stride3.saved_attended) else 1.0) if stride2.saved_attended == 1 else 1.0),"
+        " estimate.part46 * (estimate.part40 if estimate.part46 >= float(stride2.saved_attended) else 1.0)"
+        " if stride1.saved_attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part76 - estimate.part77) * float(estimate.part32 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
     ),
-    "estimate.part80": "float(cdiv(estimate.part40, gpu.sms)) * estimate.part79 / rate.clock",
-    "estimate.part81": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part66)",
-    "estimate.part82": ESTIMATE_PART83,
-    "estimate.part83": "gcd(16, stride4.o, stride3.o, stride1.o, I)",
-    "estimate.part84": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
-    "estimate.part85": (
-        "max(min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 8) if stride3.o == 1 else 1, 1),"
-        f" min({MIN_5} if stride2.o == 1 else 1, 1), min({MIN_6} if stride1.o == 1 else 1, estimate.part32))"
+    "estimate.part79": "float(cdiv(estimate.part39, gpu.sms)) * estimate.part78 / rate.clock",
+    "estimate.part80": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part65)",
+    "estimate.part81": ESTIMATE_PART83,
+    "estimate.part82": "gcd(16, stride4.o, stride3.o, stride1.o, I)",
+    "estimate.part83": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
+    "estimate.part84": (
+        "max(min(min(1 if estimate.part81 < 16 else estimate.part81, 16, 8) if stride3.o == 1 else 1, 1),"
+        " min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 8) if stride2.o == 1 else 1, 1),"
+        f" min({MIN_8} if stride1.o == 1 else 1, estimate.part31))"
     ),
-    "estimate.part86": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part74)",
-    "estimate.part87": ESTIMATE_PART88,
-    "estimate.part88": ESTIMATE_PART89,
-    "estimate.part89": ESTIMATE_PART90,
-    "estimate.part90": (
-        "max(min(min(1 if estimate.part87 < 16 else estimate.part87, 16, 4) if stride3.saved_attended == 1"
-        f" else 1, 1), min({MIN_7} if stride2.saved_attended == 1 else 1, 1),"
-        f" min({MIN_8} if stride1.saved_attended == 1 else 1, estimate.part32))"
+    "estimate.part85": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part73)",
+    "estimate.part86": ESTIMATE_PART88,
+    "estimate.part87": ESTIMATE_PART89,
+    "estimate.part88": ESTIMATE_PART90,
+    "estimate.part89": (
+        "max(min(min(1 if estimate.part86 < 16 else estimate.part86, 16, 4) if stride3.saved_attended == 1"
+        " else 1, 1), min(min(1 if estimate.part87 < 16 else estimate.part87, 16, 4)"
+        " if stride2.saved_attended == 1 else 1, 1),"
+        f" min({MIN_9} if stride1.saved_attended == 1 else 1, estimate.part31))"
     ),
-    "estimate.part91": "min(estimate.part31, cdiv(gpu.warp_size * estimate.part63, estimate.part32))",
-    "estimate.part92": (
-        "fitted.nest_shuffle * log2(float(estimate.part91)) +"
-        " (fitted.nest_across_warps if min(estimate.part31, estimate.part64) > estimate.part91 else 0.0)"
+    "estimate.part90": "min(estimate.part30, cdiv(gpu.warp_size * estimate.part62, estimate.part31))",
+    "estimate.part91": (
+        "fitted.nest_shuffle * log2(float(estimate.part90)) +"
+        " (fitted.nest_across_warps if min(estimate.part30, estimate.part63) > estimate.part90 else 0.0)"
     ),
-    "estimate.part93": "float(estimate.part65) * estimate.part92 * 1.0",
-    "estimate.part94": (
+    "estimate.part92": "float(estimate.part64) * estimate.part91 * 1.0",
+    "estimate.part93": (
         "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
-        " float(cdiv(1, min(1, estimate.part64)) * (21 if given.v_scale else 0) + estimate.part74 *"
-        " (10 + (1 if given.v_scale else 0)) + estimate.part65 * 2 + estimate.part66 * 16 + estimate.part75 * 4) +"
-        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part66, estimate.part57)) +"
-        f" (0.0 if min(estimate.part57, {CDIV_5}) == 0 else estimate.part81)) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part66, estimate.part73)) +"
-        f" (0.0 if min(estimate.part73, {CDIV_5}) == 0 else estimate.part81)) / 1.0 + fitted.nest_access *"
-        " float(cdiv(estimate.part75, estimate.part62)) / 1.0 +"
-        " ((fitted.nest_access * estimate.part76 +"
-        " (0.0 if min(1, cdiv(1, estimate.part33 * gpu.warp_size)) == 0"
-        " else fitted.nest_conversion + fitted.nest_converted * estimate.part76)) / 1.0 if given.v_scale else 0.0) +"
-        " (fitted.nest_access * float(cdiv(estimate.part74, estimate.part85)) +"
-        f" (0.0 if min(estimate.part85, {CDIV_6}) == estimate.part63 else estimate.part86)) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part74, estimate.part90)) +"
-        f" (0.0 if min(estimate.part90, {CDIV_6}) == estimate.part63 else estimate.part86)) / 1.0) +"
-        " (0.0 + estimate.part93 + estimate.part93 + float(estimate.part74) * estimate.part92 * 1.0) + 0.0))"
+        " float(cdiv(1, min(1, estimate.part63)) * (21 if given.v_scale else 0) + estimate.part73 *"
+        " (10 + (1 if given.v_scale else 0)) + estimate.part64 * 2 + estimate.part65 * 16 + estimate.part74 * 4) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part65, estimate.part56)) +"
+        f" (0.0 if min(estimate.part56, {CDIV_5}) == 0 else estimate.part80)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part65, estimate.part72)) +"
+        f" (0.0 if min(estimate.part72, {CDIV_5}) == 0 else estimate.part80)) / 1.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part74, estimate.part61)) / 1.0 +"
+        " ((fitted.nest_access * estimate.part75 +"
+        " (0.0 if min(1, cdiv(1, estimate.part32 * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part75)) / 1.0 if given.v_scale else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part73, estimate.part84)) +"
+        f" (0.0 if min(estimate.part84, {CDIV_6}) == estimate.part62 else estimate.part85)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part73, estimate.part89)) +"
+        f" (0.0 if min(estimate.part89, {CDIV_6}) == estimate.part62 else estimate.part85)) / 1.0) +"
+        " (0.0 + estimate.part92 + estimate.part92 + float(estimate.part73) * estimate.part91 * 1.0) + 0.0))"
     ),
-    "estimate.part95": (
-        "float(cdiv(estimate.part40, gpu.sms) * estimate.part33 * gpu.warp_size) * estimate.part94 / rate.lanes /"
+    "estimate.part94": (
+        "float(cdiv(estimate.part39, gpu.sms) * estimate.part32 * gpu.warp_size) * estimate.part93 / rate.lanes /"
         " rate.clock"
     ),
-    "estimate.part96": (
-        "max(float(cdiv(estimate.part40, gpu.sms)) /"
-        " max(min(min(min(rate.registers / estimate.part78, rate.threads) / float(estimate.part33 * gpu.warp_size),"
-        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part43 + estimate.part43 + estimate.part49 +"
-        " (estimate.part50 if given.v_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+    "estimate.part95": (
+        "max(float(cdiv(estimate.part39, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part77, rate.threads) / float(estimate.part32 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part42 + estimate.part42 + estimate.part48 +"
+        " (estimate.part49 if given.v_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
     ),
-    "estimate.part97": ESTIMATE_PART98,
-    "estimate.part98": "log2(float(min(estimate.part31, estimate.part64))) * 1.0",
-    "estimate.part99": "float(estimate.part40) * fitted.nest_dispatch / rate.clock",
-    "estimate.part100": "fit(I, min(config.merge, 16384 // estimate.part31))",
-    "estimate.part101": "fit(8, estimate.part31 * estimate.part100 // 1024)",
-    "estimate.part102": "cdiv(estimate.part39 * tiles(I, estimate.part100), gpu.sms)",
-    "estimate.part103": "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part100))",
-    "estimate.part104": "float(max(B, 1)) / float(max(B, 1))",
-    "estimate.part105": "1.0 * estimate.part103 * (estimate.part42 / estimate.part42) * estimate.part104",
-    "estimate.part106": "estimate.part105 * float(max(split.j, 1)) * 4.0",
-    "estimate.part107": ESTIMATE_PART108,
+    "estimate.part96": ESTIMATE_PART98,
+    "estimate.part97": "log2(float(min(estimate.part30, estimate.part63))) * 1.0",
+    "estimate.part98": "float(estimate.part39) * fitted.nest_dispatch / rate.clock",
+    "estimate.part99": "fit(I, min(config.merge, 16384 // estimate.part30))",
+    "estimate.part100": "fit(8, estimate.part30 * estimate.part99 // 1024)",
+    "estimate.part101": "cdiv(estimate.part38 * tiles(I, estimate.part99), gpu.sms)",
+    "estimate.part102": "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part99))",
+    "estimate.part103": "float(max(B, 1)) / float(max(B, 1))",
+    "estimate.part104": "1.0 * estimate.part102 * (estimate.part41 / estimate.part41) * estimate.part103",
+    "estimate.part105": "estimate.part104 * float(max(split.j, 1)) * 4.0",
+    "estimate.part106": ESTIMATE_PART108,
+    "estimate.part107": (
+        "max(estimate.part51, min(min(1 if estimate.part106 < 16 else estimate.part106, 16, 4)"
+        " if stride3.partial_max == 1 else 1, 1), estimate.part53, min(estimate.part55, estimate.part99))"
+    ),
     "estimate.part108": (
-        "max(estimate.part52, min(min(1 if estimate.part107 < 16 else estimate.part107, 16, 4)"
-        " if stride3.partial_max == 1 else 1, 1), estimate.part54, min(estimate.part56, estimate.part100))"
+        "max(min(estimate.part107, estimate.part30 * estimate.part99 // (estimate.part100 * gpu.warp_size)), 1)"
     ),
-    "estimate.part109": (
-        "max(min(estimate.part108, estimate.part31 * estimate.part100 // (estimate.part101 * gpu.warp_size)), 1)"
+    "estimate.part109": "cdiv(estimate.part100 * gpu.warp_size * estimate.part108, estimate.part99)",
+    "estimate.part110": (
+        "cdiv(estimate.part99, min(estimate.part100 * gpu.warp_size, cdiv(estimate.part99, estimate.part108))) *"
+        " cdiv(1, min(1, estimate.part109)) * cdiv(1, min(1, estimate.part109))"
     ),
-    "estimate.part110": "cdiv(estimate.part101 * gpu.warp_size * estimate.part109, estimate.part100)",
-    "estimate.part111": (
-        "cdiv(estimate.part100, min(estimate.part101 * gpu.warp_size, cdiv(estimate.part100, estimate.part109))) *"
-        " cdiv(1, min(1, estimate.part110)) * cdiv(1, min(1, estimate.part110))"
+    "estimate.part111": "estimate.part110 * cdiv(estimate.part30, min(estimate.part30, estimate.part109))",
+    "estimate.part112": ESTIMATE_PART114,
+    "estimate.part113": (
+        "max(estimate.part67, min(min(1 if estimate.part112 < 16 else estimate.part112, 16, 4)"
+        " if stride3.partial_sum == 1 else 1, 1), estimate.part69, min(estimate.part71, estimate.part99))"
     ),
-    "estimate.part112": "estimate.part111 * cdiv(estimate.part31, min(estimate.part31, estimate.part110))",
-    "estimate.part113": ESTIMATE_PART114,
     "estimate.part114": (
-        "max(estimate.part68, min(min(1 if estimate.part113 < 16 else estimate.part113, 16, 4)"
-        " if stride3.partial_sum == 1 else 1, 1), estimate.part70, min(estimate.part72, estimate.part100))"
+        "16.0 + (0.0 + (1.0 if estimate.part107 > 1 else fitted.nest_scalar_registers) * float(estimate.part111) +"
+        " (1.0 if estimate.part113 > 1 else fitted.nest_scalar_registers) * float(estimate.part111) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part111, estimate.part110))) + 1.0"
     ),
-    "estimate.part115": (
-        "16.0 + (0.0 + (1.0 if estimate.part108 > 1 else fitted.nest_scalar_registers) * float(estimate.part112) +"
-        " (1.0 if estimate.part114 > 1 else fitted.nest_scalar_registers) * float(estimate.part112) + 0.0 +"
-        " fitted.nest_registers * float(max(estimate.part112, estimate.part111))) + 1.0"
-    ),
-    "estimate.part116": "min(min(estimate.part115, 255.0), rate.registers / float(estimate.part101 * gpu.warp_size))",
-    "estimate.part117": (
-        "(0.0 + 1.0 * (0.0 + estimate.part106 *"
-        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part44, estimate.part104 *"
-        " (float(max(split.j, 1)) if estimate.part104 >= float(stride4.partial_max) else 1.0)"
-        " if stride3.partial_max == 1 else 1.0), estimate.part42 / estimate.part42 *"
-        " (estimate.part104 if estimate.part42 / estimate.part42 >= float(stride3.partial_max) else 1.0)"
-        " if stride2.partial_max == 1 else 1.0), estimate.part103 *"
-        " (estimate.part42 / estimate.part42 if estimate.part103 >= float(stride2.partial_max) else 1.0)"
-        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part106 *"
-        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part46, estimate.part104 *"
-        " (float(max(split.j, 1)) if estimate.part104 >= float(stride4.partial_sum) else 1.0)"
-        " if stride3.partial_sum == 1 else 1.0), estimate.part42 / estimate.part42 *"
-        " (estimate.part104 if estimate.part42 / estimate.part42 >= float(stride3.partial_sum) else 1.0)"
-        " if stride2.partial_sum == 1 else 1.0), estimate.part103 *"
-        " (estimate.part42 / estimate.part42 if estimate.part103 >= float(stride2.partial_sum) else 1.0)"
-        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part105 * 4.0 *"
-        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part104 if stride3.saved_lse == 1 else 1.0),"
-        " estimate.part42 / estimate.part42 * (estimate.part104"
-        " if estimate.part42 / estimate.part42 >= float(stride3.saved_lse) else 1.0) if stride2.saved_lse == 1"
-        " else 1.0), estimate.part103 * (estimate.part42 / estimate.part42"
-        " if estimate.part103 >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1 else 1.0) * 4.0))) +"
-        " fitted.nest_spill_bytes * ((estimate.part115 - estimate.part116) * float(estimate.part101 * gpu.warp_size) *"
+    "estimate.part115": "min(min(estimate.part114, 255.0), rate.registers / float(estimate.part100 * gpu.warp_size))",
+    "estimate.part116": (
+        "(0.0 + 1.0 * (0.0 + estimate.part105 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part43, estimate.part103 *"
+        " (float(max(split.j, 1)) if estimate.part103 >= float(stride4.partial_max) else 1.0)"
+        " if stride3.partial_max == 1 else 1.0), estimate.part41 / estimate.part41 *"
+        " (estimate.part103 if estimate.part41 / estimate.part41 >= float(stride3.partial_max) else 1.0)"
+        " if stride2.partial_max == 1 else 1.0), estimate.part102 *"
+        " (estimate.part41 / estimate.part41 if estimate.part102 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part105 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part45, estimate.part103 *"
+        " (float(max(split.j, 1)) if estimate.part103 >= float(stride4.partial_sum) else 1.0)"
+        " if stride3.partial_sum == 1 else 1.0), estimate.part41 / estimate.part41 *"
+        " (estimate.part103 if estimate.part41 / estimate.part41 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part102 *"
+        " (estimate.part41 / estimate.part41 if estimate.part102 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part104 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part103 if stride3.saved_lse == 1 else 1.0),"
+        " estimate.part41 / estimate.part41 * (estimate.part103"
+        " if estimate.part41 / estimate.part41 >= float(stride3.saved_lse) else 1.0) if stride2.saved_lse == 1"
+        " else 1.0), estimate.part102 * (estimate.part41 / estimate.part41"
+        " if estimate.part102 >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1 else 1.0) * 4.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part114 - estimate.part115) * float(estimate.part100 * gpu.warp_size) *"
         " 1.0)) / fitted.nest_sm_bytes"
     ),
-    "estimate.part118": "float(estimate.part102) * estimate.part117 / rate.clock",
-    "estimate.part119": ESTIMATE_PART120,
-    "estimate.part120": (
-        f"max({MIN_9}, min(min(1 if estimate.part119 < 16 else estimate.part119, 16, 4) if stride2.saved_lse == 1"
-        f" else 1, 1), min(min(1 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride1.saved_lse == 1"
-        " else 1, estimate.part100))"
+    "estimate.part117": "float(estimate.part101) * estimate.part116 / rate.clock",
+    "estimate.part118": ESTIMATE_PART120,
+    "estimate.part119": (
+        f"max({MIN_10}, min(min(1 if estimate.part118 < 16 else estimate.part118, 16, 4)"
+        " if stride2.saved_lse == 1 else 1, 1),"
+        f" min(min(1 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride1.saved_lse == 1 else 1, estimate.part99))"
     ),
-    "estimate.part121": "min(estimate.part31, cdiv(gpu.warp_size * estimate.part109, estimate.part100))",
+    "estimate.part120": "min(estimate.part30, cdiv(gpu.warp_size * estimate.part108, estimate.part99))",
+    "estimate.part121": (
+        "float(estimate.part110) * (fitted.nest_shuffle * log2(float(estimate.part120)) +"
+        " (fitted.nest_across_warps if min(estimate.part30, estimate.part109) > estimate.part120 else 0.0)) * 1.0"
+    ),
     "estimate.part122": (
-        "float(estimate.part111) * (fitted.nest_shuffle * log2(float(estimate.part121)) +"
-        " (fitted.nest_across_warps if min(estimate.part31, estimate.part110) > estimate.part121 else 0.0)) * 1.0"
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part110 * 22 + estimate.part111 * 16)"
+        " + (0.0 + fitted.nest_access * float(cdiv(estimate.part111, estimate.part107)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part111, estimate.part113)) +"
+        " (0.0 if min(estimate.part113, cdiv(estimate.part99 * estimate.part30, estimate.part100 * gpu.warp_size)) =="
+        " estimate.part108 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part111))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part110, estimate.part119)) +"
+        " (0.0 if min(estimate.part119, cdiv(estimate.part99, estimate.part100 * gpu.warp_size)) == estimate.part108"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part110))) / 1.0) +"
+        " (0.0 + estimate.part121 + estimate.part121) + 0.0))"
     ),
     "estimate.part123": (
-        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part111 * 22 + estimate.part112 * 16)"
-        " + (0.0 + fitted.nest_access * float(cdiv(estimate.part112, estimate.part108)) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part112, estimate.part114)) +"
-        " (0.0 if min(estimate.part114, cdiv(estimate.part100 * estimate.part31, estimate.part101 * gpu.warp_size)) =="
-        " estimate.part109 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part112))) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part111, estimate.part120)) +"
-        " (0.0 if min(estimate.part120, cdiv(estimate.part100, estimate.part101 * gpu.warp_size)) == estimate.part109"
-        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part111))) / 1.0) +"
-        " (0.0 + estimate.part122 + estimate.part122) + 0.0))"
+        "float(estimate.part101 * estimate.part100 * gpu.warp_size) * estimate.part122 / rate.lanes / rate.clock"
     ),
     "estimate.part124": (
-        "float(estimate.part102 * estimate.part101 * gpu.warp_size) * estimate.part123 / rate.lanes / rate.clock"
+        "max(float(estimate.part101) / max(min(min(min(rate.registers / estimate.part115, rate.threads) /"
+        " float(estimate.part100 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part105 + estimate.part105), 1.0)), 32.0), 1.0), 1.0)"
     ),
-    "estimate.part125": (
-        "max(float(estimate.part102) / max(min(min(min(rate.registers / estimate.part116, rate.threads) /"
-        " float(estimate.part101 * gpu.warp_size), float(gpu.shared_bytes) /"
-        " max(0.0 * (0.0 + estimate.part106 + estimate.part106), 1.0)), 32.0), 1.0), 1.0)"
-    ),
-    "estimate.part126": "log2(float(min(estimate.part31, estimate.part110))) * 1.0",
-    "estimate.part127": "float(estimate.part39 * tiles(I, estimate.part100)) * fitted.nest_dispatch / rate.clock",
+    "estimate.part125": "log2(float(min(estimate.part30, estimate.part109))) * 1.0",
+    "estimate.part126": "float(estimate.part38 * tiles(I, estimate.part99)) * fitted.nest_dispatch / rate.clock",
 }
-PART_37 = "(stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
-PART_38 = "(stride3.v_copy == stride1.v_copy * J * E or G == 1)"
-PART_39 = "(stride2.v_copy == stride1.v_copy * E or J == 1)"
-PART_40 = (
+PART_36 = "(stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
+PART_37 = "(stride3.v_copy == stride1.v_copy * J * E or G == 1)"
+PART_38 = "(stride2.v_copy == stride1.v_copy * E or J == 1)"
+PART_39 = (
     "((stride4.v == stride1.v * G * J * E or B == 1) and (stride3.v == stride1.v * J * E or G == 1)"
-    f" and (stride2.v == stride1.v * E or J == 1) and {PART_37} and {PART_38} and {PART_39}"
+    f" and (stride2.v == stride1.v * E or J == 1) and {PART_36} and {PART_37} and {PART_38}"
     " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E))"
 )
 VARIANT_1_KNOB = runtime.Knob(
@@ -1980,40 +1967,40 @@ VARIANT_1_KNOB = runtime.Knob(
     ("flat", "tiled"),
     (
         "'flat' if (stride4.v == stride1.v * G * J * E or B == 1) and (stride3.v == stride1.v * J * E or G == 1)"
-        f" and (stride2.v == stride1.v * E or J == 1) and {PART_37} and {PART_38} and {PART_39}"
-        f" and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tiled' if not {PART_40} else 'flat'"
+        f" and (stride2.v == stride1.v * E or J == 1) and {PART_36} and {PART_37} and {PART_38}"
+        f" and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tiled' if not {PART_39} else 'flat'"
         " if (stride4.v == stride1.v * G * J * E or B == 1) and (stride3.v == stride1.v * J * E or G == 1)"
-        f" and (stride2.v == stride1.v * E or J == 1) and {PART_37} and {PART_38} and {PART_39} else 'tiled'"
+        f" and (stride2.v == stride1.v * E or J == 1) and {PART_36} and {PART_37} and {PART_38} else 'tiled'"
     ),
     alternatives=(
         (
             "'flat' if (stride4.v == stride1.v * G * J * E or B == 1)"
             " and (stride3.v == stride1.v * J * E or G == 1) and (stride2.v == stride1.v * E or J == 1)"
-            f" and {PART_37} and {PART_38} and {PART_39} and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)"
+            f" and {PART_36} and {PART_37} and {PART_38} and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)"
             " else 'flat' if (stride4.v == stride1.v * G * J * E or B == 1)"
             " and (stride3.v == stride1.v * J * E or G == 1) and (stride2.v == stride1.v * E or J == 1)"
-            f" and {PART_37} and {PART_38} and {PART_39} and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)"
-            f" else 'tiled' if not {PART_40} else 'flat' if (stride4.v == stride1.v * G * J * E or B == 1)"
+            f" and {PART_36} and {PART_37} and {PART_38} and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)"
+            f" else 'tiled' if not {PART_39} else 'flat' if (stride4.v == stride1.v * G * J * E or B == 1)"
             " and (stride3.v == stride1.v * J * E or G == 1) and (stride2.v == stride1.v * E or J == 1)"
-            f" and {PART_37} and {PART_38} and {PART_39} else 'tiled'"
+            f" and {PART_36} and {PART_37} and {PART_38} else 'tiled'"
         ),
         (
-            f"'tiled' if not {PART_40} else 'flat' if (stride4.v == stride1.v * G * J * E or B == 1)"
+            f"'tiled' if not {PART_39} else 'flat' if (stride4.v == stride1.v * G * J * E or B == 1)"
             " and (stride3.v == stride1.v * J * E or G == 1) and (stride2.v == stride1.v * E or J == 1)"
-            f" and {PART_37} and {PART_38} and {PART_39} and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)"
-            f" else 'tiled' if not {PART_40} else 'flat' if (stride4.v == stride1.v * G * J * E or B == 1)"
+            f" and {PART_36} and {PART_37} and {PART_38} and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)"
+            f" else 'tiled' if not {PART_39} else 'flat' if (stride4.v == stride1.v * G * J * E or B == 1)"
             " and (stride3.v == stride1.v * J * E or G == 1) and (stride2.v == stride1.v * E or J == 1)"
-            f" and {PART_37} and {PART_38} and {PART_39} else 'tiled'"
+            f" and {PART_36} and {PART_37} and {PART_38} else 'tiled'"
         ),
     ),
     group="_1",
 )
 TILE_B_H_J_E_1_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
-MIN_17 = "min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms)))"
+MIN_18 = "min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms)))"
 TILE_B_H_J_E_1_KNOB = runtime.Knob(
     "tile.b_h_j_e_1",
     TILE_B_H_J_E_1_VALUES,
-    f"fit(B * G * J * E, {MIN_17}) if config.variant_1 == 'flat' else 1",
+    f"fit(B * G * J * E, {MIN_18}) if config.variant_1 == 'flat' else 1",
     group="_1",
 )
 CACHE_1_KNOB = runtime.Knob(
@@ -2025,18 +2012,18 @@ CACHE_1_KNOB = runtime.Knob(
 TILE_E_1_KNOB = runtime.Knob(
     "tile.e_1",
     TILE_B_H_J_E_1_VALUES,
-    f"1 if config.variant_1 == 'flat' else fit(E, {MIN_17})",
+    f"1 if config.variant_1 == 'flat' else fit(E, {MIN_18})",
     alternatives=(
         (
             "1 if config.variant_1 == 'flat' else"
             " fit(E, min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms)), 64) if stride1.v > 1"
-            f" or 5 * E < 4 * fit(E, {MIN_17}) * cdiv(E, fit(E, {MIN_17})) else {MIN_17})"
+            f" or 5 * E < 4 * fit(E, {MIN_18}) * cdiv(E, fit(E, {MIN_18})) else {MIN_18})"
         ),
         (
             "1 if config.variant_1 == 'flat' else"
             " fit(E, min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms)), 64 if 8 * E >= 448 * cdiv(E, 64)"
             " else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
-            f" if 5 * E < 4 * fit(E, {MIN_17}) * cdiv(E, fit(E, {MIN_17})) else {MIN_17})"
+            f" if 5 * E < 4 * fit(E, {MIN_18}) * cdiv(E, fit(E, {MIN_18})) else {MIN_18})"
         ),
     ),
     group="_1",
@@ -2044,13 +2031,13 @@ TILE_E_1_KNOB = runtime.Knob(
 TILE_J_1_KNOB = runtime.Knob(
     "tile.j_1",
     TILE_B_H_J_E_1_VALUES,
-    f"1 if config.variant_1 == 'flat' else fit(J, {MIN_17} // tile.e_1)",
+    f"1 if config.variant_1 == 'flat' else fit(J, {MIN_18} // tile.e_1)",
     group="_1",
 )
 TILE_H_1_KNOB = runtime.Knob(
     "tile.h_1",
     TILE_B_H_J_E_1_VALUES,
-    f"1 if config.variant_1 == 'flat' else fit(G, {MIN_17} // (tile.j_1 * tile.e_1))",
+    f"1 if config.variant_1 == 'flat' else fit(G, {MIN_18} // (tile.j_1 * tile.e_1))",
     group="_1",
 )
 WARPS_1_KNOB = runtime.Knob(
@@ -2076,35 +2063,35 @@ OVERLAP_1_KNOB = runtime.Knob(
     ),
     group="_1",
 )
-PART_41 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1))"
-PART_42 = "(fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0)"
-MAX_4 = "max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency)"
-PART_43 = (
-    f"(0.0 + ({PART_41} / rate.clock + overlapped(fitted.nest_dram *"
+PART_40 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1))"
+PART_41 = "(fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0)"
+MAX_5 = "max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency)"
+PART_42 = (
+    f"(0.0 + ({PART_40} / rate.clock + overlapped(fitted.nest_dram *"
     " (0.0 + float(estimate.part0_flat_1) +"
     " (0.0 + float(estimate.part0_flat_1 * 2) *"
-    f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_42} / max(float(estimate.part0_flat_1 * 2), 1.0), 0.0)))"
+    f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_41} / max(float(estimate.part0_flat_1 * 2), 1.0), 0.0)))"
     " / rate.memory, estimate.part12_flat_1, estimate.part16_flat_1,"
     " (estimate.part17_flat_1 * (estimate.part18_flat_1 * fitted.nest_memory_latency + 0.0 *"
-    f" fitted.nest_shuffle_latency + estimate.part15_flat_1 * {MAX_4} + estimate.part11_flat_1) +"
+    f" fitted.nest_shuffle_latency + estimate.part15_flat_1 * {MAX_5} + estimate.part11_flat_1) +"
     " max(estimate.part17_flat_1 * estimate.part18_flat_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
     " estimate.part19_flat_1) + fitted.nest_not_overlapped *"
     " (estimate.part12_flat_1 + estimate.part16_flat_1 + estimate.part19_flat_1)) if config.variant_1 == 'flat'"
-    f" else 0.0 + ({PART_41} / rate.clock + overlapped(fitted.nest_dram *"
+    f" else 0.0 + ({PART_40} / rate.clock + overlapped(fitted.nest_dram *"
     " (0.0 + float(estimate.part0_tiled_1) +"
     " (0.0 + float(estimate.part0_tiled_1 * 2) *"
-    f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_42} / max(float(estimate.part0_tiled_1 * 2), 1.0),"
+    f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_41} / max(float(estimate.part0_tiled_1 * 2), 1.0),"
     " 0.0))) / rate.memory, estimate.part18_tiled_1, estimate.part25_tiled_1,"
     " (estimate.part26_tiled_1 * (estimate.part27_tiled_1 * fitted.nest_memory_latency + 0.0 *"
-    f" fitted.nest_shuffle_latency + estimate.part24_tiled_1 * {MAX_4} + estimate.part17_tiled_1) +"
+    f" fitted.nest_shuffle_latency + estimate.part24_tiled_1 * {MAX_5} + estimate.part17_tiled_1) +"
     " max(estimate.part26_tiled_1 * estimate.part27_tiled_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
     " estimate.part28_tiled_1) + fitted.nest_not_overlapped *"
     " (estimate.part18_tiled_1 + estimate.part25_tiled_1 + estimate.part28_tiled_1)))"
 )
 LEGAL_4 = (
     "config.variant_1 != 'flat' or (stride4.v == stride1.v * G * J * E or B == 1)"
-    f" and (stride3.v == stride1.v * J * E or G == 1) and (stride2.v == stride1.v * E or J == 1) and {PART_37}"
-    f" and {PART_38} and {PART_39}"
+    f" and (stride3.v == stride1.v * J * E or G == 1) and (stride2.v == stride1.v * E or J == 1) and {PART_36}"
+    f" and {PART_37} and {PART_38}"
 )
 LEGAL_5 = "config.variant_1 != 'flat' or max(launch.elements_flat_1, 1) <= 65536"
 LEGAL_6 = "config.variant_1 != 'flat' or config.warps_1 * gpu.warp_size <= 1024"
@@ -2133,7 +2120,7 @@ SENSIBLE_21 = (
 SENSIBLE_22 = "config.variant_1 != 'tiled' or launch.elements_tiled_1 <= 128 * config.warps_1 * gpu.warp_size"
 SENSIBLE_23 = "config.variant_1 != 'tiled' or tile.b_h_j_e_1 == 1"
 V_COPY_TENSOR = runtime.Tensor("v_copy", "f16", ("B", "G", "J", "E"), role="scratch", strides=STRIDES)
-PART_44 = (
+PART_43 = (
     "(16 if gcd(16, B * G * J * E) < 16 and tile.b_h_j_e_1 >= 512 and B * G * J * E > 0 and stride1.v == 1"
     " and aligned.v > 0 and stride1.v_copy == 1 and aligned.v_copy > 0 else 1)"
 )
@@ -2141,7 +2128,7 @@ PDL_2 = "config.overlap_1 != 'none' and config.overlap_1 != 'within'"
 VALUE_3 = "'' if config.cache_1 == 'default' else 'evict_first'"
 FP8_ATTENTION_FORWARD_V_COPY_FLAT_LAUNCH = runtime.Launch(
     "fp8_attention_forward_v_copy_flat",
-    programs=f"tiles(B * G * J * E + ({PART_44} - 1), tile.b_h_j_e_1) if config.variant_1 == 'flat' else 0",
+    programs=f"tiles(B * G * J * E + ({PART_43} - 1), tile.b_h_j_e_1) if config.variant_1 == 'flat' else 0",
     warps="config.warps_1",
     pdl=PDL_2,
     tensors=("v", "v_copy"),
@@ -2157,7 +2144,7 @@ FP8_ATTENTION_FORWARD_V_COPY_FLAT_LAUNCH = runtime.Launch(
         "gpu.sms * (64 // config.warps_1)",
         "cdiv(tile.b_h_j_e_1, 16)",
         (
-            f"1 if {PART_44} > 1 else 0 if stride1.v == 1 and stride1.v_copy == 1 and B * G * J * E > 0"
+            f"1 if {PART_43} > 1 else 0 if stride1.v == 1 and stride1.v_copy == 1 and B * G * J * E > 0"
             " and B * G * J * E % 2 == 1 else gcd(16, B * G * J * E)"
         ),
         "divides(tile.b_h_j_e_1, B * G * J * E)",
@@ -2168,7 +2155,7 @@ FP8_ATTENTION_FORWARD_V_COPY_FLAT_LAUNCH = runtime.Launch(
         VALUE_3,
     ),
 )
-PART_45 = (
+PART_44 = (
     "(16 if gcd(16, E, stride4.v, stride3.v, stride2.v) < 16 and tile.e_1 >= 512 and E > 0 and stride1.v == 1"
     " and aligned.v > 0 and stride4.v >= 0 and stride3.v >= 0 and stride2.v >= 0 and stride1.v_copy == 1"
     " and aligned.v_copy > 0 and stride4.v_copy >= 0 and stride4.v_copy % 16 == stride4.v % 16"
@@ -2178,7 +2165,7 @@ PART_45 = (
 FP8_ATTENTION_FORWARD_V_COPY_TILED_LAUNCH = runtime.Launch(
     "fp8_attention_forward_v_copy_tiled",
     programs=(
-        f"tiles(B, 1) * tiles(G, tile.h_1) * tiles(J, tile.j_1) * tiles(E + ({PART_45} - 1), tile.e_1)"
+        f"tiles(B, 1) * tiles(G, tile.h_1) * tiles(J, tile.j_1) * tiles(E + ({PART_44} - 1), tile.e_1)"
         " if config.variant_1 == 'tiled' else 0"
     ),
     warps="config.warps_1",
@@ -2186,7 +2173,7 @@ FP8_ATTENTION_FORWARD_V_COPY_TILED_LAUNCH = runtime.Launch(
     tensors=("v", "v_copy"),
     scalars=(),
     values=(
-        f"tiles(E + ({PART_45} - 1), tile.e_1)",
+        f"tiles(E + ({PART_44} - 1), tile.e_1)",
         "tiles(J, tile.j_1)",
         "tiles(G, tile.h_1)",
         "G",
@@ -2198,13 +2185,13 @@ FP8_ATTENTION_FORWARD_V_COPY_TILED_LAUNCH = runtime.Launch(
         "config.overlap_1",
         "gpu.sms * (64 // config.warps_1)",
         (
-            f"1 if {PART_45} > 1 else 0 if stride1.v == 1 and stride1.v_copy == 1 and E > 0 and E % 2 == 1"
+            f"1 if {PART_44} > 1 else 0 if stride1.v == 1 and stride1.v_copy == 1 and E > 0 and E % 2 == 1"
             f" else {ESTIMATE_PART8_TILED_1} if {ESTIMATE_PART8_TILED_1} < 16 else 1"
         ),
         "tile.e_1",
         "cdiv(tile.e_1, 16)",
         (
-            f"{PART_45} if {PART_45} > 1 else 1 if {PART_45} > 1 else 0 if stride1.v == 1 and stride1.v_copy == 1"
+            f"{PART_44} if {PART_44} > 1 else 1 if {PART_44} > 1 else 0 if stride1.v == 1 and stride1.v_copy == 1"
             f" and E > 0 and E % 2 == 1 else {ESTIMATE_PART8_TILED_1} if {ESTIMATE_PART8_TILED_1} < 16 else 1"
         ),
         "divides(tile.e_1, E)",
@@ -2250,36 +2237,35 @@ STAGED_OPERANDS_STREAM = runtime.Variant(
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"{PART_43} + (0.0 + {PART_13} + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        f"{PART_42} + (0.0 + {PART_14} + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
         " (estimate.part2 if abs(estimate.part2) >= 4.611686018427388e+18 else float(B * G * J * D)) * 1.0 /"
         f" rate.memory if config.operands == 'aligned' and not {PART_6} else 0.0) +"
         " ((fitted.stream_launch + estimate.part4) / rate.clock +"
         " overlapped(0.0 + estimate.part11 * estimate.part13 / rate.clock + estimate.part11 * estimate.part16 /"
-        " rate.clock + estimate.part11 * estimate.part20 / rate.clock + estimate.part11 * estimate.part21 /"
-        " rate.clock + estimate.part11 * estimate.part25 / rate.clock,"
-        " max((estimate.part27 - 1.0) * estimate.part4 + estimate.part27 * estimate.part10 * estimate.part29,"
-        " float(cdiv(estimate.part9, split.j)) * estimate.part29) / rate.clock, estimate.part11 * estimate.part28 /"
-        " rate.clock, estimate.part30 if stream.mean_seen + 64 < stream.most_seen or estimate.part27 <= 1.0"
-        " else max(estimate.part30, estimate.part30 *"
-        " ((estimate.part27 - 1.0) * estimate.part26 * float(gpu.sms) / float(estimate.part6)) + estimate.part10 *"
-        " estimate.part29 * fitted.stream_tail / rate.clock))) +"
-        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part33)) / rate.clock +"
-        " overlapped(fitted.nest_dram * (0.0 + estimate.part36 + estimate.part36 + estimate.part37 *"
-        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part37, 1.0), 0.0) +"
-        f" (estimate.part38 if given.v_scale else 0.0) + {PART_14}) / rate.memory, estimate.part80, estimate.part95,"
-        " (estimate.part96 * (estimate.part97 * fitted.nest_memory_latency +"
-        " (0.0 + 1.0 * (0.0 + estimate.part98 + estimate.part98 + estimate.part98)) * fitted.nest_shuffle_latency +"
-        " estimate.part94 * max(float(estimate.part33) / 4.0, fitted.nest_instruction_latency) + estimate.part79) +"
-        " max(estimate.part96 * estimate.part97 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part99) +"
-        " fitted.nest_not_overlapped * (estimate.part80 + estimate.part95 + estimate.part99) if split.j > 1 else 0.0)"
-        " + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part101)) / rate.clock +"
-        " overlapped(fitted.nest_dram * (0.0 + estimate.part36 + estimate.part36 + (0.0 + float(estimate.part1 * 4)))"
-        " / rate.memory, estimate.part118, estimate.part124,"
-        " (estimate.part125 * (estimate.part97 * fitted.nest_memory_latency +"
-        " (0.0 + 1.0 * (0.0 + estimate.part126 + estimate.part126)) * fitted.nest_shuffle_latency + estimate.part123"
-        " * max(float(estimate.part101) / 4.0, fitted.nest_instruction_latency) + estimate.part117) +"
-        " max(estimate.part125 * estimate.part97 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part127)"
-        " + fitted.nest_not_overlapped * (estimate.part118 + estimate.part124 + estimate.part127) if split.j > 1"
+        " rate.clock + estimate.part11 * estimate.part20 / rate.clock + estimate.part11 *"
+        " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part11 * estimate.part24 / rate.clock,"
+        " max((estimate.part26 - 1.0) * estimate.part4 + estimate.part26 * estimate.part10 * estimate.part28,"
+        " float(cdiv(estimate.part9, split.j)) * estimate.part28) / rate.clock, estimate.part11 * estimate.part27 /"
+        " rate.clock, estimate.part29 if stream.mean_seen + 64 < stream.most_seen or estimate.part26 <= 1.0"
+        " else max(estimate.part29, estimate.part29 *"
+        " ((estimate.part26 - 1.0) * estimate.part25 * float(gpu.sms) / float(estimate.part6)) + estimate.part10 *"
+        " estimate.part28 * fitted.stream_tail / rate.clock))) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part32)) / rate.clock +"
+        f" overlapped(fitted.nest_dram * (0.0 + estimate.part35 + estimate.part35 + estimate.part36 * {MAX} +"
+        f" (estimate.part37 if given.v_scale else 0.0) + {PART_15}) / rate.memory, estimate.part79, estimate.part94,"
+        " (estimate.part95 * (estimate.part96 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part97 + estimate.part97 + estimate.part97)) * fitted.nest_shuffle_latency +"
+        " estimate.part93 * max(float(estimate.part32) / 4.0, fitted.nest_instruction_latency) + estimate.part78) +"
+        " max(estimate.part95 * estimate.part96 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part98) +"
+        " fitted.nest_not_overlapped * (estimate.part79 + estimate.part94 + estimate.part98) if split.j > 1 else 0.0)"
+        " + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part100)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part35 + estimate.part35 + (0.0 + float(estimate.part1 * 4)))"
+        " / rate.memory, estimate.part117, estimate.part123,"
+        " (estimate.part124 * (estimate.part96 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part125 + estimate.part125)) * fitted.nest_shuffle_latency + estimate.part122"
+        " * max(float(estimate.part100) / 4.0, fitted.nest_instruction_latency) + estimate.part116) +"
+        " max(estimate.part124 * estimate.part96 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part126)"
+        " + fitted.nest_not_overlapped * (estimate.part117 + estimate.part123 + estimate.part126) if split.j > 1"
         " else 0.0))"
     ),
     terms=(
@@ -2392,38 +2378,38 @@ STAGED_OPERANDS_HOPPER_TERMS = {
     ),
     "estimate.part14": "min(D, estimate.part10) + 2 * min(E, estimate.part11)",
 }
-PART_46 = (
-    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_17} % 8 == 0"
-    f" and {PART_18} % 8 == 0 and {PART_19} % 8 == 0 and {PART_20} % 8 == 0 and {PART_21} % 8 == 0"
-    f" and {PART_22} % 8 == 0 and stride4.v_copy % 8 == 0 and stride3.v_copy % 8 == 0 and stride2.v_copy % 8 == 0"
+PART_45 = (
+    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_18} % 8 == 0"
+    f" and {PART_19} % 8 == 0 and {PART_20} % 8 == 0 and {PART_21} % 8 == 0 and {PART_22} % 8 == 0"
+    f" and {PART_23} % 8 == 0 and stride4.v_copy % 8 == 0 and stride3.v_copy % 8 == 0 and stride2.v_copy % 8 == 0"
     " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 and stride4.saved_attended % 8 == 0"
     " and stride3.saved_attended % 8 == 0 and stride2.saved_attended % 8 == 0 else 1)"
 )
-PART_47 = (
+PART_46 = (
     "(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and stride4.q % 8 == 0"
     " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride4.k % 8 == 0 and stride3.k % 8 == 0"
     " and stride2.k % 8 == 0 and stride4.v_copy % 8 == 0 and stride3.v_copy % 8 == 0 and stride2.v_copy % 8 == 0"
     " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 and stride4.saved_attended % 8 == 0"
     " and stride3.saved_attended % 8 == 0 and stride2.saved_attended % 8 == 0 else 1)"
 )
-PART_48 = f"(stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_47} > 1)"
-PART_49 = f"(stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0 or {PART_47} > 1)"
-PART_50 = (
+PART_47 = f"(stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_46} > 1)"
+PART_48 = f"(stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0 or {PART_46} > 1)"
+PART_49 = (
     "(stride4.v_copy % 16 == 0 and stride3.v_copy % 16 == 0 and stride2.v_copy % 16 == 0 and E % 16 == 0"
-    f" or {PART_47} > 1)"
+    f" or {PART_46} > 1)"
 )
 STAGED_OPERANDS_HOPPER = runtime.Variant(
     name="staged_operands_hopper",
     digest="674b01568df1",
     applies=(
         "gpu.capability == 90 and D <= 128 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-        f" and (1 if not {PART_5} else aligned.q) and {PART_16} == 1"
-        f" and ({PART_17} % 16 == 0 and {PART_18} % 16 == 0 and {PART_19} % 16 == 0 and D % 16 == 0 or {PART_46} > 1)"
-        f" and (1 if not {PART_6} else aligned.k) and {PART_27} == 1"
-        f" and ({PART_20} % 16 == 0 and {PART_21} % 16 == 0 and {PART_22} % 16 == 0 and D % 16 == 0 or {PART_46} > 1)"
+        f" and (1 if not {PART_5} else aligned.q) and {PART_17} == 1"
+        f" and ({PART_18} % 16 == 0 and {PART_19} % 16 == 0 and {PART_20} % 16 == 0 and D % 16 == 0 or {PART_45} > 1)"
+        f" and (1 if not {PART_6} else aligned.k) and {PART_28} == 1"
+        f" and ({PART_21} % 16 == 0 and {PART_22} % 16 == 0 and {PART_23} % 16 == 0 and D % 16 == 0 or {PART_45} > 1)"
         " and aligned.v_copy and stride1.v_copy == 1"
         " and (stride4.v_copy % 16 == 0 and stride3.v_copy % 16 == 0 and stride2.v_copy % 16 == 0 and E % 16 == 0"
-        f" or {PART_46} > 1) and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+        f" or {PART_45} > 1) and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
     ),
     preferred="max(I * R, 1) > 64 and max(J, 1) > 32",
     knobs=(
@@ -2440,16 +2426,16 @@ STAGED_OPERANDS_HOPPER = runtime.Variant(
             ("given", "aligned"),
             (
                 "'given' if gpu.capability == 90 and D <= 128 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-                f" and aligned.q and stride1.q == 1 and {PART_48} and aligned.k and stride1.k == 1 and {PART_49}"
-                f" and aligned.v_copy and stride1.v_copy == 1 and {PART_50} and D <= 1024"
+                f" and aligned.q and stride1.q == 1 and {PART_47} and aligned.k and stride1.k == 1 and {PART_48}"
+                f" and aligned.v_copy and stride1.v_copy == 1 and {PART_49} and D <= 1024"
                 " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
             ),
             alternatives=(
                 (
                     f"'aligned' if not {PART_5} or not {PART_6} else 'given' if gpu.capability == 90 and D <= 128"
                     " and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
-                    f" and {PART_48} and aligned.k and stride1.k == 1 and {PART_49} and aligned.v_copy"
-                    f" and stride1.v_copy == 1 and {PART_50} and D <= 1024"
+                    f" and {PART_47} and aligned.k and stride1.k == 1 and {PART_48} and aligned.v_copy"
+                    f" and stride1.v_copy == 1 and {PART_49} and D <= 1024"
                     " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
                 ),
             ),
@@ -2466,9 +2452,9 @@ STAGED_OPERANDS_HOPPER = runtime.Variant(
         OVERLAP_KNOB_2,
     ),
     estimate=(
-        f"{PART_43} + (0.0 + {PART_32} + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        f"{PART_42} + (0.0 + {PART_33} + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
         " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(B * G * J * D)) * 1.0 /"
-        f" rate.memory if config.operands == 'aligned' and not {PART_6} else 0.0) + {PART_33})"
+        f" rate.memory if config.operands == 'aligned' and not {PART_6} else 0.0) + {PART_34})"
     ),
     terms=(
         *SHARED_TERMS_2.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_6.items(), *SHARED_TERMS_7.items(),
@@ -2481,7 +2467,7 @@ STAGED_OPERANDS_HOPPER = runtime.Variant(
         (
             "gpu.capability == 90 and D <= 128 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
             f" and operands.aligned.q and operands.stride1.q == 1 and {PART} and operands.aligned.k"
-            f" and operands.stride1.k == 1 and {PART_4} and aligned.v_copy and stride1.v_copy == 1 and {PART_34}"
+            f" and operands.stride1.k == 1 and {PART_4} and aligned.v_copy and stride1.v_copy == 1 and {PART_35}"
             " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
         ),
         LEGAL_4,
@@ -2579,7 +2565,7 @@ ESTIMATE_PART5 = (
     " stride4.o, stride3.o, stride2.o, stride4.saved_attended, stride3.saved_attended, stride2.saved_attended)"
 )
 ESTIMATE_PART51 = "tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i)"
-MIN_18 = "min(gpu.warp_size, cdiv(tile.d, estimate.part12))"
+MIN_19 = "min(gpu.warp_size, cdiv(tile.d, estimate.part12))"
 LOOPED_TERMS = {
     "launch.elements": LAUNCH_ELEMENTS,
     "estimate.part0": "B * G * R * I",
@@ -2710,24 +2696,27 @@ LOOPED_TERMS = {
     "estimate.part62": (
         "(0.0 + float(estimate.part56) * estimate.part57 + 0.0 + estimate.part59 * estimate.part57 +"
         " float(estimate.part58) * (0.0 + estimate.part48 *"
-        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part43 if stride4.v == 1 else 1.0),"
-        " estimate.part45 if stride2.v == 1 else 1.0), estimate.part47 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part43 if stride4.v == 1 else 1.0), estimate.part45"
+        " if stride2.v == 1 else 1.0), estimate.part47 *"
         " (estimate.part45 if estimate.part47 >= float(stride2.v) else 1.0) if stride1.v == 1 else 1.0) * 1.0)) *"
         " (fitted.nest_l1_hit if estimate.part54 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
         " float(cdiv(E, tile.e)) * (0.0 + estimate.part60 * 2.0 *"
         " (1.0 + fitted.nest_store_run / (max(max(max(max(1.0, estimate.part43 if stride4.o == 1 else 1.0),"
         " estimate.part42 * (estimate.part43 if estimate.part42 >= float(stride4.o) else 1.0) if stride3.o == 1"
         " else 1.0), estimate.part41 * (estimate.part42 if estimate.part41 >= float(stride3.o) else 1.0)"
-        f" if stride2.o == 1 else 1.0), estimate.part47 * {PART_35} if stride1.o == 1 else 1.0) * 2.0)) +"
+        " if stride2.o == 1 else 1.0), estimate.part47 *"
+        " (estimate.part41 if estimate.part47 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0)) +"
         " estimate.part60 * 4.0 * (1.0 + fitted.nest_store_run /"
         " (max(max(max(max(1.0, estimate.part43 if stride4.saved_attended == 1 else 1.0), estimate.part42 *"
         " (estimate.part43 if estimate.part42 >= float(stride4.saved_attended) else 1.0)"
         " if stride3.saved_attended == 1 else 1.0), estimate.part41 *"
         " (estimate.part42 if estimate.part41 >= float(stride3.saved_attended) else 1.0)"
-        f" if stride2.saved_attended == 1 else 1.0), estimate.part47 * {PART_36} if stride1.saved_attended == 1"
-        " else 1.0) * 4.0))) + 1.0 * (0.0 + (estimate.part49 *"
-        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part43 if stride2.q_scale == 1 else 1.0),"
-        " estimate.part42 / 4.0) * 4.0)) if given.q_scale else 0.0) * estimate.part61 / 1.0 +"
+        " if stride2.saved_attended == 1 else 1.0), estimate.part47 *"
+        " (estimate.part41 if estimate.part47 >= float(stride2.saved_attended) else 1.0)"
+        " if stride1.saved_attended == 1 else 1.0) * 4.0))) + 1.0 *"
+        " (0.0 + (estimate.part49 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part43 if stride2.q_scale == 1 else 1.0), estimate.part42 / 4.0) * 4.0))"
+        " if given.q_scale else 0.0) * estimate.part61 / 1.0 +"
         " (estimate.part49 * (1.0 + fitted.nest_load_run /"
         " (max(max(1.0, estimate.part43 if stride2.k_scale == 1 else 1.0), estimate.part42 / 4.0) * 4.0))"
         " if given.k_scale else 0.0) * estimate.part61 / 1.0 +"
@@ -2755,8 +2744,8 @@ LOOPED_TERMS = {
     "estimate.part65": "cdiv(tile.j, estimate.part26) * estimate.part19 * 2",
     "estimate.part66": "cdiv(tile.j, estimate.part26) * estimate.part19 * estimate.part13 * estimate.part14",
     "estimate.part67": (
-        f"0.0 + float(estimate.part66) * (fitted.nest_shuffle * log2(float({MIN_18})) +"
-        f" (fitted.nest_across_warps if estimate.part20 > {MIN_18} else 0.0)) * 1.0"
+        f"0.0 + float(estimate.part66) * (fitted.nest_shuffle * log2(float({MIN_19})) +"
+        f" (fitted.nest_across_warps if estimate.part20 > {MIN_19} else 0.0)) * 1.0"
     ),
     "estimate.part68": "gcd(16, stride3.o, stride2.o, stride1.o, B)",
     "estimate.part69": ESTIMATE_PART83,
@@ -2849,9 +2838,9 @@ LOOPED_TERMS = {
     "fitted.nest_staged": "21.1",
     "invariance.columns": "I + E",
 }
-MIN_19 = "min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), I * B * G * R // (2 * gpu.sms))"
-MAX_5 = "max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e)"
-MAX_6 = "max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e)"
+MIN_20 = "min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), I * B * G * R // (2 * gpu.sms))"
+MAX_6 = "max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e)"
+MAX_7 = "max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e)"
 LOOPED = runtime.Variant(
     name="looped",
     digest="7e0875da1464",
@@ -2898,22 +2887,22 @@ LOOPED = runtime.Variant(
         runtime.Knob(
             "tile.i",
             TILE_B_H_J_E_1_VALUES,
-            f"fit(I, {MIN_19})",
+            f"fit(I, {MIN_20})",
             alternatives=(
                 (
                     "fit(I, min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), gpu.tile // 2 //"
                     " max(tile.j * tile.d, tile.j * tile.e), I * B * G * R // (2 * gpu.sms)))"
                 ),
-                f"fit(I, 4 * {MIN_19})",
+                f"fit(I, 4 * {MIN_20})",
             ),
         ),
         runtime.Knob(
             "tile.h",
             TILE_B_H_J_E_1_VALUES,
-            f"fit(G * R, min(2 * gpu.tile // {MAX_5}, G * R * B * cdiv(I, tile.i) // (2 * gpu.sms)))",
+            f"fit(G * R, min(2 * gpu.tile // {MAX_6}, G * R * B * cdiv(I, tile.i) // (2 * gpu.sms)))",
             alternatives=(
                 (
-                    f"fit(G * R, min(2 * gpu.tile // {MAX_5}, gpu.tile // 2 // {MAX_5}, G * R * B * cdiv(I, tile.i) //"
+                    f"fit(G * R, min(2 * gpu.tile // {MAX_6}, gpu.tile // 2 // {MAX_6}, G * R * B * cdiv(I, tile.i) //"
                     " (2 * gpu.sms)))"
                 ),
             ),
@@ -2921,10 +2910,10 @@ LOOPED = runtime.Variant(
         runtime.Knob(
             "tile.b",
             TILE_B_H_J_E_1_VALUES,
-            f"fit(B, min(2 * gpu.tile // {MAX_6}, B * cdiv(G * R, tile.h) * cdiv(I, tile.i) // (2 * gpu.sms)))",
+            f"fit(B, min(2 * gpu.tile // {MAX_7}, B * cdiv(G * R, tile.h) * cdiv(I, tile.i) // (2 * gpu.sms)))",
             alternatives=(
                 (
-                    f"fit(B, min(2 * gpu.tile // {MAX_6}, gpu.tile // 2 // {MAX_6}, B * cdiv(G * R, tile.h) *"
+                    f"fit(B, min(2 * gpu.tile // {MAX_7}, gpu.tile // 2 // {MAX_7}, B * cdiv(G * R, tile.h) *"
                     " cdiv(I, tile.i) // (2 * gpu.sms)))"
                 ),
             ),

@@ -76,7 +76,6 @@ SHARED_TERMS = {
     "fitted.stream_step": "55.0",
     "fitted.stream_prologue": "770.0",
     "fitted.stream_pointers": "0.534",
-    "fitted.stream_computed_wgmma": "8.7",
     "fitted.stream_computed": "4.37",
     "fitted.stream_spill": "14.1",
     "fitted.stream_alone": "0.523",
@@ -219,30 +218,28 @@ ESTIMATE_PART31 = (
     f" {MIN} * estimate.part15)) / rate.memory"
 )
 ESTIMATE_PART32 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
+MAX = "max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part36, 1.0), 0.0)"
 ESTIMATE_PART49 = "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"
 ESTIMATE_PART50 = "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"
 ESTIMATE_PART51 = "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"
 MIN_2 = "min(1 if estimate.part49 < 16 else estimate.part49, 16, 4)"
-MIN_3 = "min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
+MIN_3 = "min(1 if estimate.part51 < 16 else estimate.part51, 16, 4)"
 ESTIMATE_PART53 = "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"
 ESTIMATE_PART54 = "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"
 ESTIMATE_PART55 = "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, I)"
 ESTIMATE_PART56 = "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"
 MIN_4 = "min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
 MIN_5 = "min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-MIN_6 = "min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
 CDIV = "cdiv(estimate.part32, min(estimate.part32, estimate.part59))"
 ESTIMATE_PART62 = "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"
 ESTIMATE_PART63 = "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"
 ESTIMATE_PART64 = "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"
-MIN_7 = "min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
-MIN_8 = "min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
-MAX = "max(1.0, float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0)"
-MAX_2 = "max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0)"
-MAX_3 = "max(1.0, float(max(split.j, 1)) if stride5.partial_acc == 1 else 1.0)"
+MIN_6 = "min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
+MAX_2 = "max(1.0, float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0)"
+MAX_3 = "max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0)"
+MAX_4 = "max(1.0, float(max(split.j, 1)) if stride5.partial_acc == 1 else 1.0)"
 ESTIMATE_PART74 = "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"
-MIN_9 = "min(1 if estimate.part74 < 16 else estimate.part74, 16, 8)"
-MIN_10 = "min(1 if estimate.part75 < 16 else estimate.part75, 16, 8)"
+MIN_7 = "min(1 if estimate.part74 < 16 else estimate.part74, 16, 8)"
 CDIV_2 = "cdiv(estimate.part32, estimate.part34 * gpu.warp_size)"
 ESTIMATE_PART84 = "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
 STREAM_TERMS = {
@@ -264,8 +261,8 @@ STREAM_TERMS = {
     ),
     "estimate.part22": (
         "0.0 * (fitted.stream_paired if gpu.capability > 0 and estimate.part18 and E % 16 == 0"
-        " and max(next_power_of_2(E), 16) >= 32 and tile.i < 64 and config.loads != 'tma'"
-        " else fitted.stream_computed_wgmma if estimate.part12 else fitted.stream_computed) / rate.lanes"
+        " and max(next_power_of_2(E), 16) >= 32 and tile.i < 64 and config.loads != 'tma' else fitted.stream_computed)"
+        " / rate.lanes"
     ),
     "estimate.part23": "max(16 * config.warps // tile.i, 1)",
     "estimate.part24": (
@@ -301,9 +298,7 @@ STREAM_TERMS = {
     "estimate.part34": "fit(8, estimate.part32 * estimate.part33 // 1024)",
     "estimate.part35": "split.j * B * G * R * I",
     "estimate.part36": "float(min(estimate.part1 * split.j, estimate.part35) * 4)",
-    "estimate.part37": (
-        "estimate.part36 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part36, 1.0), 0.0)"
-    ),
+    "estimate.part37": f"estimate.part36 * {MAX}",
     "estimate.part38": "float(min(estimate.part1 * E * split.j, estimate.part35 * E) * 4)",
     "estimate.part39": "float(min(B * G * R, B * G) * 4)",
     "estimate.part40": "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, estimate.part33)",
@@ -320,8 +315,8 @@ STREAM_TERMS = {
     "estimate.part51": ESTIMATE_PART51,
     "estimate.part52": (
         f"max(min({MIN_2} if stride4.partial_max == 1 else 1, estimate.part32),"
-        f" min({MIN_3} if stride2.partial_max == 1 else 1, 1),"
-        " min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4) if stride1.partial_max == 1 else 1, 1))"
+        " min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4) if stride2.partial_max == 1 else 1, 1),"
+        f" min({MIN_3} if stride1.partial_max == 1 else 1, 1))"
     ),
     "estimate.part53": ESTIMATE_PART53,
     "estimate.part54": ESTIMATE_PART54,
@@ -329,7 +324,8 @@ STREAM_TERMS = {
     "estimate.part56": ESTIMATE_PART56,
     "estimate.part57": (
         f"max(min({MIN_4} if stride5.partial_acc == 1 else 1, estimate.part32),"
-        f" min({MIN_5} if stride3.partial_acc == 1 else 1, 1), min({MIN_6} if stride2.partial_acc == 1 else 1, 1),"
+        f" min({MIN_5} if stride3.partial_acc == 1 else 1, 1),"
+        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4) if stride2.partial_acc == 1 else 1, 1),"
         " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4) if stride1.partial_acc == 1"
         " else 1, estimate.part33))"
     ),
@@ -343,8 +339,8 @@ STREAM_TERMS = {
     "estimate.part63": ESTIMATE_PART63,
     "estimate.part64": ESTIMATE_PART64,
     "estimate.part65": (
-        f"max(min({MIN_7} if stride4.partial_sum == 1 else 1, estimate.part32),"
-        f" min({MIN_8} if stride2.partial_sum == 1 else 1, 1),"
+        f"max(min({MIN_6} if stride4.partial_sum == 1 else 1, estimate.part32),"
+        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4) if stride2.partial_sum == 1 else 1, 1),"
         " min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 4) if stride1.partial_sum == 1 else 1, 1))"
     ),
     "estimate.part66": (
@@ -363,15 +359,15 @@ STREAM_TERMS = {
     "estimate.part70": "min(min(estimate.part69, 255.0), rate.registers / float(estimate.part34 * gpu.warp_size))",
     "estimate.part71": (
         "(0.0 + 1.0 * (0.0 + estimate.part43 *"
-        f" (1.0 + fitted.nest_load_run / (max(max({MAX}, estimate.part42 / estimate.part42"
+        f" (1.0 + fitted.nest_load_run / (max(max({MAX_2}, estimate.part42 / estimate.part42"
         " if stride2.partial_max == 1 else 1.0), estimate.part41 *"
         " (estimate.part42 / estimate.part42 if estimate.part41 >= float(stride2.partial_max) else 1.0)"
         " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part44 / 1.0 + estimate.part43 *"
-        f" (1.0 + fitted.nest_load_run / (max(max({MAX_2}, estimate.part42 / estimate.part42"
+        f" (1.0 + fitted.nest_load_run / (max(max({MAX_3}, estimate.part42 / estimate.part42"
         " if stride2.partial_sum == 1 else 1.0), estimate.part41 *"
         " (estimate.part42 / estimate.part42 if estimate.part41 >= float(stride2.partial_sum) else 1.0)"
         " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part44 / 1.0 + estimate.part47 *"
-        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_3}, estimate.part42 / estimate.part42"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_4}, estimate.part42 / estimate.part42"
         " if stride3.partial_acc == 1 else 1.0), estimate.part41 *"
         " (estimate.part42 / estimate.part42 if estimate.part41 >= float(stride3.partial_acc) else 1.0)"
         " if stride2.partial_acc == 1 else 1.0), estimate.part45 *"
@@ -393,7 +389,8 @@ STREAM_TERMS = {
     "estimate.part75": "gcd(16, stride4.o, stride3.o, stride1.o, I)",
     "estimate.part76": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
     "estimate.part77": (
-        f"max(min({MIN_9} if stride3.o == 1 else 1, 1), min({MIN_10} if stride2.o == 1 else 1, 1),"
+        f"max(min({MIN_7} if stride3.o == 1 else 1, 1),"
+        " min(min(1 if estimate.part75 < 16 else estimate.part75, 16, 8) if stride2.o == 1 else 1, 1),"
         " min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 8) if stride1.o == 1 else 1, estimate.part33))"
     ),
     "estimate.part78": "min(estimate.part32, cdiv(gpu.warp_size * estimate.part58, estimate.part33))",
@@ -471,8 +468,8 @@ SHARED_TERMS_7 = {
 }
 APPLIES = "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
 OPERANDS_DEFAULT = "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
-MIN_11 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
-TILE_I_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_11})"
+MIN_8 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
+TILE_I_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_8})"
 TILE_I_KNOB = runtime.Knob(
     "tile.i",
     (16, 32, 64, 128, 256),
@@ -481,16 +478,16 @@ TILE_I_KNOB = runtime.Knob(
         (
             f"min({TILE_I_DEFAULT}, 16 if stream.width > 256"
             " and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms else 32) if stream.rows <= 32"
-            f" and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256 else fit(128, {MIN_11})"
+            f" and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256 else fit(128, {MIN_8})"
             f" if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90) else {TILE_I_DEFAULT}"
         ),
     ),
 )
-MAX_4 = "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1)"
+MAX_5 = "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1)"
 PART_11 = "(gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
 PART_12 = f"(min({PART_11} // 2, 65536) if tile.i < 64 else {PART_11} // 2)"
 TILE_J_DEFAULT = (
-    f"max(fit(64 if tile.i > 32 or 4 * {MAX_4} > gpu.sms or stream.key_bytes > 256"
+    f"max(fit(64 if tile.i > 32 or 4 * {MAX_5} > gpu.sms or stream.key_bytes > 256"
     f" else 128, {PART_12} // stream.key_bytes), 16)"
 )
 TILE_J_KNOB = runtime.Knob(
@@ -499,44 +496,45 @@ TILE_J_KNOB = runtime.Knob(
     TILE_J_DEFAULT,
     alternatives=(
         (
-            f"max(fit(32, {PART_12} // stream.key_bytes), 16) if tile.i > 16 and 4 * {MAX_4} > gpu.sms"
+            f"max(fit(32, {PART_12} // stream.key_bytes), 16) if tile.i > 16 and 4 * {MAX_5} > gpu.sms"
             " and (tile.i < 64 or stream.key_bytes > 512 or stream.columns <= 32"
             f" or stream.most_seen < stream.columns and {TILE_J_DEFAULT} < stream.columns) else {TILE_J_DEFAULT}"
         ),
         (
-            f"max(fit(128, {PART_12} // stream.key_bytes), 16) if tile.i > 16 and 4 * {MAX_4} > gpu.sms"
+            f"max(fit(128, {PART_12} // stream.key_bytes), 16) if tile.i > 16 and 4 * {MAX_5} > gpu.sms"
             f" else {TILE_J_DEFAULT}"
         ),
     ),
 )
+PART_13 = "(20480 if tile.i == 64 and gpu.capability == 90 else 16384)"
 WARPS_KNOB = runtime.Knob(
     "warps",
     (1, 2, 4, 8, 16),
-    "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
+    f"8 if tile.i * (stream.width + tile.j) > {PART_13} else 4",
     alternatives=(
         (
-            f"2 if gpu.capability and tile.i == 16 and 4 * {MAX_4} > gpu.sms and tile.i > 16"
+            f"2 if gpu.capability and tile.i == 16 and 4 * {MAX_5} > gpu.sms and tile.i > 16"
             " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
-            " if tile.i * (stream.width + tile.j) > 16384 else 4"
+            f" if tile.i * (stream.width + tile.j) > {PART_13} else 4"
         ),
     ),
 )
 STAGES_DEFAULT = f"max(min(3, {PART_11} // (tile.j * stream.key_bytes)), 1)"
-MAX_5 = f"max(min(2, {PART_11} // (tile.j * stream.key_bytes)), 1)"
+MAX_6 = f"max(min(2, {PART_11} // (tile.j * stream.key_bytes)), 1)"
 STAGES_KNOB = runtime.Knob(
     "stages",
     (1, 2, 3, 4, 5),
     STAGES_DEFAULT,
     alternatives=(
-        f"{MAX_5} if tile.i > 16 and 4 * {MAX_4} > gpu.sms and tile.j > 32 else {STAGES_DEFAULT}",
-        f"3 if tile.i < 64 and {MAX_5} > 1 and {MAX_4} <= gpu.sms else {STAGES_DEFAULT}",
+        f"{MAX_6} if tile.i > 16 and 4 * {MAX_5} > gpu.sms and tile.j > 32 else {STAGES_DEFAULT}",
+        f"3 if tile.i < 64 and {MAX_6} > 1 and {MAX_5} <= gpu.sms else {STAGES_DEFAULT}",
     ),
 )
 REGISTERS_KNOB = runtime.Knob(
     "registers",
     (128, 168, 255),
     (
-        f"128 if gpu.capability and tile.i == 16 and 4 * {MAX_4} > gpu.sms"
+        f"128 if gpu.capability and tile.i == 16 and 4 * {MAX_5} > gpu.sms"
         " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768 and config.warps == 4 else 255"
     ),
     alternatives=(
@@ -544,7 +542,7 @@ REGISTERS_KNOB = runtime.Knob(
             "168 if stream.key_bytes > stream.key_bytes and tile.i == 64 and config.warps * gpu.warp_size == 128"
             " and gpu.capability > 0 and 3 * (tile.i * stream.query_bytes + tile.j *"
             " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes else 128"
-            f" if gpu.capability and tile.i == 16 and 4 * {MAX_4} > gpu.sms"
+            f" if gpu.capability and tile.i == 16 and 4 * {MAX_5} > gpu.sms"
             " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768 and config.warps == 4 else 255"
         ),
     ),
@@ -560,30 +558,30 @@ GROUP_KNOB = runtime.Knob(
     ),
 )
 LOADS_KNOB = runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'")
-MIN_12 = f"min(2 * gpu.sms // {MAX_4}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
-MIN_13 = f"min(0 // {MAX_4}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
-MIN_14 = f"min(gpu.sms // {MAX_4}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
-MIN_15 = f"min(4 * gpu.sms // {MAX_4}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
-MIN_16 = f"min(6 * gpu.sms // {MAX_4}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
-MIN_17 = f"min(8 * gpu.sms // {MAX_4}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_9 = f"min(2 * gpu.sms // {MAX_5}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_10 = f"min(0 // {MAX_5}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_11 = f"min(gpu.sms // {MAX_5}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_12 = f"min(4 * gpu.sms // {MAX_5}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_13 = f"min(6 * gpu.sms // {MAX_5}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_14 = f"min(8 * gpu.sms // {MAX_5}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
 SPLIT_J_KNOB = runtime.Knob(
     "split.j",
     (
         1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48, 52, 56,
         60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
     ),
-    f"max({MIN_12} // fit(128, {MIN_12} // 8) * fit(128, {MIN_12} // 8), 1)",
+    f"max({MIN_9} // fit(128, {MIN_9} // 8) * fit(128, {MIN_9} // 8), 1)",
     alternatives=(
+        f"max({MIN_10} // fit(128, {MIN_10} // 8) * fit(128, {MIN_10} // 8), 1)",
+        f"max({MIN_11} // fit(128, {MIN_11} // 8) * fit(128, {MIN_11} // 8), 1)",
+        f"max({MIN_12} // fit(128, {MIN_12} // 8) * fit(128, {MIN_12} // 8), 1)",
         f"max({MIN_13} // fit(128, {MIN_13} // 8) * fit(128, {MIN_13} // 8), 1)",
         f"max({MIN_14} // fit(128, {MIN_14} // 8) * fit(128, {MIN_14} // 8), 1)",
-        f"max({MIN_15} // fit(128, {MIN_15} // 8) * fit(128, {MIN_15} // 8), 1)",
-        f"max({MIN_16} // fit(128, {MIN_16} // 8) * fit(128, {MIN_16} // 8), 1)",
-        f"max({MIN_17} // fit(128, {MIN_17} // 8) * fit(128, {MIN_17} // 8), 1)",
     ),
 )
 MERGE_KNOB = runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128")
 OVERLAP_KNOB = runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'")
-PART_13 = (
+PART_14 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(estimate.part1 * D)) * 1.0 /"
     f" rate.memory if config.operands == 'aligned' and not {PART_5} else 0.0)"
@@ -601,7 +599,7 @@ SENSIBLE_5 = (
 SENSIBLE_6 = "max(tile.i * 2, 128, tile.i * stream.width // 32) >= config.warps * gpu.warp_size"
 SENSIBLE_7 = "tile.i * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes"
 SENSIBLE_8 = "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)"
-SENSIBLE_9 = f"split.j == 1 or split.j * {MAX_4} <= 16 * gpu.sms and split.j * tile.j <= stream.columns"
+SENSIBLE_9 = f"split.j == 1 or split.j * {MAX_5} <= 16 * gpu.sms and split.j * tile.j <= stream.columns"
 SENSIBLE_10 = "split.j > 1 or config.overlap != 'within' and config.merge == 128"
 SENSIBLE_11 = f"config.operands == 'given' or not {PART_5} or not {PART_6} or not {PART_7}"
 Q_ALIGNED_TENSOR = runtime.Tensor(
@@ -768,7 +766,7 @@ FP8_ATTENTION_STREAM_ALIGN_3_LAUNCH = runtime.Launch(
 )
 PROGRAMS = "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j"
 VALUE = (
-    f"'late' if split.j == 1 and tile.i < 64 and {MAX_4} > gpu.sms and config.overlap == 'late' else 'early'"
+    f"'late' if split.j == 1 and tile.i < 64 and {MAX_5} > gpu.sms and config.overlap == 'late' else 'early'"
     " if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
 )
 STRIDES_2 = ("17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k")
@@ -794,12 +792,12 @@ BLOCK = ("1", "1", "tile.j", "max(next_power_of_2(E), 16)")
 OPTIONS = (
     ("maxnreg", "config.registers if config.registers < 255 else None"),
 )
-PART_14 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
-FIT_7 = f"fit(E, min(config.merge, 16384 // {PART_14}))"
+PART_15 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+FIT_7 = f"fit(E, min(config.merge, 16384 // {PART_15}))"
 FP8_ATTENTION_STREAM_MERGE_LAUNCH = runtime.Launch(
     "fp8_attention_stream_merge",
     programs=f"tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, {FIT_7}) if split.j > 1 else 0",
-    warps=f"fit(8, {PART_14} * {FIT_7} // 1024)",
+    warps=f"fit(8, {PART_15} * {FIT_7} // 1024)",
     pdl="config.overlap != 'none'",
     tensors=("v_scale", "o", "partial_max", "partial_sum", "partial_acc"),
     scalars=(),
@@ -837,7 +835,7 @@ STREAM = runtime.Variant(
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"0.0 + {PART_13} + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        f"0.0 + {PART_14} + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
         " (estimate.part2 * float(D) if abs(estimate.part2 * float(D)) >= 4.611686018427388e+18"
         f" else float(B * G * J * D)) * 1.0 / rate.memory if config.operands == 'aligned' and not {PART_6} else 0.0) +"
         " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
@@ -979,11 +977,11 @@ HOPPER_TERMS = {
     ),
     "estimate.part14": "min(D, estimate.part10) + min(E, estimate.part11)",
 }
-PART_15 = "(config.stages * stream.key_bytes + 2 * stream.widened)"
+PART_16 = "(config.stages * stream.key_bytes + 2 * stream.widened)"
 SHARED_TERMS_8 = {
     "stream.query_bytes": "main_tile(D, 32) + rest_tile(D, 32)",
     "stream.query_slots": (
-        f"min(2, (gpu.shared_bytes - 2048 - tile.j * {PART_15} - tile.i * min(max(next_power_of_2(E), 16), 128)) //"
+        f"min(2, (gpu.shared_bytes - 2048 - tile.j * {PART_16} - tile.i * min(max(next_power_of_2(E), 16), 128)) //"
         " (tile.i * stream.query_bytes))"
     ),
     "stream.tma_queries": (
@@ -1003,7 +1001,7 @@ SHARED_TERMS_8 = {
         " and (span.o * bytes.o >= 262144 or gpu.capability <= 90) and R > 0 and 64 % max(R, 1) == 0"
         " and E * bytes.o % 16 == 0 and tile.i *"
         " (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) * 2) <= gpu.shared_bytes - 2048 -"
-        f" tile.j * {PART_15}"
+        f" tile.j * {PART_16}"
     ),
     "stream.consumers": "tile.i // 64",
     "stream.works": "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1)",
@@ -1043,32 +1041,32 @@ SHARED_TERMS_8 = {
     "fitted.stream_unaligned_bias": "62.0",
     "fitted.stream_hopper_maximum": "1.05",
 }
-PART_16 = f"((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_5} else stride1.q)"
-PART_17 = f"((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_5} else stride4.q)"
-PART_18 = f"((I * cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART_5} else stride3.q)"
-PART_19 = f"((cdiv(D, 16) * 16 if I > 1 else 0) if not {PART_5} else stride2.q)"
-PART_20 = f"((G * J * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_6} else stride4.k)"
-PART_21 = f"((J * cdiv(D, 16) * 16 if G > 1 else 0) if not {PART_6} else stride3.k)"
-PART_22 = f"((cdiv(D, 16) * 16 if J > 1 else 0) if not {PART_6} else stride2.k)"
-PART_23 = f"((G * J * cdiv(E, 16) * 16 if B > 1 else 0) if not {PART_7} else stride4.v)"
-PART_24 = f"((J * cdiv(E, 16) * 16 if G > 1 else 0) if not {PART_7} else stride3.v)"
-PART_25 = f"((cdiv(E, 16) * 16 if J > 1 else 0) if not {PART_7} else stride2.v)"
-PART_26 = (
-    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_17} % 8 == 0"
-    f" and {PART_18} % 8 == 0 and {PART_19} % 8 == 0 and {PART_20} % 8 == 0 and {PART_21} % 8 == 0"
-    f" and {PART_22} % 8 == 0 and {PART_23} % 8 == 0 and {PART_24} % 8 == 0 and {PART_25} % 8 == 0"
+PART_17 = f"((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_5} else stride1.q)"
+PART_18 = f"((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_5} else stride4.q)"
+PART_19 = f"((I * cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART_5} else stride3.q)"
+PART_20 = f"((cdiv(D, 16) * 16 if I > 1 else 0) if not {PART_5} else stride2.q)"
+PART_21 = f"((G * J * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_6} else stride4.k)"
+PART_22 = f"((J * cdiv(D, 16) * 16 if G > 1 else 0) if not {PART_6} else stride3.k)"
+PART_23 = f"((cdiv(D, 16) * 16 if J > 1 else 0) if not {PART_6} else stride2.k)"
+PART_24 = f"((G * J * cdiv(E, 16) * 16 if B > 1 else 0) if not {PART_7} else stride4.v)"
+PART_25 = f"((J * cdiv(E, 16) * 16 if G > 1 else 0) if not {PART_7} else stride3.v)"
+PART_26 = f"((cdiv(E, 16) * 16 if J > 1 else 0) if not {PART_7} else stride2.v)"
+PART_27 = (
+    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_18} % 8 == 0"
+    f" and {PART_19} % 8 == 0 and {PART_20} % 8 == 0 and {PART_21} % 8 == 0 and {PART_22} % 8 == 0"
+    f" and {PART_23} % 8 == 0 and {PART_24} % 8 == 0 and {PART_25} % 8 == 0 and {PART_26} % 8 == 0"
     " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1)"
 )
-PART_27 = f"((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_6} else stride1.k)"
-PART_28 = (
+PART_28 = f"((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_6} else stride1.k)"
+PART_29 = (
     "(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and stride4.q % 8 == 0"
     " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride4.k % 8 == 0 and stride3.k % 8 == 0"
     " and stride2.k % 8 == 0 and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
     " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1)"
 )
-PART_29 = f"(stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_28} > 1)"
-PART_30 = f"(stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0 or {PART_28} > 1)"
-PART_31 = f"(stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0 or {PART_28} > 1)"
+PART_30 = f"(stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_29} > 1)"
+PART_31 = f"(stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0 or {PART_29} > 1)"
+PART_32 = f"(stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0 or {PART_29} > 1)"
 TILE_I_KNOB_2 = runtime.Knob(
     "tile.i",
     (128, 192),
@@ -1117,12 +1115,12 @@ GROUP_KNOB_2 = runtime.Knob(
     ),
 )
 OVERLAP_KNOB_2 = runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'")
-PART_32 = (
+PART_33 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * G * R * I * D)) * 1.0 /"
     f" rate.memory if config.operands == 'aligned' and not {PART_5} else 0.0)"
 )
-PART_33 = (
+PART_34 = (
     "((fitted.stream_hopper_launch + estimate.part4 *"
     " (fitted.stream_hopper_tile + float(tile.i) *"
     " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result else fitted.stream_hopper_store) +"
@@ -1188,13 +1186,13 @@ HOPPER = runtime.Variant(
     digest="d6a1960257b4",
     applies=(
         "gpu.capability == 90 and D <= 128 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-        f" and (1 if not {PART_5} else aligned.q) and {PART_16} == 1"
-        f" and ({PART_17} % 16 == 0 and {PART_18} % 16 == 0 and {PART_19} % 16 == 0 and D % 16 == 0 or {PART_26} > 1)"
-        f" and (1 if not {PART_6} else aligned.k) and {PART_27} == 1"
-        f" and ({PART_20} % 16 == 0 and {PART_21} % 16 == 0 and {PART_22} % 16 == 0 and D % 16 == 0 or {PART_26} > 1)"
+        f" and (1 if not {PART_5} else aligned.q) and {PART_17} == 1"
+        f" and ({PART_18} % 16 == 0 and {PART_19} % 16 == 0 and {PART_20} % 16 == 0 and D % 16 == 0 or {PART_27} > 1)"
+        f" and (1 if not {PART_6} else aligned.k) and {PART_28} == 1"
+        f" and ({PART_21} % 16 == 0 and {PART_22} % 16 == 0 and {PART_23} % 16 == 0 and D % 16 == 0 or {PART_27} > 1)"
         f" and (1 if not {PART_7} else aligned.v)"
         f" and ((1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_7} else stride1.v) == 1"
-        f" and ({PART_23} % 16 == 0 and {PART_24} % 16 == 0 and {PART_25} % 16 == 0 and E % 16 == 0 or {PART_26} > 1)"
+        f" and ({PART_24} % 16 == 0 and {PART_25} % 16 == 0 and {PART_26} % 16 == 0 and E % 16 == 0 or {PART_27} > 1)"
         " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
     ),
     preferred="max(I * R, 1) > 64 and max(J, 1) > 32",
@@ -1204,16 +1202,16 @@ HOPPER = runtime.Variant(
             ("given", "aligned"),
             (
                 "'given' if gpu.capability == 90 and D <= 128 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-                f" and aligned.q and stride1.q == 1 and {PART_29} and aligned.k and stride1.k == 1 and {PART_30}"
-                f" and aligned.v and stride1.v == 1 and {PART_31} and D <= 1024"
+                f" and aligned.q and stride1.q == 1 and {PART_30} and aligned.k and stride1.k == 1 and {PART_31}"
+                f" and aligned.v and stride1.v == 1 and {PART_32} and D <= 1024"
                 " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
             ),
             alternatives=(
                 (
                     f"'aligned' if not {PART_5} or not {PART_6} or not {PART_7} else 'given'"
                     " if gpu.capability == 90 and D <= 128 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-                    f" and aligned.q and stride1.q == 1 and {PART_29} and aligned.k and stride1.k == 1"
-                    f" and {PART_30} and aligned.v and stride1.v == 1 and {PART_31} and D <= 1024"
+                    f" and aligned.q and stride1.q == 1 and {PART_30} and aligned.k and stride1.k == 1"
+                    f" and {PART_31} and aligned.v and stride1.v == 1 and {PART_32} and D <= 1024"
                     " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
                 ),
             ),
@@ -1230,13 +1228,13 @@ HOPPER = runtime.Variant(
         OVERLAP_KNOB_2,
     ),
     estimate=(
-        f"0.0 + {PART_32} + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        f"0.0 + {PART_33} + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
         " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
         f" else float(B * G * J * D)) * 1.0 / rate.memory if config.operands == 'aligned' and not {PART_6} else 0.0) +"
         " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
         " (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
         f" else float(B * G * J * E)) * 1.0 / rate.memory if config.operands == 'aligned' and not {PART_7} else 0.0) +"
-        f" {PART_33}"
+        f" {PART_34}"
     ),
     terms=(
         *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_7.items(), *HOPPER_TERMS.items(),
@@ -1516,199 +1514,197 @@ SHARED_TERMS_9 = {
         " and (span.v_copy * bytes.v_copy >= 262144 or gpu.capability <= 90)"
     ),
 }
-PART_34 = (
+PART_35 = (
     "(stride4.v_copy % 16 == 0 and stride3.v_copy % 16 == 0 and stride2.v_copy % 16 == 0 and E % 16 == 0"
     " or stream.head_multiple > 1)"
 )
-CDIV_3 = "cdiv(estimate.part31, min(estimate.part31, estimate.part58))"
-CDIV_4 = "cdiv(estimate.part31, estimate.part33 * gpu.warp_size)"
+CDIV_3 = "cdiv(estimate.part30, min(estimate.part30, estimate.part57))"
+CDIV_4 = "cdiv(estimate.part30, estimate.part32 * gpu.warp_size)"
 STAGED_OPERANDS_STREAM_TERMS = {
     "stream.staged_bytes": "stream.key_bytes",
     "estimate.part2": "float(B * G) * float(J) * float(D)",
     "estimate.part15": "estimate.part14 + 2 * min(E, max(next_power_of_2(E), 16))",
     "estimate.part18": (
         "main_tile(D, 32) * estimate.part17 + rest_tile(D, 32) * estimate.part17 + max(next_power_of_2(E), 16) *"
-        f" (0 if aligned.v_copy and stride1.v_copy == 1 and {PART_34} else 1)"
+        f" (0 if aligned.v_copy and stride1.v_copy == 1 and {PART_35} else 1)"
     ),
     "estimate.part19": "estimate.part18 + -(estimate.part18 if config.loads == 'tma' else 0)",
     "estimate.part20": (
         "float(tile.j) * (float(estimate.part19) * fitted.stream_narrow + float(tile.i) * 0.0) / rate.lanes"
     ),
-    "estimate.part21": (
-        "0.0 * (fitted.stream_computed_wgmma if estimate.part12 else fitted.stream_computed) / rate.lanes"
-    ),
-    "estimate.part22": "max(16 * config.warps // tile.i, 1)",
-    "estimate.part23": (
-        "float((tile.i * ((stream.width + tile.j) * (estimate.part22 if estimate.part12 else 1) +"
-        " (0 if estimate.part12 else min(stream.query_bytes * estimate.part22 // 4, 96 * config.warps * gpu.warp_size"
+    "estimate.part21": "max(16 * config.warps // tile.i, 1)",
+    "estimate.part22": (
+        "float((tile.i * ((stream.width + tile.j) * (estimate.part21 if estimate.part12 else 1) +"
+        " (0 if estimate.part12 else min(stream.query_bytes * estimate.part21 // 4, 96 * config.warps * gpu.warp_size"
         f" // tile.i))) + tile.j * (2 * estimate.part19 + {PART_10})) // (config.warps * gpu.warp_size) +"
         " (66 if estimate.part12 else 48))"
     ),
-    "estimate.part24": ESTIMATE_PART25,
-    "estimate.part25": (
-        "max(estimate.part23 - (estimate.part24 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+    "estimate.part23": ESTIMATE_PART25,
+    "estimate.part24": (
+        "max(estimate.part22 - (estimate.part23 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
         " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
     ),
-    "estimate.part26": (
-        f"max(min(min({FLOAT}, rate.registers // 4.0 // (float(gpu.warp_size) * min(estimate.part23, estimate.part24))"
+    "estimate.part25": (
+        f"max(min(min({FLOAT}, rate.registers // 4.0 // (float(gpu.warp_size) * min(estimate.part22, estimate.part23))"
         " * 4.0 // float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
     ),
-    "estimate.part27": (
-        "max(float(estimate.part6) / (estimate.part26 * float(gpu.sms)), 1.0)"
+    "estimate.part26": (
+        "max(float(estimate.part6) / (estimate.part25 * float(gpu.sms)), 1.0)"
         " if stream.mean_seen + 64 < stream.most_seen"
-        " else cdiv(float(estimate.part6), estimate.part26 * float(gpu.sms))"
+        " else cdiv(float(estimate.part6), estimate.part25 * float(gpu.sms))"
     ),
-    "estimate.part28": ESTIMATE_PART29,
-    "estimate.part29": (
-        "overlapped((0.0 + estimate.part13 + estimate.part16 + estimate.part20 + estimate.part21 + estimate.part25) *"
-        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
-        " fitted.stream_load_latency * 1.0 / float(1 if estimate.part19 > 0 else max(config.stages - 1, 1)) +"
-        " estimate.part28) + 0.0"
+    "estimate.part27": ESTIMATE_PART29,
+    "estimate.part28": (
+        "overlapped((0.0 + estimate.part13 + estimate.part16 + estimate.part20 + 0.0 * fitted.stream_computed /"
+        " rate.lanes + estimate.part24) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+        " float(1 if estimate.part19 > 0 else max(config.stages - 1, 1)) + estimate.part27) + 0.0"
     ),
-    "estimate.part30": ESTIMATE_PART31,
-    "estimate.part31": ESTIMATE_PART32,
-    "estimate.part32": "fit(E, min(config.merge, 16384 // estimate.part31))",
-    "estimate.part33": "fit(8, estimate.part31 * estimate.part32 // 1024)",
-    "estimate.part34": "split.j * B * G * R * I",
-    "estimate.part35": "float(min(estimate.part1 * split.j, estimate.part34) * 4)",
-    "estimate.part36": (
-        "estimate.part35 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part35, 1.0), 0.0)"
+    "estimate.part29": ESTIMATE_PART31,
+    "estimate.part30": ESTIMATE_PART32,
+    "estimate.part31": "fit(E, min(config.merge, 16384 // estimate.part30))",
+    "estimate.part32": "fit(8, estimate.part30 * estimate.part31 // 1024)",
+    "estimate.part33": "split.j * B * G * R * I",
+    "estimate.part34": "float(min(estimate.part1 * split.j, estimate.part33) * 4)",
+    "estimate.part35": (
+        "estimate.part34 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part34, 1.0), 0.0)"
     ),
-    "estimate.part37": "float(min(estimate.part1 * E * split.j, estimate.part34 * E) * 4)",
-    "estimate.part38": "float(min(B * G * R, B * G) * 4)",
-    "estimate.part39": "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, estimate.part32)",
-    "estimate.part40": "float(max(I, 1)) / float(max(I, 1))",
-    "estimate.part41": "float(max(G * R, 1))",
-    "estimate.part42": "1.0 * estimate.part40 * (estimate.part41 / estimate.part41) * float(max(split.j, 1)) * 4.0",
-    "estimate.part43": "fitted.nest_l1_hit if estimate.part35 <= float(gpu.shared_bytes // 2) else 1.0",
-    "estimate.part44": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part32))",
-    "estimate.part45": "1.0 * estimate.part44 * estimate.part40 * (estimate.part41 / estimate.part41)",
-    "estimate.part46": "estimate.part45 * float(max(split.j, 1)) * 4.0",
-    "estimate.part47": "1.0 * (estimate.part41 / estimate.part41) * 4.0",
-    "estimate.part48": ESTIMATE_PART49,
-    "estimate.part49": ESTIMATE_PART50,
-    "estimate.part50": ESTIMATE_PART51,
-    "estimate.part51": (
-        "max(min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4) if stride4.partial_max == 1"
-        f" else 1, estimate.part31), min({MIN_2} if stride2.partial_max == 1 else 1, 1),"
-        f" min({MIN_3} if stride1.partial_max == 1 else 1, 1))"
+    "estimate.part36": "float(min(estimate.part1 * E * split.j, estimate.part33 * E) * 4)",
+    "estimate.part37": "float(min(B * G * R, B * G) * 4)",
+    "estimate.part38": "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, estimate.part31)",
+    "estimate.part39": "float(max(I, 1)) / float(max(I, 1))",
+    "estimate.part40": "float(max(G * R, 1))",
+    "estimate.part41": "1.0 * estimate.part39 * (estimate.part40 / estimate.part40) * float(max(split.j, 1)) * 4.0",
+    "estimate.part42": "fitted.nest_l1_hit if estimate.part34 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part43": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part31))",
+    "estimate.part44": "1.0 * estimate.part43 * estimate.part39 * (estimate.part40 / estimate.part40)",
+    "estimate.part45": "estimate.part44 * float(max(split.j, 1)) * 4.0",
+    "estimate.part46": "1.0 * (estimate.part40 / estimate.part40) * 4.0",
+    "estimate.part47": ESTIMATE_PART49,
+    "estimate.part48": ESTIMATE_PART50,
+    "estimate.part49": ESTIMATE_PART51,
+    "estimate.part50": (
+        "max(min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4) if stride4.partial_max == 1"
+        " else 1, estimate.part30), min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
+        f" if stride2.partial_max == 1 else 1, 1), min({MIN_2} if stride1.partial_max == 1 else 1, 1))"
     ),
-    "estimate.part52": ESTIMATE_PART53,
-    "estimate.part53": ESTIMATE_PART54,
-    "estimate.part54": ESTIMATE_PART55,
-    "estimate.part55": ESTIMATE_PART56,
+    "estimate.part51": ESTIMATE_PART53,
+    "estimate.part52": ESTIMATE_PART54,
+    "estimate.part53": ESTIMATE_PART55,
+    "estimate.part54": ESTIMATE_PART56,
+    "estimate.part55": (
+        f"max(min({MIN_3} if stride5.partial_acc == 1 else 1, estimate.part30),"
+        " min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4) if stride3.partial_acc == 1 else 1, 1),"
+        f" min({MIN_4} if stride2.partial_acc == 1 else 1, 1),"
+        f" min({MIN_5} if stride1.partial_acc == 1 else 1, estimate.part31))"
+    ),
     "estimate.part56": (
-        "max(min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4) if stride5.partial_acc == 1"
-        f" else 1, estimate.part31), min({MIN_4} if stride3.partial_acc == 1 else 1, 1),"
-        f" min({MIN_5} if stride2.partial_acc == 1 else 1, 1),"
-        f" min({MIN_6} if stride1.partial_acc == 1 else 1, estimate.part32))"
+        "max(min(estimate.part55, estimate.part30 * estimate.part31 // (estimate.part32 * gpu.warp_size)), 1)"
     ),
-    "estimate.part57": (
-        "max(min(estimate.part56, estimate.part31 * estimate.part32 // (estimate.part33 * gpu.warp_size)), 1)"
+    "estimate.part57": "cdiv(estimate.part32 * gpu.warp_size * estimate.part56, estimate.part31)",
+    "estimate.part58": "cdiv(1, min(1, estimate.part57)) * cdiv(1, min(1, estimate.part57))",
+    "estimate.part59": f"estimate.part58 * {CDIV_3}",
+    "estimate.part60": ESTIMATE_PART62,
+    "estimate.part61": ESTIMATE_PART63,
+    "estimate.part62": ESTIMATE_PART64,
+    "estimate.part63": (
+        "max(min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4) if stride4.partial_sum == 1"
+        " else 1, estimate.part30), min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
+        f" if stride2.partial_sum == 1 else 1, 1), min({MIN_6} if stride1.partial_sum == 1 else 1, 1))"
     ),
-    "estimate.part58": "cdiv(estimate.part33 * gpu.warp_size * estimate.part57, estimate.part32)",
-    "estimate.part59": "cdiv(1, min(1, estimate.part58)) * cdiv(1, min(1, estimate.part58))",
-    "estimate.part60": f"estimate.part59 * {CDIV_3}",
-    "estimate.part61": ESTIMATE_PART62,
-    "estimate.part62": ESTIMATE_PART63,
-    "estimate.part63": ESTIMATE_PART64,
     "estimate.part64": (
-        "max(min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4) if stride4.partial_sum == 1"
-        f" else 1, estimate.part31), min({MIN_7} if stride2.partial_sum == 1 else 1, 1),"
-        f" min({MIN_8} if stride1.partial_sum == 1 else 1, 1))"
+        "cdiv(estimate.part31, min(estimate.part32 * gpu.warp_size, cdiv(estimate.part31, estimate.part56))) *"
+        " cdiv(1, min(1, estimate.part57)) * cdiv(1, min(1, estimate.part57))"
     ),
-    "estimate.part65": (
-        "cdiv(estimate.part32, min(estimate.part33 * gpu.warp_size, cdiv(estimate.part32, estimate.part57))) *"
-        " cdiv(1, min(1, estimate.part58)) * cdiv(1, min(1, estimate.part58))"
+    "estimate.part65": f"estimate.part64 * {CDIV_3}",
+    "estimate.part66": "float(cdiv(1, min(1, estimate.part57)))",
+    "estimate.part67": (
+        "16.0 + (0.0 + (1.0 if estimate.part50 > 1 else fitted.nest_scalar_registers) * float(estimate.part59) +"
+        " (1.0 if estimate.part63 > 1 else fitted.nest_scalar_registers) * float(estimate.part59) +"
+        " (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) * float(estimate.part65) +"
+        " (fitted.nest_scalar_registers * estimate.part66 if given.v_scale else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part59, estimate.part65, cdiv(1, min(1, estimate.part57)), estimate.part64))) + 1.0"
     ),
-    "estimate.part66": f"estimate.part65 * {CDIV_3}",
-    "estimate.part67": "float(cdiv(1, min(1, estimate.part58)))",
-    "estimate.part68": (
-        "16.0 + (0.0 + (1.0 if estimate.part51 > 1 else fitted.nest_scalar_registers) * float(estimate.part60) +"
-        " (1.0 if estimate.part64 > 1 else fitted.nest_scalar_registers) * float(estimate.part60) +"
-        " (1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) * float(estimate.part66) +"
-        " (fitted.nest_scalar_registers * estimate.part67 if given.v_scale else 0.0) + 0.0 + fitted.nest_registers *"
-        " float(max(estimate.part60, estimate.part66, cdiv(1, min(1, estimate.part58)), estimate.part65))) + 1.0"
-    ),
-    "estimate.part69": "min(min(estimate.part68, 255.0), rate.registers / float(estimate.part33 * gpu.warp_size))",
-    "estimate.part70": (
-        "(0.0 + 1.0 * (0.0 + estimate.part42 *"
-        f" (1.0 + fitted.nest_load_run / (max(max({MAX}, estimate.part41 / estimate.part41"
-        " if stride2.partial_max == 1 else 1.0), estimate.part40 *"
-        " (estimate.part41 / estimate.part41 if estimate.part40 >= float(stride2.partial_max) else 1.0)"
-        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part43 / 1.0 + estimate.part42 *"
-        f" (1.0 + fitted.nest_load_run / (max(max({MAX_2}, estimate.part41 / estimate.part41"
-        " if stride2.partial_sum == 1 else 1.0), estimate.part40 *"
-        " (estimate.part41 / estimate.part41 if estimate.part40 >= float(stride2.partial_sum) else 1.0)"
-        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part43 / 1.0 + estimate.part46 *"
-        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_3}, estimate.part41 / estimate.part41"
-        " if stride3.partial_acc == 1 else 1.0), estimate.part40 *"
-        " (estimate.part41 / estimate.part41 if estimate.part40 >= float(stride3.partial_acc) else 1.0)"
-        " if stride2.partial_acc == 1 else 1.0), estimate.part44 *"
-        " (estimate.part40 if estimate.part44 >= float(stride2.partial_acc) else 1.0)"
+    "estimate.part68": "min(min(estimate.part67, 255.0), rate.registers / float(estimate.part32 * gpu.warp_size))",
+    "estimate.part69": (
+        "(0.0 + 1.0 * (0.0 + estimate.part41 *"
+        f" (1.0 + fitted.nest_load_run / (max(max({MAX_2}, estimate.part40 / estimate.part40"
+        " if stride2.partial_max == 1 else 1.0), estimate.part39 *"
+        " (estimate.part40 / estimate.part40 if estimate.part39 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part42 / 1.0 + estimate.part41 *"
+        f" (1.0 + fitted.nest_load_run / (max(max({MAX_3}, estimate.part40 / estimate.part40"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part39 *"
+        " (estimate.part40 / estimate.part40 if estimate.part39 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part42 / 1.0 + estimate.part45 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_4}, estimate.part40 / estimate.part40"
+        " if stride3.partial_acc == 1 else 1.0), estimate.part39 *"
+        " (estimate.part40 / estimate.part40 if estimate.part39 >= float(stride3.partial_acc) else 1.0)"
+        " if stride2.partial_acc == 1 else 1.0), estimate.part43 *"
+        " (estimate.part39 if estimate.part43 >= float(stride2.partial_acc) else 1.0)"
         " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-        " (estimate.part47 * (1.0 + fitted.nest_load_run / (max(1.0, estimate.part41 / estimate.part41 / 4.0) * 4.0))"
-        " if given.v_scale else 0.0) * (fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2)"
-        " else 1.0) / 1.0 + estimate.part45 * 2.0 *"
-        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part41 / estimate.part41 if stride3.o == 1"
-        " else 1.0), estimate.part40 * (estimate.part41 / estimate.part41 if estimate.part40 >= float(stride3.o)"
-        " else 1.0) if stride2.o == 1 else 1.0), estimate.part44 *"
-        " (estimate.part40 if estimate.part44 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0))) +"
-        " fitted.nest_spill_bytes * ((estimate.part68 - estimate.part69) * float(estimate.part33 * gpu.warp_size) *"
+        " (estimate.part46 * (1.0 + fitted.nest_load_run / (max(1.0, estimate.part40 / estimate.part40 / 4.0) * 4.0))"
+        " if given.v_scale else 0.0) * (fitted.nest_l1_hit if estimate.part37 <= float(gpu.shared_bytes // 2)"
+        " else 1.0) / 1.0 + estimate.part44 * 2.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part40 / estimate.part40 if stride3.o == 1"
+        " else 1.0), estimate.part39 * (estimate.part40 / estimate.part40 if estimate.part39 >= float(stride3.o)"
+        " else 1.0) if stride2.o == 1 else 1.0), estimate.part43 *"
+        " (estimate.part39 if estimate.part43 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part67 - estimate.part68) * float(estimate.part32 * gpu.warp_size) *"
         " 1.0)) / fitted.nest_sm_bytes"
     ),
-    "estimate.part71": "float(cdiv(estimate.part39, gpu.sms)) * estimate.part70 / rate.clock",
-    "estimate.part72": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part60)",
-    "estimate.part73": ESTIMATE_PART74,
-    "estimate.part74": "gcd(16, stride4.o, stride3.o, stride1.o, I)",
-    "estimate.part75": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
-    "estimate.part76": (
-        "max(min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 8) if stride3.o == 1 else 1, 1),"
-        f" min({MIN_9} if stride2.o == 1 else 1, 1), min({MIN_10} if stride1.o == 1 else 1, estimate.part32))"
+    "estimate.part70": "float(cdiv(estimate.part38, gpu.sms)) * estimate.part69 / rate.clock",
+    "estimate.part71": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part59)",
+    "estimate.part72": ESTIMATE_PART74,
+    "estimate.part73": "gcd(16, stride4.o, stride3.o, stride1.o, I)",
+    "estimate.part74": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
+    "estimate.part75": (
+        "max(min(min(1 if estimate.part72 < 16 else estimate.part72, 16, 8) if stride3.o == 1 else 1, 1),"
+        " min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 8) if stride2.o == 1 else 1, 1),"
+        f" min({MIN_7} if stride1.o == 1 else 1, estimate.part31))"
     ),
-    "estimate.part77": "min(estimate.part31, cdiv(gpu.warp_size * estimate.part57, estimate.part32))",
-    "estimate.part78": (
-        "fitted.nest_shuffle * log2(float(estimate.part77)) +"
-        " (fitted.nest_across_warps if min(estimate.part31, estimate.part58) > estimate.part77 else 0.0)"
+    "estimate.part76": "min(estimate.part30, cdiv(gpu.warp_size * estimate.part56, estimate.part31))",
+    "estimate.part77": (
+        "fitted.nest_shuffle * log2(float(estimate.part76)) +"
+        " (fitted.nest_across_warps if min(estimate.part30, estimate.part57) > estimate.part76 else 0.0)"
     ),
-    "estimate.part79": "float(estimate.part59) * estimate.part78 * 1.0",
-    "estimate.part80": (
+    "estimate.part78": "float(estimate.part58) * estimate.part77 * 1.0",
+    "estimate.part79": (
         "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
-        " float(cdiv(1, min(1, estimate.part58)) * (21 if given.v_scale else 0) + estimate.part65 *"
-        " (10 + (1 if given.v_scale else 0)) + estimate.part59 * 2 + estimate.part60 * 16 + estimate.part66 * 4) +"
-        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part60, estimate.part51)) +"
-        f" (0.0 if min(estimate.part51, {CDIV_4}) == 0 else estimate.part72)) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part60, estimate.part64)) +"
-        f" (0.0 if min(estimate.part64, {CDIV_4}) == 0 else estimate.part72)) / 1.0 + fitted.nest_access *"
-        " float(cdiv(estimate.part66, estimate.part56)) / 1.0 +"
-        " ((fitted.nest_access * estimate.part67 +"
-        " (0.0 if min(1, cdiv(1, estimate.part33 * gpu.warp_size)) == 0"
-        " else fitted.nest_conversion + fitted.nest_converted * estimate.part67)) / 1.0 if given.v_scale else 0.0) +"
-        " (fitted.nest_access * float(cdiv(estimate.part65, estimate.part76)) +"
-        " (0.0 if min(estimate.part76, cdiv(estimate.part32, estimate.part33 * gpu.warp_size)) == estimate.part57"
-        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part65))) / 1.0) +"
-        " (0.0 + estimate.part79 + estimate.part79 + float(estimate.part65) * estimate.part78 * 1.0) + 0.0))"
+        " float(cdiv(1, min(1, estimate.part57)) * (21 if given.v_scale else 0) + estimate.part64 *"
+        " (10 + (1 if given.v_scale else 0)) + estimate.part58 * 2 + estimate.part59 * 16 + estimate.part65 * 4) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part59, estimate.part50)) +"
+        f" (0.0 if min(estimate.part50, {CDIV_4}) == 0 else estimate.part71)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part59, estimate.part63)) +"
+        f" (0.0 if min(estimate.part63, {CDIV_4}) == 0 else estimate.part71)) / 1.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part65, estimate.part55)) / 1.0 +"
+        " ((fitted.nest_access * estimate.part66 +"
+        " (0.0 if min(1, cdiv(1, estimate.part32 * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part66)) / 1.0 if given.v_scale else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part64, estimate.part75)) +"
+        " (0.0 if min(estimate.part75, cdiv(estimate.part31, estimate.part32 * gpu.warp_size)) == estimate.part56"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part64))) / 1.0) +"
+        " (0.0 + estimate.part78 + estimate.part78 + float(estimate.part64) * estimate.part77 * 1.0) + 0.0))"
     ),
-    "estimate.part81": (
-        "float(cdiv(estimate.part39, gpu.sms) * estimate.part33 * gpu.warp_size) * estimate.part80 / rate.lanes /"
+    "estimate.part80": (
+        "float(cdiv(estimate.part38, gpu.sms) * estimate.part32 * gpu.warp_size) * estimate.part79 / rate.lanes /"
         " rate.clock"
     ),
-    "estimate.part82": (
-        "max(float(cdiv(estimate.part39, gpu.sms)) /"
-        " max(min(min(min(rate.registers / estimate.part69, rate.threads) / float(estimate.part33 * gpu.warp_size),"
-        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part42 + estimate.part42 + estimate.part46 +"
-        " (estimate.part47 if given.v_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+    "estimate.part81": (
+        "max(float(cdiv(estimate.part38, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part68, rate.threads) / float(estimate.part32 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part41 + estimate.part41 + estimate.part45 +"
+        " (estimate.part46 if given.v_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
     ),
-    "estimate.part83": ESTIMATE_PART84,
-    "estimate.part84": "log2(float(min(estimate.part31, estimate.part58))) * 1.0",
-    "estimate.part85": "float(estimate.part39) * fitted.nest_dispatch / rate.clock",
+    "estimate.part82": ESTIMATE_PART84,
+    "estimate.part83": "log2(float(min(estimate.part30, estimate.part57))) * 1.0",
+    "estimate.part84": "float(estimate.part38) * fitted.nest_dispatch / rate.clock",
 }
-PART_35 = "(stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
-PART_36 = "(stride3.v_copy == stride1.v_copy * J * E or G == 1)"
-PART_37 = "(stride2.v_copy == stride1.v_copy * E or J == 1)"
-PART_38 = (
+PART_36 = "(stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
+PART_37 = "(stride3.v_copy == stride1.v_copy * J * E or G == 1)"
+PART_38 = "(stride2.v_copy == stride1.v_copy * E or J == 1)"
+PART_39 = (
     "((stride4.v == stride1.v * G * J * E or B == 1) and (stride3.v == stride1.v * J * E or G == 1)"
-    f" and (stride2.v == stride1.v * E or J == 1) and {PART_35} and {PART_36} and {PART_37}"
+    f" and (stride2.v == stride1.v * E or J == 1) and {PART_36} and {PART_37} and {PART_38}"
     " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E))"
 )
 VARIANT_1_KNOB = runtime.Knob(
@@ -1716,40 +1712,40 @@ VARIANT_1_KNOB = runtime.Knob(
     ("flat", "tiled"),
     (
         "'flat' if (stride4.v == stride1.v * G * J * E or B == 1) and (stride3.v == stride1.v * J * E or G == 1)"
-        f" and (stride2.v == stride1.v * E or J == 1) and {PART_35} and {PART_36} and {PART_37}"
-        f" and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tiled' if not {PART_38} else 'flat'"
+        f" and (stride2.v == stride1.v * E or J == 1) and {PART_36} and {PART_37} and {PART_38}"
+        f" and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tiled' if not {PART_39} else 'flat'"
         " if (stride4.v == stride1.v * G * J * E or B == 1) and (stride3.v == stride1.v * J * E or G == 1)"
-        f" and (stride2.v == stride1.v * E or J == 1) and {PART_35} and {PART_36} and {PART_37} else 'tiled'"
+        f" and (stride2.v == stride1.v * E or J == 1) and {PART_36} and {PART_37} and {PART_38} else 'tiled'"
     ),
     alternatives=(
         (
             "'flat' if (stride4.v == stride1.v * G * J * E or B == 1)"
             " and (stride3.v == stride1.v * J * E or G == 1) and (stride2.v == stride1.v * E or J == 1)"
-            f" and {PART_35} and {PART_36} and {PART_37} and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)"
+            f" and {PART_36} and {PART_37} and {PART_38} and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)"
             " else 'flat' if (stride4.v == stride1.v * G * J * E or B == 1)"
             " and (stride3.v == stride1.v * J * E or G == 1) and (stride2.v == stride1.v * E or J == 1)"
-            f" and {PART_35} and {PART_36} and {PART_37} and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)"
-            f" else 'tiled' if not {PART_38} else 'flat' if (stride4.v == stride1.v * G * J * E or B == 1)"
+            f" and {PART_36} and {PART_37} and {PART_38} and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)"
+            f" else 'tiled' if not {PART_39} else 'flat' if (stride4.v == stride1.v * G * J * E or B == 1)"
             " and (stride3.v == stride1.v * J * E or G == 1) and (stride2.v == stride1.v * E or J == 1)"
-            f" and {PART_35} and {PART_36} and {PART_37} else 'tiled'"
+            f" and {PART_36} and {PART_37} and {PART_38} else 'tiled'"
         ),
         (
-            f"'tiled' if not {PART_38} else 'flat' if (stride4.v == stride1.v * G * J * E or B == 1)"
+            f"'tiled' if not {PART_39} else 'flat' if (stride4.v == stride1.v * G * J * E or B == 1)"
             " and (stride3.v == stride1.v * J * E or G == 1) and (stride2.v == stride1.v * E or J == 1)"
-            f" and {PART_35} and {PART_36} and {PART_37} and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)"
-            f" else 'tiled' if not {PART_38} else 'flat' if (stride4.v == stride1.v * G * J * E or B == 1)"
+            f" and {PART_36} and {PART_37} and {PART_38} and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)"
+            f" else 'tiled' if not {PART_39} else 'flat' if (stride4.v == stride1.v * G * J * E or B == 1)"
             " and (stride3.v == stride1.v * J * E or G == 1) and (stride2.v == stride1.v * E or J == 1)"
-            f" and {PART_35} and {PART_36} and {PART_37} else 'tiled'"
+            f" and {PART_36} and {PART_37} and {PART_38} else 'tiled'"
         ),
     ),
     group="_1",
 )
 TILE_B_H_J_E_1_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
-MIN_18 = "min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms)))"
+MIN_15 = "min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms)))"
 TILE_B_H_J_E_1_KNOB = runtime.Knob(
     "tile.b_h_j_e_1",
     TILE_B_H_J_E_1_VALUES,
-    f"fit(B * G * J * E, {MIN_18}) if config.variant_1 == 'flat' else 1",
+    f"fit(B * G * J * E, {MIN_15}) if config.variant_1 == 'flat' else 1",
     group="_1",
 )
 CACHE_1_KNOB = runtime.Knob(
@@ -1761,18 +1757,18 @@ CACHE_1_KNOB = runtime.Knob(
 TILE_E_1_KNOB = runtime.Knob(
     "tile.e_1",
     TILE_B_H_J_E_1_VALUES,
-    f"1 if config.variant_1 == 'flat' else fit(E, {MIN_18})",
+    f"1 if config.variant_1 == 'flat' else fit(E, {MIN_15})",
     alternatives=(
         (
             "1 if config.variant_1 == 'flat' else"
             " fit(E, min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms)), 64) if stride1.v > 1"
-            f" or 5 * E < 4 * fit(E, {MIN_18}) * cdiv(E, fit(E, {MIN_18})) else {MIN_18})"
+            f" or 5 * E < 4 * fit(E, {MIN_15}) * cdiv(E, fit(E, {MIN_15})) else {MIN_15})"
         ),
         (
             "1 if config.variant_1 == 'flat' else"
             " fit(E, min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms)), 64 if 8 * E >= 448 * cdiv(E, 64)"
             " else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
-            f" if 5 * E < 4 * fit(E, {MIN_18}) * cdiv(E, fit(E, {MIN_18})) else {MIN_18})"
+            f" if 5 * E < 4 * fit(E, {MIN_15}) * cdiv(E, fit(E, {MIN_15})) else {MIN_15})"
         ),
     ),
     group="_1",
@@ -1780,13 +1776,13 @@ TILE_E_1_KNOB = runtime.Knob(
 TILE_J_1_KNOB = runtime.Knob(
     "tile.j_1",
     TILE_B_H_J_E_1_VALUES,
-    f"1 if config.variant_1 == 'flat' else fit(J, {MIN_18} // tile.e_1)",
+    f"1 if config.variant_1 == 'flat' else fit(J, {MIN_15} // tile.e_1)",
     group="_1",
 )
 TILE_H_1_KNOB = runtime.Knob(
     "tile.h_1",
     TILE_B_H_J_E_1_VALUES,
-    f"1 if config.variant_1 == 'flat' else fit(G, {MIN_18} // (tile.j_1 * tile.e_1))",
+    f"1 if config.variant_1 == 'flat' else fit(G, {MIN_15} // (tile.j_1 * tile.e_1))",
     group="_1",
 )
 WARPS_1_KNOB = runtime.Knob(
@@ -1812,35 +1808,35 @@ OVERLAP_1_KNOB = runtime.Knob(
     ),
     group="_1",
 )
-PART_39 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1))"
-PART_40 = "(fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0)"
-MAX_6 = "max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency)"
-PART_41 = (
-    f"(0.0 + ({PART_39} / rate.clock + overlapped(fitted.nest_dram *"
+PART_40 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1))"
+PART_41 = "(fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0)"
+MAX_7 = "max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency)"
+PART_42 = (
+    f"(0.0 + ({PART_40} / rate.clock + overlapped(fitted.nest_dram *"
     " (0.0 + float(estimate.part0_flat_1) +"
     " (0.0 + float(estimate.part0_flat_1 * 2) *"
-    f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_40} / max(float(estimate.part0_flat_1 * 2), 1.0), 0.0)))"
+    f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_41} / max(float(estimate.part0_flat_1 * 2), 1.0), 0.0)))"
     " / rate.memory, estimate.part12_flat_1, estimate.part16_flat_1,"
     " (estimate.part17_flat_1 * (estimate.part18_flat_1 * fitted.nest_memory_latency + 0.0 *"
-    f" fitted.nest_shuffle_latency + estimate.part15_flat_1 * {MAX_6} + estimate.part11_flat_1) +"
+    f" fitted.nest_shuffle_latency + estimate.part15_flat_1 * {MAX_7} + estimate.part11_flat_1) +"
     " max(estimate.part17_flat_1 * estimate.part18_flat_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
     " estimate.part19_flat_1) + fitted.nest_not_overlapped *"
     " (estimate.part12_flat_1 + estimate.part16_flat_1 + estimate.part19_flat_1)) if config.variant_1 == 'flat'"
-    f" else 0.0 + ({PART_39} / rate.clock + overlapped(fitted.nest_dram *"
+    f" else 0.0 + ({PART_40} / rate.clock + overlapped(fitted.nest_dram *"
     " (0.0 + float(estimate.part0_tiled_1) +"
     " (0.0 + float(estimate.part0_tiled_1 * 2) *"
-    f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_40} / max(float(estimate.part0_tiled_1 * 2), 1.0),"
+    f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_41} / max(float(estimate.part0_tiled_1 * 2), 1.0),"
     " 0.0))) / rate.memory, estimate.part18_tiled_1, estimate.part25_tiled_1,"
     " (estimate.part26_tiled_1 * (estimate.part27_tiled_1 * fitted.nest_memory_latency + 0.0 *"
-    f" fitted.nest_shuffle_latency + estimate.part24_tiled_1 * {MAX_6} + estimate.part17_tiled_1) +"
+    f" fitted.nest_shuffle_latency + estimate.part24_tiled_1 * {MAX_7} + estimate.part17_tiled_1) +"
     " max(estimate.part26_tiled_1 * estimate.part27_tiled_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
     " estimate.part28_tiled_1) + fitted.nest_not_overlapped *"
     " (estimate.part18_tiled_1 + estimate.part25_tiled_1 + estimate.part28_tiled_1)))"
 )
 LEGAL_4 = (
     "config.variant_1 != 'flat' or (stride4.v == stride1.v * G * J * E or B == 1)"
-    f" and (stride3.v == stride1.v * J * E or G == 1) and (stride2.v == stride1.v * E or J == 1) and {PART_35}"
-    f" and {PART_36} and {PART_37}"
+    f" and (stride3.v == stride1.v * J * E or G == 1) and (stride2.v == stride1.v * E or J == 1) and {PART_36}"
+    f" and {PART_37} and {PART_38}"
 )
 LEGAL_5 = "config.variant_1 != 'flat' or max(launch.elements_flat_1, 1) <= 65536"
 LEGAL_6 = "config.variant_1 != 'flat' or config.warps_1 * gpu.warp_size <= 1024"
@@ -1869,7 +1865,7 @@ SENSIBLE_21 = (
 SENSIBLE_22 = "config.variant_1 != 'tiled' or launch.elements_tiled_1 <= 128 * config.warps_1 * gpu.warp_size"
 SENSIBLE_23 = "config.variant_1 != 'tiled' or tile.b_h_j_e_1 == 1"
 V_COPY_TENSOR = runtime.Tensor("v_copy", "f16", ("B", "G", "J", "E"), role="scratch", strides=STRIDES)
-PART_42 = (
+PART_43 = (
     "(16 if gcd(16, B * G * J * E) < 16 and tile.b_h_j_e_1 >= 512 and B * G * J * E > 0 and stride1.v == 1"
     " and aligned.v > 0 and stride1.v_copy == 1 and aligned.v_copy > 0 else 1)"
 )
@@ -1877,7 +1873,7 @@ PDL_2 = "config.overlap_1 != 'none' and config.overlap_1 != 'within'"
 VALUE_3 = "'' if config.cache_1 == 'default' else 'evict_first'"
 FP8_ATTENTION_V_COPY_FLAT_LAUNCH = runtime.Launch(
     "fp8_attention_v_copy_flat",
-    programs=f"tiles(B * G * J * E + ({PART_42} - 1), tile.b_h_j_e_1) if config.variant_1 == 'flat' else 0",
+    programs=f"tiles(B * G * J * E + ({PART_43} - 1), tile.b_h_j_e_1) if config.variant_1 == 'flat' else 0",
     warps="config.warps_1",
     pdl=PDL_2,
     tensors=("v", "v_copy"),
@@ -1893,7 +1889,7 @@ FP8_ATTENTION_V_COPY_FLAT_LAUNCH = runtime.Launch(
         "gpu.sms * (64 // config.warps_1)",
         "cdiv(tile.b_h_j_e_1, 16)",
         (
-            f"1 if {PART_42} > 1 else 0 if stride1.v == 1 and stride1.v_copy == 1 and B * G * J * E > 0"
+            f"1 if {PART_43} > 1 else 0 if stride1.v == 1 and stride1.v_copy == 1 and B * G * J * E > 0"
             " and B * G * J * E % 2 == 1 else gcd(16, B * G * J * E)"
         ),
         "divides(tile.b_h_j_e_1, B * G * J * E)",
@@ -1904,7 +1900,7 @@ FP8_ATTENTION_V_COPY_FLAT_LAUNCH = runtime.Launch(
         VALUE_3,
     ),
 )
-PART_43 = (
+PART_44 = (
     "(16 if gcd(16, E, stride4.v, stride3.v, stride2.v) < 16 and tile.e_1 >= 512 and E > 0 and stride1.v == 1"
     " and aligned.v > 0 and stride4.v >= 0 and stride3.v >= 0 and stride2.v >= 0 and stride1.v_copy == 1"
     " and aligned.v_copy > 0 and stride4.v_copy >= 0 and stride4.v_copy % 16 == stride4.v % 16"
@@ -1914,7 +1910,7 @@ PART_43 = (
 FP8_ATTENTION_V_COPY_TILED_LAUNCH = runtime.Launch(
     "fp8_attention_v_copy_tiled",
     programs=(
-        f"tiles(B, 1) * tiles(G, tile.h_1) * tiles(J, tile.j_1) * tiles(E + ({PART_43} - 1), tile.e_1)"
+        f"tiles(B, 1) * tiles(G, tile.h_1) * tiles(J, tile.j_1) * tiles(E + ({PART_44} - 1), tile.e_1)"
         " if config.variant_1 == 'tiled' else 0"
     ),
     warps="config.warps_1",
@@ -1922,7 +1918,7 @@ FP8_ATTENTION_V_COPY_TILED_LAUNCH = runtime.Launch(
     tensors=("v", "v_copy"),
     scalars=(),
     values=(
-        f"tiles(E + ({PART_43} - 1), tile.e_1)",
+        f"tiles(E + ({PART_44} - 1), tile.e_1)",
         "tiles(J, tile.j_1)",
         "tiles(G, tile.h_1)",
         "G",
@@ -1934,13 +1930,13 @@ FP8_ATTENTION_V_COPY_TILED_LAUNCH = runtime.Launch(
         "config.overlap_1",
         "gpu.sms * (64 // config.warps_1)",
         (
-            f"1 if {PART_43} > 1 else 0 if stride1.v == 1 and stride1.v_copy == 1 and E > 0 and E % 2 == 1"
+            f"1 if {PART_44} > 1 else 0 if stride1.v == 1 and stride1.v_copy == 1 and E > 0 and E % 2 == 1"
             f" else {ESTIMATE_PART8_TILED_1} if {ESTIMATE_PART8_TILED_1} < 16 else 1"
         ),
         "tile.e_1",
         "cdiv(tile.e_1, 16)",
         (
-            f"{PART_43} if {PART_43} > 1 else 1 if {PART_43} > 1 else 0 if stride1.v == 1 and stride1.v_copy == 1"
+            f"{PART_44} if {PART_44} > 1 else 1 if {PART_44} > 1 else 0 if stride1.v == 1 and stride1.v_copy == 1"
             f" and E > 0 and E % 2 == 1 else {ESTIMATE_PART8_TILED_1} if {ESTIMATE_PART8_TILED_1} < 16 else 1"
         ),
         "divides(tile.e_1, E)",
@@ -1986,29 +1982,28 @@ STAGED_OPERANDS_STREAM = runtime.Variant(
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"{PART_41} + (0.0 + {PART_13} + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        f"{PART_42} + (0.0 + {PART_14} + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
         " (estimate.part2 if abs(estimate.part2) >= 4.611686018427388e+18 else float(B * G * J * D)) * 1.0 /"
         f" rate.memory if config.operands == 'aligned' and not {PART_6} else 0.0) +"
         " ((fitted.stream_launch + estimate.part4) / rate.clock +"
         " overlapped(0.0 + estimate.part11 * estimate.part13 / rate.clock + estimate.part11 * estimate.part16 /"
-        " rate.clock + estimate.part11 * estimate.part20 / rate.clock + estimate.part11 * estimate.part21 /"
-        " rate.clock + estimate.part11 * estimate.part25 / rate.clock,"
-        " max((estimate.part27 - 1.0) * estimate.part4 + estimate.part27 * estimate.part10 * estimate.part29,"
-        " float(cdiv(estimate.part9, split.j)) * estimate.part29) / rate.clock, estimate.part11 * estimate.part28 /"
-        " rate.clock, estimate.part30 if stream.mean_seen + 64 < stream.most_seen or estimate.part27 <= 1.0"
-        " else max(estimate.part30, estimate.part30 *"
-        " ((estimate.part27 - 1.0) * estimate.part26 * float(gpu.sms) / float(estimate.part6)) + estimate.part10 *"
-        " estimate.part29 * fitted.stream_tail / rate.clock))) +"
-        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part33)) / rate.clock +"
-        " overlapped(fitted.nest_dram * (0.0 + estimate.part36 + estimate.part36 + estimate.part37 *"
-        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part37, 1.0), 0.0) +"
-        " (estimate.part38 if given.v_scale else 0.0) + (0.0 + float(estimate.part1 * E * 2))) / rate.memory,"
-        " estimate.part71, estimate.part81, (estimate.part82 *"
-        " (estimate.part83 * fitted.nest_memory_latency +"
-        " (0.0 + 1.0 * (0.0 + estimate.part84 + estimate.part84 + estimate.part84)) * fitted.nest_shuffle_latency +"
-        " estimate.part80 * max(float(estimate.part33) / 4.0, fitted.nest_instruction_latency) + estimate.part70) +"
-        " max(estimate.part82 * estimate.part83 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part85) +"
-        " fitted.nest_not_overlapped * (estimate.part71 + estimate.part81 + estimate.part85) if split.j > 1 else 0.0))"
+        " rate.clock + estimate.part11 * estimate.part20 / rate.clock + estimate.part11 *"
+        " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part11 * estimate.part24 / rate.clock,"
+        " max((estimate.part26 - 1.0) * estimate.part4 + estimate.part26 * estimate.part10 * estimate.part28,"
+        " float(cdiv(estimate.part9, split.j)) * estimate.part28) / rate.clock, estimate.part11 * estimate.part27 /"
+        " rate.clock, estimate.part29 if stream.mean_seen + 64 < stream.most_seen or estimate.part26 <= 1.0"
+        " else max(estimate.part29, estimate.part29 *"
+        " ((estimate.part26 - 1.0) * estimate.part25 * float(gpu.sms) / float(estimate.part6)) + estimate.part10 *"
+        " estimate.part28 * fitted.stream_tail / rate.clock))) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part32)) / rate.clock +"
+        f" overlapped(fitted.nest_dram * (0.0 + estimate.part35 + estimate.part35 + estimate.part36 * {MAX} +"
+        " (estimate.part37 if given.v_scale else 0.0) + (0.0 + float(estimate.part1 * E * 2))) / rate.memory,"
+        " estimate.part70, estimate.part80, (estimate.part81 *"
+        " (estimate.part82 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part83 + estimate.part83 + estimate.part83)) * fitted.nest_shuffle_latency +"
+        " estimate.part79 * max(float(estimate.part32) / 4.0, fitted.nest_instruction_latency) + estimate.part69) +"
+        " max(estimate.part81 * estimate.part82 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part84) +"
+        " fitted.nest_not_overlapped * (estimate.part70 + estimate.part80 + estimate.part84) if split.j > 1 else 0.0))"
     ),
     terms=(
         *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(),
@@ -2119,36 +2114,36 @@ STAGED_OPERANDS_HOPPER_TERMS = {
     ),
     "estimate.part14": "min(D, estimate.part10) + 2 * min(E, estimate.part11)",
 }
-PART_44 = (
-    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_17} % 8 == 0"
-    f" and {PART_18} % 8 == 0 and {PART_19} % 8 == 0 and {PART_20} % 8 == 0 and {PART_21} % 8 == 0"
-    f" and {PART_22} % 8 == 0 and stride4.v_copy % 8 == 0 and stride3.v_copy % 8 == 0 and stride2.v_copy % 8 == 0"
+PART_45 = (
+    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_18} % 8 == 0"
+    f" and {PART_19} % 8 == 0 and {PART_20} % 8 == 0 and {PART_21} % 8 == 0 and {PART_22} % 8 == 0"
+    f" and {PART_23} % 8 == 0 and stride4.v_copy % 8 == 0 and stride3.v_copy % 8 == 0 and stride2.v_copy % 8 == 0"
     " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1)"
 )
-PART_45 = (
+PART_46 = (
     "(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and stride4.q % 8 == 0"
     " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride4.k % 8 == 0 and stride3.k % 8 == 0"
     " and stride2.k % 8 == 0 and stride4.v_copy % 8 == 0 and stride3.v_copy % 8 == 0 and stride2.v_copy % 8 == 0"
     " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1)"
 )
-PART_46 = f"(stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_45} > 1)"
-PART_47 = f"(stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0 or {PART_45} > 1)"
-PART_48 = (
+PART_47 = f"(stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_46} > 1)"
+PART_48 = f"(stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0 or {PART_46} > 1)"
+PART_49 = (
     "(stride4.v_copy % 16 == 0 and stride3.v_copy % 16 == 0 and stride2.v_copy % 16 == 0 and E % 16 == 0"
-    f" or {PART_45} > 1)"
+    f" or {PART_46} > 1)"
 )
 STAGED_OPERANDS_HOPPER = runtime.Variant(
     name="staged_operands_hopper",
     digest="78b77d548d42",
     applies=(
         "gpu.capability == 90 and D <= 128 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-        f" and (1 if not {PART_5} else aligned.q) and {PART_16} == 1"
-        f" and ({PART_17} % 16 == 0 and {PART_18} % 16 == 0 and {PART_19} % 16 == 0 and D % 16 == 0 or {PART_44} > 1)"
-        f" and (1 if not {PART_6} else aligned.k) and {PART_27} == 1"
-        f" and ({PART_20} % 16 == 0 and {PART_21} % 16 == 0 and {PART_22} % 16 == 0 and D % 16 == 0 or {PART_44} > 1)"
+        f" and (1 if not {PART_5} else aligned.q) and {PART_17} == 1"
+        f" and ({PART_18} % 16 == 0 and {PART_19} % 16 == 0 and {PART_20} % 16 == 0 and D % 16 == 0 or {PART_45} > 1)"
+        f" and (1 if not {PART_6} else aligned.k) and {PART_28} == 1"
+        f" and ({PART_21} % 16 == 0 and {PART_22} % 16 == 0 and {PART_23} % 16 == 0 and D % 16 == 0 or {PART_45} > 1)"
         " and aligned.v_copy and stride1.v_copy == 1"
         " and (stride4.v_copy % 16 == 0 and stride3.v_copy % 16 == 0 and stride2.v_copy % 16 == 0 and E % 16 == 0"
-        f" or {PART_44} > 1) and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+        f" or {PART_45} > 1) and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
     ),
     preferred="max(I * R, 1) > 64 and max(J, 1) > 32",
     knobs=(
@@ -2165,16 +2160,16 @@ STAGED_OPERANDS_HOPPER = runtime.Variant(
             ("given", "aligned"),
             (
                 "'given' if gpu.capability == 90 and D <= 128 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-                f" and aligned.q and stride1.q == 1 and {PART_46} and aligned.k and stride1.k == 1 and {PART_47}"
-                f" and aligned.v_copy and stride1.v_copy == 1 and {PART_48} and D <= 1024"
+                f" and aligned.q and stride1.q == 1 and {PART_47} and aligned.k and stride1.k == 1 and {PART_48}"
+                f" and aligned.v_copy and stride1.v_copy == 1 and {PART_49} and D <= 1024"
                 " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
             ),
             alternatives=(
                 (
                     f"'aligned' if not {PART_5} or not {PART_6} else 'given' if gpu.capability == 90 and D <= 128"
                     " and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
-                    f" and {PART_46} and aligned.k and stride1.k == 1 and {PART_47} and aligned.v_copy"
-                    f" and stride1.v_copy == 1 and {PART_48} and D <= 1024"
+                    f" and {PART_47} and aligned.k and stride1.k == 1 and {PART_48} and aligned.v_copy"
+                    f" and stride1.v_copy == 1 and {PART_49} and D <= 1024"
                     " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
                 ),
             ),
@@ -2191,9 +2186,9 @@ STAGED_OPERANDS_HOPPER = runtime.Variant(
         OVERLAP_KNOB_2,
     ),
     estimate=(
-        f"{PART_41} + (0.0 + {PART_32} + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        f"{PART_42} + (0.0 + {PART_33} + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
         " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(B * G * J * D)) * 1.0 /"
-        f" rate.memory if config.operands == 'aligned' and not {PART_6} else 0.0) + {PART_33})"
+        f" rate.memory if config.operands == 'aligned' and not {PART_6} else 0.0) + {PART_34})"
     ),
     terms=(
         *SHARED_TERMS_2.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_7.items(),
@@ -2206,7 +2201,7 @@ STAGED_OPERANDS_HOPPER = runtime.Variant(
         (
             "gpu.capability == 90 and D <= 128 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
             f" and operands.aligned.q and operands.stride1.q == 1 and {PART} and operands.aligned.k"
-            f" and operands.stride1.k == 1 and {PART_4} and aligned.v_copy and stride1.v_copy == 1 and {PART_34}"
+            f" and operands.stride1.k == 1 and {PART_4} and aligned.v_copy and stride1.v_copy == 1 and {PART_35}"
             " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
         ),
         LEGAL_4,
@@ -2304,7 +2299,7 @@ ESTIMATE_PART17 = (
     "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.v, stride3.v, stride2.v,"
     " stride4.o, stride3.o, stride2.o)"
 )
-MIN_19 = "min(gpu.warp_size, cdiv(tile.d, estimate.part22))"
+MIN_16 = "min(gpu.warp_size, cdiv(tile.d, estimate.part22))"
 LOOPED_TERMS = {
     "launch.elements": LAUNCH_ELEMENTS,
     "estimate.part0": "B * G * R * I",
@@ -2439,8 +2434,8 @@ LOOPED_TERMS = {
         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part36, estimate.part35)) +"
         " (0.0 if min(estimate.part35, cdiv(tile.e * tile.j * tile.h, config.warps * gpu.warp_size)) =="
         " estimate.part22 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part36))) / 1.0) +"
-        f" (0.0 + float(estimate.part42) * (fitted.nest_shuffle * log2(float({MIN_19})) +"
-        f" (fitted.nest_across_warps if estimate.part26 > {MIN_19} else 0.0)) * 1.0) + (fitted.nest_step / 1.0 + 0.0))"
+        f" (0.0 + float(estimate.part42) * (fitted.nest_shuffle * log2(float({MIN_16})) +"
+        f" (fitted.nest_across_warps if estimate.part26 > {MIN_16} else 0.0)) * 1.0) + (fitted.nest_step / 1.0 + 0.0))"
         " + 1.0 * (fitted.nest_issue * float(estimate.part23 *"
         " (22 + (1 if given.v_scale else 0) + (2 if given.k_scale else 0) + (2 if given.q_scale else 0)) +"
         " estimate.part25 * 2 + estimate.part24 * estimate.part25 * estimate.part23 *"
@@ -2476,8 +2471,8 @@ LOOPED_TERMS = {
     "fitted.nest_staged": "21.1",
     "invariance.columns": "E",
 }
-MIN_20 = "min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), I * B * G * R * cdiv(E, tile.e) // (2 * gpu.sms))"
-MAX_7 = "max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e)"
+MIN_17 = "min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), I * B * G * R * cdiv(E, tile.e) // (2 * gpu.sms))"
+MAX_8 = "max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e)"
 LOOPED = runtime.Variant(
     name="looped",
     digest="6f831f05f7fe",
@@ -2524,22 +2519,22 @@ LOOPED = runtime.Variant(
         runtime.Knob(
             "tile.i",
             TILE_B_H_J_E_1_VALUES,
-            f"fit(I, {MIN_20})",
+            f"fit(I, {MIN_17})",
             alternatives=(
                 (
                     "fit(I, min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), gpu.tile // 2 //"
                     " max(tile.j * tile.d, tile.j * tile.e), I * B * G * R * cdiv(E, tile.e) // (2 * gpu.sms)))"
                 ),
-                f"fit(I, 4 * {MIN_20})",
+                f"fit(I, 4 * {MIN_17})",
             ),
         ),
         runtime.Knob(
             "tile.h",
             TILE_B_H_J_E_1_VALUES,
-            f"fit(G * R, min(2 * gpu.tile // {MAX_7}, G * R * B * cdiv(I, tile.i) * cdiv(E, tile.e) // (2 * gpu.sms)))",
+            f"fit(G * R, min(2 * gpu.tile // {MAX_8}, G * R * B * cdiv(I, tile.i) * cdiv(E, tile.e) // (2 * gpu.sms)))",
             alternatives=(
                 (
-                    f"fit(G * R, min(2 * gpu.tile // {MAX_7}, gpu.tile // 2 // {MAX_7}, G * R * B * cdiv(I, tile.i) *"
+                    f"fit(G * R, min(2 * gpu.tile // {MAX_8}, gpu.tile // 2 // {MAX_8}, G * R * B * cdiv(I, tile.i) *"
                     " cdiv(E, tile.e) // (2 * gpu.sms)))"
                 ),
             ),

@@ -293,8 +293,7 @@ STREAM_TERMS = {
     "estimate.part37": (
         "float(tile.j * (main_tile(D, estimate.part4) * estimate.part35 + rest_tile(D, estimate.part4) *"
         " estimate.part35 + main_tile(E, estimate.part4) * estimate.part36 + rest_tile(E, estimate.part4) *"
-        " estimate.part36)) * (fitted.stream_computed_wgmma if estimate.part17 else fitted.stream_computed) /"
-        " rate.lanes"
+        " estimate.part36)) * fitted.stream_computed / rate.lanes"
     ),
     "estimate.part38": "max(16 * config.warps // tile.t, 1)",
     "estimate.part39": "estimate.part31 + main_tile(E, estimate.part4) + rest_tile(E, estimate.part4)",
@@ -443,7 +442,6 @@ STREAM_TERMS = {
     "fitted.stream_step": "55.0",
     "fitted.stream_prologue": "770.0",
     "fitted.stream_pointers": "0.534",
-    "fitted.stream_computed_wgmma": "8.7",
     "fitted.stream_computed": "4.37",
     "fitted.stream_spill": "14.1",
     "fitted.stream_l2": "0.514",
@@ -568,7 +566,14 @@ STREAM = runtime.Variant(
                 ),
             ),
         ),
-        runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.t * (stream.width + tile.j) > 16384 else 4"),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16),
+            (
+                "8 if tile.t * (stream.width + tile.j) > (20480 if tile.t == 64 and gpu.capability == 90 else 16384)"
+                " else 4"
+            ),
+        ),
         runtime.Knob(
             "stages",
             (1, 2, 3, 4, 5),

@@ -277,7 +277,7 @@ STREAM_TERMS = {
     "estimate.part26": (
         "float(tile.j * (main_tile(D, estimate.part2) * estimate.part25 + rest_tile(D, estimate.part2) *"
         " estimate.part25 + max(next_power_of_2(E), 16) * (1 + (3 if given.v_scales else 2)))) *"
-        " (fitted.stream_computed_wgmma if estimate.part14 else fitted.stream_computed) / rate.lanes"
+        " fitted.stream_computed / rate.lanes"
     ),
     "estimate.part27": "max(16 * config.warps // tile.t, 1)",
     "estimate.part28": "estimate.part22 + max(next_power_of_2(E), 16)",
@@ -584,7 +584,6 @@ STREAM_TERMS = {
     "fitted.stream_step": "55.0",
     "fitted.stream_prologue": "770.0",
     "fitted.stream_pointers": "0.534",
-    "fitted.stream_computed_wgmma": "8.7",
     "fitted.stream_computed": "4.37",
     "fitted.stream_spill": "14.1",
     "fitted.stream_l2": "0.514",
@@ -711,7 +710,14 @@ STREAM = runtime.Variant(
                 ),
             ),
         ),
-        runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.t * (stream.width + tile.j) > 16384 else 4"),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16),
+            (
+                "8 if tile.t * (stream.width + tile.j) > (20480 if tile.t == 64 and gpu.capability == 90 else 16384)"
+                " else 4"
+            ),
+        ),
         runtime.Knob(
             "stages",
             (1, 2, 3, 4, 5),

@@ -9,7 +9,7 @@ STREAM_FIRST_ROW_SEES = (
     "max(min(max(min(stream.columns, -2147483647) if 0 >= E else stream.columns, 0), stream.columns), 1)"
 )
 MAX = "max(tiles(B, 1) * tiles(stream.rows, tile.h), 1)"
-ESTIMATE_PART29 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
+ESTIMATE_PART28 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
 STREAM_TERMS = {
     "stride4.partial_sum": "B * H * D if split.j > 1 else 0",
     "stride3.partial_sum": "H * D if B > 1 else 0",
@@ -135,128 +135,126 @@ STREAM_TERMS = {
     "estimate.part17": (
         "float(tile.j) * (float(estimate.part16) * fitted.stream_narrow + float(tile.h) * 0.0) / rate.lanes"
     ),
-    "estimate.part18": (
-        "0.0 * (fitted.stream_computed_wgmma if estimate.part9 else fitted.stream_computed) / rate.lanes"
-    ),
-    "estimate.part19": "max(16 * config.warps // tile.h, 1)",
-    "estimate.part20": (
-        "float((tile.h * ((stream.width + tile.j + tile.j // 2) * (estimate.part19 if estimate.part9 else 1) +"
-        " (0 if estimate.part9 else min(stream.query_bytes * estimate.part19 // 4, 96 * config.warps * gpu.warp_size"
+    "estimate.part18": "max(16 * config.warps // tile.h, 1)",
+    "estimate.part19": (
+        "float((tile.h * ((stream.width + tile.j + tile.j // 2) * (estimate.part18 if estimate.part9 else 1) +"
+        " (0 if estimate.part9 else min(stream.query_bytes * estimate.part18 // 4, 96 * config.warps * gpu.warp_size"
         " // tile.h))) + tile.j * (2 * estimate.part16 + stream.staged_bytes // 8)) // (config.warps * gpu.warp_size)"
         " + (66 if estimate.part9 else 48))"
     ),
-    "estimate.part21": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-    "estimate.part22": (
-        "max(estimate.part20 - (estimate.part21 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+    "estimate.part20": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+    "estimate.part21": (
+        "max(estimate.part19 - (estimate.part20 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
         " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
     ),
-    "estimate.part23": "max((config.stages - 1) // 2, 1)",
-    "estimate.part24": (
+    "estimate.part22": "max((config.stages - 1) // 2, 1)",
+    "estimate.part23": (
         "max(min(min(float((gpu.shared_bytes + 1024) //"
-        " (tile.h * stream.query_bytes + tile.j * (estimate.part23 + (1 if estimate.part9 else 0)) *"
+        " (tile.h * stream.query_bytes + tile.j * (estimate.part22 + (1 if estimate.part9 else 0)) *"
         " stream.staged_bytes + 1024)), rate.registers // 4.0 //"
-        " (float(gpu.warp_size) * min(estimate.part20, estimate.part21)) * 4.0 // float(config.warps)), rate.threads"
+        " (float(gpu.warp_size) * min(estimate.part19, estimate.part20)) * 4.0 // float(config.warps)), rate.threads"
         " // float(config.warps * gpu.warp_size)), 1.0)"
     ),
-    "estimate.part25": (
-        "max(float(estimate.part4) / (estimate.part24 * float(gpu.sms)), 1.0)"
+    "estimate.part24": (
+        "max(float(estimate.part4) / (estimate.part23 * float(gpu.sms)), 1.0)"
         " if stream.mean_seen + 64 < stream.most_seen"
-        " else cdiv(float(estimate.part4), estimate.part24 * float(gpu.sms))"
+        " else cdiv(float(estimate.part4), estimate.part23 * float(gpu.sms))"
     ),
-    "estimate.part26": "float(tile.j * estimate.part11) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part25": "float(tile.j * estimate.part11) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part26": (
+        "overlapped((0.0 + estimate.part10 + estimate.part12 + estimate.part17 + 0.0 * fitted.stream_computed /"
+        " rate.lanes + estimate.part21) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+        " fitted.stream_step_latency, fitted.stream_load_latency * 2.0 /"
+        " float(1 if estimate.part16 > 0 else estimate.part22) + estimate.part25) + 0.0"
+    ),
     "estimate.part27": (
-        "overlapped((0.0 + estimate.part10 + estimate.part12 + estimate.part17 + estimate.part18 + estimate.part22) *"
-        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
-        " fitted.stream_load_latency * 2.0 / float(1 if estimate.part16 > 0 else estimate.part23) + estimate.part26) +"
-        " 0.0"
-    ),
-    "estimate.part28": (
         "float(tiles(B, 1) * (stream.rows * (estimate.part11 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
         " min(stream.most_seen + stream.rows, stream.columns) * estimate.part11)) / rate.memory"
     ),
-    "estimate.part29": ESTIMATE_PART29,
-    "estimate.part30": "fit(D, min(config.merge, 16384 // estimate.part29))",
-    "estimate.part31": "fit(8, estimate.part29 * estimate.part30 // 1024)",
-    "estimate.part32": "float(min(B * H * D * split.j, split.j * B * H * D) * 4)",
-    "estimate.part33": "tiles(B, 1) * tiles(H, 1) * tiles(D, estimate.part30)",
-    "estimate.part34": "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part30))",
-    "estimate.part35": "float(max(H, 1)) / float(max(H, 1))",
-    "estimate.part36": "float(max(B, 1)) / float(max(B, 1))",
-    "estimate.part37": "1.0 * estimate.part34 * estimate.part35 * estimate.part36",
-    "estimate.part38": "estimate.part37 * float(max(split.j, 1)) * 4.0",
-    "estimate.part39": "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)",
-    "estimate.part40": "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)",
-    "estimate.part41": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, H)",
-    "estimate.part42": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)",
-    "estimate.part43": (
-        "max(min(min(1 if estimate.part39 < 16 else estimate.part39, 16, 4) if stride4.partial_sum == 1"
-        " else 1, estimate.part29), min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4)"
+    "estimate.part28": ESTIMATE_PART28,
+    "estimate.part29": "fit(D, min(config.merge, 16384 // estimate.part28))",
+    "estimate.part30": "fit(8, estimate.part28 * estimate.part29 // 1024)",
+    "estimate.part31": "float(min(B * H * D * split.j, split.j * B * H * D) * 4)",
+    "estimate.part32": "tiles(B, 1) * tiles(H, 1) * tiles(D, estimate.part29)",
+    "estimate.part33": "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part29))",
+    "estimate.part34": "float(max(H, 1)) / float(max(H, 1))",
+    "estimate.part35": "float(max(B, 1)) / float(max(B, 1))",
+    "estimate.part36": "1.0 * estimate.part33 * estimate.part34 * estimate.part35",
+    "estimate.part37": "estimate.part36 * float(max(split.j, 1)) * 4.0",
+    "estimate.part38": "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)",
+    "estimate.part39": "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)",
+    "estimate.part40": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, H)",
+    "estimate.part41": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)",
+    "estimate.part42": (
+        "max(min(min(1 if estimate.part38 < 16 else estimate.part38, 16, 4) if stride4.partial_sum == 1"
+        " else 1, estimate.part28), min(min(1 if estimate.part39 < 16 else estimate.part39, 16, 4)"
         " if stride3.partial_sum == 1 else 1, 1),"
-        " min(min(1 if estimate.part41 < 16 else estimate.part41, 16, 4) if stride2.partial_sum == 1 else 1, 1),"
-        " min(min(1 if estimate.part42 < 16 else estimate.part42, 16, 4) if stride1.partial_sum == 1"
-        " else 1, estimate.part30))"
+        " min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4) if stride2.partial_sum == 1 else 1, 1),"
+        " min(min(1 if estimate.part41 < 16 else estimate.part41, 16, 4) if stride1.partial_sum == 1"
+        " else 1, estimate.part29))"
     ),
-    "estimate.part44": (
-        "max(min(estimate.part43, estimate.part29 * estimate.part30 // (estimate.part31 * gpu.warp_size)), 1)"
+    "estimate.part43": (
+        "max(min(estimate.part42, estimate.part28 * estimate.part29 // (estimate.part30 * gpu.warp_size)), 1)"
     ),
-    "estimate.part45": "cdiv(estimate.part31 * gpu.warp_size * estimate.part44, estimate.part30)",
-    "estimate.part46": (
-        "cdiv(estimate.part30, min(estimate.part31 * gpu.warp_size, cdiv(estimate.part30, estimate.part44))) *"
-        " cdiv(1, min(1, estimate.part45)) * cdiv(1, min(1, estimate.part45))"
+    "estimate.part44": "cdiv(estimate.part30 * gpu.warp_size * estimate.part43, estimate.part29)",
+    "estimate.part45": (
+        "cdiv(estimate.part29, min(estimate.part30 * gpu.warp_size, cdiv(estimate.part29, estimate.part43))) *"
+        " cdiv(1, min(1, estimate.part44)) * cdiv(1, min(1, estimate.part44))"
     ),
-    "estimate.part47": "estimate.part46 * cdiv(estimate.part29, min(estimate.part29, estimate.part45))",
-    "estimate.part48": (
-        "16.0 + (0.0 + (1.0 if estimate.part43 > 1 else fitted.nest_scalar_registers) * float(estimate.part47) + 0.0 +"
-        " fitted.nest_registers * float(max(estimate.part47, estimate.part46))) + 1.0"
+    "estimate.part46": "estimate.part45 * cdiv(estimate.part28, min(estimate.part28, estimate.part44))",
+    "estimate.part47": (
+        "16.0 + (0.0 + (1.0 if estimate.part42 > 1 else fitted.nest_scalar_registers) * float(estimate.part46) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part46, estimate.part45))) + 1.0"
     ),
-    "estimate.part49": "min(min(estimate.part48, 255.0), rate.registers / float(estimate.part31 * gpu.warp_size))",
-    "estimate.part50": (
-        "(0.0 + 1.0 * (0.0 + estimate.part38 *"
+    "estimate.part48": "min(min(estimate.part47, 255.0), rate.registers / float(estimate.part30 * gpu.warp_size))",
+    "estimate.part49": (
+        "(0.0 + 1.0 * (0.0 + estimate.part37 *"
         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1"
-        " else 1.0), estimate.part36 * (float(max(split.j, 1)) if estimate.part36 >= float(stride4.partial_sum)"
-        " else 1.0) if stride3.partial_sum == 1 else 1.0), estimate.part35 *"
-        " (estimate.part36 if estimate.part35 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
-        " else 1.0), estimate.part34 * (estimate.part35 if estimate.part34 >= float(stride2.partial_sum) else 1.0)"
-        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part37 * 2.0 *"
-        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part36 if stride3.dq == 1 else 1.0),"
-        " estimate.part35 * (estimate.part36 if estimate.part35 >= float(stride3.dq) else 1.0) if stride2.dq == 1"
-        " else 1.0), estimate.part34 * (estimate.part35 if estimate.part34 >= float(stride2.dq) else 1.0)"
+        " else 1.0), estimate.part35 * (float(max(split.j, 1)) if estimate.part35 >= float(stride4.partial_sum)"
+        " else 1.0) if stride3.partial_sum == 1 else 1.0), estimate.part34 *"
+        " (estimate.part35 if estimate.part34 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
+        " else 1.0), estimate.part33 * (estimate.part34 if estimate.part33 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part36 * 2.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part35 if stride3.dq == 1 else 1.0),"
+        " estimate.part34 * (estimate.part35 if estimate.part34 >= float(stride3.dq) else 1.0) if stride2.dq == 1"
+        " else 1.0), estimate.part33 * (estimate.part34 if estimate.part33 >= float(stride2.dq) else 1.0)"
         " if stride1.dq == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-        " ((estimate.part48 - estimate.part49) * float(estimate.part31 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+        " ((estimate.part47 - estimate.part48) * float(estimate.part30 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
     ),
-    "estimate.part51": "float(cdiv(estimate.part33, gpu.sms)) * estimate.part50 / rate.clock",
-    "estimate.part52": (
+    "estimate.part50": "float(cdiv(estimate.part32, gpu.sms)) * estimate.part49 / rate.clock",
+    "estimate.part51": (
         "max(min(min(1 if gcd(16, stride2.dq, stride1.dq, B) < 16 else gcd(16, stride2.dq, stride1.dq, B), 16, 8)"
         " if stride3.dq == 1 else 1, 1), min(min(1 if gcd(16, stride3.dq, stride1.dq, H) < 16"
         " else gcd(16, stride3.dq, stride1.dq, H), 16, 8) if stride2.dq == 1 else 1, 1),"
         " min(min(1 if gcd(16, stride3.dq, stride2.dq, D) < 16 else gcd(16, stride3.dq, stride2.dq, D), 16, 8)"
-        " if stride1.dq == 1 else 1, estimate.part30))"
+        " if stride1.dq == 1 else 1, estimate.part29))"
     ),
-    "estimate.part53": "min(estimate.part29, cdiv(gpu.warp_size * estimate.part44, estimate.part30))",
-    "estimate.part54": (
-        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part46 * 2 + estimate.part47 * 3) +"
-        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47, estimate.part43)) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part46, estimate.part52)) +"
-        " (0.0 if min(estimate.part52, cdiv(estimate.part30, estimate.part31 * gpu.warp_size)) == estimate.part44"
-        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part46))) / 1.0) +"
-        " (0.0 + float(estimate.part46) * (fitted.nest_shuffle * log2(float(estimate.part53)) +"
-        " (fitted.nest_across_warps if min(estimate.part29, estimate.part45) > estimate.part53 else 0.0)) * 1.0) +"
+    "estimate.part52": "min(estimate.part28, cdiv(gpu.warp_size * estimate.part43, estimate.part29))",
+    "estimate.part53": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part45 * 2 + estimate.part46 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part46, estimate.part42)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part45, estimate.part51)) +"
+        " (0.0 if min(estimate.part51, cdiv(estimate.part29, estimate.part30 * gpu.warp_size)) == estimate.part43"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45))) / 1.0) +"
+        " (0.0 + float(estimate.part45) * (fitted.nest_shuffle * log2(float(estimate.part52)) +"
+        " (fitted.nest_across_warps if min(estimate.part28, estimate.part44) > estimate.part52 else 0.0)) * 1.0) +"
         " 0.0))"
     ),
-    "estimate.part55": (
-        "float(cdiv(estimate.part33, gpu.sms) * estimate.part31 * gpu.warp_size) * estimate.part54 / rate.lanes /"
+    "estimate.part54": (
+        "float(cdiv(estimate.part32, gpu.sms) * estimate.part30 * gpu.warp_size) * estimate.part53 / rate.lanes /"
         " rate.clock"
     ),
-    "estimate.part56": (
-        "max(float(cdiv(estimate.part33, gpu.sms)) /"
-        " max(min(min(min(rate.registers / estimate.part49, rate.threads) / float(estimate.part31 * gpu.warp_size),"
-        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part38), 1.0)), 32.0), 1.0), 1.0)"
+    "estimate.part55": (
+        "max(float(cdiv(estimate.part32, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part48, rate.threads) / float(estimate.part30 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part37), 1.0)), 32.0), 1.0), 1.0)"
     ),
-    "estimate.part57": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
-    "estimate.part58": "float(estimate.part33) * fitted.nest_dispatch / rate.clock",
+    "estimate.part56": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part57": "float(estimate.part32) * fitted.nest_dispatch / rate.clock",
     "fitted.planner_copy_launch": "2500.0",
     "fitted.planner_copy": "1.25",
     "fitted.stream_launch": "710.0",
+    "fitted.stream_computed": "4.37",
     "fitted.stream_tail": "0.83",
     "fitted.stream_program": "1800.0",
     "fitted.stream_narrow": "123.0",
@@ -271,8 +269,6 @@ STREAM_TERMS = {
     "fitted.stream_step": "55.0",
     "fitted.stream_prologue": "770.0",
     "fitted.stream_pointers": "0.534",
-    "fitted.stream_computed_wgmma": "8.7",
-    "fitted.stream_computed": "4.37",
     "fitted.stream_spill": "14.1",
     "fitted.stream_l2": "0.514",
     "fitted.stream_alone": "0.523",
@@ -312,6 +308,7 @@ APPLIES = "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 51
 MIN = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
 PART_3 = "(gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes)"
 PART_4 = f"(min({PART_3} // 2, 65536) if tile.h < 64 else {PART_3} // 2)"
+PART_5 = "(20480 if tile.h == 64 and gpu.capability == 90 else 16384)"
 STAGES_DEFAULT = f"max(min(3, {PART_3} // (tile.j * stream.key_bytes)), 1)"
 MAX_2 = f"max(min(2, {PART_3} // (tile.j * stream.key_bytes)), 1)"
 MIN_2 = f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1)"
@@ -332,8 +329,8 @@ CHECKERS = (
     " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < E and 0 < D and 0 < H else 0)"
 )
 VALUE = "tiles(B, 2 * config.warps * gpu.warp_size) if 0 < E and 0 < D and 0 < H else 0"
-PART_5 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
-TILES = f"tiles(D, fit(D, min(config.merge, 16384 // {PART_5})))"
+PART_6 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+TILES = f"tiles(D, fit(D, min(config.merge, 16384 // {PART_6})))"
 STREAM = runtime.Variant(
     name="stream",
     digest="36b595962efc",
@@ -380,12 +377,12 @@ STREAM = runtime.Variant(
         runtime.Knob(
             "warps",
             (1, 2, 4, 8, 16),
-            "8 if tile.h * (stream.width + tile.j) > 16384 else 4",
+            f"8 if tile.h * (stream.width + tile.j) > {PART_5} else 4",
             alternatives=(
                 (
                     f"2 if gpu.capability and tile.h == 16 and 4 * {MAX} > gpu.sms"
                     " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
-                    " if tile.h * (stream.width + tile.j) > 16384 else 4"
+                    f" if tile.h * (stream.width + tile.j) > {PART_5} else 4"
                 ),
             ),
         ),
@@ -453,24 +450,24 @@ STREAM = runtime.Variant(
         f" if config.operands == 'aligned' and not {PART_2} else 0.0) +"
         " ((fitted.stream_launch + estimate.part3) / rate.clock +"
         " overlapped(0.0 + estimate.part8 * estimate.part10 / rate.clock + estimate.part8 * estimate.part12 /"
-        " rate.clock + estimate.part8 * estimate.part17 / rate.clock + estimate.part8 * estimate.part18 / rate.clock"
-        " + estimate.part8 * estimate.part22 / rate.clock,"
-        " max((estimate.part25 - 1.0) * estimate.part3 + estimate.part25 * estimate.part7 * estimate.part27,"
-        " float(cdiv(estimate.part6, split.j)) * estimate.part27) / rate.clock, estimate.part8 * estimate.part26 /"
-        " rate.clock, estimate.part28 if stream.mean_seen + 64 < stream.most_seen or estimate.part25 <= 1.0"
-        " else max(estimate.part28, estimate.part28 *"
-        " ((estimate.part25 - 1.0) * estimate.part24 * float(gpu.sms) / float(estimate.part4)) + estimate.part7 *"
-        " estimate.part27 * fitted.stream_tail / rate.clock))) +"
-        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part31)) / rate.clock +"
-        " overlapped(fitted.nest_dram * (0.0 + estimate.part32 *"
-        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part32, 1.0), 0.0) +"
-        " (0.0 + float(B * H * D * 2))) / rate.memory, estimate.part51, estimate.part55,"
-        " (estimate.part56 * (estimate.part57 * fitted.nest_memory_latency +"
-        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part29, estimate.part45))) * 1.0)) *"
-        " fitted.nest_shuffle_latency + estimate.part54 *"
-        " max(float(estimate.part31) / 4.0, fitted.nest_instruction_latency) + estimate.part50) +"
-        " max(estimate.part56 * estimate.part57 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part58) +"
-        " fitted.nest_not_overlapped * (estimate.part51 + estimate.part55 + estimate.part58) if split.j > 1 else 0.0)"
+        " rate.clock + estimate.part8 * estimate.part17 / rate.clock + estimate.part8 *"
+        " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part8 * estimate.part21 / rate.clock,"
+        " max((estimate.part24 - 1.0) * estimate.part3 + estimate.part24 * estimate.part7 * estimate.part26,"
+        " float(cdiv(estimate.part6, split.j)) * estimate.part26) / rate.clock, estimate.part8 * estimate.part25 /"
+        " rate.clock, estimate.part27 if stream.mean_seen + 64 < stream.most_seen or estimate.part24 <= 1.0"
+        " else max(estimate.part27, estimate.part27 *"
+        " ((estimate.part24 - 1.0) * estimate.part23 * float(gpu.sms) / float(estimate.part4)) + estimate.part7 *"
+        " estimate.part26 * fitted.stream_tail / rate.clock))) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part30)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part31 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part31, 1.0), 0.0) +"
+        " (0.0 + float(B * H * D * 2))) / rate.memory, estimate.part50, estimate.part54,"
+        " (estimate.part55 * (estimate.part56 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part28, estimate.part44))) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part53 *"
+        " max(float(estimate.part30) / 4.0, fitted.nest_instruction_latency) + estimate.part49) +"
+        " max(estimate.part55 * estimate.part56 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part57) +"
+        " fitted.nest_not_overlapped * (estimate.part50 + estimate.part54 + estimate.part57) if split.j > 1 else 0.0)"
     ),
     terms=(*STREAM_TERMS.items(), *SHARED_TERMS.items()),
     legal=(
@@ -638,14 +635,14 @@ STREAM = runtime.Variant(
         runtime.Launch(
             "latent_decode_backward_dq_stream_merge",
             programs=f"tiles(B, 1) * tiles(H, 1) * {TILES} if split.j > 1 and 0 < B and 0 < H and 0 < D else 0",
-            warps=f"fit(8, {PART_5} * fit(D, min(config.merge, 16384 // {PART_5})) // 1024)",
+            warps=f"fit(8, {PART_6} * fit(D, min(config.merge, 16384 // {PART_6})) // 1024)",
             pdl="config.overlap != 'none'",
             tensors=("dq", "partial_sum"),
             scalars=("scale",),
             values=(
                 TILES, "tiles(H, 1)", "H", "D", "B", "split.j", "dtype(call.int)", "1", "1",
-                f"fit(D, min(config.merge, 16384 // {PART_5}))",
-                f"divides(fit(D, min(config.merge, 16384 // {PART_5})), D)", ESTIMATE_PART29, "config.overlap", "E",
+                f"fit(D, min(config.merge, 16384 // {PART_6}))",
+                f"divides(fit(D, min(config.merge, 16384 // {PART_6})), D)", ESTIMATE_PART28, "config.overlap", "E",
                 "dtype(T)",
             ),
         ),

@@ -64,41 +64,40 @@ PART_3 = "(fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen e
 PART_4 = "(2.0 if stream.most_seen < stream.columns else 1.0)"
 PART_5 = "(stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
 MIN = "min(stream.most_seen + stream.rows, stream.columns)"
-ESTIMATE_PART26 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
-ESTIMATE_PART29 = "float(min(B * H * split.j, split.j * B * H) * 4)"
-ESTIMATE_PART31 = "float(min(B * H * E * split.j, split.j * B * H * E) * 4)"
+ESTIMATE_PART25 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
+ESTIMATE_PART28 = "float(min(B * H * split.j, split.j * B * H) * 4)"
+ESTIMATE_PART30 = "float(min(B * H * E * split.j, split.j * B * H * E) * 4)"
 MAX_2 = "max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0)"
 MAX_3 = "max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0)"
 GCD = "gcd(16, stride2.partial_max, stride1.partial_max, split.j)"
 GCD_2 = "gcd(16, stride3.partial_max, stride1.partial_max, B)"
 MIN_2 = f"min(min(1 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride2.partial_max == 1 else 1, 1)"
 GCD_3 = "gcd(16, stride3.partial_max, stride2.partial_max, H)"
-ESTIMATE_PART43 = f"min(1 if {GCD_3} < 16 else {GCD_3}, 16, 4) if stride1.partial_max == 1 else 1"
-ESTIMATE_PART44 = "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"
-ESTIMATE_PART45 = "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, B)"
-ESTIMATE_PART46 = "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, H)"
-ESTIMATE_PART47 = "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"
-MIN_3 = "min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
-CDIV = "cdiv(estimate.part26, min(estimate.part26, estimate.part50))"
+ESTIMATE_PART42 = f"min(1 if {GCD_3} < 16 else {GCD_3}, 16, 4) if stride1.partial_max == 1 else 1"
+ESTIMATE_PART43 = "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"
+ESTIMATE_PART44 = "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, B)"
+ESTIMATE_PART45 = "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, H)"
+ESTIMATE_PART46 = "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"
+CDIV = "cdiv(estimate.part25, min(estimate.part25, estimate.part49))"
 GCD_4 = "gcd(16, stride2.partial_sum, stride1.partial_sum, split.j)"
 GCD_5 = "gcd(16, stride3.partial_sum, stride1.partial_sum, B)"
-MIN_4 = f"min(min(1 if {GCD_5} < 16 else {GCD_5}, 16, 4) if stride2.partial_sum == 1 else 1, 1)"
+MIN_3 = f"min(min(1 if {GCD_5} < 16 else {GCD_5}, 16, 4) if stride2.partial_sum == 1 else 1, 1)"
 GCD_6 = "gcd(16, stride3.partial_sum, stride2.partial_sum, H)"
-ESTIMATE_PART54 = f"min(1 if {GCD_6} < 16 else {GCD_6}, 16, 4) if stride1.partial_sum == 1 else 1"
+ESTIMATE_PART53 = f"min(1 if {GCD_6} < 16 else {GCD_6}, 16, 4) if stride1.partial_sum == 1 else 1"
 MAX_4 = "max(1.0, float(max(split.j, 1)) if stride4.partial_acc == 1 else 1.0)"
-MIN_5 = (
+MIN_4 = (
     "min(min(1 if gcd(16, stride2.o, stride1.o, B) < 16 else gcd(16, stride2.o, stride1.o, B), 16, 8)"
     " if stride3.o == 1 else 1, 1)"
 )
-MIN_6 = (
+MIN_5 = (
     "min(min(1 if gcd(16, stride3.o, stride1.o, H) < 16 else gcd(16, stride3.o, stride1.o, H), 16, 8)"
     " if stride2.o == 1 else 1, 1)"
 )
-MIN_7 = "min(1 if gcd(16, stride3.o, stride2.o, E) < 16 else gcd(16, stride3.o, stride2.o, E), 16, 8)"
-CDIV_2 = "cdiv(estimate.part26, estimate.part28 * gpu.warp_size)"
-ESTIMATE_PART69 = "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-MAX_5 = "max(estimate.part42, min(estimate.part43, estimate.part72))"
-MAX_6 = "max(estimate.part53, min(estimate.part54, estimate.part72))"
+MIN_6 = "min(1 if gcd(16, stride3.o, stride2.o, E) < 16 else gcd(16, stride3.o, stride2.o, E), 16, 8)"
+CDIV_2 = "cdiv(estimate.part25, estimate.part27 * gpu.warp_size)"
+ESTIMATE_PART68 = "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+MAX_5 = "max(estimate.part41, min(estimate.part42, estimate.part71))"
+MAX_6 = "max(estimate.part52, min(estimate.part53, estimate.part71))"
 STREAM_TERMS = {
     "stream.width": "max(next_power_of_2(E), 16)",
     "stream.query_bytes": "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2",
@@ -145,231 +144,230 @@ STREAM_TERMS = {
     "estimate.part14": (
         "float(tile.j) * (float(estimate.part13) * fitted.stream_narrow + float(tile.h) * 0.0) / rate.lanes"
     ),
-    "estimate.part15": (
-        "0.0 * (fitted.stream_computed_wgmma if estimate.part8 else fitted.stream_computed) / rate.lanes"
-    ),
-    "estimate.part16": "max(16 * config.warps // tile.h, 1)",
-    "estimate.part17": (
-        "float((tile.h * ((stream.width + tile.j) * (estimate.part16 if estimate.part8 else 1) +"
-        " (0 if estimate.part8 else min(stream.query_bytes * estimate.part16 // 4, 96 * config.warps * gpu.warp_size"
+    "estimate.part15": "max(16 * config.warps // tile.h, 1)",
+    "estimate.part16": (
+        "float((tile.h * ((stream.width + tile.j) * (estimate.part15 if estimate.part8 else 1) +"
+        " (0 if estimate.part8 else min(stream.query_bytes * estimate.part15 // 4, 96 * config.warps * gpu.warp_size"
         " // tile.h))) + tile.j * (2 * estimate.part13 + stream.staged_bytes // 8)) // (config.warps * gpu.warp_size)"
         " + (66 if estimate.part8 else 48))"
     ),
-    "estimate.part18": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-    "estimate.part19": (
-        "max(estimate.part17 - (estimate.part18 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+    "estimate.part17": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+    "estimate.part18": (
+        "max(estimate.part16 - (estimate.part17 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
         " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
     ),
-    "estimate.part20": "max((config.stages - 1) // 2, 1)",
-    "estimate.part21": (
+    "estimate.part19": "max((config.stages - 1) // 2, 1)",
+    "estimate.part20": (
         "max(min(min(float((gpu.shared_bytes + 1024) //"
-        " (tile.h * stream.query_bytes + tile.j * (estimate.part20 + (1 if estimate.part8 else 0)) *"
+        " (tile.h * stream.query_bytes + tile.j * (estimate.part19 + (1 if estimate.part8 else 0)) *"
         " stream.staged_bytes + 1024)), rate.registers // 4.0 //"
-        " (float(gpu.warp_size) * min(estimate.part17, estimate.part18)) * 4.0 // float(config.warps)), rate.threads"
+        " (float(gpu.warp_size) * min(estimate.part16, estimate.part17)) * 4.0 // float(config.warps)), rate.threads"
         " // float(config.warps * gpu.warp_size)), 1.0)"
     ),
-    "estimate.part22": (
-        "max(float(estimate.part3) / (estimate.part21 * float(gpu.sms)), 1.0)"
+    "estimate.part21": (
+        "max(float(estimate.part3) / (estimate.part20 * float(gpu.sms)), 1.0)"
         " if stream.mean_seen + 64 < stream.most_seen"
-        " else cdiv(float(estimate.part3), estimate.part21 * float(gpu.sms))"
+        " else cdiv(float(estimate.part3), estimate.part20 * float(gpu.sms))"
     ),
-    "estimate.part23": "float(tile.j * estimate.part10) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part22": "float(tile.j * estimate.part10) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part23": (
+        "overlapped((0.0 + estimate.part9 + estimate.part11 + estimate.part14 + 0.0 * fitted.stream_computed /"
+        " rate.lanes + estimate.part18) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+        " fitted.stream_step_latency, fitted.stream_load_latency * 2.0 /"
+        " float(1 if estimate.part13 > 0 else estimate.part19) + estimate.part22) + 0.0"
+    ),
     "estimate.part24": (
-        "overlapped((0.0 + estimate.part9 + estimate.part11 + estimate.part14 + estimate.part15 + estimate.part19) *"
-        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
-        " fitted.stream_load_latency * 2.0 / float(1 if estimate.part13 > 0 else estimate.part20) + estimate.part23) +"
-        " 0.0"
-    ),
-    "estimate.part25": (
         "float(tiles(B, 1) * (stream.rows * (estimate.part10 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
         f" {MIN} * estimate.part10)) / rate.memory"
     ),
-    "estimate.part26": ESTIMATE_PART26,
-    "estimate.part27": "fit(E, min(config.merge, 16384 // estimate.part26))",
-    "estimate.part28": "fit(8, estimate.part26 * estimate.part27 // 1024)",
-    "estimate.part29": ESTIMATE_PART29,
-    "estimate.part30": (
-        "estimate.part29 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29, 1.0), 0.0)"
+    "estimate.part25": ESTIMATE_PART25,
+    "estimate.part26": "fit(E, min(config.merge, 16384 // estimate.part25))",
+    "estimate.part27": "fit(8, estimate.part25 * estimate.part26 // 1024)",
+    "estimate.part28": ESTIMATE_PART28,
+    "estimate.part29": (
+        "estimate.part28 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part28, 1.0), 0.0)"
     ),
-    "estimate.part31": ESTIMATE_PART31,
-    "estimate.part32": "tiles(B, 1) * tiles(H, 1) * tiles(E, estimate.part27)",
-    "estimate.part33": "float(max(H, 1)) / float(max(H, 1))",
-    "estimate.part34": "float(max(B, 1)) / float(max(B, 1))",
-    "estimate.part35": "1.0 * estimate.part33 * estimate.part34 * float(max(split.j, 1)) * 4.0",
-    "estimate.part36": (
-        f"max({MAX_2}, estimate.part34 * (float(max(split.j, 1)) if estimate.part34 >= float(stride3.partial_max)"
+    "estimate.part30": ESTIMATE_PART30,
+    "estimate.part31": "tiles(B, 1) * tiles(H, 1) * tiles(E, estimate.part26)",
+    "estimate.part32": "float(max(H, 1)) / float(max(H, 1))",
+    "estimate.part33": "float(max(B, 1)) / float(max(B, 1))",
+    "estimate.part34": "1.0 * estimate.part32 * estimate.part33 * float(max(split.j, 1)) * 4.0",
+    "estimate.part35": (
+        f"max({MAX_2}, estimate.part33 * (float(max(split.j, 1)) if estimate.part33 >= float(stride3.partial_max)"
         " else 1.0) if stride2.partial_max == 1 else 1.0)"
     ),
-    "estimate.part37": "fitted.nest_l1_hit if estimate.part29 <= float(gpu.shared_bytes // 2) else 1.0",
-    "estimate.part38": (
-        f"max({MAX_3}, estimate.part34 * (float(max(split.j, 1)) if estimate.part34 >= float(stride3.partial_sum)"
+    "estimate.part36": "fitted.nest_l1_hit if estimate.part28 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part37": (
+        f"max({MAX_3}, estimate.part33 * (float(max(split.j, 1)) if estimate.part33 >= float(stride3.partial_sum)"
         " else 1.0) if stride2.partial_sum == 1 else 1.0)"
     ),
-    "estimate.part39": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part27))",
-    "estimate.part40": "1.0 * estimate.part39 * estimate.part33 * estimate.part34",
-    "estimate.part41": "estimate.part40 * float(max(split.j, 1)) * 4.0",
-    "estimate.part42": (
-        f"max(min(min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride3.partial_max == 1 else 1, estimate.part26), {MIN_2})"
+    "estimate.part38": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part26))",
+    "estimate.part39": "1.0 * estimate.part38 * estimate.part32 * estimate.part33",
+    "estimate.part40": "estimate.part39 * float(max(split.j, 1)) * 4.0",
+    "estimate.part41": (
+        f"max(min(min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride3.partial_max == 1 else 1, estimate.part25), {MIN_2})"
     ),
+    "estimate.part42": ESTIMATE_PART42,
     "estimate.part43": ESTIMATE_PART43,
     "estimate.part44": ESTIMATE_PART44,
     "estimate.part45": ESTIMATE_PART45,
     "estimate.part46": ESTIMATE_PART46,
-    "estimate.part47": ESTIMATE_PART47,
-    "estimate.part48": (
-        "max(min(min(1 if estimate.part44 < 16 else estimate.part44, 16, 4) if stride4.partial_acc == 1"
-        " else 1, estimate.part26), min(min(1 if estimate.part45 < 16 else estimate.part45, 16, 4)"
+    "estimate.part47": (
+        "max(min(min(1 if estimate.part43 < 16 else estimate.part43, 16, 4) if stride4.partial_acc == 1"
+        " else 1, estimate.part25), min(min(1 if estimate.part44 < 16 else estimate.part44, 16, 4)"
         " if stride3.partial_acc == 1 else 1, 1),"
-        " min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4) if stride2.partial_acc == 1 else 1, 1),"
-        f" min({MIN_3} if stride1.partial_acc == 1 else 1, estimate.part27))"
+        " min(min(1 if estimate.part45 < 16 else estimate.part45, 16, 4) if stride2.partial_acc == 1 else 1, 1),"
+        " min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4) if stride1.partial_acc == 1"
+        " else 1, estimate.part26))"
     ),
-    "estimate.part49": (
-        "max(min(estimate.part48, estimate.part26 * estimate.part27 // (estimate.part28 * gpu.warp_size)), 1)"
+    "estimate.part48": (
+        "max(min(estimate.part47, estimate.part25 * estimate.part26 // (estimate.part27 * gpu.warp_size)), 1)"
     ),
-    "estimate.part50": "cdiv(estimate.part28 * gpu.warp_size * estimate.part49, estimate.part27)",
-    "estimate.part51": "cdiv(1, min(1, estimate.part50)) * cdiv(1, min(1, estimate.part50))",
-    "estimate.part52": f"estimate.part51 * {CDIV}",
-    "estimate.part53": (
-        f"max(min(min(1 if {GCD_4} < 16 else {GCD_4}, 16, 4) if stride3.partial_sum == 1 else 1, estimate.part26),"
-        f" {MIN_4})"
+    "estimate.part49": "cdiv(estimate.part27 * gpu.warp_size * estimate.part48, estimate.part26)",
+    "estimate.part50": "cdiv(1, min(1, estimate.part49)) * cdiv(1, min(1, estimate.part49))",
+    "estimate.part51": f"estimate.part50 * {CDIV}",
+    "estimate.part52": (
+        f"max(min(min(1 if {GCD_4} < 16 else {GCD_4}, 16, 4) if stride3.partial_sum == 1 else 1, estimate.part25),"
+        f" {MIN_3})"
     ),
-    "estimate.part54": ESTIMATE_PART54,
-    "estimate.part55": (
-        "cdiv(estimate.part27, min(estimate.part28 * gpu.warp_size, cdiv(estimate.part27, estimate.part49))) *"
-        " cdiv(1, min(1, estimate.part50)) * cdiv(1, min(1, estimate.part50))"
+    "estimate.part53": ESTIMATE_PART53,
+    "estimate.part54": (
+        "cdiv(estimate.part26, min(estimate.part27 * gpu.warp_size, cdiv(estimate.part26, estimate.part48))) *"
+        " cdiv(1, min(1, estimate.part49)) * cdiv(1, min(1, estimate.part49))"
     ),
-    "estimate.part56": f"estimate.part55 * {CDIV}",
-    "estimate.part57": (
-        "16.0 + (0.0 + (1.0 if max(estimate.part42, min(estimate.part43, 1)) > 1 else fitted.nest_scalar_registers) *"
-        " float(estimate.part52) + (1.0 if max(estimate.part53, min(estimate.part54, 1)) > 1"
-        " else fitted.nest_scalar_registers) * float(estimate.part52) +"
-        " (1.0 if estimate.part48 > 1 else fitted.nest_scalar_registers) * float(estimate.part56) + 0.0 +"
-        " fitted.nest_registers * float(max(estimate.part52, estimate.part56, estimate.part55))) + 1.0"
+    "estimate.part55": f"estimate.part54 * {CDIV}",
+    "estimate.part56": (
+        "16.0 + (0.0 + (1.0 if max(estimate.part41, min(estimate.part42, 1)) > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part51) + (1.0 if max(estimate.part52, min(estimate.part53, 1)) > 1"
+        " else fitted.nest_scalar_registers) * float(estimate.part51) +"
+        " (1.0 if estimate.part47 > 1 else fitted.nest_scalar_registers) * float(estimate.part55) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part51, estimate.part55, estimate.part54))) + 1.0"
     ),
-    "estimate.part58": "min(min(estimate.part57, 255.0), rate.registers / float(estimate.part28 * gpu.warp_size))",
-    "estimate.part59": (
-        "(0.0 + 1.0 * (0.0 + estimate.part35 *"
-        " (1.0 + fitted.nest_load_run / (max(estimate.part36, estimate.part33 *"
-        " (estimate.part34 if estimate.part33 >= float(stride2.partial_max) else 1.0)"
-        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part37 / 1.0 + estimate.part35 *"
-        " (1.0 + fitted.nest_load_run / (max(estimate.part38, estimate.part33 *"
-        " (estimate.part34 if estimate.part33 >= float(stride2.partial_sum) else 1.0)"
-        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part37 / 1.0 + estimate.part41 *"
-        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_4}, estimate.part34 *"
-        " (float(max(split.j, 1)) if estimate.part34 >= float(stride4.partial_acc) else 1.0)"
-        " if stride3.partial_acc == 1 else 1.0), estimate.part33 *"
-        " (estimate.part34 if estimate.part33 >= float(stride3.partial_acc) else 1.0)"
-        " if stride2.partial_acc == 1 else 1.0), estimate.part39 *"
-        " (estimate.part33 if estimate.part39 >= float(stride2.partial_acc) else 1.0)"
-        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part40 * 2.0 *"
-        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part34 if stride3.o == 1 else 1.0),"
-        " estimate.part33 * (estimate.part34 if estimate.part33 >= float(stride3.o) else 1.0) if stride2.o == 1"
-        " else 1.0), estimate.part39 * (estimate.part33 if estimate.part39 >= float(stride2.o) else 1.0)"
+    "estimate.part57": "min(min(estimate.part56, 255.0), rate.registers / float(estimate.part27 * gpu.warp_size))",
+    "estimate.part58": (
+        "(0.0 + 1.0 * (0.0 + estimate.part34 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part35, estimate.part32 *"
+        " (estimate.part33 if estimate.part32 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part36 / 1.0 + estimate.part34 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part37, estimate.part32 *"
+        " (estimate.part33 if estimate.part32 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part36 / 1.0 + estimate.part40 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_4}, estimate.part33 *"
+        " (float(max(split.j, 1)) if estimate.part33 >= float(stride4.partial_acc) else 1.0)"
+        " if stride3.partial_acc == 1 else 1.0), estimate.part32 *"
+        " (estimate.part33 if estimate.part32 >= float(stride3.partial_acc) else 1.0)"
+        " if stride2.partial_acc == 1 else 1.0), estimate.part38 *"
+        " (estimate.part32 if estimate.part38 >= float(stride2.partial_acc) else 1.0)"
+        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part39 * 2.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part33 if stride3.o == 1 else 1.0),"
+        " estimate.part32 * (estimate.part33 if estimate.part32 >= float(stride3.o) else 1.0) if stride2.o == 1"
+        " else 1.0), estimate.part38 * (estimate.part32 if estimate.part38 >= float(stride2.o) else 1.0)"
         " if stride1.o == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-        " ((estimate.part57 - estimate.part58) * float(estimate.part28 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+        " ((estimate.part56 - estimate.part57) * float(estimate.part27 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
     ),
-    "estimate.part60": "float(cdiv(estimate.part32, gpu.sms)) * estimate.part59 / rate.clock",
-    "estimate.part61": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part52)",
-    "estimate.part62": f"max({MIN_5}, {MIN_6}, min({MIN_7} if stride1.o == 1 else 1, estimate.part27))",
-    "estimate.part63": "min(estimate.part26, cdiv(gpu.warp_size * estimate.part49, estimate.part27))",
-    "estimate.part64": (
-        "fitted.nest_shuffle * log2(float(estimate.part63)) +"
-        " (fitted.nest_across_warps if min(estimate.part26, estimate.part50) > estimate.part63 else 0.0)"
+    "estimate.part59": "float(cdiv(estimate.part31, gpu.sms)) * estimate.part58 / rate.clock",
+    "estimate.part60": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part51)",
+    "estimate.part61": f"max({MIN_4}, {MIN_5}, min({MIN_6} if stride1.o == 1 else 1, estimate.part26))",
+    "estimate.part62": "min(estimate.part25, cdiv(gpu.warp_size * estimate.part48, estimate.part26))",
+    "estimate.part63": (
+        "fitted.nest_shuffle * log2(float(estimate.part62)) +"
+        " (fitted.nest_across_warps if min(estimate.part25, estimate.part49) > estimate.part62 else 0.0)"
     ),
-    "estimate.part65": "float(estimate.part51) * estimate.part64 * 1.0",
-    "estimate.part66": (
+    "estimate.part64": "float(estimate.part50) * estimate.part63 * 1.0",
+    "estimate.part65": (
         "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
-        " float(estimate.part55 * 9 + estimate.part51 * 2 + estimate.part52 * 16 + estimate.part56 * 4) +"
-        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part52, max(estimate.part42, min(estimate.part43, 1)))) +"
-        f" (0.0 if min(max(estimate.part42, min(estimate.part43, 1)), {CDIV_2}) == 0 else estimate.part61)) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part52, max(estimate.part53, min(estimate.part54, 1)))) +"
-        f" (0.0 if min(max(estimate.part53, min(estimate.part54, 1)), {CDIV_2}) == 0 else estimate.part61)) / 1.0 +"
-        " fitted.nest_access * float(cdiv(estimate.part56, estimate.part48)) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part55, estimate.part62)) +"
-        " (0.0 if min(estimate.part62, cdiv(estimate.part27, estimate.part28 * gpu.warp_size)) == estimate.part49"
-        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part55))) / 1.0) +"
-        " (0.0 + estimate.part65 + estimate.part65 + float(estimate.part55) * estimate.part64 * 1.0) + 0.0))"
+        " float(estimate.part54 * 9 + estimate.part50 * 2 + estimate.part51 * 16 + estimate.part55 * 4) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part51, max(estimate.part41, min(estimate.part42, 1)))) +"
+        f" (0.0 if min(max(estimate.part41, min(estimate.part42, 1)), {CDIV_2}) == 0 else estimate.part60)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part51, max(estimate.part52, min(estimate.part53, 1)))) +"
+        f" (0.0 if min(max(estimate.part52, min(estimate.part53, 1)), {CDIV_2}) == 0 else estimate.part60)) / 1.0 +"
+        " fitted.nest_access * float(cdiv(estimate.part55, estimate.part47)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part54, estimate.part61)) +"
+        " (0.0 if min(estimate.part61, cdiv(estimate.part26, estimate.part27 * gpu.warp_size)) == estimate.part48"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part54))) / 1.0) +"
+        " (0.0 + estimate.part64 + estimate.part64 + float(estimate.part54) * estimate.part63 * 1.0) + 0.0))"
+    ),
+    "estimate.part66": (
+        "float(cdiv(estimate.part31, gpu.sms) * estimate.part27 * gpu.warp_size) * estimate.part65 / rate.lanes /"
+        " rate.clock"
     ),
     "estimate.part67": (
-        "float(cdiv(estimate.part32, gpu.sms) * estimate.part28 * gpu.warp_size) * estimate.part66 / rate.lanes /"
-        " rate.clock"
-    ),
-    "estimate.part68": (
-        "max(float(cdiv(estimate.part32, gpu.sms)) /"
-        " max(min(min(min(rate.registers / estimate.part58, rate.threads) / float(estimate.part28 * gpu.warp_size),"
-        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part35 + estimate.part35 + estimate.part41), 1.0)),"
+        "max(float(cdiv(estimate.part31, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part57, rate.threads) / float(estimate.part27 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part34 + estimate.part34 + estimate.part40), 1.0)),"
         " 32.0), 1.0), 1.0)"
     ),
-    "estimate.part69": ESTIMATE_PART69,
-    "estimate.part70": "log2(float(min(estimate.part26, estimate.part50))) * 1.0",
-    "estimate.part71": "float(estimate.part32) * fitted.nest_dispatch / rate.clock",
-    "estimate.part72": "fit(H, min(config.merge, 16384 // estimate.part26))",
-    "estimate.part73": "fit(8, estimate.part26 * estimate.part72 // 1024)",
-    "estimate.part74": "tiles(B, 1) * tiles(H, estimate.part72)",
-    "estimate.part75": "float(max(H, 1)) / float(cdiv(max(H, 1), estimate.part72))",
-    "estimate.part76": "1.0 * estimate.part75 * estimate.part34 * float(max(split.j, 1)) * 4.0",
-    "estimate.part77": f"max(min({MAX_5}, estimate.part26 * estimate.part72 // (estimate.part73 * gpu.warp_size)), 1)",
-    "estimate.part78": "cdiv(estimate.part73 * gpu.warp_size * estimate.part77, estimate.part72)",
-    "estimate.part79": (
-        "cdiv(estimate.part72, min(estimate.part73 * gpu.warp_size, cdiv(estimate.part72, estimate.part77))) *"
-        " cdiv(1, min(1, estimate.part78))"
+    "estimate.part68": ESTIMATE_PART68,
+    "estimate.part69": "log2(float(min(estimate.part25, estimate.part49))) * 1.0",
+    "estimate.part70": "float(estimate.part31) * fitted.nest_dispatch / rate.clock",
+    "estimate.part71": "fit(H, min(config.merge, 16384 // estimate.part25))",
+    "estimate.part72": "fit(8, estimate.part25 * estimate.part71 // 1024)",
+    "estimate.part73": "tiles(B, 1) * tiles(H, estimate.part71)",
+    "estimate.part74": "float(max(H, 1)) / float(cdiv(max(H, 1), estimate.part71))",
+    "estimate.part75": "1.0 * estimate.part74 * estimate.part33 * float(max(split.j, 1)) * 4.0",
+    "estimate.part76": f"max(min({MAX_5}, estimate.part25 * estimate.part71 // (estimate.part72 * gpu.warp_size)), 1)",
+    "estimate.part77": "cdiv(estimate.part72 * gpu.warp_size * estimate.part76, estimate.part71)",
+    "estimate.part78": (
+        "cdiv(estimate.part71, min(estimate.part72 * gpu.warp_size, cdiv(estimate.part71, estimate.part76))) *"
+        " cdiv(1, min(1, estimate.part77))"
     ),
-    "estimate.part80": "estimate.part79 * cdiv(estimate.part26, min(estimate.part26, estimate.part78))",
-    "estimate.part81": (
-        f"16.0 + (0.0 + (1.0 if {MAX_5} > 1 else fitted.nest_scalar_registers) * float(estimate.part80) +"
-        f" (1.0 if {MAX_6} > 1 else fitted.nest_scalar_registers) * float(estimate.part80) + 0.0 +"
-        " fitted.nest_registers * float(max(estimate.part80, estimate.part79))) + 1.0"
+    "estimate.part79": "estimate.part78 * cdiv(estimate.part25, min(estimate.part25, estimate.part77))",
+    "estimate.part80": (
+        f"16.0 + (0.0 + (1.0 if {MAX_5} > 1 else fitted.nest_scalar_registers) * float(estimate.part79) +"
+        f" (1.0 if {MAX_6} > 1 else fitted.nest_scalar_registers) * float(estimate.part79) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part79, estimate.part78))) + 1.0"
     ),
-    "estimate.part82": "min(min(estimate.part81, 255.0), rate.registers / float(estimate.part73 * gpu.warp_size))",
-    "estimate.part83": (
-        "(0.0 + 1.0 * (0.0 + estimate.part76 *"
-        " (1.0 + fitted.nest_load_run / (max(estimate.part36, estimate.part75 *"
-        " (estimate.part34 if estimate.part75 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
-        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part76 *"
-        " (1.0 + fitted.nest_load_run / (max(estimate.part38, estimate.part75 *"
-        " (estimate.part34 if estimate.part75 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-        " else 1.0) * 4.0)) * 1.0 / 1.0 + (1.0 * estimate.part75 * estimate.part34 * 4.0 *"
-        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part34 if stride2.saved_lse == 1 else 1.0),"
-        " estimate.part75 * (estimate.part34 if estimate.part75 >= float(stride2.saved_lse) else 1.0)"
+    "estimate.part81": "min(min(estimate.part80, 255.0), rate.registers / float(estimate.part72 * gpu.warp_size))",
+    "estimate.part82": (
+        "(0.0 + 1.0 * (0.0 + estimate.part75 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part35, estimate.part74 *"
+        " (estimate.part33 if estimate.part74 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part75 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part37, estimate.part74 *"
+        " (estimate.part33 if estimate.part74 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + (1.0 * estimate.part74 * estimate.part33 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part33 if stride2.saved_lse == 1 else 1.0),"
+        " estimate.part74 * (estimate.part33 if estimate.part74 >= float(stride2.saved_lse) else 1.0)"
         " if stride1.saved_lse == 1 else 1.0) * 4.0)) if 0 < E else 0.0)) + fitted.nest_spill_bytes *"
-        " ((estimate.part81 - estimate.part82) * float(estimate.part73 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+        " ((estimate.part80 - estimate.part81) * float(estimate.part72 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
     ),
-    "estimate.part84": "float(cdiv(estimate.part74, gpu.sms)) * estimate.part83 / rate.clock",
-    "estimate.part85": "gcd(16, stride1.saved_lse if 0 < E else 0, B)",
-    "estimate.part86": "gcd(16, stride2.saved_lse if 0 < E else 0, H)",
-    "estimate.part87": (
-        "max(min(min(1 if estimate.part85 < 16 else estimate.part85, 16, 4) if stride2.saved_lse == 1 else 1, 1),"
-        " min(min(1 if estimate.part86 < 16 else estimate.part86, 16, 4) if stride1.saved_lse == 1"
-        " else 1, estimate.part72))"
+    "estimate.part83": "float(cdiv(estimate.part73, gpu.sms)) * estimate.part82 / rate.clock",
+    "estimate.part84": "gcd(16, stride1.saved_lse if 0 < E else 0, B)",
+    "estimate.part85": "gcd(16, stride2.saved_lse if 0 < E else 0, H)",
+    "estimate.part86": (
+        "max(min(min(1 if estimate.part84 < 16 else estimate.part84, 16, 4) if stride2.saved_lse == 1 else 1, 1),"
+        " min(min(1 if estimate.part85 < 16 else estimate.part85, 16, 4) if stride1.saved_lse == 1"
+        " else 1, estimate.part71))"
     ),
-    "estimate.part88": "min(estimate.part26, cdiv(gpu.warp_size * estimate.part77, estimate.part72))",
+    "estimate.part87": "min(estimate.part25, cdiv(gpu.warp_size * estimate.part76, estimate.part71))",
+    "estimate.part88": (
+        "float(estimate.part78) * (fitted.nest_shuffle * log2(float(estimate.part87)) +"
+        " (fitted.nest_across_warps if min(estimate.part25, estimate.part77) > estimate.part87 else 0.0)) * 1.0"
+    ),
     "estimate.part89": (
-        "float(estimate.part79) * (fitted.nest_shuffle * log2(float(estimate.part88)) +"
-        " (fitted.nest_across_warps if min(estimate.part26, estimate.part78) > estimate.part88 else 0.0)) * 1.0"
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part78 * ((21 if 0 < E else 0) + 1) + estimate.part79 * (5 + (11 if 0 < E else 0))) +"
+        f" (0.0 + fitted.nest_access * float(cdiv(estimate.part79, {MAX_5})) / 1.0 +"
+        f" (fitted.nest_access * float(cdiv(estimate.part79, {MAX_6})) +"
+        f" (0.0 if min({MAX_6}, cdiv(estimate.part71 * estimate.part25, estimate.part72 * gpu.warp_size)) =="
+        " estimate.part76 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part79))) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part78, estimate.part86)) +"
+        " (0.0 if min(estimate.part86, cdiv(estimate.part71, estimate.part72 * gpu.warp_size)) == estimate.part76"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part78))) / 1.0 if 0 < E else 0.0)) +"
+        " (0.0 + estimate.part88 + estimate.part88) + 0.0))"
     ),
     "estimate.part90": (
-        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
-        " float(estimate.part79 * ((21 if 0 < E else 0) + 1) + estimate.part80 * (5 + (11 if 0 < E else 0))) +"
-        f" (0.0 + fitted.nest_access * float(cdiv(estimate.part80, {MAX_5})) / 1.0 +"
-        f" (fitted.nest_access * float(cdiv(estimate.part80, {MAX_6})) +"
-        f" (0.0 if min({MAX_6}, cdiv(estimate.part72 * estimate.part26, estimate.part73 * gpu.warp_size)) =="
-        " estimate.part77 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part80))) / 1.0 +"
-        " ((fitted.nest_access * float(cdiv(estimate.part79, estimate.part87)) +"
-        " (0.0 if min(estimate.part87, cdiv(estimate.part72, estimate.part73 * gpu.warp_size)) == estimate.part77"
-        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part79))) / 1.0 if 0 < E else 0.0)) +"
-        " (0.0 + estimate.part89 + estimate.part89) + 0.0))"
-    ),
-    "estimate.part91": (
-        "float(cdiv(estimate.part74, gpu.sms) * estimate.part73 * gpu.warp_size) * estimate.part90 / rate.lanes /"
+        "float(cdiv(estimate.part73, gpu.sms) * estimate.part72 * gpu.warp_size) * estimate.part89 / rate.lanes /"
         " rate.clock"
     ),
-    "estimate.part92": (
-        "max(float(cdiv(estimate.part74, gpu.sms)) /"
-        " max(min(min(min(rate.registers / estimate.part82, rate.threads) / float(estimate.part73 * gpu.warp_size),"
-        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part76 + estimate.part76), 1.0)), 32.0), 1.0), 1.0)"
+    "estimate.part91": (
+        "max(float(cdiv(estimate.part73, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part81, rate.threads) / float(estimate.part72 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part75 + estimate.part75), 1.0)), 32.0), 1.0), 1.0)"
     ),
-    "estimate.part93": "log2(float(min(estimate.part26, estimate.part78))) * 1.0",
-    "estimate.part94": "float(estimate.part74) * fitted.nest_dispatch / rate.clock",
+    "estimate.part92": "log2(float(min(estimate.part25, estimate.part77))) * 1.0",
+    "estimate.part93": "float(estimate.part73) * fitted.nest_dispatch / rate.clock",
+    "fitted.stream_computed": "4.37",
     "fitted.stream_tail": "0.83",
     "fitted.stream_program": "1800.0",
     "fitted.stream_narrow": "123.0",
@@ -379,8 +377,6 @@ STREAM_TERMS = {
     "fitted.stream_step": "55.0",
     "fitted.stream_prologue": "770.0",
     "fitted.stream_pointers": "0.534",
-    "fitted.stream_computed_wgmma": "8.7",
-    "fitted.stream_computed": "4.37",
     "fitted.stream_spill": "14.1",
     "fitted.stream_alone": "0.523",
     "fitted.stream_step_latency": "714.0",
@@ -425,28 +421,29 @@ SHARED_TERMS_5 = {
     "invariance.columns": "H",
 }
 APPLIES = "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512)"
-MIN_8 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
-TILE_H_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_8})"
+MIN_7 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
+TILE_H_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_7})"
 PART_6 = "(gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes)"
 PART_7 = f"(min({PART_6} // 2, 65536) if tile.h < 64 else {PART_6} // 2)"
 TILE_J_DEFAULT = (
     f"max(fit(64 if tile.h > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes > 256"
     f" else 128, {PART_7} // stream.key_bytes), 16)"
 )
+PART_8 = "(20480 if tile.h == 64 and gpu.capability == 90 else 16384)"
 STAGES_DEFAULT = f"max(min(3, {PART_6} // (tile.j * stream.key_bytes)), 1)"
 MAX_7 = f"max(min(2, {PART_6} // (tile.j * stream.key_bytes)), 1)"
 SPLIT_J_VALUES = (
     1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48, 52, 56, 60,
     64, 72, 80, 88, 96, 104, 112, 120, 128,
 )
-MIN_9 = f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1)"
-MIN_10 = f"min(0 // {MAX}, cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1)"
-MIN_11 = f"min(gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1)"
-MIN_12 = f"min(4 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1)"
-MIN_13 = f"min(6 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1)"
-MIN_14 = f"min(8 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1)"
+MIN_8 = f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1)"
+MIN_9 = f"min(0 // {MAX}, cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1)"
+MIN_10 = f"min(gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1)"
+MIN_11 = f"min(4 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1)"
+MIN_12 = f"min(6 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1)"
+MIN_13 = f"min(8 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1)"
 OVERLAP_KNOB = runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'")
-PART_8 = (
+PART_9 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * H * D)) * 2.0 / rate.memory"
     f" if config.operands == 'aligned' and not {PART} else 0.0)"
@@ -507,17 +504,17 @@ CHECKERS = (
 )
 TENSORS = ("q_aligned", "cache", "lens", "table", "o", "saved_lse", "partial_max", "partial_sum", "partial_acc")
 VALUE = "tiles(B, 2 * config.warps * gpu.warp_size) if 0 < H and 0 < E else 0"
-PART_9 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
-TILES = f"tiles(E, fit(E, min(config.merge, 16384 // {PART_9})))"
+PART_10 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+FIT_3 = f"fit(E, min(config.merge, 16384 // {PART_10}))"
 LATENT_DECODE_FORWARD_STREAM_MERGE_LAUNCH = runtime.Launch(
     "latent_decode_forward_stream_merge",
-    programs=f"tiles(B, 1) * tiles(H, 1) * {TILES} if split.j > 1 and 0 < B and 0 < H else 0",
-    warps=f"fit(8, {PART_9} * fit(E, min(config.merge, 16384 // {PART_9})) // 1024)",
+    programs=f"tiles(B, 1) * tiles(H, 1) * tiles(E, {FIT_3}) if split.j > 1 and 0 < B and 0 < H else 0",
+    warps=f"fit(8, {PART_10} * {FIT_3} // 1024)",
     pdl="config.overlap != 'none'",
     tensors=("o", "partial_max", "partial_sum", "partial_acc"),
     scalars=(),
     values=(
-        TILES,
+        f"tiles(E, {FIT_3})",
         "tiles(H, 1)",
         "B",
         "H",
@@ -525,25 +522,25 @@ LATENT_DECODE_FORWARD_STREAM_MERGE_LAUNCH = runtime.Launch(
         "dtype(call.int)",
         "1",
         "1",
-        f"fit(E, min(config.merge, 16384 // {PART_9}))",
+        FIT_3,
         "E",
-        f"divides(fit(E, min(config.merge, 16384 // {PART_9})), E)",
-        ESTIMATE_PART26,
+        f"divides({FIT_3}, E)",
+        ESTIMATE_PART25,
         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
         "dtype(T)",
     ),
 )
-TILES_2 = f"tiles(H, fit(H, min(config.merge, 16384 // {PART_9})))"
+FIT_4 = f"fit(H, min(config.merge, 16384 // {PART_10}))"
 LATENT_DECODE_FORWARD_STREAM_MERGE_2_LAUNCH = runtime.Launch(
     "latent_decode_forward_stream_merge_2",
-    programs=f"tiles(B, 1) * {TILES_2} if split.j > 1 and 0 < E and 0 < B and 0 < H else 0",
-    warps=f"fit(8, {PART_9} * fit(H, min(config.merge, 16384 // {PART_9})) // 1024)",
+    programs=f"tiles(B, 1) * tiles(H, {FIT_4}) if split.j > 1 and 0 < E and 0 < B and 0 < H else 0",
+    warps=f"fit(8, {PART_10} * {FIT_4} // 1024)",
     pdl="config.overlap != 'none'",
     tensors=("saved_lse", "partial_max", "partial_sum"),
     scalars=(),
     values=(
-        TILES_2, "B", "H", "split.j", "dtype(call.int)", "1", f"fit(H, min(config.merge, 16384 // {PART_9}))",
-        f"divides(fit(H, min(config.merge, 16384 // {PART_9})), H)", ESTIMATE_PART26, "config.overlap", "0 < E",
+        f"tiles(H, {FIT_4})", "B", "H", "split.j", "dtype(call.int)", "1", FIT_4, f"divides({FIT_4}, H)",
+        ESTIMATE_PART25, "config.overlap", "0 < E",
     ),
 )
 STREAM = runtime.Variant(
@@ -571,7 +568,7 @@ STREAM = runtime.Variant(
                 (
                     f"min({TILE_H_DEFAULT}, 16 if stream.width > 256 and tiles(B, 1) * stream.rows <= 2 * gpu.sms"
                     " else 32) if stream.rows <= 32 and tiles(B, 1) > gpu.sms or stream.width > 256"
-                    f" else fit(128, {MIN_8}) if stream.rows >= 512"
+                    f" else fit(128, {MIN_7}) if stream.rows >= 512"
                     f" and (stream.width > 128 or gpu.capability != 90) else {TILE_H_DEFAULT}"
                 ),
             ),
@@ -592,12 +589,12 @@ STREAM = runtime.Variant(
         runtime.Knob(
             "warps",
             (1, 2, 4, 8, 16),
-            "8 if tile.h * (stream.width + tile.j) > 16384 else 4",
+            f"8 if tile.h * (stream.width + tile.j) > {PART_8} else 4",
             alternatives=(
                 (
                     f"2 if gpu.capability and tile.h == 16 and 4 * {MAX} > gpu.sms"
                     " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
-                    " if tile.h * (stream.width + tile.j) > 16384 else 4"
+                    f" if tile.h * (stream.width + tile.j) > {PART_8} else 4"
                 ),
             ),
         ),
@@ -642,46 +639,46 @@ STREAM = runtime.Variant(
         runtime.Knob(
             "split.j",
             SPLIT_J_VALUES,
-            f"max({MIN_9} // fit(128, {MIN_9} // 8) * fit(128, {MIN_9} // 8), 1)",
+            f"max({MIN_8} // fit(128, {MIN_8} // 8) * fit(128, {MIN_8} // 8), 1)",
             alternatives=(
+                f"max({MIN_9} // fit(128, {MIN_9} // 8) * fit(128, {MIN_9} // 8), 1)",
                 f"max({MIN_10} // fit(128, {MIN_10} // 8) * fit(128, {MIN_10} // 8), 1)",
                 f"max({MIN_11} // fit(128, {MIN_11} // 8) * fit(128, {MIN_11} // 8), 1)",
                 f"max({MIN_12} // fit(128, {MIN_12} // 8) * fit(128, {MIN_12} // 8), 1)",
                 f"max({MIN_13} // fit(128, {MIN_13} // 8) * fit(128, {MIN_13} // 8), 1)",
-                f"max({MIN_14} // fit(128, {MIN_14} // 8) * fit(128, {MIN_14} // 8), 1)",
             ),
         ),
         runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"0.0 + {PART_8} + ((fitted.stream_launch + estimate.part2) / rate.clock +"
+        f"0.0 + {PART_9} + ((fitted.stream_launch + estimate.part2) / rate.clock +"
         " overlapped(0.0 + estimate.part7 * estimate.part9 / rate.clock + estimate.part7 * estimate.part11 /"
-        " rate.clock + estimate.part7 * estimate.part14 / rate.clock + estimate.part7 * estimate.part15 / rate.clock"
-        " + estimate.part7 * estimate.part19 / rate.clock,"
-        " max((estimate.part22 - 1.0) * estimate.part2 + estimate.part22 * estimate.part6 * estimate.part24,"
-        " float(cdiv(estimate.part5, split.j)) * estimate.part24) / rate.clock, estimate.part7 * estimate.part23 /"
-        " rate.clock, estimate.part25 if stream.mean_seen + 64 < stream.most_seen or estimate.part22 <= 1.0"
-        " else max(estimate.part25, estimate.part25 *"
-        " ((estimate.part22 - 1.0) * estimate.part21 * float(gpu.sms) / float(estimate.part3)) + estimate.part6 *"
-        " estimate.part24 * fitted.stream_tail / rate.clock))) +"
-        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part28)) / rate.clock +"
-        " overlapped(fitted.nest_dram * (0.0 + estimate.part30 + estimate.part30 + estimate.part31 *"
-        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part31, 1.0), 0.0) +"
-        " (0.0 + float(B * H * E * 2))) / rate.memory, estimate.part60, estimate.part67,"
-        " (estimate.part68 * (estimate.part69 * fitted.nest_memory_latency +"
-        " (0.0 + 1.0 * (0.0 + estimate.part70 + estimate.part70 + estimate.part70)) * fitted.nest_shuffle_latency +"
-        " estimate.part66 * max(float(estimate.part28) / 4.0, fitted.nest_instruction_latency) + estimate.part59) +"
-        " max(estimate.part68 * estimate.part69 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part71) +"
-        " fitted.nest_not_overlapped * (estimate.part60 + estimate.part67 + estimate.part71) if split.j > 1 else 0.0)"
-        " + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part73)) / rate.clock +"
-        " overlapped(fitted.nest_dram * (0.0 + estimate.part30 + estimate.part30 +"
-        " (0.0 + (float(B * H * 4) if 0 < E else 0.0))) / rate.memory, estimate.part84, estimate.part91,"
-        " (estimate.part92 * (estimate.part69 * fitted.nest_memory_latency +"
-        " (0.0 + 1.0 * (0.0 + estimate.part93 + estimate.part93)) * fitted.nest_shuffle_latency + estimate.part90 *"
-        " max(float(estimate.part73) / 4.0, fitted.nest_instruction_latency) + estimate.part83) +"
-        " max(estimate.part92 * estimate.part69 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part94) +"
-        " fitted.nest_not_overlapped * (estimate.part84 + estimate.part91 + estimate.part94) if split.j > 1"
+        " rate.clock + estimate.part7 * estimate.part14 / rate.clock + estimate.part7 *"
+        " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part7 * estimate.part18 / rate.clock,"
+        " max((estimate.part21 - 1.0) * estimate.part2 + estimate.part21 * estimate.part6 * estimate.part23,"
+        " float(cdiv(estimate.part5, split.j)) * estimate.part23) / rate.clock, estimate.part7 * estimate.part22 /"
+        " rate.clock, estimate.part24 if stream.mean_seen + 64 < stream.most_seen or estimate.part21 <= 1.0"
+        " else max(estimate.part24, estimate.part24 *"
+        " ((estimate.part21 - 1.0) * estimate.part20 * float(gpu.sms) / float(estimate.part3)) + estimate.part6 *"
+        " estimate.part23 * fitted.stream_tail / rate.clock))) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part29 + estimate.part29 + estimate.part30 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part30, 1.0), 0.0) +"
+        " (0.0 + float(B * H * E * 2))) / rate.memory, estimate.part59, estimate.part66,"
+        " (estimate.part67 * (estimate.part68 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part69 + estimate.part69 + estimate.part69)) * fitted.nest_shuffle_latency +"
+        " estimate.part65 * max(float(estimate.part27) / 4.0, fitted.nest_instruction_latency) + estimate.part58) +"
+        " max(estimate.part67 * estimate.part68 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part70) +"
+        " fitted.nest_not_overlapped * (estimate.part59 + estimate.part66 + estimate.part70) if split.j > 1 else 0.0)"
+        " + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part72)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part29 + estimate.part29 +"
+        " (0.0 + (float(B * H * 4) if 0 < E else 0.0))) / rate.memory, estimate.part83, estimate.part90,"
+        " (estimate.part91 * (estimate.part68 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part92 + estimate.part92)) * fitted.nest_shuffle_latency + estimate.part89 *"
+        " max(float(estimate.part72) / 4.0, fitted.nest_instruction_latency) + estimate.part82) +"
+        " max(estimate.part91 * estimate.part68 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part93) +"
+        " fitted.nest_not_overlapped * (estimate.part83 + estimate.part90 + estimate.part93) if split.j > 1"
         " and 0 < E else 0.0)"
     ),
     terms=(
@@ -772,7 +769,7 @@ STREAM = runtime.Variant(
         LATENT_DECODE_FORWARD_STREAM_MERGE_2_LAUNCH,
     ),
 )
-PART_10 = "(config.stages * stream.key_bytes + 2 * stream.widened)"
+PART_11 = "(config.stages * stream.key_bytes + 2 * stream.widened)"
 CDIV_3 = "cdiv(min(stream.most_seen + estimate.part3, stream.columns), tile.j)"
 HOPPER_TERMS = {
     "stream.width": "main_tile(E, 16) + rest_tile(E, 16)",
@@ -780,7 +777,7 @@ HOPPER_TERMS = {
     "stream.key_bytes": "2 * (main_tile(D, 16) + rest_tile(D, 16)) + 2 * (main_tile(E, 16) + rest_tile(E, 16))",
     "stream.widened": "0",
     "stream.query_slots": (
-        f"min(2, (gpu.shared_bytes - 2048 - tile.j * {PART_10} - tile.h * min(max(next_power_of_2(E), 16), 128)) //"
+        f"min(2, (gpu.shared_bytes - 2048 - tile.j * {PART_11} - tile.h * min(max(next_power_of_2(E), 16), 128)) //"
         " (tile.h * stream.query_bytes))"
     ),
     "stream.tma_queries": (
@@ -796,7 +793,7 @@ HOPPER_TERMS = {
         " and (span.o + 256 * stride2.o) * bytes.o < 17179869184"
         " and (span.o * bytes.o >= 262144 or gpu.capability <= 90) and E * bytes.o % 16 == 0"
         " and tile.h * (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) * 2) <="
-        f" gpu.shared_bytes - 2048 - tile.j * {PART_10}"
+        f" gpu.shared_bytes - 2048 - tile.j * {PART_11}"
     ),
     "stream.consumers": "tile.h // 64",
     "stream.works": "tiles(H, tile.h) * tiles(B, 1)",
@@ -842,24 +839,24 @@ SHARED_TERMS_6 = {
         " else float(cdiv(estimate.part1, gpu.sms))"
     ),
 }
-PART_11 = f"((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART} else stride1.q)"
-PART_12 = f"((H * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART} else stride3.q)"
-PART_13 = f"((cdiv(D, 16) * 16 if H > 1 else 0) if not {PART} else stride2.q)"
-PART_14 = (
-    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_12} % 8 == 0"
-    f" and {PART_13} % 8 == 0 and stride3.cache % 8 == 0 and stride2.cache % 8 == 0 and stride3.o % 8 == 0"
+PART_12 = f"((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART} else stride1.q)"
+PART_13 = f"((H * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART} else stride3.q)"
+PART_14 = f"((cdiv(D, 16) * 16 if H > 1 else 0) if not {PART} else stride2.q)"
+PART_15 = (
+    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_13} % 8 == 0"
+    f" and {PART_14} % 8 == 0 and stride3.cache % 8 == 0 and stride2.cache % 8 == 0 and stride3.o % 8 == 0"
     " and stride2.o % 8 == 0 else 1)"
 )
-PART_15 = f"({PART_12} % 16 == 0 and {PART_13} % 16 == 0 and D % 16 == 0 or {PART_14} > 1)"
-PART_16 = f"(stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0 or {PART_14} > 1)"
-PART_17 = (
+PART_16 = f"({PART_13} % 16 == 0 and {PART_14} % 16 == 0 and D % 16 == 0 or {PART_15} > 1)"
+PART_17 = f"(stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0 or {PART_15} > 1)"
+PART_18 = (
     "(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and stride3.q % 8 == 0"
     " and stride2.q % 8 == 0 and stride3.cache % 8 == 0 and stride2.cache % 8 == 0 and stride3.o % 8 == 0"
     " and stride2.o % 8 == 0 else 1)"
 )
-PART_18 = f"(stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_17} > 1)"
-PART_19 = f"(stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0 or {PART_17} > 1)"
-PART_20 = f"(stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and E % 16 == 0 or {PART_17} > 1)"
+PART_19 = f"(stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_18} > 1)"
+PART_20 = f"(stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0 or {PART_18} > 1)"
+PART_21 = f"(stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and E % 16 == 0 or {PART_18} > 1)"
 VALUE_2 = (
     "(tiles(B, 8 * gpu.warp_size) if 0 < H and 0 < E else 0) +"
     " (tiles(W * B, 8 * gpu.warp_size) if 0 < H and 0 < E else 0)"
@@ -871,9 +868,9 @@ HOPPER = runtime.Variant(
     digest="01a19e17252e",
     applies=(
         "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-        f" and (1 if not {PART} else aligned.q) and {PART_11} == 1 and {PART_15} and aligned.cache"
-        f" and stride1.cache == 1 and {PART_16}"
-        f" and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and E % 16 == 0 or {PART_14} > 1)"
+        f" and (1 if not {PART} else aligned.q) and {PART_12} == 1 and {PART_16} and aligned.cache"
+        f" and stride1.cache == 1 and {PART_17}"
+        f" and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and E % 16 == 0 or {PART_15} > 1)"
         " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512)"
     ),
     preferred="max(H, 1) > 64 and max(W * S, 1) > 32",
@@ -883,14 +880,14 @@ HOPPER = runtime.Variant(
             ("given", "aligned"),
             (
                 "'given' if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.q"
-                f" and stride1.q == 1 and {PART_18} and aligned.cache and stride1.cache == 1 and {PART_19}"
-                f" and {PART_20} and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'"
+                f" and stride1.q == 1 and {PART_19} and aligned.cache and stride1.cache == 1 and {PART_20}"
+                f" and {PART_21} and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'"
             ),
             alternatives=(
                 (
                     f"'aligned' if not {PART} else 'given' if gpu.capability == 90 and D >= 16 and D <= 256"
-                    f" and E >= 16 and E <= 256 and aligned.q and stride1.q == 1 and {PART_18} and aligned.cache"
-                    f" and stride1.cache == 1 and {PART_19} and {PART_20} and D <= 1024"
+                    f" and E >= 16 and E <= 256 and aligned.q and stride1.q == 1 and {PART_19} and aligned.cache"
+                    f" and stride1.cache == 1 and {PART_20} and {PART_21} and D <= 1024"
                     " and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'"
                 ),
             ),
@@ -944,7 +941,7 @@ HOPPER = runtime.Variant(
         runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
     ),
     estimate=(
-        f"0.0 + {PART_8} + ((fitted.stream_hopper_launch + estimate.part2 *"
+        f"0.0 + {PART_9} + ((fitted.stream_hopper_launch + estimate.part2 *"
         " (fitted.stream_hopper_tile + float(tile.h) *"
         " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result"
         " else fitted.stream_hopper_store) + float(tile.j) * fitted.stream_hopper_first_step) / rate.lanes) + 0.0 *"
@@ -1050,7 +1047,7 @@ HOPPER = runtime.Variant(
     is_portable=False,
 )
 MAX_8 = "max(next_power_of_2(D - 2 * (next_power_of_2(E) // 2)), 16)"
-PART_21 = f"({MAX_8} if D - 2 * (next_power_of_2(E) // 2) > 0 else 0)"
+PART_22 = f"({MAX_8} if D - 2 * (next_power_of_2(E) // 2) > 0 else 0)"
 MAX_9 = "max(tiles(B, 1) * tiles(stream.rows, stream.height), 1)"
 CDIV_4 = "cdiv(estimate.part6, min(estimate.part6, estimate.part30))"
 CDIV_5 = "cdiv(estimate.part6, estimate.part8 * gpu.warp_size)"
@@ -1059,7 +1056,7 @@ MAX_11 = "max(estimate.part33, min(estimate.part34, estimate.part52))"
 LATENT_TERMS = {
     "stream.height": "64",
     "stream.width": "2 * (next_power_of_2(E) // 2)",
-    "stream.key_bytes": f"2 * (next_power_of_2(E) // 2 + next_power_of_2(E) // 2 + {PART_21})",
+    "stream.key_bytes": f"2 * (next_power_of_2(E) // 2 + next_power_of_2(E) // 2 + {PART_22})",
     "stream.allows_tma": (
         "aligned.cache and stride1.cache == 1 and D > 0 and describable(256, stride2.cache, bytes.cache)"
         " and stride3.cache * bytes.cache % 16 == 0"
@@ -1070,14 +1067,14 @@ LATENT_TERMS = {
     "estimate.part3": "min(stream.height, stream.rows) if stream.most_seen < stream.columns else 0",
     "estimate.part4": CDIV_3,
     "estimate.part5": "2 * min(D, next_power_of_2(D)) + 2 * min(D, 0)",
-    "estimate.part6": ESTIMATE_PART26,
+    "estimate.part6": ESTIMATE_PART25,
     "estimate.part7": "fit(E, min(config.merge, 16384 // estimate.part6))",
     "estimate.part8": "fit(8, estimate.part6 * estimate.part7 // 1024)",
-    "estimate.part9": ESTIMATE_PART29,
+    "estimate.part9": ESTIMATE_PART28,
     "estimate.part10": (
         "estimate.part9 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part9, 1.0), 0.0)"
     ),
-    "estimate.part11": ESTIMATE_PART31,
+    "estimate.part11": ESTIMATE_PART30,
     "estimate.part12": "tiles(B, 1) * tiles(H, 1) * tiles(E, estimate.part7)",
     "estimate.part13": "float(max(H, 1)) / float(max(H, 1))",
     "estimate.part14": "float(max(B, 1)) / float(max(B, 1))",
@@ -1097,11 +1094,11 @@ LATENT_TERMS = {
     "estimate.part22": (
         f"max(min(min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride3.partial_max == 1 else 1, estimate.part6), {MIN_2})"
     ),
-    "estimate.part23": ESTIMATE_PART43,
-    "estimate.part24": ESTIMATE_PART44,
-    "estimate.part25": ESTIMATE_PART45,
-    "estimate.part26": ESTIMATE_PART46,
-    "estimate.part27": ESTIMATE_PART47,
+    "estimate.part23": ESTIMATE_PART42,
+    "estimate.part24": ESTIMATE_PART43,
+    "estimate.part25": ESTIMATE_PART44,
+    "estimate.part26": ESTIMATE_PART45,
+    "estimate.part27": ESTIMATE_PART46,
     "estimate.part28": (
         "max(min(min(1 if estimate.part24 < 16 else estimate.part24, 16, 4) if stride4.partial_acc == 1"
         " else 1, estimate.part6), min(min(1 if estimate.part25 < 16 else estimate.part25, 16, 4)"
@@ -1118,9 +1115,9 @@ LATENT_TERMS = {
     "estimate.part32": f"estimate.part31 * {CDIV_4}",
     "estimate.part33": (
         f"max(min(min(1 if {GCD_4} < 16 else {GCD_4}, 16, 4) if stride3.partial_sum == 1 else 1, estimate.part6),"
-        f" {MIN_4})"
+        f" {MIN_3})"
     ),
-    "estimate.part34": ESTIMATE_PART54,
+    "estimate.part34": ESTIMATE_PART53,
     "estimate.part35": (
         "cdiv(estimate.part7, min(estimate.part8 * gpu.warp_size, cdiv(estimate.part7, estimate.part29))) *"
         " cdiv(1, min(1, estimate.part30)) * cdiv(1, min(1, estimate.part30))"
@@ -1157,7 +1154,7 @@ LATENT_TERMS = {
     ),
     "estimate.part40": "float(cdiv(estimate.part12, gpu.sms)) * estimate.part39 / rate.clock",
     "estimate.part41": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part32)",
-    "estimate.part42": f"max({MIN_5}, {MIN_6}, min({MIN_7} if stride1.o == 1 else 1, estimate.part7))",
+    "estimate.part42": f"max({MIN_4}, {MIN_5}, min({MIN_6} if stride1.o == 1 else 1, estimate.part7))",
     "estimate.part43": "min(estimate.part6, cdiv(gpu.warp_size * estimate.part29, estimate.part7))",
     "estimate.part44": (
         "fitted.nest_shuffle * log2(float(estimate.part43)) +"
@@ -1187,7 +1184,7 @@ LATENT_TERMS = {
         " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part15 + estimate.part15 + estimate.part21), 1.0)),"
         " 32.0), 1.0), 1.0)"
     ),
-    "estimate.part49": ESTIMATE_PART69,
+    "estimate.part49": ESTIMATE_PART68,
     "estimate.part50": "log2(float(min(estimate.part6, estimate.part30))) * 1.0",
     "estimate.part51": "float(estimate.part12) * fitted.nest_dispatch / rate.clock",
     "estimate.part52": "fit(H, min(config.merge, 16384 // estimate.part6))",
@@ -1262,13 +1259,13 @@ LATENT_TERMS = {
     "fitted.stream_latent_step": "754.0",
     "fitted.stream_latent_pointers": "360.0",
 }
-PART_22 = "(gpu.shared_bytes - 2048 - 64 * (stream.key_bytes - stream.width + 2 * tile.j) - tile.j * stream.width)"
-MIN_15 = f"min(gpu.sms // {MAX_9}, cdiv(stream.columns, tile.j))"
-MIN_16 = f"min(0 // {MAX_9}, cdiv(stream.columns, tile.j))"
-MIN_17 = f"min(2 * gpu.sms // {MAX_9}, cdiv(stream.columns, tile.j))"
-MIN_18 = f"min(3 * gpu.sms // {MAX_9}, cdiv(stream.columns, tile.j))"
-MIN_19 = f"min(4 * gpu.sms // {MAX_9}, cdiv(stream.columns, tile.j))"
-MIN_20 = f"min(gpu.sms // (2 * {MAX_9}), cdiv(stream.columns, 2 * tile.j))"
+PART_23 = "(gpu.shared_bytes - 2048 - 64 * (stream.key_bytes - stream.width + 2 * tile.j) - tile.j * stream.width)"
+MIN_14 = f"min(gpu.sms // {MAX_9}, cdiv(stream.columns, tile.j))"
+MIN_15 = f"min(0 // {MAX_9}, cdiv(stream.columns, tile.j))"
+MIN_16 = f"min(2 * gpu.sms // {MAX_9}, cdiv(stream.columns, tile.j))"
+MIN_17 = f"min(3 * gpu.sms // {MAX_9}, cdiv(stream.columns, tile.j))"
+MIN_18 = f"min(4 * gpu.sms // {MAX_9}, cdiv(stream.columns, tile.j))"
+MIN_19 = f"min(gpu.sms // (2 * {MAX_9}), cdiv(stream.columns, 2 * tile.j))"
 VALUE_4 = f"{MAX_8} if D - 2 * (next_power_of_2(E) // 2) > 0 else 0"
 STRIDES_2 = ("17179869168 // bytes.cache", "16 // bytes.cache", "stride2.cache", "stride1.cache")
 LATENT = runtime.Variant(
@@ -1276,8 +1273,8 @@ LATENT = runtime.Variant(
     digest="d397872826f3",
     applies=(
         "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and E >= 64 and E <= 512 and E <= D"
-        f" and (1 if not {PART} else aligned.q) and {PART_11} == 1 and {PART_15} and aligned.cache"
-        f" and stride1.cache == 1 and {PART_16} and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512)"
+        f" and (1 if not {PART} else aligned.q) and {PART_12} == 1 and {PART_16} and aligned.cache"
+        f" and stride1.cache == 1 and {PART_17} and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512)"
     ),
     preferred="True",
     knobs=(
@@ -1286,15 +1283,15 @@ LATENT = runtime.Variant(
             ("given", "aligned"),
             (
                 "'given' if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and E >= 64 and E <= 512"
-                f" and E <= D and aligned.q and stride1.q == 1 and {PART_18} and aligned.cache"
-                f" and stride1.cache == 1 and {PART_19} and D <= 1024"
+                f" and E <= D and aligned.q and stride1.q == 1 and {PART_19} and aligned.cache"
+                f" and stride1.cache == 1 and {PART_20} and D <= 1024"
                 " and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'"
             ),
             alternatives=(
                 (
                     f"'aligned' if not {PART} else 'given' if gpu.capability == 90 and (T == 'f16' or T == 'bf16')"
-                    f" and E >= 64 and E <= 512 and E <= D and aligned.q and stride1.q == 1 and {PART_18}"
-                    f" and aligned.cache and stride1.cache == 1 and {PART_19} and D <= 1024"
+                    f" and E >= 64 and E <= 512 and E <= D and aligned.q and stride1.q == 1 and {PART_19}"
+                    f" and aligned.cache and stride1.cache == 1 and {PART_20} and D <= 1024"
                     " and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'"
                 ),
             ),
@@ -1309,27 +1306,27 @@ LATENT = runtime.Variant(
                 " (32 * stream.key_bytes) >= 2 else 16"
             ),
         ),
-        runtime.Knob("stages", (2, 3, 4), f"max({PART_22} // (tile.j * stream.key_bytes), 2)"),
+        runtime.Knob("stages", (2, 3, 4), f"max({PART_23} // (tile.j * stream.key_bytes), 2)"),
         runtime.Knob("group", (1, 8, 64, 512), "1"),
         runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma else 'pointers'"),
         runtime.Knob("pingpong", ("on", "off"), "'on'"),
         runtime.Knob(
             "split.j",
             SPLIT_J_VALUES,
-            f"max({MIN_15} // fit(128, {MIN_15} // 8) * fit(128, {MIN_15} // 8), 1)",
+            f"max({MIN_14} // fit(128, {MIN_14} // 8) * fit(128, {MIN_14} // 8), 1)",
             alternatives=(
+                f"max({MIN_15} // fit(128, {MIN_15} // 8) * fit(128, {MIN_15} // 8), 1)",
                 f"max({MIN_16} // fit(128, {MIN_16} // 8) * fit(128, {MIN_16} // 8), 1)",
                 f"max({MIN_17} // fit(128, {MIN_17} // 8) * fit(128, {MIN_17} // 8), 1)",
                 f"max({MIN_18} // fit(128, {MIN_18} // 8) * fit(128, {MIN_18} // 8), 1)",
                 f"max({MIN_19} // fit(128, {MIN_19} // 8) * fit(128, {MIN_19} // 8), 1)",
-                f"max({MIN_20} // fit(128, {MIN_20} // 8) * fit(128, {MIN_20} // 8), 1)",
             ),
         ),
         runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "512"),
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"0.0 + {PART_8} + ((fitted.stream_launch + estimate.part2 *"
+        f"0.0 + {PART_9} + ((fitted.stream_launch + estimate.part2 *"
         " (fitted.stream_latent_program + float(min(stream.height, stream.rows) * stream.width *"
         " (4 if split.j > 1 else 2)) * fitted.stream_latent_store + 0.0 * fitted.stream_search)) / rate.clock +"
         f" overlapped(0.0 + max((estimate.part2 + {PART_3}) *"
@@ -1365,7 +1362,7 @@ LATENT = runtime.Variant(
         *SHARED_TERMS_6.items(), *LATENT_TERMS.items(),
     ),
     legal=(
-        f"config.stages <= {PART_22} // (tile.j * stream.key_bytes)",
+        f"config.stages <= {PART_23} // (tile.j * stream.key_bytes)",
         "gpu.pdl or config.overlap == 'none'",
         "config.loads == 'pointers' or stream.allows_tma",
         (
@@ -1395,7 +1392,7 @@ LATENT = runtime.Variant(
                 "next_power_of_2(E) // 2", "config.stages", "tile.j", "next_power_of_2(E) // 2",
                 "config.loads == 'tma'", "config.overlap", "dtype(call.int)", "stream.height",
                 "next_power_of_2(E) // 2 + next_power_of_2(E) // 2 <= D", "2 * (next_power_of_2(E) // 2)",
-                f"2 * (next_power_of_2(E) // 2) + {PART_21} <= D", "E", "split.j > 1", "S",
+                f"2 * (next_power_of_2(E) // 2) + {PART_22} <= D", "E", "split.j > 1", "S",
                 "next_power_of_2(E) // 2 <= D", "config.pingpong == 'on'", "0 < E", "8 * gpu.warp_size",
                 "next_power_of_2(E) // 2", "min(next_power_of_2(E) // 2, 128)", "2 * (next_power_of_2(E) // 2) <= E",
             ),
@@ -1410,7 +1407,7 @@ LATENT = runtime.Variant(
                 ),
                 runtime.Descriptor(
                     "cache",
-                    when=f"config.loads == 'tma' and {PART_21} > 0",
+                    when=f"config.loads == 'tma' and {PART_22} > 0",
                     shape=("1073741825", "2147483647", "tile.j", "D"),
                     strides=STRIDES_2,
                     block=("1", "1", "tile.j", VALUE_4),
@@ -1430,7 +1427,7 @@ LATENT = runtime.Variant(
 )
 LAUNCH_ELEMENTS = "max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)"
 ESTIMATE_PART2 = "gcd(16, D, E, stride3.q, stride2.q, stride3.cache, stride2.cache, stride3.o, stride2.o)"
-MIN_21 = "min(gpu.warp_size, cdiv(tile.d, estimate.part5))"
+MIN_20 = "min(gpu.warp_size, cdiv(tile.d, estimate.part5))"
 LOOPED_TERMS = {
     "launch.elements": LAUNCH_ELEMENTS,
     "estimate.part0": "float(B * H * D * 2)",
@@ -1545,8 +1542,8 @@ LOOPED_TERMS = {
     ),
     "estimate.part43": (
         "0.0 + float(estimate.part6 * cdiv(tile.j, estimate.part9)) *"
-        f" (fitted.nest_shuffle * log2(float({MIN_21})) +"
-        f" (fitted.nest_across_warps if estimate.part7 > {MIN_21} else 0.0)) * 1.0"
+        f" (fitted.nest_shuffle * log2(float({MIN_20})) +"
+        f" (fitted.nest_across_warps if estimate.part7 > {MIN_20} else 0.0)) * 1.0"
     ),
     "estimate.part44": (
         "max(min(min(estimate.part3 if gcd(16, stride3.o, stride1.o, H) < 16"
@@ -1560,7 +1557,9 @@ LOOPED_TERMS = {
         " (fitted.nest_across_warps if estimate.part9 > estimate.part45 else 0.0)"
     ),
     "estimate.part47": "gcd(16, stride2.saved_lse if 0 < E else 0, H)",
-    "estimate.part48": f"min({MIN_3} if stride1.saved_lse == 1 else 1, tile.h)",
+    "estimate.part48": (
+        "min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4) if stride1.saved_lse == 1 else 1, tile.h)"
+    ),
     "estimate.part49": "float(estimate.part6) * estimate.part46 * 1.0",
     "estimate.part50": (
         "fitted.nest_prologue + (0.0 + float(estimate.part31) * estimate.part40 + float(cdiv(128, tile.j)) *"
@@ -1605,7 +1604,7 @@ LOOPED_TERMS = {
     "fitted.nest_staged": "21.1",
 }
 TILE_D_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
-MIN_22 = "min(2 * gpu.tile // max(tile.d, tile.e), H * B // (2 * gpu.sms))"
+MIN_21 = "min(2 * gpu.tile // max(tile.d, tile.e), H * B // (2 * gpu.sms))"
 LOOPED = runtime.Variant(
     name="looped",
     digest="9f1bd90817a9",
@@ -1643,13 +1642,13 @@ LOOPED = runtime.Variant(
         runtime.Knob(
             "tile.h",
             TILE_D_VALUES,
-            f"fit(H, {MIN_22})",
+            f"fit(H, {MIN_21})",
             alternatives=(
                 (
                     "fit(H, min(2 * gpu.tile // max(tile.d, tile.e), gpu.tile // 2 // max(tile.d, tile.e), H * B //"
                     " (2 * gpu.sms)))"
                 ),
-                f"fit(H, {MIN_22} // 16)",
+                f"fit(H, {MIN_21} // 16)",
             ),
         ),
         runtime.Knob(

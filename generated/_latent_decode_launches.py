@@ -63,19 +63,19 @@ PART_3 = "(fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen e
 PART_4 = "(2.0 if stream.most_seen < stream.columns else 1.0)"
 PART_5 = "(stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
 MIN = "min(stream.most_seen + stream.rows, stream.columns)"
-ESTIMATE_PART26 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
-ESTIMATE_PART29 = "float(min(B * H * split.j, split.j * B * H) * 4)"
-ESTIMATE_PART31 = "float(min(B * H * E * split.j, split.j * B * H * E) * 4)"
+ESTIMATE_PART25 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
+ESTIMATE_PART28 = "float(min(B * H * split.j, split.j * B * H) * 4)"
+ESTIMATE_PART30 = "float(min(B * H * E * split.j, split.j * B * H * E) * 4)"
 GCD = "gcd(16, stride2.partial_max, stride1.partial_max, split.j)"
 GCD_2 = "gcd(16, stride3.partial_max, stride1.partial_max, B)"
 MIN_2 = f"min(min(1 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride2.partial_max == 1 else 1, 1)"
 GCD_3 = "gcd(16, stride3.partial_max, stride2.partial_max, H)"
 MIN_3 = f"min(min(1 if {GCD_3} < 16 else {GCD_3}, 16, 4) if stride1.partial_max == 1 else 1, 1)"
-ESTIMATE_PART41 = "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"
-ESTIMATE_PART42 = "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, B)"
-ESTIMATE_PART43 = "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, H)"
-ESTIMATE_PART44 = "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"
-CDIV = "cdiv(estimate.part26, min(estimate.part26, estimate.part47))"
+ESTIMATE_PART40 = "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"
+ESTIMATE_PART41 = "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, B)"
+ESTIMATE_PART42 = "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, H)"
+ESTIMATE_PART43 = "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"
+CDIV = "cdiv(estimate.part25, min(estimate.part25, estimate.part46))"
 GCD_4 = "gcd(16, stride2.partial_sum, stride1.partial_sum, split.j)"
 GCD_5 = "gcd(16, stride3.partial_sum, stride1.partial_sum, B)"
 MIN_4 = f"min(min(1 if {GCD_5} < 16 else {GCD_5}, 16, 4) if stride2.partial_sum == 1 else 1, 1)"
@@ -93,8 +93,8 @@ MIN_7 = (
     " if stride2.o == 1 else 1, 1)"
 )
 MIN_8 = "min(1 if gcd(16, stride3.o, stride2.o, E) < 16 else gcd(16, stride3.o, stride2.o, E), 16, 8)"
-CDIV_2 = "cdiv(estimate.part26, estimate.part28 * gpu.warp_size)"
-ESTIMATE_PART65 = "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+CDIV_2 = "cdiv(estimate.part25, estimate.part27 * gpu.warp_size)"
+ESTIMATE_PART64 = "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
 STREAM_TERMS = {
     "stream.width": "max(next_power_of_2(E), 16)",
     "stream.query_bytes": "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2",
@@ -141,159 +141,157 @@ STREAM_TERMS = {
     "estimate.part14": (
         "float(tile.j) * (float(estimate.part13) * fitted.stream_narrow + float(tile.h) * 0.0) / rate.lanes"
     ),
-    "estimate.part15": (
-        "0.0 * (fitted.stream_computed_wgmma if estimate.part8 else fitted.stream_computed) / rate.lanes"
-    ),
-    "estimate.part16": "max(16 * config.warps // tile.h, 1)",
-    "estimate.part17": (
-        "float((tile.h * ((stream.width + tile.j) * (estimate.part16 if estimate.part8 else 1) +"
-        " (0 if estimate.part8 else min(stream.query_bytes * estimate.part16 // 4, 96 * config.warps * gpu.warp_size"
+    "estimate.part15": "max(16 * config.warps // tile.h, 1)",
+    "estimate.part16": (
+        "float((tile.h * ((stream.width + tile.j) * (estimate.part15 if estimate.part8 else 1) +"
+        " (0 if estimate.part8 else min(stream.query_bytes * estimate.part15 // 4, 96 * config.warps * gpu.warp_size"
         " // tile.h))) + tile.j * (2 * estimate.part13 + stream.staged_bytes // 8)) // (config.warps * gpu.warp_size)"
         " + (66 if estimate.part8 else 48))"
     ),
-    "estimate.part18": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-    "estimate.part19": (
-        "max(estimate.part17 - (estimate.part18 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+    "estimate.part17": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+    "estimate.part18": (
+        "max(estimate.part16 - (estimate.part17 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
         " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
     ),
-    "estimate.part20": "max((config.stages - 1) // 2, 1)",
-    "estimate.part21": (
+    "estimate.part19": "max((config.stages - 1) // 2, 1)",
+    "estimate.part20": (
         "max(min(min(float((gpu.shared_bytes + 1024) //"
-        " (tile.h * stream.query_bytes + tile.j * (estimate.part20 + (1 if estimate.part8 else 0)) *"
+        " (tile.h * stream.query_bytes + tile.j * (estimate.part19 + (1 if estimate.part8 else 0)) *"
         " stream.staged_bytes + 1024)), rate.registers // 4.0 //"
-        " (float(gpu.warp_size) * min(estimate.part17, estimate.part18)) * 4.0 // float(config.warps)), rate.threads"
+        " (float(gpu.warp_size) * min(estimate.part16, estimate.part17)) * 4.0 // float(config.warps)), rate.threads"
         " // float(config.warps * gpu.warp_size)), 1.0)"
     ),
-    "estimate.part22": (
-        "max(float(estimate.part3) / (estimate.part21 * float(gpu.sms)), 1.0)"
+    "estimate.part21": (
+        "max(float(estimate.part3) / (estimate.part20 * float(gpu.sms)), 1.0)"
         " if stream.mean_seen + 64 < stream.most_seen"
-        " else cdiv(float(estimate.part3), estimate.part21 * float(gpu.sms))"
+        " else cdiv(float(estimate.part3), estimate.part20 * float(gpu.sms))"
     ),
-    "estimate.part23": "float(tile.j * estimate.part10) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part22": "float(tile.j * estimate.part10) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part23": (
+        "overlapped((0.0 + estimate.part9 + estimate.part11 + estimate.part14 + 0.0 * fitted.stream_computed /"
+        " rate.lanes + estimate.part18) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+        " fitted.stream_step_latency, fitted.stream_load_latency * 2.0 /"
+        " float(1 if estimate.part13 > 0 else estimate.part19) + estimate.part22) + 0.0"
+    ),
     "estimate.part24": (
-        "overlapped((0.0 + estimate.part9 + estimate.part11 + estimate.part14 + estimate.part15 + estimate.part19) *"
-        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
-        " fitted.stream_load_latency * 2.0 / float(1 if estimate.part13 > 0 else estimate.part20) + estimate.part23) +"
-        " 0.0"
-    ),
-    "estimate.part25": (
         "float(tiles(B, 1) * (stream.rows * (estimate.part10 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
         f" {MIN} * estimate.part10)) / rate.memory"
     ),
-    "estimate.part26": ESTIMATE_PART26,
-    "estimate.part27": "fit(E, min(config.merge, 16384 // estimate.part26))",
-    "estimate.part28": "fit(8, estimate.part26 * estimate.part27 // 1024)",
-    "estimate.part29": ESTIMATE_PART29,
-    "estimate.part30": (
-        "estimate.part29 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29, 1.0), 0.0)"
+    "estimate.part25": ESTIMATE_PART25,
+    "estimate.part26": "fit(E, min(config.merge, 16384 // estimate.part25))",
+    "estimate.part27": "fit(8, estimate.part25 * estimate.part26 // 1024)",
+    "estimate.part28": ESTIMATE_PART28,
+    "estimate.part29": (
+        "estimate.part28 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part28, 1.0), 0.0)"
     ),
-    "estimate.part31": ESTIMATE_PART31,
-    "estimate.part32": "tiles(B, 1) * tiles(H, 1) * tiles(E, estimate.part27)",
-    "estimate.part33": "float(max(H, 1)) / float(max(H, 1))",
-    "estimate.part34": "float(max(B, 1)) / float(max(B, 1))",
-    "estimate.part35": "1.0 * estimate.part33 * estimate.part34 * float(max(split.j, 1)) * 4.0",
-    "estimate.part36": "fitted.nest_l1_hit if estimate.part29 <= float(gpu.shared_bytes // 2) else 1.0",
-    "estimate.part37": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part27))",
-    "estimate.part38": "1.0 * estimate.part37 * estimate.part33 * estimate.part34",
-    "estimate.part39": "estimate.part38 * float(max(split.j, 1)) * 4.0",
-    "estimate.part40": (
-        f"max(min(min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride3.partial_max == 1 else 1, estimate.part26),"
+    "estimate.part30": ESTIMATE_PART30,
+    "estimate.part31": "tiles(B, 1) * tiles(H, 1) * tiles(E, estimate.part26)",
+    "estimate.part32": "float(max(H, 1)) / float(max(H, 1))",
+    "estimate.part33": "float(max(B, 1)) / float(max(B, 1))",
+    "estimate.part34": "1.0 * estimate.part32 * estimate.part33 * float(max(split.j, 1)) * 4.0",
+    "estimate.part35": "fitted.nest_l1_hit if estimate.part28 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part36": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part26))",
+    "estimate.part37": "1.0 * estimate.part36 * estimate.part32 * estimate.part33",
+    "estimate.part38": "estimate.part37 * float(max(split.j, 1)) * 4.0",
+    "estimate.part39": (
+        f"max(min(min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride3.partial_max == 1 else 1, estimate.part25),"
         f" {MIN_2}, {MIN_3})"
     ),
+    "estimate.part40": ESTIMATE_PART40,
     "estimate.part41": ESTIMATE_PART41,
     "estimate.part42": ESTIMATE_PART42,
     "estimate.part43": ESTIMATE_PART43,
-    "estimate.part44": ESTIMATE_PART44,
-    "estimate.part45": (
-        "max(min(min(1 if estimate.part41 < 16 else estimate.part41, 16, 4) if stride4.partial_acc == 1"
-        " else 1, estimate.part26), min(min(1 if estimate.part42 < 16 else estimate.part42, 16, 4)"
+    "estimate.part44": (
+        "max(min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4) if stride4.partial_acc == 1"
+        " else 1, estimate.part25), min(min(1 if estimate.part41 < 16 else estimate.part41, 16, 4)"
         " if stride3.partial_acc == 1 else 1, 1),"
-        " min(min(1 if estimate.part43 < 16 else estimate.part43, 16, 4) if stride2.partial_acc == 1 else 1, 1),"
-        " min(min(1 if estimate.part44 < 16 else estimate.part44, 16, 4) if stride1.partial_acc == 1"
-        " else 1, estimate.part27))"
+        " min(min(1 if estimate.part42 < 16 else estimate.part42, 16, 4) if stride2.partial_acc == 1 else 1, 1),"
+        " min(min(1 if estimate.part43 < 16 else estimate.part43, 16, 4) if stride1.partial_acc == 1"
+        " else 1, estimate.part26))"
     ),
-    "estimate.part46": (
-        "max(min(estimate.part45, estimate.part26 * estimate.part27 // (estimate.part28 * gpu.warp_size)), 1)"
+    "estimate.part45": (
+        "max(min(estimate.part44, estimate.part25 * estimate.part26 // (estimate.part27 * gpu.warp_size)), 1)"
     ),
-    "estimate.part47": "cdiv(estimate.part28 * gpu.warp_size * estimate.part46, estimate.part27)",
-    "estimate.part48": "cdiv(1, min(1, estimate.part47)) * cdiv(1, min(1, estimate.part47))",
-    "estimate.part49": f"estimate.part48 * {CDIV}",
-    "estimate.part50": (
-        f"max(min(min(1 if {GCD_4} < 16 else {GCD_4}, 16, 4) if stride3.partial_sum == 1 else 1, estimate.part26),"
+    "estimate.part46": "cdiv(estimate.part27 * gpu.warp_size * estimate.part45, estimate.part26)",
+    "estimate.part47": "cdiv(1, min(1, estimate.part46)) * cdiv(1, min(1, estimate.part46))",
+    "estimate.part48": f"estimate.part47 * {CDIV}",
+    "estimate.part49": (
+        f"max(min(min(1 if {GCD_4} < 16 else {GCD_4}, 16, 4) if stride3.partial_sum == 1 else 1, estimate.part25),"
         f" {MIN_4}, {MIN_5})"
     ),
-    "estimate.part51": (
-        "cdiv(estimate.part27, min(estimate.part28 * gpu.warp_size, cdiv(estimate.part27, estimate.part46))) *"
-        " cdiv(1, min(1, estimate.part47)) * cdiv(1, min(1, estimate.part47))"
+    "estimate.part50": (
+        "cdiv(estimate.part26, min(estimate.part27 * gpu.warp_size, cdiv(estimate.part26, estimate.part45))) *"
+        " cdiv(1, min(1, estimate.part46)) * cdiv(1, min(1, estimate.part46))"
     ),
-    "estimate.part52": f"estimate.part51 * {CDIV}",
-    "estimate.part53": (
-        "16.0 + (0.0 + (1.0 if estimate.part40 > 1 else fitted.nest_scalar_registers) * float(estimate.part49) +"
-        " (1.0 if estimate.part50 > 1 else fitted.nest_scalar_registers) * float(estimate.part49) +"
-        " (1.0 if estimate.part45 > 1 else fitted.nest_scalar_registers) * float(estimate.part52) + 0.0 +"
-        " fitted.nest_registers * float(max(estimate.part49, estimate.part52, estimate.part51))) + 1.0"
+    "estimate.part51": f"estimate.part50 * {CDIV}",
+    "estimate.part52": (
+        "16.0 + (0.0 + (1.0 if estimate.part39 > 1 else fitted.nest_scalar_registers) * float(estimate.part48) +"
+        " (1.0 if estimate.part49 > 1 else fitted.nest_scalar_registers) * float(estimate.part48) +"
+        " (1.0 if estimate.part44 > 1 else fitted.nest_scalar_registers) * float(estimate.part51) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part48, estimate.part51, estimate.part50))) + 1.0"
     ),
-    "estimate.part54": "min(min(estimate.part53, 255.0), rate.registers / float(estimate.part28 * gpu.warp_size))",
-    "estimate.part55": (
-        "(0.0 + 1.0 * (0.0 + estimate.part35 *"
-        f" (1.0 + fitted.nest_load_run / (max(max({MAX_2}, estimate.part34 *"
-        " (float(max(split.j, 1)) if estimate.part34 >= float(stride3.partial_max) else 1.0)"
-        " if stride2.partial_max == 1 else 1.0), estimate.part33 *"
-        " (estimate.part34 if estimate.part33 >= float(stride2.partial_max) else 1.0)"
-        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part36 / 1.0 + estimate.part35 *"
-        f" (1.0 + fitted.nest_load_run / (max(max({MAX_3}, estimate.part34 *"
-        " (float(max(split.j, 1)) if estimate.part34 >= float(stride3.partial_sum) else 1.0)"
-        " if stride2.partial_sum == 1 else 1.0), estimate.part33 *"
-        " (estimate.part34 if estimate.part33 >= float(stride2.partial_sum) else 1.0)"
-        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part36 / 1.0 + estimate.part39 *"
-        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_4}, estimate.part34 *"
-        " (float(max(split.j, 1)) if estimate.part34 >= float(stride4.partial_acc) else 1.0)"
-        " if stride3.partial_acc == 1 else 1.0), estimate.part33 *"
-        " (estimate.part34 if estimate.part33 >= float(stride3.partial_acc) else 1.0)"
-        " if stride2.partial_acc == 1 else 1.0), estimate.part37 *"
-        " (estimate.part33 if estimate.part37 >= float(stride2.partial_acc) else 1.0)"
-        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part38 * 2.0 *"
-        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part34 if stride3.o == 1 else 1.0),"
-        " estimate.part33 * (estimate.part34 if estimate.part33 >= float(stride3.o) else 1.0) if stride2.o == 1"
-        " else 1.0), estimate.part37 * (estimate.part33 if estimate.part37 >= float(stride2.o) else 1.0)"
+    "estimate.part53": "min(min(estimate.part52, 255.0), rate.registers / float(estimate.part27 * gpu.warp_size))",
+    "estimate.part54": (
+        "(0.0 + 1.0 * (0.0 + estimate.part34 *"
+        f" (1.0 + fitted.nest_load_run / (max(max({MAX_2}, estimate.part33 *"
+        " (float(max(split.j, 1)) if estimate.part33 >= float(stride3.partial_max) else 1.0)"
+        " if stride2.partial_max == 1 else 1.0), estimate.part32 *"
+        " (estimate.part33 if estimate.part32 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part35 / 1.0 + estimate.part34 *"
+        f" (1.0 + fitted.nest_load_run / (max(max({MAX_3}, estimate.part33 *"
+        " (float(max(split.j, 1)) if estimate.part33 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part32 *"
+        " (estimate.part33 if estimate.part32 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part35 / 1.0 + estimate.part38 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_4}, estimate.part33 *"
+        " (float(max(split.j, 1)) if estimate.part33 >= float(stride4.partial_acc) else 1.0)"
+        " if stride3.partial_acc == 1 else 1.0), estimate.part32 *"
+        " (estimate.part33 if estimate.part32 >= float(stride3.partial_acc) else 1.0)"
+        " if stride2.partial_acc == 1 else 1.0), estimate.part36 *"
+        " (estimate.part32 if estimate.part36 >= float(stride2.partial_acc) else 1.0)"
+        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part37 * 2.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part33 if stride3.o == 1 else 1.0),"
+        " estimate.part32 * (estimate.part33 if estimate.part32 >= float(stride3.o) else 1.0) if stride2.o == 1"
+        " else 1.0), estimate.part36 * (estimate.part32 if estimate.part36 >= float(stride2.o) else 1.0)"
         " if stride1.o == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-        " ((estimate.part53 - estimate.part54) * float(estimate.part28 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+        " ((estimate.part52 - estimate.part53) * float(estimate.part27 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
     ),
-    "estimate.part56": "float(cdiv(estimate.part32, gpu.sms)) * estimate.part55 / rate.clock",
-    "estimate.part57": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part49)",
-    "estimate.part58": f"max({MIN_6}, {MIN_7}, min({MIN_8} if stride1.o == 1 else 1, estimate.part27))",
-    "estimate.part59": "min(estimate.part26, cdiv(gpu.warp_size * estimate.part46, estimate.part27))",
-    "estimate.part60": (
-        "fitted.nest_shuffle * log2(float(estimate.part59)) +"
-        " (fitted.nest_across_warps if min(estimate.part26, estimate.part47) > estimate.part59 else 0.0)"
+    "estimate.part55": "float(cdiv(estimate.part31, gpu.sms)) * estimate.part54 / rate.clock",
+    "estimate.part56": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part48)",
+    "estimate.part57": f"max({MIN_6}, {MIN_7}, min({MIN_8} if stride1.o == 1 else 1, estimate.part26))",
+    "estimate.part58": "min(estimate.part25, cdiv(gpu.warp_size * estimate.part45, estimate.part26))",
+    "estimate.part59": (
+        "fitted.nest_shuffle * log2(float(estimate.part58)) +"
+        " (fitted.nest_across_warps if min(estimate.part25, estimate.part46) > estimate.part58 else 0.0)"
     ),
-    "estimate.part61": "float(estimate.part48) * estimate.part60 * 1.0",
-    "estimate.part62": (
+    "estimate.part60": "float(estimate.part47) * estimate.part59 * 1.0",
+    "estimate.part61": (
         "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
-        " float(estimate.part51 * 9 + estimate.part48 * 2 + estimate.part49 * 16 + estimate.part52 * 4) +"
-        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part49, estimate.part40)) +"
-        f" (0.0 if min(estimate.part40, {CDIV_2}) == 0 else estimate.part57)) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part49, estimate.part50)) +"
-        f" (0.0 if min(estimate.part50, {CDIV_2}) == 0 else estimate.part57)) / 1.0 + fitted.nest_access *"
-        " float(cdiv(estimate.part52, estimate.part45)) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part51, estimate.part58)) +"
-        " (0.0 if min(estimate.part58, cdiv(estimate.part27, estimate.part28 * gpu.warp_size)) == estimate.part46"
-        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part51))) / 1.0) +"
-        " (0.0 + estimate.part61 + estimate.part61 + float(estimate.part51) * estimate.part60 * 1.0) + 0.0))"
+        " float(estimate.part50 * 9 + estimate.part47 * 2 + estimate.part48 * 16 + estimate.part51 * 4) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part48, estimate.part39)) +"
+        f" (0.0 if min(estimate.part39, {CDIV_2}) == 0 else estimate.part56)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part48, estimate.part49)) +"
+        f" (0.0 if min(estimate.part49, {CDIV_2}) == 0 else estimate.part56)) / 1.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part51, estimate.part44)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part50, estimate.part57)) +"
+        " (0.0 if min(estimate.part57, cdiv(estimate.part26, estimate.part27 * gpu.warp_size)) == estimate.part45"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part50))) / 1.0) +"
+        " (0.0 + estimate.part60 + estimate.part60 + float(estimate.part50) * estimate.part59 * 1.0) + 0.0))"
     ),
-    "estimate.part63": (
-        "float(cdiv(estimate.part32, gpu.sms) * estimate.part28 * gpu.warp_size) * estimate.part62 / rate.lanes /"
+    "estimate.part62": (
+        "float(cdiv(estimate.part31, gpu.sms) * estimate.part27 * gpu.warp_size) * estimate.part61 / rate.lanes /"
         " rate.clock"
     ),
-    "estimate.part64": (
-        "max(float(cdiv(estimate.part32, gpu.sms)) /"
-        " max(min(min(min(rate.registers / estimate.part54, rate.threads) / float(estimate.part28 * gpu.warp_size),"
-        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part35 + estimate.part35 + estimate.part39), 1.0)),"
+    "estimate.part63": (
+        "max(float(cdiv(estimate.part31, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part53, rate.threads) / float(estimate.part27 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part34 + estimate.part34 + estimate.part38), 1.0)),"
         " 32.0), 1.0), 1.0)"
     ),
-    "estimate.part65": ESTIMATE_PART65,
-    "estimate.part66": "log2(float(min(estimate.part26, estimate.part47))) * 1.0",
-    "estimate.part67": "float(estimate.part32) * fitted.nest_dispatch / rate.clock",
+    "estimate.part64": ESTIMATE_PART64,
+    "estimate.part65": "log2(float(min(estimate.part25, estimate.part46))) * 1.0",
+    "estimate.part66": "float(estimate.part31) * fitted.nest_dispatch / rate.clock",
+    "fitted.stream_computed": "4.37",
     "fitted.stream_tail": "0.83",
     "fitted.stream_program": "1800.0",
     "fitted.stream_narrow": "123.0",
@@ -303,8 +301,6 @@ STREAM_TERMS = {
     "fitted.stream_step": "55.0",
     "fitted.stream_prologue": "770.0",
     "fitted.stream_pointers": "0.534",
-    "fitted.stream_computed_wgmma": "8.7",
-    "fitted.stream_computed": "4.37",
     "fitted.stream_spill": "14.1",
     "fitted.stream_alone": "0.523",
     "fitted.stream_step_latency": "714.0",
@@ -355,6 +351,7 @@ TILE_J_DEFAULT = (
     f"max(fit(64 if tile.h > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes > 256"
     f" else 128, {PART_7} // stream.key_bytes), 16)"
 )
+PART_8 = "(20480 if tile.h == 64 and gpu.capability == 90 else 16384)"
 STAGES_DEFAULT = f"max(min(3, {PART_6} // (tile.j * stream.key_bytes)), 1)"
 MAX_5 = f"max(min(2, {PART_6} // (tile.j * stream.key_bytes)), 1)"
 SPLIT_J_VALUES = (
@@ -368,7 +365,7 @@ MIN_13 = f"min(4 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.colu
 MIN_14 = f"min(6 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1)"
 MIN_15 = f"min(8 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1)"
 OVERLAP_KNOB = runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'")
-PART_8 = (
+PART_9 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * H * D)) * 2.0 / rate.memory"
     f" if config.operands == 'aligned' and not {PART} else 0.0)"
@@ -429,19 +426,18 @@ CHECKERS = (
 )
 TENSORS = ("q_aligned", "cache", "lens", "table", "o", "partial_max", "partial_sum", "partial_acc")
 VALUE = "tiles(B, 2 * config.warps * gpu.warp_size) if 0 < H and 0 < E else 0"
-PART_9 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
-TILES = f"tiles(E, fit(E, min(config.merge, 16384 // {PART_9})))"
+PART_10 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+FIT_3 = f"fit(E, min(config.merge, 16384 // {PART_10}))"
 LATENT_DECODE_STREAM_MERGE_LAUNCH = runtime.Launch(
     "latent_decode_stream_merge",
-    programs=f"tiles(B, 1) * tiles(H, 1) * {TILES} if split.j > 1 and 0 < B and 0 < H and 0 < E else 0",
-    warps=f"fit(8, {PART_9} * fit(E, min(config.merge, 16384 // {PART_9})) // 1024)",
+    programs=f"tiles(B, 1) * tiles(H, 1) * tiles(E, {FIT_3}) if split.j > 1 and 0 < B and 0 < H and 0 < E else 0",
+    warps=f"fit(8, {PART_10} * {FIT_3} // 1024)",
     pdl="config.overlap != 'none'",
     tensors=("o", "partial_max", "partial_sum", "partial_acc"),
     scalars=(),
     values=(
-        TILES, "tiles(H, 1)", "B", "H", "split.j", "dtype(call.int)", "1", "1",
-        f"fit(E, min(config.merge, 16384 // {PART_9}))", "E",
-        f"divides(fit(E, min(config.merge, 16384 // {PART_9})), E)", ESTIMATE_PART26, "config.overlap", "dtype(T)",
+        f"tiles(E, {FIT_3})", "tiles(H, 1)", "B", "H", "split.j", "dtype(call.int)", "1", "1", FIT_3, "E",
+        f"divides({FIT_3}, E)", ESTIMATE_PART25, "config.overlap", "dtype(T)",
     ),
 )
 STREAM = runtime.Variant(
@@ -490,12 +486,12 @@ STREAM = runtime.Variant(
         runtime.Knob(
             "warps",
             (1, 2, 4, 8, 16),
-            "8 if tile.h * (stream.width + tile.j) > 16384 else 4",
+            f"8 if tile.h * (stream.width + tile.j) > {PART_8} else 4",
             alternatives=(
                 (
                     f"2 if gpu.capability and tile.h == 16 and 4 * {MAX} > gpu.sms"
                     " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
-                    " if tile.h * (stream.width + tile.j) > 16384 else 4"
+                    f" if tile.h * (stream.width + tile.j) > {PART_8} else 4"
                 ),
             ),
         ),
@@ -553,25 +549,25 @@ STREAM = runtime.Variant(
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"0.0 + {PART_8} + ((fitted.stream_launch + estimate.part2) / rate.clock +"
+        f"0.0 + {PART_9} + ((fitted.stream_launch + estimate.part2) / rate.clock +"
         " overlapped(0.0 + estimate.part7 * estimate.part9 / rate.clock + estimate.part7 * estimate.part11 /"
-        " rate.clock + estimate.part7 * estimate.part14 / rate.clock + estimate.part7 * estimate.part15 / rate.clock"
-        " + estimate.part7 * estimate.part19 / rate.clock,"
-        " max((estimate.part22 - 1.0) * estimate.part2 + estimate.part22 * estimate.part6 * estimate.part24,"
-        " float(cdiv(estimate.part5, split.j)) * estimate.part24) / rate.clock, estimate.part7 * estimate.part23 /"
-        " rate.clock, estimate.part25 if stream.mean_seen + 64 < stream.most_seen or estimate.part22 <= 1.0"
-        " else max(estimate.part25, estimate.part25 *"
-        " ((estimate.part22 - 1.0) * estimate.part21 * float(gpu.sms) / float(estimate.part3)) + estimate.part6 *"
-        " estimate.part24 * fitted.stream_tail / rate.clock))) +"
-        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part28)) / rate.clock +"
-        " overlapped(fitted.nest_dram * (0.0 + estimate.part30 + estimate.part30 + estimate.part31 *"
-        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part31, 1.0), 0.0) +"
-        " (0.0 + float(B * H * E * 2))) / rate.memory, estimate.part56, estimate.part63,"
-        " (estimate.part64 * (estimate.part65 * fitted.nest_memory_latency +"
-        " (0.0 + 1.0 * (0.0 + estimate.part66 + estimate.part66 + estimate.part66)) * fitted.nest_shuffle_latency +"
-        " estimate.part62 * max(float(estimate.part28) / 4.0, fitted.nest_instruction_latency) + estimate.part55) +"
-        " max(estimate.part64 * estimate.part65 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part67) +"
-        " fitted.nest_not_overlapped * (estimate.part56 + estimate.part63 + estimate.part67) if split.j > 1 else 0.0)"
+        " rate.clock + estimate.part7 * estimate.part14 / rate.clock + estimate.part7 *"
+        " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part7 * estimate.part18 / rate.clock,"
+        " max((estimate.part21 - 1.0) * estimate.part2 + estimate.part21 * estimate.part6 * estimate.part23,"
+        " float(cdiv(estimate.part5, split.j)) * estimate.part23) / rate.clock, estimate.part7 * estimate.part22 /"
+        " rate.clock, estimate.part24 if stream.mean_seen + 64 < stream.most_seen or estimate.part21 <= 1.0"
+        " else max(estimate.part24, estimate.part24 *"
+        " ((estimate.part21 - 1.0) * estimate.part20 * float(gpu.sms) / float(estimate.part3)) + estimate.part6 *"
+        " estimate.part23 * fitted.stream_tail / rate.clock))) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part29 + estimate.part29 + estimate.part30 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part30, 1.0), 0.0) +"
+        " (0.0 + float(B * H * E * 2))) / rate.memory, estimate.part55, estimate.part62,"
+        " (estimate.part63 * (estimate.part64 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part65 + estimate.part65 + estimate.part65)) * fitted.nest_shuffle_latency +"
+        " estimate.part61 * max(float(estimate.part27) / 4.0, fitted.nest_instruction_latency) + estimate.part54) +"
+        " max(estimate.part63 * estimate.part64 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part66) +"
+        " fitted.nest_not_overlapped * (estimate.part55 + estimate.part62 + estimate.part66) if split.j > 1 else 0.0)"
     ),
     terms=(
         *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *STREAM_TERMS.items(), *SHARED_TERMS_3.items(),
@@ -659,7 +655,7 @@ STREAM = runtime.Variant(
         LATENT_DECODE_STREAM_MERGE_LAUNCH,
     ),
 )
-PART_10 = "(config.stages * stream.key_bytes + 2 * stream.widened)"
+PART_11 = "(config.stages * stream.key_bytes + 2 * stream.widened)"
 CDIV_3 = "cdiv(min(stream.most_seen + estimate.part3, stream.columns), tile.j)"
 HOPPER_TERMS = {
     "stream.width": "main_tile(E, 16) + rest_tile(E, 16)",
@@ -667,7 +663,7 @@ HOPPER_TERMS = {
     "stream.key_bytes": "2 * (main_tile(D, 16) + rest_tile(D, 16)) + 2 * (main_tile(E, 16) + rest_tile(E, 16))",
     "stream.widened": "0",
     "stream.query_slots": (
-        f"min(2, (gpu.shared_bytes - 2048 - tile.j * {PART_10} - tile.h * min(max(next_power_of_2(E), 16), 128)) //"
+        f"min(2, (gpu.shared_bytes - 2048 - tile.j * {PART_11} - tile.h * min(max(next_power_of_2(E), 16), 128)) //"
         " (tile.h * stream.query_bytes))"
     ),
     "stream.tma_queries": (
@@ -683,7 +679,7 @@ HOPPER_TERMS = {
         " and (span.o + 256 * stride2.o) * bytes.o < 17179869184"
         " and (span.o * bytes.o >= 262144 or gpu.capability <= 90) and E * bytes.o % 16 == 0"
         " and tile.h * (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) * 2) <="
-        f" gpu.shared_bytes - 2048 - tile.j * {PART_10}"
+        f" gpu.shared_bytes - 2048 - tile.j * {PART_11}"
     ),
     "stream.consumers": "tile.h // 64",
     "stream.works": "tiles(H, tile.h) * tiles(B, 1)",
@@ -729,24 +725,24 @@ SHARED_TERMS_6 = {
         " else float(cdiv(estimate.part1, gpu.sms))"
     ),
 }
-PART_11 = f"((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART} else stride1.q)"
-PART_12 = f"((H * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART} else stride3.q)"
-PART_13 = f"((cdiv(D, 16) * 16 if H > 1 else 0) if not {PART} else stride2.q)"
-PART_14 = (
-    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_12} % 8 == 0"
-    f" and {PART_13} % 8 == 0 and stride3.cache % 8 == 0 and stride2.cache % 8 == 0 and stride3.o % 8 == 0"
+PART_12 = f"((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART} else stride1.q)"
+PART_13 = f"((H * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART} else stride3.q)"
+PART_14 = f"((cdiv(D, 16) * 16 if H > 1 else 0) if not {PART} else stride2.q)"
+PART_15 = (
+    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_13} % 8 == 0"
+    f" and {PART_14} % 8 == 0 and stride3.cache % 8 == 0 and stride2.cache % 8 == 0 and stride3.o % 8 == 0"
     " and stride2.o % 8 == 0 else 1)"
 )
-PART_15 = f"({PART_12} % 16 == 0 and {PART_13} % 16 == 0 and D % 16 == 0 or {PART_14} > 1)"
-PART_16 = f"(stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0 or {PART_14} > 1)"
-PART_17 = (
+PART_16 = f"({PART_13} % 16 == 0 and {PART_14} % 16 == 0 and D % 16 == 0 or {PART_15} > 1)"
+PART_17 = f"(stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0 or {PART_15} > 1)"
+PART_18 = (
     "(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and stride3.q % 8 == 0"
     " and stride2.q % 8 == 0 and stride3.cache % 8 == 0 and stride2.cache % 8 == 0 and stride3.o % 8 == 0"
     " and stride2.o % 8 == 0 else 1)"
 )
-PART_18 = f"(stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_17} > 1)"
-PART_19 = f"(stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0 or {PART_17} > 1)"
-PART_20 = f"(stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and E % 16 == 0 or {PART_17} > 1)"
+PART_19 = f"(stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_18} > 1)"
+PART_20 = f"(stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0 or {PART_18} > 1)"
+PART_21 = f"(stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and E % 16 == 0 or {PART_18} > 1)"
 VALUE_2 = (
     "(tiles(B, 8 * gpu.warp_size) if 0 < H and 0 < E else 0) +"
     " (tiles(W * B, 8 * gpu.warp_size) if 0 < H and 0 < E else 0)"
@@ -758,9 +754,9 @@ HOPPER = runtime.Variant(
     digest="c24620a1283f",
     applies=(
         "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-        f" and (1 if not {PART} else aligned.q) and {PART_11} == 1 and {PART_15} and aligned.cache"
-        f" and stride1.cache == 1 and {PART_16}"
-        f" and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and E % 16 == 0 or {PART_14} > 1)"
+        f" and (1 if not {PART} else aligned.q) and {PART_12} == 1 and {PART_16} and aligned.cache"
+        f" and stride1.cache == 1 and {PART_17}"
+        f" and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and E % 16 == 0 or {PART_15} > 1)"
         " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512)"
     ),
     preferred="max(H, 1) > 64 and max(W * S, 1) > 32",
@@ -770,14 +766,14 @@ HOPPER = runtime.Variant(
             ("given", "aligned"),
             (
                 "'given' if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.q"
-                f" and stride1.q == 1 and {PART_18} and aligned.cache and stride1.cache == 1 and {PART_19}"
-                f" and {PART_20} and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'"
+                f" and stride1.q == 1 and {PART_19} and aligned.cache and stride1.cache == 1 and {PART_20}"
+                f" and {PART_21} and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'"
             ),
             alternatives=(
                 (
                     f"'aligned' if not {PART} else 'given' if gpu.capability == 90 and D >= 16 and D <= 256"
-                    f" and E >= 16 and E <= 256 and aligned.q and stride1.q == 1 and {PART_18} and aligned.cache"
-                    f" and stride1.cache == 1 and {PART_19} and {PART_20} and D <= 1024"
+                    f" and E >= 16 and E <= 256 and aligned.q and stride1.q == 1 and {PART_19} and aligned.cache"
+                    f" and stride1.cache == 1 and {PART_20} and {PART_21} and D <= 1024"
                     " and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'"
                 ),
             ),
@@ -831,7 +827,7 @@ HOPPER = runtime.Variant(
         runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
     ),
     estimate=(
-        f"0.0 + {PART_8} + ((fitted.stream_hopper_launch + estimate.part2 *"
+        f"0.0 + {PART_9} + ((fitted.stream_hopper_launch + estimate.part2 *"
         " (fitted.stream_hopper_tile + float(tile.h) *"
         " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result"
         " else fitted.stream_hopper_store) + float(tile.j) * fitted.stream_hopper_first_step) / rate.lanes) + 0.0 *"
@@ -937,14 +933,14 @@ HOPPER = runtime.Variant(
     is_portable=False,
 )
 MAX_6 = "max(next_power_of_2(D - 2 * (next_power_of_2(E) // 2)), 16)"
-PART_21 = f"({MAX_6} if D - 2 * (next_power_of_2(E) // 2) > 0 else 0)"
+PART_22 = f"({MAX_6} if D - 2 * (next_power_of_2(E) // 2) > 0 else 0)"
 MAX_7 = "max(tiles(B, 1) * tiles(stream.rows, stream.height), 1)"
 CDIV_4 = "cdiv(estimate.part6, min(estimate.part6, estimate.part27))"
 CDIV_5 = "cdiv(estimate.part6, estimate.part8 * gpu.warp_size)"
 LATENT_TERMS = {
     "stream.height": "64",
     "stream.width": "2 * (next_power_of_2(E) // 2)",
-    "stream.key_bytes": f"2 * (next_power_of_2(E) // 2 + next_power_of_2(E) // 2 + {PART_21})",
+    "stream.key_bytes": f"2 * (next_power_of_2(E) // 2 + next_power_of_2(E) // 2 + {PART_22})",
     "stream.allows_tma": (
         "aligned.cache and stride1.cache == 1 and D > 0 and describable(256, stride2.cache, bytes.cache)"
         " and stride3.cache * bytes.cache % 16 == 0"
@@ -955,14 +951,14 @@ LATENT_TERMS = {
     "estimate.part3": "min(stream.height, stream.rows) if stream.most_seen < stream.columns else 0",
     "estimate.part4": CDIV_3,
     "estimate.part5": "2 * min(D, next_power_of_2(D)) + 2 * min(D, 0)",
-    "estimate.part6": ESTIMATE_PART26,
+    "estimate.part6": ESTIMATE_PART25,
     "estimate.part7": "fit(E, min(config.merge, 16384 // estimate.part6))",
     "estimate.part8": "fit(8, estimate.part6 * estimate.part7 // 1024)",
-    "estimate.part9": ESTIMATE_PART29,
+    "estimate.part9": ESTIMATE_PART28,
     "estimate.part10": (
         "estimate.part9 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part9, 1.0), 0.0)"
     ),
-    "estimate.part11": ESTIMATE_PART31,
+    "estimate.part11": ESTIMATE_PART30,
     "estimate.part12": "tiles(B, 1) * tiles(H, 1) * tiles(E, estimate.part7)",
     "estimate.part13": "float(max(H, 1)) / float(max(H, 1))",
     "estimate.part14": "float(max(B, 1)) / float(max(B, 1))",
@@ -975,10 +971,10 @@ LATENT_TERMS = {
         f"max(min(min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride3.partial_max == 1 else 1, estimate.part6), {MIN_2},"
         f" {MIN_3})"
     ),
-    "estimate.part21": ESTIMATE_PART41,
-    "estimate.part22": ESTIMATE_PART42,
-    "estimate.part23": ESTIMATE_PART43,
-    "estimate.part24": ESTIMATE_PART44,
+    "estimate.part21": ESTIMATE_PART40,
+    "estimate.part22": ESTIMATE_PART41,
+    "estimate.part23": ESTIMATE_PART42,
+    "estimate.part24": ESTIMATE_PART43,
     "estimate.part25": (
         "max(min(min(1 if estimate.part21 < 16 else estimate.part21, 16, 4) if stride4.partial_acc == 1"
         " else 1, estimate.part6), min(min(1 if estimate.part22 < 16 else estimate.part22, 16, 4)"
@@ -1066,7 +1062,7 @@ LATENT_TERMS = {
         " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part15 + estimate.part15 + estimate.part19), 1.0)),"
         " 32.0), 1.0), 1.0)"
     ),
-    "estimate.part45": ESTIMATE_PART65,
+    "estimate.part45": ESTIMATE_PART64,
     "estimate.part46": "log2(float(min(estimate.part6, estimate.part27))) * 1.0",
     "estimate.part47": "float(estimate.part12) * fitted.nest_dispatch / rate.clock",
     "fitted.stream_latent_program": "7440.0",
@@ -1074,7 +1070,7 @@ LATENT_TERMS = {
     "fitted.stream_latent_step": "754.0",
     "fitted.stream_latent_pointers": "360.0",
 }
-PART_22 = "(gpu.shared_bytes - 2048 - 64 * (stream.key_bytes - stream.width + 2 * tile.j) - tile.j * stream.width)"
+PART_23 = "(gpu.shared_bytes - 2048 - 64 * (stream.key_bytes - stream.width + 2 * tile.j) - tile.j * stream.width)"
 MIN_16 = f"min(gpu.sms // {MAX_7}, cdiv(stream.columns, tile.j))"
 MIN_17 = f"min(0 // {MAX_7}, cdiv(stream.columns, tile.j))"
 MIN_18 = f"min(2 * gpu.sms // {MAX_7}, cdiv(stream.columns, tile.j))"
@@ -1088,8 +1084,8 @@ LATENT = runtime.Variant(
     digest="3b8f207a5804",
     applies=(
         "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and E >= 64 and E <= 512 and E <= D"
-        f" and (1 if not {PART} else aligned.q) and {PART_11} == 1 and {PART_15} and aligned.cache"
-        f" and stride1.cache == 1 and {PART_16} and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512)"
+        f" and (1 if not {PART} else aligned.q) and {PART_12} == 1 and {PART_16} and aligned.cache"
+        f" and stride1.cache == 1 and {PART_17} and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512)"
     ),
     preferred="True",
     knobs=(
@@ -1098,15 +1094,15 @@ LATENT = runtime.Variant(
             ("given", "aligned"),
             (
                 "'given' if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and E >= 64 and E <= 512"
-                f" and E <= D and aligned.q and stride1.q == 1 and {PART_18} and aligned.cache"
-                f" and stride1.cache == 1 and {PART_19} and D <= 1024"
+                f" and E <= D and aligned.q and stride1.q == 1 and {PART_19} and aligned.cache"
+                f" and stride1.cache == 1 and {PART_20} and D <= 1024"
                 " and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'"
             ),
             alternatives=(
                 (
                     f"'aligned' if not {PART} else 'given' if gpu.capability == 90 and (T == 'f16' or T == 'bf16')"
-                    f" and E >= 64 and E <= 512 and E <= D and aligned.q and stride1.q == 1 and {PART_18}"
-                    f" and aligned.cache and stride1.cache == 1 and {PART_19} and D <= 1024"
+                    f" and E >= 64 and E <= 512 and E <= D and aligned.q and stride1.q == 1 and {PART_19}"
+                    f" and aligned.cache and stride1.cache == 1 and {PART_20} and D <= 1024"
                     " and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'"
                 ),
             ),
@@ -1121,7 +1117,7 @@ LATENT = runtime.Variant(
                 " (32 * stream.key_bytes) >= 2 else 16"
             ),
         ),
-        runtime.Knob("stages", (2, 3, 4), f"max({PART_22} // (tile.j * stream.key_bytes), 2)"),
+        runtime.Knob("stages", (2, 3, 4), f"max({PART_23} // (tile.j * stream.key_bytes), 2)"),
         runtime.Knob("group", (1, 8, 64, 512), "1"),
         runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma else 'pointers'"),
         runtime.Knob("pingpong", ("on", "off"), "'on'"),
@@ -1141,7 +1137,7 @@ LATENT = runtime.Variant(
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"0.0 + {PART_8} + ((fitted.stream_launch + estimate.part2 *"
+        f"0.0 + {PART_9} + ((fitted.stream_launch + estimate.part2 *"
         " (fitted.stream_latent_program + float(min(stream.height, stream.rows) * stream.width *"
         " (4 if split.j > 1 else 2)) * fitted.stream_latent_store + 0.0 * fitted.stream_search)) / rate.clock +"
         f" overlapped(0.0 + max((estimate.part2 + {PART_3}) *"
@@ -1168,7 +1164,7 @@ LATENT = runtime.Variant(
         *SHARED_TERMS_6.items(), *LATENT_TERMS.items(),
     ),
     legal=(
-        f"config.stages <= {PART_22} // (tile.j * stream.key_bytes)",
+        f"config.stages <= {PART_23} // (tile.j * stream.key_bytes)",
         "gpu.pdl or config.overlap == 'none'",
         "config.loads == 'pointers' or stream.allows_tma",
         (
@@ -1198,7 +1194,7 @@ LATENT = runtime.Variant(
                 "next_power_of_2(E) // 2", "config.stages", "tile.j", "next_power_of_2(E) // 2",
                 "config.loads == 'tma'", "config.overlap", "dtype(call.int)", "stream.height",
                 "next_power_of_2(E) // 2 + next_power_of_2(E) // 2 <= D", "2 * (next_power_of_2(E) // 2)",
-                f"2 * (next_power_of_2(E) // 2) + {PART_21} <= D", "split.j > 1", "S", "next_power_of_2(E) // 2 <= D",
+                f"2 * (next_power_of_2(E) // 2) + {PART_22} <= D", "split.j > 1", "S", "next_power_of_2(E) // 2 <= D",
                 "config.pingpong == 'on'", "8 * gpu.warp_size", "next_power_of_2(E) // 2",
                 "min(next_power_of_2(E) // 2, 128)", "E", "2 * (next_power_of_2(E) // 2) <= E",
             ),
@@ -1213,7 +1209,7 @@ LATENT = runtime.Variant(
                 ),
                 runtime.Descriptor(
                     "cache",
-                    when=f"config.loads == 'tma' and {PART_21} > 0",
+                    when=f"config.loads == 'tma' and {PART_22} > 0",
                     shape=("1073741825", "2147483647", "tile.j", "D"),
                     strides=STRIDES_2,
                     block=("1", "1", "tile.j", VALUE_4),

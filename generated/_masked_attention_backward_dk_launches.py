@@ -335,10 +335,7 @@ SHARED_TERMS_2 = {
         " (float(estimate.part30) * fitted.stream_narrow if estimate.part30 > 0 else float(estimate.part31) * 0.0)) /"
         " rate.lanes"
     ),
-    "estimate.part33": (
-        "float(tile.r_i * estimate.part12) * (fitted.stream_computed_wgmma if estimate.part21"
-        " else fitted.stream_computed) / rate.lanes"
-    ),
+    "estimate.part33": "float(tile.r_i * estimate.part12) * fitted.stream_computed / rate.lanes",
     "estimate.part34": "max(16 * config.warps // tile.j, 1)",
     "estimate.part35": (
         "float((tile.j * ((stream.width + tile.r_i + tile.r_i // 2 + tile.r_i * 3) *"
@@ -397,7 +394,6 @@ SHARED_TERMS_2 = {
     "fitted.stream_step": "55.0",
     "fitted.stream_prologue": "770.0",
     "fitted.stream_pointers": "0.534",
-    "fitted.stream_computed_wgmma": "8.7",
     "fitted.stream_computed": "4.37",
     "fitted.stream_spill": "14.1",
     "fitted.stream_l2": "0.514",
@@ -472,15 +468,16 @@ TILE_R_I_DEFAULT = (
     f"max(fit(64 if tile.j > 32 or 4 * {MAX_2} > gpu.sms or stream.key_bytes > 256 else 128, {PART_7} // {PART_8}), 16)"
 )
 ALTERNATIVE = f"max(fit(32, {PART_7} // {PART_8}), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms else {TILE_R_I_DEFAULT}"
+PART_9 = "(20480 if tile.j == 64 and gpu.capability == 90 else 16384)"
 WARPS_KNOB = runtime.Knob(
     "warps",
     (1, 2, 4, 8, 16),
-    "8 if tile.j * (stream.width + tile.r_i) > 16384 else 4",
+    f"8 if tile.j * (stream.width + tile.r_i) > {PART_9} else 4",
     alternatives=(
         (
             f"2 if gpu.capability and tile.j == 16 and 4 * {MAX_2} > gpu.sms and tile.j > 16"
             " and tile.r_i * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
-            " if tile.j * (stream.width + tile.r_i) > 16384 else 4"
+            f" if tile.j * (stream.width + tile.r_i) > {PART_9} else 4"
         ),
     ),
 )
@@ -546,30 +543,30 @@ SPLIT_R_I_KNOB = runtime.Knob(
 )
 MERGE_KNOB = runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128")
 OVERLAP_KNOB = runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'")
-PART_9 = (
+PART_10 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
     " else float(estimate.part2)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
     " and estimate.part0 else 0.0)"
 )
-PART_10 = (
+PART_11 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18 else float(B * G * J * E))"
     " * float(bytes_of(T)) / rate.memory if config.operands == 'aligned' and estimate.part3 else 0.0)"
 )
-PART_11 = (
+PART_12 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part5 * float(D) if abs(estimate.part5 * float(D)) >= 4.611686018427388e+18"
     " else float(estimate.part6 * D)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
     " and estimate.part4 else 0.0)"
 )
-PART_12 = (
+PART_13 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part5 * float(E) if abs(estimate.part5 * float(E)) >= 4.611686018427388e+18"
     " else float(estimate.part6 * E)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
     " and estimate.part7 else 0.0)"
 )
-PART_13 = (
+PART_14 = (
     "((fitted.stream_launch + estimate.part13) / rate.clock +"
     " overlapped(0.0 + estimate.part19 * estimate.part22 / rate.clock + estimate.part19 * estimate.part26 / rate.clock"
     " + estimate.part19 * estimate.part32 / rate.clock + estimate.part19 * estimate.part33 / rate.clock +"
@@ -581,11 +578,11 @@ PART_13 = (
     " ((estimate.part39 - 1.0) * estimate.part38 * float(gpu.sms) / float(estimate.part15)) + estimate.part18 *"
     " estimate.part41 * fitted.stream_tail / rate.clock)))"
 )
-PART_14 = "(fitted.stream_launch / rate.clock if stream.redo_launch else 0.0)"
-PART_15 = "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part45))"
+PART_15 = "(fitted.stream_launch / rate.clock if stream.redo_launch else 0.0)"
+PART_16 = "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part45))"
 MAX_4 = "max(float(estimate.part45) / 4.0, fitted.nest_instruction_latency)"
-PART_16 = (
-    f"({PART_15} / rate.clock + overlapped(fitted.nest_dram *"
+PART_17 = (
+    f"({PART_16} / rate.clock + overlapped(fitted.nest_dram *"
     " (0.0 + estimate.part46 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part46, 1.0), 0.0) +"
     " (0.0 + float(estimate.part2 * bytes_of(T)))) / rate.memory, estimate.part65, estimate.part72,"
     " (estimate.part73 * (estimate.part74 * fitted.nest_memory_latency +"
@@ -818,12 +815,12 @@ OPTIONS = (
     ("maxnreg", "config.registers if config.registers < 255 else None"),
 )
 PROGRAMS = "min(stream.works, gpu.sms) if stream.redo_launch else 0"
-PART_17 = "(8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128)"
-FIT_9 = f"fit(D, min(config.merge, 16384 // {PART_17}))"
+PART_18 = "(8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128)"
+FIT_9 = f"fit(D, min(config.merge, 16384 // {PART_18}))"
 MASKED_ATTENTION_BACKWARD_DK_STREAM_MERGE_LAUNCH = runtime.Launch(
     "masked_attention_backward_dk_stream_merge",
     programs=f"tiles(B, 1) * tiles(G, 1) * tiles(J, 1) * tiles(D, {FIT_9}) if split.r_i > 1 else 0",
-    warps=f"fit(8, {PART_17} * {FIT_9} // 1024)",
+    warps=f"fit(8, {PART_18} * {FIT_9} // 1024)",
     pdl="config.overlap != 'none'",
     tensors=("dk", "partial_sum"),
     scalars=("scale",),
@@ -862,7 +859,7 @@ STREAM = runtime.Variant(
         MERGE_KNOB,
         OVERLAP_KNOB,
     ),
-    estimate=f"0.0 + {PART_9} + {PART_10} + {PART_11} + {PART_12} + {PART_13} + {PART_14} + {PART_16}",
+    estimate=f"0.0 + {PART_10} + {PART_11} + {PART_12} + {PART_13} + {PART_14} + {PART_15} + {PART_17}",
     terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *STREAM_TERMS.items(), *SHARED_TERMS_3.items()),
     legal=(
         "tile.j * max(stream.width, tile.r_i) <= 65536",
@@ -962,8 +959,8 @@ ESTIMATE_PART13_1 = (
 )
 CDIV_2 = "cdiv(tile.i_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.i_1, estimate.part12_1)))"
 CDIV_3 = "cdiv(tile.j_1, min(tile.j_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part12_1, tile.i_1)))"
-PART_18 = "(float(bytes_of(T)) / 4.0 if estimate.part11_1 > 1 else fitted.nest_scalar_registers)"
-PART_19 = (
+PART_19 = "(float(bytes_of(T)) / 4.0 if estimate.part11_1 > 1 else fitted.nest_scalar_registers)"
+PART_20 = (
     "(estimate.part5_1 * (1.0 + fitted.nest_load_run /"
     " (max(max(max(1.0, estimate.part4_1 if stride3.bias == 1 else 1.0), estimate.part2_1 *"
     " (estimate.part4_1 if estimate.part2_1 >= float(stride3.bias) else 1.0) if stride2.bias == 1 else 1.0),"
@@ -997,12 +994,12 @@ STAGED_OPERANDS_STREAM_TERMS = {
     "estimate.part13_1": ESTIMATE_PART13_1,
     "estimate.part14_1": f"{CDIV_2} * {CDIV_3} * estimate.part13_1",
     "estimate.part15_1": (
-        f"16.0 + (0.0 + ({PART_18} * float(estimate.part14_1) if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
+        f"16.0 + (0.0 + ({PART_19} * float(estimate.part14_1) if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
         " float(estimate.part14_1)) + 1.0"
     ),
     "estimate.part16_1": "min(min(estimate.part15_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
     "estimate.part17_1": (
-        f"(0.0 + 1.0 * (0.0 + {PART_19} * 1.0 / 1.0 +"
+        f"(0.0 + 1.0 * (0.0 + {PART_20} * 1.0 / 1.0 +"
         " (estimate.part5_1 * (1.0 + fitted.nest_store_run /"
         " (max(max(max(1.0, estimate.part4_1 if stride3.bias_copy == 1 else 1.0), estimate.part3_1 *"
         " (estimate.part4_1 if estimate.part3_1 >= float(stride3.bias_copy) else 1.0) if stride2.bias_copy == 1"
@@ -1088,8 +1085,8 @@ WARPS_1_KNOB = runtime.Knob(
     "fit(16, max(launch.elements_1 // 512, min(launch.elements_1 // 128, 4)))",
     group="_1",
 )
-PART_20 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1))"
-PART_21 = (
+PART_21 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1))"
+PART_22 = (
     "(0.0 + (float(min(estimate.part0_1, B * G * R * I * J) * bytes_of(T)) if given.bias else 0.0) +"
     " (0.0 + (float(estimate.part0_1 * bytes_of(T)) *"
     " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
@@ -1198,13 +1195,13 @@ STAGED_OPERANDS_STREAM = runtime.Variant(
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"0.0 + ({PART_20} / rate.clock + overlapped(fitted.nest_dram * {PART_21} / rate.memory, estimate.part18_1,"
+        f"0.0 + ({PART_21} / rate.clock + overlapped(fitted.nest_dram * {PART_22} / rate.memory, estimate.part18_1,"
         " estimate.part24_1, (estimate.part25_1 *"
         " (estimate.part26_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency + estimate.part23_1 *"
         f" {MAX_7} + estimate.part17_1) + max(estimate.part25_1 * estimate.part26_1 - 1.0, 0.0) *"
         " fitted.nest_queueing) / rate.clock, estimate.part27_1) + fitted.nest_not_overlapped *"
         " (estimate.part18_1 + estimate.part24_1 + estimate.part27_1) if given.bias else 0.0) +"
-        f" (0.0 + {PART_9} + {PART_10} + {PART_11} + {PART_12} + {PART_13} + {PART_14} + {PART_16})"
+        f" (0.0 + {PART_10} + {PART_11} + {PART_12} + {PART_13} + {PART_14} + {PART_15} + {PART_17})"
     ),
     terms=(
         *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *STAGED_OPERANDS_STREAM_TERMS.items(),
@@ -1833,12 +1830,12 @@ SLABS_J_OPERANDS_STREAM_TERMS = {
     "estimate.part14_1": ESTIMATE_PART13_1,
     "estimate.part15_1": f"{CDIV_2} * estimate.part13_1 * estimate.part14_1",
     "estimate.part16_1": (
-        f"16.0 + (0.0 + ({PART_18} * float(estimate.part15_1) if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
+        f"16.0 + (0.0 + ({PART_19} * float(estimate.part15_1) if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
         " float(estimate.part15_1)) + 1.0"
     ),
     "estimate.part17_1": "min(min(estimate.part16_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
     "estimate.part18_1": (
-        f"(0.0 + 1.0 * (0.0 + {PART_19} * 1.0 / 1.0 +"
+        f"(0.0 + 1.0 * (0.0 + {PART_20} * 1.0 / 1.0 +"
         " (estimate.part5_1 * (1.0 + fitted.nest_store_run /"
         " (max(max(max(1.0, estimate.part4_1 if stride3.bias_copy_2 == 1 else 1.0), estimate.part3_1 *"
         " (estimate.part4_1 if estimate.part3_1 >= float(stride3.bias_copy_2) else 1.0)"
@@ -2075,14 +2072,14 @@ SLABS_J_OPERANDS_STREAM = runtime.Variant(
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"float(slab.count) * (0.0 + ({PART_20} / rate.clock +"
-        f" overlapped(fitted.nest_dram * {PART_21} / rate.memory, estimate.part19_1, estimate.part25_1,"
+        f"float(slab.count) * (0.0 + ({PART_21} / rate.clock +"
+        f" overlapped(fitted.nest_dram * {PART_22} / rate.memory, estimate.part19_1, estimate.part25_1,"
         " (estimate.part26_1 * (estimate.part27_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
         f" estimate.part24_1 * {MAX_7} + estimate.part18_1) + max(estimate.part26_1 * estimate.part27_1 - 1.0, 0.0) *"
         " fitted.nest_queueing) / rate.clock, estimate.part28_1) + fitted.nest_not_overlapped *"
         " (estimate.part19_1 + estimate.part25_1 + estimate.part28_1) if given.bias else 0.0) +"
-        f" (0.0 + {PART_9} + {PART_10} + {PART_11} + {PART_12} + {PART_13} + {PART_14} +"
-        f" ({PART_15} / rate.clock + overlapped(fitted.nest_dram *"
+        f" (0.0 + {PART_10} + {PART_11} + {PART_12} + {PART_13} + {PART_14} + {PART_15} +"
+        f" ({PART_16} / rate.clock + overlapped(fitted.nest_dram *"
         " (0.0 + estimate.part47 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part47, 1.0), 0.0) +"
         " (0.0 + float(min(estimate.part46, estimate.part2) * bytes_of(T)))) / rate.memory, estimate.part66,"
         " estimate.part73, (estimate.part74 * (estimate.part75 * fitted.nest_memory_latency +"
@@ -2214,7 +2211,7 @@ SLABS_J_OPERANDS_STREAM = runtime.Variant(
         runtime.Launch(
             "masked_attention_backward_dk_slabs_j_operands_stream_merge",
             programs=f"tiles(B, 1) * tiles(G, 1) * tiles(j_slab_length, 1) * tiles(D, {FIT_9}) if split.r_i > 1 else 0",
-            warps=f"fit(8, {PART_17} * {FIT_9} // 1024)",
+            warps=f"fit(8, {PART_18} * {FIT_9} // 1024)",
             pdl="config.overlap != 'none'",
             tensors=("dk", "partial_sum"),
             scalars=("scale",),

@@ -255,10 +255,7 @@ STREAM_TERMS = {
         " (float(estimate.part31) * fitted.stream_narrow if estimate.part31 > 0 else float(estimate.part32) * 0.0)) /"
         " rate.lanes"
     ),
-    "estimate.part34": (
-        "float(tile.j * estimate.part11) * (fitted.stream_computed_wgmma if estimate.part21"
-        " else fitted.stream_computed) / rate.lanes"
-    ),
+    "estimate.part34": "float(tile.j * estimate.part11) * fitted.stream_computed / rate.lanes",
     "estimate.part35": "max(16 * config.warps // tile.i, 1)",
     "estimate.part36": (
         "float((tile.i * ((stream.width + tile.j + tile.j // 2 + tile.j) * (estimate.part35 if estimate.part21 else 1)"
@@ -401,7 +398,6 @@ STREAM_TERMS = {
     "fitted.stream_step": "55.0",
     "fitted.stream_prologue": "770.0",
     "fitted.stream_pointers": "0.534",
-    "fitted.stream_computed_wgmma": "8.7",
     "fitted.stream_computed": "4.37",
     "fitted.stream_spill": "14.1",
     "fitted.stream_l2": "0.514",
@@ -449,6 +445,7 @@ PART_8 = "(stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1))
 TILE_J_DEFAULT = (
     f"max(fit(64 if tile.i > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes > 256 else 128, {PART_7} // {PART_8}), 16)"
 )
+PART_9 = "(20480 if tile.i == 64 and gpu.capability == 90 else 16384)"
 STAGES_DEFAULT = f"max(min(3, {PART_6} // (tile.j * {PART_8})), 1)"
 MAX_2 = f"max(min(2, {PART_6} // (tile.j * {PART_8})), 1)"
 MIN_3 = f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
@@ -493,8 +490,8 @@ VALUE = (
 VALUE_2 = f"max(next_power_of_2(D), 16) == main_tile(D, max(32 // bytes_of(T), 16)) and D == {MIN}"
 STRIDES = ("17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k")
 STRIDES_2 = ("17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v")
-PART_9 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
-TILES = f"tiles(D, fit(D, min(config.merge, 16384 // {PART_9})))"
+PART_10 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+FIT_9 = f"fit(D, min(config.merge, 16384 // {PART_10}))"
 STREAM = runtime.Variant(
     name="stream",
     digest="b59fd9894833",
@@ -541,12 +538,12 @@ STREAM = runtime.Variant(
         runtime.Knob(
             "warps",
             (1, 2, 4, 8, 16),
-            "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
+            f"8 if tile.i * (stream.width + tile.j) > {PART_9} else 4",
             alternatives=(
                 (
                     f"2 if gpu.capability and tile.i == 16 and 4 * {MAX} > gpu.sms and tile.i > 16"
                     " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
-                    " if tile.i * (stream.width + tile.j) > 16384 else 4"
+                    f" if tile.i * (stream.width + tile.j) > {PART_9} else 4"
                 ),
             ),
         ),
@@ -921,15 +918,14 @@ STREAM = runtime.Variant(
         ),
         runtime.Launch(
             "masked_attention_backward_dq_stream_merge",
-            programs=f"tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * {TILES} if split.j > 1 else 0",
-            warps=f"fit(8, {PART_9} * fit(D, min(config.merge, 16384 // {PART_9})) // 1024)",
+            programs=f"tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(D, {FIT_9}) if split.j > 1 else 0",
+            warps=f"fit(8, {PART_10} * {FIT_9} // 1024)",
             pdl="config.overlap != 'none'",
             tensors=("dq", "partial_sum"),
             scalars=("scale",),
             values=(
-                TILES, "tiles(I, 1)", "tiles(G * R, 1)", "I", "D", "G", "R", "split.j", "dtype(call.int)", "1", "1",
-                f"fit(D, min(config.merge, 16384 // {PART_9}))",
-                f"divides(fit(D, min(config.merge, 16384 // {PART_9})), D)", ESTIMATE_PART44, "config.overlap",
+                f"tiles(D, {FIT_9})", "tiles(I, 1)", "tiles(G * R, 1)", "I", "D", "G", "R", "split.j",
+                "dtype(call.int)", "1", "1", FIT_9, f"divides({FIT_9}, D)", ESTIMATE_PART44, "config.overlap",
                 "dtype(T)",
             ),
         ),

@@ -156,8 +156,8 @@ SHARED_TERMS_2 = {
         " rate.lanes"
     ),
     "estimate.part31": (
-        "float(tile.i_r * (estimate.part9 + max(next_power_of_2(E), 16) * estimate.part8)) *"
-        " (fitted.stream_computed_wgmma if estimate.part19 else fitted.stream_computed) / rate.lanes"
+        "float(tile.i_r * (estimate.part9 + max(next_power_of_2(E), 16) * estimate.part8)) * fitted.stream_computed /"
+        " rate.lanes"
     ),
     "estimate.part32": "max(16 * config.warps // tile.j, 1)",
     "estimate.part33": (
@@ -267,7 +267,6 @@ SHARED_TERMS_2 = {
     "fitted.stream_step": "55.0",
     "fitted.stream_prologue": "770.0",
     "fitted.stream_pointers": "0.534",
-    "fitted.stream_computed_wgmma": "8.7",
     "fitted.stream_computed": "4.37",
     "fitted.stream_spill": "14.1",
     "fitted.stream_alone": "0.523",
@@ -446,15 +445,16 @@ ALTERNATIVE = (
     " and (tile.j < 64 or stream.key_bytes > 512 or stream.columns <= 32"
     f" or (stream.most_seen < stream.columns or J > 1) and {TILE_I_R_DEFAULT} < stream.columns) else {TILE_I_R_DEFAULT}"
 )
+PART_15 = "(20480 if tile.j == 64 and gpu.capability == 90 else 16384)"
 WARPS_KNOB = runtime.Knob(
     "warps",
     (1, 2, 4, 8, 16),
-    "8 if tile.j * (stream.width + tile.i_r) > 16384 else 4",
+    f"8 if tile.j * (stream.width + tile.i_r) > {PART_15} else 4",
     alternatives=(
         (
             f"2 if gpu.capability and tile.j == 16 and 4 * {MAX_2} > gpu.sms and tile.j > 16"
             " and tile.i_r * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
-            " if tile.j * (stream.width + tile.i_r) > 16384 else 4"
+            f" if tile.j * (stream.width + tile.i_r) > {PART_15} else 4"
         ),
     ),
 )
@@ -486,7 +486,7 @@ REGISTERS_KNOB = runtime.Knob(
         ),
     ),
 )
-PART_15 = "(stream.mean_seen + 64 < stream.most_seen or J > 1)"
+PART_16 = "(stream.mean_seen + 64 < stream.most_seen or J > 1)"
 FLOAT_3 = (
     "float(min(tiles(B, 1) * tiles(G, 1), 64) *"
     " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
@@ -495,7 +495,7 @@ GROUP_KNOB = runtime.Knob(
     "group",
     (1, 8, 64, 512),
     (
-        f"(64 if {PART_15} and tiles(B, 1) * tiles(G, 1) > 8 and {FLOAT_3} <= rate.l2_bytes else 8)"
+        f"(64 if {PART_16} and tiles(B, 1) * tiles(G, 1) > 8 and {FLOAT_3} <= rate.l2_bytes else 8)"
         " if tiles(B, 1) * tiles(G, 1) > 1 else 1"
     ),
 )
@@ -522,24 +522,24 @@ SPLIT_I_R_KNOB = runtime.Knob(
 )
 MERGE_KNOB = runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128")
 OVERLAP_KNOB = runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'")
-PART_16 = (
+PART_17 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(B * G * J * D)) * float(bytes_of(T))"
     " / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0)"
 )
-PART_17 = (
+PART_18 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part3 * float(D) if abs(estimate.part3 * float(D)) >= 4.611686018427388e+18"
     " else float(estimate.part4 * D)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
     " and estimate.part2 else 0.0)"
 )
-PART_18 = (
+PART_19 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part3 * float(E) if abs(estimate.part3 * float(E)) >= 4.611686018427388e+18"
     " else float(estimate.part4 * E)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
     " and estimate.part5 else 0.0)"
 )
-PART_19 = (
+PART_20 = (
     "((fitted.stream_launch + estimate.part10) / rate.clock +"
     " overlapped(0.0 + estimate.part17 * estimate.part20 / rate.clock + estimate.part17 * estimate.part25 / rate.clock"
     " + estimate.part17 * estimate.part30 / rate.clock + estimate.part17 * estimate.part31 / rate.clock +"
@@ -551,21 +551,21 @@ PART_19 = (
     " ((estimate.part37 - 1.0) * estimate.part36 * float(gpu.sms) / float(estimate.part13)) + estimate.part16 *"
     " estimate.part39 * fitted.stream_tail / rate.clock)))"
 )
-PART_20 = "(fitted.stream_launch / rate.clock if stream.redo_launch else 0.0)"
-PART_21 = "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part43))"
+PART_21 = "(fitted.stream_launch / rate.clock if stream.redo_launch else 0.0)"
+PART_22 = "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part43))"
 MAX_4 = "max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part45, 1.0), 0.0)"
-PART_22 = (
+PART_23 = (
     "(estimate.part72 * (estimate.part73 * fitted.nest_memory_latency +"
     " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part41, estimate.part58))) * 1.0)) * fitted.nest_shuffle_latency +"
     " estimate.part70 * max(float(estimate.part43) / 4.0, fitted.nest_instruction_latency) + estimate.part63) +"
     " max(estimate.part72 * estimate.part73 - 1.0, 0.0) * fitted.nest_queueing)"
 )
-PART_23 = "(estimate.part64 + estimate.part71 + estimate.part74)"
-PART_24 = (
-    f"({PART_21} / rate.clock + overlapped(fitted.nest_dram *"
+PART_24 = "(estimate.part64 + estimate.part71 + estimate.part74)"
+PART_25 = (
+    f"({PART_22} / rate.clock + overlapped(fitted.nest_dram *"
     f" (0.0 + estimate.part45 * {MAX_4} + (0.0 + float(estimate.part44 * bytes_of(T)))) / rate.memory,"
-    f" estimate.part64, estimate.part71, {PART_22} / rate.clock, estimate.part74) + fitted.nest_not_overlapped *"
-    f" {PART_23} if split.i_r > 1 else 0.0)"
+    f" estimate.part64, estimate.part71, {PART_23} / rate.clock, estimate.part74) + fitted.nest_not_overlapped *"
+    f" {PART_24} if split.i_r > 1 else 0.0)"
 )
 LEGAL = "config.registers == 255 or gpu.capability > 0 and config.registers * config.warps * gpu.warp_size <= 65536"
 SENSIBLE = "tile.j <= max(16, next_power_of_2(stream.rows))"
@@ -742,12 +742,12 @@ OPTIONS = (
     ("maxnreg", "config.registers if config.registers < 255 else None"),
 )
 PROGRAMS = "min(stream.works, gpu.sms) if stream.redo_launch else 0"
-PART_25 = "(8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)"
-FIT_7 = f"fit(E, min(config.merge, 16384 // {PART_25}))"
+PART_26 = "(8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)"
+FIT_7 = f"fit(E, min(config.merge, 16384 // {PART_26}))"
 MASKED_ATTENTION_BACKWARD_DV_STREAM_MERGE_LAUNCH = runtime.Launch(
     "masked_attention_backward_dv_stream_merge",
     programs=f"tiles(B, 1) * tiles(G, 1) * tiles(J, 1) * tiles(E, {FIT_7}) if split.i_r > 1 else 0",
-    warps=f"fit(8, {PART_25} * {FIT_7} // 1024)",
+    warps=f"fit(8, {PART_26} * {FIT_7} // 1024)",
     pdl="config.overlap != 'none'",
     tensors=("dv", "partial_sum"),
     scalars=(),
@@ -785,7 +785,7 @@ STREAM = runtime.Variant(
         MERGE_KNOB,
         OVERLAP_KNOB,
     ),
-    estimate=f"0.0 + {PART_16} + {PART_17} + {PART_18} + {PART_19} + {PART_20} + {PART_24}",
+    estimate=f"0.0 + {PART_17} + {PART_18} + {PART_19} + {PART_20} + {PART_21} + {PART_25}",
     terms=(
         *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(),
         *STREAM_TERMS.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_6.items(), *SHARED_TERMS_7.items(),
@@ -863,15 +863,15 @@ STREAM = runtime.Variant(
         MASKED_ATTENTION_BACKWARD_DV_STREAM_MERGE_LAUNCH,
     ),
 )
-PART_26 = "(main_tile(D, 32 // bytes_of(T)) + rest_tile(D, 32 // bytes_of(T)))"
-PART_27 = "(config.stages * stream.key_bytes + 2 * stream.widened)"
+PART_27 = "(main_tile(D, 32 // bytes_of(T)) + rest_tile(D, 32 // bytes_of(T)))"
+PART_28 = "(config.stages * stream.key_bytes + 2 * stream.widened)"
 SHARED_TERMS_9 = {
     "stream.width": "main_tile(E, 32 // bytes_of(T)) + rest_tile(E, 32 // bytes_of(T))",
-    "stream.query_bytes": f"2 * {PART_26}",
-    "stream.key_bytes": f"2 * {PART_26} + 2 * (main_tile(E, 32 // bytes_of(T)) + rest_tile(E, 32 // bytes_of(T)))",
+    "stream.query_bytes": f"2 * {PART_27}",
+    "stream.key_bytes": f"2 * {PART_27} + 2 * (main_tile(E, 32 // bytes_of(T)) + rest_tile(E, 32 // bytes_of(T)))",
     "stream.widened": "0",
     "stream.query_slots": (
-        f"min(2, (gpu.shared_bytes - 2048 - tile.i_r * {PART_27} - tile.j * min(max(next_power_of_2(E), 16), 128)) //"
+        f"min(2, (gpu.shared_bytes - 2048 - tile.i_r * {PART_28} - tile.j * min(max(next_power_of_2(E), 16), 128)) //"
         " (tile.j * stream.query_bytes))"
     ),
     "stream.tma_queries": (
@@ -888,7 +888,7 @@ SHARED_TERMS_9 = {
         " and stride2.dv * bytes.dv % 16 == 0 and (span.dv + 256 * stride2.dv) * bytes.dv < 17179869184"
         " and (span.dv * bytes.dv >= 262144 or gpu.capability <= 90) and E * bytes.dv % 16 == 0"
         " and tile.j * (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) * bytes_of(T)) <="
-        f" gpu.shared_bytes - 2048 - tile.i_r * {PART_27}"
+        f" gpu.shared_bytes - 2048 - tile.i_r * {PART_28}"
     ),
     "stream.consumers": "tile.j // 64",
     "stream.works": "tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1)",
@@ -948,51 +948,51 @@ SHARED_TERMS_9 = {
 HOPPER_TERMS = {
     "estimate.part21": ESTIMATE_PART28,
 }
-PART_28 = f"((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_4} else stride1.k)"
-PART_29 = f"((G * J * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_4} else stride4.k)"
-PART_30 = f"((J * cdiv(D, 16) * 16 if G > 1 else 0) if not {PART_4} else stride3.k)"
-PART_31 = f"((cdiv(D, 16) * 16 if J > 1 else 0) if not {PART_4} else stride2.k)"
-PART_32 = f"((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_5} else stride4.q)"
-PART_33 = f"((I * cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART_5} else stride3.q)"
-PART_34 = f"((cdiv(D, 16) * 16 if I > 1 else 0) if not {PART_5} else stride2.q)"
-PART_35 = f"((G * R * I * cdiv(E, 16) * 16 if B > 1 else 0) if not {PART_6} else stride4.do)"
-PART_36 = f"((I * cdiv(E, 16) * 16 if G * R > 1 else 0) if not {PART_6} else stride3.do)"
-PART_37 = f"((cdiv(E, 16) * 16 if I > 1 else 0) if not {PART_6} else stride2.do)"
-PART_38 = (
-    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_29} % 8 == 0"
-    f" and {PART_30} % 8 == 0 and {PART_31} % 8 == 0 and {PART_32} % 8 == 0 and {PART_33} % 8 == 0"
-    f" and {PART_34} % 8 == 0 and {PART_35} % 8 == 0 and {PART_36} % 8 == 0 and {PART_37} % 8 == 0"
+PART_29 = f"((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_4} else stride1.k)"
+PART_30 = f"((G * J * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_4} else stride4.k)"
+PART_31 = f"((J * cdiv(D, 16) * 16 if G > 1 else 0) if not {PART_4} else stride3.k)"
+PART_32 = f"((cdiv(D, 16) * 16 if J > 1 else 0) if not {PART_4} else stride2.k)"
+PART_33 = f"((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_5} else stride4.q)"
+PART_34 = f"((I * cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART_5} else stride3.q)"
+PART_35 = f"((cdiv(D, 16) * 16 if I > 1 else 0) if not {PART_5} else stride2.q)"
+PART_36 = f"((G * R * I * cdiv(E, 16) * 16 if B > 1 else 0) if not {PART_6} else stride4.do)"
+PART_37 = f"((I * cdiv(E, 16) * 16 if G * R > 1 else 0) if not {PART_6} else stride3.do)"
+PART_38 = f"((cdiv(E, 16) * 16 if I > 1 else 0) if not {PART_6} else stride2.do)"
+PART_39 = (
+    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_30} % 8 == 0"
+    f" and {PART_31} % 8 == 0 and {PART_32} % 8 == 0 and {PART_33} % 8 == 0 and {PART_34} % 8 == 0"
+    f" and {PART_35} % 8 == 0 and {PART_36} % 8 == 0 and {PART_37} % 8 == 0 and {PART_38} % 8 == 0"
     " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1)"
 )
-PART_39 = f"({PART_29} % 16 == 0 and {PART_30} % 16 == 0 and {PART_31} % 16 == 0 and D % 16 == 0 or {PART_38} > 1)"
-PART_40 = f"((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_5} else stride1.q)"
-PART_41 = f"({PART_32} % 16 == 0 and {PART_33} % 16 == 0 and {PART_34} % 16 == 0 and D % 16 == 0 or {PART_38} > 1)"
-PART_42 = f"((1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_6} else stride1.do)"
-PART_43 = f"({PART_35} % 16 == 0 and {PART_36} % 16 == 0 and {PART_37} % 16 == 0 and E % 16 == 0 or {PART_38} > 1)"
-PART_44 = (
+PART_40 = f"({PART_30} % 16 == 0 and {PART_31} % 16 == 0 and {PART_32} % 16 == 0 and D % 16 == 0 or {PART_39} > 1)"
+PART_41 = f"((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_5} else stride1.q)"
+PART_42 = f"({PART_33} % 16 == 0 and {PART_34} % 16 == 0 and {PART_35} % 16 == 0 and D % 16 == 0 or {PART_39} > 1)"
+PART_43 = f"((1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_6} else stride1.do)"
+PART_44 = f"({PART_36} % 16 == 0 and {PART_37} % 16 == 0 and {PART_38} % 16 == 0 and E % 16 == 0 or {PART_39} > 1)"
+PART_45 = (
     "(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and stride4.k % 8 == 0"
     " and stride3.k % 8 == 0 and stride2.k % 8 == 0 and stride4.q % 8 == 0 and stride3.q % 8 == 0"
     " and stride2.q % 8 == 0 and stride4.do % 8 == 0 and stride3.do % 8 == 0 and stride2.do % 8 == 0"
     " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1)"
 )
-PART_45 = f"(stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0 or {PART_44} > 1)"
-PART_46 = f"(stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_44} > 1)"
-PART_47 = f"(stride4.do % 16 == 0 and stride3.do % 16 == 0 and stride2.do % 16 == 0 and E % 16 == 0 or {PART_44} > 1)"
+PART_46 = f"(stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0 or {PART_45} > 1)"
+PART_47 = f"(stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_45} > 1)"
+PART_48 = f"(stride4.do % 16 == 0 and stride3.do % 16 == 0 and stride2.do % 16 == 0 and E % 16 == 0 or {PART_45} > 1)"
 OPERANDS_KNOB_2 = runtime.Knob(
     "operands",
     ("given", "aligned"),
     (
         "'given' if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
-        f" and E <= 256 and aligned.k and stride1.k == 1 and {PART_45} and aligned.q and stride1.q == 1"
-        f" and {PART_46} and aligned.do and stride1.do == 1 and {PART_47} and D <= 1024 and E <= {PART_11}"
+        f" and E <= 256 and aligned.k and stride1.k == 1 and {PART_46} and aligned.q and stride1.q == 1"
+        f" and {PART_47} and aligned.do and stride1.do == 1 and {PART_48} and D <= 1024 and E <= {PART_11}"
         " and R > 0 else 'aligned'"
     ),
     alternatives=(
         (
             f"'aligned' if not {PART_4} or not {PART_5} or not {PART_6} else 'given' if gpu.capability == 90"
             " and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.k"
-            f" and stride1.k == 1 and {PART_45} and aligned.q and stride1.q == 1 and {PART_46} and aligned.do"
-            f" and stride1.do == 1 and {PART_47} and D <= 1024 and E <= {PART_11} and R > 0 else 'aligned'"
+            f" and stride1.k == 1 and {PART_46} and aligned.q and stride1.q == 1 and {PART_47} and aligned.do"
+            f" and stride1.do == 1 and {PART_48} and D <= 1024 and E <= {PART_11} and R > 0 else 'aligned'"
         ),
     ),
 )
@@ -1019,37 +1019,37 @@ PINGPONG_KNOB = runtime.Knob("pingpong", ("on", "off"), "'off'")
 GRID_KNOB = runtime.Knob(
     "grid",
     ("static", "dynamic"),
-    f"'dynamic' if tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1) > 2 * gpu.sms and {PART_15} else 'static'",
+    f"'dynamic' if tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1) > 2 * gpu.sms and {PART_16} else 'static'",
     is_fragile=True,
 )
 GROUP_KNOB_2 = runtime.Knob(
     "group",
     (1, 8, 64, 512),
     (
-        f"(64 if {PART_15} and tiles(B, 1) * tiles(G, 1) > 8 and tiles(B, 1) * tiles(G, 1) % 8 > 0"
+        f"(64 if {PART_16} and tiles(B, 1) * tiles(G, 1) > 8 and tiles(B, 1) * tiles(G, 1) % 8 > 0"
         " and float(tiles(B, 1) * tiles(G, 1) * stream.columns * stream.key_bytes) <= rate.l2_bytes else 8)"
         " if tiles(B, 1) * tiles(G, 1) > 1 else 1"
     ),
 )
 OVERLAP_KNOB_2 = runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'")
-PART_48 = (
+PART_49 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * G * J * D)) * float(bytes_of(T))"
     f" / rate.memory if config.operands == 'aligned' and not {PART_4} else 0.0)"
 )
-PART_49 = (
+PART_50 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
     " else float(estimate.part2 * D)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
     f" and not {PART_5} else 0.0)"
 )
-PART_50 = (
+PART_51 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
     " else float(estimate.part2 * E)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
     f" and not {PART_6} else 0.0)"
 )
-PART_51 = (
+PART_52 = (
     "((fitted.stream_hopper_launch + estimate.part6 *"
     " (fitted.stream_hopper_tile + float(tile.j) *"
     " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result else fitted.stream_hopper_store) +"
@@ -1125,9 +1125,9 @@ HOPPER = runtime.Variant(
     digest="7e0b44ffad5e",
     applies=(
         "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-        f" and (1 if not {PART_4} else aligned.k) and {PART_28} == 1 and {PART_39}"
-        f" and (1 if not {PART_5} else aligned.q) and {PART_40} == 1 and {PART_41}"
-        f" and (1 if not {PART_6} else aligned.do) and {PART_42} == 1 and {PART_43} and D <= 1024"
+        f" and (1 if not {PART_4} else aligned.k) and {PART_29} == 1 and {PART_40}"
+        f" and (1 if not {PART_5} else aligned.q) and {PART_41} == 1 and {PART_42}"
+        f" and (1 if not {PART_6} else aligned.do) and {PART_43} == 1 and {PART_44} and D <= 1024"
         f" and E <= {PART_11} and R > 0"
     ),
     preferred="max(J, 1) > 64 and max(I * R, 1) > 32",
@@ -1142,7 +1142,7 @@ HOPPER = runtime.Variant(
         GROUP_KNOB_2,
         OVERLAP_KNOB_2,
     ),
-    estimate=f"0.0 + {PART_48} + {PART_49} + {PART_50} + {PART_51}",
+    estimate=f"0.0 + {PART_49} + {PART_50} + {PART_51} + {PART_52}",
     terms=(
         *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_8.items(), *SHARED_TERMS_9.items(),
         *HOPPER_TERMS.items(),
@@ -1217,8 +1217,8 @@ ESTIMATE_PART13_1 = (
 )
 CDIV = "cdiv(tile.i_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.i_1, estimate.part12_1)))"
 CDIV_2 = "cdiv(tile.j_1, min(tile.j_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part12_1, tile.i_1)))"
-PART_52 = "(float(bytes_of(T)) / 4.0 if estimate.part11_1 > 1 else fitted.nest_scalar_registers)"
-PART_53 = (
+PART_53 = "(float(bytes_of(T)) / 4.0 if estimate.part11_1 > 1 else fitted.nest_scalar_registers)"
+PART_54 = (
     "(estimate.part5_1 * (1.0 + fitted.nest_load_run /"
     " (max(max(max(1.0, estimate.part4_1 if stride3.bias == 1 else 1.0), estimate.part2_1 *"
     " (estimate.part4_1 if estimate.part2_1 >= float(stride3.bias) else 1.0) if stride2.bias == 1 else 1.0),"
@@ -1252,12 +1252,12 @@ SHARED_TERMS_10 = {
     "estimate.part13_1": ESTIMATE_PART13_1,
     "estimate.part14_1": f"{CDIV} * {CDIV_2} * estimate.part13_1",
     "estimate.part15_1": (
-        f"16.0 + (0.0 + ({PART_52} * float(estimate.part14_1) if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
+        f"16.0 + (0.0 + ({PART_53} * float(estimate.part14_1) if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
         " float(estimate.part14_1)) + 1.0"
     ),
     "estimate.part16_1": "min(min(estimate.part15_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
     "estimate.part17_1": (
-        f"(0.0 + 1.0 * (0.0 + {PART_53} * 1.0 / 1.0 +"
+        f"(0.0 + 1.0 * (0.0 + {PART_54} * 1.0 / 1.0 +"
         " (estimate.part5_1 * (1.0 + fitted.nest_store_run /"
         " (max(max(max(1.0, estimate.part4_1 if stride3.bias_copy == 1 else 1.0), estimate.part3_1 *"
         " (estimate.part4_1 if estimate.part3_1 >= float(stride3.bias_copy) else 1.0) if stride2.bias_copy == 1"
@@ -1334,7 +1334,7 @@ MAX_6 = (
 SHARED_TERMS_13 = {
     "invariance.outgrows_plan": f"(B * G * R * J * I if given.bias else 0) > 16 * {MAX_6}",
 }
-PART_54 = (
+PART_55 = (
     f"((B * G * R * J * I if given.bias else 0) > 16 * {MAX_6}"
     " or (B * G * R * J * I if given.bias else 0) > 134217728 and J >= 512)"
 )
@@ -1397,8 +1397,8 @@ OVERLAP_1_KNOB = runtime.Knob(
     ),
     group="_1",
 )
-PART_55 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1))"
-PART_56 = (
+PART_56 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1))"
+PART_57 = (
     "(0.0 + (float(min(estimate.part0_1, B * G * R * I * J) * bytes_of(T)) if given.bias else 0.0) +"
     " (0.0 + (float(estimate.part0_1 * bytes_of(T)) *"
     " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
@@ -1406,8 +1406,8 @@ PART_56 = (
     " max(float(estimate.part0_1 * bytes_of(T)), 1.0), 0.0) if given.bias else 0.0)))"
 )
 MAX_7 = "max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency)"
-PART_57 = (
-    f"({PART_55} / rate.clock + overlapped(fitted.nest_dram * {PART_56} / rate.memory, estimate.part18_1,"
+PART_58 = (
+    f"({PART_56} / rate.clock + overlapped(fitted.nest_dram * {PART_57} / rate.memory, estimate.part18_1,"
     " estimate.part24_1, (estimate.part25_1 *"
     " (estimate.part26_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency + estimate.part23_1 *"
     f" {MAX_7} + estimate.part17_1) + max(estimate.part25_1 * estimate.part26_1 - 1.0, 0.0) * fitted.nest_queueing) /"
@@ -1460,7 +1460,7 @@ STAGED_OPERANDS_STREAM = runtime.Variant(
     name="staged_operands_stream",
     digest="8dfba4af1cdf",
     applies=f"(B * G * R * J * I if given.bias else 0) <= 16 * {MAX_6} and D <= 1024 and E <= {PART_11} and R > 0",
-    preferred=f"not {PART_54}",
+    preferred=f"not {PART_55}",
     knobs=(
         TILE_I_1_KNOB,
         CACHE_1_KNOB,
@@ -1492,7 +1492,7 @@ STAGED_OPERANDS_STREAM = runtime.Variant(
         MERGE_KNOB,
         OVERLAP_KNOB,
     ),
-    estimate=f"0.0 + {PART_57} + (0.0 + {PART_16} + {PART_17} + {PART_18} + {PART_19} + {PART_20} + {PART_24})",
+    estimate=f"0.0 + {PART_58} + (0.0 + {PART_17} + {PART_18} + {PART_19} + {PART_20} + {PART_21} + {PART_25})",
     terms=(
         *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(),
         *SHARED_TERMS_5.items(), *SHARED_TERMS_6.items(), *SHARED_TERMS_7.items(), *SHARED_TERMS_8.items(),
@@ -1586,12 +1586,12 @@ STAGED_OPERANDS_HOPPER = runtime.Variant(
     applies=(
         f"(B * G * R * J * I if given.bias else 0) <= 16 * {MAX_6} and gpu.capability == 90"
         " and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-        f" and (1 if not {PART_4} else aligned.k) and {PART_28} == 1 and {PART_39}"
-        f" and (1 if not {PART_5} else aligned.q) and {PART_40} == 1 and {PART_41}"
-        f" and (1 if not {PART_6} else aligned.do) and {PART_42} == 1 and {PART_43} and D <= 1024"
+        f" and (1 if not {PART_4} else aligned.k) and {PART_29} == 1 and {PART_40}"
+        f" and (1 if not {PART_5} else aligned.q) and {PART_41} == 1 and {PART_42}"
+        f" and (1 if not {PART_6} else aligned.do) and {PART_43} == 1 and {PART_44} and D <= 1024"
         f" and E <= {PART_11} and R > 0"
     ),
-    preferred=f"max(J, 1) > 64 and max(I * R, 1) > 32 and not {PART_54}",
+    preferred=f"max(J, 1) > 64 and max(I * R, 1) > 32 and not {PART_55}",
     knobs=(
         TILE_I_1_KNOB,
         CACHE_1_KNOB,
@@ -1610,7 +1610,7 @@ STAGED_OPERANDS_HOPPER = runtime.Variant(
         GROUP_KNOB_2,
         OVERLAP_KNOB_2,
     ),
-    estimate=f"0.0 + {PART_57} + (0.0 + {PART_48} + {PART_49} + {PART_50} + {PART_51})",
+    estimate=f"0.0 + {PART_58} + (0.0 + {PART_49} + {PART_50} + {PART_51} + {PART_52})",
     terms=(
         *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_6.items(),
         *SHARED_TERMS_8.items(), *SHARED_TERMS_9.items(), *SHARED_TERMS_10.items(), *SHARED_TERMS_11.items(),
@@ -2133,12 +2133,12 @@ SLABS_J_OPERANDS_STREAM_TERMS = {
     "estimate.part14_1": ESTIMATE_PART13_1,
     "estimate.part15_1": f"{CDIV} * estimate.part13_1 * estimate.part14_1",
     "estimate.part16_1": (
-        f"16.0 + (0.0 + ({PART_52} * float(estimate.part15_1) if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
+        f"16.0 + (0.0 + ({PART_53} * float(estimate.part15_1) if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
         " float(estimate.part15_1)) + 1.0"
     ),
     "estimate.part17_1": "min(min(estimate.part16_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
     "estimate.part18_1": (
-        f"(0.0 + 1.0 * (0.0 + {PART_53} * 1.0 / 1.0 +"
+        f"(0.0 + 1.0 * (0.0 + {PART_54} * 1.0 / 1.0 +"
         " (estimate.part5_1 * (1.0 + fitted.nest_store_run /"
         " (max(max(max(1.0, estimate.part4_1 if stride3.bias_copy_2 == 1 else 1.0), estimate.part3_1 *"
         " (estimate.part4_1 if estimate.part3_1 >= float(stride3.bias_copy_2) else 1.0)"
@@ -2329,17 +2329,17 @@ SLABS_J_OPERANDS_STREAM = runtime.Variant(
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"float(slab.count) * (0.0 + ({PART_55} / rate.clock +"
-        f" overlapped(fitted.nest_dram * {PART_56} / rate.memory, estimate.part19_1, estimate.part25_1,"
+        f"float(slab.count) * (0.0 + ({PART_56} / rate.clock +"
+        f" overlapped(fitted.nest_dram * {PART_57} / rate.memory, estimate.part19_1, estimate.part25_1,"
         " (estimate.part26_1 * (estimate.part27_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
         f" estimate.part24_1 * {MAX_7} + estimate.part18_1) + max(estimate.part26_1 * estimate.part27_1 - 1.0, 0.0) *"
         " fitted.nest_queueing) / rate.clock, estimate.part28_1) + fitted.nest_not_overlapped *"
         " (estimate.part19_1 + estimate.part25_1 + estimate.part28_1) if given.bias else 0.0) +"
-        f" (0.0 + {PART_16} + {PART_17} + {PART_18} + {PART_19} + {PART_20} +"
-        f" ({PART_21} / rate.clock + overlapped(fitted.nest_dram *"
+        f" (0.0 + {PART_17} + {PART_18} + {PART_19} + {PART_20} + {PART_21} +"
+        f" ({PART_22} / rate.clock + overlapped(fitted.nest_dram *"
         f" (0.0 + estimate.part45 * {MAX_4} + (0.0 + float(min(estimate.part44, B * G * J * E) * bytes_of(T)))) /"
-        f" rate.memory, estimate.part64, estimate.part71, {PART_22} / rate.clock, estimate.part74) +"
-        f" fitted.nest_not_overlapped * {PART_23} if split.i_r > 1 else 0.0)))"
+        f" rate.memory, estimate.part64, estimate.part71, {PART_23} / rate.clock, estimate.part74) +"
+        f" fitted.nest_not_overlapped * {PART_24} if split.i_r > 1 else 0.0)))"
     ),
     slabs="slab.count",
     terms=(
@@ -2460,7 +2460,7 @@ SLABS_J_OPERANDS_STREAM = runtime.Variant(
         runtime.Launch(
             "masked_attention_backward_dv_slabs_j_operands_stream_merge",
             programs=f"tiles(B, 1) * tiles(G, 1) * tiles(j_slab_length, 1) * tiles(E, {FIT_7}) if split.i_r > 1 else 0",
-            warps=f"fit(8, {PART_25} * {FIT_7} // 1024)",
+            warps=f"fit(8, {PART_26} * {FIT_7} // 1024)",
             pdl="config.overlap != 'none'",
             tensors=("dv", "partial_sum"),
             scalars=(),

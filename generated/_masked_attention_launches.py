@@ -213,8 +213,8 @@ STREAM_TERMS = {
         " rate.lanes"
     ),
     "estimate.part32": (
-        "float(tile.j * (estimate.part9 + max(next_power_of_2(E), 16) * estimate.part8)) *"
-        " (fitted.stream_computed_wgmma if estimate.part19 else fitted.stream_computed) / rate.lanes"
+        "float(tile.j * (estimate.part9 + max(next_power_of_2(E), 16) * estimate.part8)) * fitted.stream_computed /"
+        " rate.lanes"
     ),
     "estimate.part33": "max(16 * config.warps // tile.i, 1)",
     "estimate.part34": (
@@ -406,7 +406,6 @@ STREAM_TERMS = {
     "fitted.stream_step": "55.0",
     "fitted.stream_prologue": "770.0",
     "fitted.stream_pointers": "0.534",
-    "fitted.stream_computed_wgmma": "8.7",
     "fitted.stream_computed": "4.37",
     "fitted.stream_spill": "14.1",
     "fitted.stream_l2": "0.514",
@@ -451,6 +450,7 @@ PART_7 = "(stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1))
 TILE_J_DEFAULT = (
     f"max(fit(64 if tile.i > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes > 256 else 128, {PART_6} // {PART_7}), 16)"
 )
+PART_8 = "(20480 if tile.i == 64 and gpu.capability == 90 else 16384)"
 STAGES_DEFAULT = f"max(min(3, {PART_5} // (tile.j * {PART_7})), 1)"
 MAX_2 = f"max(min(2, {PART_5} // (tile.j * {PART_7})), 1)"
 MIN_2 = f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
@@ -487,8 +487,8 @@ VALUE = (
     " if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
 )
 STRIDES = ("17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k")
-PART_8 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
-TILES = f"tiles(E, fit(E, min(config.merge, 16384 // {PART_8})))"
+PART_9 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+TILES = f"tiles(E, fit(E, min(config.merge, 16384 // {PART_9})))"
 STREAM = runtime.Variant(
     name="stream",
     digest="d883641043c5",
@@ -541,12 +541,12 @@ STREAM = runtime.Variant(
         runtime.Knob(
             "warps",
             (1, 2, 4, 8, 16),
-            "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
+            f"8 if tile.i * (stream.width + tile.j) > {PART_8} else 4",
             alternatives=(
                 (
                     f"2 if gpu.capability and tile.i == 16 and 4 * {MAX} > gpu.sms and tile.i > 16"
                     " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
-                    " if tile.i * (stream.width + tile.j) > 16384 else 4"
+                    f" if tile.i * (stream.width + tile.j) > {PART_8} else 4"
                 ),
             ),
         ),
@@ -862,14 +862,14 @@ STREAM = runtime.Variant(
         runtime.Launch(
             "masked_attention_stream_merge",
             programs=f"tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * {TILES} if split.j > 1 else 0",
-            warps=f"fit(8, {PART_8} * fit(E, min(config.merge, 16384 // {PART_8})) // 1024)",
+            warps=f"fit(8, {PART_9} * fit(E, min(config.merge, 16384 // {PART_9})) // 1024)",
             pdl="config.overlap != 'none'",
             tensors=("o", "partial_max", "partial_sum", "partial_acc"),
             scalars=(),
             values=(
                 TILES, "tiles(I, 1)", "tiles(G * R, 1)", "E", "G", "R", "I", "split.j", "dtype(call.int)", "1", "1",
-                f"fit(E, min(config.merge, 16384 // {PART_8}))",
-                f"divides(fit(E, min(config.merge, 16384 // {PART_8})), E)", ESTIMATE_PART42, "config.overlap",
+                f"fit(E, min(config.merge, 16384 // {PART_9}))",
+                f"divides(fit(E, min(config.merge, 16384 // {PART_9})), E)", ESTIMATE_PART42, "config.overlap",
                 "dtype(T)",
             ),
         ),

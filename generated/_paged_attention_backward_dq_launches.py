@@ -171,8 +171,7 @@ STREAM_TERMS = {
     "estimate.part23": "1 if bytes_of(C) < 2 else 0",
     "estimate.part24": (
         "float(tile.j * (main_tile(D, 16) * estimate.part23 + rest_tile(D, 16) * estimate.part23 + main_tile(E, 16) *"
-        " estimate.part23 + rest_tile(E, 16) * estimate.part23)) *"
-        " (fitted.stream_computed_wgmma if estimate.part14 else fitted.stream_computed) / rate.lanes"
+        " estimate.part23 + rest_tile(E, 16) * estimate.part23)) * fitted.stream_computed / rate.lanes"
     ),
     "estimate.part25": "max(16 * config.warps // tile.t, 1)",
     "estimate.part26": (
@@ -316,7 +315,6 @@ STREAM_TERMS = {
     "fitted.stream_step": "55.0",
     "fitted.stream_prologue": "770.0",
     "fitted.stream_pointers": "0.534",
-    "fitted.stream_computed_wgmma": "8.7",
     "fitted.stream_computed": "4.37",
     "fitted.stream_spill": "14.1",
     "fitted.stream_l2": "0.514",
@@ -358,6 +356,7 @@ APPLIES = "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 51
 MIN = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
 PART_4 = "(gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes)"
 PART_5 = f"(min({PART_4} // 2, 65536) if tile.t < 64 else {PART_4} // 2)"
+PART_6 = "(20480 if tile.t == 64 and gpu.capability == 90 else 16384)"
 STAGES_DEFAULT = f"max(min(3, {PART_4} // (tile.j * stream.key_bytes)), 1)"
 MAX_2 = f"max(min(2, {PART_4} // (tile.j * stream.key_bytes)), 1)"
 MIN_2 = f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
@@ -373,9 +372,9 @@ GCD = "gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride
 FIT_3 = "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)"
 FIT_4 = f"fit(N, 2048 // ({FIT_3} * fit(G * R, 2048 // {FIT_3})))"
 GCD_2 = "gcd(16, cdiv(E, 16) * 16, stride3.do, stride2.do, stride3.do_aligned, stride2.do_aligned)"
-PART_6 = "(tiles(B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < G * R else 0)"
+PART_7 = "(tiles(B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < G * R else 0)"
 CHECKERS = (
-    f"tiles(B + 1, 2 * config.warps * gpu.warp_size) + {PART_6} +"
+    f"tiles(B + 1, 2 * config.warps * gpu.warp_size) + {PART_7} +"
     " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < G * R else 0)"
 )
 TENSORS = (
@@ -383,14 +382,14 @@ TENSORS = (
     "sink", "dq", "redo_flags", "partial_sum",
 )
 VALUE = "tiles(B + 1, 2 * config.warps * gpu.warp_size)"
-VALUE_2 = f"tiles(B + 1, 2 * config.warps * gpu.warp_size) + {PART_6}"
+VALUE_2 = f"tiles(B + 1, 2 * config.warps * gpu.warp_size) + {PART_7}"
 VALUE_3 = (
     f"'late' if split.j == 1 and tile.t < 64 and {MAX} > gpu.sms and config.overlap == 'late' else 'early'"
     " if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
 )
 VALUE_4 = "max(next_power_of_2(D), 16) == main_tile(D, 16) and D == min(D, main_tile(D, 16))"
-PART_7 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
-TILES = f"tiles(D, fit(D, min(config.merge, 16384 // {PART_7})))"
+PART_8 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+TILES = f"tiles(D, fit(D, min(config.merge, 16384 // {PART_8})))"
 STREAM = runtime.Variant(
     name="stream",
     digest="471ada0c3328",
@@ -440,12 +439,12 @@ STREAM = runtime.Variant(
         runtime.Knob(
             "warps",
             (1, 2, 4, 8, 16),
-            "8 if tile.t * (stream.width + tile.j) > 16384 else 4",
+            f"8 if tile.t * (stream.width + tile.j) > {PART_6} else 4",
             alternatives=(
                 (
                     f"2 if gpu.capability and tile.t == 16 and 4 * {MAX} > gpu.sms"
                     " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
-                    " if tile.t * (stream.width + tile.j) > 16384 else 4"
+                    f" if tile.t * (stream.width + tile.j) > {PART_6} else 4"
                 ),
             ),
         ),
@@ -691,14 +690,14 @@ STREAM = runtime.Variant(
         runtime.Launch(
             "paged_attention_backward_dq_stream_merge",
             programs=f"tiles(N, 1) * tiles(G * R, 1) * {TILES} if split.j > 1 and 0 < N and 0 < G * R and 0 < D else 0",
-            warps=f"fit(8, {PART_7} * fit(D, min(config.merge, 16384 // {PART_7})) // 1024)",
+            warps=f"fit(8, {PART_8} * fit(D, min(config.merge, 16384 // {PART_8})) // 1024)",
             pdl="config.overlap != 'none'",
             tensors=("cu_q", "dq", "partial_sum"),
             scalars=("scale",),
             values=(
                 TILES, "tiles(G * R, 1)", "G", "R", "D", "N", "split.j", "B", "dtype(call.int)", "1", "1",
-                f"fit(D, min(config.merge, 16384 // {PART_7}))",
-                f"divides(fit(D, min(config.merge, 16384 // {PART_7})), D)", ESTIMATE_PART35, "config.overlap",
+                f"fit(D, min(config.merge, 16384 // {PART_8}))",
+                f"divides(fit(D, min(config.merge, 16384 // {PART_8})), D)", ESTIMATE_PART35, "config.overlap",
                 "dtype(T)",
             ),
         ),

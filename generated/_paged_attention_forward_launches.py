@@ -111,8 +111,7 @@ STREAM_TERMS = {
         "float(tile.j * (main_tile(D, 16) * estimate.part19 + rest_tile(D, 16) * estimate.part19 +"
         " max(next_power_of_2(E), 16) * estimate.part19)) *"
         " (fitted.stream_paired if gpu.capability > 0 and bytes_of(C) == 1 and estimate.part16 and E % 16 == 0"
-        " and max(next_power_of_2(E), 16) >= 32 and tile.t < 64 else fitted.stream_computed_wgmma"
-        " if estimate.part11 else fitted.stream_computed) / rate.lanes"
+        " and max(next_power_of_2(E), 16) >= 32 and tile.t < 64 else fitted.stream_computed) / rate.lanes"
     ),
     "estimate.part21": "max(16 * config.warps // tile.t, 1)",
     "estimate.part22": (
@@ -406,7 +405,6 @@ STREAM_TERMS = {
     "fitted.stream_prologue": "770.0",
     "fitted.stream_pointers": "0.534",
     "fitted.stream_paired": "0.226",
-    "fitted.stream_computed_wgmma": "8.7",
     "fitted.stream_computed": "4.37",
     "fitted.stream_spill": "14.1",
     "fitted.stream_alone": "0.523",
@@ -518,9 +516,10 @@ TILE_J_DEFAULT = (
     f"max(fit(64 if tile.t > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes > 256"
     f" else 128, {PART_11} // stream.key_bytes), 16)"
 )
+PART_12 = "(20480 if tile.t == 64 and gpu.capability == 90 else 16384)"
 STAGES_DEFAULT = f"max(min(3, {PART_10} // (tile.j * stream.key_bytes)), 1)"
 MAX_2 = f"max(min(2, {PART_10} // (tile.j * stream.key_bytes)), 1)"
-PART_12 = "(stream.mean_seen + 64 < stream.most_seen or R < stream.rows)"
+PART_13 = "(stream.mean_seen + 64 < stream.most_seen or R < stream.rows)"
 MIN_4 = f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
 MIN_5 = f"min(0 // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
 MIN_6 = f"min(gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
@@ -572,9 +571,9 @@ PAGED_ATTENTION_FORWARD_STREAM_ALIGN_LAUNCH = runtime.Launch(
         f"cdiv({FIT}, 16)",
     ),
 )
-PART_13 = "(tiles(B, 2 * config.warps * gpu.warp_size) if 0 < G * R and (0 < E or 0 < D) else 0)"
+PART_14 = "(tiles(B, 2 * config.warps * gpu.warp_size) if 0 < G * R and (0 < E or 0 < D) else 0)"
 CHECKERS = (
-    f"tiles(B + 1, 2 * config.warps * gpu.warp_size) + {PART_13} +"
+    f"tiles(B + 1, 2 * config.warps * gpu.warp_size) + {PART_14} +"
     " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < G * R and (0 < E or 0 < D) else 0)"
 )
 TENSORS = (
@@ -582,14 +581,14 @@ TENSORS = (
     "saved_lse", "redo_flags", "partial_max", "partial_sum", "partial_acc",
 )
 VALUE = "tiles(B + 1, 2 * config.warps * gpu.warp_size)"
-VALUE_2 = f"tiles(B + 1, 2 * config.warps * gpu.warp_size) + {PART_13}"
+VALUE_2 = f"tiles(B + 1, 2 * config.warps * gpu.warp_size) + {PART_14}"
 VALUE_3 = (
     f"'late' if split.j == 1 and tile.t < 64 and {MAX} > gpu.sms and config.overlap == 'late' else 'early'"
     " if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
 )
-PART_14 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
-FIT_3 = f"fit(E, min(config.merge, 16384 // {PART_14}))"
-FIT_4 = f"fit(G * R, min(config.merge, 16384 // {PART_14}))"
+PART_15 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+FIT_3 = f"fit(E, min(config.merge, 16384 // {PART_15}))"
+FIT_4 = f"fit(G * R, min(config.merge, 16384 // {PART_15}))"
 STREAM = runtime.Variant(
     name="stream",
     digest="76897a00b322",
@@ -636,12 +635,12 @@ STREAM = runtime.Variant(
         runtime.Knob(
             "warps",
             (1, 2, 4, 8, 16),
-            "8 if tile.t * (stream.width + tile.j) > 16384 else 4",
+            f"8 if tile.t * (stream.width + tile.j) > {PART_12} else 4",
             alternatives=(
                 (
                     f"2 if gpu.capability and tile.t == 16 and 4 * {MAX} > gpu.sms"
                     " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
-                    " if tile.t * (stream.width + tile.j) > 16384 else 4"
+                    f" if tile.t * (stream.width + tile.j) > {PART_12} else 4"
                 ),
             ),
         ),
@@ -678,7 +677,7 @@ STREAM = runtime.Variant(
             "group",
             (1, 8, 64, 512),
             (
-                f"(64 if {PART_12} and tiles(G, 1) > 8"
+                f"(64 if {PART_13} and tiles(G, 1) > 8"
                 " and float(min(tiles(G, 1) * B, 64) *"
                 " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width))) <="
                 " rate.l2_bytes else 8) if tiles(G, 1) > 1 else 1"
@@ -857,7 +856,7 @@ STREAM = runtime.Variant(
         runtime.Launch(
             "paged_attention_forward_stream_merge",
             programs=f"tiles(N, 1) * tiles(G * R, 1) * tiles(E, {FIT_3}) if split.j > 1 and 0 < N and 0 < G * R else 0",
-            warps=f"fit(8, {PART_14} * {FIT_3} // 1024)",
+            warps=f"fit(8, {PART_15} * {FIT_3} // 1024)",
             pdl="config.overlap != 'none'",
             tensors=("cu_q", "v_scale", "sink", "o", "saved_mixed", "partial_max", "partial_sum", "partial_acc"),
             scalars=(),
@@ -885,7 +884,7 @@ STREAM = runtime.Variant(
         runtime.Launch(
             "paged_attention_forward_stream_merge_2",
             programs=f"tiles(N, 1) * tiles(G * R, {FIT_4}) if split.j > 1 and 0 < N and 0 < G * R else 0",
-            warps=f"fit(8, {PART_14} * {FIT_4} // 1024)",
+            warps=f"fit(8, {PART_15} * {FIT_4} // 1024)",
             pdl="config.overlap != 'none'",
             tensors=("cu_q", "saved_lse", "partial_max", "partial_sum"),
             scalars=(),
@@ -896,11 +895,11 @@ STREAM = runtime.Variant(
         ),
     ),
 )
-PART_15 = "(main_tile(D, 32 // bytes_of(C)) + rest_tile(D, 32 // bytes_of(C)))"
+PART_16 = "(main_tile(D, 32 // bytes_of(C)) + rest_tile(D, 32 // bytes_of(C)))"
 HOPPER_TERMS = {
     "stream.width": "main_tile(E, 32 // bytes_of(C)) + rest_tile(E, 32 // bytes_of(C))",
-    "stream.query_bytes": f"2 * {PART_15}",
-    "stream.key_bytes": f"2 * {PART_15} + 2 * (main_tile(E, 32 // bytes_of(C)) + rest_tile(E, 32 // bytes_of(C)))",
+    "stream.query_bytes": f"2 * {PART_16}",
+    "stream.key_bytes": f"2 * {PART_16} + 2 * (main_tile(E, 32 // bytes_of(C)) + rest_tile(E, 32 // bytes_of(C)))",
     "stream.widened": (
         "(main_tile(D, 32 // bytes_of(C)) + rest_tile(D, 32 // bytes_of(C)) if C == 'e4m3' or C == 'e5m2' else 0) +"
         " (main_tile(E, 32 // bytes_of(C)) + rest_tile(E, 32 // bytes_of(C)) if C == 'e4m3' or C == 'e5m2' else 0)"
@@ -967,40 +966,40 @@ HOPPER_TERMS = {
     "fitted.stream_unaligned_bias": "62.0",
     "fitted.stream_hopper_maximum": "1.05",
 }
-PART_16 = "(C == 'e4m3' or C == 'e5m2' or C == T or (C == 'e4m3' or C == 'e5m2') and C == T)"
-PART_17 = f"((G * R * cdiv(D, 16) * 16 if N > 1 else 0) if not {PART_3} else stride3.q)"
-PART_18 = f"((cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART_3} else stride2.q)"
-PART_19 = (
-    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_17} % 8 == 0"
-    f" and {PART_18} % 8 == 0 and stride4.kc % 8 == 0 and stride3.kc % 8 == 0 and stride2.kc % 8 == 0"
+PART_17 = "(C == 'e4m3' or C == 'e5m2' or C == T or (C == 'e4m3' or C == 'e5m2') and C == T)"
+PART_18 = f"((G * R * cdiv(D, 16) * 16 if N > 1 else 0) if not {PART_3} else stride3.q)"
+PART_19 = f"((cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART_3} else stride2.q)"
+PART_20 = (
+    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_18} % 8 == 0"
+    f" and {PART_19} % 8 == 0 and stride4.kc % 8 == 0 and stride3.kc % 8 == 0 and stride2.kc % 8 == 0"
     " and stride4.vc % 8 == 0 and stride3.vc % 8 == 0 and stride2.vc % 8 == 0 and stride3.o % 8 == 0"
     " and stride2.o % 8 == 0 and stride3.saved_mixed % 8 == 0 and stride2.saved_mixed % 8 == 0 else 1)"
 )
-PART_20 = (
+PART_21 = (
     "(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and stride3.q % 8 == 0"
     " and stride2.q % 8 == 0 and stride4.kc % 8 == 0 and stride3.kc % 8 == 0 and stride2.kc % 8 == 0"
     " and stride4.vc % 8 == 0 and stride3.vc % 8 == 0 and stride2.vc % 8 == 0 and stride3.o % 8 == 0"
     " and stride2.o % 8 == 0 and stride3.saved_mixed % 8 == 0 and stride2.saved_mixed % 8 == 0 else 1)"
 )
-PART_21 = f"(stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_20} > 1)"
-PART_22 = f"(stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0 and D % 16 == 0 or {PART_20} > 1)"
-PART_23 = f"(stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0 and E % 16 == 0 or {PART_20} > 1)"
-PART_24 = "((C == 'e4m3' or C == 'e5m2') and stream.key_bytes > 256)"
-PART_25 = "(tiles(B, 8 * gpu.warp_size) if 0 < G * R and (0 < E or 0 < D) else 0)"
+PART_22 = f"(stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_21} > 1)"
+PART_23 = f"(stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0 and D % 16 == 0 or {PART_21} > 1)"
+PART_24 = f"(stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0 and E % 16 == 0 or {PART_21} > 1)"
+PART_25 = "((C == 'e4m3' or C == 'e5m2') and stream.key_bytes > 256)"
+PART_26 = "(tiles(B, 8 * gpu.warp_size) if 0 < G * R and (0 < E or 0 < D) else 0)"
 SHAPE = ("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D")
 STRIDES = ("17179869168 // bytes.q", "16 // bytes.q", "operands.stride3.q", "operands.stride2.q", "operands.stride1.q")
 HOPPER = runtime.Variant(
     name="hopper",
     digest="986038cb69d0",
     applies=(
-        f"gpu.capability == 90 and (C == 'e4m3' or C == 'e5m2' or C == T) and {PART_16} and D >= 16 and D <= 256"
+        f"gpu.capability == 90 and (C == 'e4m3' or C == 'e5m2' or C == T) and {PART_17} and D >= 16 and D <= 256"
         f" and E >= 16 and E <= 256 and (1 if not {PART_3} else aligned.q)"
         f" and ((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_3} else stride1.q) == 1"
-        f" and ({PART_17} % 16 == 0 and {PART_18} % 16 == 0 and D % 16 == 0 or {PART_19} > 1) and aligned.kc"
+        f" and ({PART_18} % 16 == 0 and {PART_19} % 16 == 0 and D % 16 == 0 or {PART_20} > 1) and aligned.kc"
         " and stride1.kc == 1 and (stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0"
-        f" and D % 16 == 0 or {PART_19} > 1) and aligned.vc and stride1.vc == 1"
+        f" and D % 16 == 0 or {PART_20} > 1) and aligned.vc and stride1.vc == 1"
         " and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0 and E % 16 == 0"
-        f" or {PART_19} > 1) and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+        f" or {PART_20} > 1) and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
     ),
     preferred="max(cdiv(N * R, max(B, 1)), 1) > 64 and max(W * S, 1) > 32",
     knobs=(
@@ -1008,18 +1007,18 @@ HOPPER = runtime.Variant(
             "operands",
             ("given", "aligned"),
             (
-                f"'given' if gpu.capability == 90 and (C == 'e4m3' or C == 'e5m2' or C == T) and {PART_16}"
+                f"'given' if gpu.capability == 90 and (C == 'e4m3' or C == 'e5m2' or C == T) and {PART_17}"
                 " and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
-                f" and {PART_21} and aligned.kc and stride1.kc == 1 and {PART_22} and aligned.vc"
-                f" and stride1.vc == 1 and {PART_23} and D <= 1024"
+                f" and {PART_22} and aligned.kc and stride1.kc == 1 and {PART_23} and aligned.vc"
+                f" and stride1.vc == 1 and {PART_24} and D <= 1024"
                 " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
             ),
             alternatives=(
                 (
                     f"'aligned' if not {PART_3} else 'given' if gpu.capability == 90"
-                    f" and (C == 'e4m3' or C == 'e5m2' or C == T) and {PART_16} and D >= 16 and D <= 256"
-                    f" and E >= 16 and E <= 256 and aligned.q and stride1.q == 1 and {PART_21} and aligned.kc"
-                    f" and stride1.kc == 1 and {PART_22} and aligned.vc and stride1.vc == 1 and {PART_23}"
+                    f" and (C == 'e4m3' or C == 'e5m2' or C == T) and {PART_17} and D >= 16 and D <= 256"
+                    f" and E >= 16 and E <= 256 and aligned.q and stride1.q == 1 and {PART_22} and aligned.kc"
+                    f" and stride1.kc == 1 and {PART_23} and aligned.vc and stride1.vc == 1 and {PART_24}"
                     " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
                 ),
             ),
@@ -1035,12 +1034,12 @@ HOPPER = runtime.Variant(
         runtime.Knob(
             "tile.j",
             (32, 64, 128, 256),
-            f"128 if stream.key_bytes <= 640 and stream.width <= 128 and not {PART_24} and stream.columns > 64 else 64",
+            f"128 if stream.key_bytes <= 640 and stream.width <= 128 and not {PART_25} and stream.columns > 64 else 64",
         ),
         runtime.Knob(
             "stages",
             (2, 3, 4),
-            f"3 if stream.key_bytes <= 640 and stream.width <= 128 and not {PART_24} and tile.j <= 64 else 2",
+            f"3 if stream.key_bytes <= 640 and stream.width <= 128 and not {PART_25} and tile.j <= 64 else 2",
         ),
         runtime.Knob(
             "softmax",
@@ -1066,7 +1065,7 @@ HOPPER = runtime.Variant(
             "group",
             (1, 8, 64, 512),
             (
-                f"(64 if {PART_12} and tiles(G, 1) > 8 and tiles(G, 1) % 8 > 0"
+                f"(64 if {PART_13} and tiles(G, 1) > 8 and tiles(G, 1) % 8 > 0"
                 " and float(tiles(G, 1) * B * stream.columns * stream.key_bytes) <= rate.l2_bytes else 8)"
                 " if tiles(G, 1) > 1 else 1"
             ),
@@ -1098,7 +1097,7 @@ HOPPER = runtime.Variant(
         "(2 if C == 'e4m3' or C == 'e5m2' else 1) <= stream.query_slots",
         "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
         (
-            f"gpu.capability == 90 and (C == 'e4m3' or C == 'e5m2' or C == T) and {PART_16} and D >= 16"
+            f"gpu.capability == 90 and (C == 'e4m3' or C == 'e5m2' or C == T) and {PART_17} and D >= 16"
             " and D <= 256 and E >= 16 and E <= 256 and operands.aligned.q and operands.stride1.q == 1"
             f" and {PART_4} and aligned.kc and stride1.kc == 1 and {PART_6} and aligned.vc and stride1.vc == 1"
             f" and {PART} and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
@@ -1149,12 +1148,12 @@ HOPPER = runtime.Variant(
                 "P",
                 "1 if config.grid == 'dynamic' else 0",
                 (
-                    f"tiles(B + 1, 8 * gpu.warp_size) + {PART_25} +"
+                    f"tiles(B + 1, 8 * gpu.warp_size) + {PART_26} +"
                     " (tiles(W * B, 8 * gpu.warp_size) if 0 < G * R and (0 < E or 0 < D) else 0)"
                 ),
                 "tiles(B + 1, 8 * gpu.warp_size)",
                 "B + 1",
-                f"tiles(B + 1, 8 * gpu.warp_size) + {PART_25}",
+                f"tiles(B + 1, 8 * gpu.warp_size) + {PART_26}",
                 "B",
                 "W * B",
                 "B",

@@ -18,8 +18,8 @@ PART_5 = (
     " and E % 16 == 0 or stream.head_multiple > 1)"
 )
 MIN = "min(stream.most_seen + stream.rows, stream.columns)"
-ESTIMATE_PART31 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
-ESTIMATE_PART54 = "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"
+ESTIMATE_PART30 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
+ESTIMATE_PART53 = "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"
 STREAM_TERMS = {
     "stride5.partial_sum": "B * G * R * I * E if split.j > 1 else 0",
     "stride4.partial_sum": "G * R * I * E if B > 1 else 0",
@@ -76,131 +76,129 @@ STREAM_TERMS = {
     "estimate.part20": (
         "float(tile.j) * (float(estimate.part19) * fitted.stream_narrow + float(tile.i) * 0.0) / rate.lanes"
     ),
-    "estimate.part21": (
-        "0.0 * (fitted.stream_computed_wgmma if estimate.part12 else fitted.stream_computed) / rate.lanes"
-    ),
-    "estimate.part22": "max(16 * config.warps // tile.i, 1)",
-    "estimate.part23": (
-        "float((tile.i * ((stream.width + tile.j) * (estimate.part22 if estimate.part12 else 1) +"
-        " (0 if estimate.part12 else min(stream.query_bytes * estimate.part22 // 4, 96 * config.warps * gpu.warp_size"
+    "estimate.part21": "max(16 * config.warps // tile.i, 1)",
+    "estimate.part22": (
+        "float((tile.i * ((stream.width + tile.j) * (estimate.part21 if estimate.part12 else 1) +"
+        " (0 if estimate.part12 else min(stream.query_bytes * estimate.part21 // 4, 96 * config.warps * gpu.warp_size"
         " // tile.i))) + tile.j * (2 * estimate.part19 + (0 if config.loads == 'tma' else stream.staged_bytes // 8)))"
         " // (config.warps * gpu.warp_size) + (66 if estimate.part12 else 48))"
     ),
-    "estimate.part24": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-    "estimate.part25": (
-        "max(estimate.part23 - (estimate.part24 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+    "estimate.part23": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+    "estimate.part24": (
+        "max(estimate.part22 - (estimate.part23 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
         " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
     ),
-    "estimate.part26": (
+    "estimate.part25": (
         "max(min(min(float((gpu.shared_bytes + 1024) //"
         " (tile.i * stream.query_bytes + tile.j * (max(config.stages - 1, 1) + (1 if estimate.part12 else 0)) *"
         " stream.staged_bytes + 1024)), rate.registers // 4.0 //"
-        " (float(gpu.warp_size) * min(estimate.part23, estimate.part24)) * 4.0 // float(config.warps)), rate.threads"
+        " (float(gpu.warp_size) * min(estimate.part22, estimate.part23)) * 4.0 // float(config.warps)), rate.threads"
         " // float(config.warps * gpu.warp_size)), 1.0)"
     ),
-    "estimate.part27": (
-        "max(float(estimate.part6) / (estimate.part26 * float(gpu.sms)), 1.0)"
+    "estimate.part26": (
+        "max(float(estimate.part6) / (estimate.part25 * float(gpu.sms)), 1.0)"
         " if stream.mean_seen + 64 < stream.most_seen"
-        " else cdiv(float(estimate.part6), estimate.part26 * float(gpu.sms))"
+        " else cdiv(float(estimate.part6), estimate.part25 * float(gpu.sms))"
     ),
-    "estimate.part28": "float(tile.j * estimate.part15) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part27": "float(tile.j * estimate.part15) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part28": (
+        "overlapped((0.0 + estimate.part13 + estimate.part16 + estimate.part20 + 0.0 * fitted.stream_computed /"
+        " rate.lanes + estimate.part24) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+        " float(1 if estimate.part19 > 0 else max(config.stages - 1, 1)) + estimate.part27) + 0.0"
+    ),
     "estimate.part29": (
-        "overlapped((0.0 + estimate.part13 + estimate.part16 + estimate.part20 + estimate.part21 + estimate.part25) *"
-        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
-        " fitted.stream_load_latency * 1.0 / float(1 if estimate.part19 > 0 else max(config.stages - 1, 1)) +"
-        " estimate.part28) + 0.0"
-    ),
-    "estimate.part30": (
         "float(estimate.part5 * (stream.rows * (estimate.part14 + stream.width * (4 * split.j if split.j > 1 else 2))"
         f" + {MIN} * estimate.part15)) / rate.memory"
     ),
-    "estimate.part31": ESTIMATE_PART31,
-    "estimate.part32": "fit(E, min(config.merge, 16384 // estimate.part31))",
-    "estimate.part33": "fit(8, estimate.part31 * estimate.part32 // 1024)",
-    "estimate.part34": "float(min(estimate.part1 * E * split.j, split.j * B * G * R * I * E) * 4)",
-    "estimate.part35": "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, estimate.part32)",
-    "estimate.part36": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part32))",
-    "estimate.part37": "float(max(I, 1)) / float(max(I, 1))",
-    "estimate.part38": "float(max(G * R, 1))",
-    "estimate.part39": "1.0 * estimate.part36 * estimate.part37 * (estimate.part38 / estimate.part38)",
-    "estimate.part40": "estimate.part39 * float(max(split.j, 1)) * 4.0",
-    "estimate.part41": (
+    "estimate.part30": ESTIMATE_PART30,
+    "estimate.part31": "fit(E, min(config.merge, 16384 // estimate.part30))",
+    "estimate.part32": "fit(8, estimate.part30 * estimate.part31 // 1024)",
+    "estimate.part33": "float(min(estimate.part1 * E * split.j, split.j * B * G * R * I * E) * 4)",
+    "estimate.part34": "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, estimate.part31)",
+    "estimate.part35": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part31))",
+    "estimate.part36": "float(max(I, 1)) / float(max(I, 1))",
+    "estimate.part37": "float(max(G * R, 1))",
+    "estimate.part38": "1.0 * estimate.part35 * estimate.part36 * (estimate.part37 / estimate.part37)",
+    "estimate.part39": "estimate.part38 * float(max(split.j, 1)) * 4.0",
+    "estimate.part40": (
         "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"
     ),
-    "estimate.part42": (
+    "estimate.part41": (
         "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G * R)"
     ),
-    "estimate.part43": "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, I)",
-    "estimate.part44": "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, E)",
-    "estimate.part45": (
-        "max(min(min(1 if estimate.part41 < 16 else estimate.part41, 16, 4) if stride5.partial_sum == 1"
-        " else 1, estimate.part31), min(min(1 if estimate.part42 < 16 else estimate.part42, 16, 4)"
+    "estimate.part42": "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, I)",
+    "estimate.part43": "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, E)",
+    "estimate.part44": (
+        "max(min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4) if stride5.partial_sum == 1"
+        " else 1, estimate.part30), min(min(1 if estimate.part41 < 16 else estimate.part41, 16, 4)"
         " if stride3.partial_sum == 1 else 1, 1),"
-        " min(min(1 if estimate.part43 < 16 else estimate.part43, 16, 4) if stride2.partial_sum == 1 else 1, 1),"
-        " min(min(1 if estimate.part44 < 16 else estimate.part44, 16, 4) if stride1.partial_sum == 1"
-        " else 1, estimate.part32))"
+        " min(min(1 if estimate.part42 < 16 else estimate.part42, 16, 4) if stride2.partial_sum == 1 else 1, 1),"
+        " min(min(1 if estimate.part43 < 16 else estimate.part43, 16, 4) if stride1.partial_sum == 1"
+        " else 1, estimate.part31))"
     ),
-    "estimate.part46": (
-        "max(min(estimate.part45, estimate.part31 * estimate.part32 // (estimate.part33 * gpu.warp_size)), 1)"
+    "estimate.part45": (
+        "max(min(estimate.part44, estimate.part30 * estimate.part31 // (estimate.part32 * gpu.warp_size)), 1)"
     ),
-    "estimate.part47": "cdiv(estimate.part33 * gpu.warp_size * estimate.part46, estimate.part32)",
-    "estimate.part48": (
-        "cdiv(estimate.part32, min(estimate.part33 * gpu.warp_size, cdiv(estimate.part32, estimate.part46))) *"
-        " cdiv(1, min(1, estimate.part47)) * cdiv(1, min(1, estimate.part47))"
+    "estimate.part46": "cdiv(estimate.part32 * gpu.warp_size * estimate.part45, estimate.part31)",
+    "estimate.part47": (
+        "cdiv(estimate.part31, min(estimate.part32 * gpu.warp_size, cdiv(estimate.part31, estimate.part45))) *"
+        " cdiv(1, min(1, estimate.part46)) * cdiv(1, min(1, estimate.part46))"
     ),
-    "estimate.part49": "estimate.part48 * cdiv(estimate.part31, min(estimate.part31, estimate.part47))",
-    "estimate.part50": (
-        "16.0 + (0.0 + (1.0 if estimate.part45 > 1 else fitted.nest_scalar_registers) * float(estimate.part49) + 0.0 +"
-        " fitted.nest_registers * float(max(estimate.part49, estimate.part48))) + 1.0"
+    "estimate.part48": "estimate.part47 * cdiv(estimate.part30, min(estimate.part30, estimate.part46))",
+    "estimate.part49": (
+        "16.0 + (0.0 + (1.0 if estimate.part44 > 1 else fitted.nest_scalar_registers) * float(estimate.part48) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part48, estimate.part47))) + 1.0"
     ),
-    "estimate.part51": "min(min(estimate.part50, 255.0), rate.registers / float(estimate.part33 * gpu.warp_size))",
-    "estimate.part52": (
-        "(0.0 + 1.0 * (0.0 + estimate.part40 *"
+    "estimate.part50": "min(min(estimate.part49, 255.0), rate.registers / float(estimate.part32 * gpu.warp_size))",
+    "estimate.part51": (
+        "(0.0 + 1.0 * (0.0 + estimate.part39 *"
         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1)) if stride5.partial_sum == 1"
-        " else 1.0), estimate.part38 / estimate.part38 if stride3.partial_sum == 1 else 1.0), estimate.part37 *"
-        " (estimate.part38 / estimate.part38 if estimate.part37 >= float(stride3.partial_sum) else 1.0)"
-        " if stride2.partial_sum == 1 else 1.0), estimate.part36 *"
-        " (estimate.part37 if estimate.part36 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part39 * 2.0 *"
-        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part38 / estimate.part38 if stride3.o == 1"
-        " else 1.0), estimate.part37 * (estimate.part38 / estimate.part38 if estimate.part37 >= float(stride3.o)"
-        " else 1.0) if stride2.o == 1 else 1.0), estimate.part36 *"
-        " (estimate.part37 if estimate.part36 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0))) +"
-        " fitted.nest_spill_bytes * ((estimate.part50 - estimate.part51) * float(estimate.part33 * gpu.warp_size) *"
+        " else 1.0), estimate.part37 / estimate.part37 if stride3.partial_sum == 1 else 1.0), estimate.part36 *"
+        " (estimate.part37 / estimate.part37 if estimate.part36 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part35 *"
+        " (estimate.part36 if estimate.part35 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part38 * 2.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part37 / estimate.part37 if stride3.o == 1"
+        " else 1.0), estimate.part36 * (estimate.part37 / estimate.part37 if estimate.part36 >= float(stride3.o)"
+        " else 1.0) if stride2.o == 1 else 1.0), estimate.part35 *"
+        " (estimate.part36 if estimate.part35 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part49 - estimate.part50) * float(estimate.part32 * gpu.warp_size) *"
         " 1.0)) / fitted.nest_sm_bytes"
     ),
-    "estimate.part53": "float(cdiv(estimate.part35, gpu.sms)) * estimate.part52 / rate.clock",
-    "estimate.part54": ESTIMATE_PART54,
-    "estimate.part55": "gcd(16, stride4.o, stride3.o, stride1.o, I)",
-    "estimate.part56": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
-    "estimate.part57": (
-        "max(min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 8) if stride3.o == 1 else 1, 1),"
-        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 8) if stride2.o == 1 else 1, 1),"
-        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 8) if stride1.o == 1 else 1, estimate.part32))"
+    "estimate.part52": "float(cdiv(estimate.part34, gpu.sms)) * estimate.part51 / rate.clock",
+    "estimate.part53": ESTIMATE_PART53,
+    "estimate.part54": "gcd(16, stride4.o, stride3.o, stride1.o, I)",
+    "estimate.part55": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
+    "estimate.part56": (
+        "max(min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 8) if stride3.o == 1 else 1, 1),"
+        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 8) if stride2.o == 1 else 1, 1),"
+        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 8) if stride1.o == 1 else 1, estimate.part31))"
     ),
-    "estimate.part58": "min(estimate.part31, cdiv(gpu.warp_size * estimate.part46, estimate.part32))",
-    "estimate.part59": (
-        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part49 * 3) +"
-        " (0.0 + fitted.nest_access * float(cdiv(estimate.part49, estimate.part45)) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part48, estimate.part57)) +"
-        " (0.0 if min(estimate.part57, cdiv(estimate.part32, estimate.part33 * gpu.warp_size)) == estimate.part46"
-        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part48))) / 1.0) +"
-        " (0.0 + float(estimate.part48) * (fitted.nest_shuffle * log2(float(estimate.part58)) +"
-        " (fitted.nest_across_warps if min(estimate.part31, estimate.part47) > estimate.part58 else 0.0)) * 1.0) +"
+    "estimate.part57": "min(estimate.part30, cdiv(gpu.warp_size * estimate.part45, estimate.part31))",
+    "estimate.part58": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part48 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part48, estimate.part44)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part47, estimate.part56)) +"
+        " (0.0 if min(estimate.part56, cdiv(estimate.part31, estimate.part32 * gpu.warp_size)) == estimate.part45"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part47))) / 1.0) +"
+        " (0.0 + float(estimate.part47) * (fitted.nest_shuffle * log2(float(estimate.part57)) +"
+        " (fitted.nest_across_warps if min(estimate.part30, estimate.part46) > estimate.part57 else 0.0)) * 1.0) +"
         " 0.0))"
     ),
-    "estimate.part60": (
-        "float(cdiv(estimate.part35, gpu.sms) * estimate.part33 * gpu.warp_size) * estimate.part59 / rate.lanes /"
+    "estimate.part59": (
+        "float(cdiv(estimate.part34, gpu.sms) * estimate.part32 * gpu.warp_size) * estimate.part58 / rate.lanes /"
         " rate.clock"
     ),
-    "estimate.part61": (
-        "max(float(cdiv(estimate.part35, gpu.sms)) /"
-        " max(min(min(min(rate.registers / estimate.part51, rate.threads) / float(estimate.part33 * gpu.warp_size),"
-        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part40), 1.0)), 32.0), 1.0), 1.0)"
+    "estimate.part60": (
+        "max(float(cdiv(estimate.part34, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part50, rate.threads) / float(estimate.part32 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part39), 1.0)), 32.0), 1.0), 1.0)"
     ),
-    "estimate.part62": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
-    "estimate.part63": "float(estimate.part35) * fitted.nest_dispatch / rate.clock",
+    "estimate.part61": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part62": "float(estimate.part34) * fitted.nest_dispatch / rate.clock",
     "fitted.stream_launch": "710.0",
+    "fitted.stream_computed": "4.37",
     "fitted.stream_tail": "0.83",
     "fitted.nest_l2_share": "0.305",
     "fitted.stream_program": "1800.0",
@@ -211,8 +209,6 @@ STREAM_TERMS = {
     "fitted.stream_step": "55.0",
     "fitted.stream_prologue": "770.0",
     "fitted.stream_pointers": "0.534",
-    "fitted.stream_computed_wgmma": "8.7",
-    "fitted.stream_computed": "4.37",
     "fitted.stream_spill": "14.1",
     "fitted.stream_alone": "0.523",
     "fitted.stream_step_latency": "714.0",
@@ -373,6 +369,7 @@ TILE_J_DEFAULT = (
     f"max(fit(64 if tile.i > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes > 256"
     f" else 128, {PART_10} // stream.key_bytes), 16)"
 )
+PART_11 = "(20480 if tile.i == 64 and gpu.capability == 90 else 16384)"
 STAGES_DEFAULT = f"max(min(3, {PART_9} // (tile.j * stream.key_bytes)), 1)"
 MAX_2 = f"max(min(2, {PART_9} // (tile.j * stream.key_bytes)), 1)"
 LOADS_KNOB = runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'")
@@ -543,8 +540,8 @@ K_ALIGNED_DESCRIPTOR_2 = runtime.Descriptor(
     offset="0",
 )
 STRIDES_2 = ("17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v")
-PART_11 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
-FIT_7 = f"fit(E, min(config.merge, 16384 // {PART_11}))"
+PART_12 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+FIT_7 = f"fit(E, min(config.merge, 16384 // {PART_12}))"
 STREAM = runtime.Variant(
     name="stream",
     digest="3326d79e707b",
@@ -595,12 +592,12 @@ STREAM = runtime.Variant(
         runtime.Knob(
             "warps",
             (1, 2, 4, 8, 16),
-            "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
+            f"8 if tile.i * (stream.width + tile.j) > {PART_11} else 4",
             alternatives=(
                 (
                     f"2 if gpu.capability and tile.i == 16 and 4 * {MAX} > gpu.sms and tile.i > 16"
                     " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
-                    " if tile.i * (stream.width + tile.j) > 16384 else 4"
+                    f" if tile.i * (stream.width + tile.j) > {PART_11} else 4"
                 ),
             ),
         ),
@@ -673,24 +670,24 @@ STREAM = runtime.Variant(
         f" else float(B * G * J * E)) * 2.0 / rate.memory if config.operands == 'aligned' and not {PART_8} else 0.0) +"
         " ((fitted.stream_launch + estimate.part4) / rate.clock +"
         " overlapped(0.0 + estimate.part11 * estimate.part13 / rate.clock + estimate.part11 * estimate.part16 /"
-        " rate.clock + estimate.part11 * estimate.part20 / rate.clock + estimate.part11 * estimate.part21 /"
-        " rate.clock + estimate.part11 * estimate.part25 / rate.clock,"
-        " max((estimate.part27 - 1.0) * estimate.part4 + estimate.part27 * estimate.part10 * estimate.part29,"
-        " float(cdiv(estimate.part9, split.j)) * estimate.part29) / rate.clock, estimate.part11 * estimate.part28 /"
-        " rate.clock, estimate.part30 if stream.mean_seen + 64 < stream.most_seen or estimate.part27 <= 1.0"
-        " else max(estimate.part30, estimate.part30 *"
-        " ((estimate.part27 - 1.0) * estimate.part26 * float(gpu.sms) / float(estimate.part6)) + estimate.part10 *"
-        " estimate.part29 * fitted.stream_tail / rate.clock))) +"
-        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part33)) / rate.clock +"
-        " overlapped(fitted.nest_dram * (0.0 + estimate.part34 *"
-        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part34, 1.0), 0.0) +"
-        " (0.0 + float(estimate.part1 * E * 2))) / rate.memory, estimate.part53, estimate.part60,"
-        " (estimate.part61 * (estimate.part62 * fitted.nest_memory_latency +"
-        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part31, estimate.part47))) * 1.0)) *"
-        " fitted.nest_shuffle_latency + estimate.part59 *"
-        " max(float(estimate.part33) / 4.0, fitted.nest_instruction_latency) + estimate.part52) +"
-        " max(estimate.part61 * estimate.part62 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part63) +"
-        " fitted.nest_not_overlapped * (estimate.part53 + estimate.part60 + estimate.part63) if split.j > 1 else 0.0)"
+        " rate.clock + estimate.part11 * estimate.part20 / rate.clock + estimate.part11 *"
+        " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part11 * estimate.part24 / rate.clock,"
+        " max((estimate.part26 - 1.0) * estimate.part4 + estimate.part26 * estimate.part10 * estimate.part28,"
+        " float(cdiv(estimate.part9, split.j)) * estimate.part28) / rate.clock, estimate.part11 * estimate.part27 /"
+        " rate.clock, estimate.part29 if stream.mean_seen + 64 < stream.most_seen or estimate.part26 <= 1.0"
+        " else max(estimate.part29, estimate.part29 *"
+        " ((estimate.part26 - 1.0) * estimate.part25 * float(gpu.sms) / float(estimate.part6)) + estimate.part10 *"
+        " estimate.part28 * fitted.stream_tail / rate.clock))) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part32)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part33 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part33, 1.0), 0.0) +"
+        " (0.0 + float(estimate.part1 * E * 2))) / rate.memory, estimate.part52, estimate.part59,"
+        " (estimate.part60 * (estimate.part61 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part30, estimate.part46))) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part58 *"
+        " max(float(estimate.part32) / 4.0, fitted.nest_instruction_latency) + estimate.part51) +"
+        " max(estimate.part60 * estimate.part61 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part62) +"
+        " fitted.nest_not_overlapped * (estimate.part52 + estimate.part59 + estimate.part62) if split.j > 1 else 0.0)"
     ),
     terms=(*STREAM_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items()),
     legal=(
@@ -786,26 +783,26 @@ STREAM = runtime.Variant(
         runtime.Launch(
             "sigmoid_attention_stream_merge",
             programs=f"tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, {FIT_7}) if split.j > 1 else 0",
-            warps=f"fit(8, {PART_11} * {FIT_7} // 1024)",
+            warps=f"fit(8, {PART_12} * {FIT_7} // 1024)",
             pdl="config.overlap != 'none'",
             tensors=("o", "partial_sum"),
             scalars=(),
             values=(
                 f"tiles(E, {FIT_7})", "tiles(I, 1)", "tiles(G * R, 1)", "E", "G", "R", "I", "split.j",
-                "dtype(call.int)", "1", "1", FIT_7, f"divides({FIT_7}, E)", ESTIMATE_PART31, "config.overlap",
+                "dtype(call.int)", "1", "1", FIT_7, f"divides({FIT_7}, E)", ESTIMATE_PART30, "config.overlap",
                 "dtype(T)",
             ),
         ),
     ),
 )
-PART_12 = "(config.stages * stream.key_bytes + 2 * stream.widened)"
+PART_13 = "(config.stages * stream.key_bytes + 2 * stream.widened)"
 HOPPER_TERMS = {
     "stream.width": "main_tile(E, 16) + rest_tile(E, 16)",
     "stream.query_bytes": "2 * (main_tile(D, 16) + rest_tile(D, 16))",
     "stream.key_bytes": "2 * (main_tile(D, 16) + rest_tile(D, 16)) + 2 * (main_tile(E, 16) + rest_tile(E, 16))",
     "stream.widened": "0",
     "stream.query_slots": (
-        f"min(2, (gpu.shared_bytes - 2048 - tile.j * {PART_12} - tile.i * min(max(next_power_of_2(E), 16), 128)) //"
+        f"min(2, (gpu.shared_bytes - 2048 - tile.j * {PART_13} - tile.i * min(max(next_power_of_2(E), 16), 128)) //"
         " (tile.i * stream.query_bytes))"
     ),
     "stream.tma_queries": (
@@ -825,7 +822,7 @@ HOPPER_TERMS = {
         " and (span.o * bytes.o >= 262144 or gpu.capability <= 90) and R > 0 and 64 % max(R, 1) == 0"
         " and E * bytes.o % 16 == 0 and tile.i *"
         " (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) * 2) <= gpu.shared_bytes - 2048 -"
-        f" tile.j * {PART_12}"
+        f" tile.j * {PART_13}"
     ),
     "stream.consumers": "tile.i // 64",
     "stream.works": "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1)",
@@ -872,30 +869,30 @@ HOPPER_TERMS = {
     "fitted.stream_unaligned_bias": "62.0",
     "fitted.stream_hopper_maximum": "1.05",
 }
-PART_13 = f"((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_6} else stride4.q)"
-PART_14 = f"((I * cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART_6} else stride3.q)"
-PART_15 = f"((cdiv(D, 16) * 16 if I > 1 else 0) if not {PART_6} else stride2.q)"
-PART_16 = f"((G * J * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_7} else stride4.k)"
-PART_17 = f"((J * cdiv(D, 16) * 16 if G > 1 else 0) if not {PART_7} else stride3.k)"
-PART_18 = f"((cdiv(D, 16) * 16 if J > 1 else 0) if not {PART_7} else stride2.k)"
-PART_19 = f"((G * J * cdiv(E, 16) * 16 if B > 1 else 0) if not {PART_8} else stride4.v)"
-PART_20 = f"((J * cdiv(E, 16) * 16 if G > 1 else 0) if not {PART_8} else stride3.v)"
-PART_21 = f"((cdiv(E, 16) * 16 if J > 1 else 0) if not {PART_8} else stride2.v)"
-PART_22 = (
-    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_13} % 8 == 0"
-    f" and {PART_14} % 8 == 0 and {PART_15} % 8 == 0 and {PART_16} % 8 == 0 and {PART_17} % 8 == 0"
-    f" and {PART_18} % 8 == 0 and {PART_19} % 8 == 0 and {PART_20} % 8 == 0 and {PART_21} % 8 == 0"
+PART_14 = f"((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_6} else stride4.q)"
+PART_15 = f"((I * cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART_6} else stride3.q)"
+PART_16 = f"((cdiv(D, 16) * 16 if I > 1 else 0) if not {PART_6} else stride2.q)"
+PART_17 = f"((G * J * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_7} else stride4.k)"
+PART_18 = f"((J * cdiv(D, 16) * 16 if G > 1 else 0) if not {PART_7} else stride3.k)"
+PART_19 = f"((cdiv(D, 16) * 16 if J > 1 else 0) if not {PART_7} else stride2.k)"
+PART_20 = f"((G * J * cdiv(E, 16) * 16 if B > 1 else 0) if not {PART_8} else stride4.v)"
+PART_21 = f"((J * cdiv(E, 16) * 16 if G > 1 else 0) if not {PART_8} else stride3.v)"
+PART_22 = f"((cdiv(E, 16) * 16 if J > 1 else 0) if not {PART_8} else stride2.v)"
+PART_23 = (
+    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_14} % 8 == 0"
+    f" and {PART_15} % 8 == 0 and {PART_16} % 8 == 0 and {PART_17} % 8 == 0 and {PART_18} % 8 == 0"
+    f" and {PART_19} % 8 == 0 and {PART_20} % 8 == 0 and {PART_21} % 8 == 0 and {PART_22} % 8 == 0"
     " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1)"
 )
-PART_23 = (
+PART_24 = (
     "(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and stride4.q % 8 == 0"
     " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride4.k % 8 == 0 and stride3.k % 8 == 0"
     " and stride2.k % 8 == 0 and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
     " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1)"
 )
-PART_24 = f"(stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_23} > 1)"
-PART_25 = f"(stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0 or {PART_23} > 1)"
-PART_26 = f"(stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0 or {PART_23} > 1)"
+PART_25 = f"(stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_24} > 1)"
+PART_26 = f"(stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0 or {PART_24} > 1)"
+PART_27 = f"(stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0 or {PART_24} > 1)"
 SHAPE = ("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D")
 STRIDES_3 = (
     "17179869168 // bytes.q", "16 // bytes.q", "operands.stride2.q", "operands.stride3.q", "operands.stride1.q",
@@ -907,13 +904,13 @@ HOPPER = runtime.Variant(
         "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
         f" and (1 if not {PART_6} else aligned.q)"
         f" and ((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_6} else stride1.q) == 1"
-        f" and ({PART_13} % 16 == 0 and {PART_14} % 16 == 0 and {PART_15} % 16 == 0 and D % 16 == 0 or {PART_22} > 1)"
+        f" and ({PART_14} % 16 == 0 and {PART_15} % 16 == 0 and {PART_16} % 16 == 0 and D % 16 == 0 or {PART_23} > 1)"
         f" and (1 if not {PART_7} else aligned.k)"
         f" and ((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_7} else stride1.k) == 1"
-        f" and ({PART_16} % 16 == 0 and {PART_17} % 16 == 0 and {PART_18} % 16 == 0 and D % 16 == 0 or {PART_22} > 1)"
+        f" and ({PART_17} % 16 == 0 and {PART_18} % 16 == 0 and {PART_19} % 16 == 0 and D % 16 == 0 or {PART_23} > 1)"
         f" and (1 if not {PART_8} else aligned.v)"
         f" and ((1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_8} else stride1.v) == 1"
-        f" and ({PART_19} % 16 == 0 and {PART_20} % 16 == 0 and {PART_21} % 16 == 0 and E % 16 == 0 or {PART_22} > 1)"
+        f" and ({PART_20} % 16 == 0 and {PART_21} % 16 == 0 and {PART_22} % 16 == 0 and E % 16 == 0 or {PART_23} > 1)"
         " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
     ),
     preferred="max(I * R, 1) > 64 and max(J, 1) > 32",
@@ -923,16 +920,16 @@ HOPPER = runtime.Variant(
             ("given", "aligned"),
             (
                 "'given' if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.q"
-                f" and stride1.q == 1 and {PART_24} and aligned.k and stride1.k == 1 and {PART_25} and aligned.v"
-                f" and stride1.v == 1 and {PART_26} and D <= 1024"
+                f" and stride1.q == 1 and {PART_25} and aligned.k and stride1.k == 1 and {PART_26} and aligned.v"
+                f" and stride1.v == 1 and {PART_27} and D <= 1024"
                 " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
             ),
             alternatives=(
                 (
                     f"'aligned' if not {PART_6} or not {PART_7} or not {PART_8} else 'given'"
                     " if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.q"
-                    f" and stride1.q == 1 and {PART_24} and aligned.k and stride1.k == 1 and {PART_25}"
-                    f" and aligned.v and stride1.v == 1 and {PART_26} and D <= 1024"
+                    f" and stride1.q == 1 and {PART_25} and aligned.k and stride1.k == 1 and {PART_26}"
+                    f" and aligned.v and stride1.v == 1 and {PART_27} and D <= 1024"
                     " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
                 ),
             ),
@@ -1209,7 +1206,7 @@ LOOPED_TERMS = {
     "estimate.part40": "float(cdiv(estimate.part4, gpu.sms)) * estimate.part39 / rate.clock",
     "estimate.part41": "config.stages if estimate.part20 > 1 else 1",
     "estimate.part42": "cdiv(tile.j, estimate.part30) * estimate.part22 * estimate.part23",
-    "estimate.part43": ESTIMATE_PART54,
+    "estimate.part43": ESTIMATE_PART53,
     "estimate.part44": "gcd(16, stride4.o, stride3.o, stride1.o, I)",
     "estimate.part45": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
     "estimate.part46": (

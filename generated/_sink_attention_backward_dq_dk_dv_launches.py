@@ -308,10 +308,7 @@ SHARED_TERMS = {
         f"float(tile.j_3) * (float(estimate.part29_stream_3) * fitted.stream_narrow + float(tile.i_3) * {PART_6}) /"
         " rate.lanes"
     ),
-    "estimate.part31_stream_3": (
-        "float(tile.j_3 * estimate.part11_stream_3) *"
-        " (fitted.stream_computed_wgmma if estimate.part21_stream_3 else fitted.stream_computed) / rate.lanes"
-    ),
+    "estimate.part31_stream_3": "float(tile.j_3 * estimate.part11_stream_3) * fitted.stream_computed / rate.lanes",
     "estimate.part32_stream_3": "max(16 * config.warps_3 // tile.i_3, 1)",
     "estimate.part33_stream_3": (
         "float((tile.i_3 * ((stream.width_stream_3 + tile.j_3 + tile.j_3 // 2 + tile.j_3) *"
@@ -486,7 +483,6 @@ SHARED_TERMS = {
     "fitted.stream_step": "55.0",
     "fitted.stream_prologue": "770.0",
     "fitted.stream_pointers": "0.534",
-    "fitted.stream_computed_wgmma": "8.7",
     "fitted.stream_computed": "4.37",
     "fitted.stream_spill": "14.1",
     "fitted.stream_l2": "0.514",
@@ -1103,10 +1099,7 @@ SHARED_TERMS_4 = {
         "main_tile(D, estimate.part9) * estimate.part28 + rest_tile(D, estimate.part9) * estimate.part28 +"
         " main_tile(E, estimate.part9) * estimate.part29 + rest_tile(E, estimate.part9) * estimate.part29"
     ),
-    "estimate.part32": (
-        "float(tile.i_r * estimate.part13) * (fitted.stream_computed_wgmma if estimate.part23"
-        " else fitted.stream_computed) / rate.lanes"
-    ),
+    "estimate.part32": "float(tile.i_r * estimate.part13) * fitted.stream_computed / rate.lanes",
     "estimate.part33": "max(16 * config.warps // tile.j, 1)",
     "estimate.part34": (
         "float((tile.j * ((stream.width + tile.i_r + tile.i_r // 2 + tile.i_r * 4) *"
@@ -1466,16 +1459,18 @@ TILE_J_LOOPED_3_KNOB = runtime.Knob(
     ),
     group="_3_looped_3",
 )
+PART_13 = "(20480 if tile.i_3 == 64 and gpu.capability == 90 else 16384)"
 WARPS_3_KNOB = runtime.Knob(
     "warps_3",
     (1, 2, 4, 8, 16),
-    "(8 if tile.i_3 * (stream.width_stream_3 + tile.j_3) > 16384 else 4) if config.variant_3 == 'stream' else 1",
+    f"(8 if tile.i_3 * (stream.width_stream_3 + tile.j_3) > {PART_13} else 4) if config.variant_3 == 'stream' else 1",
     alternatives=(
         (
             f"(2 if gpu.capability and tile.i_3 == 16 and 4 * {MAX} > gpu.sms and tile.i_3 > 16"
             " and tile.j_3 * stream.key_bytes_stream_3 == 32768"
             " and stream.staged_bytes_stream_3 == stream.key_bytes_stream_3 else 8"
-            " if tile.i_3 * (stream.width_stream_3 + tile.j_3) > 16384 else 4) if config.variant_3 == 'stream' else 1"
+            f" if tile.i_3 * (stream.width_stream_3 + tile.j_3) > {PART_13} else 4)"
+            " if config.variant_3 == 'stream' else 1"
         ),
     ),
     group="_3",
@@ -1668,42 +1663,43 @@ TILE_J_KNOB = runtime.Knob(
         ),
     ),
 )
-PART_13 = "(gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes)"
-PART_14 = f"(min({PART_13} // 2, 65536) if tile.j < 64 else {PART_13} // 2)"
+PART_14 = "(gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes)"
+PART_15 = f"(min({PART_14} // 2, 65536) if tile.j < 64 else {PART_14} // 2)"
 TILE_I_R_DEFAULT = (
     f"max(fit(64 if tile.j > 32 or 4 * {MAX_2} > gpu.sms or stream.key_bytes > 256"
-    f" else 128, {PART_14} // (stream.key_bytes + tile.j * bytes_of(T))), 16)"
+    f" else 128, {PART_15} // (stream.key_bytes + tile.j * bytes_of(T))), 16)"
 )
 ALTERNATIVE = (
-    f"max(fit(32, {PART_14} // (stream.key_bytes + tile.j * bytes_of(T))), 16) if tile.j > 16"
+    f"max(fit(32, {PART_15} // (stream.key_bytes + tile.j * bytes_of(T))), 16) if tile.j > 16"
     f" and 4 * {MAX_2} > gpu.sms else {TILE_I_R_DEFAULT}"
 )
-MAX_10 = f"max(fit(128, {PART_14} // (stream.key_bytes + tile.j * bytes_of(T))), 16)"
+MAX_10 = f"max(fit(128, {PART_15} // (stream.key_bytes + tile.j * bytes_of(T))), 16)"
+PART_16 = "(20480 if tile.j == 64 and gpu.capability == 90 else 16384)"
 WARPS_KNOB = runtime.Knob(
     "warps",
     (1, 2, 4, 8, 16),
-    "8 if tile.j * (stream.width + tile.i_r) > 16384 else 4",
+    f"8 if tile.j * (stream.width + tile.i_r) > {PART_16} else 4",
     alternatives=(
         (
             f"2 if gpu.capability and tile.j == 16 and 4 * {MAX_2} > gpu.sms and tile.j > 16"
             " and tile.i_r * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
-            " if tile.j * (stream.width + tile.i_r) > 16384 else 4"
+            f" if tile.j * (stream.width + tile.i_r) > {PART_16} else 4"
         ),
     ),
 )
-PART_15 = "(tile.i_r * (stream.key_bytes + tile.j * bytes_of(T)))"
+PART_17 = "(tile.i_r * (stream.key_bytes + tile.j * bytes_of(T)))"
 STAGES_KNOB = runtime.Knob(
     "stages",
     (1, 2, 3, 4, 5),
-    f"max(min(3, {PART_13} // {PART_15}), 1)",
+    f"max(min(3, {PART_14} // {PART_17}), 1)",
     alternatives=(
         (
-            f"max(min(2, {PART_13} // {PART_15}), 1) if tile.j > 16 and 4 * {MAX_2} > gpu.sms and tile.i_r > 32"
-            f" else max(min(3, {PART_13} // {PART_15}), 1)"
+            f"max(min(2, {PART_14} // {PART_17}), 1) if tile.j > 16 and 4 * {MAX_2} > gpu.sms and tile.i_r > 32"
+            f" else max(min(3, {PART_14} // {PART_17}), 1)"
         ),
         (
-            f"3 if tile.j < 64 and max(min(2, {PART_13} // {PART_15}), 1) > 1 and {MAX_2} <= gpu.sms"
-            f" else max(min(3, {PART_13} // {PART_15}), 1)"
+            f"3 if tile.j < 64 and max(min(2, {PART_14} // {PART_17}), 1) > 1 and {MAX_2} <= gpu.sms"
+            f" else max(min(3, {PART_14} // {PART_17}), 1)"
         ),
     ),
 )
@@ -1755,7 +1751,7 @@ SPLIT_I_R_KNOB = runtime.Knob(
 )
 MERGE_KNOB = runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128")
 OVERLAP_KNOB = runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'")
-PART_16 = (
+PART_18 = (
     "(0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part1_stream_3 * float(D) if abs(estimate.part1_stream_3 * float(D)) >= 4.611686018427388e+18"
     " else float(estimate.part2_stream_3 * D)) * float(bytes_of(T)) / rate.memory"
@@ -1816,34 +1812,34 @@ PART_16 = (
     " estimate.part84_looped_3) + fitted.nest_not_overlapped *"
     " (estimate.part63_looped_3 + estimate.part79_looped_3 + estimate.part84_looped_3) if want_dq else 0.0))"
 )
-PART_17 = (
+PART_19 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
     " else float(estimate.part2)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
     " and estimate.part0 else 0.0)"
 )
-PART_18 = (
+PART_20 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
     " else float(estimate.part4)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
     " and estimate.part3 else 0.0)"
 )
-PART_19 = (
+PART_21 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part6 * float(D) if abs(estimate.part6 * float(D)) >= 4.611686018427388e+18"
     " else float(estimate.part7 * D)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
     " and estimate.part5 else 0.0)"
 )
-PART_20 = (
+PART_22 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part6 * float(E) if abs(estimate.part6 * float(E)) >= 4.611686018427388e+18"
     " else float(estimate.part7 * E)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
     " and estimate.part8 else 0.0)"
 )
-PART_21 = "(0.0 + (float(estimate.part2 * bytes_of(T)) if want_dk else 0.0))"
-PART_22 = "(0.0 + (float(estimate.part4 * bytes_of(T)) if want_dv else 0.0))"
-PART_23 = (
-    f"(0.0 + {PART_17} + {PART_18} + {PART_19} + {PART_20} +"
+PART_23 = "(0.0 + (float(estimate.part2 * bytes_of(T)) if want_dk else 0.0))"
+PART_24 = "(0.0 + (float(estimate.part4 * bytes_of(T)) if want_dv else 0.0))"
+PART_25 = (
+    f"(0.0 + {PART_19} + {PART_20} + {PART_21} + {PART_22} +"
     " ((fitted.stream_launch + estimate.part14) / rate.clock +"
     " overlapped(0.0 + estimate.part21 * estimate.part24 / rate.clock + estimate.part21 * estimate.part27 /"
     " rate.clock + estimate.part21 * estimate.part31 / rate.clock + estimate.part21 * estimate.part32 / rate.clock +"
@@ -1857,7 +1853,7 @@ PART_23 = (
     " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
     " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part44)) / rate.clock +"
     " overlapped(fitted.nest_dram * (0.0 + estimate.part46 *"
-    f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part46, 1.0), 0.0) + {PART_21}) / rate.memory,"
+    f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part46, 1.0), 0.0) + {PART_23}) / rate.memory,"
     " estimate.part65, estimate.part72, (estimate.part73 *"
     " (estimate.part74 * fitted.nest_memory_latency +"
     " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part42, estimate.part59))) * 1.0)) * fitted.nest_shuffle_latency +"
@@ -1866,7 +1862,7 @@ PART_23 = (
     " fitted.nest_not_overlapped * (estimate.part65 + estimate.part72 + estimate.part75) if split.i_r > 1"
     " and want_dk else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part77)) / rate.clock +"
     " overlapped(fitted.nest_dram * (0.0 + estimate.part78 *"
-    f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part78, 1.0), 0.0) + {PART_22}) / rate.memory,"
+    f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part78, 1.0), 0.0) + {PART_24}) / rate.memory,"
     " estimate.part95, estimate.part102, (estimate.part103 *"
     " (estimate.part74 * fitted.nest_memory_latency +"
     " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part42, estimate.part89))) * 1.0)) * fitted.nest_shuffle_latency +"
@@ -2327,15 +2323,15 @@ SINK_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_REDO_LAUNCH = runtime.Launch(
         VALUE_2, "max(next_power_of_2(D), 16) <= D", "dtype(T)", "want_dq",
     ),
 )
-PART_24 = "(8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128)"
-FIT_11 = f"fit(D, min(config.merge_3, 16384 // {PART_24}))"
+PART_26 = "(8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128)"
+FIT_11 = f"fit(D, min(config.merge_3, 16384 // {PART_26}))"
 SINK_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_MERGE_LAUNCH = runtime.Launch(
     "sink_attention_backward_dq_dk_dv_dq_stream_merge",
     programs=(
         f"tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(D, {FIT_11}) if config.variant_3 == 'stream'"
         " and split.j_3 > 1 and want_dq else 0"
     ),
-    warps=f"fit(8, {PART_24} * {FIT_11} // 1024)",
+    warps=f"fit(8, {PART_26} * {FIT_11} // 1024)",
     pdl="config.overlap_3 != 'none'",
     tensors=("dq", "partial_sum_stream_3"),
     scalars=("scale",),
@@ -2599,13 +2595,13 @@ VALUES_6 = (
     "'tf32x3' if gpu.capability > 0 else 'ieee'", VALUE_2, "max(next_power_of_2(D), 16) <= D", "dtype(T)", VALUE_4,
     "max(next_power_of_2(E), 16) <= E", "want_dk", "want_dv",
 )
-PART_25 = "(8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)"
-FIT_12 = f"fit(D, min(config.merge, 16384 // {PART_25}))"
+PART_27 = "(8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)"
+FIT_12 = f"fit(D, min(config.merge, 16384 // {PART_27}))"
 VALUE_5 = "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
 SINK_ATTENTION_BACKWARD_DQ_DK_DV_STREAM_MERGE_LAUNCH = runtime.Launch(
     "sink_attention_backward_dq_dk_dv_stream_merge",
     programs=f"tiles(B, 1) * tiles(G, 1) * tiles(J, 1) * tiles(D, {FIT_12}) if split.i_r > 1 and want_dk else 0",
-    warps=f"fit(8, {PART_25} * {FIT_12} // 1024)",
+    warps=f"fit(8, {PART_27} * {FIT_12} // 1024)",
     pdl="config.overlap != 'none'",
     tensors=("dk", "partial_sum"),
     scalars=("scale",),
@@ -2614,11 +2610,11 @@ SINK_ATTENTION_BACKWARD_DQ_DK_DV_STREAM_MERGE_LAUNCH = runtime.Launch(
         FIT_12, f"divides({FIT_12}, D)", ESTIMATE_PART42, VALUE_5, "want_dk", "dtype(T)",
     ),
 )
-FIT_13 = f"fit(E, min(config.merge, 16384 // {PART_25}))"
+FIT_13 = f"fit(E, min(config.merge, 16384 // {PART_27}))"
 SINK_ATTENTION_BACKWARD_DQ_DK_DV_STREAM_MERGE_2_LAUNCH = runtime.Launch(
     "sink_attention_backward_dq_dk_dv_stream_merge_2",
     programs=f"tiles(B, 1) * tiles(G, 1) * tiles(J, 1) * tiles(E, {FIT_13}) if split.i_r > 1 and want_dv else 0",
-    warps=f"fit(8, {PART_25} * {FIT_13} // 1024)",
+    warps=f"fit(8, {PART_27} * {FIT_13} // 1024)",
     pdl="config.overlap != 'none'",
     tensors=("dv", "partial_sum_2"),
     scalars=(),
@@ -2677,7 +2673,7 @@ STREAM = runtime.Variant(
         MERGE_KNOB,
         OVERLAP_KNOB,
     ),
-    estimate=f"{PART_16} + {PART_23}",
+    estimate=f"{PART_18} + {PART_25}",
     terms=(
         *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(),
         *STREAM_TERMS.items(),
@@ -2904,8 +2900,8 @@ STAGED_OPERANDS_STREAM_TERMS = {
 }
 MIN_25 = "min(gpu.tile, max(512, B * J * I // (2 * gpu.sms)), 64)"
 MIN_26 = "min(gpu.tile, max(512, B * J * I // (2 * gpu.sms)))"
-PART_26 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1))"
-PART_27 = "(fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0)"
+PART_28 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1))"
+PART_29 = "(fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0)"
 MAX_11 = "max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency)"
 PDL_3 = "config.overlap_1 != 'none' and config.overlap_1 != 'within'"
 STAGED_OPERANDS_STREAM = runtime.Variant(
@@ -3015,14 +3011,14 @@ STAGED_OPERANDS_STREAM = runtime.Variant(
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"{PART_16} + (0.0 + ({PART_26} / rate.clock +"
+        f"{PART_18} + (0.0 + ({PART_28} / rate.clock +"
         " overlapped(fitted.nest_dram * (0.0 + float(min(B * J * I, B * I * J) * bytes_of(T)) +"
-        f" (0.0 + estimate.part0_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_27} /"
+        f" (0.0 + estimate.part0_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_29} /"
         " max(estimate.part0_1, 1.0), 0.0))) / rate.memory, estimate.part14_1, estimate.part17_1,"
         " (estimate.part18_1 * (estimate.part19_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
         f" estimate.part16_1 * {MAX_11} + estimate.part13_1) + max(estimate.part18_1 * estimate.part19_1 - 1.0, 0.0) *"
         " fitted.nest_queueing) / rate.clock, estimate.part20_1) + fitted.nest_not_overlapped *"
-        f" (estimate.part14_1 + estimate.part17_1 + estimate.part20_1)) + {PART_23})"
+        f" (estimate.part14_1 + estimate.part17_1 + estimate.part20_1)) + {PART_25})"
     ),
     terms=(
         *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(),
@@ -3754,7 +3750,7 @@ LOOPED = runtime.Variant(
         ),
     ),
     estimate=(
-        f"{PART_16} + (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        f"{PART_18} + (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
         " overlapped(fitted.nest_dram * (0.0 +"
         " (estimate.part1 + 2.0 * estimate.part1 *"
         " max(1.0 - estimate.part2 / max(estimate.part1 * estimate.part69, 1.0), 0.0)) +"
@@ -3888,14 +3884,14 @@ LOOPED = runtime.Variant(
         ),
     ),
 )
-PART_28 = "(not want_dq or stride1.dq == 1 and aligned.dq > 0)"
+PART_30 = "(not want_dq or stride1.dq == 1 and aligned.dq > 0)"
 GCD_15 = "gcd(16, D, stride4.dq_sum, stride3.dq_sum, stride2.dq_sum)"
 ESTIMATE_PART9_TILED_1 = (
     "gcd(16, D, stride4.dq_sum, stride3.dq_sum, stride2.dq_sum, stride4.dq if want_dq else 0, stride3.dq"
     " if want_dq else 0, stride2.dq if want_dq else 0)"
 )
-PART_29 = "(64 if max(D, E) <= 64 else (2 if D > 128 else 1) * 128)"
-PART_30 = "(64 if max(D, E) <= 64 else (2 if E > 128 else 1) * 128)"
+PART_31 = "(64 if max(D, E) <= 64 else (2 if D > 128 else 1) * 128)"
+PART_32 = "(64 if max(D, E) <= 64 else (2 if E > 128 else 1) * 128)"
 STREAM_FIRST_ROW_SEES_2 = "max(min(max(min(I, -2147483647) if not (want_dk or want_dv) else I, 0), stream.columns), 1)"
 ESTIMATE_PART18 = "64 if max(D, E) <= 64 else (2 if D > 128 else 1) * 128"
 ESTIMATE_PART20 = "64 if max(D, E) <= 64 else (2 if E > 128 else 1) * 128"
@@ -3907,7 +3903,7 @@ HOPPER_TERMS = {
     "estimate.part2_flat_1": (
         "estimate.part1_flat_1 if gcd(16, estimate.part0_flat_1) < estimate.part1_flat_1"
         " and tile.b_h_i_d_1 >= 512 and estimate.part0_flat_1 > 0 and stride1.dq_sum == 1 and aligned.dq_sum > 0"
-        f" and {PART_28} else 1"
+        f" and {PART_30} else 1"
     ),
     "estimate.part3_flat_1": "tiles(estimate.part0_flat_1 + (estimate.part2_flat_1 - 1), tile.b_h_i_d_1)",
     "estimate.part4_flat_1": "max(float(B) * float(G * R) * float(I) * float(D), 1.0)",
@@ -4088,11 +4084,11 @@ HOPPER_TERMS = {
     "span.dq_sum": "B * G * R * I * cdiv(D, 16) * 16",
     "stream.is_wide": "max(D, E) > 128",
     "stream.columns": "max(I, 1)",
-    "stream.width": f"{PART_29} + {PART_30}",
-    "stream.query_bytes": f"{PART_29} * (8 if bytes_of(T) == 4 else 2) + {PART_30} * (8 if bytes_of(T) == 4 else 2)",
+    "stream.width": f"{PART_31} + {PART_32}",
+    "stream.query_bytes": f"{PART_31} * (8 if bytes_of(T) == 4 else 2) + {PART_32} * (8 if bytes_of(T) == 4 else 2)",
     "stream.key_bytes": (
-        f"{PART_29} * (8 if bytes_of(T) == 4 else 2) + {PART_30} * (8 if bytes_of(T) == 4 else 2) + {PART_29} *"
-        f" (8 if bytes_of(T) == 4 else 2) + {PART_30} * (8 if bytes_of(T) == 4 else 2)"
+        f"{PART_31} * (8 if bytes_of(T) == 4 else 2) + {PART_32} * (8 if bytes_of(T) == 4 else 2) + {PART_31} *"
+        f" (8 if bytes_of(T) == 4 else 2) + {PART_32} * (8 if bytes_of(T) == 4 else 2)"
     ),
     "stream.first_row_sees": STREAM_FIRST_ROW_SEES_2,
     "stream.middle_row_sees": STREAM_FIRST_ROW_SEES_2,
@@ -4311,26 +4307,26 @@ HOPPER_TERMS = {
     "fitted.stream_unaligned_bias": "62.0",
     "invariance.has_atomics": "True",
 }
-PART_31 = f"(B * G * J * cdiv(D, 16) * 16 if not {PART_3} else span.k)"
-PART_32 = f"(B * G * R * I * cdiv(D, 16) * 16 if not {PART} else span.q)"
-PART_33 = f"(B * G * J * cdiv(E, 16) * 16 if not {PART_4} else span.v)"
-PART_34 = f"(B * G * R * I * cdiv(E, 16) * 16 if not {PART_2} else span.do)"
+PART_33 = f"(B * G * J * cdiv(D, 16) * 16 if not {PART_3} else span.k)"
+PART_34 = f"(B * G * R * I * cdiv(D, 16) * 16 if not {PART} else span.q)"
+PART_35 = f"(B * G * J * cdiv(E, 16) * 16 if not {PART_4} else span.v)"
+PART_36 = f"(B * G * R * I * cdiv(E, 16) * 16 if not {PART_2} else span.do)"
 DESCRIBABLE = "describable(256, cdiv(D, 16) * 16 if I > 1 else 0, 4)"
-PART_35 = "(B * G * R * I * cdiv(D, 16) * 16 + 256 * (cdiv(D, 16) * 16 if I > 1 else 0))"
-PART_36 = "(B * G * R * I * cdiv(D, 16) * 16 * 4 >= 262144 or gpu.capability <= 90)"
-PART_37 = "(stride4.dq_sum == stride1.dq_sum * G * R * I * D or B == 1)"
-PART_38 = "(stride3.dq_sum == stride1.dq_sum * I * D or G * R == 1)"
-PART_39 = "(stride2.dq_sum == stride1.dq_sum * D or I == 1)"
-PART_40 = (
+PART_37 = "(B * G * R * I * cdiv(D, 16) * 16 + 256 * (cdiv(D, 16) * 16 if I > 1 else 0))"
+PART_38 = "(B * G * R * I * cdiv(D, 16) * 16 * 4 >= 262144 or gpu.capability <= 90)"
+PART_39 = "(stride4.dq_sum == stride1.dq_sum * G * R * I * D or B == 1)"
+PART_40 = "(stride3.dq_sum == stride1.dq_sum * I * D or G * R == 1)"
+PART_41 = "(stride2.dq_sum == stride1.dq_sum * D or I == 1)"
+PART_42 = (
     "(not want_dq or (stride4.dq == stride1.dq * G * R * I * D or B == 1)"
     " and (stride3.dq == stride1.dq * I * D or G * R == 1) and (stride2.dq == stride1.dq * D or I == 1))"
 )
-PART_41 = f"({PART_37} and {PART_38} and {PART_39} and {PART_40} and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D))"
+PART_43 = f"({PART_39} and {PART_40} and {PART_41} and {PART_42} and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D))"
 MIN_31 = "min(gpu.tile, max(512, B * G * R * I * D // (2 * gpu.sms)))"
-PART_42 = "(span.k * bytes.k >= 262144 or gpu.capability <= 90)"
-PART_43 = "(span.q * bytes.q >= 262144 or gpu.capability <= 90)"
-PART_44 = "(span.v * bytes.v >= 262144 or gpu.capability <= 90)"
-PART_45 = "(span.do * bytes.do >= 262144 or gpu.capability <= 90)"
+PART_44 = "(span.k * bytes.k >= 262144 or gpu.capability <= 90)"
+PART_45 = "(span.q * bytes.q >= 262144 or gpu.capability <= 90)"
+PART_46 = "(span.v * bytes.v >= 262144 or gpu.capability <= 90)"
+PART_47 = "(span.do * bytes.do >= 262144 or gpu.capability <= 90)"
 MAX_15 = "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, (1 if stream.is_wide else 2) * 64), 1)"
 CDIV = "cdiv(stream.columns, 128 if max(D, E) <= 64 else 64)"
 FIT_14 = f"fit(128, min(gpu.sms // {MAX_15}, {CDIV}) // 8)"
@@ -4339,13 +4335,13 @@ FIT_16 = f"fit(J, 4096 // (next_power_of_2(split.i_r) * fit(D, {ESTIMATE_PART24}
 FIT_17 = f"fit(G, 4096 // (next_power_of_2(split.i_r) * {FIT_16} * fit(D, {ESTIMATE_PART24})))"
 FIT_18 = f"fit(J, 4096 // (next_power_of_2(split.i_r) * fit(E, {ESTIMATE_PART24})))"
 FIT_19 = f"fit(G, 4096 // (next_power_of_2(split.i_r) * {FIT_18} * fit(E, {ESTIMATE_PART24})))"
-PART_46 = (
+PART_48 = (
     "(16 // min(4, bytes_of(T)) if gcd(16, B * G * R * I * D) < 16 // min(4, bytes_of(T))"
     " and tile.b_h_i_d_1 >= 512 and B * G * R * I * D > 0 and stride1.dq_sum == 1 and aligned.dq_sum > 0"
-    f" and {PART_28} else 1)"
+    f" and {PART_30} else 1)"
 )
 VALUE_6 = "'evict_first' if config.cache_1 == 'bypass' else ''"
-PART_47 = (
+PART_49 = (
     "(not want_dq or stride1.dq == 1 and aligned.dq > 0 and (stride4.dq if want_dq else 0) >= 0"
     " and (stride4.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride4.dq_sum % (16 // min(4, bytes_of(T)))"
     " and (stride3.dq if want_dq else 0) >= 0"
@@ -4353,10 +4349,10 @@ PART_47 = (
     " and (stride2.dq if want_dq else 0) >= 0"
     " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.dq_sum % (16 // min(4, bytes_of(T))))"
 )
-PART_48 = (
+PART_50 = (
     f"(16 // min(4, bytes_of(T)) if {GCD_15} < 16 // min(4, bytes_of(T)) and tile.d_1 >= 512 and D > 0"
     " and stride1.dq_sum == 1 and aligned.dq_sum > 0 and stride4.dq_sum >= 0 and stride3.dq_sum >= 0"
-    f" and stride2.dq_sum >= 0 and {PART_47} else 1)"
+    f" and stride2.dq_sum >= 0 and {PART_49} else 1)"
 )
 HOPPER = runtime.Variant(
     name="hopper",
@@ -4368,31 +4364,31 @@ HOPPER = runtime.Variant(
         f" and describable(256, (cdiv(D, 16) * 16 if J > 1 else 0) if not {PART_3} else stride2.k, bytes.k)"
         f" and ((G * J * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_3} else stride4.k) * bytes.k % 16 == 0"
         f" and ((J * cdiv(D, 16) * 16 if G > 1 else 0) if not {PART_3} else stride3.k) * bytes.k % 16 == 0"
-        f" and ({PART_31} + 256 * ((cdiv(D, 16) * 16 if J > 1 else 0) if not {PART_3} else stride2.k)) * bytes.k <"
-        f" 17179869184 and ({PART_31} * bytes.k >= 262144 or gpu.capability <= 90)"
+        f" and ({PART_33} + 256 * ((cdiv(D, 16) * 16 if J > 1 else 0) if not {PART_3} else stride2.k)) * bytes.k <"
+        f" 17179869184 and ({PART_33} * bytes.k >= 262144 or gpu.capability <= 90)"
         f" and (1 if not {PART} else aligned.q)"
         f" and ((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART} else stride1.q) == 1"
         f" and describable(256, (cdiv(D, 16) * 16 if I > 1 else 0) if not {PART} else stride2.q, bytes.q)"
         f" and ((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART} else stride4.q) * bytes.q % 16 == 0"
         f" and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART} else stride3.q) * bytes.q % 16 == 0"
-        f" and ({PART_32} + 256 * ((cdiv(D, 16) * 16 if I > 1 else 0) if not {PART} else stride2.q)) * bytes.q <"
-        f" 17179869184 and ({PART_32} * bytes.q >= 262144 or gpu.capability <= 90)"
+        f" and ({PART_34} + 256 * ((cdiv(D, 16) * 16 if I > 1 else 0) if not {PART} else stride2.q)) * bytes.q <"
+        f" 17179869184 and ({PART_34} * bytes.q >= 262144 or gpu.capability <= 90)"
         f" and (1 if not {PART_4} else aligned.v)"
         f" and ((1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_4} else stride1.v) == 1"
         f" and describable(256, (cdiv(E, 16) * 16 if J > 1 else 0) if not {PART_4} else stride2.v, bytes.v)"
         f" and ((G * J * cdiv(E, 16) * 16 if B > 1 else 0) if not {PART_4} else stride4.v) * bytes.v % 16 == 0"
         f" and ((J * cdiv(E, 16) * 16 if G > 1 else 0) if not {PART_4} else stride3.v) * bytes.v % 16 == 0"
-        f" and ({PART_33} + 256 * ((cdiv(E, 16) * 16 if J > 1 else 0) if not {PART_4} else stride2.v)) * bytes.v <"
-        f" 17179869184 and ({PART_33} * bytes.v >= 262144 or gpu.capability <= 90)"
+        f" and ({PART_35} + 256 * ((cdiv(E, 16) * 16 if J > 1 else 0) if not {PART_4} else stride2.v)) * bytes.v <"
+        f" 17179869184 and ({PART_35} * bytes.v >= 262144 or gpu.capability <= 90)"
         f" and (1 if not {PART_2} else aligned.do)"
         f" and ((1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_2} else stride1.do) == 1"
         f" and describable(256, (cdiv(E, 16) * 16 if I > 1 else 0) if not {PART_2} else stride2.do, bytes.do)"
         f" and ((G * R * I * cdiv(E, 16) * 16 if B > 1 else 0) if not {PART_2} else stride4.do) * bytes.do % 16 == 0"
         f" and ((I * cdiv(E, 16) * 16 if G * R > 1 else 0) if not {PART_2} else stride3.do) * bytes.do % 16 == 0"
-        f" and ({PART_34} + 256 * ((cdiv(E, 16) * 16 if I > 1 else 0) if not {PART_2} else stride2.do)) * bytes.do <"
-        f" 17179869184 and ({PART_34} * bytes.do >= 262144 or gpu.capability <= 90) and (1 if D > 1 else 0) == 1"
+        f" and ({PART_36} + 256 * ((cdiv(E, 16) * 16 if I > 1 else 0) if not {PART_2} else stride2.do)) * bytes.do <"
+        f" 17179869184 and ({PART_36} * bytes.do >= 262144 or gpu.capability <= 90) and (1 if D > 1 else 0) == 1"
         f" and {DESCRIBABLE} and (G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) * 4 % 16 == 0"
-        f" and (I * cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0 and {PART_35} * 4 < 17179869184 and {PART_36}"
+        f" and (I * cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0 and {PART_37} * 4 < 17179869184 and {PART_38}"
     ),
     preferred="max(J, 1) > 64 and max(I, 1) > 32",
     knobs=(
@@ -4400,22 +4396,22 @@ HOPPER = runtime.Variant(
             "variant_1",
             ("flat", "tiled"),
             (
-                f"'flat' if {PART_37} and {PART_38} and {PART_39} and {PART_40}"
-                f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tiled' if not {PART_41} else 'flat'"
-                f" if {PART_37} and {PART_38} and {PART_39} and {PART_40} else 'tiled'"
+                f"'flat' if {PART_39} and {PART_40} and {PART_41} and {PART_42}"
+                f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tiled' if not {PART_43} else 'flat'"
+                f" if {PART_39} and {PART_40} and {PART_41} and {PART_42} else 'tiled'"
             ),
             alternatives=(
                 (
-                    f"'flat' if {PART_37} and {PART_38} and {PART_39} and {PART_40}"
-                    f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'flat' if {PART_37}"
-                    f" and {PART_38} and {PART_39} and {PART_40}"
-                    f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tiled' if not {PART_41}"
-                    f" else 'flat' if {PART_37} and {PART_38} and {PART_39} and {PART_40} else 'tiled'"
+                    f"'flat' if {PART_39} and {PART_40} and {PART_41} and {PART_42}"
+                    f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'flat' if {PART_39}"
+                    f" and {PART_40} and {PART_41} and {PART_42}"
+                    f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tiled' if not {PART_43}"
+                    f" else 'flat' if {PART_39} and {PART_40} and {PART_41} and {PART_42} else 'tiled'"
                 ),
                 (
-                    f"'tiled' if not {PART_41} else 'flat' if {PART_37} and {PART_38} and {PART_39} and {PART_40}"
-                    f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tiled' if not {PART_41}"
-                    f" else 'flat' if {PART_37} and {PART_38} and {PART_39} and {PART_40} else 'tiled'"
+                    f"'tiled' if not {PART_43} else 'flat' if {PART_39} and {PART_40} and {PART_41} and {PART_42}"
+                    f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tiled' if not {PART_43}"
+                    f" else 'flat' if {PART_39} and {PART_40} and {PART_41} and {PART_42} else 'tiled'"
                 ),
             ),
             group="_1",
@@ -4495,18 +4491,18 @@ HOPPER = runtime.Variant(
                 " and E > 0 and max(D, E) <= 256 and R > 0 and aligned.k and stride1.k == 1 and D > 0"
                 " and describable(256, stride2.k, bytes.k) and stride4.k * bytes.k % 16 == 0"
                 " and stride3.k * bytes.k % 16 == 0 and (span.k + 256 * stride2.k) * bytes.k < 17179869184"
-                f" and {PART_42} and aligned.q and stride1.q == 1 and describable(256, stride2.q, bytes.q)"
+                f" and {PART_44} and aligned.q and stride1.q == 1 and describable(256, stride2.q, bytes.q)"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0"
-                f" and (span.q + 256 * stride2.q) * bytes.q < 17179869184 and {PART_43} and aligned.v"
+                f" and (span.q + 256 * stride2.q) * bytes.q < 17179869184 and {PART_45} and aligned.v"
                 " and stride1.v == 1 and describable(256, stride2.v, bytes.v) and stride4.v * bytes.v % 16 == 0"
                 " and stride3.v * bytes.v % 16 == 0 and (span.v + 256 * stride2.v) * bytes.v < 17179869184"
-                f" and {PART_44} and aligned.do and stride1.do == 1 and describable(256, stride2.do, bytes.do)"
+                f" and {PART_46} and aligned.do and stride1.do == 1 and describable(256, stride2.do, bytes.do)"
                 " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0"
-                f" and (span.do + 256 * stride2.do) * bytes.do < 17179869184 and {PART_45}"
+                f" and (span.do + 256 * stride2.do) * bytes.do < 17179869184 and {PART_47}"
                 f" and (1 if D > 1 else 0) == 1 and {DESCRIBABLE}"
                 " and (G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) * 4 % 16 == 0"
-                f" and (I * cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0 and {PART_35} * 4 < 17179869184"
-                f" and {PART_36} else 'aligned'"
+                f" and (I * cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0 and {PART_37} * 4 < 17179869184"
+                f" and {PART_38} else 'aligned'"
             ),
             alternatives=(
                 (
@@ -4515,19 +4511,19 @@ HOPPER = runtime.Variant(
                     " and max(D, E) <= 256 and R > 0 and aligned.k and stride1.k == 1 and D > 0"
                     " and describable(256, stride2.k, bytes.k) and stride4.k * bytes.k % 16 == 0"
                     " and stride3.k * bytes.k % 16 == 0 and (span.k + 256 * stride2.k) * bytes.k < 17179869184"
-                    f" and {PART_42} and aligned.q and stride1.q == 1 and describable(256, stride2.q, bytes.q)"
+                    f" and {PART_44} and aligned.q and stride1.q == 1 and describable(256, stride2.q, bytes.q)"
                     " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0"
-                    f" and (span.q + 256 * stride2.q) * bytes.q < 17179869184 and {PART_43} and aligned.v"
+                    f" and (span.q + 256 * stride2.q) * bytes.q < 17179869184 and {PART_45} and aligned.v"
                     " and stride1.v == 1 and describable(256, stride2.v, bytes.v)"
                     " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0"
-                    f" and (span.v + 256 * stride2.v) * bytes.v < 17179869184 and {PART_44} and aligned.do"
+                    f" and (span.v + 256 * stride2.v) * bytes.v < 17179869184 and {PART_46} and aligned.do"
                     " and stride1.do == 1 and describable(256, stride2.do, bytes.do)"
                     " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0"
-                    f" and (span.do + 256 * stride2.do) * bytes.do < 17179869184 and {PART_45}"
+                    f" and (span.do + 256 * stride2.do) * bytes.do < 17179869184 and {PART_47}"
                     f" and (1 if D > 1 else 0) == 1 and {DESCRIBABLE}"
                     " and (G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) * 4 % 16 == 0"
                     " and (I * cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0"
-                    f" and {PART_35} * 4 < 17179869184 and {PART_36} else 'aligned'"
+                    f" and {PART_37} * 4 < 17179869184 and {PART_38} else 'aligned'"
                 ),
             ),
         ),
@@ -4548,9 +4544,9 @@ HOPPER = runtime.Variant(
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"(0.0 + ({PART_26} / rate.clock + overlapped(fitted.nest_dram *"
+        f"(0.0 + ({PART_28} / rate.clock + overlapped(fitted.nest_dram *"
         " (0.0 + float(estimate.part0_flat_1 * 4) *"
-        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_27} / max(float(estimate.part0_flat_1 * 4), 1.0),"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_29} / max(float(estimate.part0_flat_1 * 4), 1.0),"
         " 0.0) + (0.0 + (float(estimate.part0_flat_1 * bytes_of(T)) if want_dq else 0.0))) / rate.memory,"
         " estimate.part13_flat_1, estimate.part17_flat_1,"
         " (estimate.part18_flat_1 * (estimate.part19_flat_1 * fitted.nest_memory_latency + 0.0 *"
@@ -4559,9 +4555,9 @@ HOPPER = runtime.Variant(
         " estimate.part20_flat_1) + fitted.nest_not_overlapped *"
         " (estimate.part13_flat_1 + estimate.part17_flat_1 + estimate.part20_flat_1) if want_dq else 0.0)"
         " if config.variant_1 == 'flat' else 0.0 +"
-        f" ({PART_26} / rate.clock + overlapped(fitted.nest_dram *"
+        f" ({PART_28} / rate.clock + overlapped(fitted.nest_dram *"
         " (0.0 + float(estimate.part0_tiled_1 * 4) *"
-        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_27} / max(float(estimate.part0_tiled_1 * 4), 1.0),"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_29} / max(float(estimate.part0_tiled_1 * 4), 1.0),"
         " 0.0) + (0.0 + (float(estimate.part0_tiled_1 * bytes_of(T)) if want_dq else 0.0))) / rate.memory,"
         " estimate.part19_tiled_1, estimate.part26_tiled_1,"
         " (estimate.part27_tiled_1 * (estimate.part28_tiled_1 * fitted.nest_memory_latency + 0.0 *"
@@ -4569,7 +4565,7 @@ HOPPER = runtime.Variant(
         " max(estimate.part27_tiled_1 * estimate.part28_tiled_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
         " estimate.part29_tiled_1) + fitted.nest_not_overlapped *"
         " (estimate.part19_tiled_1 + estimate.part26_tiled_1 + estimate.part29_tiled_1) if want_dq else 0.0)) +"
-        f" (0.0 + {PART_17} + {PART_18} + {PART_19} + {PART_20} +"
+        f" (0.0 + {PART_19} + {PART_20} + {PART_21} + {PART_22} +"
         " ((fitted.stream_hopper_launch + (2.0 * fitted.stream_clear_counter +"
         " (estimate.part9 if abs(estimate.part9) >= 4.611686018427388e+18 else float(4 * estimate.part7 * D)) /"
         " rate.memory * rate.clock) + estimate.part13 * (fitted.stream_backward_tile + 0.0 * fitted.stream_search)) /"
@@ -4589,7 +4585,7 @@ HOPPER = runtime.Variant(
         " (estimate.part22 + estimate.part23 + estimate.part22 + estimate.part23))) / rate.memory)) +"
         " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part28) / rate.clock +"
         " overlapped(fitted.nest_dram * (0.0 + estimate.part30 *"
-        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part30, 1.0), 0.0) + {PART_21}) /"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part30, 1.0), 0.0) + {PART_23}) /"
         " rate.memory, estimate.part51, estimate.part58,"
         " (estimate.part59 * (estimate.part60 * fitted.nest_memory_latency +"
         " (0.0 + 1.0 * (0.0 + log2(float(estimate.part46)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part57 *"
@@ -4598,7 +4594,7 @@ HOPPER = runtime.Variant(
         " fitted.nest_not_overlapped * (estimate.part51 + estimate.part58 + estimate.part61) if split.i_r > 1"
         " and want_dk else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part65) / rate.clock +"
         " overlapped(fitted.nest_dram * (0.0 + estimate.part66 *"
-        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part66, 1.0), 0.0) + {PART_22}) /"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part66, 1.0), 0.0) + {PART_24}) /"
         " rate.memory, estimate.part87, estimate.part94,"
         " (estimate.part95 * (estimate.part60 * fitted.nest_memory_latency +"
         " (0.0 + 1.0 * (0.0 + log2(float(estimate.part82)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part93 *"
@@ -4631,10 +4627,10 @@ HOPPER = runtime.Variant(
             " and (operands.span.do + 256 * operands.stride2.do) * bytes.do < 17179869184"
             " and (operands.span.do * bytes.do >= 262144 or gpu.capability <= 90) and (1 if D > 1 else 0) == 1"
             f" and {DESCRIBABLE} and (G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) * 4 % 16 == 0"
-            f" and (I * cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0 and {PART_35} * 4 < 17179869184"
-            f" and {PART_36}"
+            f" and (I * cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0 and {PART_37} * 4 < 17179869184"
+            f" and {PART_38}"
         ),
-        f"config.variant_1 != 'flat' or {PART_37} and {PART_38} and {PART_39} and {PART_40}",
+        f"config.variant_1 != 'flat' or {PART_39} and {PART_40} and {PART_41} and {PART_42}",
         "config.variant_1 != 'flat' or max(launch.elements_flat_1, 1) <= 65536",
         "config.variant_1 != 'flat' or config.warps_1 * gpu.warp_size <= 1024",
         "config.variant_1 != 'flat' or gpu.pdl or config.overlap_1 == 'none'",
@@ -4734,7 +4730,7 @@ HOPPER = runtime.Variant(
                 "split.i_r", "config.group", "tiles(G, 1)", "R", "stream.head_multiple", "dtype(call.int)", "dtype(T)",
                 "(1 if stream.is_wide else 2) * 64", ESTIMATE_PART18, ESTIMATE_PART20, "128 if max(D, E) <= 64 else 64",
                 "stream.is_wide", "64", VALUE_5, "want_dk", "want_dv", "128 if max(D, E) <= 64 else 64",
-                f"{PART_29} <= D", "split.i_r > 1", f"{PART_30} <= E", "want_dk", "want_dv",
+                f"{PART_31} <= D", "split.i_r > 1", f"{PART_32} <= E", "want_dk", "want_dv",
             ),
             descriptors=(
                 runtime.Descriptor(
@@ -4818,7 +4814,7 @@ HOPPER = runtime.Variant(
         runtime.Launch(
             "sink_attention_backward_dq_dk_dv_dq_flat",
             programs=(
-                f"tiles(B * G * R * I * D + ({PART_46} - 1), tile.b_h_i_d_1) if config.variant_1 == 'flat'"
+                f"tiles(B * G * R * I * D + ({PART_48} - 1), tile.b_h_i_d_1) if config.variant_1 == 'flat'"
                 " and want_dq else 0"
             ),
             warps="config.warps_1",
@@ -4835,14 +4831,14 @@ HOPPER = runtime.Variant(
                 "tile.b_h_i_d_1",
                 "config.overlap_1",
                 (
-                    f"1 if {PART_46} > 1 else 0 if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1)"
+                    f"1 if {PART_48} > 1 else 0 if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1)"
                     " and B * G * R * I * D > 0 and B * G * R * I * D % 2 == 1 else gcd(16, B * G * R * I * D)"
                 ),
                 "divides(tile.b_h_i_d_1, B * G * R * I * D)",
                 (
                     "16 // min(4, bytes_of(T)) if gcd(16, B * G * R * I * D) < 16 // min(4, bytes_of(T))"
                     " and tile.b_h_i_d_1 >= 512 and B * G * R * I * D > 0 and stride1.dq_sum == 1"
-                    f" and aligned.dq_sum > 0 and {PART_28} else 1"
+                    f" and aligned.dq_sum > 0 and {PART_30} else 1"
                 ),
                 "want_dq",
                 "dtype(T)",
@@ -4852,7 +4848,7 @@ HOPPER = runtime.Variant(
         runtime.Launch(
             "sink_attention_backward_dq_dk_dv_dq_tiled",
             programs=(
-                f"tiles(B, 1) * tiles(G * R, tile.h_1) * tiles(I, tile.i_1) * tiles(D + ({PART_48} - 1), tile.d_1)"
+                f"tiles(B, 1) * tiles(G * R, tile.h_1) * tiles(I, tile.i_1) * tiles(D + ({PART_50} - 1), tile.d_1)"
                 " if config.variant_1 == 'tiled' and want_dq else 0"
             ),
             warps="config.warps_1",
@@ -4860,7 +4856,7 @@ HOPPER = runtime.Variant(
             tensors=("dq", "dq_sum"),
             scalars=("scale",),
             values=(
-                f"tiles(D + ({PART_48} - 1), tile.d_1)",
+                f"tiles(D + ({PART_50} - 1), tile.d_1)",
                 "tiles(I, tile.i_1)",
                 "tiles(G * R, tile.h_1)",
                 "I",
@@ -4872,20 +4868,20 @@ HOPPER = runtime.Variant(
                 "tile.i_1",
                 "config.overlap_1",
                 (
-                    f"{PART_48} if {PART_48} > 1 else 1 if {PART_48} > 1 else 0 if stride1.dq_sum == 1"
+                    f"{PART_50} if {PART_50} > 1 else 1 if {PART_50} > 1 else 0 if stride1.dq_sum == 1"
                     f" and (not want_dq or stride1.dq == 1) and D > 0 and D % 2 == 1 else {ESTIMATE_PART9_TILED_1}"
                     f" if {ESTIMATE_PART9_TILED_1} < 16 else 1"
                 ),
                 "tile.d_1",
                 (
-                    f"1 if {PART_48} > 1 else 0 if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1)"
+                    f"1 if {PART_50} > 1 else 0 if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1)"
                     f" and D > 0 and D % 2 == 1 else {ESTIMATE_PART9_TILED_1} if {ESTIMATE_PART9_TILED_1} < 16 else 1"
                 ),
                 "divides(tile.d_1, D)",
                 (
                     f"16 // min(4, bytes_of(T)) if {GCD_15} < 16 // min(4, bytes_of(T)) and tile.d_1 >= 512"
                     " and D > 0 and stride1.dq_sum == 1 and aligned.dq_sum > 0 and stride4.dq_sum >= 0"
-                    f" and stride3.dq_sum >= 0 and stride2.dq_sum >= 0 and {PART_47} else 1"
+                    f" and stride3.dq_sum >= 0 and stride2.dq_sum >= 0 and {PART_49} else 1"
                 ),
                 "want_dq",
                 "dtype(T)",

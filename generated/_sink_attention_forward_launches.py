@@ -217,8 +217,8 @@ STREAM_TERMS = {
         " else 0.0)) / rate.lanes"
     ),
     "estimate.part29": (
-        "float(tile.j * (estimate.part9 + max(next_power_of_2(E), 16) * estimate.part8)) *"
-        " (fitted.stream_computed_wgmma if estimate.part19 else fitted.stream_computed) / rate.lanes"
+        "float(tile.j * (estimate.part9 + max(next_power_of_2(E), 16) * estimate.part8)) * fitted.stream_computed /"
+        " rate.lanes"
     ),
     "estimate.part30": "max(16 * config.warps // tile.i, 1)",
     "estimate.part31": (
@@ -539,7 +539,6 @@ STREAM_TERMS = {
     "fitted.stream_step": "55.0",
     "fitted.stream_prologue": "770.0",
     "fitted.stream_pointers": "0.534",
-    "fitted.stream_computed_wgmma": "8.7",
     "fitted.stream_computed": "4.37",
     "fitted.stream_spill": "14.1",
     "fitted.stream_l2": "0.514",
@@ -587,7 +586,8 @@ TILE_J_DEFAULT = (
     f"max(fit(64 if tile.i > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes > 256"
     f" else 128, {PART_6} // (stream.key_bytes + tile.i * bytes_of(T))), 16)"
 )
-PART_7 = "(tile.j * (stream.key_bytes + tile.i * bytes_of(T)))"
+PART_7 = "(20480 if tile.i == 64 and gpu.capability == 90 else 16384)"
+PART_8 = "(tile.j * (stream.key_bytes + tile.i * bytes_of(T)))"
 MIN_3 = f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
 MIN_4 = f"min(0 // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
 MIN_5 = f"min(gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
@@ -622,9 +622,9 @@ VALUE = (
     " if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
 )
 STRIDES = ("17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k")
-PART_8 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
-TILES = f"tiles(E, fit(E, min(config.merge, 16384 // {PART_8})))"
-TILES_2 = f"tiles(I, fit(I, min(config.merge, 16384 // {PART_8})))"
+PART_9 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+TILES = f"tiles(E, fit(E, min(config.merge, 16384 // {PART_9})))"
+TILES_2 = f"tiles(I, fit(I, min(config.merge, 16384 // {PART_9})))"
 STREAM = runtime.Variant(
     name="stream",
     digest="2c7de3c44ff8",
@@ -675,27 +675,27 @@ STREAM = runtime.Variant(
         runtime.Knob(
             "warps",
             (1, 2, 4, 8, 16),
-            "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
+            f"8 if tile.i * (stream.width + tile.j) > {PART_7} else 4",
             alternatives=(
                 (
                     f"2 if gpu.capability and tile.i == 16 and 4 * {MAX} > gpu.sms and tile.i > 16"
                     " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
-                    " if tile.i * (stream.width + tile.j) > 16384 else 4"
+                    f" if tile.i * (stream.width + tile.j) > {PART_7} else 4"
                 ),
             ),
         ),
         runtime.Knob(
             "stages",
             (1, 2, 3, 4, 5),
-            f"max(min(3, {PART_5} // {PART_7}), 1)",
+            f"max(min(3, {PART_5} // {PART_8}), 1)",
             alternatives=(
                 (
-                    f"max(min(2, {PART_5} // {PART_7}), 1) if tile.i > 16 and 4 * {MAX} > gpu.sms and tile.j > 32"
-                    f" else max(min(3, {PART_5} // {PART_7}), 1)"
+                    f"max(min(2, {PART_5} // {PART_8}), 1) if tile.i > 16 and 4 * {MAX} > gpu.sms and tile.j > 32"
+                    f" else max(min(3, {PART_5} // {PART_8}), 1)"
                 ),
                 (
-                    f"3 if tile.i < 64 and max(min(2, {PART_5} // {PART_7}), 1) > 1 and {MAX} <= gpu.sms"
-                    f" else max(min(3, {PART_5} // {PART_7}), 1)"
+                    f"3 if tile.i < 64 and max(min(2, {PART_5} // {PART_8}), 1) > 1 and {MAX} <= gpu.sms"
+                    f" else max(min(3, {PART_5} // {PART_8}), 1)"
                 ),
             ),
         ),
@@ -1009,7 +1009,7 @@ STREAM = runtime.Variant(
         runtime.Launch(
             "sink_attention_forward_stream_merge",
             programs=f"tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * {TILES} if split.j > 1 else 0",
-            warps=f"fit(8, {PART_8} * fit(E, min(config.merge, 16384 // {PART_8})) // 1024)",
+            warps=f"fit(8, {PART_9} * fit(E, min(config.merge, 16384 // {PART_9})) // 1024)",
             pdl="config.overlap != 'none'",
             tensors=("sink", "o", "saved_attended", "partial_max", "partial_sum", "partial_acc"),
             scalars=(),
@@ -1025,8 +1025,8 @@ STREAM = runtime.Variant(
                 "dtype(call.int)",
                 "1",
                 "1",
-                f"fit(E, min(config.merge, 16384 // {PART_8}))",
-                f"divides(fit(E, min(config.merge, 16384 // {PART_8})), E)",
+                f"fit(E, min(config.merge, 16384 // {PART_9}))",
+                f"divides(fit(E, min(config.merge, 16384 // {PART_9})), E)",
                 ESTIMATE_PART39,
                 "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                 "dtype(T)",
@@ -1035,14 +1035,14 @@ STREAM = runtime.Variant(
         runtime.Launch(
             "sink_attention_forward_stream_merge_2",
             programs=f"tiles(B, 1) * tiles(G * R, 1) * {TILES_2} if split.j > 1 else 0",
-            warps=f"fit(8, {PART_8} * fit(I, min(config.merge, 16384 // {PART_8})) // 1024)",
+            warps=f"fit(8, {PART_9} * fit(I, min(config.merge, 16384 // {PART_9})) // 1024)",
             pdl="config.overlap != 'none'",
             tensors=("saved_lse", "partial_max", "partial_sum"),
             scalars=(),
             values=(
                 TILES_2, "tiles(G * R, 1)", "B", "G", "R", "I", "split.j", "dtype(call.int)", "1", "1",
-                f"fit(I, min(config.merge, 16384 // {PART_8}))",
-                f"divides(fit(I, min(config.merge, 16384 // {PART_8})), I)", ESTIMATE_PART39, "config.overlap",
+                f"fit(I, min(config.merge, 16384 // {PART_9}))",
+                f"divides(fit(I, min(config.merge, 16384 // {PART_9})), I)", ESTIMATE_PART39, "config.overlap",
             ),
         ),
     ),

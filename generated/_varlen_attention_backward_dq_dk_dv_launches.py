@@ -22,12 +22,12 @@ ESTIMATE_PART20_STREAM_1 = (
     "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16)) + 2 * min(E, main_tile(E, 16)) + 2 *"
     " min(E, rest_tile(E, 16))"
 )
-ESTIMATE_PART37_STREAM_1 = "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128"
-MIN = "min(estimate.part37_stream_1, estimate.part55_stream_1)"
-ESTIMATE_PART62_STREAM_1 = "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)"
-ESTIMATE_PART63_STREAM_1 = "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G * R)"
-ESTIMATE_PART64_STREAM_1 = "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"
-ESTIMATE_PART70_STREAM_1 = "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+ESTIMATE_PART36_STREAM_1 = "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128"
+MIN = "min(estimate.part36_stream_1, estimate.part54_stream_1)"
+ESTIMATE_PART61_STREAM_1 = "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)"
+ESTIMATE_PART62_STREAM_1 = "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G * R)"
+ESTIMATE_PART63_STREAM_1 = "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"
+ESTIMATE_PART69_STREAM_1 = "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
 LAUNCH_ELEMENTS_LOOPED_1 = (
     "max(tile.t_looped_1 * tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.t_looped_1 * tile.j_looped_1 *"
     " tile.h_looped_1 * tile.e_looped_1)"
@@ -309,174 +309,172 @@ SHARED_TERMS = {
         "float(tile.j_1) * (float(estimate.part25_stream_1) * fitted.stream_narrow + float(tile.t_1) * 0.0) /"
         " rate.lanes"
     ),
-    "estimate.part27_stream_1": (
-        "0.0 * (fitted.stream_computed_wgmma if estimate.part18_stream_1 else fitted.stream_computed) / rate.lanes"
-    ),
-    "estimate.part28_stream_1": "max(16 * config.warps_1 // tile.t_1, 1)",
-    "estimate.part29_stream_1": (
+    "estimate.part27_stream_1": "max(16 * config.warps_1 // tile.t_1, 1)",
+    "estimate.part28_stream_1": (
         "float((tile.t_1 * ((stream.width_stream_1 + tile.j_1 + tile.j_1 // 2) *"
-        " (estimate.part28_stream_1 if estimate.part18_stream_1 else 1) +"
-        " (0 if estimate.part18_stream_1 else min(stream.query_bytes_stream_1 * estimate.part28_stream_1 // 4, 96 *"
+        " (estimate.part27_stream_1 if estimate.part18_stream_1 else 1) +"
+        " (0 if estimate.part18_stream_1 else min(stream.query_bytes_stream_1 * estimate.part27_stream_1 // 4, 96 *"
         " config.warps_1 * gpu.warp_size // tile.t_1))) + tile.j_1 *"
         " (2 * estimate.part25_stream_1 + (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) //"
         " (config.warps_1 * gpu.warp_size) + (66 if estimate.part18_stream_1 else 48))"
     ),
-    "estimate.part30_stream_1": (
+    "estimate.part29_stream_1": (
         "min(float(config.registers_1), rate.registers // float(config.warps_1 * gpu.warp_size))"
     ),
-    "estimate.part31_stream_1": (
-        "max(estimate.part29_stream_1 - (estimate.part30_stream_1 + (32.0 if config.registers_1 <= 168 else 0.0)),"
+    "estimate.part30_stream_1": (
+        "max(estimate.part28_stream_1 - (estimate.part29_stream_1 + (32.0 if config.registers_1 <= 168 else 0.0)),"
         " 0.0) * float(config.warps_1 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
     ),
-    "estimate.part32_stream_1": (
+    "estimate.part31_stream_1": (
         "max(min(min(float((gpu.shared_bytes + 1024) //"
         " (tile.t_1 * stream.query_bytes_stream_1 + tile.j_1 *"
         " (max(config.stages_1 - 1, 1) + (1 if estimate.part18_stream_1 else 0)) * stream.staged_bytes_stream_1 +"
         " 1024)), rate.registers // 4.0 // (float(gpu.warp_size) *"
-        " min(estimate.part29_stream_1, estimate.part30_stream_1)) * 4.0 // float(config.warps_1)), rate.threads //"
+        " min(estimate.part28_stream_1, estimate.part29_stream_1)) * 4.0 // float(config.warps_1)), rate.threads //"
         " float(config.warps_1 * gpu.warp_size)), 1.0)"
     ),
-    "estimate.part33_stream_1": (
-        "max(float(estimate.part12_stream_1) / (estimate.part32_stream_1 * float(gpu.sms)), 1.0)"
-        " if estimate.part11_stream_1 else cdiv(float(estimate.part12_stream_1), estimate.part32_stream_1 *"
+    "estimate.part32_stream_1": (
+        "max(float(estimate.part12_stream_1) / (estimate.part31_stream_1 * float(gpu.sms)), 1.0)"
+        " if estimate.part11_stream_1 else cdiv(float(estimate.part12_stream_1), estimate.part31_stream_1 *"
         " float(gpu.sms))"
     ),
-    "estimate.part34_stream_1": (
+    "estimate.part33_stream_1": (
         "float(tile.j_1 * estimate.part20_stream_1) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"
     ),
-    "estimate.part35_stream_1": (
-        "overlapped((0.0 + estimate.part19_stream_1 + estimate.part21_stream_1 + estimate.part26_stream_1 +"
-        " estimate.part27_stream_1 + estimate.part31_stream_1) * 4.0 / float(min(config.warps_1, 4)) *"
+    "estimate.part34_stream_1": (
+        "overlapped((0.0 + estimate.part19_stream_1 + estimate.part21_stream_1 + estimate.part26_stream_1 + 0.0 *"
+        " fitted.stream_computed / rate.lanes + estimate.part30_stream_1) * 4.0 / float(min(config.warps_1, 4)) *"
         " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-        " float(1 if estimate.part25_stream_1 > 0 else max(config.stages_1 - 1, 1)) + estimate.part34_stream_1) + 0.0"
+        " float(1 if estimate.part25_stream_1 > 0 else max(config.stages_1 - 1, 1)) + estimate.part33_stream_1) + 0.0"
     ),
-    "estimate.part36_stream_1": (
+    "estimate.part35_stream_1": (
         "float(tiles(G, 1) * B * (stream.rows_stream_1 *"
         " (estimate.part20_stream_1 + stream.width_stream_1 * (4 * split.j_1 if split.j_1 > 1 else 2)) +"
         " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) * estimate.part20_stream_1))"
         " / rate.memory"
     ),
-    "estimate.part37_stream_1": ESTIMATE_PART37_STREAM_1,
-    "estimate.part38_stream_1": "fit(D, min(config.merge_1, 16384 // estimate.part37_stream_1))",
-    "estimate.part39_stream_1": "fit(8, estimate.part37_stream_1 * estimate.part38_stream_1 // 1024)",
-    "estimate.part40_stream_1": "float(min(1, B + 1) * 4)",
-    "estimate.part41_stream_1": "G * R * D * N",
-    "estimate.part42_stream_1": "float(min(estimate.part41_stream_1 * split.j_1, split.j_1 * G * R * N * D) * 4)",
-    "estimate.part43_stream_1": "tiles(N, 1) * tiles(G * R, 1) * tiles(D, estimate.part38_stream_1)",
-    "estimate.part44_stream_1": "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part38_stream_1))",
-    "estimate.part45_stream_1": "float(max(G * R, 1))",
-    "estimate.part46_stream_1": "float(max(N, 1)) / float(max(N, 1))",
-    "estimate.part47_stream_1": (
-        "1.0 * estimate.part44_stream_1 * (estimate.part45_stream_1 / estimate.part45_stream_1) *"
-        " estimate.part46_stream_1"
+    "estimate.part36_stream_1": ESTIMATE_PART36_STREAM_1,
+    "estimate.part37_stream_1": "fit(D, min(config.merge_1, 16384 // estimate.part36_stream_1))",
+    "estimate.part38_stream_1": "fit(8, estimate.part36_stream_1 * estimate.part37_stream_1 // 1024)",
+    "estimate.part39_stream_1": "float(min(1, B + 1) * 4)",
+    "estimate.part40_stream_1": "G * R * D * N",
+    "estimate.part41_stream_1": "float(min(estimate.part40_stream_1 * split.j_1, split.j_1 * G * R * N * D) * 4)",
+    "estimate.part42_stream_1": "tiles(N, 1) * tiles(G * R, 1) * tiles(D, estimate.part37_stream_1)",
+    "estimate.part43_stream_1": "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part37_stream_1))",
+    "estimate.part44_stream_1": "float(max(G * R, 1))",
+    "estimate.part45_stream_1": "float(max(N, 1)) / float(max(N, 1))",
+    "estimate.part46_stream_1": (
+        "1.0 * estimate.part43_stream_1 * (estimate.part44_stream_1 / estimate.part44_stream_1) *"
+        " estimate.part45_stream_1"
     ),
-    "estimate.part48_stream_1": "estimate.part47_stream_1 * float(max(split.j_1, 1)) * 4.0",
-    "estimate.part49_stream_1": (
+    "estimate.part47_stream_1": "estimate.part46_stream_1 * float(max(split.j_1, 1)) * 4.0",
+    "estimate.part48_stream_1": (
         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1, stride1.partial_sum_stream_1, split.j_1)"
     ),
-    "estimate.part50_stream_1": (
+    "estimate.part49_stream_1": (
         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1, stride1.partial_sum_stream_1, G * R)"
     ),
-    "estimate.part51_stream_1": (
+    "estimate.part50_stream_1": (
         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1, stride1.partial_sum_stream_1, N)"
     ),
-    "estimate.part52_stream_1": (
+    "estimate.part51_stream_1": (
         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1, D)"
     ),
-    "estimate.part53_stream_1": (
-        "max(min(min(1 if estimate.part49_stream_1 < 16 else estimate.part49_stream_1, 16, 4)"
-        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part37_stream_1),"
-        " min(min(1 if estimate.part50_stream_1 < 16 else estimate.part50_stream_1, 16, 4)"
+    "estimate.part52_stream_1": (
+        "max(min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
+        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part36_stream_1),"
+        " min(min(1 if estimate.part49_stream_1 < 16 else estimate.part49_stream_1, 16, 4)"
         " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-        " min(min(1 if estimate.part51_stream_1 < 16 else estimate.part51_stream_1, 16, 4)"
+        " min(min(1 if estimate.part50_stream_1 < 16 else estimate.part50_stream_1, 16, 4)"
         " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-        " min(min(1 if estimate.part52_stream_1 < 16 else estimate.part52_stream_1, 16, 4)"
-        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part38_stream_1))"
+        " min(min(1 if estimate.part51_stream_1 < 16 else estimate.part51_stream_1, 16, 4)"
+        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part37_stream_1))"
+    ),
+    "estimate.part53_stream_1": (
+        "max(min(estimate.part52_stream_1, estimate.part36_stream_1 * estimate.part37_stream_1 //"
+        " (estimate.part38_stream_1 * gpu.warp_size)), 1)"
     ),
     "estimate.part54_stream_1": (
-        "max(min(estimate.part53_stream_1, estimate.part37_stream_1 * estimate.part38_stream_1 //"
-        " (estimate.part39_stream_1 * gpu.warp_size)), 1)"
+        "cdiv(estimate.part38_stream_1 * gpu.warp_size * estimate.part53_stream_1, estimate.part37_stream_1)"
     ),
     "estimate.part55_stream_1": (
-        "cdiv(estimate.part39_stream_1 * gpu.warp_size * estimate.part54_stream_1, estimate.part38_stream_1)"
+        "cdiv(estimate.part37_stream_1, min(estimate.part38_stream_1 * gpu.warp_size,"
+        " cdiv(estimate.part37_stream_1, estimate.part53_stream_1))) * cdiv(1, min(1, estimate.part54_stream_1)) *"
+        " cdiv(1, min(1, estimate.part54_stream_1))"
     ),
-    "estimate.part56_stream_1": (
-        "cdiv(estimate.part38_stream_1, min(estimate.part39_stream_1 * gpu.warp_size,"
-        " cdiv(estimate.part38_stream_1, estimate.part54_stream_1))) * cdiv(1, min(1, estimate.part55_stream_1)) *"
-        " cdiv(1, min(1, estimate.part55_stream_1))"
-    ),
-    "estimate.part57_stream_1": f"estimate.part56_stream_1 * cdiv(estimate.part37_stream_1, {MIN})",
-    "estimate.part58_stream_1": (
+    "estimate.part56_stream_1": f"estimate.part55_stream_1 * cdiv(estimate.part36_stream_1, {MIN})",
+    "estimate.part57_stream_1": (
         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-        " (1.0 if estimate.part53_stream_1 > 1 else fitted.nest_scalar_registers) * float(estimate.part57_stream_1) +"
-        " 0.0 + fitted.nest_registers * float(max(1, estimate.part57_stream_1, estimate.part56_stream_1))) + 1.0"
+        " (1.0 if estimate.part52_stream_1 > 1 else fitted.nest_scalar_registers) * float(estimate.part56_stream_1) +"
+        " 0.0 + fitted.nest_registers * float(max(1, estimate.part56_stream_1, estimate.part55_stream_1))) + 1.0"
+    ),
+    "estimate.part58_stream_1": (
+        "min(min(estimate.part57_stream_1, 255.0), rate.registers / float(estimate.part38_stream_1 * gpu.warp_size))"
     ),
     "estimate.part59_stream_1": (
-        "min(min(estimate.part58_stream_1, 255.0), rate.registers / float(estimate.part39_stream_1 * gpu.warp_size))"
-    ),
-    "estimate.part60_stream_1": (
         "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-        " (fitted.nest_l1_hit if estimate.part40_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-        " estimate.part48_stream_1 * (1.0 + fitted.nest_load_run /"
+        " (fitted.nest_l1_hit if estimate.part39_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+        " estimate.part47_stream_1 * (1.0 + fitted.nest_load_run /"
         " (max(max(max(max(1.0, float(max(split.j_1, 1)) if stride4.partial_sum_stream_1 == 1 else 1.0),"
-        " estimate.part45_stream_1 / estimate.part45_stream_1 *"
-        " (float(max(split.j_1, 1)) if estimate.part45_stream_1 / estimate.part45_stream_1 >="
+        " estimate.part44_stream_1 / estimate.part44_stream_1 *"
+        " (float(max(split.j_1, 1)) if estimate.part44_stream_1 / estimate.part44_stream_1 >="
         " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1 else 1.0),"
-        " estimate.part46_stream_1 * (estimate.part45_stream_1 / estimate.part45_stream_1"
-        " if estimate.part46_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
-        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part44_stream_1 *"
-        " (estimate.part46_stream_1 if estimate.part44_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+        " estimate.part45_stream_1 * (estimate.part44_stream_1 / estimate.part44_stream_1"
+        " if estimate.part45_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
+        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part43_stream_1 *"
+        " (estimate.part45_stream_1 if estimate.part43_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
         " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-        " (estimate.part47_stream_1 * 2.0 * (1.0 + fitted.nest_store_run /"
-        " (max(max(max(1.0, estimate.part46_stream_1 if stride3.dq == 1 else 1.0), estimate.part45_stream_1 /"
-        " estimate.part45_stream_1 * (estimate.part46_stream_1"
-        " if estimate.part45_stream_1 / estimate.part45_stream_1 >= float(stride3.dq) else 1.0)"
-        " if stride2.dq == 1 else 1.0), estimate.part44_stream_1 *"
-        " (estimate.part45_stream_1 / estimate.part45_stream_1 if estimate.part44_stream_1 >= float(stride2.dq)"
+        " (estimate.part46_stream_1 * 2.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part45_stream_1 if stride3.dq == 1 else 1.0), estimate.part44_stream_1 /"
+        " estimate.part44_stream_1 * (estimate.part45_stream_1"
+        " if estimate.part44_stream_1 / estimate.part44_stream_1 >= float(stride3.dq) else 1.0)"
+        " if stride2.dq == 1 else 1.0), estimate.part43_stream_1 *"
+        " (estimate.part44_stream_1 / estimate.part44_stream_1 if estimate.part43_stream_1 >= float(stride2.dq)"
         " else 1.0) if stride1.dq == 1 else 1.0) * 2.0)) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
-        " ((estimate.part58_stream_1 - estimate.part59_stream_1) * float(estimate.part39_stream_1 * gpu.warp_size) *"
+        " ((estimate.part57_stream_1 - estimate.part58_stream_1) * float(estimate.part38_stream_1 * gpu.warp_size) *"
         " 1.0)) / fitted.nest_sm_bytes"
     ),
-    "estimate.part61_stream_1": (
-        "float(cdiv(estimate.part43_stream_1, gpu.sms)) * estimate.part60_stream_1 / rate.clock"
+    "estimate.part60_stream_1": (
+        "float(cdiv(estimate.part42_stream_1, gpu.sms)) * estimate.part59_stream_1 / rate.clock"
     ),
+    "estimate.part61_stream_1": ESTIMATE_PART61_STREAM_1,
     "estimate.part62_stream_1": ESTIMATE_PART62_STREAM_1,
     "estimate.part63_stream_1": ESTIMATE_PART63_STREAM_1,
-    "estimate.part64_stream_1": ESTIMATE_PART64_STREAM_1,
+    "estimate.part64_stream_1": (
+        "max(min(min(1 if estimate.part61_stream_1 < 16 else estimate.part61_stream_1, 16, 8) if stride3.dq == 1"
+        " else 1, 1), min(min(1 if estimate.part62_stream_1 < 16 else estimate.part62_stream_1, 16, 8)"
+        " if stride2.dq == 1 else 1, 1), min(min(1 if estimate.part63_stream_1 < 16"
+        " else estimate.part63_stream_1, 16, 8) if stride1.dq == 1 else 1, estimate.part37_stream_1))"
+    ),
     "estimate.part65_stream_1": (
-        "max(min(min(1 if estimate.part62_stream_1 < 16 else estimate.part62_stream_1, 16, 8) if stride3.dq == 1"
-        " else 1, 1), min(min(1 if estimate.part63_stream_1 < 16 else estimate.part63_stream_1, 16, 8)"
-        " if stride2.dq == 1 else 1, 1), min(min(1 if estimate.part64_stream_1 < 16"
-        " else estimate.part64_stream_1, 16, 8) if stride1.dq == 1 else 1, estimate.part38_stream_1))"
+        "min(estimate.part36_stream_1, cdiv(gpu.warp_size * estimate.part53_stream_1, estimate.part37_stream_1))"
     ),
     "estimate.part66_stream_1": (
-        "min(estimate.part37_stream_1, cdiv(gpu.warp_size * estimate.part54_stream_1, estimate.part38_stream_1))"
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(cdiv(1, min(1, estimate.part54_stream_1)) + 1 + estimate.part55_stream_1 * 2 +"
+        " estimate.part56_stream_1 * 3) + (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part56_stream_1, estimate.part52_stream_1)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part55_stream_1, estimate.part64_stream_1)) +"
+        " (0.0 if min(estimate.part64_stream_1,"
+        " cdiv(estimate.part37_stream_1, estimate.part38_stream_1 * gpu.warp_size)) == estimate.part53_stream_1"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part55_stream_1))) / 1.0"
+        " if want_dq else 0.0)) + (0.0 + float(estimate.part55_stream_1) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part65_stream_1)) +"
+        f" (fitted.nest_across_warps if {MIN} > estimate.part65_stream_1 else 0.0)) * 1.0) + 0.0))"
     ),
     "estimate.part67_stream_1": (
-        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
-        " float(cdiv(1, min(1, estimate.part55_stream_1)) + 1 + estimate.part56_stream_1 * 2 +"
-        " estimate.part57_stream_1 * 3) + (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access *"
-        " float(cdiv(estimate.part57_stream_1, estimate.part53_stream_1)) / 1.0 +"
-        " ((fitted.nest_access * float(cdiv(estimate.part56_stream_1, estimate.part65_stream_1)) +"
-        " (0.0 if min(estimate.part65_stream_1,"
-        " cdiv(estimate.part38_stream_1, estimate.part39_stream_1 * gpu.warp_size)) == estimate.part54_stream_1"
-        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part56_stream_1))) / 1.0"
-        " if want_dq else 0.0)) + (0.0 + float(estimate.part56_stream_1) *"
-        " (fitted.nest_shuffle * log2(float(estimate.part66_stream_1)) +"
-        f" (fitted.nest_across_warps if {MIN} > estimate.part66_stream_1 else 0.0)) * 1.0) + 0.0))"
+        "float(cdiv(estimate.part42_stream_1, gpu.sms) * estimate.part38_stream_1 * gpu.warp_size) *"
+        " estimate.part66_stream_1 / rate.lanes / rate.clock"
     ),
     "estimate.part68_stream_1": (
-        "float(cdiv(estimate.part43_stream_1, gpu.sms) * estimate.part39_stream_1 * gpu.warp_size) *"
-        " estimate.part67_stream_1 / rate.lanes / rate.clock"
+        "max(float(cdiv(estimate.part42_stream_1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part58_stream_1, rate.threads) /"
+        " float(estimate.part38_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (4.0 + estimate.part47_stream_1), 1.0)), 32.0), 1.0), 1.0)"
     ),
-    "estimate.part69_stream_1": (
-        "max(float(cdiv(estimate.part43_stream_1, gpu.sms)) /"
-        " max(min(min(min(rate.registers / estimate.part59_stream_1, rate.threads) /"
-        " float(estimate.part39_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-        " max(0.0 * (4.0 + estimate.part48_stream_1), 1.0)), 32.0), 1.0), 1.0)"
-    ),
-    "estimate.part70_stream_1": ESTIMATE_PART70_STREAM_1,
-    "estimate.part71_stream_1": "float(estimate.part43_stream_1) * fitted.nest_dispatch / rate.clock",
+    "estimate.part69_stream_1": ESTIMATE_PART69_STREAM_1,
+    "estimate.part70_stream_1": "float(estimate.part42_stream_1) * fitted.nest_dispatch / rate.clock",
+    "fitted.stream_computed": "4.37",
     "fitted.stream_tail": "0.83",
     "fitted.stream_program": "1800.0",
     "fitted.stream_narrow": "123.0",
@@ -486,8 +484,6 @@ SHARED_TERMS = {
     "fitted.stream_step": "55.0",
     "fitted.stream_prologue": "770.0",
     "fitted.stream_pointers": "0.534",
-    "fitted.stream_computed_wgmma": "8.7",
-    "fitted.stream_computed": "4.37",
     "fitted.stream_spill": "14.1",
     "fitted.stream_l2": "0.514",
     "fitted.stream_alone": "0.523",
@@ -720,8 +716,8 @@ SHARED_TERMS = {
     "estimate.part61_looped_1": "cdiv(tile.h_looped_1 * tile.t_looped_1, config.warps_looped_1 * gpu.warp_size)",
     "estimate.part62_looped_1": f"fitted.nest_conversion + fitted.nest_converted * {FLOAT_3}",
     "estimate.part63_looped_1": ESTIMATE_PART63_LOOPED_1,
-    "estimate.part64_looped_1": ESTIMATE_PART63_STREAM_1,
-    "estimate.part65_looped_1": ESTIMATE_PART64_STREAM_1,
+    "estimate.part64_looped_1": ESTIMATE_PART62_STREAM_1,
+    "estimate.part65_looped_1": ESTIMATE_PART63_STREAM_1,
     "estimate.part66_looped_1": (
         "max(min(min(estimate.part4_looped_1 if estimate.part63_looped_1 < 16 else estimate.part63_looped_1, 16, 8)"
         " if stride3.dq == 1 else 1, tile.t_looped_1),"
@@ -949,26 +945,27 @@ MAX_3 = "max(float(estimate.part11) / float(gpu.sms), 1.0)"
 FLOAT_4 = "float(3 + (1 if causal or given.ahead else 0) + 1)"
 PART_8 = "(2.0 if stream.most_seen < stream.columns else 1.0)"
 MIN_6 = "min(stream.most_seen + stream.rows, stream.columns)"
-ESTIMATE_PART34 = "8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128"
-ESTIMATE_PART38 = "float(min(G * D * L * split.t_r, split.t_r * G * L * D) * 4)"
-ESTIMATE_PART47 = "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.t_r)"
-ESTIMATE_PART48 = "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G)"
-ESTIMATE_PART49 = "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, L)"
-ESTIMATE_PART50 = "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)"
+ESTIMATE_PART33 = "8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128"
+ESTIMATE_PART37 = "float(min(G * D * L * split.t_r, split.t_r * G * L * D) * 4)"
+ESTIMATE_PART46 = "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.t_r)"
+ESTIMATE_PART47 = "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G)"
+ESTIMATE_PART48 = "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, L)"
+ESTIMATE_PART49 = "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)"
 MAX_4 = "max(1.0, float(max(split.t_r, 1)) if stride4.partial_sum == 1 else 1.0)"
-ESTIMATE_PART61 = "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, L)"
-ESTIMATE_PART62 = "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"
-ESTIMATE_PART63 = "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"
-ESTIMATE_PART73 = "float(min(G * E * L * split.t_r, split.t_r * G * L * E) * 4)"
-ESTIMATE_PART78 = "gcd(16, stride3.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, split.t_r)"
-ESTIMATE_PART79 = "gcd(16, stride4.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, G)"
-ESTIMATE_PART80 = "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride1.partial_sum_2, L)"
-ESTIMATE_PART81 = "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, E)"
+ESTIMATE_PART60 = "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, L)"
+ESTIMATE_PART61 = "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"
+ESTIMATE_PART62 = "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"
+ESTIMATE_PART72 = "float(min(G * E * L * split.t_r, split.t_r * G * L * E) * 4)"
+ESTIMATE_PART77 = "gcd(16, stride3.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, split.t_r)"
+ESTIMATE_PART78 = "gcd(16, stride4.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, G)"
+ESTIMATE_PART79 = "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride1.partial_sum_2, L)"
+ESTIMATE_PART80 = "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, E)"
 MAX_5 = "max(1.0, float(max(split.t_r, 1)) if stride4.partial_sum_2 == 1 else 1.0)"
-ESTIMATE_PART91 = "gcd(16, stride2.dv if want_dv else 0, stride1.dv if want_dv else 0, L)"
-ESTIMATE_PART92 = "gcd(16, stride3.dv if want_dv else 0, stride1.dv if want_dv else 0, G)"
-ESTIMATE_PART93 = "gcd(16, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0, E)"
-MIN_7 = "min(1 if estimate.part91 < 16 else estimate.part91, 16, 8)"
+ESTIMATE_PART90 = "gcd(16, stride2.dv if want_dv else 0, stride1.dv if want_dv else 0, L)"
+ESTIMATE_PART91 = "gcd(16, stride3.dv if want_dv else 0, stride1.dv if want_dv else 0, G)"
+ESTIMATE_PART92 = "gcd(16, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0, E)"
+MIN_7 = "min(1 if estimate.part90 < 16 else estimate.part90, 16, 8)"
+MIN_8 = "min(1 if estimate.part91 < 16 else estimate.part91, 16, 8)"
 STREAM_TERMS = {
     "stream.columns": "max(N // max(B + 1 - 1, 1) * R, 1)",
     "stream.width": "max(next_power_of_2(D), 16) + max(next_power_of_2(E), 16)",
@@ -1112,216 +1109,212 @@ STREAM_TERMS = {
     "estimate.part23": (
         "float(tile.t_r) * (float(estimate.part22) * fitted.stream_narrow + float(tile.j) * 0.0) / rate.lanes"
     ),
-    "estimate.part24": (
-        "0.0 * (fitted.stream_computed_wgmma if estimate.part16 else fitted.stream_computed) / rate.lanes"
-    ),
-    "estimate.part25": "max(16 * config.warps // tile.j, 1)",
-    "estimate.part26": (
+    "estimate.part24": "max(16 * config.warps // tile.j, 1)",
+    "estimate.part25": (
         "float((tile.j * ((stream.width + tile.t_r + tile.t_r // 2 + tile.t_r * 3) *"
-        " (estimate.part25 if estimate.part16 else 1) +"
-        " (0 if estimate.part16 else min(stream.query_bytes * estimate.part25 // 4, 96 * config.warps * gpu.warp_size"
+        " (estimate.part24 if estimate.part16 else 1) +"
+        " (0 if estimate.part16 else min(stream.query_bytes * estimate.part24 // 4, 96 * config.warps * gpu.warp_size"
         " // tile.j))) + tile.t_r * (2 * estimate.part22 + stream.staged_bytes // 8)) //"
         " (config.warps * gpu.warp_size) + (66 if estimate.part16 else 48))"
     ),
-    "estimate.part27": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-    "estimate.part28": (
-        "max(estimate.part26 - (estimate.part27 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+    "estimate.part26": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+    "estimate.part27": (
+        "max(estimate.part25 - (estimate.part26 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
         " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
     ),
-    "estimate.part29": (
+    "estimate.part28": (
         "max(min(min(float((gpu.shared_bytes + 1024) //"
         " (tile.j * stream.query_bytes + tile.t_r * (max(config.stages - 1, 1) + (1 if estimate.part16 else 0)) *"
         " stream.staged_bytes + 1024)), rate.registers // 4.0 //"
-        " (float(gpu.warp_size) * min(estimate.part26, estimate.part27)) * 4.0 // float(config.warps)), rate.threads"
+        " (float(gpu.warp_size) * min(estimate.part25, estimate.part26)) * 4.0 // float(config.warps)), rate.threads"
         " // float(config.warps * gpu.warp_size)), 1.0)"
     ),
-    "estimate.part30": (
-        "max(float(estimate.part11) / (estimate.part29 * float(gpu.sms)), 1.0) if estimate.part10"
-        " else cdiv(float(estimate.part11), estimate.part29 * float(gpu.sms))"
+    "estimate.part29": (
+        "max(float(estimate.part11) / (estimate.part28 * float(gpu.sms)), 1.0) if estimate.part10"
+        " else cdiv(float(estimate.part11), estimate.part28 * float(gpu.sms))"
     ),
-    "estimate.part31": "float(tile.t_r * estimate.part18) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part30": "float(tile.t_r * estimate.part18) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part31": (
+        "overlapped((0.0 + estimate.part17 + estimate.part19 + estimate.part23 + 0.0 * fitted.stream_computed /"
+        " rate.lanes + estimate.part27) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+        " float(1 if estimate.part22 > 0 else max(config.stages - 1, 1)) + estimate.part30) + 0.0"
+    ),
     "estimate.part32": (
-        "overlapped((0.0 + estimate.part17 + estimate.part19 + estimate.part23 + estimate.part24 + estimate.part28) *"
-        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
-        " fitted.stream_load_latency * 1.0 / float(1 if estimate.part22 > 0 else max(config.stages - 1, 1)) +"
-        " estimate.part31) + 0.0"
-    ),
-    "estimate.part33": (
         "float(tiles(G, 1) * B * (stream.rows *"
         f" (estimate.part18 + stream.width * (4 * split.t_r if split.t_r > 1 else 2)) + {MIN_6} * estimate.part18)) /"
         " rate.memory"
     ),
-    "estimate.part34": ESTIMATE_PART34,
-    "estimate.part35": "fit(D, min(config.merge, 16384 // estimate.part34))",
-    "estimate.part36": "fit(8, estimate.part34 * estimate.part35 // 1024)",
-    "estimate.part37": "float(min(1, B + 1) * 4)",
-    "estimate.part38": ESTIMATE_PART38,
-    "estimate.part39": "tiles(L, 1) * tiles(G, 1)",
-    "estimate.part40": "cdiv(estimate.part39 * tiles(D, estimate.part35), gpu.sms)",
-    "estimate.part41": (
+    "estimate.part33": ESTIMATE_PART33,
+    "estimate.part34": "fit(D, min(config.merge, 16384 // estimate.part33))",
+    "estimate.part35": "fit(8, estimate.part33 * estimate.part34 // 1024)",
+    "estimate.part36": "float(min(1, B + 1) * 4)",
+    "estimate.part37": ESTIMATE_PART37,
+    "estimate.part38": "tiles(L, 1) * tiles(G, 1)",
+    "estimate.part39": "cdiv(estimate.part38 * tiles(D, estimate.part34), gpu.sms)",
+    "estimate.part40": (
         "0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-        " (fitted.nest_l1_hit if estimate.part37 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+        " (fitted.nest_l1_hit if estimate.part36 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
     ),
-    "estimate.part42": "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part35))",
-    "estimate.part43": "float(max(G, 1)) / float(max(G, 1))",
-    "estimate.part44": "float(max(L, 1)) / float(max(L, 1))",
-    "estimate.part45": "1.0 * estimate.part42 * estimate.part43 * estimate.part44",
-    "estimate.part46": "estimate.part45 * float(max(split.t_r, 1)) * 4.0",
+    "estimate.part41": "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part34))",
+    "estimate.part42": "float(max(G, 1)) / float(max(G, 1))",
+    "estimate.part43": "float(max(L, 1)) / float(max(L, 1))",
+    "estimate.part44": "1.0 * estimate.part41 * estimate.part42 * estimate.part43",
+    "estimate.part45": "estimate.part44 * float(max(split.t_r, 1)) * 4.0",
+    "estimate.part46": ESTIMATE_PART46,
     "estimate.part47": ESTIMATE_PART47,
     "estimate.part48": ESTIMATE_PART48,
     "estimate.part49": ESTIMATE_PART49,
-    "estimate.part50": ESTIMATE_PART50,
-    "estimate.part51": (
-        "max(min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4) if stride4.partial_sum == 1"
-        " else 1, estimate.part34), min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
+    "estimate.part50": (
+        "max(min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4) if stride4.partial_sum == 1"
+        " else 1, estimate.part33), min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
         " if stride3.partial_sum == 1 else 1, 1),"
-        " min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4) if stride2.partial_sum == 1 else 1, 1),"
-        " min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4) if stride1.partial_sum == 1"
-        " else 1, estimate.part35))"
+        " min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4) if stride2.partial_sum == 1 else 1, 1),"
+        " min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4) if stride1.partial_sum == 1"
+        " else 1, estimate.part34))"
     ),
-    "estimate.part52": (
-        "max(min(estimate.part51, estimate.part34 * estimate.part35 // (estimate.part36 * gpu.warp_size)), 1)"
+    "estimate.part51": (
+        "max(min(estimate.part50, estimate.part33 * estimate.part34 // (estimate.part35 * gpu.warp_size)), 1)"
     ),
-    "estimate.part53": "cdiv(estimate.part36 * gpu.warp_size * estimate.part52, estimate.part35)",
-    "estimate.part54": (
-        "cdiv(estimate.part35, min(estimate.part36 * gpu.warp_size, cdiv(estimate.part35, estimate.part52))) *"
-        " cdiv(1, min(1, estimate.part53)) * cdiv(1, min(1, estimate.part53))"
+    "estimate.part52": "cdiv(estimate.part35 * gpu.warp_size * estimate.part51, estimate.part34)",
+    "estimate.part53": (
+        "cdiv(estimate.part34, min(estimate.part35 * gpu.warp_size, cdiv(estimate.part34, estimate.part51))) *"
+        " cdiv(1, min(1, estimate.part52)) * cdiv(1, min(1, estimate.part52))"
     ),
-    "estimate.part55": "estimate.part54 * cdiv(estimate.part34, min(estimate.part34, estimate.part53))",
-    "estimate.part56": (
+    "estimate.part54": "estimate.part53 * cdiv(estimate.part33, min(estimate.part33, estimate.part52))",
+    "estimate.part55": (
         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-        " (1.0 if estimate.part51 > 1 else fitted.nest_scalar_registers) * float(estimate.part55) + 0.0 +"
-        " fitted.nest_registers * float(max(1, estimate.part55, estimate.part54))) + 1.0"
+        " (1.0 if estimate.part50 > 1 else fitted.nest_scalar_registers) * float(estimate.part54) + 0.0 +"
+        " fitted.nest_registers * float(max(1, estimate.part54, estimate.part53))) + 1.0"
     ),
-    "estimate.part57": "min(min(estimate.part56, 255.0), rate.registers / float(estimate.part36 * gpu.warp_size))",
-    "estimate.part58": (
-        "(0.0 + 1.0 * (estimate.part41 + estimate.part46 *"
-        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_4}, estimate.part43 *"
-        " (float(max(split.t_r, 1)) if estimate.part43 >= float(stride4.partial_sum) else 1.0)"
-        " if stride3.partial_sum == 1 else 1.0), estimate.part44 *"
-        " (estimate.part43 if estimate.part44 >= float(stride3.partial_sum) else 1.0)"
-        " if stride2.partial_sum == 1 else 1.0), estimate.part42 *"
-        " (estimate.part44 if estimate.part42 >= float(stride2.partial_sum) else 1.0)"
+    "estimate.part56": "min(min(estimate.part55, 255.0), rate.registers / float(estimate.part35 * gpu.warp_size))",
+    "estimate.part57": (
+        "(0.0 + 1.0 * (estimate.part40 + estimate.part45 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_4}, estimate.part42 *"
+        " (float(max(split.t_r, 1)) if estimate.part42 >= float(stride4.partial_sum) else 1.0)"
+        " if stride3.partial_sum == 1 else 1.0), estimate.part43 *"
+        " (estimate.part42 if estimate.part43 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part41 *"
+        " (estimate.part43 if estimate.part41 >= float(stride2.partial_sum) else 1.0)"
         " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-        " (estimate.part45 * 2.0 * (1.0 + fitted.nest_store_run /"
-        " (max(max(max(1.0, estimate.part44 if stride3.dk == 1 else 1.0), estimate.part43 *"
-        " (estimate.part44 if estimate.part43 >= float(stride3.dk) else 1.0) if stride2.dk == 1 else 1.0),"
-        " estimate.part42 * (estimate.part43 if estimate.part42 >= float(stride2.dk) else 1.0)"
+        " (estimate.part44 * 2.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part43 if stride3.dk == 1 else 1.0), estimate.part42 *"
+        " (estimate.part43 if estimate.part42 >= float(stride3.dk) else 1.0) if stride2.dk == 1 else 1.0),"
+        " estimate.part41 * (estimate.part42 if estimate.part41 >= float(stride2.dk) else 1.0)"
         " if stride1.dk == 1 else 1.0) * 2.0)) if want_dk else 0.0)) + fitted.nest_spill_bytes *"
-        " ((estimate.part56 - estimate.part57) * float(estimate.part36 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+        " ((estimate.part55 - estimate.part56) * float(estimate.part35 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
     ),
-    "estimate.part59": "float(estimate.part40) * estimate.part58 / rate.clock",
-    "estimate.part60": "0.0 + fitted.nest_access * 1.0 / 1.0",
+    "estimate.part58": "float(estimate.part39) * estimate.part57 / rate.clock",
+    "estimate.part59": "0.0 + fitted.nest_access * 1.0 / 1.0",
+    "estimate.part60": ESTIMATE_PART60,
     "estimate.part61": ESTIMATE_PART61,
     "estimate.part62": ESTIMATE_PART62,
-    "estimate.part63": ESTIMATE_PART63,
-    "estimate.part64": (
-        "max(min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 8) if stride3.dk == 1 else 1, 1),"
-        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 8) if stride2.dk == 1 else 1, 1),"
-        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 8) if stride1.dk == 1 else 1, estimate.part35))"
+    "estimate.part63": (
+        "max(min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 8) if stride3.dk == 1 else 1, 1),"
+        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 8) if stride2.dk == 1 else 1, 1),"
+        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 8) if stride1.dk == 1 else 1, estimate.part34))"
     ),
-    "estimate.part65": "min(estimate.part34, cdiv(gpu.warp_size * estimate.part52, estimate.part35))",
-    "estimate.part66": (
+    "estimate.part64": "min(estimate.part33, cdiv(gpu.warp_size * estimate.part51, estimate.part34))",
+    "estimate.part65": (
         "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
-        " float(cdiv(1, min(1, estimate.part53)) + 1 + estimate.part54 * 2 + estimate.part55 * 3) +"
-        " (estimate.part60 + fitted.nest_access * float(cdiv(estimate.part55, estimate.part51)) / 1.0 +"
-        " ((fitted.nest_access * float(cdiv(estimate.part54, estimate.part64)) +"
-        " (0.0 if min(estimate.part64, cdiv(estimate.part35, estimate.part36 * gpu.warp_size)) == estimate.part52"
-        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part54))) / 1.0 if want_dk else 0.0)) +"
-        " (0.0 + float(estimate.part54) * (fitted.nest_shuffle * log2(float(estimate.part65)) +"
-        " (fitted.nest_across_warps if min(estimate.part34, estimate.part53) > estimate.part65 else 0.0)) * 1.0) +"
+        " float(cdiv(1, min(1, estimate.part52)) + 1 + estimate.part53 * 2 + estimate.part54 * 3) +"
+        " (estimate.part59 + fitted.nest_access * float(cdiv(estimate.part54, estimate.part50)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part53, estimate.part63)) +"
+        " (0.0 if min(estimate.part63, cdiv(estimate.part34, estimate.part35 * gpu.warp_size)) == estimate.part51"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part53))) / 1.0 if want_dk else 0.0)) +"
+        " (0.0 + float(estimate.part53) * (fitted.nest_shuffle * log2(float(estimate.part64)) +"
+        " (fitted.nest_across_warps if min(estimate.part33, estimate.part52) > estimate.part64 else 0.0)) * 1.0) +"
         " 0.0))"
     ),
-    "estimate.part67": (
-        "float(estimate.part40 * estimate.part36 * gpu.warp_size) * estimate.part66 / rate.lanes / rate.clock"
+    "estimate.part66": (
+        "float(estimate.part39 * estimate.part35 * gpu.warp_size) * estimate.part65 / rate.lanes / rate.clock"
     ),
-    "estimate.part68": (
-        "max(float(estimate.part40) / max(min(min(min(rate.registers / estimate.part57, rate.threads) /"
-        " float(estimate.part36 * gpu.warp_size), float(gpu.shared_bytes) / max(0.0 * (4.0 + estimate.part46), 1.0)),"
+    "estimate.part67": (
+        "max(float(estimate.part39) / max(min(min(min(rate.registers / estimate.part56, rate.threads) /"
+        " float(estimate.part35 * gpu.warp_size), float(gpu.shared_bytes) / max(0.0 * (4.0 + estimate.part45), 1.0)),"
         " 32.0), 1.0), 1.0)"
     ),
-    "estimate.part69": ESTIMATE_PART70_STREAM_1,
-    "estimate.part70": "float(estimate.part39 * tiles(D, estimate.part35)) * fitted.nest_dispatch / rate.clock",
-    "estimate.part71": "fit(E, min(config.merge, 16384 // estimate.part34))",
-    "estimate.part72": "fit(8, estimate.part34 * estimate.part71 // 1024)",
-    "estimate.part73": ESTIMATE_PART73,
-    "estimate.part74": "cdiv(estimate.part39 * tiles(E, estimate.part71), gpu.sms)",
-    "estimate.part75": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part71))",
-    "estimate.part76": "1.0 * estimate.part75 * estimate.part43 * estimate.part44",
-    "estimate.part77": "estimate.part76 * float(max(split.t_r, 1)) * 4.0",
+    "estimate.part68": ESTIMATE_PART69_STREAM_1,
+    "estimate.part69": "float(estimate.part38 * tiles(D, estimate.part34)) * fitted.nest_dispatch / rate.clock",
+    "estimate.part70": "fit(E, min(config.merge, 16384 // estimate.part33))",
+    "estimate.part71": "fit(8, estimate.part33 * estimate.part70 // 1024)",
+    "estimate.part72": ESTIMATE_PART72,
+    "estimate.part73": "cdiv(estimate.part38 * tiles(E, estimate.part70), gpu.sms)",
+    "estimate.part74": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part70))",
+    "estimate.part75": "1.0 * estimate.part74 * estimate.part42 * estimate.part43",
+    "estimate.part76": "estimate.part75 * float(max(split.t_r, 1)) * 4.0",
+    "estimate.part77": ESTIMATE_PART77,
     "estimate.part78": ESTIMATE_PART78,
     "estimate.part79": ESTIMATE_PART79,
     "estimate.part80": ESTIMATE_PART80,
-    "estimate.part81": ESTIMATE_PART81,
-    "estimate.part82": (
-        "max(min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 4) if stride4.partial_sum_2 == 1"
-        " else 1, estimate.part34), min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 4)"
+    "estimate.part81": (
+        "max(min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 4) if stride4.partial_sum_2 == 1"
+        " else 1, estimate.part33), min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 4)"
         " if stride3.partial_sum_2 == 1 else 1, 1),"
-        " min(min(1 if estimate.part80 < 16 else estimate.part80, 16, 4) if stride2.partial_sum_2 == 1 else 1, 1),"
-        " min(min(1 if estimate.part81 < 16 else estimate.part81, 16, 4) if stride1.partial_sum_2 == 1"
-        " else 1, estimate.part71))"
+        " min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 4) if stride2.partial_sum_2 == 1 else 1, 1),"
+        " min(min(1 if estimate.part80 < 16 else estimate.part80, 16, 4) if stride1.partial_sum_2 == 1"
+        " else 1, estimate.part70))"
     ),
-    "estimate.part83": (
-        "max(min(estimate.part82, estimate.part34 * estimate.part71 // (estimate.part72 * gpu.warp_size)), 1)"
+    "estimate.part82": (
+        "max(min(estimate.part81, estimate.part33 * estimate.part70 // (estimate.part71 * gpu.warp_size)), 1)"
     ),
-    "estimate.part84": "cdiv(estimate.part72 * gpu.warp_size * estimate.part83, estimate.part71)",
-    "estimate.part85": (
-        "cdiv(estimate.part71, min(estimate.part72 * gpu.warp_size, cdiv(estimate.part71, estimate.part83))) *"
-        " cdiv(1, min(1, estimate.part84)) * cdiv(1, min(1, estimate.part84))"
+    "estimate.part83": "cdiv(estimate.part71 * gpu.warp_size * estimate.part82, estimate.part70)",
+    "estimate.part84": (
+        "cdiv(estimate.part70, min(estimate.part71 * gpu.warp_size, cdiv(estimate.part70, estimate.part82))) *"
+        " cdiv(1, min(1, estimate.part83)) * cdiv(1, min(1, estimate.part83))"
     ),
-    "estimate.part86": "estimate.part85 * cdiv(estimate.part34, min(estimate.part34, estimate.part84))",
-    "estimate.part87": (
+    "estimate.part85": "estimate.part84 * cdiv(estimate.part33, min(estimate.part33, estimate.part83))",
+    "estimate.part86": (
         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-        " (1.0 if estimate.part82 > 1 else fitted.nest_scalar_registers) * float(estimate.part86) + 0.0 +"
-        " fitted.nest_registers * float(max(1, estimate.part86, estimate.part85))) + 1.0"
+        " (1.0 if estimate.part81 > 1 else fitted.nest_scalar_registers) * float(estimate.part85) + 0.0 +"
+        " fitted.nest_registers * float(max(1, estimate.part85, estimate.part84))) + 1.0"
     ),
-    "estimate.part88": "min(min(estimate.part87, 255.0), rate.registers / float(estimate.part72 * gpu.warp_size))",
-    "estimate.part89": (
-        "(0.0 + 1.0 * (estimate.part41 + estimate.part77 *"
-        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_5}, estimate.part43 *"
-        " (float(max(split.t_r, 1)) if estimate.part43 >= float(stride4.partial_sum_2) else 1.0)"
-        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part44 *"
-        " (estimate.part43 if estimate.part44 >= float(stride3.partial_sum_2) else 1.0)"
-        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part75 *"
-        " (estimate.part44 if estimate.part75 >= float(stride2.partial_sum_2) else 1.0)"
+    "estimate.part87": "min(min(estimate.part86, 255.0), rate.registers / float(estimate.part71 * gpu.warp_size))",
+    "estimate.part88": (
+        "(0.0 + 1.0 * (estimate.part40 + estimate.part76 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_5}, estimate.part42 *"
+        " (float(max(split.t_r, 1)) if estimate.part42 >= float(stride4.partial_sum_2) else 1.0)"
+        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part43 *"
+        " (estimate.part42 if estimate.part43 >= float(stride3.partial_sum_2) else 1.0)"
+        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part74 *"
+        " (estimate.part43 if estimate.part74 >= float(stride2.partial_sum_2) else 1.0)"
         " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-        " (estimate.part76 * 2.0 * (1.0 + fitted.nest_store_run /"
-        " (max(max(max(1.0, estimate.part44 if stride3.dv == 1 else 1.0), estimate.part43 *"
-        " (estimate.part44 if estimate.part43 >= float(stride3.dv) else 1.0) if stride2.dv == 1 else 1.0),"
-        " estimate.part75 * (estimate.part43 if estimate.part75 >= float(stride2.dv) else 1.0)"
+        " (estimate.part75 * 2.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part43 if stride3.dv == 1 else 1.0), estimate.part42 *"
+        " (estimate.part43 if estimate.part42 >= float(stride3.dv) else 1.0) if stride2.dv == 1 else 1.0),"
+        " estimate.part74 * (estimate.part42 if estimate.part74 >= float(stride2.dv) else 1.0)"
         " if stride1.dv == 1 else 1.0) * 2.0)) if want_dv else 0.0)) + fitted.nest_spill_bytes *"
-        " ((estimate.part87 - estimate.part88) * float(estimate.part72 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+        " ((estimate.part86 - estimate.part87) * float(estimate.part71 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
     ),
-    "estimate.part90": "float(estimate.part74) * estimate.part89 / rate.clock",
+    "estimate.part89": "float(estimate.part73) * estimate.part88 / rate.clock",
+    "estimate.part90": ESTIMATE_PART90,
     "estimate.part91": ESTIMATE_PART91,
     "estimate.part92": ESTIMATE_PART92,
-    "estimate.part93": ESTIMATE_PART93,
-    "estimate.part94": (
-        f"max(min({MIN_7} if stride3.dv == 1 else 1, 1),"
-        " min(min(1 if estimate.part92 < 16 else estimate.part92, 16, 8) if stride2.dv == 1 else 1, 1),"
-        " min(min(1 if estimate.part93 < 16 else estimate.part93, 16, 8) if stride1.dv == 1 else 1, estimate.part71))"
+    "estimate.part93": (
+        f"max(min({MIN_7} if stride3.dv == 1 else 1, 1), min({MIN_8} if stride2.dv == 1 else 1, 1),"
+        " min(min(1 if estimate.part92 < 16 else estimate.part92, 16, 8) if stride1.dv == 1 else 1, estimate.part70))"
     ),
-    "estimate.part95": "min(estimate.part34, cdiv(gpu.warp_size * estimate.part83, estimate.part71))",
-    "estimate.part96": (
+    "estimate.part94": "min(estimate.part33, cdiv(gpu.warp_size * estimate.part82, estimate.part70))",
+    "estimate.part95": (
         "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
-        " float(cdiv(1, min(1, estimate.part84)) + 1 + estimate.part85 + estimate.part86 * 3) +"
-        " (estimate.part60 + fitted.nest_access * float(cdiv(estimate.part86, estimate.part82)) / 1.0 +"
-        " ((fitted.nest_access * float(cdiv(estimate.part85, estimate.part94)) +"
-        " (0.0 if min(estimate.part94, cdiv(estimate.part71, estimate.part72 * gpu.warp_size)) == estimate.part83"
-        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part85))) / 1.0 if want_dv else 0.0)) +"
-        " (0.0 + float(estimate.part85) * (fitted.nest_shuffle * log2(float(estimate.part95)) +"
-        " (fitted.nest_across_warps if min(estimate.part34, estimate.part84) > estimate.part95 else 0.0)) * 1.0) +"
+        " float(cdiv(1, min(1, estimate.part83)) + 1 + estimate.part84 + estimate.part85 * 3) +"
+        " (estimate.part59 + fitted.nest_access * float(cdiv(estimate.part85, estimate.part81)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part84, estimate.part93)) +"
+        " (0.0 if min(estimate.part93, cdiv(estimate.part70, estimate.part71 * gpu.warp_size)) == estimate.part82"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part84))) / 1.0 if want_dv else 0.0)) +"
+        " (0.0 + float(estimate.part84) * (fitted.nest_shuffle * log2(float(estimate.part94)) +"
+        " (fitted.nest_across_warps if min(estimate.part33, estimate.part83) > estimate.part94 else 0.0)) * 1.0) +"
         " 0.0))"
     ),
-    "estimate.part97": (
-        "float(estimate.part74 * estimate.part72 * gpu.warp_size) * estimate.part96 / rate.lanes / rate.clock"
+    "estimate.part96": (
+        "float(estimate.part73 * estimate.part71 * gpu.warp_size) * estimate.part95 / rate.lanes / rate.clock"
     ),
-    "estimate.part98": (
-        "max(float(estimate.part74) / max(min(min(min(rate.registers / estimate.part88, rate.threads) /"
-        " float(estimate.part72 * gpu.warp_size), float(gpu.shared_bytes) / max(0.0 * (4.0 + estimate.part77), 1.0)),"
+    "estimate.part97": (
+        "max(float(estimate.part73) / max(min(min(min(rate.registers / estimate.part87, rate.threads) /"
+        " float(estimate.part71 * gpu.warp_size), float(gpu.shared_bytes) / max(0.0 * (4.0 + estimate.part76), 1.0)),"
         " 32.0), 1.0), 1.0)"
     ),
-    "estimate.part99": "float(estimate.part39 * tiles(E, estimate.part71)) * fitted.nest_dispatch / rate.clock",
+    "estimate.part98": "float(estimate.part38 * tiles(E, estimate.part70)) * fitted.nest_dispatch / rate.clock",
 }
 APPLIES = "max(D, E) <= 1024 and max(D, E) <= 512 and R > 0"
 PART_9 = "(max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)"
@@ -1366,8 +1359,8 @@ OPERANDS_1_KNOB = runtime.Knob(
     ),
     group="_1",
 )
-MIN_8 = "min(32768 // stream.width_stream_1, gpu.shared_bytes // (3 * stream.query_bytes_stream_1))"
-FIT = f"fit(16 if stream.rows_stream_1 <= 16 else 64, {MIN_8})"
+MIN_9 = "min(32768 // stream.width_stream_1, gpu.shared_bytes // (3 * stream.query_bytes_stream_1))"
+FIT = f"fit(16 if stream.rows_stream_1 <= 16 else 64, {MIN_9})"
 TILE_T_1_KNOB = runtime.Knob(
     "tile.t_1",
     (16, 32, 64, 128, 256),
@@ -1376,7 +1369,7 @@ TILE_T_1_KNOB = runtime.Knob(
         (
             f"(min({FIT}, 16 if stream.width_stream_1 > 256"
             " and tiles(G, 1) * B * stream.rows_stream_1 <= 2 * gpu.sms else 32) if stream.rows_stream_1 <= 32"
-            f" and tiles(G, 1) * B > gpu.sms or stream.width_stream_1 > 256 else fit(128, {MIN_8})"
+            f" and tiles(G, 1) * B > gpu.sms or stream.width_stream_1 > 256 else fit(128, {MIN_9})"
             f" if stream.rows_stream_1 >= 512 and (stream.width_stream_1 > 128 or gpu.capability != 90) else {FIT})"
             " if config.variant_1 == 'stream' else 16"
         ),
@@ -1482,16 +1475,18 @@ TILE_H_LOOPED_1_KNOB = runtime.Knob(
     ),
     group="_1_looped_1",
 )
+PART_12 = "(20480 if tile.t_1 == 64 and gpu.capability == 90 else 16384)"
 WARPS_1_KNOB = runtime.Knob(
     "warps_1",
     (1, 2, 4, 8, 16),
-    "(8 if tile.t_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4) if config.variant_1 == 'stream' else 1",
+    f"(8 if tile.t_1 * (stream.width_stream_1 + tile.j_1) > {PART_12} else 4) if config.variant_1 == 'stream' else 1",
     alternatives=(
         (
             f"(2 if gpu.capability and tile.t_1 == 16 and 4 * {MAX} > gpu.sms"
             " and tile.j_1 * stream.key_bytes_stream_1 == 32768"
             " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
-            " if tile.t_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4) if config.variant_1 == 'stream' else 1"
+            f" if tile.t_1 * (stream.width_stream_1 + tile.j_1) > {PART_12} else 4)"
+            " if config.variant_1 == 'stream' else 1"
         ),
     ),
     group="_1",
@@ -1515,40 +1510,40 @@ SPLIT_J_1_VALUES = (
     1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48, 52, 56, 60,
     64, 72, 80, 88, 96, 104, 112, 120, 128,
 )
-MIN_9 = (
+MIN_10 = (
     f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns_stream_1, tile.j_1)"
     " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1)"
 )
-MIN_10 = (
+MIN_11 = (
     f"min(0 // {MAX}, cdiv(stream.columns_stream_1, tile.j_1)"
     " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1)"
 )
-MIN_11 = (
+MIN_12 = (
     f"min(gpu.sms // {MAX}, cdiv(stream.columns_stream_1, tile.j_1)"
     " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1)"
 )
-MIN_12 = (
+MIN_13 = (
     f"min(4 * gpu.sms // {MAX}, cdiv(stream.columns_stream_1, tile.j_1)"
     " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1)"
 )
-MIN_13 = (
+MIN_14 = (
     f"min(6 * gpu.sms // {MAX}, cdiv(stream.columns_stream_1, tile.j_1)"
     " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1)"
 )
-MIN_14 = (
+MIN_15 = (
     f"min(8 * gpu.sms // {MAX}, cdiv(stream.columns_stream_1, tile.j_1)"
     " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1)"
 )
 SPLIT_J_1_KNOB = runtime.Knob(
     "split.j_1",
     SPLIT_J_1_VALUES,
-    f"max({MIN_9} // fit(128, {MIN_9} // 8) * fit(128, {MIN_9} // 8), 1) if config.variant_1 == 'stream' else 1",
+    f"max({MIN_10} // fit(128, {MIN_10} // 8) * fit(128, {MIN_10} // 8), 1) if config.variant_1 == 'stream' else 1",
     alternatives=(
-        f"max({MIN_10} // fit(128, {MIN_10} // 8) * fit(128, {MIN_10} // 8), 1) if config.variant_1 == 'stream' else 1",
         f"max({MIN_11} // fit(128, {MIN_11} // 8) * fit(128, {MIN_11} // 8), 1) if config.variant_1 == 'stream' else 1",
         f"max({MIN_12} // fit(128, {MIN_12} // 8) * fit(128, {MIN_12} // 8), 1) if config.variant_1 == 'stream' else 1",
         f"max({MIN_13} // fit(128, {MIN_13} // 8) * fit(128, {MIN_13} // 8), 1) if config.variant_1 == 'stream' else 1",
         f"max({MIN_14} // fit(128, {MIN_14} // 8) * fit(128, {MIN_14} // 8), 1) if config.variant_1 == 'stream' else 1",
+        f"max({MIN_15} // fit(128, {MIN_15} // 8) * fit(128, {MIN_15} // 8), 1) if config.variant_1 == 'stream' else 1",
     ),
     group="_1",
 )
@@ -1643,21 +1638,22 @@ OVERLAP_LOOPED_1_KNOB = runtime.Knob(
     ),
     group="_1_looped_1",
 )
-MIN_15 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
-TILE_J_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_15})"
-PART_12 = "(gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes)"
-PART_13 = f"(min({PART_12} // 2, 65536) if tile.j < 64 else {PART_12} // 2)"
-STAGES_DEFAULT = f"max(min(3, {PART_12} // (tile.t_r * stream.key_bytes)), 1)"
-MAX_11 = f"max(min(2, {PART_12} // (tile.t_r * stream.key_bytes)), 1)"
-MIN_16 = f"min(2 * gpu.sms // {MAX_2}, cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1)"
-MIN_17 = f"min(0 // {MAX_2}, cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1)"
-MIN_18 = f"min(gpu.sms // {MAX_2}, cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1)"
-MIN_19 = f"min(4 * gpu.sms // {MAX_2}, cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1)"
-MIN_20 = f"min(6 * gpu.sms // {MAX_2}, cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1)"
-MIN_21 = f"min(8 * gpu.sms // {MAX_2}, cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1)"
+MIN_16 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
+TILE_J_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_16})"
+PART_13 = "(gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes)"
+PART_14 = f"(min({PART_13} // 2, 65536) if tile.j < 64 else {PART_13} // 2)"
+PART_15 = "(20480 if tile.j == 64 and gpu.capability == 90 else 16384)"
+STAGES_DEFAULT = f"max(min(3, {PART_13} // (tile.t_r * stream.key_bytes)), 1)"
+MAX_11 = f"max(min(2, {PART_13} // (tile.t_r * stream.key_bytes)), 1)"
+MIN_17 = f"min(2 * gpu.sms // {MAX_2}, cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1)"
+MIN_18 = f"min(0 // {MAX_2}, cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1)"
+MIN_19 = f"min(gpu.sms // {MAX_2}, cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1)"
+MIN_20 = f"min(4 * gpu.sms // {MAX_2}, cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1)"
+MIN_21 = f"min(6 * gpu.sms // {MAX_2}, cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1)"
+MIN_22 = f"min(8 * gpu.sms // {MAX_2}, cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1)"
 MERGE_KNOB = runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128")
 OVERLAP_KNOB = runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'")
-PART_14 = (
+PART_16 = (
     "(0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part1_stream_1 * float(D) if abs(estimate.part1_stream_1 * float(D)) >= 4.611686018427388e+18"
     " else float(estimate.part2_stream_1)) * 2.0 / rate.memory if config.operands_1 == 'aligned'"
@@ -1675,27 +1671,27 @@ PART_14 = (
     " ((fitted.stream_launch + estimate.part10_stream_1) / rate.clock +"
     " overlapped(0.0 + estimate.part17_stream_1 * estimate.part19_stream_1 / rate.clock + estimate.part17_stream_1 *"
     " estimate.part21_stream_1 / rate.clock + estimate.part17_stream_1 * estimate.part26_stream_1 / rate.clock +"
-    " estimate.part17_stream_1 * estimate.part27_stream_1 / rate.clock + estimate.part17_stream_1 *"
-    " estimate.part31_stream_1 / rate.clock,"
-    " max((estimate.part33_stream_1 - 1.0) * estimate.part10_stream_1 + estimate.part33_stream_1 *"
-    f" estimate.part16_stream_1 * estimate.part35_stream_1, {FLOAT} * estimate.part35_stream_1) / rate.clock,"
-    " estimate.part17_stream_1 * estimate.part34_stream_1 / rate.clock, estimate.part36_stream_1"
-    " if estimate.part11_stream_1 or estimate.part33_stream_1 <= 1.0"
-    " else max(estimate.part36_stream_1, estimate.part36_stream_1 *"
-    " ((estimate.part33_stream_1 - 1.0) * estimate.part32_stream_1 * float(gpu.sms) /"
-    " float(estimate.part12_stream_1)) + estimate.part16_stream_1 * estimate.part35_stream_1 * fitted.stream_tail /"
+    " estimate.part17_stream_1 * (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part17_stream_1"
+    " * estimate.part30_stream_1 / rate.clock,"
+    " max((estimate.part32_stream_1 - 1.0) * estimate.part10_stream_1 + estimate.part32_stream_1 *"
+    f" estimate.part16_stream_1 * estimate.part34_stream_1, {FLOAT} * estimate.part34_stream_1) / rate.clock,"
+    " estimate.part17_stream_1 * estimate.part33_stream_1 / rate.clock, estimate.part35_stream_1"
+    " if estimate.part11_stream_1 or estimate.part32_stream_1 <= 1.0"
+    " else max(estimate.part35_stream_1, estimate.part35_stream_1 *"
+    " ((estimate.part32_stream_1 - 1.0) * estimate.part31_stream_1 * float(gpu.sms) /"
+    " float(estimate.part12_stream_1)) + estimate.part16_stream_1 * estimate.part34_stream_1 * fitted.stream_tail /"
     " rate.clock))) + (fitted.stream_launch / rate.clock if stream.redo_launch_stream_1 else 0.0) +"
-    " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part39_stream_1)) / rate.clock +"
-    " overlapped(fitted.nest_dram * (0.0 + estimate.part40_stream_1 + estimate.part42_stream_1 *"
-    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part42_stream_1, 1.0), 0.0) +"
-    " (0.0 + (float(min(estimate.part41_stream_1, estimate.part2_stream_1) * 2) if want_dq else 0.0))) / rate.memory,"
-    " estimate.part61_stream_1, estimate.part68_stream_1,"
-    " (estimate.part69_stream_1 * (estimate.part70_stream_1 * fitted.nest_memory_latency +"
-    f" (0.0 + 1.0 * (0.0 + log2(float({MIN})) * 1.0)) * fitted.nest_shuffle_latency + estimate.part67_stream_1 *"
-    " max(float(estimate.part39_stream_1) / 4.0, fitted.nest_instruction_latency) + estimate.part60_stream_1) +"
-    " max(estimate.part69_stream_1 * estimate.part70_stream_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-    " estimate.part71_stream_1) + fitted.nest_not_overlapped *"
-    " (estimate.part61_stream_1 + estimate.part68_stream_1 + estimate.part71_stream_1) if split.j_1 > 1"
+    " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part38_stream_1)) / rate.clock +"
+    " overlapped(fitted.nest_dram * (0.0 + estimate.part39_stream_1 + estimate.part41_stream_1 *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part41_stream_1, 1.0), 0.0) +"
+    " (0.0 + (float(min(estimate.part40_stream_1, estimate.part2_stream_1) * 2) if want_dq else 0.0))) / rate.memory,"
+    " estimate.part60_stream_1, estimate.part67_stream_1,"
+    " (estimate.part68_stream_1 * (estimate.part69_stream_1 * fitted.nest_memory_latency +"
+    f" (0.0 + 1.0 * (0.0 + log2(float({MIN})) * 1.0)) * fitted.nest_shuffle_latency + estimate.part66_stream_1 *"
+    " max(float(estimate.part38_stream_1) / 4.0, fitted.nest_instruction_latency) + estimate.part59_stream_1) +"
+    " max(estimate.part68_stream_1 * estimate.part69_stream_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part70_stream_1) + fitted.nest_not_overlapped *"
+    " (estimate.part60_stream_1 + estimate.part67_stream_1 + estimate.part70_stream_1) if split.j_1 > 1"
     " and want_dq else 0.0) if config.variant_1 == 'stream'"
     " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_looped_1)) / rate.clock +"
     " overlapped(fitted.nest_dram * (0.0 + estimate.part0_looped_1 +"
@@ -1717,21 +1713,21 @@ PART_14 = (
     " estimate.part75_looped_1) + fitted.nest_not_overlapped *"
     " (estimate.part55_looped_1 + estimate.part70_looped_1 + estimate.part75_looped_1) if want_dq else 0.0))"
 )
-PART_15 = (
+PART_17 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(L * G * D)) * 2.0 / rate.memory"
     " if config.operands == 'aligned' and estimate.part0 else 0.0)"
 )
-PART_16 = (
+PART_18 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part3 if abs(estimate.part3) >= 4.611686018427388e+18 else float(L * G * E)) * 2.0 / rate.memory"
     " if config.operands == 'aligned' and estimate.part2 else 0.0)"
 )
-PART_17 = (
+PART_19 = (
     "(estimate.part5 * float(E) if abs(estimate.part5 * float(E)) >= 4.611686018427388e+18 else float(N * G * R * E))"
 )
-PART_18 = "(0.0 + (float(min(G * D * L, L * G * D) * 2) if want_dk else 0.0))"
-PART_19 = "(0.0 + (float(min(G * E * L, L * G * E) * 2) if want_dv else 0.0))"
+PART_20 = "(0.0 + (float(min(G * D * L, L * G * D) * 2) if want_dk else 0.0))"
+PART_21 = "(0.0 + (float(min(G * E * L, L * G * E) * 2) if want_dv else 0.0))"
 LEGAL = (
     "config.variant_1 != 'stream' or max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
 )
@@ -2187,21 +2183,21 @@ VARLEN_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_REDO_LAUNCH = runtime.Launch(
         "dtype(T)", "want_dq",
     ),
 )
-PART_20 = "(8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128)"
-FIT_13 = f"fit(D, min(config.merge_1, 16384 // {PART_20}))"
+PART_22 = "(8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128)"
+FIT_13 = f"fit(D, min(config.merge_1, 16384 // {PART_22}))"
 VARLEN_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_MERGE_LAUNCH = runtime.Launch(
     "varlen_attention_backward_dq_dk_dv_dq_stream_merge",
     programs=(
         f"tiles(N, 1) * tiles(G * R, 1) * tiles(D, {FIT_13}) if config.variant_1 == 'stream' and split.j_1 > 1"
         " and want_dq else 0"
     ),
-    warps=f"fit(8, {PART_20} * {FIT_13} // 1024)",
+    warps=f"fit(8, {PART_22} * {FIT_13} // 1024)",
     pdl="config.overlap_1 != 'none'",
     tensors=("cu_q", "dq", "partial_sum_stream_1"),
     scalars=("scale",),
     values=(
         f"tiles(D, {FIT_13})", "tiles(G * R, 1)", "G", "R", "D", "B", "N", "split.j_1", "dtype(call.int)", "1", "1",
-        FIT_13, f"divides({FIT_13}, D)", ESTIMATE_PART37_STREAM_1, "config.overlap_1", "want_dq", "want_dq", "dtype(T)",
+        FIT_13, f"divides({FIT_13}, D)", ESTIMATE_PART36_STREAM_1, "config.overlap_1", "want_dq", "want_dq", "dtype(T)",
     ),
 )
 GCD_5 = "gcd(16, D, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
@@ -2361,10 +2357,10 @@ VALUE_5 = (
     " if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
 )
 VALUE_6 = "max(next_power_of_2(E), 16) == main_tile(E, 16) and E == min(E, main_tile(E, 16))"
-PART_21 = "(8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128)"
-FIT_14 = f"fit(D, min(config.merge, 16384 // {PART_21}))"
+PART_23 = "(8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128)"
+FIT_14 = f"fit(D, min(config.merge, 16384 // {PART_23}))"
 VALUE_7 = "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
-FIT_15 = f"fit(E, min(config.merge, 16384 // {PART_21}))"
+FIT_15 = f"fit(E, min(config.merge, 16384 // {PART_23}))"
 STREAM = runtime.Variant(
     name="stream",
     digest="75affc9e66c9",
@@ -2412,7 +2408,7 @@ STREAM = runtime.Variant(
                 (
                     f"min({TILE_J_DEFAULT}, 16 if stream.width > 256"
                     " and tiles(G, 1) * B * stream.rows <= 2 * gpu.sms else 32) if stream.rows <= 32"
-                    f" and tiles(G, 1) * B > gpu.sms or stream.width > 256 else fit(128, {MIN_15})"
+                    f" and tiles(G, 1) * B > gpu.sms or stream.width > 256 else fit(128, {MIN_16})"
                     f" if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90) else {TILE_J_DEFAULT}"
                 ),
             ),
@@ -2422,22 +2418,22 @@ STREAM = runtime.Variant(
             (16, 32, 64, 128, 256),
             (
                 f"max(fit(64 if tile.j > 32 or 4 * {MAX_2} > gpu.sms or stream.key_bytes > 256"
-                f" else 128, {PART_13} // stream.key_bytes), 16)"
+                f" else 128, {PART_14} // stream.key_bytes), 16)"
             ),
             alternatives=(
-                f"max(fit(32, {PART_13} // stream.key_bytes), 16)",
-                f"max(fit(128, {PART_13} // stream.key_bytes), 16)",
+                f"max(fit(32, {PART_14} // stream.key_bytes), 16)",
+                f"max(fit(128, {PART_14} // stream.key_bytes), 16)",
             ),
         ),
         runtime.Knob(
             "warps",
             (1, 2, 4, 8, 16),
-            "8 if tile.j * (stream.width + tile.t_r) > 16384 else 4",
+            f"8 if tile.j * (stream.width + tile.t_r) > {PART_15} else 4",
             alternatives=(
                 (
                     f"2 if gpu.capability and tile.j == 16 and 4 * {MAX_2} > gpu.sms"
                     " and tile.t_r * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
-                    " if tile.j * (stream.width + tile.t_r) > 16384 else 4"
+                    f" if tile.j * (stream.width + tile.t_r) > {PART_15} else 4"
                 ),
             ),
         ),
@@ -2483,57 +2479,57 @@ STREAM = runtime.Variant(
         runtime.Knob(
             "split.t_r",
             SPLIT_J_1_VALUES,
-            f"max({MIN_16} // fit(128, {MIN_16} // 8) * fit(128, {MIN_16} // 8), 1)",
+            f"max({MIN_17} // fit(128, {MIN_17} // 8) * fit(128, {MIN_17} // 8), 1)",
             alternatives=(
-                f"max({MIN_17} // fit(128, {MIN_17} // 8) * fit(128, {MIN_17} // 8), 1)",
                 f"max({MIN_18} // fit(128, {MIN_18} // 8) * fit(128, {MIN_18} // 8), 1)",
                 f"max({MIN_19} // fit(128, {MIN_19} // 8) * fit(128, {MIN_19} // 8), 1)",
                 f"max({MIN_20} // fit(128, {MIN_20} // 8) * fit(128, {MIN_20} // 8), 1)",
                 f"max({MIN_21} // fit(128, {MIN_21} // 8) * fit(128, {MIN_21} // 8), 1)",
+                f"max({MIN_22} // fit(128, {MIN_22} // 8) * fit(128, {MIN_22} // 8), 1)",
             ),
         ),
         MERGE_KNOB,
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"{PART_14} + (0.0 + {PART_15} + {PART_16} +"
+        f"{PART_16} + (0.0 + {PART_17} + {PART_18} +"
         " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
         " (estimate.part5 * float(D) if abs(estimate.part5 * float(D)) >= 4.611686018427388e+18"
         " else float(N * G * R * D)) * 2.0 / rate.memory if config.operands == 'aligned' and estimate.part4 else 0.0)"
-        f" + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * {PART_17} * 2.0 / rate.memory"
+        f" + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * {PART_19} * 2.0 / rate.memory"
         " if config.operands == 'aligned' and estimate.part6 else 0.0) +"
         " ((fitted.stream_launch + estimate.part9) / rate.clock +"
         " overlapped(0.0 + estimate.part15 * estimate.part17 / rate.clock + estimate.part15 * estimate.part19 /"
-        " rate.clock + estimate.part15 * estimate.part23 / rate.clock + estimate.part15 * estimate.part24 /"
-        " rate.clock + estimate.part15 * estimate.part28 / rate.clock,"
-        " max((estimate.part30 - 1.0) * estimate.part9 + estimate.part30 * estimate.part14 * estimate.part32,"
-        " float(cdiv(estimate.part13, split.t_r)) * estimate.part32) / rate.clock, estimate.part15 * estimate.part31"
-        " / rate.clock, estimate.part33 if estimate.part10 or estimate.part30 <= 1.0"
-        " else max(estimate.part33, estimate.part33 *"
-        " ((estimate.part30 - 1.0) * estimate.part29 * float(gpu.sms) / float(estimate.part11)) + estimate.part14 *"
-        " estimate.part32 * fitted.stream_tail / rate.clock))) +"
+        " rate.clock + estimate.part15 * estimate.part23 / rate.clock + estimate.part15 *"
+        " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part15 * estimate.part27 / rate.clock,"
+        " max((estimate.part29 - 1.0) * estimate.part9 + estimate.part29 * estimate.part14 * estimate.part31,"
+        " float(cdiv(estimate.part13, split.t_r)) * estimate.part31) / rate.clock, estimate.part15 * estimate.part30"
+        " / rate.clock, estimate.part32 if estimate.part10 or estimate.part29 <= 1.0"
+        " else max(estimate.part32, estimate.part32 *"
+        " ((estimate.part29 - 1.0) * estimate.part28 * float(gpu.sms) / float(estimate.part11)) + estimate.part14 *"
+        " estimate.part31 * fitted.stream_tail / rate.clock))) +"
         " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part36)) / rate.clock +"
-        " overlapped(fitted.nest_dram * (0.0 + estimate.part37 + estimate.part38 *"
-        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38, 1.0), 0.0) + {PART_18}) /"
-        " rate.memory, estimate.part59, estimate.part67,"
-        " (estimate.part68 * (estimate.part69 * fitted.nest_memory_latency +"
-        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part34, estimate.part53))) * 1.0)) *"
-        " fitted.nest_shuffle_latency + estimate.part66 *"
-        " max(float(estimate.part36) / 4.0, fitted.nest_instruction_latency) + estimate.part58) +"
-        " max(estimate.part68 * estimate.part69 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part70) +"
-        " fitted.nest_not_overlapped * (estimate.part59 + estimate.part67 + estimate.part70) if split.t_r > 1"
-        " and want_dk else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part72)) /"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part35)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part36 + estimate.part37 *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part37, 1.0), 0.0) + {PART_20}) /"
+        " rate.memory, estimate.part58, estimate.part66,"
+        " (estimate.part67 * (estimate.part68 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part33, estimate.part52))) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part65 *"
+        " max(float(estimate.part35) / 4.0, fitted.nest_instruction_latency) + estimate.part57) +"
+        " max(estimate.part67 * estimate.part68 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part69) +"
+        " fitted.nest_not_overlapped * (estimate.part58 + estimate.part66 + estimate.part69) if split.t_r > 1"
+        " and want_dk else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part71)) /"
         " rate.clock + overlapped(fitted.nest_dram *"
-        " (0.0 + estimate.part37 + estimate.part73 *"
-        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part73, 1.0), 0.0) + {PART_19}) /"
-        " rate.memory, estimate.part90, estimate.part97,"
-        " (estimate.part98 * (estimate.part69 * fitted.nest_memory_latency +"
-        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part34, estimate.part84))) * 1.0)) *"
-        " fitted.nest_shuffle_latency + estimate.part96 *"
-        " max(float(estimate.part72) / 4.0, fitted.nest_instruction_latency) + estimate.part89) +"
-        " max(estimate.part98 * estimate.part69 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part99) +"
-        " fitted.nest_not_overlapped * (estimate.part90 + estimate.part97 + estimate.part99) if split.t_r > 1"
+        " (0.0 + estimate.part36 + estimate.part72 *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part72, 1.0), 0.0) + {PART_21}) /"
+        " rate.memory, estimate.part89, estimate.part96,"
+        " (estimate.part97 * (estimate.part68 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part33, estimate.part83))) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part95 *"
+        " max(float(estimate.part71) / 4.0, fitted.nest_instruction_latency) + estimate.part88) +"
+        " max(estimate.part97 * estimate.part68 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part98) +"
+        " fitted.nest_not_overlapped * (estimate.part89 + estimate.part96 + estimate.part98) if split.t_r > 1"
         " and want_dv else 0.0))"
     ),
     terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *STREAM_TERMS.items()),
@@ -2762,25 +2758,25 @@ STREAM = runtime.Variant(
         runtime.Launch(
             "varlen_attention_backward_dq_dk_dv_stream_merge",
             programs=f"tiles(L, 1) * tiles(G, 1) * tiles(D, {FIT_14}) if split.t_r > 1 and want_dk else 0",
-            warps=f"fit(8, {PART_21} * {FIT_14} // 1024)",
+            warps=f"fit(8, {PART_23} * {FIT_14} // 1024)",
             pdl="config.overlap != 'none'",
             tensors=("cu_k", "dk", "partial_sum"),
             scalars=("scale",),
             values=(
                 f"tiles(D, {FIT_14})", "tiles(G, 1)", "G", "D", "B", "L", "split.t_r", "dtype(call.int)", "1", "1",
-                FIT_14, f"divides({FIT_14}, D)", ESTIMATE_PART34, VALUE_7, "want_dk", "want_dk", "dtype(T)",
+                FIT_14, f"divides({FIT_14}, D)", ESTIMATE_PART33, VALUE_7, "want_dk", "want_dk", "dtype(T)",
             ),
         ),
         runtime.Launch(
             "varlen_attention_backward_dq_dk_dv_stream_merge_2",
             programs=f"tiles(L, 1) * tiles(G, 1) * tiles(E, {FIT_15}) if split.t_r > 1 and want_dv else 0",
-            warps=f"fit(8, {PART_21} * {FIT_15} // 1024)",
+            warps=f"fit(8, {PART_23} * {FIT_15} // 1024)",
             pdl="config.overlap != 'none'",
             tensors=("cu_k", "dv", "partial_sum_2"),
             scalars=(),
             values=(
                 f"tiles(E, {FIT_15})", "tiles(G, 1)", "G", "E", "B", "L", "split.t_r", "dtype(call.int)", "1", "1",
-                FIT_15, f"divides({FIT_15}, E)", ESTIMATE_PART34, "config.overlap", "want_dv", "want_dv", "dtype(T)",
+                FIT_15, f"divides({FIT_15}, E)", ESTIMATE_PART33, "config.overlap", "want_dv", "want_dv", "dtype(T)",
             ),
         ),
     ),
@@ -2791,8 +2787,8 @@ ESTIMATE_PART2 = (
     " stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, stride3.dv if want_dv else 0, stride2.dv"
     " if want_dv else 0)"
 )
-MIN_22 = "min(gpu.warp_size, cdiv(tile.d, estimate.part6))"
-MIN_23 = "min(gpu.warp_size, cdiv(tile.e, estimate.part6))"
+MIN_23 = "min(gpu.warp_size, cdiv(tile.d, estimate.part6))"
+MIN_24 = "min(gpu.warp_size, cdiv(tile.e, estimate.part6))"
 LOOPED_TERMS = {
     "launch.elements": LAUNCH_ELEMENTS,
     "estimate.part0": "float(min(G * D * N * R, N * G * R * D) * 2)",
@@ -3024,16 +3020,16 @@ LOOPED_TERMS = {
     ),
     "estimate.part86": (
         "0.0 + float(estimate.part25 * estimate.part14) *"
-        f" (fitted.nest_shuffle * log2(float({MIN_22})) +"
-        f" (fitted.nest_across_warps if estimate.part7 > {MIN_22} else 0.0)) * 1.0"
+        f" (fitted.nest_shuffle * log2(float({MIN_23})) +"
+        f" (fitted.nest_across_warps if estimate.part7 > {MIN_23} else 0.0)) * 1.0"
     ),
     "estimate.part87": (
         "fitted.nest_issue * float(cdiv(tile.t, estimate.part10) * 4 + cdiv(tile.t, estimate.part10) * estimate.part14"
         " * 11) + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)"
     ),
     "estimate.part88": "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)",
-    "estimate.part89": ESTIMATE_PART62,
-    "estimate.part90": ESTIMATE_PART63,
+    "estimate.part89": ESTIMATE_PART61,
+    "estimate.part90": ESTIMATE_PART62,
     "estimate.part91": (
         "max(min(min(estimate.part3 if estimate.part88 < 16 else estimate.part88, 16, 8) if stride3.dk == 1"
         " else 1, tile.j), min(min(estimate.part3 if estimate.part89 < 16 else estimate.part89, 16, 8)"
@@ -3050,8 +3046,8 @@ LOOPED_TERMS = {
     ),
     "estimate.part94": "fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)",
     "estimate.part95": "gcd(16, stride2.dv if want_dv else 0, stride1.dv if want_dv else 0)",
-    "estimate.part96": ESTIMATE_PART92,
-    "estimate.part97": ESTIMATE_PART93,
+    "estimate.part96": ESTIMATE_PART91,
+    "estimate.part97": ESTIMATE_PART92,
     "estimate.part98": (
         "max(min(min(estimate.part3 if estimate.part95 < 16 else estimate.part95, 16, 8) if stride3.dv == 1"
         " else 1, tile.j), min(min(estimate.part3 if estimate.part96 < 16 else estimate.part96, 16, 8)"
@@ -3075,8 +3071,8 @@ LOOPED_TERMS = {
         " (fitted.nest_access * float(cdiv(estimate.part25, estimate.part27)) +"
         " (0.0 if min(estimate.part27, estimate.part83) == 0 else estimate.part84)) / 1.0 + estimate.part74) +"
         " (estimate.part86 + float(estimate.part25 * estimate.part14) *"
-        f" (fitted.nest_shuffle * log2(float({MIN_23})) +"
-        f" (fitted.nest_across_warps if estimate.part17 > {MIN_23} else 0.0)) * 1.0) + (fitted.nest_step / 1.0 + 0.0))"
+        f" (fitted.nest_shuffle * log2(float({MIN_24})) +"
+        f" (fitted.nest_across_warps if estimate.part17 > {MIN_24} else 0.0)) * 1.0) + (fitted.nest_step / 1.0 + 0.0))"
         " + float(estimate.part56) * estimate.part87 + estimate.part66 *"
         " (fitted.nest_issue * float(estimate.part15 * (2 if want_dk else 0)) +"
         " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part15, estimate.part91)) +"
@@ -3241,7 +3237,7 @@ LOOPED = runtime.Variant(
         ),
     ),
     estimate=(
-        f"{PART_14} + (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        f"{PART_16} + (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
         " overlapped(fitted.nest_dram * (0.0 +"
         " (estimate.part0 + 2.0 * estimate.part0 *"
         " max(1.0 - estimate.part1 / max(estimate.part0 * estimate.part48, 1.0), 0.0)) +"
@@ -3380,16 +3376,16 @@ LOOPED = runtime.Variant(
         ),
     ),
 )
-PART_22 = "(not want_dq or stride1.dq == 1 and aligned.dq > 0)"
+PART_24 = "(not want_dq or stride1.dq == 1 and aligned.dq > 0)"
 FLOAT_5 = "float(cdiv(estimate.part3_tokens_flat_1, gpu.sms))"
-PART_23 = (
+PART_25 = (
     "(not want_dq or stride1.dq == 1 and aligned.dq > 0 and (stride3.dq if want_dq else 0) >= 0"
     " and (stride3.dq if want_dq else 0) % 8 == stride3.dq_sum % 8 and (stride2.dq if want_dq else 0) >= 0"
     " and (stride2.dq if want_dq else 0) % 8 == stride2.dq_sum % 8)"
 )
 ESTIMATE_PART2_TOKENS_1 = (
     "8 if gcd(16, D, stride3.dq_sum, stride2.dq_sum) < 8 and tile.d_1 >= 512 and D > 0 and stride1.dq_sum == 1"
-    f" and aligned.dq_sum > 0 and stride3.dq_sum >= 0 and stride2.dq_sum >= 0 and {PART_23} else 1"
+    f" and aligned.dq_sum > 0 and stride3.dq_sum >= 0 and stride2.dq_sum >= 0 and {PART_25} else 1"
 )
 ESTIMATE_PART4_TOKENS_1 = "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_1))"
 ESTIMATE_PART5_TOKENS_1 = "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_1))"
@@ -3402,10 +3398,10 @@ ESTIMATE_PART7_SEGMENTS_1 = (
     "gcd(16, B + 1, D, stride3.dq_sum, stride2.dq_sum, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
 )
 FLOAT_6 = "float(cdiv(estimate.part2_segments_1, tile.t_1))"
-PART_24 = "(0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+PART_26 = "(0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
 CDIV_2 = "cdiv(cdiv(estimate.part2_looped_1, tile.t_1), split.t_1)"
-PART_25 = "(64 if max(D, E) <= 64 else (2 if D > 128 else 1) * 128)"
-PART_26 = "(64 if max(D, E) <= 64 else (2 if E > 128 else 1) * 128)"
+PART_27 = "(64 if max(D, E) <= 64 else (2 if D > 128 else 1) * 128)"
+PART_28 = "(64 if max(D, E) <= 64 else (2 if E > 128 else 1) * 128)"
 ESTIMATE_PART18 = "64 if max(D, E) <= 64 else (2 if D > 128 else 1) * 128"
 ESTIMATE_PART19 = "64 if max(D, E) <= 64 else (2 if E > 128 else 1) * 128"
 ESTIMATE_PART21 = "min(4096 // next_power_of_2(split.t_r), config.merge)"
@@ -3415,7 +3411,7 @@ HOPPER_TERMS = {
     "estimate.part1_tokens_flat_1": "N * G * R * D",
     "estimate.part2_tokens_flat_1": (
         "8 if gcd(16, estimate.part1_tokens_flat_1) < 8 and tile.t_h_d_1 >= 512"
-        f" and estimate.part1_tokens_flat_1 > 0 and stride1.dq_sum == 1 and aligned.dq_sum > 0 and {PART_22} else 1"
+        f" and estimate.part1_tokens_flat_1 > 0 and stride1.dq_sum == 1 and aligned.dq_sum > 0 and {PART_24} else 1"
     ),
     "estimate.part3_tokens_flat_1": (
         "tiles(estimate.part1_tokens_flat_1 + (estimate.part2_tokens_flat_1 - 1), tile.t_h_d_1)"
@@ -3491,7 +3487,7 @@ HOPPER_TERMS = {
         " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
         " max(0.0 * (4.0 + 1.0 * estimate.part5_tokens_flat_1 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
     ),
-    "estimate.part19_tokens_flat_1": ESTIMATE_PART70_STREAM_1,
+    "estimate.part19_tokens_flat_1": ESTIMATE_PART69_STREAM_1,
     "estimate.part20_tokens_flat_1": "float(estimate.part3_tokens_flat_1) * fitted.nest_dispatch / rate.clock",
     "fitted.nest_peeled": "6.42",
     "launch.elements_tokens_1": "tile.t_1 * tile.h_1 * tile.d_1",
@@ -3562,9 +3558,9 @@ HOPPER_TERMS = {
     "estimate.part19_tokens_1": (
         "fitted.nest_peeled * float(estimate.part14_tokens_1) if estimate.part2_tokens_1 > 1 else 0.0"
     ),
-    "estimate.part20_tokens_1": ESTIMATE_PART62_STREAM_1,
-    "estimate.part21_tokens_1": ESTIMATE_PART63_STREAM_1,
-    "estimate.part22_tokens_1": ESTIMATE_PART64_STREAM_1,
+    "estimate.part20_tokens_1": ESTIMATE_PART61_STREAM_1,
+    "estimate.part21_tokens_1": ESTIMATE_PART62_STREAM_1,
+    "estimate.part22_tokens_1": ESTIMATE_PART63_STREAM_1,
     "estimate.part23_tokens_1": (
         "max(min(min(estimate.part9_tokens_1 if estimate.part20_tokens_1 < 16 else estimate.part20_tokens_1, 16, 8)"
         " if stride3.dq == 1 else 1, tile.t_1),"
@@ -3594,7 +3590,7 @@ HOPPER_TERMS = {
         " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
         " max(0.0 * (4.0 + estimate.part7_tokens_1 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
     ),
-    "estimate.part27_tokens_1": ESTIMATE_PART70_STREAM_1,
+    "estimate.part27_tokens_1": ESTIMATE_PART69_STREAM_1,
     "estimate.part28_tokens_1": "float(estimate.part3_tokens_1) * fitted.nest_dispatch / rate.clock",
     "launch.elements_segments_1": "tile.t_1 * tile.h_1 * tile.d_1 * tile.b_1",
     "estimate.part0_segments_1": "min(G * R * D * N, N * G * R * D)",
@@ -3663,8 +3659,8 @@ HOPPER_TERMS = {
         "float(cdiv(estimate.part1_segments_1, gpu.sms)) * estimate.part16_segments_1 / rate.clock"
     ),
     "estimate.part18_segments_1": ESTIMATE_PART63_LOOPED_1,
-    "estimate.part19_segments_1": ESTIMATE_PART63_STREAM_1,
-    "estimate.part20_segments_1": ESTIMATE_PART64_STREAM_1,
+    "estimate.part19_segments_1": ESTIMATE_PART62_STREAM_1,
+    "estimate.part20_segments_1": ESTIMATE_PART63_STREAM_1,
     "estimate.part21_segments_1": (
         "max(min(min(estimate.part8_segments_1 if estimate.part18_segments_1 < 16"
         " else estimate.part18_segments_1, 16, 8) if stride3.dq == 1 else 1, tile.t_1),"
@@ -3699,7 +3695,7 @@ HOPPER_TERMS = {
     ),
     "estimate.part26_segments_1": (
         f"0.0 + {FLOAT_6} * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part22_segments_1 - 1)))) +"
-        f" 1.0 * {PART_24}"
+        f" 1.0 * {PART_26}"
     ),
     "estimate.part27_segments_1": "float(estimate.part1_segments_1) * fitted.nest_dispatch / rate.clock",
     "launch.elements_looped_1": "tile.t_1 * tile.h_1 * tile.d_1",
@@ -3762,8 +3758,8 @@ HOPPER_TERMS = {
     ),
     "estimate.part17_looped_1": "float(cdiv(estimate.part1_looped_1, gpu.sms)) * estimate.part16_looped_1 / rate.clock",
     "estimate.part18_looped_1": ESTIMATE_PART63_LOOPED_1,
-    "estimate.part19_looped_1": ESTIMATE_PART63_STREAM_1,
-    "estimate.part20_looped_1": ESTIMATE_PART64_STREAM_1,
+    "estimate.part19_looped_1": ESTIMATE_PART62_STREAM_1,
+    "estimate.part20_looped_1": ESTIMATE_PART63_STREAM_1,
     "estimate.part21_looped_1": (
         "max(min(min(estimate.part9_looped_1 if estimate.part18_looped_1 < 16 else estimate.part18_looped_1, 16, 8)"
         " if stride3.dq == 1 else 1, tile.t_1),"
@@ -3797,7 +3793,7 @@ HOPPER_TERMS = {
     ),
     "estimate.part26_looped_1": (
         "0.0 + estimate.part3_looped_1 * (2.0 /"
-        f" (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part22_looped_1 - 1)))) + 1.0 * {PART_24}"
+        f" (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part22_looped_1 - 1)))) + 1.0 * {PART_26}"
     ),
     "estimate.part27_looped_1": "float(estimate.part1_looped_1) * fitted.nest_dispatch / rate.clock",
     "aligned.dq_sum": "True",
@@ -3808,9 +3804,9 @@ HOPPER_TERMS = {
     "span.dq_sum": "N * G * R * cdiv(D, 16) * 16",
     "stream.is_wide": "max(D, E) > 128",
     "stream.columns": "max(N // max(B, 1), 1)",
-    "stream.width": f"{PART_25} + {PART_26}",
-    "stream.query_bytes": f"{PART_25} * 2 + {PART_26} * 2",
-    "stream.key_bytes": f"{PART_25} * 2 + {PART_26} * 2 + {PART_25} * 2 + {PART_26} * 2",
+    "stream.width": f"{PART_27} + {PART_28}",
+    "stream.query_bytes": f"{PART_27} * 2 + {PART_28} * 2",
+    "stream.key_bytes": f"{PART_27} * 2 + {PART_28} * 2 + {PART_27} * 2 + {PART_28} * 2",
     "first_row.part1": (
         "min(N // first_row.part0, 1024 + N // first_row.part0 - L // first_row.part0) if given.window"
         " else N // first_row.part0"
@@ -3876,7 +3872,7 @@ HOPPER_TERMS = {
     "estimate.part24": "next_power_of_2(split.t_r) * estimate.part23 * estimate.part22 * fit(D, estimate.part21)",
     "estimate.part25": "float(fit(8, estimate.part24 // 512))",
     "estimate.part26": "float(min(1, B + 1) * 4)",
-    "estimate.part27": ESTIMATE_PART38,
+    "estimate.part27": ESTIMATE_PART37,
     "estimate.part28": "tiles(L, estimate.part23) * tiles(G, estimate.part22) * tiles(D, fit(D, estimate.part21))",
     "estimate.part29": (
         "0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
@@ -3887,10 +3883,10 @@ HOPPER_TERMS = {
     "estimate.part32": "float(max(L, 1)) / float(cdiv(max(L, 1), estimate.part23))",
     "estimate.part33": "1.0 * estimate.part30 * estimate.part31 * estimate.part32",
     "estimate.part34": "estimate.part33 * float(max(split.t_r, 1)) * 4.0",
-    "estimate.part35": ESTIMATE_PART47,
-    "estimate.part36": ESTIMATE_PART48,
-    "estimate.part37": ESTIMATE_PART49,
-    "estimate.part38": ESTIMATE_PART50,
+    "estimate.part35": ESTIMATE_PART46,
+    "estimate.part36": ESTIMATE_PART47,
+    "estimate.part37": ESTIMATE_PART48,
+    "estimate.part38": ESTIMATE_PART49,
     "estimate.part39": (
         "max(min(min(1 if estimate.part35 < 16 else estimate.part35, 16, 4) if stride4.partial_sum == 1"
         " else 1, next_power_of_2(split.t_r)),"
@@ -3938,9 +3934,9 @@ HOPPER_TERMS = {
     ),
     "estimate.part50": "float(cdiv(estimate.part28, gpu.sms)) * estimate.part49 / rate.clock",
     "estimate.part51": "0.0 + fitted.nest_access * 1.0 / 1.0",
-    "estimate.part52": ESTIMATE_PART61,
-    "estimate.part53": ESTIMATE_PART62,
-    "estimate.part54": ESTIMATE_PART63,
+    "estimate.part52": ESTIMATE_PART60,
+    "estimate.part53": ESTIMATE_PART61,
+    "estimate.part54": ESTIMATE_PART62,
     "estimate.part55": (
         "max(min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 8) if stride3.dk == 1"
         " else 1, estimate.part23), min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 8)"
@@ -3968,23 +3964,23 @@ HOPPER_TERMS = {
         " max(min(min(min(rate.registers / estimate.part48, rate.threads) / float(estimate.part40),"
         " float(gpu.shared_bytes) / max(0.0 * (4.0 + estimate.part34), 1.0)), 32.0), 1.0), 1.0)"
     ),
-    "estimate.part60": ESTIMATE_PART70_STREAM_1,
+    "estimate.part60": ESTIMATE_PART69_STREAM_1,
     "estimate.part61": "float(estimate.part28) * fitted.nest_dispatch / rate.clock",
     "estimate.part62": "fit(G, 4096 // (next_power_of_2(split.t_r) * fit(E, estimate.part21)))",
     "estimate.part63": "fit(L, 4096 // (next_power_of_2(split.t_r) * estimate.part62 * fit(E, estimate.part21)))",
     "estimate.part64": "next_power_of_2(split.t_r) * estimate.part63 * estimate.part62 * fit(E, estimate.part21)",
     "estimate.part65": "float(fit(8, estimate.part64 // 512))",
-    "estimate.part66": ESTIMATE_PART73,
+    "estimate.part66": ESTIMATE_PART72,
     "estimate.part67": "tiles(L, estimate.part63) * tiles(G, estimate.part62) * tiles(E, fit(E, estimate.part21))",
     "estimate.part68": "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, estimate.part21)))",
     "estimate.part69": "float(max(G, 1)) / float(cdiv(max(G, 1), estimate.part62))",
     "estimate.part70": "float(max(L, 1)) / float(cdiv(max(L, 1), estimate.part63))",
     "estimate.part71": "1.0 * estimate.part68 * estimate.part69 * estimate.part70",
     "estimate.part72": "estimate.part71 * float(max(split.t_r, 1)) * 4.0",
-    "estimate.part73": ESTIMATE_PART78,
-    "estimate.part74": ESTIMATE_PART79,
-    "estimate.part75": ESTIMATE_PART80,
-    "estimate.part76": ESTIMATE_PART81,
+    "estimate.part73": ESTIMATE_PART77,
+    "estimate.part74": ESTIMATE_PART78,
+    "estimate.part75": ESTIMATE_PART79,
+    "estimate.part76": ESTIMATE_PART80,
     "estimate.part77": (
         "max(min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 4) if stride4.partial_sum_2 == 1"
         " else 1, next_power_of_2(split.t_r)),"
@@ -4031,14 +4027,13 @@ HOPPER_TERMS = {
         " ((estimate.part85 - estimate.part86) * float(estimate.part78) * 1.0)) / fitted.nest_sm_bytes"
     ),
     "estimate.part88": "float(cdiv(estimate.part67, gpu.sms)) * estimate.part87 / rate.clock",
-    "estimate.part89": ESTIMATE_PART91,
-    "estimate.part90": ESTIMATE_PART92,
-    "estimate.part91": ESTIMATE_PART93,
+    "estimate.part89": ESTIMATE_PART90,
+    "estimate.part90": ESTIMATE_PART91,
+    "estimate.part91": ESTIMATE_PART92,
     "estimate.part92": (
         "max(min(min(1 if estimate.part89 < 16 else estimate.part89, 16, 8) if stride3.dv == 1"
-        " else 1, estimate.part63), min(min(1 if estimate.part90 < 16 else estimate.part90, 16, 8)"
-        " if stride2.dv == 1 else 1, estimate.part62),"
-        f" min({MIN_7} if stride1.dv == 1 else 1, fit(E, estimate.part21)))"
+        f" else 1, estimate.part63), min({MIN_7} if stride2.dv == 1 else 1, estimate.part62),"
+        f" min({MIN_8} if stride1.dv == 1 else 1, fit(E, estimate.part21)))"
     ),
     "estimate.part93": "min(next_power_of_2(split.t_r), cdiv(gpu.warp_size * estimate.part79, estimate.part82))",
     "estimate.part94": (
@@ -4070,21 +4065,21 @@ HOPPER_TERMS = {
     "fitted.stream_unaligned_bias": "62.0",
     "invariance.has_atomics": "True",
 }
-PART_27 = f"(L * G * cdiv(D, 16) * 16 if not {PART_3} else span.k)"
-PART_28 = f"(N * G * R * cdiv(D, 16) * 16 if not {PART} else span.q)"
-PART_29 = f"(L * G * cdiv(E, 16) * 16 if not {PART_4} else span.v)"
-PART_30 = f"(N * G * R * cdiv(E, 16) * 16 if not {PART_2} else span.do)"
+PART_29 = f"(L * G * cdiv(D, 16) * 16 if not {PART_3} else span.k)"
+PART_30 = f"(N * G * R * cdiv(D, 16) * 16 if not {PART} else span.q)"
+PART_31 = f"(L * G * cdiv(E, 16) * 16 if not {PART_4} else span.v)"
+PART_32 = f"(N * G * R * cdiv(E, 16) * 16 if not {PART_2} else span.do)"
 DESCRIBABLE = "describable(256, G * R * cdiv(D, 16) * 16 if N > 1 else 0, 4)"
-PART_31 = "(N * G * R * cdiv(D, 16) * 16 + 256 * (G * R * cdiv(D, 16) * 16 if N > 1 else 0))"
-PART_32 = "(N * G * R * cdiv(D, 16) * 16 * 4 >= 262144 or gpu.capability <= 90)"
-PART_33 = "(stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
-PART_34 = "(stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
-PART_35 = (
+PART_33 = "(N * G * R * cdiv(D, 16) * 16 + 256 * (G * R * cdiv(D, 16) * 16 if N > 1 else 0))"
+PART_34 = "(N * G * R * cdiv(D, 16) * 16 * 4 >= 262144 or gpu.capability <= 90)"
+PART_35 = "(stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
+PART_36 = "(stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
+PART_37 = (
     "(not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1) and (stride2.dq == stride1.dq * D or G * R == 1))"
 )
-PART_36 = f"({PART_33} and {PART_34} and {PART_35} and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D))"
-MIN_24 = "min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms)))"
-MIN_25 = (
+PART_38 = f"({PART_35} and {PART_36} and {PART_37} and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D))"
+MIN_25 = "min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms)))"
+MIN_26 = (
     "min(gpu.tile // 2 // (tile.d_1 * tile.b_1), G * R * cdiv(D, tile.d_1) * cdiv(B + 1, tile.b_1) // (2 * gpu.sms))"
 )
 FIT_16 = "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h_1 * tile.d_1))"
@@ -4092,30 +4087,30 @@ MAX_15 = "max(4 * gpu.sms // max(cdiv(G * R, tile.h_1) * cdiv(D, tile.d_1) * (B 
 FIT_17 = "fit(16, max(launch.elements_tokens_flat_1 // 512, min(launch.elements_tokens_flat_1 // 128, 4)))"
 FIT_18 = "fit(16, max(launch.elements_tokens_1 // 512, min(launch.elements_tokens_1 // 128, 4)))"
 FIT_19 = "fit(16, max(launch.elements_segments_1 // 512, min(launch.elements_segments_1 // 128, 4)))"
-PART_37 = "(span.k * bytes.k >= 262144 or gpu.capability <= 90)"
-PART_38 = "(span.q * bytes.q >= 262144 or gpu.capability <= 90)"
-PART_39 = "(span.v * bytes.v >= 262144 or gpu.capability <= 90)"
-PART_40 = "(span.do * bytes.do >= 262144 or gpu.capability <= 90)"
+PART_39 = "(span.k * bytes.k >= 262144 or gpu.capability <= 90)"
+PART_40 = "(span.q * bytes.q >= 262144 or gpu.capability <= 90)"
+PART_41 = "(span.v * bytes.v >= 262144 or gpu.capability <= 90)"
+PART_42 = "(span.do * bytes.do >= 262144 or gpu.capability <= 90)"
 MAX_16 = "max(tiles(G, 1) * B * tiles(stream.rows, (1 if stream.is_wide else 2) * 64), 1)"
 CDIV_3 = "cdiv(stream.columns, 128 if max(D, E) <= 64 else 64)"
 FIT_20 = f"fit(128, min(gpu.sms // {MAX_16}, {CDIV_3}) // 8)"
 FIT_21 = f"fit(128, min(2 * gpu.sms // {MAX_16}, {CDIV_3}) // 8)"
-PART_41 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1))"
-PART_42 = "(fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0)"
+PART_43 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1))"
+PART_44 = "(fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0)"
 MAX_17 = "max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency)"
-MIN_26 = "min(64, next_power_of_2(D) * next_power_of_2(G * R) * next_power_of_2(N))"
+MIN_27 = "min(64, next_power_of_2(D) * next_power_of_2(G * R) * next_power_of_2(N))"
 FIT_22 = f"fit(G, 4096 // (next_power_of_2(split.t_r) * fit(D, {ESTIMATE_PART21})))"
 FIT_23 = f"fit(L, 4096 // (next_power_of_2(split.t_r) * {FIT_22} * fit(D, {ESTIMATE_PART21})))"
 FIT_24 = f"fit(G, 4096 // (next_power_of_2(split.t_r) * fit(E, {ESTIMATE_PART21})))"
 FIT_25 = f"fit(L, 4096 // (next_power_of_2(split.t_r) * {FIT_24} * fit(E, {ESTIMATE_PART21})))"
-PART_43 = (
+PART_45 = (
     "(8 if gcd(16, N * G * R * D) < 8 and tile.t_h_d_1 >= 512 and N * G * R * D > 0 and stride1.dq_sum == 1"
-    f" and aligned.dq_sum > 0 and {PART_22} else 1)"
+    f" and aligned.dq_sum > 0 and {PART_24} else 1)"
 )
 VALUE_8 = "'evict_first' if config.cache_1 == 'bypass' else ''"
-PART_44 = (
+PART_46 = (
     "(8 if gcd(16, D, stride3.dq_sum, stride2.dq_sum) < 8 and tile.d_1 >= 512 and D > 0 and stride1.dq_sum == 1"
-    f" and aligned.dq_sum > 0 and stride3.dq_sum >= 0 and stride2.dq_sum >= 0 and {PART_23} else 1)"
+    f" and aligned.dq_sum > 0 and stride3.dq_sum >= 0 and stride2.dq_sum >= 0 and {PART_25} else 1)"
 )
 GCD_11 = "gcd(16, B + 1, D, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
 HOPPER = runtime.Variant(
@@ -4127,28 +4122,28 @@ HOPPER = runtime.Variant(
         f" and ((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_3} else stride1.k) == 1 and D > 0"
         f" and describable(256, (G * cdiv(D, 16) * 16 if L > 1 else 0) if not {PART_3} else stride3.k, bytes.k)"
         f" and ((cdiv(D, 16) * 16 if G > 1 else 0) if not {PART_3} else stride2.k) * bytes.k % 16 == 0"
-        f" and ({PART_27} + 256 * ((G * cdiv(D, 16) * 16 if L > 1 else 0) if not {PART_3} else stride3.k)) * bytes.k <"
-        f" 17179869184 and ({PART_27} * bytes.k >= 262144 or gpu.capability <= 90)"
+        f" and ({PART_29} + 256 * ((G * cdiv(D, 16) * 16 if L > 1 else 0) if not {PART_3} else stride3.k)) * bytes.k <"
+        f" 17179869184 and ({PART_29} * bytes.k >= 262144 or gpu.capability <= 90)"
         f" and (1 if not {PART} else aligned.q)"
         f" and ((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART} else stride1.q) == 1"
         f" and describable(256, (G * R * cdiv(D, 16) * 16 if N > 1 else 0) if not {PART} else stride3.q, bytes.q)"
         f" and ((cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART} else stride2.q) * bytes.q % 16 == 0"
-        f" and ({PART_28} + 256 * ((G * R * cdiv(D, 16) * 16 if N > 1 else 0) if not {PART} else stride3.q)) * bytes.q"
-        f" < 17179869184 and ({PART_28} * bytes.q >= 262144 or gpu.capability <= 90)"
+        f" and ({PART_30} + 256 * ((G * R * cdiv(D, 16) * 16 if N > 1 else 0) if not {PART} else stride3.q)) * bytes.q"
+        f" < 17179869184 and ({PART_30} * bytes.q >= 262144 or gpu.capability <= 90)"
         f" and (1 if not {PART_4} else aligned.v)"
         f" and ((1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_4} else stride1.v) == 1 and E > 0"
         f" and describable(256, (G * cdiv(E, 16) * 16 if L > 1 else 0) if not {PART_4} else stride3.v, bytes.v)"
         f" and ((cdiv(E, 16) * 16 if G > 1 else 0) if not {PART_4} else stride2.v) * bytes.v % 16 == 0"
-        f" and ({PART_29} + 256 * ((G * cdiv(E, 16) * 16 if L > 1 else 0) if not {PART_4} else stride3.v)) * bytes.v <"
-        f" 17179869184 and ({PART_29} * bytes.v >= 262144 or gpu.capability <= 90)"
+        f" and ({PART_31} + 256 * ((G * cdiv(E, 16) * 16 if L > 1 else 0) if not {PART_4} else stride3.v)) * bytes.v <"
+        f" 17179869184 and ({PART_31} * bytes.v >= 262144 or gpu.capability <= 90)"
         f" and (1 if not {PART_2} else aligned.do)"
         f" and ((1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_2} else stride1.do) == 1"
         f" and describable(256, (G * R * cdiv(E, 16) * 16 if N > 1 else 0) if not {PART_2} else stride3.do, bytes.do)"
         f" and ((cdiv(E, 16) * 16 if G * R > 1 else 0) if not {PART_2} else stride2.do) * bytes.do % 16 == 0"
-        f" and ({PART_30} + 256 * ((G * R * cdiv(E, 16) * 16 if N > 1 else 0) if not {PART_2} else stride3.do)) *"
-        f" bytes.do < 17179869184 and ({PART_30} * bytes.do >= 262144 or gpu.capability <= 90)"
+        f" and ({PART_32} + 256 * ((G * R * cdiv(E, 16) * 16 if N > 1 else 0) if not {PART_2} else stride3.do)) *"
+        f" bytes.do < 17179869184 and ({PART_32} * bytes.do >= 262144 or gpu.capability <= 90)"
         f" and (1 if D > 1 else 0) == 1 and {DESCRIBABLE} and (cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0"
-        f" and {PART_31} * 4 < 17179869184 and {PART_32}"
+        f" and {PART_33} * 4 < 17179869184 and {PART_34}"
     ),
     preferred="max(cdiv(L, max(B, 1)), 1) > 64 and max(N // max(B, 1), 1) > 32",
     knobs=(
@@ -4156,32 +4151,32 @@ HOPPER = runtime.Variant(
             "variant_1",
             ("tokens_flat", "tokens", "segments", "looped"),
             (
-                f"'tokens_flat' if {PART_33} and {PART_34} and {PART_35}"
-                f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tokens' if not {PART_36}"
+                f"'tokens_flat' if {PART_35} and {PART_36} and {PART_37}"
+                f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tokens' if not {PART_38}"
                 " else 'segments' if cdiv(N, max(B + 1 - 1, 1)) * G * R * D <= 512 else 'tokens_flat'"
-                f" if {PART_33} and {PART_34} and {PART_35} else 'tokens'"
+                f" if {PART_35} and {PART_36} and {PART_37} else 'tokens'"
             ),
             alternatives=(
                 (
-                    f"'tokens_flat' if {PART_33} and {PART_34} and {PART_35}"
-                    f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tokens_flat' if {PART_33}"
-                    f" and {PART_34} and {PART_35} and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)"
-                    f" else 'tokens' if not {PART_36} else 'segments'"
-                    f" if cdiv(N, max(B + 1 - 1, 1)) * G * R * D <= 512 else 'tokens_flat' if {PART_33}"
-                    f" and {PART_34} and {PART_35} else 'tokens'"
+                    f"'tokens_flat' if {PART_35} and {PART_36} and {PART_37}"
+                    f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tokens_flat' if {PART_35}"
+                    f" and {PART_36} and {PART_37} and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)"
+                    f" else 'tokens' if not {PART_38} else 'segments'"
+                    f" if cdiv(N, max(B + 1 - 1, 1)) * G * R * D <= 512 else 'tokens_flat' if {PART_35}"
+                    f" and {PART_36} and {PART_37} else 'tokens'"
                 ),
                 (
-                    f"'tokens' if not {PART_36} else 'tokens_flat' if {PART_33} and {PART_34} and {PART_35}"
-                    f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tokens' if not {PART_36}"
+                    f"'tokens' if not {PART_38} else 'tokens_flat' if {PART_35} and {PART_36} and {PART_37}"
+                    f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tokens' if not {PART_38}"
                     " else 'segments' if cdiv(N, max(B + 1 - 1, 1)) * G * R * D <= 512 else 'tokens_flat'"
-                    f" if {PART_33} and {PART_34} and {PART_35} else 'tokens'"
+                    f" if {PART_35} and {PART_36} and {PART_37} else 'tokens'"
                 ),
                 (
-                    f"'segments' if cdiv(N, max(B + 1 - 1, 1)) * G * R * D <= 512 else 'tokens_flat' if {PART_33}"
-                    f" and {PART_34} and {PART_35} and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)"
-                    f" else 'tokens' if not {PART_36} else 'segments'"
-                    f" if cdiv(N, max(B + 1 - 1, 1)) * G * R * D <= 512 else 'tokens_flat' if {PART_33}"
-                    f" and {PART_34} and {PART_35} else 'tokens'"
+                    f"'segments' if cdiv(N, max(B + 1 - 1, 1)) * G * R * D <= 512 else 'tokens_flat' if {PART_35}"
+                    f" and {PART_36} and {PART_37} and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)"
+                    f" else 'tokens' if not {PART_38} else 'segments'"
+                    f" if cdiv(N, max(B + 1 - 1, 1)) * G * R * D <= 512 else 'tokens_flat' if {PART_35}"
+                    f" and {PART_36} and {PART_37} else 'tokens'"
                 ),
             ),
             group="_1",
@@ -4189,7 +4184,7 @@ HOPPER = runtime.Variant(
         runtime.Knob(
             "tile.t_h_d_1",
             TILE_E_LOOPED_1_VALUES,
-            f"fit(N * G * R * D, {MIN_24}) if config.variant_1 == 'tokens_flat' else 1",
+            f"fit(N * G * R * D, {MIN_25}) if config.variant_1 == 'tokens_flat' else 1",
             group="_1",
         ),
         runtime.Knob(
@@ -4227,15 +4222,15 @@ HOPPER = runtime.Variant(
             "tile.d_1",
             TILE_E_LOOPED_1_VALUES,
             (
-                f"1 if config.variant_1 == 'tokens_flat' else fit(D, {MIN_24}) if config.variant_1 == 'tokens'"
+                f"1 if config.variant_1 == 'tokens_flat' else fit(D, {MIN_25}) if config.variant_1 == 'tokens'"
                 " else fit(D, gpu.tile // 2 // tile.b_1) if config.variant_1 == 'segments' else fit(D, 2 * gpu.tile)"
             ),
             alternatives=(
                 (
                     "1 if config.variant_1 == 'tokens_flat'"
                     " else fit(D, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms)), 64)"
-                    f" if stride1.dq_sum > 1 or 5 * D < 4 * fit(D, {MIN_24}) * cdiv(D, fit(D, {MIN_24}))"
-                    f" else {MIN_24}) if config.variant_1 == 'tokens'"
+                    f" if stride1.dq_sum > 1 or 5 * D < 4 * fit(D, {MIN_25}) * cdiv(D, fit(D, {MIN_25}))"
+                    f" else {MIN_25}) if config.variant_1 == 'tokens'"
                     " else fit(D, min(gpu.tile // 2 // tile.b_1, 64) if stride1.dq_sum > 1"
                     " or 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_1) * cdiv(D, fit(D, gpu.tile // 2 // tile.b_1))"
                     " else gpu.tile // 2 // tile.b_1) if config.variant_1 == 'segments'"
@@ -4246,7 +4241,7 @@ HOPPER = runtime.Variant(
                     "1 if config.variant_1 == 'tokens_flat'"
                     " else fit(D, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms)), 64"
                     " if 8 * D >= 448 * cdiv(D, 64) else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                    f" if 5 * D < 4 * fit(D, {MIN_24}) * cdiv(D, fit(D, {MIN_24})) else {MIN_24})"
+                    f" if 5 * D < 4 * fit(D, {MIN_25}) * cdiv(D, fit(D, {MIN_25})) else {MIN_25})"
                     " if config.variant_1 == 'tokens' else"
                     " fit(D, min(gpu.tile // 2 // tile.b_1, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
                     " if 8 * D >= 224 * cdiv(D, 32) else 16)"
@@ -4260,14 +4255,14 @@ HOPPER = runtime.Variant(
             "tile.h_1",
             TILE_E_LOOPED_1_VALUES,
             (
-                f"1 if config.variant_1 == 'tokens_flat' else fit(G * R, {MIN_24} // tile.d_1)"
-                f" if config.variant_1 == 'tokens' else fit(G * R, {MIN_25}) if config.variant_1 == 'segments'"
+                f"1 if config.variant_1 == 'tokens_flat' else fit(G * R, {MIN_25} // tile.d_1)"
+                f" if config.variant_1 == 'tokens' else fit(G * R, {MIN_26}) if config.variant_1 == 'segments'"
                 " else fit(G * R, 2 * gpu.tile // tile.d_1)"
             ),
             alternatives=(
                 (
-                    f"1 if config.variant_1 == 'tokens_flat' else fit(G * R, {MIN_24} // tile.d_1)"
-                    f" if config.variant_1 == 'tokens' else fit(G * R, 4 * {MIN_25})"
+                    f"1 if config.variant_1 == 'tokens_flat' else fit(G * R, {MIN_25} // tile.d_1)"
+                    f" if config.variant_1 == 'tokens' else fit(G * R, 4 * {MIN_26})"
                     " if config.variant_1 == 'segments' else fit(G * R, 2 * gpu.tile // tile.d_1)"
                 ),
             ),
@@ -4277,14 +4272,14 @@ HOPPER = runtime.Variant(
             "tile.t_1",
             TILE_E_LOOPED_1_VALUES,
             (
-                f"1 if config.variant_1 == 'tokens_flat' else fit(N, {MIN_24} // (tile.h_1 * tile.d_1))"
+                f"1 if config.variant_1 == 'tokens_flat' else fit(N, {MIN_25} // (tile.h_1 * tile.d_1))"
                 " if config.variant_1 == 'tokens' else"
                 " fit(cdiv(N, max(B + 1 - 1, 1)), gpu.tile // 2 // (tile.h_1 * tile.d_1 * tile.b_1))"
                 f" if config.variant_1 == 'segments' else {FIT_16}"
             ),
             alternatives=(
                 (
-                    f"1 if config.variant_1 == 'tokens_flat' else fit(N, {MIN_24} // (tile.h_1 * tile.d_1))"
+                    f"1 if config.variant_1 == 'tokens_flat' else fit(N, {MIN_25} // (tile.h_1 * tile.d_1))"
                     " if config.variant_1 == 'tokens' else"
                     " fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (gpu.tile // 2 // (tile.h_1 * tile.d_1 * tile.b_1)))"
                     f" if config.variant_1 == 'segments' else {FIT_16}"
@@ -4363,16 +4358,16 @@ HOPPER = runtime.Variant(
                 "'given' if want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16')"
                 " and max(D, E) <= 256 and R > 0 and aligned.k and stride1.k == 1 and D > 0"
                 " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
-                f" and (span.k + 256 * stride3.k) * bytes.k < 17179869184 and {PART_37} and aligned.q"
+                f" and (span.k + 256 * stride3.k) * bytes.k < 17179869184 and {PART_39} and aligned.q"
                 " and stride1.q == 1 and describable(256, stride3.q, bytes.q) and stride2.q * bytes.q % 16 == 0"
-                f" and (span.q + 256 * stride3.q) * bytes.q < 17179869184 and {PART_38} and aligned.v"
+                f" and (span.q + 256 * stride3.q) * bytes.q < 17179869184 and {PART_40} and aligned.v"
                 " and stride1.v == 1 and E > 0 and describable(256, stride3.v, bytes.v)"
                 " and stride2.v * bytes.v % 16 == 0 and (span.v + 256 * stride3.v) * bytes.v < 17179869184"
-                f" and {PART_39} and aligned.do and stride1.do == 1 and describable(256, stride3.do, bytes.do)"
+                f" and {PART_41} and aligned.do and stride1.do == 1 and describable(256, stride3.do, bytes.do)"
                 " and stride2.do * bytes.do % 16 == 0 and (span.do + 256 * stride3.do) * bytes.do < 17179869184"
-                f" and {PART_40} and (1 if D > 1 else 0) == 1 and {DESCRIBABLE}"
-                f" and (cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0 and {PART_31} * 4 < 17179869184"
-                f" and {PART_32} else 'aligned'"
+                f" and {PART_42} and (1 if D > 1 else 0) == 1 and {DESCRIBABLE}"
+                f" and (cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0 and {PART_33} * 4 < 17179869184"
+                f" and {PART_34} else 'aligned'"
             ),
             alternatives=(
                 (
@@ -4380,18 +4375,18 @@ HOPPER = runtime.Variant(
                     " if want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16')"
                     " and max(D, E) <= 256 and R > 0 and aligned.k and stride1.k == 1 and D > 0"
                     " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
-                    f" and (span.k + 256 * stride3.k) * bytes.k < 17179869184 and {PART_37} and aligned.q"
+                    f" and (span.k + 256 * stride3.k) * bytes.k < 17179869184 and {PART_39} and aligned.q"
                     " and stride1.q == 1 and describable(256, stride3.q, bytes.q)"
                     " and stride2.q * bytes.q % 16 == 0 and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
-                    f" and {PART_38} and aligned.v and stride1.v == 1 and E > 0"
+                    f" and {PART_40} and aligned.v and stride1.v == 1 and E > 0"
                     " and describable(256, stride3.v, bytes.v) and stride2.v * bytes.v % 16 == 0"
-                    f" and (span.v + 256 * stride3.v) * bytes.v < 17179869184 and {PART_39} and aligned.do"
+                    f" and (span.v + 256 * stride3.v) * bytes.v < 17179869184 and {PART_41} and aligned.do"
                     " and stride1.do == 1 and describable(256, stride3.do, bytes.do)"
                     " and stride2.do * bytes.do % 16 == 0"
-                    f" and (span.do + 256 * stride3.do) * bytes.do < 17179869184 and {PART_40}"
+                    f" and (span.do + 256 * stride3.do) * bytes.do < 17179869184 and {PART_42}"
                     f" and (1 if D > 1 else 0) == 1 and {DESCRIBABLE}"
-                    f" and (cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0 and {PART_31} * 4 < 17179869184"
-                    f" and {PART_32} else 'aligned'"
+                    f" and (cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0 and {PART_33} * 4 < 17179869184"
+                    f" and {PART_34} else 'aligned'"
                 ),
             ),
         ),
@@ -4412,9 +4407,9 @@ HOPPER = runtime.Variant(
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"(0.0 + ({PART_41} / rate.clock + overlapped(fitted.nest_dram *"
+        f"(0.0 + ({PART_43} / rate.clock + overlapped(fitted.nest_dram *"
         " (0.0 + estimate.part0_tokens_flat_1 + float(estimate.part1_tokens_flat_1 * 4) *"
-        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_42} /"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_44} /"
         " max(float(estimate.part1_tokens_flat_1 * 4), 1.0), 0.0) +"
         " (0.0 + (float(estimate.part1_tokens_flat_1 * 2) if want_dq else 0.0))) / rate.memory,"
         " estimate.part13_tokens_flat_1, estimate.part17_tokens_flat_1,"
@@ -4424,9 +4419,9 @@ HOPPER = runtime.Variant(
         " rate.clock, estimate.part20_tokens_flat_1) + fitted.nest_not_overlapped *"
         " (estimate.part13_tokens_flat_1 + estimate.part17_tokens_flat_1 + estimate.part20_tokens_flat_1)"
         " if want_dq else 0.0) if config.variant_1 == 'tokens_flat'"
-        f" else 0.0 + ({PART_41} / rate.clock +"
+        f" else 0.0 + ({PART_43} / rate.clock +"
         " overlapped(fitted.nest_dram * (0.0 + estimate.part0_tokens_1 + float(estimate.part1_tokens_1 * 4) *"
-        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_42} / max(float(estimate.part1_tokens_1 * 4), 1.0),"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_44} / max(float(estimate.part1_tokens_1 * 4), 1.0),"
         " 0.0) + (0.0 + (float(estimate.part1_tokens_1 * 2) if want_dq else 0.0))) / rate.memory,"
         " estimate.part18_tokens_1, estimate.part25_tokens_1,"
         " (estimate.part26_tokens_1 * (estimate.part27_tokens_1 * fitted.nest_memory_latency + 0.0 *"
@@ -4435,9 +4430,9 @@ HOPPER = runtime.Variant(
         " estimate.part28_tokens_1) + fitted.nest_not_overlapped *"
         " (estimate.part18_tokens_1 + estimate.part25_tokens_1 + estimate.part28_tokens_1) if want_dq else 0.0)"
         " if config.variant_1 == 'tokens' else 0.0 +"
-        f" ({PART_41} / rate.clock + overlapped(fitted.nest_dram *"
+        f" ({PART_43} / rate.clock + overlapped(fitted.nest_dram *"
         " (0.0 + float(estimate.part0_segments_1 * 4) *"
-        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_42} /"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_44} /"
         " max(float(estimate.part0_segments_1 * 4), 1.0), 0.0) +"
         " (0.0 + (float(estimate.part0_segments_1 * 2) if want_dq else 0.0))) / rate.memory,"
         " estimate.part17_segments_1, estimate.part24_segments_1,"
@@ -4447,9 +4442,9 @@ HOPPER = runtime.Variant(
         " rate.clock, estimate.part27_segments_1) + fitted.nest_not_overlapped *"
         " (estimate.part17_segments_1 + estimate.part24_segments_1 + estimate.part27_segments_1) if want_dq else 0.0)"
         " if config.variant_1 == 'segments' else 0.0 +"
-        f" ({PART_41} / rate.clock + overlapped(fitted.nest_dram *"
+        f" ({PART_43} / rate.clock + overlapped(fitted.nest_dram *"
         " (0.0 + float(estimate.part0_looped_1 * 4) *"
-        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_42} / max(float(estimate.part0_looped_1 * 4), 1.0),"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_44} / max(float(estimate.part0_looped_1 * 4), 1.0),"
         " 0.0) + (0.0 + (float(estimate.part0_looped_1 * 2) if want_dq else 0.0))) / rate.memory,"
         " estimate.part17_looped_1, estimate.part24_looped_1,"
         " (estimate.part25_looped_1 * (estimate.part26_looped_1 * fitted.nest_memory_latency + 0.0 *"
@@ -4457,10 +4452,10 @@ HOPPER = runtime.Variant(
         " max(estimate.part25_looped_1 * estimate.part26_looped_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
         " estimate.part27_looped_1) + fitted.nest_not_overlapped *"
         " (estimate.part17_looped_1 + estimate.part24_looped_1 + estimate.part27_looped_1) if want_dq else 0.0)) +"
-        f" (0.0 + {PART_15} + {PART_16} + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        f" (0.0 + {PART_17} + {PART_18} + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
         " (estimate.part5 * float(D) if abs(estimate.part5 * float(D)) >= 4.611686018427388e+18"
         " else float(estimate.part6)) * 2.0 / rate.memory if config.operands == 'aligned' and estimate.part4"
-        f" else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * {PART_17} * 2.0 /"
+        f" else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * {PART_19} * 2.0 /"
         " rate.memory if config.operands == 'aligned' and estimate.part7 else 0.0) +"
         " ((fitted.stream_hopper_launch + (2.0 * fitted.stream_clear_counter +"
         " (estimate.part8 if abs(estimate.part8) >= 4.611686018427388e+18 else float(4 * estimate.part6)) /"
@@ -4481,7 +4476,7 @@ HOPPER = runtime.Variant(
         " (estimate.part20 + 2 * min(D, estimate.part18) + 2 * min(E, estimate.part19)))) / rate.memory)) +"
         " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part25) / rate.clock +"
         " overlapped(fitted.nest_dram * (0.0 + estimate.part26 + estimate.part27 *"
-        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part27, 1.0), 0.0) + {PART_18}) /"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part27, 1.0), 0.0) + {PART_20}) /"
         " rate.memory, estimate.part50, estimate.part58,"
         " (estimate.part59 * (estimate.part60 * fitted.nest_memory_latency +"
         " (0.0 + 1.0 * (0.0 + log2(float(estimate.part45)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part57 *"
@@ -4490,7 +4485,7 @@ HOPPER = runtime.Variant(
         " fitted.nest_not_overlapped * (estimate.part50 + estimate.part58 + estimate.part61) if split.t_r > 1"
         " and want_dk else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part65) / rate.clock +"
         " overlapped(fitted.nest_dram * (0.0 + estimate.part26 + estimate.part66 *"
-        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part66, 1.0), 0.0) + {PART_19}) /"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part66, 1.0), 0.0) + {PART_21}) /"
         " rate.memory, estimate.part88, estimate.part95,"
         " (estimate.part96 * (estimate.part60 * fitted.nest_memory_latency +"
         " (0.0 + 1.0 * (0.0 + log2(float(estimate.part83)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part94 *"
@@ -4522,9 +4517,9 @@ HOPPER = runtime.Variant(
             " and (operands.span.do + 256 * operands.stride3.do) * bytes.do < 17179869184"
             " and (operands.span.do * bytes.do >= 262144 or gpu.capability <= 90) and (1 if D > 1 else 0) == 1"
             f" and {DESCRIBABLE} and (cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0"
-            f" and {PART_31} * 4 < 17179869184 and {PART_32}"
+            f" and {PART_33} * 4 < 17179869184 and {PART_34}"
         ),
-        f"config.variant_1 != 'tokens_flat' or {PART_33} and {PART_34} and {PART_35}",
+        f"config.variant_1 != 'tokens_flat' or {PART_35} and {PART_36} and {PART_37}",
         "config.variant_1 != 'tokens_flat' or max(launch.elements_tokens_flat_1, 1) <= 65536",
         "config.variant_1 != 'tokens_flat' or config.warps_1 * gpu.warp_size <= 1024",
         "config.variant_1 != 'tokens_flat' or gpu.pdl or config.overlap_1 == 'none'",
@@ -4559,7 +4554,7 @@ HOPPER = runtime.Variant(
         "config.variant_1 != 'tokens' or tile.d_1 <= next_power_of_2(D)",
         "config.variant_1 != 'tokens' or tile.h_1 <= next_power_of_2(G * R)",
         "config.variant_1 != 'tokens' or tile.t_1 <= next_power_of_2(N)",
-        f"config.variant_1 != 'tokens' or {MIN_26} <= launch.elements_tokens_1",
+        f"config.variant_1 != 'tokens' or {MIN_27} <= launch.elements_tokens_1",
         (
             "config.variant_1 != 'tokens' or config.warps_1 == 1"
             " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_tokens_1"
@@ -4588,7 +4583,7 @@ HOPPER = runtime.Variant(
         "config.variant_1 != 'looped' or tile.d_1 <= next_power_of_2(D)",
         "config.variant_1 != 'looped' or tile.h_1 <= next_power_of_2(G * R)",
         "config.variant_1 != 'looped' or tile.t_1 <= next_power_of_2(N)",
-        f"config.variant_1 != 'looped' or {MIN_26} <= launch.elements_looped_1",
+        f"config.variant_1 != 'looped' or {MIN_27} <= launch.elements_looped_1",
         "config.variant_1 != 'looped' or split.t_1 <= next_power_of_2(cdiv(N, tile.t_1))",
         (
             "config.variant_1 != 'looped' or config.warps_1 == 1"
@@ -4690,9 +4685,9 @@ HOPPER = runtime.Variant(
                 "given.cap",
                 "gpu.capability >= 75",
                 "128 if max(D, E) <= 64 else 64",
-                f"{PART_25} <= D",
+                f"{PART_27} <= D",
                 "split.t_r > 1",
-                f"{PART_26} <= E",
+                f"{PART_28} <= E",
                 "want_dk",
                 "want_dv",
             ),
@@ -4781,7 +4776,7 @@ HOPPER = runtime.Variant(
         runtime.Launch(
             "varlen_attention_backward_dq_dk_dv_dq_tokens_flat",
             programs=(
-                f"tiles(N * G * R * D + ({PART_43} - 1), tile.t_h_d_1) if config.variant_1 == 'tokens_flat'"
+                f"tiles(N * G * R * D + ({PART_45} - 1), tile.t_h_d_1) if config.variant_1 == 'tokens_flat'"
                 " and want_dq else 0"
             ),
             warps="config.warps_1",
@@ -4800,13 +4795,13 @@ HOPPER = runtime.Variant(
                 "R",
                 "D",
                 (
-                    f"1 if {PART_43} > 1 else 0 if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1)"
+                    f"1 if {PART_45} > 1 else 0 if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1)"
                     " and N * G * R * D > 0 and N * G * R * D % 2 == 1 else gcd(16, N * G * R * D)"
                 ),
                 "divides(tile.t_h_d_1, N * G * R * D)",
                 (
                     "8 if gcd(16, N * G * R * D) < 8 and tile.t_h_d_1 >= 512 and N * G * R * D > 0"
-                    f" and stride1.dq_sum == 1 and aligned.dq_sum > 0 and {PART_22} else 1"
+                    f" and stride1.dq_sum == 1 and aligned.dq_sum > 0 and {PART_24} else 1"
                 ),
                 "want_dq",
                 "dtype(T)",
@@ -4816,7 +4811,7 @@ HOPPER = runtime.Variant(
         runtime.Launch(
             "varlen_attention_backward_dq_dk_dv_dq_tokens",
             programs=(
-                f"tiles(N, tile.t_1) * tiles(G * R, tile.h_1) * tiles(D + ({PART_44} - 1), tile.d_1)"
+                f"tiles(N, tile.t_1) * tiles(G * R, tile.h_1) * tiles(D + ({PART_46} - 1), tile.d_1)"
                 " if config.variant_1 == 'tokens' and want_dq else 0"
             ),
             warps="config.warps_1",
@@ -4824,7 +4819,7 @@ HOPPER = runtime.Variant(
             tensors=("cu_q", "dq", "dq_sum"),
             scalars=("scale",),
             values=(
-                f"tiles(D + ({PART_44} - 1), tile.d_1)",
+                f"tiles(D + ({PART_46} - 1), tile.d_1)",
                 "tiles(G * R, tile.h_1)",
                 "G",
                 "R",
@@ -4838,13 +4833,13 @@ HOPPER = runtime.Variant(
                 "gpu.sms * (64 // config.warps_1)",
                 "want_dq",
                 (
-                    f"{PART_44} if {PART_44} > 1 else 1 if {PART_44} > 1 else 0 if stride1.dq_sum == 1"
+                    f"{PART_46} if {PART_46} > 1 else 1 if {PART_46} > 1 else 0 if stride1.dq_sum == 1"
                     f" and (not want_dq or stride1.dq == 1) and D > 0 and D % 2 == 1 else {ESTIMATE_PART8_TOKENS_1}"
                     f" if {ESTIMATE_PART8_TOKENS_1} < 16 else 1"
                 ),
                 "tile.d_1",
                 (
-                    f"1 if {PART_44} > 1 else 0 if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1)"
+                    f"1 if {PART_46} > 1 else 0 if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1)"
                     f" and D > 0 and D % 2 == 1 else {ESTIMATE_PART8_TOKENS_1} if {ESTIMATE_PART8_TOKENS_1} < 16 else 1"
                 ),
                 "divides(tile.d_1, D)",

@@ -15,14 +15,14 @@ PART_5 = "(2.0 if stream.most_seen < stream.columns else 1.0)"
 PART_6 = "(operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
 PART_7 = "(operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1)"
 MIN = "min(stream.most_seen + stream.rows, stream.columns)"
-ESTIMATE_PART34 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
+ESTIMATE_PART33 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
+PART_8 = "(fitted.nest_l1_hit if estimate.part36 <= float(gpu.shared_bytes // 2) else 1.0)"
 GCD = "gcd(16, stride2.partial_max, stride1.partial_max, split.j)"
-MIN_2 = "min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
 GCD_2 = "gcd(16, stride3.partial_max, stride2.partial_max, N)"
-CDIV = "cdiv(estimate.part34, min(estimate.part34, estimate.part66))"
+CDIV = "cdiv(estimate.part33, min(estimate.part33, estimate.part65))"
 GCD_3 = "gcd(16, stride2.partial_sum, stride1.partial_sum, split.j)"
 GCD_4 = "gcd(16, stride3.partial_sum, stride2.partial_sum, N)"
-CDIV_2 = "cdiv(estimate.part34, estimate.part36 * gpu.warp_size)"
+CDIV_2 = "cdiv(estimate.part33, estimate.part35 * gpu.warp_size)"
 STREAM_TERMS = {
     "stride3.partial_max": "G * R * N if split.j > 1 else 0",
     "stride2.partial_max": "N if G * R > 1 else 0",
@@ -95,263 +95,258 @@ STREAM_TERMS = {
     "estimate.part23": (
         "float(tile.j) * (float(estimate.part22) * fitted.stream_narrow + float(tile.t) * 0.0) / rate.lanes"
     ),
-    "estimate.part24": (
-        "0.0 * (fitted.stream_computed_wgmma if estimate.part15 else fitted.stream_computed) / rate.lanes"
-    ),
-    "estimate.part25": "max(16 * config.warps // tile.t, 1)",
-    "estimate.part26": (
-        "float((tile.t * ((stream.width + tile.j) * (estimate.part25 if estimate.part15 else 1) +"
-        " (0 if estimate.part15 else min(stream.query_bytes * estimate.part25 // 4, 96 * config.warps * gpu.warp_size"
+    "estimate.part24": "max(16 * config.warps // tile.t, 1)",
+    "estimate.part25": (
+        "float((tile.t * ((stream.width + tile.j) * (estimate.part24 if estimate.part15 else 1) +"
+        " (0 if estimate.part15 else min(stream.query_bytes * estimate.part24 // 4, 96 * config.warps * gpu.warp_size"
         " // tile.t))) + tile.j * (2 * estimate.part22 + (0 if config.loads == 'tma' else stream.staged_bytes // 8)))"
         " // (config.warps * gpu.warp_size) + (66 if estimate.part15 else 48))"
     ),
-    "estimate.part27": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-    "estimate.part28": (
-        "max(estimate.part26 - (estimate.part27 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+    "estimate.part26": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+    "estimate.part27": (
+        "max(estimate.part25 - (estimate.part26 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
         " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
     ),
-    "estimate.part29": (
+    "estimate.part28": (
         "max(min(min(float((gpu.shared_bytes + 1024) //"
         " (tile.t * stream.query_bytes + tile.j * (max(config.stages - 1, 1) + (1 if estimate.part15 else 0)) *"
         " stream.staged_bytes + 1024)), rate.registers // 4.0 //"
-        " (float(gpu.warp_size) * min(estimate.part26, estimate.part27)) * 4.0 // float(config.warps)), rate.threads"
+        " (float(gpu.warp_size) * min(estimate.part25, estimate.part26)) * 4.0 // float(config.warps)), rate.threads"
         " // float(config.warps * gpu.warp_size)), 1.0)"
     ),
-    "estimate.part30": (
-        "max(float(estimate.part9) / (estimate.part29 * float(gpu.sms)), 1.0) if estimate.part8"
-        " else cdiv(float(estimate.part9), estimate.part29 * float(gpu.sms))"
+    "estimate.part29": (
+        "max(float(estimate.part9) / (estimate.part28 * float(gpu.sms)), 1.0) if estimate.part8"
+        " else cdiv(float(estimate.part9), estimate.part28 * float(gpu.sms))"
     ),
-    "estimate.part31": "float(tile.j * estimate.part18) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part30": "float(tile.j * estimate.part18) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part31": (
+        "overlapped((0.0 + estimate.part16 + estimate.part19 + estimate.part23 + 0.0 * fitted.stream_computed /"
+        " rate.lanes + estimate.part27) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+        " float(1 if estimate.part22 > 0 else max(config.stages - 1, 1)) + estimate.part30) + 0.0"
+    ),
     "estimate.part32": (
-        "overlapped((0.0 + estimate.part16 + estimate.part19 + estimate.part23 + estimate.part24 + estimate.part28) *"
-        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
-        " fitted.stream_load_latency * 1.0 / float(1 if estimate.part22 > 0 else max(config.stages - 1, 1)) +"
-        " estimate.part31) + 0.0"
-    ),
-    "estimate.part33": (
         "float(tiles(G, 1) * B * (stream.rows *"
         f" (estimate.part17 + stream.width * (4 * split.j if split.j > 1 else 2)) + {MIN} * estimate.part18)) /"
         " rate.memory"
     ),
-    "estimate.part34": ESTIMATE_PART34,
-    "estimate.part35": "fit(E, min(config.merge, 16384 // estimate.part34))",
-    "estimate.part36": "fit(8, estimate.part34 * estimate.part35 // 1024)",
-    "estimate.part37": "float(min(1, B + 1) * 4)",
-    "estimate.part38": "split.j * G * R * N",
-    "estimate.part39": "float(min(G * R * N * split.j, estimate.part38) * 4)",
-    "estimate.part40": (
-        "estimate.part39 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39, 1.0), 0.0)"
+    "estimate.part33": ESTIMATE_PART33,
+    "estimate.part34": "fit(E, min(config.merge, 16384 // estimate.part33))",
+    "estimate.part35": "fit(8, estimate.part33 * estimate.part34 // 1024)",
+    "estimate.part36": "float(min(1, B + 1) * 4)",
+    "estimate.part37": "split.j * G * R * N",
+    "estimate.part38": "float(min(G * R * N * split.j, estimate.part37) * 4)",
+    "estimate.part39": (
+        "estimate.part38 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38, 1.0), 0.0)"
     ),
-    "estimate.part41": "0.0 + estimate.part37 + estimate.part40 + estimate.part40",
-    "estimate.part42": "G * R * E * N",
-    "estimate.part43": "float(min(estimate.part42 * split.j, estimate.part38 * E) * 4)",
-    "estimate.part44": "tiles(N, 1) * tiles(G * R, 1) * tiles(E, estimate.part35)",
-    "estimate.part45": (
-        "0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-        " (fitted.nest_l1_hit if estimate.part37 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+    "estimate.part40": "0.0 + estimate.part36 + estimate.part39 + estimate.part39",
+    "estimate.part41": "G * R * E * N",
+    "estimate.part42": "float(min(estimate.part41 * split.j, estimate.part37 * E) * 4)",
+    "estimate.part43": "tiles(N, 1) * tiles(G * R, 1) * tiles(E, estimate.part34)",
+    "estimate.part44": f"0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) * {PART_8} / 1.0",
+    "estimate.part45": "float(max(G * R, 1))",
+    "estimate.part46": "float(max(N, 1)) / float(max(N, 1))",
+    "estimate.part47": "1.0 * (estimate.part45 / estimate.part45) * estimate.part46 * float(max(split.j, 1)) * 4.0",
+    "estimate.part48": "max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0)",
+    "estimate.part49": "fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part50": "max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0)",
+    "estimate.part51": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part34))",
+    "estimate.part52": "1.0 * estimate.part51 * (estimate.part45 / estimate.part45) * estimate.part46",
+    "estimate.part53": "estimate.part52 * float(max(split.j, 1)) * 4.0",
+    "estimate.part54": (
+        f"min(min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride3.partial_max == 1 else 1, estimate.part33)"
     ),
-    "estimate.part46": "float(max(G * R, 1))",
-    "estimate.part47": "float(max(N, 1)) / float(max(N, 1))",
-    "estimate.part48": "1.0 * (estimate.part46 / estimate.part46) * estimate.part47 * float(max(split.j, 1)) * 4.0",
-    "estimate.part49": "max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0)",
-    "estimate.part50": "fitted.nest_l1_hit if estimate.part39 <= float(gpu.shared_bytes // 2) else 1.0",
-    "estimate.part51": "max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0)",
-    "estimate.part52": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part35))",
-    "estimate.part53": "1.0 * estimate.part52 * (estimate.part46 / estimate.part46) * estimate.part47",
-    "estimate.part54": "estimate.part53 * float(max(split.j, 1)) * 4.0",
-    "estimate.part55": (
-        f"min(min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride3.partial_max == 1 else 1, estimate.part34)"
-    ),
-    "estimate.part56": "gcd(16, stride3.partial_max, stride1.partial_max, G * R)",
-    "estimate.part57": f"{MIN_2} if stride2.partial_max == 1 else 1",
-    "estimate.part58": f"min(min(1 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride1.partial_max == 1 else 1, 1)",
-    "estimate.part59": "max(estimate.part55, min(estimate.part57, 1), estimate.part58)",
-    "estimate.part60": "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)",
-    "estimate.part61": "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)",
-    "estimate.part62": "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)",
-    "estimate.part63": "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
-    "estimate.part64": (
-        "max(min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4) if stride4.partial_acc == 1"
-        " else 1, estimate.part34), min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
+    "estimate.part55": "gcd(16, stride3.partial_max, stride1.partial_max, G * R)",
+    "estimate.part56": "min(1 if estimate.part55 < 16 else estimate.part55, 16, 4) if stride2.partial_max == 1 else 1",
+    "estimate.part57": f"min(min(1 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride1.partial_max == 1 else 1, 1)",
+    "estimate.part58": "max(estimate.part54, min(estimate.part56, 1), estimate.part57)",
+    "estimate.part59": "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)",
+    "estimate.part60": "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)",
+    "estimate.part61": "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)",
+    "estimate.part62": "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
+    "estimate.part63": (
+        "max(min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4) if stride4.partial_acc == 1"
+        " else 1, estimate.part33), min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
         " if stride3.partial_acc == 1 else 1, 1),"
-        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4) if stride2.partial_acc == 1 else 1, 1),"
-        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4) if stride1.partial_acc == 1"
-        " else 1, estimate.part35))"
+        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4) if stride2.partial_acc == 1 else 1, 1),"
+        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4) if stride1.partial_acc == 1"
+        " else 1, estimate.part34))"
     ),
-    "estimate.part65": (
-        "max(min(estimate.part64, estimate.part34 * estimate.part35 // (estimate.part36 * gpu.warp_size)), 1)"
+    "estimate.part64": (
+        "max(min(estimate.part63, estimate.part33 * estimate.part34 // (estimate.part35 * gpu.warp_size)), 1)"
     ),
-    "estimate.part66": "cdiv(estimate.part36 * gpu.warp_size * estimate.part65, estimate.part35)",
-    "estimate.part67": "cdiv(1, min(1, estimate.part66)) * cdiv(1, min(1, estimate.part66))",
-    "estimate.part68": f"estimate.part67 * {CDIV}",
-    "estimate.part69": (
-        f"min(min(1 if {GCD_3} < 16 else {GCD_3}, 16, 4) if stride3.partial_sum == 1 else 1, estimate.part34)"
+    "estimate.part65": "cdiv(estimate.part35 * gpu.warp_size * estimate.part64, estimate.part34)",
+    "estimate.part66": "cdiv(1, min(1, estimate.part65)) * cdiv(1, min(1, estimate.part65))",
+    "estimate.part67": f"estimate.part66 * {CDIV}",
+    "estimate.part68": (
+        f"min(min(1 if {GCD_3} < 16 else {GCD_3}, 16, 4) if stride3.partial_sum == 1 else 1, estimate.part33)"
     ),
-    "estimate.part70": "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)",
-    "estimate.part71": "min(1 if estimate.part70 < 16 else estimate.part70, 16, 4) if stride2.partial_sum == 1 else 1",
-    "estimate.part72": f"min(min(1 if {GCD_4} < 16 else {GCD_4}, 16, 4) if stride1.partial_sum == 1 else 1, 1)",
-    "estimate.part73": "max(estimate.part69, min(estimate.part71, 1), estimate.part72)",
-    "estimate.part74": (
-        "cdiv(estimate.part35, min(estimate.part36 * gpu.warp_size, cdiv(estimate.part35, estimate.part65))) *"
-        " cdiv(1, min(1, estimate.part66)) * cdiv(1, min(1, estimate.part66))"
+    "estimate.part69": "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)",
+    "estimate.part70": "min(1 if estimate.part69 < 16 else estimate.part69, 16, 4) if stride2.partial_sum == 1 else 1",
+    "estimate.part71": f"min(min(1 if {GCD_4} < 16 else {GCD_4}, 16, 4) if stride1.partial_sum == 1 else 1, 1)",
+    "estimate.part72": "max(estimate.part68, min(estimate.part70, 1), estimate.part71)",
+    "estimate.part73": (
+        "cdiv(estimate.part34, min(estimate.part35 * gpu.warp_size, cdiv(estimate.part34, estimate.part64))) *"
+        " cdiv(1, min(1, estimate.part65)) * cdiv(1, min(1, estimate.part65))"
     ),
-    "estimate.part75": f"estimate.part74 * {CDIV}",
-    "estimate.part76": (
+    "estimate.part74": f"estimate.part73 * {CDIV}",
+    "estimate.part75": (
         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-        " (1.0 if estimate.part59 > 1 else fitted.nest_scalar_registers) * float(estimate.part68) +"
-        " (1.0 if estimate.part73 > 1 else fitted.nest_scalar_registers) * float(estimate.part68) +"
-        " (1.0 if estimate.part64 > 1 else fitted.nest_scalar_registers) * float(estimate.part75) + 0.0 +"
-        " fitted.nest_registers * float(max(1, estimate.part68, estimate.part75, estimate.part74))) + 1.0"
+        " (1.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) * float(estimate.part67) +"
+        " (1.0 if estimate.part72 > 1 else fitted.nest_scalar_registers) * float(estimate.part67) +"
+        " (1.0 if estimate.part63 > 1 else fitted.nest_scalar_registers) * float(estimate.part74) + 0.0 +"
+        " fitted.nest_registers * float(max(1, estimate.part67, estimate.part74, estimate.part73))) + 1.0"
     ),
-    "estimate.part77": "min(min(estimate.part76, 255.0), rate.registers / float(estimate.part36 * gpu.warp_size))",
-    "estimate.part78": (
-        "(0.0 + 1.0 * (estimate.part45 + estimate.part48 *"
-        " (1.0 + fitted.nest_load_run / (max(max(estimate.part49, estimate.part46 / estimate.part46 *"
-        " (float(max(split.j, 1)) if estimate.part46 / estimate.part46 >= float(stride3.partial_max) else 1.0)"
-        " if stride2.partial_max == 1 else 1.0), estimate.part47 *"
-        " (estimate.part46 / estimate.part46 if estimate.part47 >= float(stride2.partial_max) else 1.0)"
-        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part50 / 1.0 + estimate.part48 *"
-        " (1.0 + fitted.nest_load_run / (max(max(estimate.part51, estimate.part46 / estimate.part46 *"
-        " (float(max(split.j, 1)) if estimate.part46 / estimate.part46 >= float(stride3.partial_sum) else 1.0)"
-        " if stride2.partial_sum == 1 else 1.0), estimate.part47 *"
-        " (estimate.part46 / estimate.part46 if estimate.part47 >= float(stride2.partial_sum) else 1.0)"
-        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part50 / 1.0 + estimate.part54 *"
+    "estimate.part76": "min(min(estimate.part75, 255.0), rate.registers / float(estimate.part35 * gpu.warp_size))",
+    "estimate.part77": (
+        "(0.0 + 1.0 * (estimate.part44 + estimate.part47 *"
+        " (1.0 + fitted.nest_load_run / (max(max(estimate.part48, estimate.part45 / estimate.part45 *"
+        " (float(max(split.j, 1)) if estimate.part45 / estimate.part45 >= float(stride3.partial_max) else 1.0)"
+        " if stride2.partial_max == 1 else 1.0), estimate.part46 *"
+        " (estimate.part45 / estimate.part45 if estimate.part46 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part49 / 1.0 + estimate.part47 *"
+        " (1.0 + fitted.nest_load_run / (max(max(estimate.part50, estimate.part45 / estimate.part45 *"
+        " (float(max(split.j, 1)) if estimate.part45 / estimate.part45 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part46 *"
+        " (estimate.part45 / estimate.part45 if estimate.part46 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part49 / 1.0 + estimate.part53 *"
         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_acc == 1"
-        " else 1.0), estimate.part46 / estimate.part46 *"
-        " (float(max(split.j, 1)) if estimate.part46 / estimate.part46 >= float(stride4.partial_acc) else 1.0)"
-        " if stride3.partial_acc == 1 else 1.0), estimate.part47 *"
-        " (estimate.part46 / estimate.part46 if estimate.part47 >= float(stride3.partial_acc) else 1.0)"
-        " if stride2.partial_acc == 1 else 1.0), estimate.part52 *"
-        " (estimate.part47 if estimate.part52 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
-        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part53 * 2.0 *"
-        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part47 if stride3.o == 1 else 1.0),"
-        " estimate.part46 / estimate.part46 * (estimate.part47"
-        " if estimate.part46 / estimate.part46 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-        " estimate.part52 * (estimate.part46 / estimate.part46 if estimate.part52 >= float(stride2.o) else 1.0)"
+        " else 1.0), estimate.part45 / estimate.part45 *"
+        " (float(max(split.j, 1)) if estimate.part45 / estimate.part45 >= float(stride4.partial_acc) else 1.0)"
+        " if stride3.partial_acc == 1 else 1.0), estimate.part46 *"
+        " (estimate.part45 / estimate.part45 if estimate.part46 >= float(stride3.partial_acc) else 1.0)"
+        " if stride2.partial_acc == 1 else 1.0), estimate.part51 *"
+        " (estimate.part46 if estimate.part51 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part52 * 2.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part46 if stride3.o == 1 else 1.0),"
+        " estimate.part45 / estimate.part45 * (estimate.part46"
+        " if estimate.part45 / estimate.part45 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+        " estimate.part51 * (estimate.part45 / estimate.part45 if estimate.part51 >= float(stride2.o) else 1.0)"
         " if stride1.o == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-        " ((estimate.part76 - estimate.part77) * float(estimate.part36 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+        " ((estimate.part75 - estimate.part76) * float(estimate.part35 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
     ),
-    "estimate.part79": "float(cdiv(estimate.part44, gpu.sms)) * estimate.part78 / rate.clock",
-    "estimate.part80": "0.0 + fitted.nest_access * 1.0 / 1.0",
-    "estimate.part81": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part68)",
-    "estimate.part82": "gcd(16, stride3.o, stride1.o, G * R)",
-    "estimate.part83": (
+    "estimate.part78": "float(cdiv(estimate.part43, gpu.sms)) * estimate.part77 / rate.clock",
+    "estimate.part79": "0.0 + fitted.nest_access * 1.0 / 1.0",
+    "estimate.part80": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part67)",
+    "estimate.part81": "gcd(16, stride3.o, stride1.o, G * R)",
+    "estimate.part82": (
         "max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16 else gcd(16, stride2.o, stride1.o, N), 16, 8)"
-        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 8)"
+        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part81 < 16 else estimate.part81, 16, 8)"
         " if stride2.o == 1 else 1, 1), min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
-        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, estimate.part35))"
+        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, estimate.part34))"
     ),
-    "estimate.part84": "min(estimate.part34, cdiv(gpu.warp_size * estimate.part65, estimate.part35))",
-    "estimate.part85": (
-        "fitted.nest_shuffle * log2(float(estimate.part84)) +"
-        " (fitted.nest_across_warps if min(estimate.part34, estimate.part66) > estimate.part84 else 0.0)"
+    "estimate.part83": "min(estimate.part33, cdiv(gpu.warp_size * estimate.part64, estimate.part34))",
+    "estimate.part84": (
+        "fitted.nest_shuffle * log2(float(estimate.part83)) +"
+        " (fitted.nest_across_warps if min(estimate.part33, estimate.part65) > estimate.part83 else 0.0)"
     ),
-    "estimate.part86": "float(estimate.part67) * estimate.part85 * 1.0",
-    "estimate.part87": (
+    "estimate.part85": "float(estimate.part66) * estimate.part84 * 1.0",
+    "estimate.part86": (
         "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
-        " float(cdiv(1, min(1, estimate.part66)) + 1 + estimate.part74 * 10 + estimate.part67 * 2 + estimate.part68 *"
-        " 16 + estimate.part75 * 4) + (estimate.part80 +"
-        " (fitted.nest_access * float(cdiv(estimate.part68, estimate.part59)) +"
-        f" (0.0 if min(estimate.part59, {CDIV_2}) == 0 else estimate.part81)) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part68, estimate.part73)) +"
-        f" (0.0 if min(estimate.part73, {CDIV_2}) == 0 else estimate.part81)) / 1.0 + fitted.nest_access *"
-        " float(cdiv(estimate.part75, estimate.part64)) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part74, estimate.part83)) +"
-        " (0.0 if min(estimate.part83, cdiv(estimate.part35, estimate.part36 * gpu.warp_size)) == estimate.part65"
-        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part74))) / 1.0) +"
-        " (0.0 + estimate.part86 + estimate.part86 + float(estimate.part74) * estimate.part85 * 1.0) + 0.0))"
+        " float(cdiv(1, min(1, estimate.part65)) + 1 + estimate.part73 * 10 + estimate.part66 * 2 + estimate.part67 *"
+        " 16 + estimate.part74 * 4) + (estimate.part79 +"
+        " (fitted.nest_access * float(cdiv(estimate.part67, estimate.part58)) +"
+        f" (0.0 if min(estimate.part58, {CDIV_2}) == 0 else estimate.part80)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part67, estimate.part72)) +"
+        f" (0.0 if min(estimate.part72, {CDIV_2}) == 0 else estimate.part80)) / 1.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part74, estimate.part63)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part73, estimate.part82)) +"
+        " (0.0 if min(estimate.part82, cdiv(estimate.part34, estimate.part35 * gpu.warp_size)) == estimate.part64"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part73))) / 1.0) +"
+        " (0.0 + estimate.part85 + estimate.part85 + float(estimate.part73) * estimate.part84 * 1.0) + 0.0))"
+    ),
+    "estimate.part87": (
+        "float(cdiv(estimate.part43, gpu.sms) * estimate.part35 * gpu.warp_size) * estimate.part86 / rate.lanes /"
+        " rate.clock"
     ),
     "estimate.part88": (
-        "float(cdiv(estimate.part44, gpu.sms) * estimate.part36 * gpu.warp_size) * estimate.part87 / rate.lanes /"
-        " rate.clock"
-    ),
-    "estimate.part89": (
-        "max(float(cdiv(estimate.part44, gpu.sms)) /"
-        " max(min(min(min(rate.registers / estimate.part77, rate.threads) / float(estimate.part36 * gpu.warp_size),"
-        " float(gpu.shared_bytes) / max(0.0 * (4.0 + estimate.part48 + estimate.part48 + estimate.part54), 1.0)),"
+        "max(float(cdiv(estimate.part43, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part76, rate.threads) / float(estimate.part35 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (4.0 + estimate.part47 + estimate.part47 + estimate.part53), 1.0)),"
         " 32.0), 1.0), 1.0)"
     ),
-    "estimate.part90": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
-    "estimate.part91": "log2(float(min(estimate.part34, estimate.part66))) * 1.0",
-    "estimate.part92": "float(estimate.part44) * fitted.nest_dispatch / rate.clock",
-    "estimate.part93": "fit(G * R, min(config.merge, 16384 // estimate.part34))",
-    "estimate.part94": "fit(8, estimate.part34 * estimate.part93 // 1024)",
-    "estimate.part95": "tiles(N, 1) * tiles(G * R, estimate.part93)",
-    "estimate.part96": "estimate.part46 / float(cdiv(max(G * R, 1), estimate.part93))",
-    "estimate.part97": "1.0 * estimate.part96 * estimate.part47 * float(max(split.j, 1)) * 4.0",
-    "estimate.part98": "max(estimate.part55, min(estimate.part57, estimate.part93), estimate.part58)",
-    "estimate.part99": (
-        "max(min(estimate.part98, estimate.part34 * estimate.part93 // (estimate.part94 * gpu.warp_size)), 1)"
+    "estimate.part89": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part90": "log2(float(min(estimate.part33, estimate.part65))) * 1.0",
+    "estimate.part91": "float(estimate.part43) * fitted.nest_dispatch / rate.clock",
+    "estimate.part92": "fit(G * R, min(config.merge, 16384 // estimate.part33))",
+    "estimate.part93": "fit(8, estimate.part33 * estimate.part92 // 1024)",
+    "estimate.part94": "tiles(N, 1) * tiles(G * R, estimate.part92)",
+    "estimate.part95": "estimate.part45 / float(cdiv(max(G * R, 1), estimate.part92))",
+    "estimate.part96": "1.0 * estimate.part95 * estimate.part46 * float(max(split.j, 1)) * 4.0",
+    "estimate.part97": "max(estimate.part54, min(estimate.part56, estimate.part92), estimate.part57)",
+    "estimate.part98": (
+        "max(min(estimate.part97, estimate.part33 * estimate.part92 // (estimate.part93 * gpu.warp_size)), 1)"
     ),
-    "estimate.part100": "cdiv(estimate.part94 * gpu.warp_size * estimate.part99, estimate.part93)",
-    "estimate.part101": (
-        "cdiv(estimate.part93, min(estimate.part94 * gpu.warp_size, cdiv(estimate.part93, estimate.part99))) *"
-        " cdiv(1, min(1, estimate.part100))"
+    "estimate.part99": "cdiv(estimate.part93 * gpu.warp_size * estimate.part98, estimate.part92)",
+    "estimate.part100": (
+        "cdiv(estimate.part92, min(estimate.part93 * gpu.warp_size, cdiv(estimate.part92, estimate.part98))) *"
+        " cdiv(1, min(1, estimate.part99))"
     ),
-    "estimate.part102": "estimate.part101 * cdiv(estimate.part34, min(estimate.part34, estimate.part100))",
-    "estimate.part103": "max(estimate.part69, min(estimate.part71, estimate.part93), estimate.part72)",
-    "estimate.part104": (
+    "estimate.part101": "estimate.part100 * cdiv(estimate.part33, min(estimate.part33, estimate.part99))",
+    "estimate.part102": "max(estimate.part68, min(estimate.part70, estimate.part92), estimate.part71)",
+    "estimate.part103": (
         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-        " (1.0 if estimate.part98 > 1 else fitted.nest_scalar_registers) * float(estimate.part102) +"
-        " (1.0 if estimate.part103 > 1 else fitted.nest_scalar_registers) * float(estimate.part102) + 0.0 +"
-        " fitted.nest_registers * float(max(1, estimate.part102, estimate.part101))) + 1.0"
+        " (1.0 if estimate.part97 > 1 else fitted.nest_scalar_registers) * float(estimate.part101) +"
+        " (1.0 if estimate.part102 > 1 else fitted.nest_scalar_registers) * float(estimate.part101) + 0.0 +"
+        " fitted.nest_registers * float(max(1, estimate.part101, estimate.part100))) + 1.0"
     ),
-    "estimate.part105": "min(min(estimate.part104, 255.0), rate.registers / float(estimate.part94 * gpu.warp_size))",
-    "estimate.part106": (
-        "(0.0 + 1.0 * (estimate.part45 + estimate.part97 *"
-        " (1.0 + fitted.nest_load_run / (max(max(estimate.part49, estimate.part96 *"
-        " (float(max(split.j, 1)) if estimate.part96 >= float(stride3.partial_max) else 1.0)"
-        " if stride2.partial_max == 1 else 1.0), estimate.part47 *"
-        " (estimate.part96 if estimate.part47 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
-        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part97 *"
-        " (1.0 + fitted.nest_load_run / (max(max(estimate.part51, estimate.part96 *"
-        " (float(max(split.j, 1)) if estimate.part96 >= float(stride3.partial_sum) else 1.0)"
-        " if stride2.partial_sum == 1 else 1.0), estimate.part47 *"
-        " (estimate.part96 if estimate.part47 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part96 * estimate.part47 * 4.0 *"
-        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part47 if stride2.saved_lse == 1 else 1.0),"
-        " estimate.part96 * (estimate.part47 if estimate.part96 >= float(stride2.saved_lse) else 1.0)"
+    "estimate.part104": "min(min(estimate.part103, 255.0), rate.registers / float(estimate.part93 * gpu.warp_size))",
+    "estimate.part105": (
+        "(0.0 + 1.0 * (estimate.part44 + estimate.part96 *"
+        " (1.0 + fitted.nest_load_run / (max(max(estimate.part48, estimate.part95 *"
+        " (float(max(split.j, 1)) if estimate.part95 >= float(stride3.partial_max) else 1.0)"
+        " if stride2.partial_max == 1 else 1.0), estimate.part46 *"
+        " (estimate.part95 if estimate.part46 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part96 *"
+        " (1.0 + fitted.nest_load_run / (max(max(estimate.part50, estimate.part95 *"
+        " (float(max(split.j, 1)) if estimate.part95 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part46 *"
+        " (estimate.part95 if estimate.part46 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part95 * estimate.part46 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part46 if stride2.saved_lse == 1 else 1.0),"
+        " estimate.part95 * (estimate.part46 if estimate.part95 >= float(stride2.saved_lse) else 1.0)"
         " if stride1.saved_lse == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-        " ((estimate.part104 - estimate.part105) * float(estimate.part94 * gpu.warp_size) * 1.0)) /"
+        " ((estimate.part103 - estimate.part104) * float(estimate.part93 * gpu.warp_size) * 1.0)) /"
         " fitted.nest_sm_bytes"
     ),
-    "estimate.part107": "float(cdiv(estimate.part95, gpu.sms)) * estimate.part106 / rate.clock",
-    "estimate.part108": "gcd(16, stride2.saved_lse, G * R)",
-    "estimate.part109": (
+    "estimate.part106": "float(cdiv(estimate.part94, gpu.sms)) * estimate.part105 / rate.clock",
+    "estimate.part107": "gcd(16, stride2.saved_lse, G * R)",
+    "estimate.part108": (
         "max(min(min(1 if gcd(16, stride1.saved_lse, N) < 16 else gcd(16, stride1.saved_lse, N), 16, 4)"
         " if stride2.saved_lse == 1 else 1, 1),"
-        " min(min(1 if estimate.part108 < 16 else estimate.part108, 16, 4) if stride1.saved_lse == 1"
-        " else 1, estimate.part93))"
+        " min(min(1 if estimate.part107 < 16 else estimate.part107, 16, 4) if stride1.saved_lse == 1"
+        " else 1, estimate.part92))"
     ),
-    "estimate.part110": "min(estimate.part34, cdiv(gpu.warp_size * estimate.part99, estimate.part93))",
+    "estimate.part109": "min(estimate.part33, cdiv(gpu.warp_size * estimate.part98, estimate.part92))",
+    "estimate.part110": (
+        "float(estimate.part100) * (fitted.nest_shuffle * log2(float(estimate.part109)) +"
+        " (fitted.nest_across_warps if min(estimate.part33, estimate.part99) > estimate.part109 else 0.0)) * 1.0"
+    ),
     "estimate.part111": (
-        "float(estimate.part101) * (fitted.nest_shuffle * log2(float(estimate.part110)) +"
-        " (fitted.nest_across_warps if min(estimate.part34, estimate.part100) > estimate.part110 else 0.0)) * 1.0"
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(cdiv(1, min(1, estimate.part99)) + 1 + estimate.part100 * 23 + estimate.part101 * 16) +"
+        " (estimate.part79 + fitted.nest_access * float(cdiv(estimate.part101, estimate.part97)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part101, estimate.part102)) +"
+        " (0.0 if min(estimate.part102, cdiv(estimate.part92 * estimate.part33, estimate.part93 * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part101))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part100, estimate.part108)) +"
+        " (0.0 if min(estimate.part108, cdiv(estimate.part92, estimate.part93 * gpu.warp_size)) == estimate.part98"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part100))) / 1.0) +"
+        " (0.0 + estimate.part110 + estimate.part110) + 0.0))"
     ),
     "estimate.part112": (
-        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
-        " float(cdiv(1, min(1, estimate.part100)) + 1 + estimate.part101 * 23 + estimate.part102 * 16) +"
-        " (estimate.part80 + fitted.nest_access * float(cdiv(estimate.part102, estimate.part98)) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part102, estimate.part103)) +"
-        " (0.0 if min(estimate.part103, cdiv(estimate.part93 * estimate.part34, estimate.part94 * gpu.warp_size)) == 0"
-        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part102))) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part101, estimate.part109)) +"
-        " (0.0 if min(estimate.part109, cdiv(estimate.part93, estimate.part94 * gpu.warp_size)) == estimate.part99"
-        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part101))) / 1.0) +"
-        " (0.0 + estimate.part111 + estimate.part111) + 0.0))"
-    ),
-    "estimate.part113": (
-        "float(cdiv(estimate.part95, gpu.sms) * estimate.part94 * gpu.warp_size) * estimate.part112 / rate.lanes /"
+        "float(cdiv(estimate.part94, gpu.sms) * estimate.part93 * gpu.warp_size) * estimate.part111 / rate.lanes /"
         " rate.clock"
     ),
-    "estimate.part114": (
-        "max(float(cdiv(estimate.part95, gpu.sms)) /"
-        " max(min(min(min(rate.registers / estimate.part105, rate.threads) / float(estimate.part94 * gpu.warp_size),"
-        " float(gpu.shared_bytes) / max(0.0 * (4.0 + estimate.part97 + estimate.part97), 1.0)), 32.0), 1.0), 1.0)"
+    "estimate.part113": (
+        "max(float(cdiv(estimate.part94, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part104, rate.threads) / float(estimate.part93 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (4.0 + estimate.part96 + estimate.part96), 1.0)), 32.0), 1.0), 1.0)"
     ),
-    "estimate.part115": "log2(float(min(estimate.part34, estimate.part100))) * 1.0",
-    "estimate.part116": "float(estimate.part95) * fitted.nest_dispatch / rate.clock",
+    "estimate.part114": "log2(float(min(estimate.part33, estimate.part99))) * 1.0",
+    "estimate.part115": "float(estimate.part94) * fitted.nest_dispatch / rate.clock",
     "fitted.stream_launch": "710.0",
+    "fitted.stream_computed": "4.37",
     "fitted.stream_tail": "0.83",
     "fitted.stream_program": "1800.0",
     "fitted.stream_narrow": "123.0",
@@ -361,8 +356,6 @@ STREAM_TERMS = {
     "fitted.stream_step": "55.0",
     "fitted.stream_prologue": "770.0",
     "fitted.stream_pointers": "0.534",
-    "fitted.stream_computed_wgmma": "8.7",
-    "fitted.stream_computed": "4.37",
     "fitted.stream_spill": "14.1",
     "fitted.stream_alone": "0.523",
     "fitted.stream_step_latency": "714.0",
@@ -519,24 +512,25 @@ SHARED_TERMS_3 = {
     "invariance.is_requested": "False",
 }
 APPLIES = "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-MIN_3 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
-TILE_T_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_3})"
-PART_8 = "(gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes)"
-PART_9 = f"(min({PART_8} // 2, 65536) if tile.t < 64 else {PART_8} // 2)"
+MIN_2 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
+TILE_T_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_2})"
+PART_9 = "(gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes)"
+PART_10 = f"(min({PART_9} // 2, 65536) if tile.t < 64 else {PART_9} // 2)"
 TILE_J_DEFAULT = (
     f"max(fit(64 if tile.t > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes > 256"
-    f" else 128, {PART_9} // stream.key_bytes), 16)"
+    f" else 128, {PART_10} // stream.key_bytes), 16)"
 )
-STAGES_DEFAULT = f"max(min(3, {PART_8} // (tile.j * stream.key_bytes)), 1)"
-MAX_2 = f"max(min(2, {PART_8} // (tile.j * stream.key_bytes)), 1)"
-PART_10 = "(stream.mean_seen + 64 < stream.most_seen or R < stream.rows)"
+PART_11 = "(20480 if tile.t == 64 and gpu.capability == 90 else 16384)"
+STAGES_DEFAULT = f"max(min(3, {PART_9} // (tile.j * stream.key_bytes)), 1)"
+MAX_2 = f"max(min(2, {PART_9} // (tile.j * stream.key_bytes)), 1)"
+PART_12 = "(stream.mean_seen + 64 < stream.most_seen or R < stream.rows)"
 LOADS_KNOB = runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma and tile.t >= 64 else 'pointers'")
-MIN_4 = f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
-MIN_5 = f"min(0 // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
-MIN_6 = f"min(gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
-MIN_7 = f"min(4 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
-MIN_8 = f"min(6 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
-MIN_9 = f"min(8 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_3 = f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_4 = f"min(0 // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_5 = f"min(gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_6 = f"min(4 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_7 = f"min(6 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_8 = f"min(8 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
 LEGAL = "config.loads == 'pointers' or stream.allows_tma"
 SENSIBLE = "config.group == 1 or config.group < 8 * tiles(G, 1)"
 SENSIBLE_2 = f"config.operands == 'given' or not {PART} or not {PART_2} or not {PART_3}"
@@ -696,9 +690,9 @@ K_ALIGNED_DESCRIPTOR_2 = runtime.Descriptor(
     offset="0",
 )
 STRIDES_2 = ("17179869168 // bytes.v", "16 // bytes.v", "operands.stride3.v", "operands.stride1.v")
-PART_11 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
-FIT_7 = f"fit(E, min(config.merge, 16384 // {PART_11}))"
-FIT_8 = f"fit(G * R, min(config.merge, 16384 // {PART_11}))"
+PART_13 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+FIT_7 = f"fit(E, min(config.merge, 16384 // {PART_13}))"
+FIT_8 = f"fit(G * R, min(config.merge, 16384 // {PART_13}))"
 STREAM = runtime.Variant(
     name="stream",
     digest="b01afca2ff7b",
@@ -724,7 +718,7 @@ STREAM = runtime.Variant(
                 (
                     f"min({TILE_T_DEFAULT}, 16 if stream.width > 256"
                     " and tiles(G, 1) * B * stream.rows <= 2 * gpu.sms else 32) if stream.rows <= 32"
-                    f" and tiles(G, 1) * B > gpu.sms or stream.width > 256 else fit(128, {MIN_3})"
+                    f" and tiles(G, 1) * B > gpu.sms or stream.width > 256 else fit(128, {MIN_2})"
                     f" if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90) else {TILE_T_DEFAULT}"
                 ),
             ),
@@ -735,22 +729,22 @@ STREAM = runtime.Variant(
             TILE_J_DEFAULT,
             alternatives=(
                 (
-                    f"max(fit(32, {PART_9} // stream.key_bytes), 16) if tile.t < 64 or stream.key_bytes > 512"
+                    f"max(fit(32, {PART_10} // stream.key_bytes), 16) if tile.t < 64 or stream.key_bytes > 512"
                     " or stream.columns <= 32 or stream.most_seen < stream.columns"
                     f" and {TILE_J_DEFAULT} < stream.columns else {TILE_J_DEFAULT}"
                 ),
-                f"max(fit(128, {PART_9} // stream.key_bytes), 16)",
+                f"max(fit(128, {PART_10} // stream.key_bytes), 16)",
             ),
         ),
         runtime.Knob(
             "warps",
             (1, 2, 4, 8, 16),
-            "8 if tile.t * (stream.width + tile.j) > 16384 else 4",
+            f"8 if tile.t * (stream.width + tile.j) > {PART_11} else 4",
             alternatives=(
                 (
                     f"2 if gpu.capability and tile.t == 16 and 4 * {MAX} > gpu.sms"
                     " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
-                    " if tile.t * (stream.width + tile.j) > 16384 else 4"
+                    f" if tile.t * (stream.width + tile.j) > {PART_11} else 4"
                 ),
             ),
         ),
@@ -786,7 +780,7 @@ STREAM = runtime.Variant(
             "group",
             (1, 8, 64, 512),
             (
-                f"(64 if {PART_10} and tiles(G, 1) > 8"
+                f"(64 if {PART_12} and tiles(G, 1) > 8"
                 " and float(min(tiles(G, 1) * B, 64) *"
                 " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width))) <="
                 " rate.l2_bytes else 8) if tiles(G, 1) > 1 else 1"
@@ -799,13 +793,13 @@ STREAM = runtime.Variant(
                 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48,
                 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
             ),
-            f"max({MIN_4} // fit(128, {MIN_4} // 8) * fit(128, {MIN_4} // 8), 1)",
+            f"max({MIN_3} // fit(128, {MIN_3} // 8) * fit(128, {MIN_3} // 8), 1)",
             alternatives=(
+                f"max({MIN_4} // fit(128, {MIN_4} // 8) * fit(128, {MIN_4} // 8), 1)",
                 f"max({MIN_5} // fit(128, {MIN_5} // 8) * fit(128, {MIN_5} // 8), 1)",
                 f"max({MIN_6} // fit(128, {MIN_6} // 8) * fit(128, {MIN_6} // 8), 1)",
                 f"max({MIN_7} // fit(128, {MIN_7} // 8) * fit(128, {MIN_7} // 8), 1)",
                 f"max({MIN_8} // fit(128, {MIN_8} // 8) * fit(128, {MIN_8} // 8), 1)",
-                f"max({MIN_9} // fit(128, {MIN_9} // 8) * fit(128, {MIN_9} // 8), 1)",
             ),
         ),
         runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
@@ -823,32 +817,32 @@ STREAM = runtime.Variant(
         " if config.operands == 'aligned' and estimate.part4 else 0.0) +"
         " ((fitted.stream_launch + estimate.part7) / rate.clock +"
         " overlapped(0.0 + estimate.part14 * estimate.part16 / rate.clock + estimate.part14 * estimate.part19 /"
-        " rate.clock + estimate.part14 * estimate.part23 / rate.clock + estimate.part14 * estimate.part24 / rate.clock"
-        " + estimate.part14 * estimate.part28 / rate.clock,"
-        " max((estimate.part30 - 1.0) * estimate.part7 + estimate.part30 * estimate.part13 * estimate.part32,"
-        " float(cdiv(estimate.part12, split.j)) * estimate.part32) / rate.clock, estimate.part14 * estimate.part31 /"
-        " rate.clock, estimate.part33 if estimate.part8 or estimate.part30 <= 1.0"
-        " else max(estimate.part33, estimate.part33 *"
-        " ((estimate.part30 - 1.0) * estimate.part29 * float(gpu.sms) / float(estimate.part9)) + estimate.part13 *"
-        " estimate.part32 * fitted.stream_tail / rate.clock))) +"
+        " rate.clock + estimate.part14 * estimate.part23 / rate.clock + estimate.part14 *"
+        " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part14 * estimate.part27 / rate.clock,"
+        " max((estimate.part29 - 1.0) * estimate.part7 + estimate.part29 * estimate.part13 * estimate.part31,"
+        " float(cdiv(estimate.part12, split.j)) * estimate.part31) / rate.clock, estimate.part14 * estimate.part30 /"
+        " rate.clock, estimate.part32 if estimate.part8 or estimate.part29 <= 1.0"
+        " else max(estimate.part32, estimate.part32 *"
+        " ((estimate.part29 - 1.0) * estimate.part28 * float(gpu.sms) / float(estimate.part9)) + estimate.part13 *"
+        " estimate.part31 * fitted.stream_tail / rate.clock))) +"
         " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part36)) / rate.clock +"
-        " overlapped(fitted.nest_dram * (estimate.part41 + estimate.part43 *"
-        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0), 0.0) +"
-        " (0.0 + float(min(estimate.part42, N * G * R * E) * 2))) / rate.memory, estimate.part79, estimate.part88,"
-        " (estimate.part89 * (estimate.part90 * fitted.nest_memory_latency +"
-        " (0.0 + 1.0 * (0.0 + estimate.part91 + estimate.part91 + estimate.part91)) * fitted.nest_shuffle_latency +"
-        " estimate.part87 * max(float(estimate.part36) / 4.0, fitted.nest_instruction_latency) + estimate.part78) +"
-        " max(estimate.part89 * estimate.part90 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part92) +"
-        " fitted.nest_not_overlapped * (estimate.part79 + estimate.part88 + estimate.part92) if split.j > 1 else 0.0)"
-        " + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part94)) / rate.clock +"
-        " overlapped(fitted.nest_dram * (estimate.part41 + (0.0 + float(min(G * R * N, N * G * R) * 4))) /"
-        " rate.memory, estimate.part107, estimate.part113,"
-        " (estimate.part114 * (estimate.part90 * fitted.nest_memory_latency +"
-        " (0.0 + 1.0 * (0.0 + estimate.part115 + estimate.part115)) * fitted.nest_shuffle_latency + estimate.part112 *"
-        " max(float(estimate.part94) / 4.0, fitted.nest_instruction_latency) + estimate.part106) +"
-        " max(estimate.part114 * estimate.part90 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part116) +"
-        " fitted.nest_not_overlapped * (estimate.part107 + estimate.part113 + estimate.part116) if split.j > 1"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part35)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (estimate.part40 + estimate.part42 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part42, 1.0), 0.0) +"
+        " (0.0 + float(min(estimate.part41, N * G * R * E) * 2))) / rate.memory, estimate.part78, estimate.part87,"
+        " (estimate.part88 * (estimate.part89 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part90 + estimate.part90 + estimate.part90)) * fitted.nest_shuffle_latency +"
+        " estimate.part86 * max(float(estimate.part35) / 4.0, fitted.nest_instruction_latency) + estimate.part77) +"
+        " max(estimate.part88 * estimate.part89 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part91) +"
+        " fitted.nest_not_overlapped * (estimate.part78 + estimate.part87 + estimate.part91) if split.j > 1 else 0.0)"
+        " + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part93)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (estimate.part40 + (0.0 + float(min(G * R * N, N * G * R) * 4))) /"
+        " rate.memory, estimate.part106, estimate.part112,"
+        " (estimate.part113 * (estimate.part89 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part114 + estimate.part114)) * fitted.nest_shuffle_latency + estimate.part111 *"
+        " max(float(estimate.part93) / 4.0, fitted.nest_instruction_latency) + estimate.part105) +"
+        " max(estimate.part113 * estimate.part89 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part115) +"
+        " fitted.nest_not_overlapped * (estimate.part106 + estimate.part112 + estimate.part115) if split.j > 1"
         " else 0.0)"
     ),
     terms=(*STREAM_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items()),
@@ -977,7 +971,7 @@ STREAM = runtime.Variant(
         runtime.Launch(
             "varlen_attention_forward_stream_merge",
             programs=f"tiles(N, 1) * tiles(G * R, 1) * tiles(E, {FIT_7}) if split.j > 1 else 0",
-            warps=f"fit(8, {PART_11} * {FIT_7} // 1024)",
+            warps=f"fit(8, {PART_13} * {FIT_7} // 1024)",
             pdl="config.overlap != 'none'",
             tensors=("cu_q", "o", "partial_max", "partial_sum", "partial_acc"),
             scalars=(),
@@ -995,7 +989,7 @@ STREAM = runtime.Variant(
                 "1",
                 FIT_7,
                 f"divides({FIT_7}, E)",
-                ESTIMATE_PART34,
+                ESTIMATE_PART33,
                 "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                 "dtype(T)",
             ),
@@ -1003,25 +997,25 @@ STREAM = runtime.Variant(
         runtime.Launch(
             "varlen_attention_forward_stream_merge_2",
             programs=f"tiles(N, 1) * tiles(G * R, {FIT_8}) if split.j > 1 else 0",
-            warps=f"fit(8, {PART_11} * {FIT_8} // 1024)",
+            warps=f"fit(8, {PART_13} * {FIT_8} // 1024)",
             pdl="config.overlap != 'none'",
             tensors=("cu_q", "saved_lse", "partial_max", "partial_sum"),
             scalars=(),
             values=(
                 f"tiles(G * R, {FIT_8})", "B", "N", "G", "R", "split.j", "dtype(call.int)", "1", FIT_8,
-                f"divides({FIT_8}, G * R)", ESTIMATE_PART34, "config.overlap",
+                f"divides({FIT_8}, G * R)", ESTIMATE_PART33, "config.overlap",
             ),
         ),
     ),
 )
-PART_12 = "(config.stages * stream.key_bytes + 2 * stream.widened)"
+PART_14 = "(config.stages * stream.key_bytes + 2 * stream.widened)"
 HOPPER_TERMS = {
     "stream.width": "main_tile(E, 16) + rest_tile(E, 16)",
     "stream.query_bytes": "2 * (main_tile(D, 16) + rest_tile(D, 16))",
     "stream.key_bytes": "2 * (main_tile(D, 16) + rest_tile(D, 16)) + 2 * (main_tile(E, 16) + rest_tile(E, 16))",
     "stream.widened": "0",
     "stream.query_slots": (
-        f"min(2, (gpu.shared_bytes - 2048 - tile.j * {PART_12} - tile.t * min(max(next_power_of_2(E), 16), 128)) //"
+        f"min(2, (gpu.shared_bytes - 2048 - tile.j * {PART_14} - tile.t * min(max(next_power_of_2(E), 16), 128)) //"
         " (tile.t * stream.query_bytes))"
     ),
     "stream.tma_queries": (
@@ -1040,7 +1034,7 @@ HOPPER_TERMS = {
         " and (span.o * bytes.o >= 262144 or gpu.capability <= 90) and R > 0 and 64 % max(R, 1) == 0"
         " and E * bytes.o % 16 == 0 and tile.t *"
         " (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) * 2) <= gpu.shared_bytes - 2048 -"
-        f" tile.j * {PART_12}"
+        f" tile.j * {PART_14}"
     ),
     "stream.consumers": "tile.t // 64",
     "stream.works": "(N * R // tile.t + B + 1) * tiles(G, 1)",
@@ -1091,25 +1085,25 @@ HOPPER_TERMS = {
     "fitted.stream_unaligned_bias": "62.0",
     "fitted.stream_hopper_maximum": "1.05",
 }
-PART_13 = f"((G * R * cdiv(D, 16) * 16 if N > 1 else 0) if not {PART} else stride3.q)"
-PART_14 = f"((cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART} else stride2.q)"
-PART_15 = f"((G * cdiv(D, 16) * 16 if L > 1 else 0) if not {PART_2} else stride3.k)"
-PART_16 = f"((cdiv(D, 16) * 16 if G > 1 else 0) if not {PART_2} else stride2.k)"
-PART_17 = f"((G * cdiv(E, 16) * 16 if L > 1 else 0) if not {PART_3} else stride3.v)"
-PART_18 = f"((cdiv(E, 16) * 16 if G > 1 else 0) if not {PART_3} else stride2.v)"
-PART_19 = (
-    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_13} % 8 == 0"
-    f" and {PART_14} % 8 == 0 and {PART_15} % 8 == 0 and {PART_16} % 8 == 0 and {PART_17} % 8 == 0"
-    f" and {PART_18} % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1)"
+PART_15 = f"((G * R * cdiv(D, 16) * 16 if N > 1 else 0) if not {PART} else stride3.q)"
+PART_16 = f"((cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART} else stride2.q)"
+PART_17 = f"((G * cdiv(D, 16) * 16 if L > 1 else 0) if not {PART_2} else stride3.k)"
+PART_18 = f"((cdiv(D, 16) * 16 if G > 1 else 0) if not {PART_2} else stride2.k)"
+PART_19 = f"((G * cdiv(E, 16) * 16 if L > 1 else 0) if not {PART_3} else stride3.v)"
+PART_20 = f"((cdiv(E, 16) * 16 if G > 1 else 0) if not {PART_3} else stride2.v)"
+PART_21 = (
+    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_15} % 8 == 0"
+    f" and {PART_16} % 8 == 0 and {PART_17} % 8 == 0 and {PART_18} % 8 == 0 and {PART_19} % 8 == 0"
+    f" and {PART_20} % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1)"
 )
-PART_20 = (
+PART_22 = (
     "(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and stride3.q % 8 == 0"
     " and stride2.q % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0 and stride3.v % 8 == 0"
     " and stride2.v % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1)"
 )
-PART_21 = f"(stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_20} > 1)"
-PART_22 = f"(stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0 or {PART_20} > 1)"
-PART_23 = f"(stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0 or {PART_20} > 1)"
+PART_23 = f"(stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_22} > 1)"
+PART_24 = f"(stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0 or {PART_22} > 1)"
+PART_25 = f"(stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0 or {PART_22} > 1)"
 SHAPE = ("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D")
 STRIDES_3 = (
     "17179869168 // bytes.q", "16 // bytes.q", "operands.stride3.q", "operands.stride2.q", "operands.stride1.q",
@@ -1121,13 +1115,13 @@ HOPPER = runtime.Variant(
         "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
         f" and (1 if not {PART} else aligned.q)"
         f" and ((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART} else stride1.q) == 1"
-        f" and ({PART_13} % 16 == 0 and {PART_14} % 16 == 0 and D % 16 == 0 or {PART_19} > 1)"
+        f" and ({PART_15} % 16 == 0 and {PART_16} % 16 == 0 and D % 16 == 0 or {PART_21} > 1)"
         f" and (1 if not {PART_2} else aligned.k)"
         f" and ((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_2} else stride1.k) == 1"
-        f" and ({PART_15} % 16 == 0 and {PART_16} % 16 == 0 and D % 16 == 0 or {PART_19} > 1)"
+        f" and ({PART_17} % 16 == 0 and {PART_18} % 16 == 0 and D % 16 == 0 or {PART_21} > 1)"
         f" and (1 if not {PART_3} else aligned.v)"
         f" and ((1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_3} else stride1.v) == 1"
-        f" and ({PART_17} % 16 == 0 and {PART_18} % 16 == 0 and E % 16 == 0 or {PART_19} > 1) and D <= 1024"
+        f" and ({PART_19} % 16 == 0 and {PART_20} % 16 == 0 and E % 16 == 0 or {PART_21} > 1) and D <= 1024"
         " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
     ),
     preferred="max(cdiv(N * R, max(B, 1)), 1) > 64 and max(L // max(B, 1), 1) > 32",
@@ -1137,16 +1131,16 @@ HOPPER = runtime.Variant(
             ("given", "aligned"),
             (
                 "'given' if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.q"
-                f" and stride1.q == 1 and {PART_21} and aligned.k and stride1.k == 1 and {PART_22} and aligned.v"
-                f" and stride1.v == 1 and {PART_23} and D <= 1024"
+                f" and stride1.q == 1 and {PART_23} and aligned.k and stride1.k == 1 and {PART_24} and aligned.v"
+                f" and stride1.v == 1 and {PART_25} and D <= 1024"
                 " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
             ),
             alternatives=(
                 (
                     f"'aligned' if not {PART} or not {PART_2} or not {PART_3} else 'given' if gpu.capability == 90"
                     " and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
-                    f" and {PART_21} and aligned.k and stride1.k == 1 and {PART_22} and aligned.v"
-                    f" and stride1.v == 1 and {PART_23} and D <= 1024"
+                    f" and {PART_23} and aligned.k and stride1.k == 1 and {PART_24} and aligned.v"
+                    f" and stride1.v == 1 and {PART_25} and D <= 1024"
                     " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
                 ),
             ),
@@ -1193,7 +1187,7 @@ HOPPER = runtime.Variant(
             "group",
             (1, 8, 64, 512),
             (
-                f"(64 if {PART_10} and tiles(G, 1) > 8 and tiles(G, 1) % 8 > 0"
+                f"(64 if {PART_12} and tiles(G, 1) > 8 and tiles(G, 1) % 8 > 0"
                 " and float(tiles(G, 1) * B * stream.columns * stream.key_bytes) <= rate.l2_bytes else 8)"
                 " if tiles(G, 1) > 1 else 1"
             ),
@@ -1390,7 +1384,7 @@ HOPPER = runtime.Variant(
 LAUNCH_ELEMENTS = "max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h * tile.e)"
 ESTIMATE_PART3 = "gcd(16, D, E, stride3.q, stride2.q, stride3.k, stride2.k, stride3.v, stride2.v, stride3.o, stride2.o)"
 ESTIMATE_PART31 = "tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)"
-MIN_10 = "min(gpu.warp_size, cdiv(tile.d, estimate.part7))"
+MIN_9 = "min(gpu.warp_size, cdiv(tile.d, estimate.part7))"
 LOOPED_TERMS = {
     "launch.elements": LAUNCH_ELEMENTS,
     "estimate.part0": "float(min(G * R * N * D, N * G * R * D) * 2)",
@@ -1503,10 +1497,9 @@ LOOPED_TERMS = {
         " if stride1.saved_lse == 1 else 1.0) * 4.0))) + 1.0 *"
         " (0.0 + estimate.part44 + estimate.part44 +"
         " (1.0 * estimate.part22 * 4.0 * (1.0 + fitted.nest_load_run /"
-        " (max(1.0, estimate.part22 if stride1.slope == 1 else 1.0) * 4.0)) if given.slope else 0.0) *"
-        " (fitted.nest_l1_hit if estimate.part36 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-        " fitted.nest_spill_bytes * ((estimate.part18 - estimate.part19) * float(config.warps * gpu.warp_size) *"
-        " float(max(estimate.part38 * cdiv(D, tile.d), estimate.part38, cdiv(E, tile.e) * estimate.part37,"
+        f" (max(1.0, estimate.part22 if stride1.slope == 1 else 1.0) * 4.0)) if given.slope else 0.0) * {PART_8} /"
+        " 1.0) + fitted.nest_spill_bytes * ((estimate.part18 - estimate.part19) * float(config.warps * gpu.warp_size)"
+        " * float(max(estimate.part38 * cdiv(D, tile.d), estimate.part38, cdiv(E, tile.e) * estimate.part37,"
         " cdiv(E, tile.e), estimate.part42 * cdiv(D, tile.d), estimate.part42, estimate.part37, 1)))) /"
         " fitted.nest_sm_bytes"
     ),
@@ -1522,8 +1515,8 @@ LOOPED_TERMS = {
     "estimate.part48": "cdiv(tile.j, estimate.part13) * estimate.part10 * 11",
     "estimate.part49": "estimate.part8 * cdiv(tile.j, estimate.part13) * estimate.part10",
     "estimate.part50": (
-        f"0.0 + float(estimate.part49) * (fitted.nest_shuffle * log2(float({MIN_10})) +"
-        f" (fitted.nest_across_warps if estimate.part9 > {MIN_10} else 0.0)) * 1.0"
+        f"0.0 + float(estimate.part49) * (fitted.nest_shuffle * log2(float({MIN_9})) +"
+        f" (fitted.nest_across_warps if estimate.part9 > {MIN_9} else 0.0)) * 1.0"
     ),
     "estimate.part51": "gcd(16, stride3.o, stride1.o, G * R)",
     "estimate.part52": (
@@ -1542,7 +1535,8 @@ LOOPED_TERMS = {
     "estimate.part56": "gcd(16, stride2.saved_lse, G * R)",
     "estimate.part57": (
         "max(min(min(1 if gcd(16, stride1.saved_lse) < 16 else gcd(16, stride1.saved_lse), 16, 4)"
-        f" if stride2.saved_lse == 1 else 1, tile.t), min({MIN_2} if stride1.saved_lse == 1 else 1, tile.h))"
+        " if stride2.saved_lse == 1 else 1, tile.t),"
+        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4) if stride1.saved_lse == 1 else 1, tile.h))"
     ),
     "estimate.part58": (
         "(fitted.nest_access * 1.0 + (0.0 if min(1, cdiv(1, config.warps * gpu.warp_size)) == 0"

@@ -15,13 +15,13 @@ PART_5 = "(2.0 if stream.most_seen < stream.columns else 1.0)"
 PART_6 = "(operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
 PART_7 = "(operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1)"
 MIN = "min(stream.most_seen + stream.rows, stream.columns)"
-ESTIMATE_PART34 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
+ESTIMATE_PART33 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
 GCD = "gcd(16, stride2.partial_max, stride1.partial_max, split.j)"
 GCD_2 = "gcd(16, stride3.partial_max, stride2.partial_max, N)"
-CDIV = "cdiv(estimate.part34, min(estimate.part34, estimate.part59))"
+CDIV = "cdiv(estimate.part33, min(estimate.part33, estimate.part58))"
 GCD_3 = "gcd(16, stride2.partial_sum, stride1.partial_sum, split.j)"
 GCD_4 = "gcd(16, stride3.partial_sum, stride2.partial_sum, N)"
-CDIV_2 = "cdiv(estimate.part34, estimate.part36 * gpu.warp_size)"
+CDIV_2 = "cdiv(estimate.part33, estimate.part35 * gpu.warp_size)"
 STREAM_TERMS = {
     "stride3.partial_max": "G * R * N if split.j > 1 else 0",
     "stride2.partial_max": "N if G * R > 1 else 0",
@@ -94,179 +94,177 @@ STREAM_TERMS = {
     "estimate.part23": (
         "float(tile.j) * (float(estimate.part22) * fitted.stream_narrow + float(tile.t) * 0.0) / rate.lanes"
     ),
-    "estimate.part24": (
-        "0.0 * (fitted.stream_computed_wgmma if estimate.part15 else fitted.stream_computed) / rate.lanes"
-    ),
-    "estimate.part25": "max(16 * config.warps // tile.t, 1)",
-    "estimate.part26": (
-        "float((tile.t * ((stream.width + tile.j) * (estimate.part25 if estimate.part15 else 1) +"
-        " (0 if estimate.part15 else min(stream.query_bytes * estimate.part25 // 4, 96 * config.warps * gpu.warp_size"
+    "estimate.part24": "max(16 * config.warps // tile.t, 1)",
+    "estimate.part25": (
+        "float((tile.t * ((stream.width + tile.j) * (estimate.part24 if estimate.part15 else 1) +"
+        " (0 if estimate.part15 else min(stream.query_bytes * estimate.part24 // 4, 96 * config.warps * gpu.warp_size"
         " // tile.t))) + tile.j * (2 * estimate.part22 + (0 if config.loads == 'tma' else stream.staged_bytes // 8)))"
         " // (config.warps * gpu.warp_size) + (66 if estimate.part15 else 48))"
     ),
-    "estimate.part27": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-    "estimate.part28": (
-        "max(estimate.part26 - (estimate.part27 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+    "estimate.part26": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+    "estimate.part27": (
+        "max(estimate.part25 - (estimate.part26 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
         " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
     ),
-    "estimate.part29": (
+    "estimate.part28": (
         "max(min(min(float((gpu.shared_bytes + 1024) //"
         " (tile.t * stream.query_bytes + tile.j * (max(config.stages - 1, 1) + (1 if estimate.part15 else 0)) *"
         " stream.staged_bytes + 1024)), rate.registers // 4.0 //"
-        " (float(gpu.warp_size) * min(estimate.part26, estimate.part27)) * 4.0 // float(config.warps)), rate.threads"
+        " (float(gpu.warp_size) * min(estimate.part25, estimate.part26)) * 4.0 // float(config.warps)), rate.threads"
         " // float(config.warps * gpu.warp_size)), 1.0)"
     ),
-    "estimate.part30": (
-        "max(float(estimate.part9) / (estimate.part29 * float(gpu.sms)), 1.0) if estimate.part8"
-        " else cdiv(float(estimate.part9), estimate.part29 * float(gpu.sms))"
+    "estimate.part29": (
+        "max(float(estimate.part9) / (estimate.part28 * float(gpu.sms)), 1.0) if estimate.part8"
+        " else cdiv(float(estimate.part9), estimate.part28 * float(gpu.sms))"
     ),
-    "estimate.part31": "float(tile.j * estimate.part18) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part30": "float(tile.j * estimate.part18) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part31": (
+        "overlapped((0.0 + estimate.part16 + estimate.part19 + estimate.part23 + 0.0 * fitted.stream_computed /"
+        " rate.lanes + estimate.part27) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+        " float(1 if estimate.part22 > 0 else max(config.stages - 1, 1)) + estimate.part30) + 0.0"
+    ),
     "estimate.part32": (
-        "overlapped((0.0 + estimate.part16 + estimate.part19 + estimate.part23 + estimate.part24 + estimate.part28) *"
-        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
-        " fitted.stream_load_latency * 1.0 / float(1 if estimate.part22 > 0 else max(config.stages - 1, 1)) +"
-        " estimate.part31) + 0.0"
-    ),
-    "estimate.part33": (
         "float(tiles(G, 1) * B * (stream.rows *"
         f" (estimate.part17 + stream.width * (4 * split.j if split.j > 1 else 2)) + {MIN} * estimate.part18)) /"
         " rate.memory"
     ),
-    "estimate.part34": ESTIMATE_PART34,
-    "estimate.part35": "fit(E, min(config.merge, 16384 // estimate.part34))",
-    "estimate.part36": "fit(8, estimate.part34 * estimate.part35 // 1024)",
-    "estimate.part37": "float(min(1, B + 1) * 4)",
-    "estimate.part38": "split.j * G * R * N",
-    "estimate.part39": "float(min(G * R * N * split.j, estimate.part38) * 4)",
-    "estimate.part40": (
-        "estimate.part39 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39, 1.0), 0.0)"
+    "estimate.part33": ESTIMATE_PART33,
+    "estimate.part34": "fit(E, min(config.merge, 16384 // estimate.part33))",
+    "estimate.part35": "fit(8, estimate.part33 * estimate.part34 // 1024)",
+    "estimate.part36": "float(min(1, B + 1) * 4)",
+    "estimate.part37": "split.j * G * R * N",
+    "estimate.part38": "float(min(G * R * N * split.j, estimate.part37) * 4)",
+    "estimate.part39": (
+        "estimate.part38 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38, 1.0), 0.0)"
     ),
-    "estimate.part41": "G * R * E * N",
-    "estimate.part42": "float(min(estimate.part41 * split.j, estimate.part38 * E) * 4)",
-    "estimate.part43": "tiles(N, 1) * tiles(G * R, 1) * tiles(E, estimate.part35)",
-    "estimate.part44": "float(max(G * R, 1))",
-    "estimate.part45": "float(max(N, 1)) / float(max(N, 1))",
-    "estimate.part46": "1.0 * (estimate.part44 / estimate.part44) * estimate.part45 * float(max(split.j, 1)) * 4.0",
-    "estimate.part47": "fitted.nest_l1_hit if estimate.part39 <= float(gpu.shared_bytes // 2) else 1.0",
-    "estimate.part48": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part35))",
-    "estimate.part49": "1.0 * estimate.part48 * (estimate.part44 / estimate.part44) * estimate.part45",
-    "estimate.part50": "estimate.part49 * float(max(split.j, 1)) * 4.0",
-    "estimate.part51": "gcd(16, stride3.partial_max, stride1.partial_max, G * R)",
-    "estimate.part52": (
-        f"max(min(min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride3.partial_max == 1 else 1, estimate.part34),"
-        " min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4) if stride2.partial_max == 1 else 1, 1),"
+    "estimate.part40": "G * R * E * N",
+    "estimate.part41": "float(min(estimate.part40 * split.j, estimate.part37 * E) * 4)",
+    "estimate.part42": "tiles(N, 1) * tiles(G * R, 1) * tiles(E, estimate.part34)",
+    "estimate.part43": "float(max(G * R, 1))",
+    "estimate.part44": "float(max(N, 1)) / float(max(N, 1))",
+    "estimate.part45": "1.0 * (estimate.part43 / estimate.part43) * estimate.part44 * float(max(split.j, 1)) * 4.0",
+    "estimate.part46": "fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part47": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part34))",
+    "estimate.part48": "1.0 * estimate.part47 * (estimate.part43 / estimate.part43) * estimate.part44",
+    "estimate.part49": "estimate.part48 * float(max(split.j, 1)) * 4.0",
+    "estimate.part50": "gcd(16, stride3.partial_max, stride1.partial_max, G * R)",
+    "estimate.part51": (
+        f"max(min(min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride3.partial_max == 1 else 1, estimate.part33),"
+        " min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4) if stride2.partial_max == 1 else 1, 1),"
         f" min(min(1 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride1.partial_max == 1 else 1, 1))"
     ),
-    "estimate.part53": "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)",
-    "estimate.part54": "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)",
-    "estimate.part55": "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)",
-    "estimate.part56": "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
-    "estimate.part57": (
-        "max(min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4) if stride4.partial_acc == 1"
-        " else 1, estimate.part34), min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
+    "estimate.part52": "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)",
+    "estimate.part53": "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)",
+    "estimate.part54": "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)",
+    "estimate.part55": "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
+    "estimate.part56": (
+        "max(min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4) if stride4.partial_acc == 1"
+        " else 1, estimate.part33), min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
         " if stride3.partial_acc == 1 else 1, 1),"
-        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4) if stride2.partial_acc == 1 else 1, 1),"
-        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4) if stride1.partial_acc == 1"
-        " else 1, estimate.part35))"
+        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4) if stride2.partial_acc == 1 else 1, 1),"
+        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4) if stride1.partial_acc == 1"
+        " else 1, estimate.part34))"
     ),
-    "estimate.part58": (
-        "max(min(estimate.part57, estimate.part34 * estimate.part35 // (estimate.part36 * gpu.warp_size)), 1)"
+    "estimate.part57": (
+        "max(min(estimate.part56, estimate.part33 * estimate.part34 // (estimate.part35 * gpu.warp_size)), 1)"
     ),
-    "estimate.part59": "cdiv(estimate.part36 * gpu.warp_size * estimate.part58, estimate.part35)",
-    "estimate.part60": "cdiv(1, min(1, estimate.part59)) * cdiv(1, min(1, estimate.part59))",
-    "estimate.part61": f"estimate.part60 * {CDIV}",
-    "estimate.part62": "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)",
-    "estimate.part63": (
-        f"max(min(min(1 if {GCD_3} < 16 else {GCD_3}, 16, 4) if stride3.partial_sum == 1 else 1, estimate.part34),"
-        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4) if stride2.partial_sum == 1 else 1, 1),"
+    "estimate.part58": "cdiv(estimate.part35 * gpu.warp_size * estimate.part57, estimate.part34)",
+    "estimate.part59": "cdiv(1, min(1, estimate.part58)) * cdiv(1, min(1, estimate.part58))",
+    "estimate.part60": f"estimate.part59 * {CDIV}",
+    "estimate.part61": "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)",
+    "estimate.part62": (
+        f"max(min(min(1 if {GCD_3} < 16 else {GCD_3}, 16, 4) if stride3.partial_sum == 1 else 1, estimate.part33),"
+        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4) if stride2.partial_sum == 1 else 1, 1),"
         f" min(min(1 if {GCD_4} < 16 else {GCD_4}, 16, 4) if stride1.partial_sum == 1 else 1, 1))"
     ),
-    "estimate.part64": (
-        "cdiv(estimate.part35, min(estimate.part36 * gpu.warp_size, cdiv(estimate.part35, estimate.part58))) *"
-        " cdiv(1, min(1, estimate.part59)) * cdiv(1, min(1, estimate.part59))"
+    "estimate.part63": (
+        "cdiv(estimate.part34, min(estimate.part35 * gpu.warp_size, cdiv(estimate.part34, estimate.part57))) *"
+        " cdiv(1, min(1, estimate.part58)) * cdiv(1, min(1, estimate.part58))"
     ),
-    "estimate.part65": f"estimate.part64 * {CDIV}",
-    "estimate.part66": (
+    "estimate.part64": f"estimate.part63 * {CDIV}",
+    "estimate.part65": (
         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-        " (1.0 if estimate.part52 > 1 else fitted.nest_scalar_registers) * float(estimate.part61) +"
-        " (1.0 if estimate.part63 > 1 else fitted.nest_scalar_registers) * float(estimate.part61) +"
-        " (1.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) * float(estimate.part65) + 0.0 +"
-        " fitted.nest_registers * float(max(1, estimate.part61, estimate.part65, estimate.part64))) + 1.0"
+        " (1.0 if estimate.part51 > 1 else fitted.nest_scalar_registers) * float(estimate.part60) +"
+        " (1.0 if estimate.part62 > 1 else fitted.nest_scalar_registers) * float(estimate.part60) +"
+        " (1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) * float(estimate.part64) + 0.0 +"
+        " fitted.nest_registers * float(max(1, estimate.part60, estimate.part64, estimate.part63))) + 1.0"
     ),
-    "estimate.part67": "min(min(estimate.part66, 255.0), rate.registers / float(estimate.part36 * gpu.warp_size))",
-    "estimate.part68": (
+    "estimate.part66": "min(min(estimate.part65, 255.0), rate.registers / float(estimate.part35 * gpu.warp_size))",
+    "estimate.part67": (
         "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-        " (fitted.nest_l1_hit if estimate.part37 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part46 *"
+        " (fitted.nest_l1_hit if estimate.part36 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part45 *"
         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1"
-        " else 1.0), estimate.part44 / estimate.part44 *"
-        " (float(max(split.j, 1)) if estimate.part44 / estimate.part44 >= float(stride3.partial_max) else 1.0)"
-        " if stride2.partial_max == 1 else 1.0), estimate.part45 *"
-        " (estimate.part44 / estimate.part44 if estimate.part45 >= float(stride2.partial_max) else 1.0)"
-        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part47 / 1.0 + estimate.part46 *"
+        " else 1.0), estimate.part43 / estimate.part43 *"
+        " (float(max(split.j, 1)) if estimate.part43 / estimate.part43 >= float(stride3.partial_max) else 1.0)"
+        " if stride2.partial_max == 1 else 1.0), estimate.part44 *"
+        " (estimate.part43 / estimate.part43 if estimate.part44 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part46 / 1.0 + estimate.part45 *"
         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1"
-        " else 1.0), estimate.part44 / estimate.part44 *"
-        " (float(max(split.j, 1)) if estimate.part44 / estimate.part44 >= float(stride3.partial_sum) else 1.0)"
-        " if stride2.partial_sum == 1 else 1.0), estimate.part45 *"
-        " (estimate.part44 / estimate.part44 if estimate.part45 >= float(stride2.partial_sum) else 1.0)"
-        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part47 / 1.0 + estimate.part50 *"
+        " else 1.0), estimate.part43 / estimate.part43 *"
+        " (float(max(split.j, 1)) if estimate.part43 / estimate.part43 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part44 *"
+        " (estimate.part43 / estimate.part43 if estimate.part44 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part46 / 1.0 + estimate.part49 *"
         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_acc == 1"
-        " else 1.0), estimate.part44 / estimate.part44 *"
-        " (float(max(split.j, 1)) if estimate.part44 / estimate.part44 >= float(stride4.partial_acc) else 1.0)"
-        " if stride3.partial_acc == 1 else 1.0), estimate.part45 *"
-        " (estimate.part44 / estimate.part44 if estimate.part45 >= float(stride3.partial_acc) else 1.0)"
-        " if stride2.partial_acc == 1 else 1.0), estimate.part48 *"
-        " (estimate.part45 if estimate.part48 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
-        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part49 * 2.0 *"
-        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part45 if stride3.o == 1 else 1.0),"
-        " estimate.part44 / estimate.part44 * (estimate.part45"
-        " if estimate.part44 / estimate.part44 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-        " estimate.part48 * (estimate.part44 / estimate.part44 if estimate.part48 >= float(stride2.o) else 1.0)"
+        " else 1.0), estimate.part43 / estimate.part43 *"
+        " (float(max(split.j, 1)) if estimate.part43 / estimate.part43 >= float(stride4.partial_acc) else 1.0)"
+        " if stride3.partial_acc == 1 else 1.0), estimate.part44 *"
+        " (estimate.part43 / estimate.part43 if estimate.part44 >= float(stride3.partial_acc) else 1.0)"
+        " if stride2.partial_acc == 1 else 1.0), estimate.part47 *"
+        " (estimate.part44 if estimate.part47 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part48 * 2.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part44 if stride3.o == 1 else 1.0),"
+        " estimate.part43 / estimate.part43 * (estimate.part44"
+        " if estimate.part43 / estimate.part43 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+        " estimate.part47 * (estimate.part43 / estimate.part43 if estimate.part47 >= float(stride2.o) else 1.0)"
         " if stride1.o == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-        " ((estimate.part66 - estimate.part67) * float(estimate.part36 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+        " ((estimate.part65 - estimate.part66) * float(estimate.part35 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
     ),
-    "estimate.part69": "float(cdiv(estimate.part43, gpu.sms)) * estimate.part68 / rate.clock",
-    "estimate.part70": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part61)",
-    "estimate.part71": "gcd(16, stride3.o, stride1.o, G * R)",
-    "estimate.part72": (
+    "estimate.part68": "float(cdiv(estimate.part42, gpu.sms)) * estimate.part67 / rate.clock",
+    "estimate.part69": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part60)",
+    "estimate.part70": "gcd(16, stride3.o, stride1.o, G * R)",
+    "estimate.part71": (
         "max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16 else gcd(16, stride2.o, stride1.o, N), 16, 8)"
-        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 8)"
+        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 8)"
         " if stride2.o == 1 else 1, 1), min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
-        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, estimate.part35))"
+        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, estimate.part34))"
     ),
-    "estimate.part73": "min(estimate.part34, cdiv(gpu.warp_size * estimate.part58, estimate.part35))",
-    "estimate.part74": (
-        "fitted.nest_shuffle * log2(float(estimate.part73)) +"
-        " (fitted.nest_across_warps if min(estimate.part34, estimate.part59) > estimate.part73 else 0.0)"
+    "estimate.part72": "min(estimate.part33, cdiv(gpu.warp_size * estimate.part57, estimate.part34))",
+    "estimate.part73": (
+        "fitted.nest_shuffle * log2(float(estimate.part72)) +"
+        " (fitted.nest_across_warps if min(estimate.part33, estimate.part58) > estimate.part72 else 0.0)"
     ),
-    "estimate.part75": "float(estimate.part60) * estimate.part74 * 1.0",
-    "estimate.part76": (
+    "estimate.part74": "float(estimate.part59) * estimate.part73 * 1.0",
+    "estimate.part75": (
         "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
-        " float(cdiv(1, min(1, estimate.part59)) + 1 + estimate.part64 * 10 + estimate.part60 * 2 + estimate.part61 *"
-        " 16 + estimate.part65 * 4) + (0.0 + fitted.nest_access * 1.0 / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part61, estimate.part52)) +"
-        f" (0.0 if min(estimate.part52, {CDIV_2}) == 0 else estimate.part70)) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part61, estimate.part63)) +"
-        f" (0.0 if min(estimate.part63, {CDIV_2}) == 0 else estimate.part70)) / 1.0 + fitted.nest_access *"
-        " float(cdiv(estimate.part65, estimate.part57)) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part64, estimate.part72)) +"
-        " (0.0 if min(estimate.part72, cdiv(estimate.part35, estimate.part36 * gpu.warp_size)) == estimate.part58"
-        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part64))) / 1.0) +"
-        " (0.0 + estimate.part75 + estimate.part75 + float(estimate.part64) * estimate.part74 * 1.0) + 0.0))"
+        " float(cdiv(1, min(1, estimate.part58)) + 1 + estimate.part63 * 10 + estimate.part59 * 2 + estimate.part60 *"
+        " 16 + estimate.part64 * 4) + (0.0 + fitted.nest_access * 1.0 / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part60, estimate.part51)) +"
+        f" (0.0 if min(estimate.part51, {CDIV_2}) == 0 else estimate.part69)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part60, estimate.part62)) +"
+        f" (0.0 if min(estimate.part62, {CDIV_2}) == 0 else estimate.part69)) / 1.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part64, estimate.part56)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part63, estimate.part71)) +"
+        " (0.0 if min(estimate.part71, cdiv(estimate.part34, estimate.part35 * gpu.warp_size)) == estimate.part57"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part63))) / 1.0) +"
+        " (0.0 + estimate.part74 + estimate.part74 + float(estimate.part63) * estimate.part73 * 1.0) + 0.0))"
     ),
-    "estimate.part77": (
-        "float(cdiv(estimate.part43, gpu.sms) * estimate.part36 * gpu.warp_size) * estimate.part76 / rate.lanes /"
+    "estimate.part76": (
+        "float(cdiv(estimate.part42, gpu.sms) * estimate.part35 * gpu.warp_size) * estimate.part75 / rate.lanes /"
         " rate.clock"
     ),
-    "estimate.part78": (
-        "max(float(cdiv(estimate.part43, gpu.sms)) /"
-        " max(min(min(min(rate.registers / estimate.part67, rate.threads) / float(estimate.part36 * gpu.warp_size),"
-        " float(gpu.shared_bytes) / max(0.0 * (4.0 + estimate.part46 + estimate.part46 + estimate.part50), 1.0)),"
+    "estimate.part77": (
+        "max(float(cdiv(estimate.part42, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part66, rate.threads) / float(estimate.part35 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (4.0 + estimate.part45 + estimate.part45 + estimate.part49), 1.0)),"
         " 32.0), 1.0), 1.0)"
     ),
-    "estimate.part79": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
-    "estimate.part80": "log2(float(min(estimate.part34, estimate.part59))) * 1.0",
-    "estimate.part81": "float(estimate.part43) * fitted.nest_dispatch / rate.clock",
+    "estimate.part78": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part79": "log2(float(min(estimate.part33, estimate.part58))) * 1.0",
+    "estimate.part80": "float(estimate.part42) * fitted.nest_dispatch / rate.clock",
     "fitted.stream_launch": "710.0",
+    "fitted.stream_computed": "4.37",
     "fitted.stream_tail": "0.83",
     "fitted.nest_l2_share": "0.305",
     "fitted.stream_program": "1800.0",
@@ -277,8 +275,6 @@ STREAM_TERMS = {
     "fitted.stream_step": "55.0",
     "fitted.stream_prologue": "770.0",
     "fitted.stream_pointers": "0.534",
-    "fitted.stream_computed_wgmma": "8.7",
-    "fitted.stream_computed": "4.37",
     "fitted.stream_spill": "14.1",
     "fitted.stream_alone": "0.523",
     "fitted.stream_step_latency": "714.0",
@@ -441,9 +437,10 @@ TILE_J_DEFAULT = (
     f"max(fit(64 if tile.t > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes > 256"
     f" else 128, {PART_9} // stream.key_bytes), 16)"
 )
+PART_10 = "(20480 if tile.t == 64 and gpu.capability == 90 else 16384)"
 STAGES_DEFAULT = f"max(min(3, {PART_8} // (tile.j * stream.key_bytes)), 1)"
 MAX_2 = f"max(min(2, {PART_8} // (tile.j * stream.key_bytes)), 1)"
-PART_10 = "(stream.mean_seen + 64 < stream.most_seen or R < stream.rows)"
+PART_11 = "(stream.mean_seen + 64 < stream.most_seen or R < stream.rows)"
 LOADS_KNOB = runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma and tile.t >= 64 else 'pointers'")
 MIN_3 = f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
 MIN_4 = f"min(0 // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
@@ -610,8 +607,8 @@ K_ALIGNED_DESCRIPTOR_2 = runtime.Descriptor(
     offset="0",
 )
 STRIDES_2 = ("17179869168 // bytes.v", "16 // bytes.v", "operands.stride3.v", "operands.stride1.v")
-PART_11 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
-FIT_7 = f"fit(E, min(config.merge, 16384 // {PART_11}))"
+PART_12 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+FIT_7 = f"fit(E, min(config.merge, 16384 // {PART_12}))"
 STREAM = runtime.Variant(
     name="stream",
     digest="5e7ba952de40",
@@ -658,12 +655,12 @@ STREAM = runtime.Variant(
         runtime.Knob(
             "warps",
             (1, 2, 4, 8, 16),
-            "8 if tile.t * (stream.width + tile.j) > 16384 else 4",
+            f"8 if tile.t * (stream.width + tile.j) > {PART_10} else 4",
             alternatives=(
                 (
                     f"2 if gpu.capability and tile.t == 16 and 4 * {MAX} > gpu.sms"
                     " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
-                    " if tile.t * (stream.width + tile.j) > 16384 else 4"
+                    f" if tile.t * (stream.width + tile.j) > {PART_10} else 4"
                 ),
             ),
         ),
@@ -699,7 +696,7 @@ STREAM = runtime.Variant(
             "group",
             (1, 8, 64, 512),
             (
-                f"(64 if {PART_10} and tiles(G, 1) > 8"
+                f"(64 if {PART_11} and tiles(G, 1) > 8"
                 " and float(min(tiles(G, 1) * B, 64) *"
                 " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width))) <="
                 " rate.l2_bytes else 8) if tiles(G, 1) > 1 else 1"
@@ -736,24 +733,24 @@ STREAM = runtime.Variant(
         " if config.operands == 'aligned' and estimate.part4 else 0.0) +"
         " ((fitted.stream_launch + estimate.part7) / rate.clock +"
         " overlapped(0.0 + estimate.part14 * estimate.part16 / rate.clock + estimate.part14 * estimate.part19 /"
-        " rate.clock + estimate.part14 * estimate.part23 / rate.clock + estimate.part14 * estimate.part24 / rate.clock"
-        " + estimate.part14 * estimate.part28 / rate.clock,"
-        " max((estimate.part30 - 1.0) * estimate.part7 + estimate.part30 * estimate.part13 * estimate.part32,"
-        " float(cdiv(estimate.part12, split.j)) * estimate.part32) / rate.clock, estimate.part14 * estimate.part31 /"
-        " rate.clock, estimate.part33 if estimate.part8 or estimate.part30 <= 1.0"
-        " else max(estimate.part33, estimate.part33 *"
-        " ((estimate.part30 - 1.0) * estimate.part29 * float(gpu.sms) / float(estimate.part9)) + estimate.part13 *"
-        " estimate.part32 * fitted.stream_tail / rate.clock))) +"
+        " rate.clock + estimate.part14 * estimate.part23 / rate.clock + estimate.part14 *"
+        " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part14 * estimate.part27 / rate.clock,"
+        " max((estimate.part29 - 1.0) * estimate.part7 + estimate.part29 * estimate.part13 * estimate.part31,"
+        " float(cdiv(estimate.part12, split.j)) * estimate.part31) / rate.clock, estimate.part14 * estimate.part30 /"
+        " rate.clock, estimate.part32 if estimate.part8 or estimate.part29 <= 1.0"
+        " else max(estimate.part32, estimate.part32 *"
+        " ((estimate.part29 - 1.0) * estimate.part28 * float(gpu.sms) / float(estimate.part9)) + estimate.part13 *"
+        " estimate.part31 * fitted.stream_tail / rate.clock))) +"
         " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part36)) / rate.clock +"
-        " overlapped(fitted.nest_dram * (0.0 + estimate.part37 + estimate.part40 + estimate.part40 + estimate.part42 *"
-        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part42, 1.0), 0.0) +"
-        " (0.0 + float(min(estimate.part41, N * G * R * E) * 2))) / rate.memory, estimate.part69, estimate.part77,"
-        " (estimate.part78 * (estimate.part79 * fitted.nest_memory_latency +"
-        " (0.0 + 1.0 * (0.0 + estimate.part80 + estimate.part80 + estimate.part80)) * fitted.nest_shuffle_latency +"
-        " estimate.part76 * max(float(estimate.part36) / 4.0, fitted.nest_instruction_latency) + estimate.part68) +"
-        " max(estimate.part78 * estimate.part79 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part81) +"
-        " fitted.nest_not_overlapped * (estimate.part69 + estimate.part77 + estimate.part81) if split.j > 1 else 0.0)"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part35)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part36 + estimate.part39 + estimate.part39 + estimate.part41 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part41, 1.0), 0.0) +"
+        " (0.0 + float(min(estimate.part40, N * G * R * E) * 2))) / rate.memory, estimate.part68, estimate.part76,"
+        " (estimate.part77 * (estimate.part78 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part79 + estimate.part79 + estimate.part79)) * fitted.nest_shuffle_latency +"
+        " estimate.part75 * max(float(estimate.part35) / 4.0, fitted.nest_instruction_latency) + estimate.part67) +"
+        " max(estimate.part77 * estimate.part78 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part80) +"
+        " fitted.nest_not_overlapped * (estimate.part68 + estimate.part76 + estimate.part80) if split.j > 1 else 0.0)"
     ),
     terms=(*STREAM_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items()),
     legal=(
@@ -881,25 +878,25 @@ STREAM = runtime.Variant(
         runtime.Launch(
             "varlen_attention_stream_merge",
             programs=f"tiles(N, 1) * tiles(G * R, 1) * tiles(E, {FIT_7}) if split.j > 1 else 0",
-            warps=f"fit(8, {PART_11} * {FIT_7} // 1024)",
+            warps=f"fit(8, {PART_12} * {FIT_7} // 1024)",
             pdl="config.overlap != 'none'",
             tensors=("cu_q", "o", "partial_max", "partial_sum", "partial_acc"),
             scalars=(),
             values=(
                 f"tiles(E, {FIT_7})", "tiles(G * R, 1)", "E", "B", "N", "G", "R", "split.j", "dtype(call.int)", "1",
-                "1", FIT_7, f"divides({FIT_7}, E)", ESTIMATE_PART34, "config.overlap", "dtype(T)",
+                "1", FIT_7, f"divides({FIT_7}, E)", ESTIMATE_PART33, "config.overlap", "dtype(T)",
             ),
         ),
     ),
 )
-PART_12 = "(config.stages * stream.key_bytes + 2 * stream.widened)"
+PART_13 = "(config.stages * stream.key_bytes + 2 * stream.widened)"
 HOPPER_TERMS = {
     "stream.width": "main_tile(E, 16) + rest_tile(E, 16)",
     "stream.query_bytes": "2 * (main_tile(D, 16) + rest_tile(D, 16))",
     "stream.key_bytes": "2 * (main_tile(D, 16) + rest_tile(D, 16)) + 2 * (main_tile(E, 16) + rest_tile(E, 16))",
     "stream.widened": "0",
     "stream.query_slots": (
-        f"min(2, (gpu.shared_bytes - 2048 - tile.j * {PART_12} - tile.t * min(max(next_power_of_2(E), 16), 128)) //"
+        f"min(2, (gpu.shared_bytes - 2048 - tile.j * {PART_13} - tile.t * min(max(next_power_of_2(E), 16), 128)) //"
         " (tile.t * stream.query_bytes))"
     ),
     "stream.tma_queries": (
@@ -918,7 +915,7 @@ HOPPER_TERMS = {
         " and (span.o * bytes.o >= 262144 or gpu.capability <= 90) and R > 0 and 64 % max(R, 1) == 0"
         " and E * bytes.o % 16 == 0 and tile.t *"
         " (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) * 2) <= gpu.shared_bytes - 2048 -"
-        f" tile.j * {PART_12}"
+        f" tile.j * {PART_13}"
     ),
     "stream.consumers": "tile.t // 64",
     "stream.works": "(N * R // tile.t + B + 1) * tiles(G, 1)",
@@ -969,25 +966,25 @@ HOPPER_TERMS = {
     "fitted.stream_unaligned_bias": "62.0",
     "fitted.stream_hopper_maximum": "1.05",
 }
-PART_13 = f"((G * R * cdiv(D, 16) * 16 if N > 1 else 0) if not {PART} else stride3.q)"
-PART_14 = f"((cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART} else stride2.q)"
-PART_15 = f"((G * cdiv(D, 16) * 16 if L > 1 else 0) if not {PART_2} else stride3.k)"
-PART_16 = f"((cdiv(D, 16) * 16 if G > 1 else 0) if not {PART_2} else stride2.k)"
-PART_17 = f"((G * cdiv(E, 16) * 16 if L > 1 else 0) if not {PART_3} else stride3.v)"
-PART_18 = f"((cdiv(E, 16) * 16 if G > 1 else 0) if not {PART_3} else stride2.v)"
-PART_19 = (
-    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_13} % 8 == 0"
-    f" and {PART_14} % 8 == 0 and {PART_15} % 8 == 0 and {PART_16} % 8 == 0 and {PART_17} % 8 == 0"
-    f" and {PART_18} % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1)"
-)
+PART_14 = f"((G * R * cdiv(D, 16) * 16 if N > 1 else 0) if not {PART} else stride3.q)"
+PART_15 = f"((cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART} else stride2.q)"
+PART_16 = f"((G * cdiv(D, 16) * 16 if L > 1 else 0) if not {PART_2} else stride3.k)"
+PART_17 = f"((cdiv(D, 16) * 16 if G > 1 else 0) if not {PART_2} else stride2.k)"
+PART_18 = f"((G * cdiv(E, 16) * 16 if L > 1 else 0) if not {PART_3} else stride3.v)"
+PART_19 = f"((cdiv(E, 16) * 16 if G > 1 else 0) if not {PART_3} else stride2.v)"
 PART_20 = (
+    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_14} % 8 == 0"
+    f" and {PART_15} % 8 == 0 and {PART_16} % 8 == 0 and {PART_17} % 8 == 0 and {PART_18} % 8 == 0"
+    f" and {PART_19} % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1)"
+)
+PART_21 = (
     "(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and stride3.q % 8 == 0"
     " and stride2.q % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0 and stride3.v % 8 == 0"
     " and stride2.v % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1)"
 )
-PART_21 = f"(stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_20} > 1)"
-PART_22 = f"(stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0 or {PART_20} > 1)"
-PART_23 = f"(stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0 or {PART_20} > 1)"
+PART_22 = f"(stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_21} > 1)"
+PART_23 = f"(stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0 or {PART_21} > 1)"
+PART_24 = f"(stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0 or {PART_21} > 1)"
 SHAPE = ("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D")
 STRIDES_3 = (
     "17179869168 // bytes.q", "16 // bytes.q", "operands.stride3.q", "operands.stride2.q", "operands.stride1.q",
@@ -999,13 +996,13 @@ HOPPER = runtime.Variant(
         "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
         f" and (1 if not {PART} else aligned.q)"
         f" and ((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART} else stride1.q) == 1"
-        f" and ({PART_13} % 16 == 0 and {PART_14} % 16 == 0 and D % 16 == 0 or {PART_19} > 1)"
+        f" and ({PART_14} % 16 == 0 and {PART_15} % 16 == 0 and D % 16 == 0 or {PART_20} > 1)"
         f" and (1 if not {PART_2} else aligned.k)"
         f" and ((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_2} else stride1.k) == 1"
-        f" and ({PART_15} % 16 == 0 and {PART_16} % 16 == 0 and D % 16 == 0 or {PART_19} > 1)"
+        f" and ({PART_16} % 16 == 0 and {PART_17} % 16 == 0 and D % 16 == 0 or {PART_20} > 1)"
         f" and (1 if not {PART_3} else aligned.v)"
         f" and ((1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_3} else stride1.v) == 1"
-        f" and ({PART_17} % 16 == 0 and {PART_18} % 16 == 0 and E % 16 == 0 or {PART_19} > 1) and D <= 1024"
+        f" and ({PART_18} % 16 == 0 and {PART_19} % 16 == 0 and E % 16 == 0 or {PART_20} > 1) and D <= 1024"
         " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
     ),
     preferred="max(cdiv(N * R, max(B, 1)), 1) > 64 and max(L // max(B, 1), 1) > 32",
@@ -1015,16 +1012,16 @@ HOPPER = runtime.Variant(
             ("given", "aligned"),
             (
                 "'given' if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.q"
-                f" and stride1.q == 1 and {PART_21} and aligned.k and stride1.k == 1 and {PART_22} and aligned.v"
-                f" and stride1.v == 1 and {PART_23} and D <= 1024"
+                f" and stride1.q == 1 and {PART_22} and aligned.k and stride1.k == 1 and {PART_23} and aligned.v"
+                f" and stride1.v == 1 and {PART_24} and D <= 1024"
                 " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
             ),
             alternatives=(
                 (
                     f"'aligned' if not {PART} or not {PART_2} or not {PART_3} else 'given' if gpu.capability == 90"
                     " and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
-                    f" and {PART_21} and aligned.k and stride1.k == 1 and {PART_22} and aligned.v"
-                    f" and stride1.v == 1 and {PART_23} and D <= 1024"
+                    f" and {PART_22} and aligned.k and stride1.k == 1 and {PART_23} and aligned.v"
+                    f" and stride1.v == 1 and {PART_24} and D <= 1024"
                     " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
                 ),
             ),
@@ -1071,7 +1068,7 @@ HOPPER = runtime.Variant(
             "group",
             (1, 8, 64, 512),
             (
-                f"(64 if {PART_10} and tiles(G, 1) > 8 and tiles(G, 1) % 8 > 0"
+                f"(64 if {PART_11} and tiles(G, 1) > 8 and tiles(G, 1) % 8 > 0"
                 " and float(tiles(G, 1) * B * stream.columns * stream.key_bytes) <= rate.l2_bytes else 8)"
                 " if tiles(G, 1) > 1 else 1"
             ),

@@ -15,19 +15,18 @@ PART_5 = "(2.0 if stream.most_seen < stream.columns else 1.0)"
 PART_6 = "(operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
 PART_7 = "(operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1)"
 MIN = "min(stream.most_seen + stream.rows, stream.columns)"
-ESTIMATE_PART34 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
-PART_8 = "(fitted.nest_l1_hit if estimate.part37 <= float(gpu.shared_bytes // 2) else 1.0)"
+ESTIMATE_PART33 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
 GCD = "gcd(16, stride2.partial_max, stride1.partial_max, split.j)"
 GCD_2 = "gcd(16, stride3.partial_max, stride2.partial_max, N)"
 MIN_2 = "min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
 MIN_3 = "min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
-CDIV = "cdiv(estimate.part34, min(estimate.part34, estimate.part64))"
+CDIV = "cdiv(estimate.part33, min(estimate.part33, estimate.part63))"
 GCD_3 = "gcd(16, stride2.partial_sum, stride1.partial_sum, split.j)"
 GCD_4 = "gcd(16, stride3.partial_sum, stride2.partial_sum, N)"
-CDIV_2 = "cdiv(estimate.part34, estimate.part36 * gpu.warp_size)"
-MAX_2 = "max(estimate.part56, min(estimate.part57, estimate.part89))"
-MAX_3 = "max(estimate.part68, min(estimate.part69, estimate.part89))"
-ESTIMATE_PART104 = "gcd(16, stride1.lse if with_lse else 0, G * R)"
+CDIV_2 = "cdiv(estimate.part33, estimate.part35 * gpu.warp_size)"
+MAX_2 = "max(estimate.part55, min(estimate.part56, estimate.part88))"
+MAX_3 = "max(estimate.part67, min(estimate.part68, estimate.part88))"
+ESTIMATE_PART103 = "gcd(16, stride1.lse if with_lse else 0, G * R)"
 STREAM_TERMS = {
     "stride3.partial_max": "G * R * N if split.j > 1 else 0",
     "stride2.partial_max": "N if G * R > 1 else 0",
@@ -100,256 +99,256 @@ STREAM_TERMS = {
     "estimate.part23": (
         "float(tile.j) * (float(estimate.part22) * fitted.stream_narrow + float(tile.t) * 0.0) / rate.lanes"
     ),
-    "estimate.part24": (
-        "0.0 * (fitted.stream_computed_wgmma if estimate.part15 else fitted.stream_computed) / rate.lanes"
-    ),
-    "estimate.part25": "max(16 * config.warps // tile.t, 1)",
-    "estimate.part26": (
-        "float((tile.t * ((stream.width + tile.j) * (estimate.part25 if estimate.part15 else 1) +"
-        " (0 if estimate.part15 else min(stream.query_bytes * estimate.part25 // 4, 96 * config.warps * gpu.warp_size"
+    "estimate.part24": "max(16 * config.warps // tile.t, 1)",
+    "estimate.part25": (
+        "float((tile.t * ((stream.width + tile.j) * (estimate.part24 if estimate.part15 else 1) +"
+        " (0 if estimate.part15 else min(stream.query_bytes * estimate.part24 // 4, 96 * config.warps * gpu.warp_size"
         " // tile.t))) + tile.j * (2 * estimate.part22 + (0 if config.loads == 'tma' else stream.staged_bytes // 8)))"
         " // (config.warps * gpu.warp_size) + (66 if estimate.part15 else 48))"
     ),
-    "estimate.part27": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-    "estimate.part28": (
-        "max(estimate.part26 - (estimate.part27 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+    "estimate.part26": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+    "estimate.part27": (
+        "max(estimate.part25 - (estimate.part26 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
         " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
     ),
-    "estimate.part29": (
+    "estimate.part28": (
         "max(min(min(float((gpu.shared_bytes + 1024) //"
         " (tile.t * stream.query_bytes + tile.j *"
         " ((max(config.stages - 1, 1) + (1 if estimate.part15 else 0)) * stream.staged_bytes + tile.t) + 1024)),"
-        " rate.registers // 4.0 // (float(gpu.warp_size) * min(estimate.part26, estimate.part27)) * 4.0 //"
+        " rate.registers // 4.0 // (float(gpu.warp_size) * min(estimate.part25, estimate.part26)) * 4.0 //"
         " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
     ),
-    "estimate.part30": (
-        "max(float(estimate.part9) / (estimate.part29 * float(gpu.sms)), 1.0) if estimate.part8"
-        " else cdiv(float(estimate.part9), estimate.part29 * float(gpu.sms))"
+    "estimate.part29": (
+        "max(float(estimate.part9) / (estimate.part28 * float(gpu.sms)), 1.0) if estimate.part8"
+        " else cdiv(float(estimate.part9), estimate.part28 * float(gpu.sms))"
     ),
-    "estimate.part31": "float(tile.j * estimate.part18) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part30": "float(tile.j * estimate.part18) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part31": (
+        "overlapped((0.0 + estimate.part16 + estimate.part19 + estimate.part23 + 0.0 * fitted.stream_computed /"
+        " rate.lanes + estimate.part27) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+        " float(1 if estimate.part22 > 0 else max(config.stages - 1, 1)) + estimate.part30) + 0.0"
+    ),
     "estimate.part32": (
-        "overlapped((0.0 + estimate.part16 + estimate.part19 + estimate.part23 + estimate.part24 + estimate.part28) *"
-        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
-        " fitted.stream_load_latency * 1.0 / float(1 if estimate.part22 > 0 else max(config.stages - 1, 1)) +"
-        " estimate.part31) + 0.0"
-    ),
-    "estimate.part33": (
         "float(tiles(G, 1) * B * (stream.rows *"
         f" (estimate.part17 + stream.width * (4 * split.j if split.j > 1 else 2)) + {MIN} * estimate.part18)) /"
         " rate.memory"
     ),
-    "estimate.part34": ESTIMATE_PART34,
-    "estimate.part35": "fit(E, min(config.merge, 16384 // estimate.part34))",
-    "estimate.part36": "fit(8, estimate.part34 * estimate.part35 // 1024)",
-    "estimate.part37": "float(min(1, B + 1) * 4)",
-    "estimate.part38": "split.j * G * R * N",
-    "estimate.part39": "float(min(G * R * N * split.j, estimate.part38) * 4)",
-    "estimate.part40": (
-        "estimate.part39 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39, 1.0), 0.0)"
+    "estimate.part33": ESTIMATE_PART33,
+    "estimate.part34": "fit(E, min(config.merge, 16384 // estimate.part33))",
+    "estimate.part35": "fit(8, estimate.part33 * estimate.part34 // 1024)",
+    "estimate.part36": "float(min(1, B + 1) * 4)",
+    "estimate.part37": "split.j * G * R * N",
+    "estimate.part38": "float(min(G * R * N * split.j, estimate.part37) * 4)",
+    "estimate.part39": (
+        "estimate.part38 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38, 1.0), 0.0)"
     ),
-    "estimate.part41": "0.0 + estimate.part37 + estimate.part40 + estimate.part40",
-    "estimate.part42": "G * R * E * N",
-    "estimate.part43": "float(min(estimate.part42 * split.j, estimate.part38 * E) * 4)",
-    "estimate.part44": "tiles(N, 1) * tiles(G * R, 1) * tiles(E, estimate.part35)",
-    "estimate.part45": f"0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) * {PART_8} / 1.0",
-    "estimate.part46": "float(max(G * R, 1))",
-    "estimate.part47": "float(max(N, 1)) / float(max(N, 1))",
-    "estimate.part48": "1.0 * (estimate.part46 / estimate.part46) * estimate.part47 * float(max(split.j, 1)) * 4.0",
-    "estimate.part49": (
-        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0), estimate.part46 / estimate.part46"
-        " * (float(max(split.j, 1)) if estimate.part46 / estimate.part46 >= float(stride3.partial_max) else 1.0)"
+    "estimate.part40": "0.0 + estimate.part36 + estimate.part39 + estimate.part39",
+    "estimate.part41": "G * R * E * N",
+    "estimate.part42": "float(min(estimate.part41 * split.j, estimate.part37 * E) * 4)",
+    "estimate.part43": "tiles(N, 1) * tiles(G * R, 1) * tiles(E, estimate.part34)",
+    "estimate.part44": (
+        "0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+        " (fitted.nest_l1_hit if estimate.part36 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+    ),
+    "estimate.part45": "float(max(G * R, 1))",
+    "estimate.part46": "float(max(N, 1)) / float(max(N, 1))",
+    "estimate.part47": "1.0 * (estimate.part45 / estimate.part45) * estimate.part46 * float(max(split.j, 1)) * 4.0",
+    "estimate.part48": (
+        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0), estimate.part45 / estimate.part45"
+        " * (float(max(split.j, 1)) if estimate.part45 / estimate.part45 >= float(stride3.partial_max) else 1.0)"
         " if stride2.partial_max == 1 else 1.0)"
     ),
-    "estimate.part50": "fitted.nest_l1_hit if estimate.part39 <= float(gpu.shared_bytes // 2) else 1.0",
-    "estimate.part51": (
-        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0), estimate.part46 / estimate.part46"
-        " * (float(max(split.j, 1)) if estimate.part46 / estimate.part46 >= float(stride3.partial_sum) else 1.0)"
+    "estimate.part49": "fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part50": (
+        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0), estimate.part45 / estimate.part45"
+        " * (float(max(split.j, 1)) if estimate.part45 / estimate.part45 >= float(stride3.partial_sum) else 1.0)"
         " if stride2.partial_sum == 1 else 1.0)"
     ),
-    "estimate.part52": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part35))",
-    "estimate.part53": "1.0 * estimate.part52 * (estimate.part46 / estimate.part46) * estimate.part47",
-    "estimate.part54": "estimate.part53 * float(max(split.j, 1)) * 4.0",
-    "estimate.part55": "gcd(16, stride3.partial_max, stride1.partial_max, G * R)",
-    "estimate.part56": (
-        f"max(min(min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride3.partial_max == 1 else 1, estimate.part34),"
-        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4) if stride2.partial_max == 1 else 1, 1))"
+    "estimate.part51": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part34))",
+    "estimate.part52": "1.0 * estimate.part51 * (estimate.part45 / estimate.part45) * estimate.part46",
+    "estimate.part53": "estimate.part52 * float(max(split.j, 1)) * 4.0",
+    "estimate.part54": "gcd(16, stride3.partial_max, stride1.partial_max, G * R)",
+    "estimate.part55": (
+        f"max(min(min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride3.partial_max == 1 else 1, estimate.part33),"
+        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4) if stride2.partial_max == 1 else 1, 1))"
     ),
-    "estimate.part57": f"min(1 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride1.partial_max == 1 else 1",
-    "estimate.part58": "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)",
-    "estimate.part59": "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)",
-    "estimate.part60": "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)",
-    "estimate.part61": "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
+    "estimate.part56": f"min(1 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride1.partial_max == 1 else 1",
+    "estimate.part57": "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)",
+    "estimate.part58": "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)",
+    "estimate.part59": "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)",
+    "estimate.part60": "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
+    "estimate.part61": (
+        "max(min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4) if stride4.partial_acc == 1"
+        f" else 1, estimate.part33), min({MIN_2} if stride3.partial_acc == 1 else 1, 1),"
+        f" min({MIN_3} if stride2.partial_acc == 1 else 1, 1),"
+        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4) if stride1.partial_acc == 1"
+        " else 1, estimate.part34))"
+    ),
     "estimate.part62": (
-        f"max(min({MIN_2} if stride4.partial_acc == 1 else 1, estimate.part34),"
-        f" min({MIN_3} if stride3.partial_acc == 1 else 1, 1),"
-        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4) if stride2.partial_acc == 1 else 1, 1),"
-        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4) if stride1.partial_acc == 1"
-        " else 1, estimate.part35))"
+        "max(min(estimate.part61, estimate.part33 * estimate.part34 // (estimate.part35 * gpu.warp_size)), 1)"
     ),
-    "estimate.part63": (
-        "max(min(estimate.part62, estimate.part34 * estimate.part35 // (estimate.part36 * gpu.warp_size)), 1)"
+    "estimate.part63": "cdiv(estimate.part35 * gpu.warp_size * estimate.part62, estimate.part34)",
+    "estimate.part64": "cdiv(1, min(1, estimate.part63)) * cdiv(1, min(1, estimate.part63))",
+    "estimate.part65": f"estimate.part64 * {CDIV}",
+    "estimate.part66": "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)",
+    "estimate.part67": (
+        f"max(min(min(1 if {GCD_3} < 16 else {GCD_3}, 16, 4) if stride3.partial_sum == 1 else 1, estimate.part33),"
+        " min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 4) if stride2.partial_sum == 1 else 1, 1))"
     ),
-    "estimate.part64": "cdiv(estimate.part36 * gpu.warp_size * estimate.part63, estimate.part35)",
-    "estimate.part65": "cdiv(1, min(1, estimate.part64)) * cdiv(1, min(1, estimate.part64))",
-    "estimate.part66": f"estimate.part65 * {CDIV}",
-    "estimate.part67": "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)",
-    "estimate.part68": (
-        f"max(min(min(1 if {GCD_3} < 16 else {GCD_3}, 16, 4) if stride3.partial_sum == 1 else 1, estimate.part34),"
-        " min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 4) if stride2.partial_sum == 1 else 1, 1))"
+    "estimate.part68": f"min(1 if {GCD_4} < 16 else {GCD_4}, 16, 4) if stride1.partial_sum == 1 else 1",
+    "estimate.part69": (
+        "cdiv(estimate.part34, min(estimate.part35 * gpu.warp_size, cdiv(estimate.part34, estimate.part62))) *"
+        " cdiv(1, min(1, estimate.part63)) * cdiv(1, min(1, estimate.part63))"
     ),
-    "estimate.part69": f"min(1 if {GCD_4} < 16 else {GCD_4}, 16, 4) if stride1.partial_sum == 1 else 1",
-    "estimate.part70": (
-        "cdiv(estimate.part35, min(estimate.part36 * gpu.warp_size, cdiv(estimate.part35, estimate.part63))) *"
-        " cdiv(1, min(1, estimate.part64)) * cdiv(1, min(1, estimate.part64))"
-    ),
-    "estimate.part71": f"estimate.part70 * {CDIV}",
-    "estimate.part72": (
+    "estimate.part70": f"estimate.part69 * {CDIV}",
+    "estimate.part71": (
         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-        " (1.0 if max(estimate.part56, min(estimate.part57, 1)) > 1 else fitted.nest_scalar_registers) *"
-        " float(estimate.part66) + (1.0 if max(estimate.part68, min(estimate.part69, 1)) > 1"
-        " else fitted.nest_scalar_registers) * float(estimate.part66) +"
-        " (1.0 if estimate.part62 > 1 else fitted.nest_scalar_registers) * float(estimate.part71) + 0.0 +"
-        " fitted.nest_registers * float(max(1, estimate.part66, estimate.part71, estimate.part70))) + 1.0"
+        " (1.0 if max(estimate.part55, min(estimate.part56, 1)) > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part65) + (1.0 if max(estimate.part67, min(estimate.part68, 1)) > 1"
+        " else fitted.nest_scalar_registers) * float(estimate.part65) +"
+        " (1.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) * float(estimate.part70) + 0.0 +"
+        " fitted.nest_registers * float(max(1, estimate.part65, estimate.part70, estimate.part69))) + 1.0"
     ),
-    "estimate.part73": "min(min(estimate.part72, 255.0), rate.registers / float(estimate.part36 * gpu.warp_size))",
-    "estimate.part74": (
-        "(0.0 + 1.0 * (estimate.part45 + estimate.part48 *"
-        " (1.0 + fitted.nest_load_run / (max(estimate.part49, estimate.part47 *"
-        " (estimate.part46 / estimate.part46 if estimate.part47 >= float(stride2.partial_max) else 1.0)"
-        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part50 / 1.0 + estimate.part48 *"
-        " (1.0 + fitted.nest_load_run / (max(estimate.part51, estimate.part47 *"
-        " (estimate.part46 / estimate.part46 if estimate.part47 >= float(stride2.partial_sum) else 1.0)"
-        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part50 / 1.0 + estimate.part54 *"
+    "estimate.part72": "min(min(estimate.part71, 255.0), rate.registers / float(estimate.part35 * gpu.warp_size))",
+    "estimate.part73": (
+        "(0.0 + 1.0 * (estimate.part44 + estimate.part47 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part48, estimate.part46 *"
+        " (estimate.part45 / estimate.part45 if estimate.part46 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part49 / 1.0 + estimate.part47 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part50, estimate.part46 *"
+        " (estimate.part45 / estimate.part45 if estimate.part46 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part49 / 1.0 + estimate.part53 *"
         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_acc == 1"
-        " else 1.0), estimate.part46 / estimate.part46 *"
-        " (float(max(split.j, 1)) if estimate.part46 / estimate.part46 >= float(stride4.partial_acc) else 1.0)"
-        " if stride3.partial_acc == 1 else 1.0), estimate.part47 *"
-        " (estimate.part46 / estimate.part46 if estimate.part47 >= float(stride3.partial_acc) else 1.0)"
-        " if stride2.partial_acc == 1 else 1.0), estimate.part52 *"
-        " (estimate.part47 if estimate.part52 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
-        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part53 * 2.0 *"
-        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part47 if stride3.o == 1 else 1.0),"
-        " estimate.part46 / estimate.part46 * (estimate.part47"
-        " if estimate.part46 / estimate.part46 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-        " estimate.part52 * (estimate.part46 / estimate.part46 if estimate.part52 >= float(stride2.o) else 1.0)"
+        " else 1.0), estimate.part45 / estimate.part45 *"
+        " (float(max(split.j, 1)) if estimate.part45 / estimate.part45 >= float(stride4.partial_acc) else 1.0)"
+        " if stride3.partial_acc == 1 else 1.0), estimate.part46 *"
+        " (estimate.part45 / estimate.part45 if estimate.part46 >= float(stride3.partial_acc) else 1.0)"
+        " if stride2.partial_acc == 1 else 1.0), estimate.part51 *"
+        " (estimate.part46 if estimate.part51 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part52 * 2.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part46 if stride3.o == 1 else 1.0),"
+        " estimate.part45 / estimate.part45 * (estimate.part46"
+        " if estimate.part45 / estimate.part45 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+        " estimate.part51 * (estimate.part45 / estimate.part45 if estimate.part51 >= float(stride2.o) else 1.0)"
         " if stride1.o == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-        " ((estimate.part72 - estimate.part73) * float(estimate.part36 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+        " ((estimate.part71 - estimate.part72) * float(estimate.part35 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
     ),
-    "estimate.part75": "float(cdiv(estimate.part44, gpu.sms)) * estimate.part74 / rate.clock",
-    "estimate.part76": "0.0 + fitted.nest_access * 1.0 / 1.0",
-    "estimate.part77": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part66)",
-    "estimate.part78": "gcd(16, stride3.o, stride1.o, G * R)",
-    "estimate.part79": (
+    "estimate.part74": "float(cdiv(estimate.part43, gpu.sms)) * estimate.part73 / rate.clock",
+    "estimate.part75": "0.0 + fitted.nest_access * 1.0 / 1.0",
+    "estimate.part76": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part65)",
+    "estimate.part77": "gcd(16, stride3.o, stride1.o, G * R)",
+    "estimate.part78": (
         "max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16 else gcd(16, stride2.o, stride1.o, N), 16, 8)"
-        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 8)"
+        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 8)"
         " if stride2.o == 1 else 1, 1), min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
-        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, estimate.part35))"
+        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, estimate.part34))"
     ),
-    "estimate.part80": "min(estimate.part34, cdiv(gpu.warp_size * estimate.part63, estimate.part35))",
-    "estimate.part81": (
-        "fitted.nest_shuffle * log2(float(estimate.part80)) +"
-        " (fitted.nest_across_warps if min(estimate.part34, estimate.part64) > estimate.part80 else 0.0)"
+    "estimate.part79": "min(estimate.part33, cdiv(gpu.warp_size * estimate.part62, estimate.part34))",
+    "estimate.part80": (
+        "fitted.nest_shuffle * log2(float(estimate.part79)) +"
+        " (fitted.nest_across_warps if min(estimate.part33, estimate.part63) > estimate.part79 else 0.0)"
     ),
-    "estimate.part82": "float(estimate.part65) * estimate.part81 * 1.0",
-    "estimate.part83": (
+    "estimate.part81": "float(estimate.part64) * estimate.part80 * 1.0",
+    "estimate.part82": (
         "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
-        " float(cdiv(1, min(1, estimate.part64)) + 2 + estimate.part70 * 18 + estimate.part65 * 2 + estimate.part66 *"
-        " 16 + estimate.part71 * 4) + (estimate.part76 +"
-        " (fitted.nest_access * float(cdiv(estimate.part66, max(estimate.part56, min(estimate.part57, 1)))) +"
-        f" (0.0 if min(max(estimate.part56, min(estimate.part57, 1)), {CDIV_2}) == 0 else estimate.part77)) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part66, max(estimate.part68, min(estimate.part69, 1)))) +"
-        f" (0.0 if min(max(estimate.part68, min(estimate.part69, 1)), {CDIV_2}) == 0 else estimate.part77)) / 1.0 +"
-        " fitted.nest_access * float(cdiv(estimate.part71, estimate.part62)) / 1.0 +"
-        " (fitted.nest_access * float(cdiv(estimate.part70, estimate.part79)) +"
-        " (0.0 if min(estimate.part79, cdiv(estimate.part35, estimate.part36 * gpu.warp_size)) == estimate.part63"
-        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part70))) / 1.0) +"
-        " (0.0 + estimate.part82 + estimate.part82 + float(estimate.part70) * estimate.part81 * 1.0) + 0.0))"
+        " float(cdiv(1, min(1, estimate.part63)) + 2 + estimate.part69 * 18 + estimate.part64 * 2 + estimate.part65 *"
+        " 16 + estimate.part70 * 4) + (estimate.part75 +"
+        " (fitted.nest_access * float(cdiv(estimate.part65, max(estimate.part55, min(estimate.part56, 1)))) +"
+        f" (0.0 if min(max(estimate.part55, min(estimate.part56, 1)), {CDIV_2}) == 0 else estimate.part76)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part65, max(estimate.part67, min(estimate.part68, 1)))) +"
+        f" (0.0 if min(max(estimate.part67, min(estimate.part68, 1)), {CDIV_2}) == 0 else estimate.part76)) / 1.0 +"
+        " fitted.nest_access * float(cdiv(estimate.part70, estimate.part61)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part69, estimate.part78)) +"
+        " (0.0 if min(estimate.part78, cdiv(estimate.part34, estimate.part35 * gpu.warp_size)) == estimate.part62"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part69))) / 1.0) +"
+        " (0.0 + estimate.part81 + estimate.part81 + float(estimate.part69) * estimate.part80 * 1.0) + 0.0))"
+    ),
+    "estimate.part83": (
+        "float(cdiv(estimate.part43, gpu.sms) * estimate.part35 * gpu.warp_size) * estimate.part82 / rate.lanes /"
+        " rate.clock"
     ),
     "estimate.part84": (
-        "float(cdiv(estimate.part44, gpu.sms) * estimate.part36 * gpu.warp_size) * estimate.part83 / rate.lanes /"
-        " rate.clock"
-    ),
-    "estimate.part85": (
-        "max(float(cdiv(estimate.part44, gpu.sms)) /"
-        " max(min(min(min(rate.registers / estimate.part73, rate.threads) / float(estimate.part36 * gpu.warp_size),"
-        " float(gpu.shared_bytes) / max(0.0 * (4.0 + estimate.part48 + estimate.part48 + estimate.part54), 1.0)),"
+        "max(float(cdiv(estimate.part43, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part72, rate.threads) / float(estimate.part35 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (4.0 + estimate.part47 + estimate.part47 + estimate.part53), 1.0)),"
         " 32.0), 1.0), 1.0)"
     ),
-    "estimate.part86": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
-    "estimate.part87": "log2(float(min(estimate.part34, estimate.part64))) * 1.0",
-    "estimate.part88": "float(estimate.part44) * fitted.nest_dispatch / rate.clock",
-    "estimate.part89": "fit(N, min(config.merge, 16384 // estimate.part34))",
-    "estimate.part90": "fit(8, estimate.part34 * estimate.part89 // 1024)",
-    "estimate.part91": "tiles(G * R, 1) * tiles(N, estimate.part89)",
-    "estimate.part92": "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part89))",
-    "estimate.part93": "1.0 * estimate.part92 * (estimate.part46 / estimate.part46)",
-    "estimate.part94": "estimate.part93 * float(max(split.j, 1)) * 4.0",
-    "estimate.part95": f"max(min({MAX_2}, estimate.part34 * estimate.part89 // (estimate.part90 * gpu.warp_size)), 1)",
-    "estimate.part96": (
-        "cdiv(estimate.part89, min(estimate.part90 * gpu.warp_size, cdiv(estimate.part89, estimate.part95)))"
+    "estimate.part85": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part86": "log2(float(min(estimate.part33, estimate.part63))) * 1.0",
+    "estimate.part87": "float(estimate.part43) * fitted.nest_dispatch / rate.clock",
+    "estimate.part88": "fit(N, min(config.merge, 16384 // estimate.part33))",
+    "estimate.part89": "fit(8, estimate.part33 * estimate.part88 // 1024)",
+    "estimate.part90": "tiles(G * R, 1) * tiles(N, estimate.part88)",
+    "estimate.part91": "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part88))",
+    "estimate.part92": "1.0 * estimate.part91 * (estimate.part45 / estimate.part45)",
+    "estimate.part93": "estimate.part92 * float(max(split.j, 1)) * 4.0",
+    "estimate.part94": f"max(min({MAX_2}, estimate.part33 * estimate.part88 // (estimate.part89 * gpu.warp_size)), 1)",
+    "estimate.part95": (
+        "cdiv(estimate.part88, min(estimate.part89 * gpu.warp_size, cdiv(estimate.part88, estimate.part94)))"
     ),
-    "estimate.part97": "cdiv(estimate.part90 * gpu.warp_size * estimate.part95, estimate.part89)",
-    "estimate.part98": "estimate.part96 * cdiv(1, min(1, estimate.part97))",
-    "estimate.part99": "estimate.part98 * cdiv(estimate.part34, min(estimate.part34, estimate.part97))",
-    "estimate.part100": (
+    "estimate.part96": "cdiv(estimate.part89 * gpu.warp_size * estimate.part94, estimate.part88)",
+    "estimate.part97": "estimate.part95 * cdiv(1, min(1, estimate.part96))",
+    "estimate.part98": "estimate.part97 * cdiv(estimate.part33, min(estimate.part33, estimate.part96))",
+    "estimate.part99": (
         f"16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + (1.0 if {MAX_2} > 1 else fitted.nest_scalar_registers) *"
-        f" float(estimate.part99) + (1.0 if {MAX_3} > 1 else fitted.nest_scalar_registers) * float(estimate.part99) +"
-        " 0.0 + fitted.nest_registers * float(max(1, estimate.part99, estimate.part98))) + 1.0"
+        f" float(estimate.part98) + (1.0 if {MAX_3} > 1 else fitted.nest_scalar_registers) * float(estimate.part98) +"
+        " 0.0 + fitted.nest_registers * float(max(1, estimate.part98, estimate.part97))) + 1.0"
     ),
-    "estimate.part101": "min(min(estimate.part100, 255.0), rate.registers / float(estimate.part90 * gpu.warp_size))",
-    "estimate.part102": (
-        "(0.0 + 1.0 * (estimate.part45 + estimate.part94 *"
-        " (1.0 + fitted.nest_load_run / (max(estimate.part49, estimate.part92 *"
-        " (estimate.part46 / estimate.part46 if estimate.part92 >= float(stride2.partial_max) else 1.0)"
-        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part94 *"
-        " (1.0 + fitted.nest_load_run / (max(estimate.part51, estimate.part92 *"
-        " (estimate.part46 / estimate.part46 if estimate.part92 >= float(stride2.partial_sum) else 1.0)"
+    "estimate.part100": "min(min(estimate.part99, 255.0), rate.registers / float(estimate.part89 * gpu.warp_size))",
+    "estimate.part101": (
+        "(0.0 + 1.0 * (estimate.part44 + estimate.part93 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part48, estimate.part91 *"
+        " (estimate.part45 / estimate.part45 if estimate.part91 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part93 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part50, estimate.part91 *"
+        " (estimate.part45 / estimate.part45 if estimate.part91 >= float(stride2.partial_sum) else 1.0)"
         " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-        " (estimate.part93 * 4.0 * (1.0 + fitted.nest_store_run /"
-        " (max(max(1.0, estimate.part46 / estimate.part46 if stride2.lse == 1 else 1.0), estimate.part92 *"
-        " (estimate.part46 / estimate.part46 if estimate.part92 >= float(stride2.lse) else 1.0)"
+        " (estimate.part92 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part45 / estimate.part45 if stride2.lse == 1 else 1.0), estimate.part91 *"
+        " (estimate.part45 / estimate.part45 if estimate.part91 >= float(stride2.lse) else 1.0)"
         " if stride1.lse == 1 else 1.0) * 4.0)) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-        " ((estimate.part100 - estimate.part101) * float(estimate.part90 * gpu.warp_size) * 1.0)) /"
-        " fitted.nest_sm_bytes"
+        " ((estimate.part99 - estimate.part100) * float(estimate.part89 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
     ),
-    "estimate.part103": "float(cdiv(estimate.part91, gpu.sms)) * estimate.part102 / rate.clock",
-    "estimate.part104": ESTIMATE_PART104,
-    "estimate.part105": "gcd(16, stride2.lse if with_lse else 0, N)",
-    "estimate.part106": (
-        "max(min(min(1 if estimate.part104 < 16 else estimate.part104, 16, 4) if stride2.lse == 1 else 1, 1),"
-        " min(min(1 if estimate.part105 < 16 else estimate.part105, 16, 4) if stride1.lse == 1"
-        " else 1, estimate.part89))"
+    "estimate.part102": "float(cdiv(estimate.part90, gpu.sms)) * estimate.part101 / rate.clock",
+    "estimate.part103": ESTIMATE_PART103,
+    "estimate.part104": "gcd(16, stride2.lse if with_lse else 0, N)",
+    "estimate.part105": (
+        "max(min(min(1 if estimate.part103 < 16 else estimate.part103, 16, 4) if stride2.lse == 1 else 1, 1),"
+        " min(min(1 if estimate.part104 < 16 else estimate.part104, 16, 4) if stride1.lse == 1"
+        " else 1, estimate.part88))"
     ),
-    "estimate.part107": "min(estimate.part34, cdiv(gpu.warp_size * estimate.part95, estimate.part89))",
+    "estimate.part106": "min(estimate.part33, cdiv(gpu.warp_size * estimate.part94, estimate.part88))",
+    "estimate.part107": (
+        "float(estimate.part97) * (fitted.nest_shuffle * log2(float(estimate.part106)) +"
+        " (fitted.nest_across_warps if min(estimate.part33, estimate.part96) > estimate.part106 else 0.0)) * 1.0"
+    ),
     "estimate.part108": (
-        "float(estimate.part98) * (fitted.nest_shuffle * log2(float(estimate.part107)) +"
-        " (fitted.nest_across_warps if min(estimate.part34, estimate.part97) > estimate.part107 else 0.0)) * 1.0"
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part95 + 1 + estimate.part97 * ((22 if with_lse else 0) + 1) + estimate.part98 *"
+        " (5 + (11 if with_lse else 0))) + (estimate.part75 + fitted.nest_access *"
+        f" float(cdiv(estimate.part98, {MAX_2})) / 1.0 +"
+        f" (fitted.nest_access * float(cdiv(estimate.part98, {MAX_3})) +"
+        f" (0.0 if min({MAX_3}, cdiv(estimate.part88 * estimate.part33, estimate.part89 * gpu.warp_size)) =="
+        " estimate.part94 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part98))) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part97, estimate.part105)) +"
+        " (0.0 if min(estimate.part105, cdiv(estimate.part88, estimate.part89 * gpu.warp_size)) == estimate.part94"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part97))) / 1.0 if with_lse else 0.0))"
+        " + (0.0 + estimate.part107 + estimate.part107) + 0.0))"
     ),
     "estimate.part109": (
-        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
-        " float(estimate.part96 + 1 + estimate.part98 * ((22 if with_lse else 0) + 1) + estimate.part99 *"
-        " (5 + (11 if with_lse else 0))) + (estimate.part76 + fitted.nest_access *"
-        f" float(cdiv(estimate.part99, {MAX_2})) / 1.0 +"
-        f" (fitted.nest_access * float(cdiv(estimate.part99, {MAX_3})) +"
-        f" (0.0 if min({MAX_3}, cdiv(estimate.part89 * estimate.part34, estimate.part90 * gpu.warp_size)) =="
-        " estimate.part95 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part99))) / 1.0 +"
-        " ((fitted.nest_access * float(cdiv(estimate.part98, estimate.part106)) +"
-        " (0.0 if min(estimate.part106, cdiv(estimate.part89, estimate.part90 * gpu.warp_size)) == estimate.part95"
-        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part98))) / 1.0 if with_lse else 0.0))"
-        " + (0.0 + estimate.part108 + estimate.part108) + 0.0))"
-    ),
-    "estimate.part110": (
-        "float(cdiv(estimate.part91, gpu.sms) * estimate.part90 * gpu.warp_size) * estimate.part109 / rate.lanes /"
+        "float(cdiv(estimate.part90, gpu.sms) * estimate.part89 * gpu.warp_size) * estimate.part108 / rate.lanes /"
         " rate.clock"
     ),
-    "estimate.part111": (
-        "max(float(cdiv(estimate.part91, gpu.sms)) /"
-        " max(min(min(min(rate.registers / estimate.part101, rate.threads) / float(estimate.part90 * gpu.warp_size),"
-        " float(gpu.shared_bytes) / max(0.0 * (4.0 + estimate.part94 + estimate.part94), 1.0)), 32.0), 1.0), 1.0)"
+    "estimate.part110": (
+        "max(float(cdiv(estimate.part90, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part100, rate.threads) / float(estimate.part89 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (4.0 + estimate.part93 + estimate.part93), 1.0)), 32.0), 1.0), 1.0)"
     ),
-    "estimate.part112": "log2(float(min(estimate.part34, estimate.part97))) * 1.0",
-    "estimate.part113": "float(estimate.part91) * fitted.nest_dispatch / rate.clock",
+    "estimate.part111": "log2(float(min(estimate.part33, estimate.part96))) * 1.0",
+    "estimate.part112": "float(estimate.part90) * fitted.nest_dispatch / rate.clock",
     "fitted.stream_launch": "710.0",
+    "fitted.stream_computed": "4.37",
     "fitted.stream_tail": "0.83",
     "fitted.stream_program": "1800.0",
     "fitted.stream_narrow": "123.0",
@@ -359,8 +358,6 @@ STREAM_TERMS = {
     "fitted.stream_step": "55.0",
     "fitted.stream_prologue": "770.0",
     "fitted.stream_pointers": "0.534",
-    "fitted.stream_computed_wgmma": "8.7",
-    "fitted.stream_computed": "4.37",
     "fitted.stream_spill": "14.1",
     "fitted.stream_alone": "0.523",
     "fitted.stream_step_latency": "714.0",
@@ -519,14 +516,15 @@ SHARED_TERMS_3 = {
 APPLIES = "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
 MIN_4 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
 TILE_T_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_4})"
-PART_9 = "(gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes)"
-PART_10 = f"(min({PART_9} // 2, 65536) if tile.t < 64 else {PART_9} // 2)"
+PART_8 = "(gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes)"
+PART_9 = f"(min({PART_8} // 2, 65536) if tile.t < 64 else {PART_8} // 2)"
 TILE_J_DEFAULT = (
     f"max(fit(64 if tile.t > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes > 256"
-    f" else 128, {PART_10} // stream.key_bytes), 16)"
+    f" else 128, {PART_9} // stream.key_bytes), 16)"
 )
-STAGES_DEFAULT = f"max(min(3, {PART_9} // (tile.j * stream.key_bytes)), 1)"
-MAX_4 = f"max(min(2, {PART_9} // (tile.j * stream.key_bytes)), 1)"
+PART_10 = "(20480 if tile.t == 64 and gpu.capability == 90 else 16384)"
+STAGES_DEFAULT = f"max(min(3, {PART_8} // (tile.j * stream.key_bytes)), 1)"
+MAX_4 = f"max(min(2, {PART_8} // (tile.j * stream.key_bytes)), 1)"
 PART_11 = "(stream.mean_seen + 64 < stream.most_seen or R < stream.rows)"
 LOADS_KNOB = runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma and tile.t >= 64 else 'pointers'")
 MIN_5 = f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
@@ -733,22 +731,22 @@ STREAM = runtime.Variant(
             TILE_J_DEFAULT,
             alternatives=(
                 (
-                    f"max(fit(32, {PART_10} // stream.key_bytes), 16) if tile.t < 64 or stream.key_bytes > 512"
+                    f"max(fit(32, {PART_9} // stream.key_bytes), 16) if tile.t < 64 or stream.key_bytes > 512"
                     " or stream.columns <= 32 or stream.most_seen < stream.columns"
                     f" and {TILE_J_DEFAULT} < stream.columns else {TILE_J_DEFAULT}"
                 ),
-                f"max(fit(128, {PART_10} // stream.key_bytes), 16)",
+                f"max(fit(128, {PART_9} // stream.key_bytes), 16)",
             ),
         ),
         runtime.Knob(
             "warps",
             (1, 2, 4, 8, 16),
-            "8 if tile.t * (stream.width + tile.j) > 16384 else 4",
+            f"8 if tile.t * (stream.width + tile.j) > {PART_10} else 4",
             alternatives=(
                 (
                     f"2 if gpu.capability and tile.t == 16 and 4 * {MAX} > gpu.sms"
                     " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
-                    " if tile.t * (stream.width + tile.j) > 16384 else 4"
+                    f" if tile.t * (stream.width + tile.j) > {PART_10} else 4"
                 ),
             ),
         ),
@@ -821,32 +819,32 @@ STREAM = runtime.Variant(
         " if config.operands == 'aligned' and estimate.part4 else 0.0) +"
         " ((fitted.stream_launch + estimate.part7) / rate.clock +"
         " overlapped(0.0 + estimate.part14 * estimate.part16 / rate.clock + estimate.part14 * estimate.part19 /"
-        " rate.clock + estimate.part14 * estimate.part23 / rate.clock + estimate.part14 * estimate.part24 / rate.clock"
-        " + estimate.part14 * estimate.part28 / rate.clock,"
-        " max((estimate.part30 - 1.0) * estimate.part7 + estimate.part30 * estimate.part13 * estimate.part32,"
-        " float(cdiv(estimate.part12, split.j)) * estimate.part32) / rate.clock, estimate.part14 * estimate.part31 /"
-        " rate.clock, estimate.part33 if estimate.part8 or estimate.part30 <= 1.0"
-        " else max(estimate.part33, estimate.part33 *"
-        " ((estimate.part30 - 1.0) * estimate.part29 * float(gpu.sms) / float(estimate.part9)) + estimate.part13 *"
-        " estimate.part32 * fitted.stream_tail / rate.clock))) +"
+        " rate.clock + estimate.part14 * estimate.part23 / rate.clock + estimate.part14 *"
+        " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part14 * estimate.part27 / rate.clock,"
+        " max((estimate.part29 - 1.0) * estimate.part7 + estimate.part29 * estimate.part13 * estimate.part31,"
+        " float(cdiv(estimate.part12, split.j)) * estimate.part31) / rate.clock, estimate.part14 * estimate.part30 /"
+        " rate.clock, estimate.part32 if estimate.part8 or estimate.part29 <= 1.0"
+        " else max(estimate.part32, estimate.part32 *"
+        " ((estimate.part29 - 1.0) * estimate.part28 * float(gpu.sms) / float(estimate.part9)) + estimate.part13 *"
+        " estimate.part31 * fitted.stream_tail / rate.clock))) +"
         " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part36)) / rate.clock +"
-        " overlapped(fitted.nest_dram * (estimate.part41 + estimate.part43 *"
-        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0), 0.0) +"
-        " (0.0 + float(min(estimate.part42, N * G * R * E) * 2))) / rate.memory, estimate.part75, estimate.part84,"
-        " (estimate.part85 * (estimate.part86 * fitted.nest_memory_latency +"
-        " (0.0 + 1.0 * (0.0 + estimate.part87 + estimate.part87 + estimate.part87)) * fitted.nest_shuffle_latency +"
-        " estimate.part83 * max(float(estimate.part36) / 4.0, fitted.nest_instruction_latency) + estimate.part74) +"
-        " max(estimate.part85 * estimate.part86 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part88) +"
-        " fitted.nest_not_overlapped * (estimate.part75 + estimate.part84 + estimate.part88) if split.j > 1 else 0.0)"
-        " + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part90)) / rate.clock +"
-        " overlapped(fitted.nest_dram * (estimate.part41 + (0.0 + (float(G * R * N * 4) if with_lse else 0.0))) /"
-        " rate.memory, estimate.part103, estimate.part110,"
-        " (estimate.part111 * (estimate.part86 * fitted.nest_memory_latency +"
-        " (0.0 + 1.0 * (0.0 + estimate.part112 + estimate.part112)) * fitted.nest_shuffle_latency + estimate.part109 *"
-        " max(float(estimate.part90) / 4.0, fitted.nest_instruction_latency) + estimate.part102) +"
-        " max(estimate.part111 * estimate.part86 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part113) +"
-        " fitted.nest_not_overlapped * (estimate.part103 + estimate.part110 + estimate.part113) if split.j > 1"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part35)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (estimate.part40 + estimate.part42 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part42, 1.0), 0.0) +"
+        " (0.0 + float(min(estimate.part41, N * G * R * E) * 2))) / rate.memory, estimate.part74, estimate.part83,"
+        " (estimate.part84 * (estimate.part85 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part86 + estimate.part86 + estimate.part86)) * fitted.nest_shuffle_latency +"
+        " estimate.part82 * max(float(estimate.part35) / 4.0, fitted.nest_instruction_latency) + estimate.part73) +"
+        " max(estimate.part84 * estimate.part85 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part87) +"
+        " fitted.nest_not_overlapped * (estimate.part74 + estimate.part83 + estimate.part87) if split.j > 1 else 0.0)"
+        " + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part89)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (estimate.part40 + (0.0 + (float(G * R * N * 4) if with_lse else 0.0))) /"
+        " rate.memory, estimate.part102, estimate.part109,"
+        " (estimate.part110 * (estimate.part85 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part111 + estimate.part111)) * fitted.nest_shuffle_latency + estimate.part108 *"
+        " max(float(estimate.part89) / 4.0, fitted.nest_instruction_latency) + estimate.part101) +"
+        " max(estimate.part110 * estimate.part85 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part112) +"
+        " fitted.nest_not_overlapped * (estimate.part102 + estimate.part109 + estimate.part112) if split.j > 1"
         " and with_lse else 0.0)"
     ),
     terms=(*STREAM_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items()),
@@ -995,7 +993,7 @@ STREAM = runtime.Variant(
                 "1",
                 FIT_7,
                 f"divides({FIT_7}, E)",
-                ESTIMATE_PART34,
+                ESTIMATE_PART33,
                 "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                 "dtype(T)",
             ),
@@ -1009,7 +1007,7 @@ STREAM = runtime.Variant(
             scalars=(),
             values=(
                 f"tiles(N, {FIT_8})", "G", "R", "N", "split.j", "B", "dtype(call.int)", "1", FIT_8,
-                f"divides({FIT_8}, N)", ESTIMATE_PART34, "config.overlap", "with_lse", "with_lse",
+                f"divides({FIT_8}, N)", ESTIMATE_PART33, "config.overlap", "with_lse", "with_lse",
             ),
         ),
     ),
@@ -1503,7 +1501,8 @@ LOOPED_TERMS = {
         " if with_lse else 0.0)) + 1.0 * (0.0 + estimate.part45 * fitted.nest_l1_hit / 1.0 + estimate.part45 *"
         " fitted.nest_l1_hit / 1.0 + (1.0 * estimate.part23 * 4.0 *"
         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part23 if stride1.slope == 1 else 1.0) * 4.0))"
-        f" if given.slope else 0.0) * {PART_8} / 1.0 + 8.0 * (1.0 + fitted.nest_load_run / 8.0) *"
+        " if given.slope else 0.0) * (fitted.nest_l1_hit if estimate.part37 <= float(gpu.shared_bytes // 2) else 1.0)"
+        " / 1.0 + 8.0 * (1.0 + fitted.nest_load_run / 8.0) *"
         " (fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part46 +"
         " estimate.part46) + fitted.nest_spill_bytes *"
         " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) *"
@@ -1540,7 +1539,7 @@ LOOPED_TERMS = {
         " (fitted.nest_across_warps if estimate.part14 > estimate.part55 else 0.0)"
     ),
     "estimate.part57": "float(estimate.part9 * estimate.part11) * estimate.part56 * 1.0",
-    "estimate.part58": ESTIMATE_PART104,
+    "estimate.part58": ESTIMATE_PART103,
     "estimate.part59": "gcd(16, stride2.lse if with_lse else 0)",
     "estimate.part60": (
         f"max(min({MIN_2} if stride2.lse == 1 else 1, tile.h), min({MIN_3} if stride1.lse == 1 else 1, tile.t))"
