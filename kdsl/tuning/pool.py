@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import io
 import os
 import queue
@@ -116,5 +117,4 @@ class _Compiler:
 
 @functools.cache
 def _module(path: Path, _version: str) -> ModuleType:
-    module: ModuleType = getattr(import_package(path.parent), path.stem)
-    return module
+    return importlib.import_module(f".{path.stem}", import_package(path.parent).__name__)

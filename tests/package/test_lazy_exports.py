@@ -5,14 +5,21 @@ import itertools
 import pickle
 import pydoc
 import sys
+from contextlib import closing
 
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from kdsl import reference
 from kdsl.package import package as rendering
 from kdsl.package import render_package, write_package
+from kdsl.runtime.internals import gpu
+from kdsl.runtime.kernel import kernel_of
+from kdsl.runtime.targets import TARGETS
 from kdsl.semantics import load_text
+from kdsl.tuning.offline import case_binding
+from kdsl.tuning.pool import DEFAULT_DEADLINE, CompilePool
 
 SPEC = """
 kernel square(x: f32[N]) -> (y: f32[N]):
@@ -91,3 +98,12 @@ def test_a_kernel_that_is_rebuilt_before_its_first_use_is_refused(imported, tmp_
     with pytest.raises(ImportError, match="'runtime' has been rebuilt since"):
         package.runtime(X)
     assert package.square(X).tolist() == [0, 1, 4]
+
+
+def test_the_tuner_compiles_a_kernel_that_its_processes_have_not_asked_for(imported):
+    package, device = imported(), gpu.typical(TARGETS["sm90"])
+    kernel, built = load_text(SPEC).kernel("runtime"), kernel_of(package.runtime)
+    binding = case_binding(kernel, built, reference.small_cases(kernel, 1)[0], device)
+    (step,) = built.launches(binding, built.choose(binding).config).steps
+    with closing(CompilePool(1)) as pool:
+        assert pool.outcome(step.request, device, DEFAULT_DEADLINE) is None
