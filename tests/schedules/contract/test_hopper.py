@@ -47,6 +47,11 @@ kernel integers_along_k(a: i8[M, K], b: i8[N, K]) -> (y: i32[M, N]):
 kernel rounded_floats(a: f32[M, K], b: f32[N, K]) -> (y: f32[M, N]):
     y[m, n] = sum(k: tf32(a[m, k]) * tf32(b[n, k]))
 
+kernel inner_taps(x: bf16[B, H, W, C], f: bf16[O, 3, 3, C]) -> (y: bf16[B, H, W, O]):
+    for h < H, w < W:
+        let inside = 1 <= h + r <= H and 1 <= w + s <= W
+        y[b, h, w, o] = sum(r, s, c if inside: x[b, h + r - 1, w + s - 1, c] * f[o, r, s, c])
+
 kernel wide_words(x: f16[M, K], w: i32[K / 8, N], s: f16[K / 32, N], inout y: f16[M, N]):
     y[m, n] = y[m, n] + sum(k: x[m, k] * f16(((w[k // 8, n] >> 4 * (k % 8) & 15) - 8) * s[k // 32, n]))
 """
@@ -176,7 +181,7 @@ def test_it_is_right_every_time(build, name, values, tile, knobs):
 @pytest.mark.parametrize(
     ("name", "values", "spoilt"),
     [
-        ("convolution", IMAGES, "f"),
+        ("inner_taps", IMAGES, "f"),
         ("triangular", {"T": "bf16", "M": 712, "N": 264}, "b"),
         ("floats", SMALL, "b"),
     ],
