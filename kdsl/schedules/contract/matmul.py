@@ -197,7 +197,7 @@ class _MatmulBuilder:
             raise Missed(self._reducer, "tensor cores multiply integers only if both are sure to fit i8")
         fast = Const(self._reducer.kind == "fast_sum")
         matmul = Matmul("sum", indices, predicate, Op("*", (first, second)), None, fast)
-        matmul = _over_fixed_ranges(_flattened(matmul, self._rewriter), self._rewriter)
+        matmul = _over_fixed_ranges(_flattened(_unflattened(matmul, self._rewriter), self._rewriter), self._rewriter)
         # The summed indices take the order that they have in memory.
         load = max(loads_in(matmul.body), key=lambda each: len(each.axes), default=None)
         places = {index: at for at, each in enumerate(load.subscripts if load else ()) for index in each.axes}
@@ -235,6 +235,8 @@ def _flattened(matmul: Matmul, rewriter: Rewriter) -> Matmul:
             continue
         if not any(rewriter.prover.nonnegative(each.hi) for each in (outer, inner)):
             continue  # two empty ranges could make one that is not
+        if any({outer, inner} <= set(each.subscripts) for each in loads_in(matmul.body)):
+            continue  # TMA can step through two dimensions as one, but not through a quotient and a remainder
         whole = Index(f"{outer.name}{inner.name}", ZERO, outer.hi * inner.hi)
         if (body := flattened(matmul.body, outer, inner, whole)) is not matmul.body:
             parts: dict[Index, Expr] = {outer: Op("//", (whole, inner.hi)), inner: Op("%", (whole, inner.hi))}
@@ -242,6 +244,33 @@ def _flattened(matmul: Matmul, rewriter: Rewriter) -> Matmul:
             indices = tuple(whole if each is outer else each for each in matmul.indices if each is not inner)
             return _flattened(replace(matmul, indices=indices, predicate=predicate, body=body), rewriter)
     return matmul
+
+
+def _unflattened(matmul: Matmul, rewriter: Rewriter) -> Matmul:
+    """A sum over `k` that reads `x[m, k // D, k % D]` is a sum over those two dimensions."""
+    index, *others = matmul.indices
+    if others or (sizes := _dimensions_along(index, matmul)) is None:
+        return matmul
+    count, run = sizes
+    outer, inner = Index(f"{index.name}_block", ZERO, count), Index(index.name, ZERO, run, index.tag)
+    if not {outer, inner}.isdisjoint(walk(matmul)):
+        return matmul
+    parts = {("//", index, run): outer, ("%", index, run): inner}
+    changes = {node: parts[found] for node in walk(matmul) if (found := as_division(node)) in parts}
+    folded = (build.refolded(each, changes) for each in (matmul.predicate, matmul.body))
+    predicate, body = (rewriter.substitute(each, {index: run * outer + inner}) for each in folded)
+    return replace(matmul, indices=(outer, inner), predicate=predicate, body=body)
+
+
+def _dimensions_along(index: Index, matmul: Matmul) -> tuple[Expr, Expr] | None:
+    """The sizes of two dimensions that its quotient and its remainder run through."""
+    for load in loads_in(matmul.body) if index.lo is ZERO else ():
+        dimensions = zip(map(as_division, load.subscripts), load.tensor.shape, strict=True)
+        for (quotient, count), (remainder, run) in itertools.permutations(dimensions, 2):
+            is_split = (quotient, remainder) == (("//", index, run), ("%", index, run))
+            if is_split and polynomial(index.hi) == polynomial(count * run):
+                return count, run
+    return None
 
 
 def _over_fixed_ranges(matmul: Matmul, rewriter: Rewriter) -> Matmul:
