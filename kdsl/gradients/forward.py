@@ -37,6 +37,7 @@ from kdsl.semantics.reducers import over, picked_by
 from kdsl.semantics.signature import prover_of
 from kdsl.semantics.states import State
 from kdsl.transforms.canonical.groups import with_positive_groups
+from kdsl.transforms.canonical.softmax_masks import softmax_masks
 from kdsl.transforms.rewriter import Rewriter
 
 _MOST_COMPARED = 16  # picks, beyond which comparing each point with them all takes longer than its store
@@ -49,6 +50,8 @@ class Forward:
         self.names = Names({node: origin.let_name for node, origin in kernel.origins.items() if origin.let_name})
         equations = with_state_for_each_reader(kernel.differentiable, Rewriter(kernel))  # so its adjoint is a matrix
         equations = tuple(replace(each, value=self.names.rewritten(each.value, self._in_groups)) for each in equations)
+        masks = softmax_masks(equations, self.prover)
+        equations = tuple(replace(each, value=self.names.rewritten(each.value, masks)) for each in equations)
         self.written = [with_plain_ranges(with_masks(each, self.names), self.prover, self.names) for each in equations]
         self.equations = with_idle_maxima_detached(
             [with_logsumexp(each, self.names) for each in self.written], self.names

@@ -13,8 +13,10 @@ from kdsl.schedules.overrides import apply_tuning
 from kdsl.schedules.plan import Plan, Variant
 from kdsl.schedules.plans.backward import BackwardPlanner, Planned
 from kdsl.schedules.plans.epilogue_selection import selecting_variants
+from kdsl.schedules.plans.histograms import histogram_variants
+from kdsl.schedules.plans.routing import with_scatters_as_sums
 from kdsl.schedules.plans.slabs import with_slabs
-from kdsl.schedules.plans.stages import Staging, stagings
+from kdsl.schedules.plans.stages import Staging, sorted_stagings, stagings
 from kdsl.schedules.plans.tile_maxima import by_tile_maxima
 from kdsl.schedules.plans.variants import sized_by_the_call, staged_variants, when_linear
 from kdsl.schedules.scan.planning import plan_states, prefix_variants, without_unread_states
@@ -36,9 +38,11 @@ def plan_kernel(kernel: Kernel) -> Plan:
     elif (found := find_attention_gradients(equations)) and (
         planner := BackwardPlanner(equations, found, rewriter)
     ).can_plan:
-        variants, cleared, warnings = planner.plan(lambda side: _plan_without_states(kernel, side, rewriter))
+        variants, cleared, warnings = planner.plan(
+            lambda own: _plan_without_states(kernel, own, rewriter), lambda own: _plan_streams(kernel, own, rewriter)
+        )
     else:
-        variants, cleared, warnings = _plan_without_states(kernel, for_the_kernel(equations, rewriter), rewriter)
+        variants, cleared, warnings = _plan_with_keys(kernel, equations, rewriter)
     variants, ignored = apply_tuning(variants, kernel.tuning)
     reduces = any(launch.fusion.reducers for variant in variants for launch in variant.launches)
     checks = BoundsChecks(kernel, faults, rewriter)
@@ -55,6 +59,21 @@ def plan_kernel(kernel: Kernel) -> Plan:
     )
 
 
+def _plan_with_keys(kernel: Kernel, written: Equations, rewriter: Rewriter) -> Planned:
+    """Adds the variants that count or sort by a loaded key."""
+    equations = for_the_kernel(written, rewriter)
+    variants, cleared, warnings = _plan_without_states(kernel, equations, rewriter)
+    variants += histogram_variants(equations, rewriter)
+    if (summed := with_scatters_as_sums(written, rewriter)) != written:
+        equations = for_the_kernel(summed, rewriter)
+        cleared = writes.for_both(cleared, _when_to_clear(kernel, equations, rewriter))
+    return [*variants, *staged_variants(sorted_stagings(equations, rewriter), kernel, rewriter)], cleared, warnings
+
+
+def _when_to_clear(kernel: Kernel, equations: Equations, rewriter: Rewriter) -> writes.Cleared:
+    return {output.name: writes.when_to_clear(output, equations, rewriter) for output in kernel.outputs}
+
+
 def _plan_without_states(kernel: Kernel, equations: Equations, rewriter: Rewriter) -> Planned:
     whole = offer_for(equations, rewriter)
     is_unserved = ~when_served(whole.fast) if whole.fast else FALSE
@@ -64,10 +83,18 @@ def _plan_without_states(kernel: Kernel, equations: Equations, rewriter: Rewrite
     variants = _variants(kernel, whole, plans if is_slow else quick, rewriter)
     variants = with_slabs(variants, quick, equations, is_unserved, kernel, rewriter)
     warnings = [*(_missed_tensor_cores(kernel, whole, rewriter) if is_slow else ()), *_copies(kernel, variants[0])]
-    cleared = {output.name: writes.when_to_clear(output, whole.equations, rewriter) for output in kernel.outputs}
+    cleared = _when_to_clear(kernel, whole.equations, rewriter)
     variants += selecting_variants(equations, rewriter)
     variants += staged_variants(by_tile_maxima(equations, rewriter), kernel, rewriter)
     return [*prefix_variants(kernel, equations, rewriter), *variants], cleared, warnings
+
+
+def _plan_streams(kernel: Kernel, equations: Equations, rewriter: Rewriter) -> Planned:
+    """Only the variants that keep their scores in registers, of which there may be none."""
+    whole = offer_for(equations, rewriter)
+    quick = [each for each in stagings(equations, rewriter, stores_scores=False) if not each.is_slow]
+    variants = [*(() if whole.is_slow else whole.fast), *staged_variants(quick, kernel, rewriter)]
+    return [each for each in variants if each.schedule == "stream"], {}, []
 
 
 def _variants(kernel: Kernel, whole: Offer, plans: list[Staging], rewriter: Rewriter) -> list[Variant]:

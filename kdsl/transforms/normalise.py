@@ -11,7 +11,9 @@ from kdsl.transforms.accumulation import lower_accumulation
 from kdsl.transforms.canonical import arithmetic, binders, groups, limits, masks, names, order, sums
 from kdsl.transforms.canonical.equation_domains import equation_domains
 from kdsl.transforms.canonical.phases import polyphase
+from kdsl.transforms.canonical.picks import picks_as_gathers
 from kdsl.transforms.canonical.reducer_domains import reducer_domains
+from kdsl.transforms.canonical.softmax_masks import softmax_masks
 from kdsl.transforms.loaded_bounds import end_capped_ranges, guard_loaded_bounds
 from kdsl.transforms.rewriter import Equations, Rewriter
 from kdsl.transforms.segments import cover_tails
@@ -56,7 +58,9 @@ _OF_THE_KERNEL: dict[str, Transform] = {
     "equation_domains": equation_domains,
     "accumulation": lower_accumulation,
     "index_names": names.unify_indices,
+    "softmax_masks": lambda equations, rewriter: rewriter.rewrite(equations, softmax_masks(equations, rewriter.prover)),
     "masks": masks.masks_as_predicates,
+    "picks": picks_as_gathers,
     "nested_reducers": sums.canonical_nests,
     "polyphase": polyphase,
     "index_order": order.order_indices,

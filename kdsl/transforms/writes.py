@@ -13,6 +13,8 @@ from kdsl.semantics.reducers import points_in
 from kdsl.transforms.rewriter import Equations, Rewriter
 from kdsl.transforms.segments import fills_segments, is_only_store, segments_of
 
+Cleared = dict[str, Formula | None]  # for each output, when it must be cleared
+
 
 def store_zeros_inline(equations: Equations, _: Rewriter) -> Equations:
     """Stores 0 outside an equation's domain, where that saves clearing the output first."""
@@ -44,6 +46,12 @@ def when_to_clear(output: Tensor, equations: Equations, rewriter: Rewriter) -> F
         counts.append(build.product(points_in(index, rewriter.prover) for index in equation.indices))
     stores, elements = build.total(counts), build.product(output.shape)
     return None if polynomial(stores) == polynomial(elements) else build.op("!=", stores, elements)
+
+
+def for_both(first: Cleared, second: Cleared) -> Cleared:
+    """What serves two plans of one kernel."""
+    needed = {name: list(filter(None, (first.get(name), second.get(name)))) for name in first | second}
+    return {name: build.any_of(dict.fromkeys(own)) if own else None for name, own in needed.items()}
 
 
 def _fills_by_blocks(equation: Equation, rewriter: Rewriter) -> bool:

@@ -5,34 +5,38 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from kdsl.analysis.attention_gradients import AttentionGradients
+from kdsl.analysis.contraction import streams_in
 from kdsl.diagnostics import Diagnostic
 from kdsl.schedules.estimate import with_estimate
 from kdsl.schedules.plan import Launch, Missed, Variant
 from kdsl.schedules.plans.alignment import with_aligned_operands
 from kdsl.schedules.plans.backward_operands import StoredOperands
 from kdsl.schedules.plans.chain import after, free_numbers, numbered
-from kdsl.schedules.selection import offer_for, stage_variants
+from kdsl.schedules.plans.streams import is_attention
+from kdsl.schedules.selection import offer_for, stage_variants, when_served
 from kdsl.schedules.stream.backward import backward_variant
 from kdsl.schedules.stream.backward_body import place_of_sum
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import ONE, TRUE, Load, reducers_in
-from kdsl.semantics.formula import Formula
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.legality import determined_indices
 from kdsl.transforms.normalise import for_one_stage, for_the_kernel, without_fast_sums
 from kdsl.transforms.rewriter import Equations, Rewriter
 from kdsl.transforms.scratch import scratch_like, with_aligned_rows
-from kdsl.transforms.writes import when_to_clear
+from kdsl.transforms.writes import Cleared, for_both, when_to_clear
 
 # The variants, when each output is to be cleared, and the warnings.
-Planned = tuple[list[Variant], dict[str, Formula | None], list[Diagnostic]]
+Planned = tuple[list[Variant], Cleared, list[Diagnostic]]
+_Planner = Callable[[Equations], Planned]
+
+_MOST_STREAMED = 256  # features, above which GEMMs on stored scores may beat two streams
 
 
 class BackwardPlanner:
     """One side has the equations that loop over keys, as dq does, and the other those that loop over queries."""
 
     def __init__(self, equations: Equations, gradients: AttentionGradients, rewriter: Rewriter) -> None:
-        self._gradients, self._rewriter = gradients, rewriter
+        self._equations, self._gradients, self._rewriter = equations, gradients, rewriter
         self._normalised = functools.cache(lambda equations: for_the_kernel(equations, rewriter))
         with_dk = tuple(filter(self._loops_over_queries, equations))
         self._sides = tuple(each for each in equations if each not in with_dk), with_dk
@@ -47,17 +51,37 @@ class BackwardPlanner:
         shared = (each for side in self._sides for each in self._normalised(side) if each.target in first & second)
         return not any(set(each.subscripts) <= set(each.indices) for each in shared)
 
-    def plan(self, plan_side: Callable[[Equations], Planned]) -> Planned:
-        offered, warnings = list[list[Variant]](), list[Diagnostic]()
-        for side in self._sides:
-            variants, _, own_warnings = plan_side(self._normalised(side))
-            offered.append([each for each in variants if each.slabs is ONE])  # slabs would repeat the other side too
-            warnings += own_warnings
+    def plan(self, plan_fully: _Planner, plan_streams: _Planner) -> Planned:
+        """With no mask the scores may be stored, as an MLP's hidden layer is. Both sides then read the one copy."""
+        may_store = not any(map(is_attention, streams_in(self._normalised(self._sides[0]))))
+        variants, warnings = self._in_turn(plan_streams if may_store else plan_fully)
         both = tuple(each for side in self._sides for each in self._as_a_stream(side))
         cleared = {each.target.name: when_to_clear(each.target, both, self._rewriter) for each in both}
+        fused = list(self._fused())
+        if may_store:
+            stored, also_cleared, stored_warnings = plan_fully(self._normalised(self._equations))
+            warnings = warnings if variants else stored_warnings
+            variants += self._beside(stored, variants + fused)
+            cleared = for_both(cleared, also_cleared)
+        return variants + fused, cleared, warnings
+
+    def _in_turn(self, planner: _Planner) -> tuple[list[Variant], list[Diagnostic]]:
+        offered, warnings = list[list[Variant]](), list[Diagnostic]()
+        for side in self._sides:
+            variants, _, own_warnings = planner(self._normalised(side))
+            offered.append([each for each in variants if each.slabs is ONE])  # slabs would repeat the other side too
+            warnings += own_warnings
         with_dq, with_dk = offered
+        if not with_dq or not with_dk:
+            return [], []
         first = numbered(with_dq, next(free_numbers(with_dk)), self._gradients.dq.equation.target.name)
-        return [*(after(first, each) for each in with_dk), *self._fused()], cleared, warnings
+        return [after(first, each) for each in with_dk], warnings
+
+    def _beside(self, stored: list[Variant], streams: list[Variant]) -> list[Variant]:
+        """Each variant that is weighed delays a first call, so those that store scores are only where they may win."""
+        is_weighed = ~when_served(streams) | (self._gradients.dq.feature.hi > _MOST_STREAMED)
+        names = {each.name: f"{each.name}_stored" for each in streams}
+        return [replace(e, name=names.get(e.name, e.name), preferred=is_weighed & e.preferred) for e in stored]
 
     def _fused(self) -> Iterator[Variant]:
         """Earlier stages store computed operands, and a later one scales and rounds dq.

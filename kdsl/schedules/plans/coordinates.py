@@ -118,7 +118,7 @@ class _Finder:
         inside = ((node, each.indices) for each in reducers_in(value) for node in walk(*each.children))
         self._captured = {node for node, indices in inside if not node.axes.isdisjoint(indices)}
         self._dimensions: dict[Expr, Expr] = {}  # the size of each that a subscript is sure to be inside
-        for load in _sure_loads(value):
+        for load in sure_loads(value):
             for subscript, size in zip(load.subscripts, load.tensor.shape, strict=True):
                 self._dimensions.setdefault(subscript, size)
 
@@ -225,7 +225,7 @@ class _Finder:
         return rows if segments_of(rows) and rows not in self._bound and self._prover.less(index, rows.hi) else None
 
 
-def _sure_loads(value: Expr) -> list[Load]:
+def sure_loads(value: Expr) -> list[Load]:
     """Those that every evaluation makes, if no reducer's range is empty."""
 
     def evaluated(node: Expr) -> list[Expr]:

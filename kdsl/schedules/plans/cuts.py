@@ -160,7 +160,7 @@ class _Finder:
 
     def _reason(self, node: Expr, place: _Place, dot: Dot | None) -> Reason | None:
         if node.types != F32 and not (place.dot is not None and isinstance(node, Cast | Load)):
-            return None
+            return Reason.NESTED if node.is_integer and self._is_a_long_count(node) else None
         if not expr.reduces(node):
             return Reason.OPERAND if dot is not None and is_slow_operand(node, dot) else None
         if self._meets_a_total(node):
@@ -197,6 +197,10 @@ class _Finder:
         return any(
             isinstance(each, Reduce) and each.axes for user in users for each in walk(user.value, skipping=[node])
         )
+
+    def _is_a_long_count(self, node: Expr) -> bool:
+        """Such as each class's pixels, in a mean over classes."""
+        return isinstance(node, Reduce) and node.kind == "sum" and bool(node.axes) and self._meets_a_total(node)
 
     def _is_needed_twice(self, node: Expr) -> bool:
         """Whether a matmul is used in loops over different indices, as logits are by a softmax and by its result."""

@@ -10,6 +10,7 @@ from kdsl.schedules.contract.epilogue_reduction import topmost
 from kdsl.schedules.plans.cuts import Reason, find_cuts
 from kdsl.schedules.plans.masked_terms import without_masked_terms
 from kdsl.schedules.plans.peeling import peel
+from kdsl.schedules.plans.routing import Router, reduced_keys
 from kdsl.schedules.plans.selections import cuts_around_selections
 from kdsl.schedules.plans.stores import Stores, by_words
 from kdsl.schedules.plans.streams import is_attention, with_plain_weights
@@ -28,6 +29,7 @@ _PLANS = {
     "staged_matmuls": {Reason.NESTED, Reason.SCORES},
     "staged_all": set(Reason),
 }
+_SORTED_PLANS = {"staged_sorted": {Reason.NESTED, Reason.SCORES}, "staged_sorted_all": set(Reason)}
 
 
 @dataclass(frozen=True)
@@ -43,29 +45,44 @@ class Staging:
         return any(each.is_slow for each in (*self.earlier, self.last))
 
 
-def stagings(equations: Equations, rewriter: Rewriter, is_unserved: Formula = FALSE) -> Iterator[Staging]:
+def stagings(
+    equations: Equations, rewriter: Rewriter, is_unserved: Formula = FALSE, stores_scores: bool = True
+) -> Iterator[Staging]:
     """A softmax's weights are stored only for calls that the fused variants leave, such as those with wide heads."""
     stores, seen = Stores(rewriter), set[tuple[Equations, ...]]()
     offer = functools.cache(functools.partial(offer_for, rewriter=rewriter))
     plans: list[tuple[str, set[Reason], Equations, Formula]] = [(*each, equations, TRUE) for each in _PLANS.items()]
     if is_unserved is not FALSE and (plain := rewriter.apply(equations, with_plain_weights)) != equations:
         plans.append(("staged_softmax", set(Reason), plain, is_unserved))
-    for name, reasons, whole, when in plans:
+    for name, reasons, whole, when in (each for each in plans if stores_scores or Reason.SCORES not in each[1]):
         cutter = _Cutter(reasons, stores, offer, rewriter)
         last = cutter.cut(whole)
-        if (stages := (*cutter.stages, last)) not in seen and 0 < len(cutter.stages) <= MOST_EARLIER_STAGES:
-            seen.add(stages)
-            scratch = tuple(each.target for stage in cutter.stages for each in stage)
-            assumes = build.all_of((when, *cutter.assumes))
-            yield Staging(name, tuple(map(offer, cutter.stages)), offer(last), scratch, assumes)
+        if cutter.is_new(last, seen):
+            yield cutter.staging(name, last, when)
+
+
+def sorted_stagings(equations: Equations, rewriter: Rewriter) -> Iterator[Staging]:
+    """The plans that sort rows by a loaded key, if some matmul or reducer gains by that."""
+    stores, seen = Stores(rewriter), set[tuple[Equations, ...]]()
+    offer, router = functools.cache(functools.partial(offer_for, rewriter=rewriter)), Router(stores, rewriter)
+    for name, reasons in _SORTED_PLANS.items() if reduced_keys(equations) or router.has_work(equations) else ():
+        cutter = _Cutter(reasons, stores, offer, rewriter, router)
+        last = cutter.cut(equations)
+        if router.stages and cutter.is_new(last, seen):
+            yield cutter.staging(name, last, build.all_of(router.assumes))
 
 
 class _Cutter:
     def __init__(
-        self, reasons: set[Reason], stores: Stores, offer: Callable[[Equations], Offer], rewriter: Rewriter
+        self,
+        reasons: set[Reason],
+        stores: Stores,
+        offer: Callable[[Equations], Offer],
+        rewriter: Rewriter,
+        router: Router | None = None,
     ) -> None:
         self._reasons, self._stores, self._offer, self._rewriter = reasons, stores, offer, rewriter
-        self._rounds_left = 2 * MOST_EARLIER_STAGES
+        self._router, self._rounds_left = router, 2 * MOST_EARLIER_STAGES
         self.stages: list[Equations] = []  # each after those that it reads
         self.assumes: list[Formula] = []
 
@@ -83,9 +100,26 @@ class _Cutter:
             equations = rest
         return equations
 
+    def is_new(self, last: Equations, seen: set[tuple[Equations, ...]]) -> bool:
+        """Whether its stages make a plan that has not been seen. It then has been."""
+        stages = (*self.stages, last)
+        is_new = stages not in seen and 0 < len(self.stages) <= MOST_EARLIER_STAGES
+        seen.add(stages)
+        return is_new
+
+    def staging(self, name: str, last: Equations, when: Formula) -> Staging:
+        scratch = tuple(each.target for stage in self.stages for each in stage)
+        assumes = build.all_of((when, *self.assumes))
+        return Staging(name, tuple(map(self._offer, self.stages)), self._offer(last), scratch, assumes)
+
     def _round(self, equations: Equations) -> tuple[list[Equations], Equations]:
         """The stores of the outermost cuts, by stage, and the equations that load them."""
         apart = cuts_around_selections(equations, self._stores, self._rewriter)
+        apart = apart or (self._router and self._router.key_cuts(equations))
+        if not apart and self._router and self._router.has_work(equations):
+            apart = self._router.cuts(equations)
+            if not apart[0]:
+                return [], self._sorted(apart[1], self._router)
         cuts, rest = apart or find_cuts(equations, self._reasons, self._stores, self._rewriter)
         if cuts:
             self.assumes += [each.assumes for each in cuts]
@@ -93,6 +127,11 @@ class _Cutter:
         if (peeled := peel(equations, self._stores, self._rewriter)) and self._is_worth_peeling(equations):
             return [tuple(dict.fromkeys(each.store for each in peeled[0]))], peeled[1]
         return ([], equations) if self._reasons == {Reason.NESTED} else self._unmasked(equations)
+
+    def _sorted(self, equations: Equations, router: Router) -> Equations:
+        rest = router.sorted(equations)
+        self.stages += [each for each in router.stages if self._unstored(each)]
+        return rest
 
     def _unmasked(self, equations: Equations) -> tuple[list[Equations], Equations]:
         found = without_masked_terms(equations, itertools.chain(*self.stages), self._stores, self._rewriter)
