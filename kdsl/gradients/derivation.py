@@ -212,12 +212,15 @@ def _with_both_sides_joined(groups: list[_Equations]) -> list[_Equations]:
     """Attention's dq shares a kernel with dk and dv, whose loop can then add it up too."""
     for first, second in itertools.combinations(groups, 2):
         joined = first | second
-        equations = [each for own in joined.values() for each in own]
         between = groups[groups.index(first) + 1 : groups.index(second) + 1]
         is_read = any(not first.keys().isdisjoint(tensors_in(own)) for each in between for own in each.values())
-        if not is_read and find_attention_gradients(equations):
+        if not is_read and _has_both_sides(joined) and not any(map(_has_both_sides, (first, second))):
             return [joined if each is second else each for each in groups if each is not first]
     return groups
+
+
+def _has_both_sides(group: _Equations) -> bool:
+    return find_attention_gradients([each for own in group.values() for each in own]) is not None
 
 
 def _names(tensors: Iterable[Tensor]) -> set[str]:

@@ -27,6 +27,7 @@ from kdsl.semantics.expr import (
     Reduce,
     Select,
     conjuncts,
+    loads_in,
     reducers_in,
     substitute,
 )
@@ -56,12 +57,18 @@ def in_two_steps(
             return _by_diagonals(node, term, row, column, forward, storage)
         return node, term
     kept = [index for index in term.indices if index.reach.isdisjoint(lacking)]
-    if node.reach.issuperset(kept):
+    if node.reach.issuperset(kept) and not _is_read_again(node, forward):
         return node, term
     partial = summed(term, kept, forward.prover, forward.names, must_know_if_empty=True)
     if lacking is columns:
         partial = replace(partial, value=plus(partial.value, _correction(term, kept, row_sums, forward)))
     return node, storage.staged(partial, "partial") or term
+
+
+def _is_read_again(node: Expr, forward: Forward) -> bool:
+    """Whether one gradient would have two loops over scores, as that of `c` in `c[i] - c[j]` does."""
+    reads = (each for each in loads_in(*forward.nodes) if each.reach != node.reach)
+    return isinstance(node, Load) and any(each.tensor == node.tensor for each in reads)
 
 
 def _sides_of(score: Reduce) -> list[frozenset[Index]]:
