@@ -22,7 +22,8 @@ class StepsByFeatures(Steps):
         qk, dp = builder.variable("qk", ws.wait(next_qk, 1)), builder.variable("dp", ws.wait(next_dp, 0))
         with shared.over_steps(tile.scope, tile.work, (qk, dp, tile.dk, tile.dv, step)) as (scope, start, end):
             p, ds = self._share_weights(scope, start, end, qk.value, dp.value)
-            part = Type(F32, tile.dk.value.shape, self.half.sum_layout(self.body.dk))
+            shape = scope.block(self.body.stream.key), tile.dk.value.shape[1]
+            part = Type(F32, shape, self.half.sum_layout(self.body.dk))
             next_dq = builder.define("next_dq", ws.wgmma(ws.transposed(ds), self.own(self.keys(Q), 1), part))
             next_dv = builder.define("next_dv_sum", ws.wgmma(p, self._own_features(DO), tile.dv.value))
             next_dk = builder.define("next_dk_sum", ws.wgmma(ds, self._own_features(Q), tile.dk.value))
