@@ -118,7 +118,8 @@ def _variant(
 ) -> Variant:
     tiles = {each.knob: index for each in knobs for index, tile in launch.tiles.items() if tile is each.knob}
     lengths = {knob: build.length(index) for knob, index in tiles.items() if index.is_rectangular}
-    for_a_warp = 1024 if launch.fusion.reducers else 512  # a sum across warps needs barriers
+    is_across_warps = launch.fusion.reducers or _scans_across_rows(launch)
+    for_a_warp = 1024 if is_across_warps else 512  # a sum across warps needs barriers
     # Triton lays a matrix out as it does a vector that has an element for each thread, and every sum then crosses them.
     fewest = where(16 * vector <= ELEMENTS, 2 * vector // gpu.warp_size, 1)
     return Variant(
@@ -140,6 +141,10 @@ def _variant(
             ELEMENTS <= 128 * THREADS,
         ),
     )
+
+
+def _scans_across_rows(launch: Launch) -> bool:
+    return isinstance(launch.body, Scan) and launch.body.sweep.time not in launch.tiling.contiguous
 
 
 def _split(body: Scan, rewriter: Rewriter) -> Scan:
