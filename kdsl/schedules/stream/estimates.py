@@ -252,6 +252,13 @@ class _Portable(_Model):
         # Nothing hides the first start and the last end.
         return self.combined(fitted.stream_launch + ends, step, beside, memory)
 
+    @property
+    def _widened(self) -> Formula:
+        """A key's 8-bit values that meet a softmax's weights, which have 16 bits."""
+        sums = (each for weights in self.stream.weights if weights.row_max is not None for each in weights.sums)
+        values = ((element_in_attention(each.value), each.feature) for each in sums if each.value and each.feature)
+        return build.total(where(equal(type_bytes(element), 1), self.tiles[feature], 0) for element, feature in values)
+
     def _step(self, per_conversion: Formula) -> Times:
         # After a prepass a tile may start at any column, so even a contiguous bias has narrow loads.
         bias = self.bias_loads(is_aligned=self.stream.spans.prepass is None)
@@ -262,7 +269,9 @@ class _Portable(_Model):
         lanes = {
             _SCORES: self.scores + self.rows * WIDTH + control + pointers,
             _NARROW: self.columns * narrow,
-            _COMPUTED: self.columns * self.keys.instructions * per_conversion,
+            _COMPUTED: self.columns
+            * (self.keys.instructions + where(self.is_wgmma, self._widened, 0))
+            * per_conversion,
             _SPILLS: maximum(self._registers - room, 0) * THREADS * fitted.stream_spill,
         }
         mma = self.mma * where(self.is_wgmma, fitted.stream_wgmma, fitted.stream_mma_sync)

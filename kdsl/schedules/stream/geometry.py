@@ -161,10 +161,17 @@ def likely_shape(stream: Stream) -> dict[Term, Formula]:
 
 
 def terms(stream: Stream, tiles: Tiles, tma_loads: dict[Expr, TmaLoad], with_rest: bool) -> dict[Term, Formula]:
+    pieces = stream.feature_tiles(with_rest)
+    partners = {each.query: each.key for each in pieces} | {each.key: each.query for each in pieces}
+
+    def element_bytes(node: Expr) -> Formula:
+        """An f32 that is split for the tensor cores takes twice its size. 8 bits are widened, unless they meet 8."""
+        size = type_bytes(element_in_attention(node))
+        other = type_bytes(element_in_attention(partners[node])) if node in partners else Const(2)
+        return where(equal(size, 4), 8, where(equal(size, 1) & equal(other, 1), 1, 2))
+
     def row_bytes(operands: dict[Expr, Index]) -> Formula:
-        """An f32 that is split for the tensor cores takes twice its size."""
-        sizes = ((feature, type_bytes(element_in_attention(node))) for node, feature in operands.items())
-        return build.total(tiles[feature] * where(equal(size, 4), 8, 2) for feature, size in sizes)
+        return build.total(tiles[feature] * element_bytes(node) for node, feature in operands.items())
 
     streamed, shared = stream.keys_and_values(with_rest), shared_keys(stream, tiles) if with_rest else {}
     saved = build.total(where(is_same, row_bytes({node: streamed[node]}), 0) for node, (_, is_same) in shared.items())
@@ -172,7 +179,7 @@ def terms(stream: Stream, tiles: Tiles, tma_loads: dict[Expr, TmaLoad], with_res
     return {
         **likely_shape(stream),
         WIDTH: build.total(widths) if widths else Const(16),
-        QUERY_BYTES: row_bytes({piece.query: piece.feature for piece in stream.feature_tiles(with_rest)}),
+        QUERY_BYTES: row_bytes({piece.query: piece.feature for piece in pieces}),
         KEY_BYTES: row_bytes(streamed) - saved,
         **({ALLOWS_TMA: gpu.tma & build.all_of(each.legal for each in tma_loads.values())} if tma_loads else {}),
     }
