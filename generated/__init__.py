@@ -1892,7 +1892,7 @@ __getattr__ = runtime.LazyExports(
         ("dy", "x", "w", "ids", "gate", "bias", "want_dx", "want_dw", "want_dgate", "want_dbias"),
         runtime.Description(
             name="gathered_combine_backward",
-            digest="b404ac847c5a",
+            digest="95b787cb32f0",
             signature=runtime.Signature(
                 types=(
                     ("T", ("f32", "f16", "bf16")),
@@ -1977,7 +1977,7 @@ __getattr__ = runtime.LazyExports(
         ("dy", "x", "w", "ids", "act", "want_dx", "want_dw"),
         runtime.Description(
             name="gathered_gated_backward",
-            digest="dd8fb08847c5",
+            digest="452f211ac3f5",
             signature=runtime.Signature(
                 types=(
                     ("T", ("f32", "f16", "bf16")),

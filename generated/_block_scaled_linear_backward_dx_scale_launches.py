@@ -302,7 +302,6 @@ OPERANDS_STRIDE2_W_STREAM_1 = (
 OPERANDS_STRIDE1_W_STREAM_1 = (
     f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned' and not {PART_8} else stride1.w"
 )
-STREAM_QUERY_BYTES_STREAM_1 = "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"
 STREAM_FIRST_ROW_SEES_STREAM_1 = "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"
 FLOAT_3 = "float(cdiv(estimate.part5_stream_1, split.u2_1))"
 ESTIMATE_PART26_STREAM_1 = "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"
@@ -329,8 +328,8 @@ SHARED_TERMS_2 = {
     "stream.columns_stream_1": "1024",
     "stream.head_multiple_stream_1": "1",
     "stream.width_stream_1": "16",
-    "stream.query_bytes_stream_1": STREAM_QUERY_BYTES_STREAM_1,
-    "stream.key_bytes_stream_1": STREAM_QUERY_BYTES_STREAM_1,
+    "stream.query_bytes_stream_1": "main_tile(128, 32) + rest_tile(128, 32)",
+    "stream.key_bytes_stream_1": "main_tile(128, 32) + rest_tile(128, 32)",
     "stream.allows_tma_stream_1": (
         "gpu.tma and operands.aligned.w_stream_1 and operands.stride1.w_stream_1 == 1"
         " and describable(256, operands.stride2.w_stream_1, bytes.w) and 128 * bytes.w % 16 == 0"

@@ -191,7 +191,7 @@ SHARED_TERMS_4 = {
         " and operands.stride3.v % 8 == 0 and operands.stride2.v % 8 == 0 else 1"
     ),
 }
-STREAM_KEY_BYTES = "main_tile(D, 32) * 2 + rest_tile(D, 32) * 2 + main_tile(E, 16) * 2 + rest_tile(E, 16) * 2"
+STREAM_KEY_BYTES = "main_tile(D, 32) + rest_tile(D, 32) + main_tile(E, 16) * 2 + rest_tile(E, 16) * 2"
 PART_5 = (
     "(operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0"
     " and D % 16 == 0 or stream.head_multiple > 1)"
@@ -2548,7 +2548,7 @@ PART_62 = (
     " or stream.head_multiple > 1)"
 )
 STAGED_OPERANDS_STREAM_TERMS = {
-    "stream.query_bytes": "main_tile(D, 32) * 2 + rest_tile(D, 32) * 2 + main_tile(E, 16) * 8 + rest_tile(E, 16) * 8",
+    "stream.query_bytes": "main_tile(D, 32) + rest_tile(D, 32) + main_tile(E, 16) * 8 + rest_tile(E, 16) * 8",
     "estimate.part4": f"0 if aligned.do_staged and stride1.do_staged == 1 and {PART_62} else 1",
     "estimate.part17": (
         "(float(tile.i * tile.j) * (15.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"

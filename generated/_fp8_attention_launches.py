@@ -28,8 +28,7 @@ SHARED_TERMS = {
     "stride2.partial_acc": "E if I > 1 else 0",
     "stride1.partial_acc": "1 if E > 1 else 0",
     "stream.width": "max(next_power_of_2(E), 16)",
-    "stream.query_bytes": "main_tile(D, 32) * 2 + rest_tile(D, 32) * 2",
-    "stream.key_bytes": "main_tile(D, 32) * 2 + rest_tile(D, 32) * 2 + max(next_power_of_2(E), 16) * 2",
+    "stream.key_bytes": "main_tile(D, 32) + rest_tile(D, 32) + max(next_power_of_2(E), 16) * 2",
     "estimate.part1": "B * G * R * I",
     "estimate.part3": f"0 if operands.aligned.q and operands.stride1.q == 1 and {PART} else 1",
     "estimate.part4": (
@@ -134,6 +133,7 @@ SHARED_TERMS_2 = {
     ),
     "stream.rows": "max(I * R, 1)",
     "stream.columns": "max(J, 1)",
+    "stream.query_bytes": "main_tile(D, 32) + rest_tile(D, 32)",
     "stream.first_row_sees": "max(min(max(min(J, J + 1 - I) if causal else J, 0), stream.columns), 1)",
     "stream.middle_row_sees": (
         "max(min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I) if causal else J, 0),"
@@ -260,7 +260,8 @@ STREAM_TERMS = {
         "float(tile.j) * (float(estimate.part20) * fitted.stream_narrow + float(tile.i) * 0.0) / rate.lanes"
     ),
     "estimate.part22": (
-        "0.0 * (fitted.stream_paired if gpu.capability > 0 and estimate.part18 and E % 16 == 0"
+        "float(tile.j * (max(next_power_of_2(E), 16) if estimate.part12 else 0)) *"
+        " (fitted.stream_paired if gpu.capability > 0 and estimate.part18 and E % 16 == 0"
         " and max(next_power_of_2(E), 16) >= 32 and tile.i < 64 and config.loads != 'tma' else fitted.stream_computed)"
         " / rate.lanes"
     ),
@@ -979,7 +980,6 @@ HOPPER_TERMS = {
 }
 PART_16 = "(config.stages * stream.key_bytes + 2 * stream.widened)"
 SHARED_TERMS_8 = {
-    "stream.query_bytes": "main_tile(D, 32) + rest_tile(D, 32)",
     "stream.query_slots": (
         f"min(2, (gpu.shared_bytes - 2048 - tile.j * {PART_16} - tile.i * min(max(next_power_of_2(E), 16), 128)) //"
         " (tile.i * stream.query_bytes))"

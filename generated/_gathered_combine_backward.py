@@ -2,9 +2,12 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from kdsl import runtime
 
+from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
 from ._gathered_combine_backward_launches import DESCRIPTION
 
@@ -1579,4 +1582,2808 @@ def gathered_combine_backward_staged_looped(
         tl.store(dgate_ptrs, tl.where(c, total_2, 0.0).to(W), m_mask & r_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(gathered_combine_backward, DESCRIPTION, digest="b404ac847c5a")
+@triton.jit(do_not_specialize=["M", "E"])
+def gathered_combine_backward_ids_order_row(
+    ids_ptr, ids_order_ptr, ids_sorted_ptr,
+    ids_stride_0, ids_stride_1, ids_order_stride_0, ids_sorted_stride_0,
+    M, E,
+    BLOCK_RANK: tl.constexpr, INT: tl.constexpr, R: tl.constexpr, ALIGN: tl.constexpr, EVEN_RANK: tl.constexpr,
+    FULL_RANK: tl.constexpr, USED_RANK: tl.constexpr, BLOCK_POINT: tl.constexpr, EVEN_POINT: tl.constexpr,
+    OVERLAP: tl.constexpr, RANKS: tl.constexpr, BEST: tl.constexpr, ALL_RANKS: tl.constexpr,
+):
+    """Each row is read once and held in registers. Writes ids_order, ids_sorted."""
+    rank = tl.arange(0, BLOCK_RANK).to(INT)
+    rank_mask = (rank < kl.multiple_of(M * R, ALIGN)) | EVEN_RANK | (rank < FULL_RANK)
+    rank_mask &= rank < USED_RANK
+    point = tl.arange(0, BLOCK_POINT).to(INT)
+    point_mask = (point < kl.multiple_of(M * R, ALIGN)) | EVEN_POINT
+    if OVERLAP == "prefetch":
+        ids_ptrs = ids_ptr + point // R * ids_stride_0 + point % R * ids_stride_1
+        kl.prefetch(ids_ptrs, point_mask)
+    kl.pdl_wait(OVERLAP)
+
+    # let c = 0 <= ids[m, r] and ids[m, r] < E
+    ids_ptrs = ids_ptr + point // R * ids_stride_0 + point % R * ids_stride_1
+    ids = kl.widen(tl.load(ids_ptrs, point_mask, other=0), INT)
+    c = (0 <= ids) & (ids < E)
+    keys = tl.cast(-kl.narrow(tl.where(c, ids, E), INT).to(INT), tl.int64) << 31
+    keys = tl.cast(keys | 2147483647 - point, tl.int64)
+    keys = tl.where(point_mask, keys, kl.lowest(tl.int64))
+    keys_best_of = kl.best_of(keys, 0, (BEST,), 0)
+    if RANKS > 0:
+        selected = kl.extract(keys, None, rank, 0, RANKS)
+    else:
+        selected = kl.at_rank(keys_best_of, None if ALL_RANKS else rank, 0, (BLOCK_RANK,))
+    selected_test = selected == tl.full((), -9223372036854775808, tl.int64)
+    ids_order_out = tl.where(selected_test, -1, (~selected & 2147483647).to(INT).to(INT)).to(INT)
+    tl.store(ids_order_ptr + rank * ids_order_stride_0, ids_order_out, rank_mask)
+    ids_sorted = tl.where(selected_test, tl.full((), -9223372036854775808, tl.int64), selected >> 31)
+    selected_test = ids_sorted == tl.full((), -9223372036854775808, tl.int64)
+    ids_sorted_out = (-tl.where(selected_test, -2147483648, ids_sorted).to(INT).to(INT)).to(INT)
+    tl.store(ids_sorted_ptr + (rank + 1) * ids_sorted_stride_0, ids_sorted_out, rank_mask)
+
+
+@triton.jit(do_not_specialize=["E", "M"])
+def gathered_combine_backward_ids_order_counting(
+    ids_ptr, ahead_ptr,
+    ids_stride_0, ids_stride_1, ahead_stride_0, ahead_stride_1,
+    point_tile_tiles, E, M,
+    INT: tl.constexpr, BLOCK_EDGE: tl.constexpr, BLOCK_POINT_TILE: tl.constexpr, R: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_POINT_TILE: tl.constexpr, BLOCK_POINT_IN_TILE: tl.constexpr, EVEN_POINT_IN_TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """Programs count the keys of each value, and then place them. Writes ahead."""
+    pid = tl.program_id(0).to(INT)
+    pid_edge = pid // point_tile_tiles
+    edge = pid_edge * BLOCK_EDGE + tl.arange(0, BLOCK_EDGE).to(INT)[:, None, None]
+    edge_mask = edge < tl.maximum(-tl.minimum(0, E) - -tl.maximum(E - 1, E) + 1, 0) + 2
+    pid_point_tile = pid % point_tile_tiles
+    pid_point_tile_term = pid_point_tile * BLOCK_POINT_TILE
+    point_tile = pid_point_tile_term + tl.arange(0, BLOCK_POINT_TILE).to(INT)[None, None, :]
+    point_tile_mask = (point_tile < kl.multiple_of(tl.cdiv(M * R, 512), ALIGN)) | EVEN_POINT_TILE
+    point_in_tile = tl.arange(0, BLOCK_POINT_IN_TILE).to(INT)[None, :, None]
+    point_in_tile_mask = (point_in_tile < 512) | EVEN_POINT_IN_TILE
+    kl.pdl_wait(OVERLAP)
+    point_tile_plus_point_in_tile = point_tile * 512 + point_in_tile
+    ids_index = point_tile_plus_point_in_tile // R
+
+    # let c = 0 <= ids[m, r] and ids[m, r] < E
+    ids_ptrs = ids_ptr + ids_index * ids_stride_0 + point_tile_plus_point_in_tile % R * ids_stride_1
+    ids_mask = point_in_tile_mask & point_tile_mask & (ids_index < M) & (R != 0)
+    ids = kl.widen(tl.load(ids_ptrs, ids_mask, other=0), INT)
+    c = (0 <= ids) & (ids < E)
+    mask = -kl.narrow(tl.where(c, ids, E), INT).to(INT) > -tl.minimum(0, E) - edge
+    mask |= edge > tl.maximum(-tl.minimum(0, E) - -tl.maximum(E - 1, E) + 1, 0)
+    mask = point_in_tile_mask & (point_tile_plus_point_in_tile < M * R) & mask
+    total = tl.sum(tl.where(mask, tl.cast(1, INT), 0), 1, keep_dims=True)
+    ahead_ptrs = ahead_ptr + kl.multiple_of(edge * ahead_stride_0, ALIGN) + point_tile * ahead_stride_1
+    tl.store(ahead_ptrs, total.to(INT), edge_mask & point_tile_mask)
+
+
+@triton.jit(do_not_specialize=["E", "M"])
+def gathered_combine_backward_ids_order_counting_2(
+    ahead_ptr, bucket_shifts_ptr, greater_ptr,
+    ahead_stride_0, ahead_stride_1, bucket_shifts_stride_0, bucket_shifts_stride_1, greater_stride_0,
+    R, E, M,
+    INT: tl.constexpr, BLOCK_BUCKET: tl.constexpr, BLOCK_POINT_TILES: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_POINT_TILES: tl.constexpr, FULL_POINT_TILES: tl.constexpr, USED_POINT_TILES: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """Programs count the keys of each value, and then place them. Writes bucket_shifts, greater."""
+    pid_bucket = tl.program_id(0).to(INT)
+    bucket = pid_bucket * BLOCK_BUCKET + tl.arange(0, BLOCK_BUCKET).to(INT)[:, None]
+    bucket_mask = bucket < tl.maximum(-tl.minimum(0, E) - -tl.maximum(E - 1, E) + 1, 0) + 1
+    point_tiles = tl.arange(0, BLOCK_POINT_TILES).to(INT)[None, :]
+    point_tiles_mask = (point_tiles < kl.multiple_of(tl.cdiv(M * R, 512), ALIGN)) | EVEN_POINT_TILES
+    point_tiles_mask |= point_tiles < FULL_POINT_TILES
+    point_tiles_mask &= point_tiles < USED_POINT_TILES
+    kl.pdl_wait(OVERLAP)
+    ahead_offset = point_tiles * ahead_stride_1
+    ahead_ptrs = ahead_ptr + kl.multiple_of(bucket * ahead_stride_0, ALIGN) + ahead_offset
+    ahead = tl.load(ahead_ptrs, bucket_mask & point_tiles_mask, other=0).to(INT)
+    ahead_next_ptrs = ahead_ptr + kl.multiple_of((bucket + 1) * ahead_stride_0, ALIGN) + ahead_offset
+    ahead_next = tl.load(ahead_next_ptrs, bucket_mask & point_tiles_mask, other=0).to(INT)
+    ahead_2 = tl.load(ahead_ptr + ahead_offset, point_tiles_mask, other=0).to(INT)
+    total = tl.sum(tl.where(point_tiles_mask, tl.cast(ahead, INT), 0), 1, keep_dims=True)
+    bucket_shifts_ptrs = (
+        bucket_shifts_ptr + kl.multiple_of(bucket * bucket_shifts_stride_0, ALIGN)
+        + point_tiles * bucket_shifts_stride_1
+    )
+    bucket_shifts_out = (total + kl.sum_before(ahead_next - ahead, point_tiles) - (ahead - ahead_2)).to(INT)
+    tl.store(bucket_shifts_ptrs, bucket_shifts_out, bucket_mask & point_tiles_mask)
+    tl.store(greater_ptr + bucket * greater_stride_0, total.to(INT), bucket_mask)
+
+
+@triton.jit(do_not_specialize=["M", "E"])
+def gathered_combine_backward_ids_order_counting_3(
+    ids_ptr, bucket_shifts_ptr, order_ptr,
+    ids_stride_0, ids_stride_1, bucket_shifts_stride_0, bucket_shifts_stride_1, order_stride_0,
+    M, E,
+    INT: tl.constexpr, BLOCK_POINT_TILE: tl.constexpr, R: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_POINT_TILE: tl.constexpr, BLOCK_RANK_IN_TILE: tl.constexpr, EVEN_RANK_IN_TILE: tl.constexpr,
+    FULL_RANK_IN_TILE: tl.constexpr, USED_RANK_IN_TILE: tl.constexpr, BLOCK_POINT_IN_TILE: tl.constexpr,
+    EVEN_POINT_IN_TILE: tl.constexpr, OVERLAP: tl.constexpr, RANKS: tl.constexpr, BEST: tl.constexpr,
+    ALL_RANKS: tl.constexpr,
+):
+    """Programs count the keys of each value, and then place them. Writes order."""
+    pid_point_tile = tl.program_id(0).to(INT)
+    point_tile = pid_point_tile * BLOCK_POINT_TILE + tl.arange(0, BLOCK_POINT_TILE).to(INT)[:, None]
+    point_tile_mask = (point_tile < kl.multiple_of(tl.cdiv(M * R, 512), ALIGN)) | EVEN_POINT_TILE
+    rank_in_tile = tl.arange(0, BLOCK_RANK_IN_TILE).to(INT)[None, :]
+    rank_in_tile_mask = (rank_in_tile < 512) | EVEN_RANK_IN_TILE | (rank_in_tile < FULL_RANK_IN_TILE)
+    rank_in_tile_mask &= rank_in_tile < USED_RANK_IN_TILE
+    point_in_tile = tl.arange(0, BLOCK_POINT_IN_TILE).to(INT)[None, :]
+    point_in_tile_mask = (point_in_tile < 512) | EVEN_POINT_IN_TILE
+    kl.pdl_wait(OVERLAP)
+    point_tile_plus_point_in_tile = point_tile * 512 + point_in_tile
+    ids_index = point_tile_plus_point_in_tile // R
+
+    # let c = 0 <= ids[m, r] and ids[m, r] < E
+    ids_ptrs = ids_ptr + ids_index * ids_stride_0 + point_tile_plus_point_in_tile % R * ids_stride_1
+    ids_mask = point_tile_mask & point_in_tile_mask & (ids_index < M) & (R != 0)
+    ids = kl.widen(tl.load(ids_ptrs, ids_mask, other=0), INT)
+    mask = point_in_tile_mask & (point_tile_plus_point_in_tile < M * R)
+    c = (0 <= ids) & (ids < E)
+    keys = -kl.narrow(tl.where(c, ids, E), INT).to(INT)
+    ids_test = keys > -tl.minimum(0, E) - tl.maximum(-tl.minimum(0, E) - -tl.maximum(E - 1, E) + 1, 0)
+    mask = mask & (keys <= -tl.minimum(0, E)) & ids_test
+    keys = keys - -tl.minimum(0, E) + tl.maximum(-tl.minimum(0, E) - -tl.maximum(E - 1, E) + 1, 0) - 1
+    keys = tl.cast(keys.to(INT).to(INT) * 512 + (511 - point_in_tile), INT)
+    keys = tl.where(mask, keys, kl.lowest(INT))
+    keys_best_of = kl.best_of(keys, 1, (BLOCK_POINT_TILE, BEST), 1)
+    selected_if_all_ranks = None if ALL_RANKS else rank_in_tile
+    if RANKS > 0:
+        selected = kl.extract(keys, None, rank_in_tile, 1, RANKS)
+    else:
+        selected = kl.at_rank(keys_best_of, selected_if_all_ranks, 1, (BLOCK_POINT_TILE, BLOCK_RANK_IN_TILE))
+    bucket_shifts_index = kl.floor_div(selected, 512)
+    bucket_shifts_index = tl.maximum(-tl.minimum(0, E) - -tl.maximum(E - 1, E) + 1, 0) - 1 - bucket_shifts_index
+    bucket_shifts_ptrs = (
+        bucket_shifts_ptr + kl.multiple_of(bucket_shifts_index * bucket_shifts_stride_0, ALIGN)
+        + point_tile * bucket_shifts_stride_1
+    )
+    bucket_shifts_mask = bucket_shifts_index < tl.maximum(-tl.minimum(0, E) - -tl.maximum(E - 1, E) + 1, 0) + 1
+    bucket_shifts_mask = point_tile_mask & rank_in_tile_mask & (bucket_shifts_index >= 0) & bucket_shifts_mask
+    bucket_shifts = tl.load(bucket_shifts_ptrs, bucket_shifts_mask, other=0).to(INT)
+    order_index = bucket_shifts + rank_in_tile
+    order_ptrs = order_ptr + order_index * order_stride_0
+    order_out = (point_tile * 512 + (511 - kl.floor_mod(selected, 512))).to(INT)
+    order_mask = point_tile_mask & rank_in_tile_mask & (selected >= 0) & (order_index >= 0)
+    tl.store(order_ptrs, order_out, order_mask & (order_index < M * R))
+
+
+@triton.jit(do_not_specialize=["M", "E"])
+def gathered_combine_backward_ids_order_counting_merge(
+    ids_ptr, ahead_ptr, order_ptr,
+    ids_stride_0, ids_stride_1, ahead_stride_0, ahead_stride_1, order_stride_0,
+    M, E,
+    INT: tl.constexpr, BLOCK_POINT_IN_TILE: tl.constexpr, EVEN_POINT_IN_TILE: tl.constexpr, OVERLAP: tl.constexpr,
+    R: tl.constexpr, BLOCK_POINT_OTHER: tl.constexpr,
+):
+    """Merges the partial results. Writes order."""
+    point_tile = tl.program_id(0).to(INT)
+    point_in_tile = tl.arange(0, BLOCK_POINT_IN_TILE).to(INT)[:, None]
+    point_in_tile_test = point_in_tile < 512
+    point_in_tile_mask = point_in_tile_test | EVEN_POINT_IN_TILE
+    if OVERLAP == "prefetch":
+        order = point_tile * 512 + point_in_tile
+        ids_index = order // R
+        ids_ptrs_2 = ids_ptr + ids_index * ids_stride_0 + order % R * ids_stride_1
+        ids_mask = point_in_tile_mask & (ids_index < M) & (R != 0)
+        kl.prefetch(ids_ptrs_2, ids_mask)
+    kl.pdl_wait(OVERLAP)
+    order = point_tile * 512 + point_in_tile
+    ids_index = order // R
+
+    # let c = 0 <= ids[m, r] and ids[m, r] < E
+    ids_ptrs_2 = ids_ptr + ids_index * ids_stride_0 + order % R * ids_stride_1
+    ids_mask = point_in_tile_mask & (ids_index < M) & (R != 0)
+    ids_2 = kl.widen(tl.load(ids_ptrs_2, ids_mask, other=0), INT)
+    ahead_offset = point_tile * ahead_stride_1
+    ahead = tl.load(ahead_ptr + ahead_offset).to(INT)
+    ahead_next_ptrs = (
+        ahead_ptr + (tl.maximum(-tl.minimum(0, E) - -tl.maximum(E - 1, E) + 1, 0) + 1) * ahead_stride_0 + ahead_offset
+    )
+    ahead_next = tl.load(ahead_next_ptrs).to(INT)
+    ahead_ptrs = (
+        ahead_ptr + tl.maximum(-tl.minimum(0, E) - -tl.maximum(E - 1, E) + 1, 0) * ahead_stride_0 + ahead_offset
+    )
+    ahead_2 = tl.load(ahead_ptrs).to(INT)
+    point_other_hi = tl.where(ahead + ahead_next - ahead_2 > 0, M * R, 0)
+    point_other_end = kl.loop_end(0, point_other_hi, point_in_tile_test, INT)
+    total_acc = tl.zeros((BLOCK_POINT_IN_TILE, BLOCK_POINT_OTHER), INT)
+    c_2 = (0 <= ids_2) & (ids_2 < E)
+    ids_neg_2 = -kl.narrow(tl.where(c_2, ids_2, E), INT).to(INT)
+    for point_other_start in range(0, point_other_end, BLOCK_POINT_OTHER):
+        point_other = point_other_start + tl.arange(0, BLOCK_POINT_OTHER).to(INT)[None, :]
+        point_other_mask = point_other < point_other_hi
+
+        # let c = 0 <= ids[m, r] and ids[m, r] < E
+        ids_ptrs = ids_ptr + point_other // R * ids_stride_0 + point_other % R * ids_stride_1
+        ids = kl.widen(tl.load(ids_ptrs, point_other_mask & (R != 0), other=0), INT)
+        c = (0 <= ids) & (ids < E)
+        ids_neg = -kl.narrow(tl.where(c, ids, E), INT).to(INT)
+        mask = (ids_neg > ids_neg_2) | (ids_neg == ids_neg_2) & (point_other < order)
+        mask = point_other_mask & (point_other < M * R) & mask
+        total_acc = tl.where(mask, total_acc + tl.cast(1, INT), total_acc)
+    total = tl.sum(total_acc, 1, keep_dims=True)
+    order_mask = (ids_neg_2 < -tl.maximum(E - 1, E)) | (ids_neg_2 > -tl.minimum(0, E))
+    order_mask = point_in_tile_mask & (order < M * R) & order_mask & (total >= 0) & (total < M * R)
+    tl.store(order_ptr + total * order_stride_0, order.to(INT), order_mask)
+
+
+@triton.jit(do_not_specialize=["M", "E"])
+def gathered_combine_backward_ids_order_counting_4(
+    ids_ptr, order_ptr, ids_order_ptr, ids_sorted_ptr,
+    ids_stride_0, ids_stride_1, order_stride_0, ids_order_stride_0, ids_sorted_stride_0,
+    M, E,
+    INT: tl.constexpr, BLOCK_RANK: tl.constexpr, R: tl.constexpr, ALIGN: tl.constexpr, EVEN_RANK: tl.constexpr,
+    OVERLAP: tl.constexpr, EVICT: tl.constexpr,
+):
+    """Programs count the keys of each value, and then place them. Writes ids_order, ids_sorted."""
+    pid_rank = tl.program_id(0).to(INT)
+    rank = pid_rank * BLOCK_RANK + tl.arange(0, BLOCK_RANK).to(INT)
+    rank_mask = (rank < kl.multiple_of(M * R, ALIGN)) | EVEN_RANK
+    kl.pdl_wait(OVERLAP)
+    order_ptrs = order_ptr + rank * order_stride_0
+    order = tl.load(order_ptrs, rank_mask, other=0).to(INT)
+    ids_index = kl.floor_div(order, R)
+
+    # let c = 0 <= ids[m, r] and ids[m, r] < E
+    ids_ptrs = ids_ptr + ids_index * ids_stride_0 + kl.floor_mod(order, R) * ids_stride_1
+    ids_mask = rank_mask & (ids_index >= 0) & (ids_index < M)
+    ids = kl.widen(tl.load(ids_ptrs, ids_mask, other=0, eviction_policy=EVICT), INT)
+    c = (0 <= ids) & (ids < E)
+    ids_order_ptrs = ids_order_ptr + rank * ids_order_stride_0
+    tl.store(ids_order_ptrs, tl.load(order_ptrs, rank_mask, other=0.0), rank_mask)
+    ids_sorted = tl.cast(-kl.narrow(tl.where(c, ids, E), INT).to(INT), tl.int64)
+    ids_test = ids_sorted == tl.full((), -9223372036854775808, tl.int64)
+    ids_sorted_out = (-tl.where(ids_test, -2147483648, ids_sorted).to(INT).to(INT)).to(INT)
+    tl.store(ids_sorted_ptr + (rank + 1) * ids_sorted_stride_0, ids_sorted_out, rank_mask)
+
+
+@triton.jit(do_not_specialize=["M", "E"])
+def gathered_combine_backward_ids_order_merged(
+    ids_ptr, runs_ptr,
+    ids_stride_0, ids_stride_1, runs_stride_0,
+    M, E,
+    INT: tl.constexpr, BLOCK_RUN: tl.constexpr, R: tl.constexpr, BLOCK_RANK_IN_RUN: tl.constexpr,
+    EVEN_RANK_IN_RUN: tl.constexpr, FULL_RANK_IN_RUN: tl.constexpr, USED_RANK_IN_RUN: tl.constexpr,
+    BLOCK_IN_RUN: tl.constexpr, EVEN_IN_RUN: tl.constexpr, OVERLAP: tl.constexpr, RANKS: tl.constexpr,
+    BEST: tl.constexpr, ALL_RANKS: tl.constexpr,
+):
+    """Programs sort runs of each row, which are then merged. Writes runs."""
+    pid_run = tl.program_id(0).to(INT)
+    run = pid_run * BLOCK_RUN + tl.arange(0, BLOCK_RUN).to(INT)[:, None]
+    run_mask = run < tl.cdiv(M * R, 512)
+    rank_in_run = tl.arange(0, BLOCK_RANK_IN_RUN).to(INT)[None, :]
+    rank_in_run_mask = (rank_in_run < 512) | EVEN_RANK_IN_RUN | (rank_in_run < FULL_RANK_IN_RUN)
+    rank_in_run_mask &= rank_in_run < USED_RANK_IN_RUN
+    in_run = tl.arange(0, BLOCK_IN_RUN).to(INT)[None, :]
+    in_run_mask = (in_run < 512) | EVEN_IN_RUN
+    if OVERLAP == "prefetch":
+        ids_index = (run * 512 + in_run) // R
+        ids_ptrs = ids_ptr + ids_index * ids_stride_0 + (run * 512 + in_run) % R * ids_stride_1
+        ids_mask = run_mask & in_run_mask & (ids_index < M) & (R != 0)
+        kl.prefetch(ids_ptrs, ids_mask)
+    kl.pdl_wait(OVERLAP)
+    ids_index = (run * 512 + in_run) // R
+
+    # let c = 0 <= ids[m, r] and ids[m, r] < E
+    ids_ptrs = ids_ptr + ids_index * ids_stride_0 + (run * 512 + in_run) % R * ids_stride_1
+    ids_mask = run_mask & in_run_mask & (ids_index < M) & (R != 0)
+    ids = kl.widen(tl.load(ids_ptrs, ids_mask, other=0), INT)
+    mask = in_run_mask & (run * 512 + in_run < M * R)
+    c = (0 <= ids) & (ids < E)
+    keys = tl.cast(-kl.narrow(tl.where(c, ids, E), INT).to(INT), tl.int64) << 31
+    keys = tl.cast(keys | 2147483647 - (run * 512 + in_run), tl.int64)
+    keys = tl.where(mask, keys, kl.lowest(tl.int64))
+    keys_best_of = kl.best_of(keys, 1, (BLOCK_RUN, BEST), 1)
+    selected_if_all_ranks = None if ALL_RANKS else rank_in_run
+    if RANKS > 0:
+        selected = kl.extract(keys, None, rank_in_run, 1, RANKS)
+    else:
+        selected = kl.at_rank(keys_best_of, selected_if_all_ranks, 1, (BLOCK_RUN, BLOCK_RANK_IN_RUN))
+    runs_ptrs = runs_ptr + (run * 512 + rank_in_run) * runs_stride_0
+    tl.store(runs_ptrs, selected.to(tl.int64), run_mask & rank_in_run_mask)
+
+
+@triton.jit(do_not_specialize=["M"])
+def gathered_combine_backward_ids_order_merged_2(
+    runs_ptr, merged_ptr,
+    runs_stride_0, merged_stride_0,
+    R, run_bits, M,
+    INT: tl.constexpr, BLOCK_PIECE: tl.constexpr, BLOCK_IN_PIECE: tl.constexpr, EVEN_IN_PIECE: tl.constexpr,
+    FULL_IN_PIECE: tl.constexpr, USED_IN_PIECE: tl.constexpr, OVERLAP: tl.constexpr,
+):
+    """Programs sort runs of each row, which are then merged. Writes merged."""
+    pid_piece = tl.program_id(0).to(INT)
+    piece = pid_piece * BLOCK_PIECE + tl.arange(0, BLOCK_PIECE).to(INT)[:, None]
+    piece_mask = piece < tl.cdiv(M * R, 512)
+    in_piece = tl.arange(0, BLOCK_IN_PIECE).to(INT)[None, :]
+    in_piece_mask = (in_piece < 512) | EVEN_IN_PIECE | (in_piece < FULL_IN_PIECE)
+    in_piece_mask &= in_piece < USED_IN_PIECE
+    kl.pdl_wait(OVERLAP)
+    piece_term = (piece * 512 | 1 << run_bits) & -(1 << run_bits)
+    merged = kl.merged_key(
+        runs_ptr, piece * 512, in_piece, piece_term, tl.cast(1 << run_bits, INT), tl.cast(0, INT).to(INT).to(INT),
+        tl.cast(M * R, INT).to(INT).to(INT)
+    )
+    piece_plus_in_piece = piece * 512 + in_piece
+    merged_mask = piece_mask & in_piece_mask & (piece_plus_in_piece < M * R)
+    tl.store(merged_ptr + piece_plus_in_piece * merged_stride_0, merged.to(tl.int64), merged_mask)
+
+
+@triton.jit(do_not_specialize=["M"])
+def gathered_combine_backward_ids_order_merged_3(
+    runs_ptr, merged_ptr, ids_order_ptr, ids_sorted_ptr,
+    runs_stride_0, merged_stride_0, ids_order_stride_0, ids_sorted_stride_0,
+    R, merges, M,
+    INT: tl.constexpr, BLOCK_RANK: tl.constexpr, ALIGN: tl.constexpr, EVEN_RANK: tl.constexpr, OVERLAP: tl.constexpr,
+):
+    """Programs sort runs of each row, which are then merged. Writes ids_order, ids_sorted."""
+    pid_rank = tl.program_id(0).to(INT)
+    rank = pid_rank * BLOCK_RANK + tl.arange(0, BLOCK_RANK).to(INT)
+    rank_mask = (rank < kl.multiple_of(M * R, ALIGN)) | EVEN_RANK
+    kl.pdl_wait(OVERLAP)
+    runs = tl.load(runs_ptr + rank * runs_stride_0, rank_mask, other=0)
+    merged = tl.load(merged_ptr + rank * merged_stride_0, rank_mask, other=0)
+    ids_sorted = tl.cast(tl.where(merges & 1 == 0, runs, merged), tl.int64)
+    runs_test = ids_sorted == tl.full((), -9223372036854775808, tl.int64)
+    ids_order_out = tl.where(runs_test, -1, (~ids_sorted & 2147483647).to(INT).to(INT)).to(INT)
+    tl.store(ids_order_ptr + rank * ids_order_stride_0, ids_order_out, rank_mask)
+    ids_sorted = tl.where(runs_test, tl.full((), -9223372036854775808, tl.int64), ids_sorted >> 31)
+    runs_test = ids_sorted == tl.full((), -9223372036854775808, tl.int64)
+    ids_sorted_out = (-tl.where(runs_test, -2147483648, ids_sorted).to(INT).to(INT)).to(INT)
+    tl.store(ids_sorted_ptr + (rank + 1) * ids_sorted_stride_0, ids_sorted_out, rank_mask)
+
+
+@triton.jit(do_not_specialize=["M", "E"])
+def gathered_combine_backward_ids_order_looped(
+    ids_ptr, ids_order_ptr, ids_sorted_ptr,
+    ids_stride_0, ids_stride_1, ids_order_stride_0, ids_sorted_stride_0,
+    M, E,
+    OVERLAP: tl.constexpr, R: tl.constexpr, ALIGN: tl.constexpr, BLOCK_RANK: tl.constexpr, INT: tl.constexpr,
+    EVEN_RANK: tl.constexpr, BLOCK_POINT: tl.constexpr, STAGES: tl.constexpr,
+):
+    """Each program loops along its rows. Writes ids_order, ids_sorted."""
+    kl.pdl_wait(OVERLAP)
+    for rank_start in range(0, kl.multiple_of(M * R, ALIGN), BLOCK_RANK):
+        rank = rank_start + tl.arange(0, BLOCK_RANK).to(INT)[None, :]
+        rank_mask = (rank < kl.multiple_of(M * R, ALIGN)) | EVEN_RANK
+
+        # The key that is wanted lies between low and high.
+        low, high, surplus, deficit = kl.whole_range(rank, (1, BLOCK_RANK), tl.int64)
+        while kl.any(low < high):
+            pivot = kl.next_pivot(low, high, surplus, deficit)
+            weight = tl.zeros((BLOCK_POINT, BLOCK_RANK), INT)
+            above = tl.full((BLOCK_POINT, BLOCK_RANK), kl.highest(tl.int64), tl.int64)
+            below = tl.full((BLOCK_POINT, BLOCK_RANK), kl.lowest(tl.int64), tl.int64)
+            for point_start in tl.range(0, kl.multiple_of(M * R, ALIGN), BLOCK_POINT, num_stages=STAGES):
+                point = point_start + tl.arange(0, BLOCK_POINT).to(INT)[:, None]
+                point_mask = point < kl.multiple_of(M * R, ALIGN)
+
+                # let c = 0 <= ids[m, r] and ids[m, r] < E
+                ids_ptrs = ids_ptr + point // R * ids_stride_0 + point % R * ids_stride_1
+                ids = kl.widen(tl.load(ids_ptrs, point_mask, other=0), INT)
+                c = (0 <= ids) & (ids < E)
+                keys = tl.cast(-kl.narrow(tl.where(c, ids, E), INT).to(INT), tl.int64) << 31
+                keys = tl.cast(keys | 2147483647 - point, tl.int64)
+                keys = tl.where(point_mask, keys, kl.lowest(tl.int64))
+                weight, above, below = kl.add_sides(weight, above, below, keys, 1, pivot)
+            weight_sum = tl.sum(weight, 0, keep_dims=True)
+            above_min = tl.min(above, 0, keep_dims=True)
+            below_max = tl.max(below, 0, keep_dims=True)
+            low, high, surplus, deficit = kl.narrowed_range(
+                low, high, surplus, deficit, weight_sum, rank, above_min, below_max
+            )
+        low_test = low == tl.full((), -9223372036854775808, tl.int64)
+        ids_order_out = tl.where(low_test, -1, (~low & 2147483647).to(INT).to(INT)).to(INT)
+        tl.store(ids_order_ptr + rank * ids_order_stride_0, ids_order_out, rank_mask)
+        ids_sorted = tl.where(low_test, tl.full((), -9223372036854775808, tl.int64), low >> 31)
+        low_test = ids_sorted == tl.full((), -9223372036854775808, tl.int64)
+        ids_sorted_out = (-tl.where(low_test, -2147483648, ids_sorted).to(INT).to(INT)).to(INT)
+        tl.store(ids_sorted_ptr + (rank + 1) * ids_sorted_stride_0, ids_sorted_out, rank_mask)
+
+
+@triton.jit(do_not_specialize=["M", "E"])
+def gathered_combine_backward_ids_starts_tiled(
+    ids_sorted_ptr, ids_starts_ptr,
+    ids_sorted_stride_0, ids_starts_stride_0,
+    R, M, E,
+    INT: tl.constexpr, BLOCK_EDGE: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, EVEN_EDGE: tl.constexpr,
+    PEEL: tl.constexpr,
+):
+    """Each program computes one tile. Writes ids_starts."""
+    pid_edge = tl.program_id(0).to(INT)
+    edge = pid_edge * BLOCK_EDGE + tl.arange(0, BLOCK_EDGE).to(INT)
+    kl.pdl_wait(OVERLAP)
+    segment = kl.segment_of(ids_sorted_ptr, ids_sorted_stride_0, M * R, edge - 1)
+    edge_test = (edge < kl.multiple_of(E + 1, ALIGN)) | EVEN_EDGE
+    edge_lanes = tl.arange(0, BLOCK_EDGE).to(INT)
+    _, edge_tile = kl.peel(edge_test, pid_edge * BLOCK_EDGE, edge_lanes, 0, kl.multiple_of(E + 1, ALIGN), PEEL)
+    ids_starts_ptrs = ids_starts_ptr + edge * ids_starts_stride_0
+    kl.store_row(ids_starts_ptrs, segment.to(INT), True, edge_tile, "")
+
+
+@triton.jit(do_not_specialize=["M"])
+def gathered_combine_backward_routed_product_align(
+    dy_ptr, dy_aligned_ptr,
+    dy_stride_0, dy_stride_1, dy_aligned_stride_0, dy_aligned_stride_1,
+    i1_tiles, N, M,
+    INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, ALIGN: tl.constexpr, EVEN_I1: tl.constexpr,
+    OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I1_SECTORS: tl.constexpr,
+):
+    """Copies an operand, so that its rows are contiguous and aligned. Writes dy_aligned."""
+    pid = tl.program_id(0).to(INT)
+    pid_i0 = pid // i1_tiles
+    i0 = pid_i0 * BLOCK_I0 + tl.arange(0, BLOCK_I0).to(INT)[:, None]
+    i0_mask = i0 < M
+    pid_i1 = pid % i1_tiles
+    i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[None, :]
+    i1_mask = (i1 < kl.multiple_of(tl.cdiv(N, 16) * 16, ALIGN)) | EVEN_I1
+    if OVERLAP == "prefetch":
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i1_sector = pid_i1 * BLOCK_I1 + tl.arange(0, I1_SECTORS).to(INT)[None, :] * 16
+            dy_ptrs = dy_ptr + kl.multiple_of(i0 * dy_stride_0, ALIGN) + i1_sector * dy_stride_1
+            dy_mask = i0_mask & (i1_sector < kl.multiple_of(tl.cdiv(N, 16) * 16, ALIGN)) & (i1_sector < N)
+            kl.prefetch(dy_ptrs, dy_mask)
+    kl.pdl_wait(OVERLAP)
+    dy_aligned_ptrs = dy_aligned_ptr + kl.multiple_of(i0 * dy_aligned_stride_0, ALIGN) + i1 * dy_aligned_stride_1
+    dy_ptrs = dy_ptr + kl.multiple_of(i0 * dy_stride_0, ALIGN) + i1 * dy_stride_1
+    dy = tl.load(dy_ptrs, i0_mask & i1_mask & (i1 < N), other=0.0)
+    tl.store(dy_aligned_ptrs, dy, i0_mask & i1_mask)
+
+
+@triton.jit(do_not_specialize=["E"])
+def gathered_combine_backward_routed_product_align_2(
+    w_ptr, w_aligned_ptr,
+    w_stride_0, w_stride_1, w_stride_2,
+    w_aligned_stride_0, w_aligned_stride_1, w_aligned_stride_2,
+    i2_tiles, i1_tiles, N, K, E,
+    INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I2_SECTORS: tl.constexpr,
+):
+    """Copies an operand, so that its rows are contiguous and aligned. Writes w_aligned."""
+    pid = tl.program_id(0).to(INT)
+    pid_i0 = pid // i2_tiles // i1_tiles
+    i0 = pid_i0 * BLOCK_I0 + tl.arange(0, BLOCK_I0).to(INT)[:, None, None]
+    i0_mask = i0 < E
+    pid_i1 = pid // i2_tiles % i1_tiles
+    i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[None, :, None]
+    i1_mask = i1 < N
+    pid_i2 = pid % i2_tiles
+    i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, None, :]
+    i2_mask = (i2 < kl.multiple_of(tl.cdiv(K, 16) * 16, ALIGN)) | EVEN_I2
+    if OVERLAP == "prefetch":
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
+            w_ptrs = w_ptr + kl.multiple_of(i0 * w_stride_0 + i1 * w_stride_1, ALIGN) + i2_sector * w_stride_2
+            w_mask = i0_mask & i1_mask & (i2_sector < kl.multiple_of(tl.cdiv(K, 16) * 16, ALIGN))
+            kl.prefetch(w_ptrs, w_mask & (i2_sector < K))
+    kl.pdl_wait(OVERLAP)
+    w_aligned_ptrs = (
+        w_aligned_ptr + kl.multiple_of(i0 * w_aligned_stride_0 + i1 * w_aligned_stride_1, ALIGN)
+        + i2 * w_aligned_stride_2
+    )
+    w_ptrs = w_ptr + kl.multiple_of(i0 * w_stride_0 + i1 * w_stride_1, ALIGN) + i2 * w_stride_2
+    w = tl.load(w_ptrs, i0_mask & i1_mask & i2_mask & (i2 < K), other=0.0)
+    tl.store(w_aligned_ptrs, w, i0_mask & i1_mask & i2_mask)
+
+
+@triton.jit(do_not_specialize=["E", "M", "splits", "k_tiles"])
+def gathered_combine_backward_routed_product(
+    dy_ptr, w_ptr, gate_ptr, ids_starts_ptr, ids_order_ptr, partial_ptr, routed_ptr,
+    dy_stride_0, dy_stride_1,
+    w_stride_0, w_stride_1, w_stride_2,
+    gate_stride_0, gate_stride_1, ids_starts_stride_0, ids_order_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    routed_stride_0, routed_stride_1, routed_stride_2,
+    K, N, E, M, splits, k_tiles,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, M_GROUP_LANES: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr,
+    SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr, HALVED_TAIL: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_K: tl.constexpr, SWAP: tl.constexpr, BLOCK_N: tl.constexpr, want_dx: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_N: tl.constexpr, W_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, PIECES: tl.constexpr,
+    HAS_ROUTED: tl.constexpr,
+    w_desc,
+):
+    """Each program multiplies tiles on the tensor cores. Writes routed."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    every_m_group = tl.arange(0, M_GROUP_LANES).to(INT)
+    ids_starts_ptrs_2 = ids_starts_ptr + every_m_group * ids_starts_stride_0
+    every_m_group_mask = every_m_group < E
+    ids_starts_2 = kl.clamp_offset(tl.load(ids_starts_ptrs_2, every_m_group_mask, other=0).to(INT), M * R)
+    ids_starts_next_ptrs_2 = ids_starts_ptr + (every_m_group + 1) * ids_starts_stride_0
+    ids_starts_next_ptrs_load = tl.load(ids_starts_next_ptrs_2, every_m_group_mask, other=0)
+    ids_starts_next_2 = kl.clamp_offset(ids_starts_next_ptrs_load.to(INT), M * R)
+    tile_counts = kl.count_tiles(ids_starts_2, ids_starts_next_2, every_m_group_mask, BLOCK_ROW, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    row_tiles = tl.sum(tile_counts, 0)
+    parts = splits if SPLIT else 1
+    for tile in range(pid, parts * row_tiles * k_tiles, tl.num_programs(0)):
+        batch, row_tile, k_tile = kl.grouped_order(tile, row_tiles, k_tiles, GROUP)
+        split = batch % parts
+        m_group, row_tile = kl.find_group(row_tile, tile_ends)
+        ids_starts_ptrs = ids_starts_ptr + m_group * ids_starts_stride_0
+        ids_starts = kl.clamp_offset(tl.load(ids_starts_ptrs).to(INT), M * R)
+        row_start = ids_starts + row_tile * BLOCK_ROW
+        k_start = k_tile * BLOCK_K
+        ids_starts_next_ptrs = ids_starts_ptr + (m_group + 1) * ids_starts_stride_0
+        ids_starts_next = kl.clamp_offset(tl.load(ids_starts_next_ptrs).to(INT), M * R)
+        row_left = ids_starts_next - row_start
+        for IS_SHORT in tl.static_range(2 if HALVED_TAIL else 1):
+            # A group's last tile is half as high, if that holds it.
+            if not HALVED_TAIL or (row_left <= BLOCK_ROW // 2) == IS_SHORT:
+                HEIGHT: tl.constexpr = BLOCK_ROW >> IS_SHORT
+                row = row_start + tl.arange(0, HEIGHT).to(INT)[:, None]
+                row_mask = row < ids_starts_next
+                k = k_start + tl.arange(0, BLOCK_K).to(INT)[:, None]
+                k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+                acc = tl.zeros((BLOCK_K, HEIGHT), tl.float32) if SWAP else tl.zeros((HEIGHT, BLOCK_K), tl.float32)
+                n_first, n_end = kl.split_k_range(0, kl.multiple_of(N, ALIGN), split, splits, BLOCK_N, SPLIT)
+                if want_dx:
+                    if n_first < n_end:
+                        ids_order = tl.load(ids_order_ptr + row * ids_order_stride_0, row_mask, other=0).to(INT)
+                        dy_index = kl.floor_div(ids_order, R)
+                        for n_start in tl.range(n_first, n_end, BLOCK_N, num_stages=STAGES):
+                            n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+                            n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+                            dy_ptrs = dy_ptr + kl.multiple_of(dy_index * dy_stride_0, ALIGN) + n * dy_stride_1
+                            dy = tl.load(dy_ptrs, row_mask & n_mask & (dy_index >= 0) & (dy_index < M), other=0.0)
+                            w_ptrs = (
+                                w_ptr + kl.multiple_of(m_group * w_stride_0 + n * w_stride_1, ALIGN) + k * w_stride_2
+                            )
+                            if w_desc is not None:
+                                w = kl.tma_load(w_desc, (m_group, k_start, n_start), W_TRANSPOSED)
+                            else:
+                                w = tl.load(w_ptrs, k_mask & n_mask, other=0.0)
+                            if SWAP:
+                                acc = tl.dot(w, dy.T, acc, input_precision=PRECISION)
+                            else:
+                                acc = tl.dot(dy, w.T, acc, input_precision=PRECISION)
+                if SWAP:
+                    acc = acc.T
+                if SPLIT:
+                    row_out = row_start + tl.arange(0, HEIGHT).to(INT)[:, None]
+                    row_out_mask = row_out < ids_starts_next
+                    k_out = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+                    k_out_mask = (k_out < kl.multiple_of(K, ALIGN)) | EVEN_K
+                    partial_ptrs = (
+                        partial_ptr + split * partial_stride_1 + row_out * partial_stride_2 + k_out * partial_stride_3
+                    )
+                    tl.store(partial_ptrs, acc, row_out_mask & k_out_mask)
+                else:
+                    for piece in tl.static_range(PIECES):
+                        piece_start = k_start + piece * (BLOCK_K // PIECES)
+                        row_out = row_start + tl.arange(0, HEIGHT).to(INT)[:, None]
+                        row_out_mask = row_out < ids_starts_next
+                        k_out = piece_start + tl.arange(0, BLOCK_K // PIECES).to(INT)[None, :]
+                        k_out_mask = (k_out < kl.multiple_of(K, ALIGN)) | EVEN_K
+                        ids_order_2 = tl.load(
+                            ids_order_ptr + row_out * ids_order_stride_0, row_out_mask, other=0
+                        ).to(INT)
+                        gate_index = kl.floor_div(ids_order_2, R)
+                        total = kl.subtile(acc, piece, PIECES)
+
+                        # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
+                        ids_order_floor_mod = kl.floor_mod(ids_order_2, R)
+                        gate_ptrs = gate_ptr + gate_index * gate_stride_0 + ids_order_floor_mod * gate_stride_1
+                        gate_mask = row_out_mask & (gate_index >= 0) & (gate_index < M) & (R != 0)
+                        gate = tl.load(gate_ptrs, gate_mask).to(tl.float32)
+                        routed = total * gate
+                        if HAS_ROUTED:
+                            routed_ptrs = (
+                                routed_ptr + gate_index * routed_stride_0 + ids_order_floor_mod * routed_stride_1
+                                + k_out * routed_stride_2
+                            )
+                            routed_mask = row_out_mask & k_out_mask & (gate_index >= 0) & (gate_index < M) & (R != 0)
+                            tl.store(routed_ptrs, routed, routed_mask)
+
+
+@triton.jit(do_not_specialize=["E", "M", "k_tiles", "splits"])
+def gathered_combine_backward_routed_product_merge(
+    gate_ptr, ids_starts_ptr, ids_order_ptr, partial_ptr, routed_ptr,
+    gate_stride_0, gate_stride_1, ids_starts_stride_0, ids_order_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    routed_stride_0, routed_stride_1, routed_stride_2,
+    K, E, M, k_tiles, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, M_GROUP_LANES: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr,
+    BLOCK_K: tl.constexpr, HAS_ROUTED: tl.constexpr,
+):
+    """Merges the partial results. Writes routed."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    every_m_group = tl.arange(0, M_GROUP_LANES).to(INT)
+    ids_starts_ptrs_2 = ids_starts_ptr + every_m_group * ids_starts_stride_0
+    every_m_group_mask = every_m_group < E
+    ids_starts_2 = kl.clamp_offset(tl.load(ids_starts_ptrs_2, every_m_group_mask, other=0).to(INT), M * R)
+    ids_starts_next_ptrs_2 = ids_starts_ptr + (every_m_group + 1) * ids_starts_stride_0
+    ids_starts_next_ptrs_load = tl.load(ids_starts_next_ptrs_2, every_m_group_mask, other=0)
+    ids_starts_next_2 = kl.clamp_offset(ids_starts_next_ptrs_load.to(INT), M * R)
+    tile_counts = kl.count_tiles(ids_starts_2, ids_starts_next_2, every_m_group_mask, BLOCK_ROW, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    row_tiles = tl.sum(tile_counts, 0)
+    for tile in range(pid, row_tiles * k_tiles, tl.num_programs(0)):
+        _, row_tile, k_tile = kl.grouped_order(tile, row_tiles, k_tiles, 1)
+        m_group, row_tile = kl.find_group(row_tile, tile_ends)
+        ids_starts_ptrs = ids_starts_ptr + m_group * ids_starts_stride_0
+        ids_starts = kl.clamp_offset(tl.load(ids_starts_ptrs).to(INT), M * R)
+        row_start = ids_starts + row_tile * BLOCK_ROW
+        k_start = k_tile * BLOCK_K
+        row = row_start + tl.arange(0, BLOCK_ROW).to(INT)[:, None]
+        ids_starts_next_ptrs = ids_starts_ptr + (m_group + 1) * ids_starts_stride_0
+        ids_starts_next = kl.clamp_offset(tl.load(ids_starts_next_ptrs).to(INT), M * R)
+        row_mask = row < ids_starts_next
+        k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+        k_mask = k < K
+        ids_order = tl.load(ids_order_ptr + row * ids_order_stride_0, row_mask, other=0).to(INT)
+        gate_index = kl.floor_div(ids_order, R)
+        partial_ptrs = partial_ptr + row * partial_stride_2 + k * partial_stride_3
+        total = kl.sum_partials(partial_ptrs, partial_stride_1, row_mask & k_mask, splits, tl.float32)
+
+        # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
+        ids_order_floor_mod = kl.floor_mod(ids_order, R)
+        gate_ptrs = gate_ptr + gate_index * gate_stride_0 + ids_order_floor_mod * gate_stride_1
+        gate_mask = row_mask & (gate_index >= 0) & (gate_index < M) & (R != 0)
+        gate = tl.load(gate_ptrs, gate_mask).to(tl.float32)
+        routed = total * gate
+        if HAS_ROUTED:
+            routed_ptrs = (
+                routed_ptr + gate_index * routed_stride_0 + ids_order_floor_mod * routed_stride_1 + k * routed_stride_2
+            )
+            routed_mask = row_mask & k_mask & (gate_index >= 0) & (gate_index < M) & (R != 0)
+            tl.store(routed_ptrs, routed, routed_mask)
+
+
+@gluon.jit(do_not_specialize=["E", "M", "splits", "k_tiles"])
+def gathered_combine_backward_routed_hopper(
+    dy_ptr, w_ptr, gate_ptr, ids_starts_ptr, ids_order_ptr, tile_counter_ptr, partial_ptr, routed_ptr,
+    dy_stride_0, dy_stride_1,
+    w_stride_0, w_stride_1, w_stride_2,
+    gate_stride_0, gate_stride_1, ids_starts_stride_0, ids_order_stride_0, tile_counter_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    routed_stride_0, routed_stride_1, routed_stride_2,
+    N, K, E, M, splits, k_tiles,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_K: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_ROW: tl.constexpr, PINGPONG: tl.constexpr,
+    SPLITS_F32: tl.constexpr, HAS_TILE_COUNTER: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr,
+    REGISTERS: tl.constexpr, M_GROUP_LANES: tl.constexpr, R: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_N: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
+    REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr, PIECES: tl.constexpr,
+    UNROLL: tl.constexpr, HAS_ROUTED: tl.constexpr,
+    w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
+):
+    """One warp group loads, and two multiply. Writes routed."""
+    w_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, W_TRANSPOSED,
+        JOINED and not SWAP
+    )
+    dy_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_ROW,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, False, JOINED and SWAP
+    )
+    ring = hopper.make_operand_ring(w_tiles + dy_tiles, STAGES, True, True, 1 if PINGPONG else 2)
+    errors = hopper.make_error_ring(dy_tiles if SWAP else w_tiles) if SPLITS_F32 else ()
+    queue = hopper.make_tile_queue(INT, 2) if HAS_TILE_COUNTER else ()
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                gathered_combine_backward_routed_hopper_producer,
+                (
+                    ring, w_tiles, dy_tiles, errors, queue, dy_ptr, ids_starts_ptr, ids_order_ptr, tile_counter_ptr,
+                    dy_stride_0, dy_stride_1, ids_starts_stride_0, ids_order_stride_0, N, E, M, splits, k_tiles,
+                    M_GROUP_LANES, INT, R, BLOCK_ROW, SPLIT, GROUP, BLOCK_K, ALIGN, BLOCK_N, SWAP, PARTS, MAIN, REST,
+                    REST_2, REST_3, W_TRANSPOSED, T, EVEN_N, SPLITS_F32, w_desc, w_rest_desc, w_rest_2_desc,
+                    w_rest_3_desc
+                )
+            ),
+            (
+                gathered_combine_backward_routed_hopper_consumer,
+                (
+                    0, ring, errors, w_tiles, dy_tiles, queue, gate_ptr, ids_starts_ptr, ids_order_ptr, partial_ptr,
+                    routed_ptr, gate_stride_0, gate_stride_1, ids_starts_stride_0, ids_order_stride_0, partial_stride_1,
+                    partial_stride_2, partial_stride_3, routed_stride_0, routed_stride_1, routed_stride_2, N, K, E, M,
+                    splits, k_tiles, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE,
+                    REST_3_PIECE, REST_3, M_GROUP_LANES, INT, R, BLOCK_ROW, SPLIT, GROUP, BLOCK_K, ALIGN, BLOCK_N,
+                    STACKED, PIECES, UNROLL, SPLITS_F32, W_TRANSPOSED, JOINED, HAS_ROUTED
+                )
+            ),
+            (
+                gathered_combine_backward_routed_hopper_consumer,
+                (
+                    1, ring, errors, w_tiles, dy_tiles, queue, gate_ptr, ids_starts_ptr, ids_order_ptr, partial_ptr,
+                    routed_ptr, gate_stride_0, gate_stride_1, ids_starts_stride_0, ids_order_stride_0, partial_stride_1,
+                    partial_stride_2, partial_stride_3, routed_stride_0, routed_stride_1, routed_stride_2, N, K, E, M,
+                    splits, k_tiles, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE,
+                    REST_3_PIECE, REST_3, M_GROUP_LANES, INT, R, BLOCK_ROW, SPLIT, GROUP, BLOCK_K, ALIGN, BLOCK_N,
+                    STACKED, PIECES, UNROLL, SPLITS_F32, W_TRANSPOSED, JOINED, HAS_ROUTED
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def gathered_combine_backward_routed_hopper_producer(
+    ring, w_tiles, dy_tiles, errors, queue,
+    dy_ptr, ids_starts_ptr, ids_order_ptr, tile_counter_ptr,
+    dy_stride_0, dy_stride_1, ids_starts_stride_0, ids_order_stride_0,
+    N, E, M, splits, k_tiles,
+    M_GROUP_LANES: tl.constexpr, INT: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr, SPLIT: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK_K: tl.constexpr, ALIGN: tl.constexpr, BLOCK_N: tl.constexpr, SWAP: tl.constexpr,
+    PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, T: tl.constexpr, EVEN_N: tl.constexpr, SPLITS_F32: tl.constexpr,
+    w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
+):
+    """Keeps the ring full."""
+    every_m_group = gl.arange(0, M_GROUP_LANES, hopper.FLAT_LAYOUT).to(INT)
+    ids_starts_ptrs_2 = ids_starts_ptr + every_m_group * ids_starts_stride_0
+    every_m_group_mask = every_m_group < E
+    ids_starts_2 = kl.clamp_offset(tl.load(ids_starts_ptrs_2, every_m_group_mask, other=0).to(INT), M * R)
+    ids_starts_next_ptrs_2 = ids_starts_ptr + (every_m_group + 1) * ids_starts_stride_0
+    ids_starts_next_ptrs_load = tl.load(ids_starts_next_ptrs_2, every_m_group_mask, other=0)
+    ids_starts_next_2 = kl.clamp_offset(ids_starts_next_ptrs_load.to(INT), M * R)
+    tile_counts = kl.count_tiles(ids_starts_2, ids_starts_next_2, every_m_group_mask, BLOCK_ROW, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    row_tiles = tl.sum(tile_counts, 0)
+    step = 0
+    parts = splits if SPLIT else 1
+    tiles = hopper.uniform(parts * row_tiles * k_tiles)
+    tile = tl.program_id(0).to(INT)
+    taken = 0
+    while tile < tiles:
+        batch, row_tile, k_tile = kl.grouped_order(tile, row_tiles, k_tiles, GROUP)
+        split = batch % parts
+        m_group, row_tile = kl.find_group(row_tile, tile_ends)
+        ids_starts_ptrs = ids_starts_ptr + m_group * ids_starts_stride_0
+        ids_starts = kl.clamp_offset(tl.load(ids_starts_ptrs).to(INT), M * R)
+        row_start = ids_starts + row_tile * BLOCK_ROW
+        k_start = k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, kl.multiple_of(N, ALIGN), split, splits, BLOCK_N, SPLIT)
+        k_hi = hopper.uniform(k_end)
+        row = row_start + hopper.lanes(BLOCK_ROW, 0, hopper.vector_layout(BLOCK_N, T), INT)
+        ids_starts_next_ptrs = ids_starts_ptr + (m_group + 1) * ids_starts_stride_0
+        ids_starts_next = kl.clamp_offset(tl.load(ids_starts_next_ptrs).to(INT), M * R)
+        row_mask = row < ids_starts_next
+        ids_order = tl.load(ids_order_ptr + row * ids_order_stride_0, row_mask, other=0).to(INT)
+        dy_index = kl.floor_div(ids_order, R)
+        for k_tile in range(k_first, k_hi, BLOCK_N):
+            w_at = hopper.part_coordinates(
+                (m_group,), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], W_TRANSPOSED
+            )
+            w_parts = hopper.parts_in_slot(
+                ring, step, w_tiles, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
+                ring, step, (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:1 if SWAP else PARTS], w_at, w_parts
+            )
+            n = k_tile + hopper.lanes(BLOCK_N, 1, hopper.vector_layout(BLOCK_N, T), INT)
+            n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+            dy_ptrs = dy_ptr + kl.multiple_of(dy_index * dy_stride_0, ALIGN) + n * dy_stride_1
+            dy_mask = row_mask & n_mask & (dy_index >= 0) & (dy_index < M)
+            hopper.gather(hopper.in_slot(ring, step, dy_tiles), dy_ptrs, dy_mask)
+            hopper.commit_gathers(ring, step)
+            if SPLITS_F32:
+                if k_tile > k_first:
+                    hopper.store_errors(ring, step - 1, dy_tiles if SWAP else w_tiles, errors)
+            step += 1
+        if SPLITS_F32:
+            if k_hi > k_first:
+                hopper.store_errors(ring, step - 1, dy_tiles if SWAP else w_tiles, errors)
+        tile = hopper.take_tile(queue, taken, tile, tile_counter_ptr)
+        taken += 1
+
+
+@gluon.jit
+def gathered_combine_backward_routed_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, errors, w_tiles, dy_tiles, queue,
+    gate_ptr, ids_starts_ptr, ids_order_ptr, partial_ptr, routed_ptr,
+    gate_stride_0, gate_stride_1, ids_starts_stride_0, ids_order_stride_0, partial_stride_1, partial_stride_2,
+    partial_stride_3, routed_stride_0, routed_stride_1, routed_stride_2,
+    N, K, E, M, splits, k_tiles,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, M_GROUP_LANES: tl.constexpr, INT: tl.constexpr, R: tl.constexpr,
+    BLOCK_ROW: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr, ALIGN: tl.constexpr,
+    BLOCK_N: tl.constexpr, STACKED: tl.constexpr, PIECES: tl.constexpr, UNROLL: tl.constexpr, SPLITS_F32: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, HAS_ROUTED: tl.constexpr,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
+    )
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    every_m_group = gl.arange(0, M_GROUP_LANES, hopper.FLAT_LAYOUT).to(INT)
+    ids_starts_ptrs_2 = ids_starts_ptr + every_m_group * ids_starts_stride_0
+    every_m_group_mask = every_m_group < E
+    ids_starts_2 = kl.clamp_offset(tl.load(ids_starts_ptrs_2, every_m_group_mask, other=0).to(INT), M * R)
+    ids_starts_next_ptrs_2 = ids_starts_ptr + (every_m_group + 1) * ids_starts_stride_0
+    ids_starts_next_ptrs_load = tl.load(ids_starts_next_ptrs_2, every_m_group_mask, other=0)
+    ids_starts_next_2 = kl.clamp_offset(ids_starts_next_ptrs_load.to(INT), M * R)
+    tile_counts = kl.count_tiles(ids_starts_2, ids_starts_next_2, every_m_group_mask, BLOCK_ROW, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    row_tiles = tl.sum(tile_counts, 0)
+    step = 0
+    parts = splits if SPLIT else 1
+    tiles = hopper.uniform(parts * row_tiles * k_tiles)
+    tile = tl.program_id(0).to(INT)
+    taken = 0
+    while tile < tiles:
+        batch, row_tile, k_tile = kl.grouped_order(tile, row_tiles, k_tiles, GROUP)
+        split = batch % parts
+        m_group, row_tile = kl.find_group(row_tile, tile_ends)
+        ids_starts_ptrs = ids_starts_ptr + m_group * ids_starts_stride_0
+        ids_starts = kl.clamp_offset(tl.load(ids_starts_ptrs).to(INT), M * R)
+        row_start = ids_starts + row_tile * BLOCK_ROW
+        k_start = k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, kl.multiple_of(N, ALIGN), split, splits, BLOCK_N, SPLIT)
+        k_hi = hopper.uniform(k_end)
+        ids_starts_next_ptrs = ids_starts_ptr + (m_group + 1) * ids_starts_stride_0
+        ids_starts_next = kl.clamp_offset(tl.load(ids_starts_next_ptrs).to(INT), M * R)
+        rows_left = hopper.uniform(ids_starts_next - row_start)
+        if turn % 2 == CONSUMER if PINGPONG else (0 if SWAP else HALF * STACKED * 64) < rows_left:
+            vectors_ahead = ()
+            for ahead in tl.static_range(STACKED * PARTS * PIECES):
+                first_row = (
+                    row_start
+                    + (
+                        STARTS[ahead // PIECES % PARTS] + ahead % PIECES * MAIN_PIECE if SWAP
+                        else (HALF * STACKED + ahead // PIECES // PARTS) * 64
+                    )
+                )
+                row_ahead = gl.arange(0, PIECE_HEIGHTS[ahead // PIECES % PARTS], hopper.FLAT_LAYOUT)
+                row_ahead = first_row + row_ahead.to(INT)
+                ids_order_ptrs = ids_order_ptr + row_ahead * ids_order_stride_0
+                row_ahead_mask = row_ahead < ids_starts_next
+                ids_order = tl.load(ids_order_ptrs, row_ahead_mask, other=0).to(INT)
+                gate_index = kl.floor_div(ids_order, R)
+                gate_ptrs = gate_ptr + gate_index * gate_stride_0 + kl.floor_mod(ids_order, R) * gate_stride_1
+                gate = tl.load(gate_ptrs, row_ahead_mask & (gate_index >= 0) & (gate_index < M) & (R != 0))
+                vectors_ahead += (tl.load(ids_order_ptrs, row_ahead_mask), gate)
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(k_first, k_hi, BLOCK_N, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_N):
+                        hopper.wait_full(ring, step, False)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, w_tiles, HALF * STACKED * 64, W_TRANSPOSED)
+                        else:
+                            a = hopper.first_operand(ring, step, dy_tiles, HALF * STACKED * 64, False)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, dy_tiles,
+                                    (BLOCK_ROW,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                False
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, w_tiles, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                W_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        total_acc = hopper.add_3xtf32(total_acc, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                else:
+                    first, end = hopper.steps_in_groups(k_first, k_hi, BLOCK_N, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_N):
+                        hopper.wait_full(ring, step, False)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, False)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, dy_tiles, (HALF * STACKED + stack) * 64, False
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, dy_tiles,
+                                            (BLOCK_ROW,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        False
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, w_tiles,
+                                            (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        W_TRANSPOSED
+                                    )
+                                total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    total_acc = hopper.finished(total_acc, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
+                    if SPLIT:
+                        first_row = (
+                            row_start
+                            + (
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        row_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        row_out_mask = row_out < ids_starts_next
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
+                            )
+                        )
+                        k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        k_out = first_column + k_out
+                        k_out_mask = k_out < kl.multiple_of(K, ALIGN)
+                        partial_ptrs = (
+                            partial_ptr + split * partial_stride_1 + row_out * partial_stride_2
+                            + k_out * partial_stride_3
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
+                            row_out_mask & k_out_mask
+                        )
+                    else:
+                        first_row = (
+                            row_start
+                            + (
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        row_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
+                            )
+                        )
+                        ids_order_ptrs = ids_order_ptr + row_moved * ids_order_stride_0
+                        row_moved_mask = row_moved < ids_starts_next
+                        ids_order = tl.load(ids_order_ptrs, row_moved_mask, other=0).to(INT)
+                        routed_index = kl.floor_div(ids_order, R)
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
+                            )
+                        )
+                        k_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1,
+                            hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
+                        )
+                        k_moved = first_column + k_moved
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
+                        gate = hopper.along_axis(
+                            vectors_ahead[(subtile * PIECES + piece) * 2 + 1], 0, PIECE_LAYOUTS[subtile % PARTS]
+                        ).to(tl.float32)
+                        routed = total * gate
+                        k_moved_mask = k_moved < kl.multiple_of(K, ALIGN)
+                        if HAS_ROUTED:
+                            routed_ptrs = (
+                                routed_ptr + routed_index * routed_stride_0
+                                + kl.floor_mod(ids_order, R) * routed_stride_1 + k_moved * routed_stride_2
+                            )
+                            routed_mask = (
+                                row_moved_mask & k_moved_mask & (routed_index >= 0) & (routed_index < M) & (R != 0)
+                            )
+                            tl.store(
+                                routed_ptrs,
+                                gl.convert_layout(
+                                    routed, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32)
+                                ),
+                                routed_mask
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_hi, BLOCK_N)
+        else:
+            for k_tile_3 in range(k_first, k_hi, BLOCK_N):
+                hopper.wait_full(ring, step, False)
+                hopper.release(ring, step)
+                step += 1
+        turn += 1
+        tile = hopper.follow_tile(queue, taken, tile)
+        taken += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["E", "M", "k_tiles", "splits"])
+def gathered_combine_backward_routed_hopper_merge(
+    gate_ptr, ids_starts_ptr, ids_order_ptr, partial_ptr, routed_ptr,
+    gate_stride_0, gate_stride_1, ids_starts_stride_0, ids_order_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    routed_stride_0, routed_stride_1, routed_stride_2,
+    K, E, M, k_tiles, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, M_GROUP_LANES: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr,
+    BLOCK_K: tl.constexpr, HAS_ROUTED: tl.constexpr,
+):
+    """Merges the partial results. Writes routed."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    every_m_group = tl.arange(0, M_GROUP_LANES).to(INT)
+    ids_starts_ptrs_2 = ids_starts_ptr + every_m_group * ids_starts_stride_0
+    every_m_group_mask = every_m_group < E
+    ids_starts_2 = kl.clamp_offset(tl.load(ids_starts_ptrs_2, every_m_group_mask, other=0).to(INT), M * R)
+    ids_starts_next_ptrs_2 = ids_starts_ptr + (every_m_group + 1) * ids_starts_stride_0
+    ids_starts_next_ptrs_load = tl.load(ids_starts_next_ptrs_2, every_m_group_mask, other=0)
+    ids_starts_next_2 = kl.clamp_offset(ids_starts_next_ptrs_load.to(INT), M * R)
+    tile_counts = kl.count_tiles(ids_starts_2, ids_starts_next_2, every_m_group_mask, BLOCK_ROW, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    row_tiles = tl.sum(tile_counts, 0)
+    for tile in range(pid, row_tiles * k_tiles, tl.num_programs(0)):
+        _, row_tile, k_tile = kl.grouped_order(tile, row_tiles, k_tiles, 1)
+        m_group, row_tile = kl.find_group(row_tile, tile_ends)
+        ids_starts_ptrs = ids_starts_ptr + m_group * ids_starts_stride_0
+        ids_starts = kl.clamp_offset(tl.load(ids_starts_ptrs).to(INT), M * R)
+        row_start = ids_starts + row_tile * BLOCK_ROW
+        k_start = k_tile * BLOCK_K
+        row = row_start + tl.arange(0, BLOCK_ROW).to(INT)[:, None]
+        ids_starts_next_ptrs = ids_starts_ptr + (m_group + 1) * ids_starts_stride_0
+        ids_starts_next = kl.clamp_offset(tl.load(ids_starts_next_ptrs).to(INT), M * R)
+        row_mask = row < ids_starts_next
+        k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+        k_mask = k < K
+        ids_order = tl.load(ids_order_ptr + row * ids_order_stride_0, row_mask, other=0).to(INT)
+        gate_index = kl.floor_div(ids_order, R)
+        partial_ptrs = partial_ptr + row * partial_stride_2 + k * partial_stride_3
+        total = kl.sum_partials(partial_ptrs, partial_stride_1, row_mask & k_mask, splits, tl.float32)
+
+        # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
+        ids_order_floor_mod = kl.floor_mod(ids_order, R)
+        gate_ptrs = gate_ptr + gate_index * gate_stride_0 + ids_order_floor_mod * gate_stride_1
+        gate_mask = row_mask & (gate_index >= 0) & (gate_index < M) & (R != 0)
+        gate = tl.load(gate_ptrs, gate_mask).to(tl.float32)
+        routed = total * gate
+        if HAS_ROUTED:
+            routed_ptrs = (
+                routed_ptr + gate_index * routed_stride_0 + ids_order_floor_mod * routed_stride_1 + k * routed_stride_2
+            )
+            routed_mask = row_mask & k_mask & (gate_index >= 0) & (gate_index < M) & (R != 0)
+            tl.store(routed_ptrs, routed, routed_mask)
+
+
+@triton.jit(do_not_specialize=["M"])
+def gathered_combine_backward_routed_2_product_align(
+    x_ptr, x_aligned_ptr,
+    x_stride_0, x_stride_1, x_stride_2,
+    x_aligned_stride_0, x_aligned_stride_1, x_aligned_stride_2,
+    i2_tiles, i1_tiles, R, K, M,
+    INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I2_SECTORS: tl.constexpr,
+):
+    """Copies an operand, so that its rows are contiguous and aligned. Writes x_aligned."""
+    pid = tl.program_id(0).to(INT)
+    pid_i0 = pid // i2_tiles // i1_tiles
+    i0 = pid_i0 * BLOCK_I0 + tl.arange(0, BLOCK_I0).to(INT)[:, None, None]
+    i0_mask = i0 < M
+    pid_i1 = pid // i2_tiles % i1_tiles
+    i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[None, :, None]
+    i1_mask = i1 < R
+    pid_i2 = pid % i2_tiles
+    i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, None, :]
+    i2_mask = (i2 < kl.multiple_of(tl.cdiv(K, 16) * 16, ALIGN)) | EVEN_I2
+    if OVERLAP == "prefetch":
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
+            x_ptrs = x_ptr + kl.multiple_of(i0 * x_stride_0 + i1 * x_stride_1, ALIGN) + i2_sector * x_stride_2
+            x_mask = i0_mask & i1_mask & (i2_sector < kl.multiple_of(tl.cdiv(K, 16) * 16, ALIGN))
+            kl.prefetch(x_ptrs, x_mask & (i2_sector < K))
+    kl.pdl_wait(OVERLAP)
+    x_aligned_ptrs = (
+        x_aligned_ptr + kl.multiple_of(i0 * x_aligned_stride_0 + i1 * x_aligned_stride_1, ALIGN)
+        + i2 * x_aligned_stride_2
+    )
+    x_ptrs = x_ptr + kl.multiple_of(i0 * x_stride_0 + i1 * x_stride_1, ALIGN) + i2 * x_stride_2
+    x = tl.load(x_ptrs, i0_mask & i1_mask & i2_mask & (i2 < K), other=0.0)
+    tl.store(x_aligned_ptrs, x, i0_mask & i1_mask & i2_mask)
+
+
+@triton.jit(do_not_specialize=["E", "M", "splits", "n_tiles"])
+def gathered_combine_backward_routed_2_product(
+    x_ptr, w_ptr, bias_ptr, ids_starts_ptr, ids_order_ptr, partial_ptr, routed_2_ptr, routed_3_ptr,
+    x_stride_0, x_stride_1, x_stride_2,
+    w_stride_0, w_stride_1, w_stride_2,
+    bias_stride_0, bias_stride_1, ids_starts_stride_0, ids_order_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    routed_2_stride_0, routed_2_stride_1, routed_2_stride_2,
+    routed_3_stride_0, routed_3_stride_1, routed_3_stride_2,
+    N, K, E, M, splits, n_tiles,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, M_GROUP_LANES: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr,
+    SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr, HALVED_TAIL: tl.constexpr, EVEN_N: tl.constexpr,
+    SWAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_K: tl.constexpr, want_dgate: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_K: tl.constexpr, W_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, PIECES: tl.constexpr,
+    HAS_BIAS: tl.constexpr, HAS_ROUTED_2: tl.constexpr, HAS_ROUTED_3: tl.constexpr,
+    w_desc,
+):
+    """Each program multiplies tiles on the tensor cores. Writes routed_2, routed_3."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    every_m_group = tl.arange(0, M_GROUP_LANES).to(INT)
+    ids_starts_ptrs_2 = ids_starts_ptr + every_m_group * ids_starts_stride_0
+    every_m_group_mask = every_m_group < E
+    ids_starts_2 = kl.clamp_offset(tl.load(ids_starts_ptrs_2, every_m_group_mask, other=0).to(INT), M * R)
+    ids_starts_next_ptrs_2 = ids_starts_ptr + (every_m_group + 1) * ids_starts_stride_0
+    ids_starts_next_ptrs_load = tl.load(ids_starts_next_ptrs_2, every_m_group_mask, other=0)
+    ids_starts_next_2 = kl.clamp_offset(ids_starts_next_ptrs_load.to(INT), M * R)
+    tile_counts = kl.count_tiles(ids_starts_2, ids_starts_next_2, every_m_group_mask, BLOCK_ROW, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    row_tiles = tl.sum(tile_counts, 0)
+    parts = splits if SPLIT else 1
+    for tile in range(pid, parts * row_tiles * n_tiles, tl.num_programs(0)):
+        batch, row_tile, n_tile = kl.grouped_order(tile, row_tiles, n_tiles, GROUP)
+        split = batch % parts
+        m_group, row_tile = kl.find_group(row_tile, tile_ends)
+        ids_starts_ptrs = ids_starts_ptr + m_group * ids_starts_stride_0
+        ids_starts = kl.clamp_offset(tl.load(ids_starts_ptrs).to(INT), M * R)
+        row_start = ids_starts + row_tile * BLOCK_ROW
+        n_start = n_tile * BLOCK_N
+        ids_starts_next_ptrs = ids_starts_ptr + (m_group + 1) * ids_starts_stride_0
+        ids_starts_next = kl.clamp_offset(tl.load(ids_starts_next_ptrs).to(INT), M * R)
+        row_left = ids_starts_next - row_start
+        for IS_SHORT in tl.static_range(2 if HALVED_TAIL else 1):
+            # A group's last tile is half as high, if that holds it.
+            if not HALVED_TAIL or (row_left <= BLOCK_ROW // 2) == IS_SHORT:
+                HEIGHT: tl.constexpr = BLOCK_ROW >> IS_SHORT
+                row = row_start + tl.arange(0, HEIGHT).to(INT)[:, None]
+                row_mask = row < ids_starts_next
+                n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
+                n_mask = (n < N) | EVEN_N
+                acc = tl.zeros((BLOCK_N, HEIGHT), tl.float32) if SWAP else tl.zeros((HEIGHT, BLOCK_N), tl.float32)
+                k_first, k_end = kl.split_k_range(0, kl.multiple_of(K, ALIGN), split, splits, BLOCK_K, SPLIT)
+                if want_dgate:
+                    if k_first < k_end:
+                        ids_order = tl.load(ids_order_ptr + row * ids_order_stride_0, row_mask, other=0).to(INT)
+                        x_index = kl.floor_div(ids_order, R)
+                        for k_start in tl.range(k_first, k_end, BLOCK_K, num_stages=STAGES):
+                            k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+                            k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+                            x_ptrs = (
+                                x_ptr
+                                + kl.multiple_of(x_index * x_stride_0 + kl.floor_mod(ids_order, R) * x_stride_1, ALIGN)
+                                + k * x_stride_2
+                            )
+                            x_mask = row_mask & k_mask & (x_index >= 0) & (x_index < M) & (R != 0)
+                            x = tl.load(x_ptrs, x_mask, other=0.0)
+                            w_ptrs = (
+                                w_ptr + kl.multiple_of(m_group * w_stride_0 + n * w_stride_1, ALIGN) + k * w_stride_2
+                            )
+                            if w_desc is not None:
+                                w = kl.tma_load(w_desc, (m_group, n_start, k_start), W_TRANSPOSED)
+                            else:
+                                w = tl.load(w_ptrs, n_mask & k_mask, other=0.0)
+                            if SWAP:
+                                acc = tl.dot(w, x.T, acc, input_precision=PRECISION)
+                            else:
+                                acc = tl.dot(x, w.T, acc, input_precision=PRECISION)
+                if SWAP:
+                    acc = acc.T
+                if SPLIT:
+                    row_out = row_start + tl.arange(0, HEIGHT).to(INT)[:, None]
+                    row_out_mask = row_out < ids_starts_next
+                    n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+                    n_out_mask = (n_out < N) | EVEN_N
+                    partial_ptrs = (
+                        partial_ptr + split * partial_stride_1 + row_out * partial_stride_2 + n_out * partial_stride_3
+                    )
+                    tl.store(partial_ptrs, acc, row_out_mask & n_out_mask)
+                else:
+                    for piece in tl.static_range(PIECES):
+                        piece_start = n_start + piece * (BLOCK_N // PIECES)
+                        row_out = row_start + tl.arange(0, HEIGHT).to(INT)[:, None]
+                        row_out_mask = row_out < ids_starts_next
+                        n_out = piece_start + tl.arange(0, BLOCK_N // PIECES).to(INT)[None, :]
+                        n_out_mask = (n_out < N) | EVEN_N
+                        ids_order_2 = tl.load(
+                            ids_order_ptr + row_out * ids_order_stride_0, row_out_mask, other=0
+                        ).to(INT)
+                        routed_2_index = kl.floor_div(ids_order_2, R)
+                        total = kl.subtile(acc, piece, PIECES)
+                        if HAS_BIAS:
+                            bias = tl.load(
+                                bias_ptr + m_group * bias_stride_0 + n_out * bias_stride_1, n_out_mask
+                            ).to(tl.float32)
+                        else:
+                            bias = 0.0
+                        routed_2 = total + bias
+                        if HAS_ROUTED_2:
+                            ids_order_floor_mod = kl.floor_mod(ids_order_2, R)
+                            routed_2_ptrs = (
+                                routed_2_ptr + routed_2_index * routed_2_stride_0
+                                + ids_order_floor_mod * routed_2_stride_1 + n_out * routed_2_stride_2
+                            )
+                            routed_2_mask = (
+                                row_out_mask & n_out_mask & (routed_2_index >= 0) & (routed_2_index < M) & (R != 0)
+                            )
+                            tl.store(routed_2_ptrs, routed_2, routed_2_mask)
+                        if HAS_ROUTED_3:
+                            ids_order_floor_mod = kl.floor_mod(ids_order_2, R)
+                            routed_3_ptrs = (
+                                routed_3_ptr + routed_2_index * routed_3_stride_0
+                                + ids_order_floor_mod * routed_3_stride_1 + n_out * routed_3_stride_2
+                            )
+                            routed_3_mask = (
+                                row_out_mask & n_out_mask & (routed_2_index >= 0) & (routed_2_index < M) & (R != 0)
+                            )
+                            tl.store(routed_3_ptrs, total, routed_3_mask)
+
+
+@triton.jit(do_not_specialize=["E", "M", "n_tiles", "splits"])
+def gathered_combine_backward_routed_2_product_merge(
+    bias_ptr, ids_starts_ptr, ids_order_ptr, partial_ptr, routed_2_ptr, routed_3_ptr,
+    bias_stride_0, bias_stride_1, ids_starts_stride_0, ids_order_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    routed_2_stride_0, routed_2_stride_1, routed_2_stride_2,
+    routed_3_stride_0, routed_3_stride_1, routed_3_stride_2,
+    N, E, M, n_tiles, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, M_GROUP_LANES: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr,
+    BLOCK_N: tl.constexpr, HAS_BIAS: tl.constexpr, HAS_ROUTED_2: tl.constexpr, HAS_ROUTED_3: tl.constexpr,
+):
+    """Merges the partial results. Writes routed_2, routed_3."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    every_m_group = tl.arange(0, M_GROUP_LANES).to(INT)
+    ids_starts_ptrs_2 = ids_starts_ptr + every_m_group * ids_starts_stride_0
+    every_m_group_mask = every_m_group < E
+    ids_starts_2 = kl.clamp_offset(tl.load(ids_starts_ptrs_2, every_m_group_mask, other=0).to(INT), M * R)
+    ids_starts_next_ptrs_2 = ids_starts_ptr + (every_m_group + 1) * ids_starts_stride_0
+    ids_starts_next_ptrs_load = tl.load(ids_starts_next_ptrs_2, every_m_group_mask, other=0)
+    ids_starts_next_2 = kl.clamp_offset(ids_starts_next_ptrs_load.to(INT), M * R)
+    tile_counts = kl.count_tiles(ids_starts_2, ids_starts_next_2, every_m_group_mask, BLOCK_ROW, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    row_tiles = tl.sum(tile_counts, 0)
+    for tile in range(pid, row_tiles * n_tiles, tl.num_programs(0)):
+        _, row_tile, n_tile = kl.grouped_order(tile, row_tiles, n_tiles, 1)
+        m_group, row_tile = kl.find_group(row_tile, tile_ends)
+        ids_starts_ptrs = ids_starts_ptr + m_group * ids_starts_stride_0
+        ids_starts = kl.clamp_offset(tl.load(ids_starts_ptrs).to(INT), M * R)
+        row_start = ids_starts + row_tile * BLOCK_ROW
+        n_start = n_tile * BLOCK_N
+        row = row_start + tl.arange(0, BLOCK_ROW).to(INT)[:, None]
+        ids_starts_next_ptrs = ids_starts_ptr + (m_group + 1) * ids_starts_stride_0
+        ids_starts_next = kl.clamp_offset(tl.load(ids_starts_next_ptrs).to(INT), M * R)
+        row_mask = row < ids_starts_next
+        n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_mask = n < N
+        ids_order = tl.load(ids_order_ptr + row * ids_order_stride_0, row_mask, other=0).to(INT)
+        routed_2_index = kl.floor_div(ids_order, R)
+        partial_ptrs = partial_ptr + row * partial_stride_2 + n * partial_stride_3
+        total = kl.sum_partials(partial_ptrs, partial_stride_1, row_mask & n_mask, splits, tl.float32)
+        if HAS_BIAS:
+            bias = tl.load(bias_ptr + m_group * bias_stride_0 + n * bias_stride_1, n_mask).to(tl.float32)
+        else:
+            bias = 0.0
+        routed_2 = total + bias
+        if HAS_ROUTED_2:
+            ids_order_floor_mod = kl.floor_mod(ids_order, R)
+            routed_2_ptrs = (
+                routed_2_ptr + routed_2_index * routed_2_stride_0 + ids_order_floor_mod * routed_2_stride_1
+                + n * routed_2_stride_2
+            )
+            routed_2_mask = row_mask & n_mask & (routed_2_index >= 0) & (routed_2_index < M) & (R != 0)
+            tl.store(routed_2_ptrs, routed_2, routed_2_mask)
+        if HAS_ROUTED_3:
+            ids_order_floor_mod = kl.floor_mod(ids_order, R)
+            routed_3_ptrs = (
+                routed_3_ptr + routed_2_index * routed_3_stride_0 + ids_order_floor_mod * routed_3_stride_1
+                + n * routed_3_stride_2
+            )
+            routed_3_mask = row_mask & n_mask & (routed_2_index >= 0) & (routed_2_index < M) & (R != 0)
+            tl.store(routed_3_ptrs, total, routed_3_mask)
+
+
+@gluon.jit(do_not_specialize=["E", "M", "splits", "n_tiles"])
+def gathered_combine_backward_routed_2_hopper(
+    x_ptr, w_ptr, bias_ptr, ids_starts_ptr, ids_order_ptr, tile_counter_ptr, partial_ptr, routed_2_ptr, routed_3_ptr,
+    x_stride_0, x_stride_1, x_stride_2,
+    w_stride_0, w_stride_1, w_stride_2,
+    bias_stride_0, bias_stride_1, ids_starts_stride_0, ids_order_stride_0, tile_counter_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    routed_2_stride_0, routed_2_stride_1, routed_2_stride_2,
+    routed_3_stride_0, routed_3_stride_1, routed_3_stride_2,
+    K, N, E, M, splits, n_tiles,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_N: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_ROW: tl.constexpr, PINGPONG: tl.constexpr,
+    SPLITS_F32: tl.constexpr, HAS_TILE_COUNTER: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr,
+    REGISTERS: tl.constexpr, M_GROUP_LANES: tl.constexpr, R: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_K: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
+    REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr, PIECES: tl.constexpr,
+    HAS_BIAS: tl.constexpr, UNROLL: tl.constexpr, HAS_ROUTED_2: tl.constexpr, HAS_ROUTED_3: tl.constexpr,
+    w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
+):
+    """One warp group loads, and two multiply. Writes routed_2, routed_3."""
+    w_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_K, W_TRANSPOSED,
+        JOINED and not SWAP
+    )
+    x_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_ROW,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_K, False, JOINED and SWAP
+    )
+    ring = hopper.make_operand_ring(w_tiles + x_tiles, STAGES, True, True, 1 if PINGPONG else 2)
+    errors = hopper.make_error_ring(x_tiles if SWAP else w_tiles) if SPLITS_F32 else ()
+    queue = hopper.make_tile_queue(INT, 2) if HAS_TILE_COUNTER else ()
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                gathered_combine_backward_routed_2_hopper_producer,
+                (
+                    ring, w_tiles, x_tiles, errors, queue, x_ptr, ids_starts_ptr, ids_order_ptr, tile_counter_ptr,
+                    x_stride_0, x_stride_1, x_stride_2, ids_starts_stride_0, ids_order_stride_0, K, E, M, splits,
+                    n_tiles, M_GROUP_LANES, INT, R, BLOCK_ROW, SPLIT, GROUP, BLOCK_N, ALIGN, BLOCK_K, SWAP, PARTS, MAIN,
+                    REST, REST_2, REST_3, W_TRANSPOSED, T, EVEN_K, SPLITS_F32, w_desc, w_rest_desc, w_rest_2_desc,
+                    w_rest_3_desc
+                )
+            ),
+            (
+                gathered_combine_backward_routed_2_hopper_consumer,
+                (
+                    0, ring, errors, w_tiles, x_tiles, queue, bias_ptr, ids_starts_ptr, ids_order_ptr, partial_ptr,
+                    routed_2_ptr, routed_3_ptr, bias_stride_0, bias_stride_1, ids_starts_stride_0, ids_order_stride_0,
+                    partial_stride_1, partial_stride_2, partial_stride_3, routed_2_stride_0, routed_2_stride_1,
+                    routed_2_stride_2, routed_3_stride_0, routed_3_stride_1, routed_3_stride_2, K, N, E, M, splits,
+                    n_tiles, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE,
+                    REST_3_PIECE, REST_3, M_GROUP_LANES, INT, R, BLOCK_ROW, SPLIT, GROUP, BLOCK_N, ALIGN, BLOCK_K,
+                    STACKED, PIECES, HAS_BIAS, UNROLL, SPLITS_F32, W_TRANSPOSED, JOINED, HAS_ROUTED_2, HAS_ROUTED_3
+                )
+            ),
+            (
+                gathered_combine_backward_routed_2_hopper_consumer,
+                (
+                    1, ring, errors, w_tiles, x_tiles, queue, bias_ptr, ids_starts_ptr, ids_order_ptr, partial_ptr,
+                    routed_2_ptr, routed_3_ptr, bias_stride_0, bias_stride_1, ids_starts_stride_0, ids_order_stride_0,
+                    partial_stride_1, partial_stride_2, partial_stride_3, routed_2_stride_0, routed_2_stride_1,
+                    routed_2_stride_2, routed_3_stride_0, routed_3_stride_1, routed_3_stride_2, K, N, E, M, splits,
+                    n_tiles, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE,
+                    REST_3_PIECE, REST_3, M_GROUP_LANES, INT, R, BLOCK_ROW, SPLIT, GROUP, BLOCK_N, ALIGN, BLOCK_K,
+                    STACKED, PIECES, HAS_BIAS, UNROLL, SPLITS_F32, W_TRANSPOSED, JOINED, HAS_ROUTED_2, HAS_ROUTED_3
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def gathered_combine_backward_routed_2_hopper_producer(
+    ring, w_tiles, x_tiles, errors, queue,
+    x_ptr, ids_starts_ptr, ids_order_ptr, tile_counter_ptr,
+    x_stride_0, x_stride_1, x_stride_2, ids_starts_stride_0, ids_order_stride_0,
+    K, E, M, splits, n_tiles,
+    M_GROUP_LANES: tl.constexpr, INT: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr, SPLIT: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, BLOCK_K: tl.constexpr, SWAP: tl.constexpr,
+    PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, T: tl.constexpr, EVEN_K: tl.constexpr, SPLITS_F32: tl.constexpr,
+    w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
+):
+    """Keeps the ring full."""
+    every_m_group = gl.arange(0, M_GROUP_LANES, hopper.FLAT_LAYOUT).to(INT)
+    ids_starts_ptrs_2 = ids_starts_ptr + every_m_group * ids_starts_stride_0
+    every_m_group_mask = every_m_group < E
+    ids_starts_2 = kl.clamp_offset(tl.load(ids_starts_ptrs_2, every_m_group_mask, other=0).to(INT), M * R)
+    ids_starts_next_ptrs_2 = ids_starts_ptr + (every_m_group + 1) * ids_starts_stride_0
+    ids_starts_next_ptrs_load = tl.load(ids_starts_next_ptrs_2, every_m_group_mask, other=0)
+    ids_starts_next_2 = kl.clamp_offset(ids_starts_next_ptrs_load.to(INT), M * R)
+    tile_counts = kl.count_tiles(ids_starts_2, ids_starts_next_2, every_m_group_mask, BLOCK_ROW, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    row_tiles = tl.sum(tile_counts, 0)
+    step = 0
+    parts = splits if SPLIT else 1
+    tiles = hopper.uniform(parts * row_tiles * n_tiles)
+    tile = tl.program_id(0).to(INT)
+    taken = 0
+    while tile < tiles:
+        batch, row_tile, n_tile = kl.grouped_order(tile, row_tiles, n_tiles, GROUP)
+        split = batch % parts
+        m_group, row_tile = kl.find_group(row_tile, tile_ends)
+        ids_starts_ptrs = ids_starts_ptr + m_group * ids_starts_stride_0
+        ids_starts = kl.clamp_offset(tl.load(ids_starts_ptrs).to(INT), M * R)
+        row_start = ids_starts + row_tile * BLOCK_ROW
+        n_start = n_tile * BLOCK_N
+        k_first, k_end = kl.split_k_range(0, kl.multiple_of(K, ALIGN), split, splits, BLOCK_K, SPLIT)
+        k_hi = hopper.uniform(k_end)
+        row = row_start + hopper.lanes(BLOCK_ROW, 0, hopper.vector_layout(BLOCK_K, T), INT)
+        ids_starts_next_ptrs = ids_starts_ptr + (m_group + 1) * ids_starts_stride_0
+        ids_starts_next = kl.clamp_offset(tl.load(ids_starts_next_ptrs).to(INT), M * R)
+        row_mask = row < ids_starts_next
+        ids_order = tl.load(ids_order_ptr + row * ids_order_stride_0, row_mask, other=0).to(INT)
+        x_index = kl.floor_div(ids_order, R)
+        for k_tile in range(k_first, k_hi, BLOCK_K):
+            w_at = hopper.part_coordinates(
+                (m_group,), n_start, k_tile, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], W_TRANSPOSED
+            )
+            w_parts = hopper.parts_in_slot(
+                ring, step, w_tiles, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
+                ring, step, (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:1 if SWAP else PARTS], w_at, w_parts
+            )
+            k = k_tile + hopper.lanes(BLOCK_K, 1, hopper.vector_layout(BLOCK_K, T), INT)
+            k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+            x_ptrs = (
+                x_ptr + kl.multiple_of(x_index * x_stride_0 + kl.floor_mod(ids_order, R) * x_stride_1, ALIGN)
+                + k * x_stride_2
+            )
+            x_mask = row_mask & k_mask & (x_index >= 0) & (x_index < M) & (R != 0)
+            hopper.gather(hopper.in_slot(ring, step, x_tiles), x_ptrs, x_mask)
+            hopper.commit_gathers(ring, step)
+            if SPLITS_F32:
+                if k_tile > k_first:
+                    hopper.store_errors(ring, step - 1, x_tiles if SWAP else w_tiles, errors)
+            step += 1
+        if SPLITS_F32:
+            if k_hi > k_first:
+                hopper.store_errors(ring, step - 1, x_tiles if SWAP else w_tiles, errors)
+        tile = hopper.take_tile(queue, taken, tile, tile_counter_ptr)
+        taken += 1
+
+
+@gluon.jit
+def gathered_combine_backward_routed_2_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, errors, w_tiles, x_tiles, queue,
+    bias_ptr, ids_starts_ptr, ids_order_ptr, partial_ptr, routed_2_ptr, routed_3_ptr,
+    bias_stride_0, bias_stride_1, ids_starts_stride_0, ids_order_stride_0, partial_stride_1, partial_stride_2,
+    partial_stride_3, routed_2_stride_0, routed_2_stride_1, routed_2_stride_2, routed_3_stride_0, routed_3_stride_1,
+    routed_3_stride_2,
+    K, N, E, M, splits, n_tiles,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, M_GROUP_LANES: tl.constexpr, INT: tl.constexpr, R: tl.constexpr,
+    BLOCK_ROW: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr,
+    BLOCK_K: tl.constexpr, STACKED: tl.constexpr, PIECES: tl.constexpr, HAS_BIAS: tl.constexpr, UNROLL: tl.constexpr,
+    SPLITS_F32: tl.constexpr, W_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, HAS_ROUTED_2: tl.constexpr,
+    HAS_ROUTED_3: tl.constexpr,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
+    )
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    every_m_group = gl.arange(0, M_GROUP_LANES, hopper.FLAT_LAYOUT).to(INT)
+    ids_starts_ptrs_2 = ids_starts_ptr + every_m_group * ids_starts_stride_0
+    every_m_group_mask = every_m_group < E
+    ids_starts_2 = kl.clamp_offset(tl.load(ids_starts_ptrs_2, every_m_group_mask, other=0).to(INT), M * R)
+    ids_starts_next_ptrs_2 = ids_starts_ptr + (every_m_group + 1) * ids_starts_stride_0
+    ids_starts_next_ptrs_load = tl.load(ids_starts_next_ptrs_2, every_m_group_mask, other=0)
+    ids_starts_next_2 = kl.clamp_offset(ids_starts_next_ptrs_load.to(INT), M * R)
+    tile_counts = kl.count_tiles(ids_starts_2, ids_starts_next_2, every_m_group_mask, BLOCK_ROW, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    row_tiles = tl.sum(tile_counts, 0)
+    step = 0
+    parts = splits if SPLIT else 1
+    tiles = hopper.uniform(parts * row_tiles * n_tiles)
+    tile = tl.program_id(0).to(INT)
+    taken = 0
+    while tile < tiles:
+        batch, row_tile, n_tile = kl.grouped_order(tile, row_tiles, n_tiles, GROUP)
+        split = batch % parts
+        m_group, row_tile = kl.find_group(row_tile, tile_ends)
+        ids_starts_ptrs = ids_starts_ptr + m_group * ids_starts_stride_0
+        ids_starts = kl.clamp_offset(tl.load(ids_starts_ptrs).to(INT), M * R)
+        row_start = ids_starts + row_tile * BLOCK_ROW
+        n_start = n_tile * BLOCK_N
+        k_first, k_end = kl.split_k_range(0, kl.multiple_of(K, ALIGN), split, splits, BLOCK_K, SPLIT)
+        k_hi = hopper.uniform(k_end)
+        ids_starts_next_ptrs = ids_starts_ptr + (m_group + 1) * ids_starts_stride_0
+        ids_starts_next = kl.clamp_offset(tl.load(ids_starts_next_ptrs).to(INT), M * R)
+        rows_left = hopper.uniform(ids_starts_next - row_start)
+        if turn % 2 == CONSUMER if PINGPONG else (0 if SWAP else HALF * STACKED * 64) < rows_left:
+            vectors_ahead = ()
+            for ahead in tl.static_range(STACKED * PARTS * PIECES):
+                first_row = (
+                    row_start
+                    + (
+                        STARTS[ahead // PIECES % PARTS] + ahead % PIECES * MAIN_PIECE if SWAP
+                        else (HALF * STACKED + ahead // PIECES // PARTS) * 64
+                    )
+                )
+                row_ahead = gl.arange(0, PIECE_HEIGHTS[ahead // PIECES % PARTS], hopper.FLAT_LAYOUT)
+                row_ahead = first_row + row_ahead.to(INT)
+                row_ahead_mask = row_ahead < ids_starts_next
+                ids_order = tl.load(ids_order_ptr + row_ahead * ids_order_stride_0, row_ahead_mask)
+                first_column = (
+                    n_start
+                    + (
+                        (HALF * STACKED + ahead // PIECES // PARTS) * 64 if SWAP
+                        else STARTS[ahead // PIECES % PARTS] + ahead % PIECES * MAIN_PIECE
+                    )
+                )
+                n_ahead = gl.arange(0, PIECE_WIDTHS[ahead // PIECES % PARTS], hopper.FLAT_LAYOUT).to(INT)
+                n_ahead = first_column + n_ahead
+                n_ahead_mask = n_ahead < N
+                if HAS_BIAS:
+                    bias = tl.load(bias_ptr + m_group * bias_stride_0 + n_ahead * bias_stride_1, n_ahead_mask)
+                else:
+                    bias = 0
+                vectors_ahead += (ids_order, bias)
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(k_first, k_hi, BLOCK_K, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_K):
+                        hopper.wait_full(ring, step, False)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, w_tiles, HALF * STACKED * 64, W_TRANSPOSED)
+                        else:
+                            a = hopper.first_operand(ring, step, x_tiles, HALF * STACKED * 64, False)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, x_tiles,
+                                    (BLOCK_ROW,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                False
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, w_tiles, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                W_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        total_acc = hopper.add_3xtf32(total_acc, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                else:
+                    first, end = hopper.steps_in_groups(k_first, k_hi, BLOCK_K, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_K):
+                        hopper.wait_full(ring, step, False)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, False)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, x_tiles, (HALF * STACKED + stack) * 64, False
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, x_tiles,
+                                            (BLOCK_ROW,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        False
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, w_tiles,
+                                            (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        W_TRANSPOSED
+                                    )
+                                total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile + chunk > first)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    total_acc = hopper.finished(total_acc, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
+                    if SPLIT:
+                        first_row = (
+                            row_start
+                            + (
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        row_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        row_out_mask = row_out < ids_starts_next
+                        first_column = (
+                            n_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
+                            )
+                        )
+                        n_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        n_out = first_column + n_out
+                        n_out_mask = n_out < N
+                        partial_ptrs = (
+                            partial_ptr + split * partial_stride_1 + row_out * partial_stride_2
+                            + n_out * partial_stride_3
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
+                            row_out_mask & n_out_mask
+                        )
+                    else:
+                        first_row = (
+                            row_start
+                            + (
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        row_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
+                            )
+                        )
+                        ids_order_ptrs = ids_order_ptr + row_moved * ids_order_stride_0
+                        row_moved_mask = row_moved < ids_starts_next
+                        ids_order = tl.load(ids_order_ptrs, row_moved_mask, other=0).to(INT)
+                        routed_2_index = kl.floor_div(ids_order, R)
+                        first_column = (
+                            n_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
+                            )
+                        )
+                        n_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1,
+                            hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
+                        )
+                        n_moved = first_column + n_moved
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
+                        n_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        n_out = first_column + n_out
+                        n_out_mask = n_out < N
+                        if HAS_BIAS:
+                            bias = tl.load(
+                                bias_ptr + m_group * bias_stride_0 + n_out * bias_stride_1, n_out_mask
+                            ).to(tl.float32)
+                        else:
+                            bias = 0.0
+                        if HAS_BIAS:
+                            bias = hopper.along_axis(
+                                vectors_ahead[(subtile * PIECES + piece) * 2 + 1], 1, PIECE_LAYOUTS[subtile % PARTS]
+                            ).to(tl.float32)
+                        routed_2 = total + bias
+                        n_moved_mask = n_moved < N
+                        routed_3_index = kl.floor_div(ids_order, R)
+                        if HAS_ROUTED_2:
+                            ids_order_floor_mod = kl.floor_mod(ids_order, R)
+                            routed_2_ptrs = (
+                                routed_2_ptr + routed_2_index * routed_2_stride_0
+                                + ids_order_floor_mod * routed_2_stride_1 + n_moved * routed_2_stride_2
+                            )
+                            routed_2_mask = row_moved_mask & n_moved_mask & (routed_2_index >= 0)
+                            routed_2_mask = routed_2_mask & (routed_2_index < M) & (R != 0)
+                            tl.store(
+                                routed_2_ptrs,
+                                gl.convert_layout(
+                                    routed_2, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32)
+                                ),
+                                routed_2_mask
+                            )
+                        if HAS_ROUTED_3:
+                            ids_order_floor_mod = kl.floor_mod(ids_order, R)
+                            routed_3_ptrs = (
+                                routed_3_ptr + routed_3_index * routed_3_stride_0
+                                + ids_order_floor_mod * routed_3_stride_1 + n_moved * routed_3_stride_2
+                            )
+                            routed_3_mask = row_moved_mask & n_moved_mask & (routed_3_index >= 0)
+                            routed_3_mask = routed_3_mask & (routed_3_index < M) & (R != 0)
+                            tl.store(
+                                routed_3_ptrs,
+                                gl.convert_layout(
+                                    total, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32)
+                                ),
+                                routed_3_mask
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_hi, BLOCK_K)
+        else:
+            for k_tile_2 in range(k_first, k_hi, BLOCK_K):
+                hopper.wait_full(ring, step, False)
+                hopper.release(ring, step)
+                step += 1
+        turn += 1
+        tile = hopper.follow_tile(queue, taken, tile)
+        taken += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["E", "M", "n_tiles", "splits"])
+def gathered_combine_backward_routed_2_hopper_merge(
+    bias_ptr, ids_starts_ptr, ids_order_ptr, partial_ptr, routed_2_ptr, routed_3_ptr,
+    bias_stride_0, bias_stride_1, ids_starts_stride_0, ids_order_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    routed_2_stride_0, routed_2_stride_1, routed_2_stride_2,
+    routed_3_stride_0, routed_3_stride_1, routed_3_stride_2,
+    N, E, M, n_tiles, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, M_GROUP_LANES: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr,
+    BLOCK_N: tl.constexpr, HAS_BIAS: tl.constexpr, HAS_ROUTED_2: tl.constexpr, HAS_ROUTED_3: tl.constexpr,
+):
+    """Merges the partial results. Writes routed_2, routed_3."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    every_m_group = tl.arange(0, M_GROUP_LANES).to(INT)
+    ids_starts_ptrs_2 = ids_starts_ptr + every_m_group * ids_starts_stride_0
+    every_m_group_mask = every_m_group < E
+    ids_starts_2 = kl.clamp_offset(tl.load(ids_starts_ptrs_2, every_m_group_mask, other=0).to(INT), M * R)
+    ids_starts_next_ptrs_2 = ids_starts_ptr + (every_m_group + 1) * ids_starts_stride_0
+    ids_starts_next_ptrs_load = tl.load(ids_starts_next_ptrs_2, every_m_group_mask, other=0)
+    ids_starts_next_2 = kl.clamp_offset(ids_starts_next_ptrs_load.to(INT), M * R)
+    tile_counts = kl.count_tiles(ids_starts_2, ids_starts_next_2, every_m_group_mask, BLOCK_ROW, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    row_tiles = tl.sum(tile_counts, 0)
+    for tile in range(pid, row_tiles * n_tiles, tl.num_programs(0)):
+        _, row_tile, n_tile = kl.grouped_order(tile, row_tiles, n_tiles, 1)
+        m_group, row_tile = kl.find_group(row_tile, tile_ends)
+        ids_starts_ptrs = ids_starts_ptr + m_group * ids_starts_stride_0
+        ids_starts = kl.clamp_offset(tl.load(ids_starts_ptrs).to(INT), M * R)
+        row_start = ids_starts + row_tile * BLOCK_ROW
+        n_start = n_tile * BLOCK_N
+        row = row_start + tl.arange(0, BLOCK_ROW).to(INT)[:, None]
+        ids_starts_next_ptrs = ids_starts_ptr + (m_group + 1) * ids_starts_stride_0
+        ids_starts_next = kl.clamp_offset(tl.load(ids_starts_next_ptrs).to(INT), M * R)
+        row_mask = row < ids_starts_next
+        n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_mask = n < N
+        ids_order = tl.load(ids_order_ptr + row * ids_order_stride_0, row_mask, other=0).to(INT)
+        routed_2_index = kl.floor_div(ids_order, R)
+        partial_ptrs = partial_ptr + row * partial_stride_2 + n * partial_stride_3
+        total = kl.sum_partials(partial_ptrs, partial_stride_1, row_mask & n_mask, splits, tl.float32)
+        if HAS_BIAS:
+            bias = tl.load(bias_ptr + m_group * bias_stride_0 + n * bias_stride_1, n_mask).to(tl.float32)
+        else:
+            bias = 0.0
+        routed_2 = total + bias
+        if HAS_ROUTED_2:
+            ids_order_floor_mod = kl.floor_mod(ids_order, R)
+            routed_2_ptrs = (
+                routed_2_ptr + routed_2_index * routed_2_stride_0 + ids_order_floor_mod * routed_2_stride_1
+                + n * routed_2_stride_2
+            )
+            routed_2_mask = row_mask & n_mask & (routed_2_index >= 0) & (routed_2_index < M) & (R != 0)
+            tl.store(routed_2_ptrs, routed_2, routed_2_mask)
+        if HAS_ROUTED_3:
+            ids_order_floor_mod = kl.floor_mod(ids_order, R)
+            routed_3_ptrs = (
+                routed_3_ptr + routed_2_index * routed_3_stride_0 + ids_order_floor_mod * routed_3_stride_1
+                + n * routed_3_stride_2
+            )
+            routed_3_mask = row_mask & n_mask & (routed_2_index >= 0) & (routed_2_index < M) & (R != 0)
+            tl.store(routed_3_ptrs, total, routed_3_mask)
+
+
+@triton.jit(do_not_specialize=["batches", "splits", "n_tiles", "k_tiles", "M", "E"])
+def gathered_combine_backward_staged_sorted_product(
+    dy_ptr, x_ptr, ids_ptr, gate_ptr, dw_ptr, ids_starts_ptr, ids_order_ptr, partial_ptr,
+    dy_stride_0, dy_stride_1,
+    x_stride_0, x_stride_1, x_stride_2,
+    ids_stride_0, ids_stride_1, gate_stride_0, gate_stride_1,
+    dw_stride_0, dw_stride_1, dw_stride_2,
+    ids_starts_stride_0, ids_order_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4,
+    N, K, batches, splits, n_tiles, k_tiles, M, E,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr, EVEN_K: tl.constexpr,
+    SWAP: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr, want_dw: tl.constexpr, STAGES: tl.constexpr,
+    PRECISION: tl.constexpr, WAIT: tl.constexpr, PIECES: tl.constexpr, T: tl.constexpr, HAS_DW: tl.constexpr,
+    dw_desc,
+):
+    """With ids_order, ids_sorted, ids_starts, routed, routed_2 and routed_3 in scratch from earlier launches, each
+    program multiplies tiles on the tensor cores. Writes dw."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    parts = splits if SPLIT else 1
+    turns = tl.cdiv(batches * parts * n_tiles * k_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
+    for turn in tl.range(turns, flatten=False):
+        tile = pid + turn * tl.num_programs(0)
+        batch, n_tile, k_tile = kl.grouped_order(tile, n_tiles, k_tiles, GROUP)
+        split = batch % parts
+        m_group = batch // parts
+        n_start = n_tile * BLOCK_N
+        k_start = k_tile * BLOCK_K
+        n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
+        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        k = k_start + tl.arange(0, BLOCK_K).to(INT)[:, None]
+        k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+        acc = tl.zeros((BLOCK_K, BLOCK_N), tl.float32) if SWAP else tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
+        ids_starts_ptrs = ids_starts_ptr + m_group * ids_starts_stride_0
+        ids_starts = kl.clamp_offset(tl.load(ids_starts_ptrs).to(INT), M * R)
+        ids_starts_next_ptrs = ids_starts_ptr + (m_group + 1) * ids_starts_stride_0
+        ids_starts_next = kl.clamp_offset(tl.load(ids_starts_next_ptrs).to(INT), M * R)
+        row_first, row_end = kl.split_k_range(ids_starts, ids_starts_next, split, splits, BLOCK_ROW, SPLIT)
+        if want_dw:
+            if row_first < row_end:
+                for row_start in tl.range(row_first, row_end, BLOCK_ROW, num_stages=STAGES):
+                    row = row_start + tl.arange(0, BLOCK_ROW).to(INT)[None, :]
+                    row_mask = row < ids_starts_next
+                    ids_order = tl.load(ids_order_ptr + row * ids_order_stride_0, row_mask, other=0).to(INT)
+                    dy_index = kl.floor_div(ids_order, R)
+
+                    # let c = 0 <= ids[m, r] and ids[m, r] < E
+                    dy_ptrs = dy_ptr + kl.multiple_of(dy_index * dy_stride_0, ALIGN) + n * dy_stride_1
+                    ids_order_floor_mod = kl.floor_mod(ids_order, R)
+                    ids_offset = ids_order_floor_mod * ids_stride_1
+                    ids_ptrs = ids_ptr + dy_index * ids_stride_0 + ids_offset
+                    ids_mask = row_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+                    ids = kl.widen(tl.load(ids_ptrs, ids_mask, other=0), INT)
+                    dy_mask = n_mask & row_mask & (0 <= ids) & (ids < E) & (dy_index >= 0) & (dy_index < M)
+                    dy = tl.load(dy_ptrs, dy_mask, other=0.0)
+                    x_index = kl.floor_div(ids_order, R)
+                    ids_ptrs = ids_ptr + x_index * ids_stride_0 + ids_offset
+                    ids_mask = row_mask & (x_index >= 0) & (x_index < M) & (R != 0)
+                    ids = kl.widen(tl.load(ids_ptrs, ids_mask, other=0), INT)
+
+                    # dw[ids[m, r], n, k] += dy[m, n] * gate[m, r] * x[m, r, k]
+                    x_ptrs = (
+                        x_ptr + kl.multiple_of(x_index * x_stride_0 + ids_order_floor_mod * x_stride_1, ALIGN)
+                        + k * x_stride_2
+                    )
+                    x_mask = k_mask & row_mask & (x_index >= 0) & (x_index < M) & (R != 0)
+                    x = tl.load(x_ptrs, x_mask).to(tl.float32)
+
+                    # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
+                    gate_ptrs = gate_ptr + x_index * gate_stride_0 + ids_order_floor_mod * gate_stride_1
+                    gate_mask = row_mask & (x_index >= 0) & (x_index < M) & (R != 0)
+                    gate = tl.load(gate_ptrs, gate_mask).to(tl.float32)
+                    x = tl.where(row_mask & (0 <= ids) & (ids < E), x * gate, 0)
+                    dy, x = kl.promote(dy, x)
+                    if SWAP:
+                        acc = tl.dot(x, dy.T, acc, input_precision=PRECISION)
+                    else:
+                        acc = tl.dot(dy, x.T, acc, input_precision=PRECISION)
+                    acc = kl.wait_for_dot(acc, WAIT)
+        if SWAP:
+            acc = acc.T
+        if SPLIT:
+            n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
+            n_out_mask = n_out < kl.multiple_of(N, ALIGN)
+            k_out = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+            k_out_mask = (k_out < kl.multiple_of(K, ALIGN)) | EVEN_K
+            partial_ptrs = (
+                partial_ptr + split * partial_stride_1 + m_group * partial_stride_2 + n_out * partial_stride_3
+                + k_out * partial_stride_4
+            )
+            tl.store(partial_ptrs, acc, n_out_mask & k_out_mask)
+        else:
+            for piece in tl.static_range(PIECES):
+                piece_start = k_start + piece * (BLOCK_K // PIECES)
+                n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
+                n_out_mask = n_out < kl.multiple_of(N, ALIGN)
+                k_out = piece_start + tl.arange(0, BLOCK_K // PIECES).to(INT)[None, :]
+                k_out_mask = (k_out < kl.multiple_of(K, ALIGN)) | EVEN_K
+                total = kl.subtile(acc, piece, PIECES)
+
+                # dw[ids[m, r], n, k] += dy[m, n] * gate[m, r] * x[m, r, k]
+                if dw_desc is not None:
+                    kl.tma_store(dw_desc, (m_group, n_start, piece_start), total.to(T))
+                elif HAS_DW:
+                    # dw[ids[m, r], n, k] += dy[m, n] * gate[m, r] * x[m, r, k]
+                    dw_ptrs = dw_ptr + m_group * dw_stride_0 + n_out * dw_stride_1 + k_out * dw_stride_2
+                    tl.store(dw_ptrs, total.to(T), n_out_mask & k_out_mask)
+
+
+@triton.jit(do_not_specialize=["n_tiles", "k_tiles", "splits"])
+def gathered_combine_backward_staged_sorted_product_merge(
+    dw_ptr, partial_ptr,
+    dw_stride_0, dw_stride_1, dw_stride_2,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4,
+    N, K, n_tiles, k_tiles, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, HAS_DW: tl.constexpr,
+    T: tl.constexpr,
+):
+    """Merges the partial results. Writes dw."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    batch, n_tile, k_tile = kl.grouped_order(pid, n_tiles, k_tiles, 1)
+    n_start = n_tile * BLOCK_N
+    k_start = k_tile * BLOCK_K
+    n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
+    n_mask = n < N
+    k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+    k_mask = k < K
+    partial_ptrs = partial_ptr + batch * partial_stride_2 + n * partial_stride_3 + k * partial_stride_4
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, n_mask & k_mask, splits, tl.float32)
+    if HAS_DW:
+        # dw[ids[m, r], n, k] += dy[m, n] * gate[m, r] * x[m, r, k]
+        dw_ptrs = dw_ptr + batch * dw_stride_0 + n * dw_stride_1 + k * dw_stride_2
+        tl.store(dw_ptrs, total.to(T), n_mask & k_mask)
+
+
+@triton.jit(do_not_specialize=["M", "E"])
+def gathered_combine_backward_staged_sorted_product_2(
+    dy_ptr, ids_ptr, gate_ptr, dx_ptr, dgate_ptr, routed_2_ptr, routed_3_ptr, dbias_total_2_ptr, routed_ptr,
+    dy_stride_0, dy_stride_1, ids_stride_0, ids_stride_1, gate_stride_0, gate_stride_1,
+    dx_stride_0, dx_stride_1, dx_stride_2,
+    dgate_stride_0, dgate_stride_1,
+    routed_2_stride_0, routed_2_stride_1, routed_2_stride_2,
+    routed_3_stride_0, routed_3_stride_1, routed_3_stride_2,
+    dbias_total_2_stride_0, dbias_total_2_stride_1,
+    routed_stride_0, routed_stride_1, routed_stride_2,
+    r_tiles, R, K, N, M, E,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
+    BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, HAS_DX: tl.constexpr, ALIGN_2: tl.constexpr, T: tl.constexpr,
+    HAS_DGATE: tl.constexpr, W: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, HAS_ROUTED_2: tl.constexpr,
+    HAS_ROUTED_3: tl.constexpr, HAS_BIAS: tl.constexpr, HAS_DBIAS_TOTAL_2: tl.constexpr, HAS_ROUTED: tl.constexpr,
+):
+    """Writes dbias_total_2, dx, dgate."""
+    pid = tl.program_id(0).to(INT)
+    pid_m = pid // r_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
+    m_mask = m < M
+    pid_r = pid % r_tiles
+    r = pid_r * BLOCK_R + tl.arange(0, BLOCK_R).to(INT)[None, :, None]
+    r_mask = r < R
+    kl.pdl_wait(OVERLAP)
+
+    # let c = 0 <= ids[m, r] and ids[m, r] < E
+    ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
+    ids = kl.widen(tl.load(ids_ptrs, m_mask & r_mask, other=0), INT)
+
+    # No point of this tile is in the domain.
+    if ~kl.any(m_mask & r_mask & (0 <= ids) & (ids < E)):
+        dx_offset = m * dx_stride_0 + r * dx_stride_1
+        for k_start in range(0, kl.multiple_of(K, ALIGN), BLOCK_K):
+            k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, None, :]
+            k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+            if HAS_DX:
+                # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
+                dx_ptrs = dx_ptr + kl.multiple_of(dx_offset, ALIGN_2) + k * dx_stride_2
+                tl.store(dx_ptrs, tl.cast(0.0, tl.float32).to(T), m_mask & r_mask & k_mask)
+        if HAS_DGATE:
+            # dgate[m, r] = sum(n: t) if c else 0.0
+            dgate_ptrs = dgate_ptr + m * dgate_stride_0 + r * dgate_stride_1
+            tl.store(dgate_ptrs, tl.cast(0.0, tl.float32).to(W), m_mask & r_mask)
+        return
+    total_acc = tl.zeros((BLOCK_M, BLOCK_R, BLOCK_N), tl.float32)
+    m_multiple_of = kl.multiple_of(m * routed_2_stride_0 + r * routed_2_stride_1, ALIGN)
+    m_multiple_of_2 = kl.multiple_of(m * routed_3_stride_0 + r * routed_3_stride_1, ALIGN)
+    for n_start in range(0, kl.multiple_of(N, ALIGN), BLOCK_N):
+        n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, None, :]
+        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+
+        # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
+        dy_ptrs = dy_ptr + kl.multiple_of(m * dy_stride_0, ALIGN) + n * dy_stride_1
+        dy = tl.load(dy_ptrs, m_mask & n_mask).to(tl.float32)
+        if HAS_ROUTED_2:
+            routed_2 = tl.load(routed_2_ptr + m_multiple_of + n * routed_2_stride_2, m_mask & r_mask & n_mask)
+        else:
+            routed_2 = 0.0
+
+        # let t = dy[m, n] * (sum(k: x[m, r, k] * w[ids[m, r], n, k]) + (bias[ids[m, r], n] ?? 0.0))
+        if HAS_ROUTED_3:
+            routed_3 = tl.load(routed_3_ptr + m_multiple_of_2 + n * routed_3_stride_2, m_mask & r_mask & n_mask)
+        else:
+            routed_3 = 0.0
+        t = dy * (routed_2 if HAS_BIAS else routed_3)
+
+        # dgate[m, r] = sum(n: t) if c else 0.0
+        total_acc = tl.where(n_mask, total_acc + t, total_acc)
+    total = tl.sum(total_acc, 2, keep_dims=True)
+
+    # let c = 0 <= ids[m, r] and ids[m, r] < E
+    c = (0 <= ids) & (ids < E)
+
+    # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
+    gate_ptrs = gate_ptr + m * gate_stride_0 + r * gate_stride_1
+    gate = tl.load(gate_ptrs, m_mask & r_mask).to(tl.float32)
+    for n_start in range(0, kl.multiple_of(N, ALIGN), BLOCK_N):
+        n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, None, :]
+        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+
+        # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
+        dy_ptrs = dy_ptr + kl.multiple_of(m * dy_stride_0, ALIGN) + n * dy_stride_1
+        dy = tl.load(dy_ptrs, m_mask & n_mask).to(tl.float32)
+        if HAS_DBIAS_TOTAL_2:
+            dbias_total_2_ptrs = (
+                dbias_total_2_ptr + kl.multiple_of(ids * dbias_total_2_stride_0, ALIGN) + n * dbias_total_2_stride_1
+            )
+            tl.atomic_add(
+                dbias_total_2_ptrs, dy * gate, m_mask & r_mask & n_mask & (0 <= ids) & (ids < E), sem="relaxed"
+            )
+    m_multiple_of = kl.multiple_of(m * routed_stride_0 + r * routed_stride_1, ALIGN)
+    dx_offset = m * dx_stride_0 + r * dx_stride_1
+    for k_start in range(0, kl.multiple_of(K, ALIGN), BLOCK_K):
+        k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, None, :]
+        k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+        if HAS_ROUTED:
+            routed = tl.load(routed_ptr + m_multiple_of + k * routed_stride_2, m_mask & r_mask & k_mask)
+        else:
+            routed = 0.0
+        if HAS_DX:
+            # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
+            dx_ptrs = dx_ptr + kl.multiple_of(dx_offset, ALIGN) + k * dx_stride_2
+            dx_out = tl.where(c, tl.where(kl.multiple_of(N, ALIGN) > 0, routed, 0.0), 0.0).to(T)
+            tl.store(dx_ptrs, dx_out, m_mask & r_mask & k_mask)
+    if HAS_DGATE:
+        # dgate[m, r] = sum(n: t) if c else 0.0
+        dgate_ptrs = dgate_ptr + m * dgate_stride_0 + r * dgate_stride_1
+        tl.store(dgate_ptrs, tl.where(c, total, 0.0).to(W), m_mask & r_mask)
+
+
+@triton.jit(do_not_specialize=["E"])
+def gathered_combine_backward_staged_sorted_product_3(
+    dbias_ptr, dbias_total_2_ptr,
+    dbias_stride_0, dbias_stride_1, dbias_total_2_stride_0, dbias_total_2_stride_1,
+    n_tiles, N, E,
+    INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
+    OVERLAP: tl.constexpr, HAS_DBIAS_TOTAL_2: tl.constexpr, HAS_DBIAS: tl.constexpr, T: tl.constexpr,
+):
+    """Writes dbias."""
+    pid = tl.program_id(0).to(INT)
+    pid_i0 = pid // n_tiles
+    i0 = pid_i0 * BLOCK_I0 + tl.arange(0, BLOCK_I0).to(INT)[:, None]
+    i0_mask = i0 < E
+    pid_n = pid % n_tiles
+    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
+    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+    kl.pdl_wait(OVERLAP)
+    i0_multiple_of = kl.multiple_of(i0 * dbias_total_2_stride_0, ALIGN)
+    if HAS_DBIAS_TOTAL_2:
+        dbias_total_2 = tl.load(dbias_total_2_ptr + i0_multiple_of + n * dbias_total_2_stride_1, i0_mask & n_mask)
+    else:
+        dbias_total_2 = 0.0
+    if HAS_DBIAS:
+        # dbias[ids[m, r], n] += dy[m, n] * gate[m, r]
+        dbias_ptrs = dbias_ptr + kl.multiple_of(i0 * dbias_stride_0, ALIGN) + n * dbias_stride_1
+        tl.store(dbias_ptrs, dbias_total_2.to(T), i0_mask & n_mask)
+
+
+@triton.jit(do_not_specialize=["E"])
+def gathered_combine_backward_w_copy_tiled(
+    w_ptr, w_copy_ptr,
+    w_stride_0, w_stride_1, w_stride_2,
+    w_copy_stride_0, w_copy_stride_1, w_copy_stride_2,
+    m_group_tiles, n_tiles, k_tiles, K, N, E,
+    OUTER_FIRST: tl.constexpr, INT: tl.constexpr, BLOCK_M_GROUP: tl.constexpr, BLOCK_K: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_K: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
+    FIRST_WAVE: tl.constexpr, want_dx: tl.constexpr, K_SECTORS: tl.constexpr, HAS_W_COPY: tl.constexpr,
+):
+    """Each program computes one tile. Writes w_copy."""
+    pid = tl.program_id(0).to(INT)
+    pid_m_group = pid % m_group_tiles if OUTER_FIRST else pid // n_tiles // k_tiles
+    m_group = pid_m_group * BLOCK_M_GROUP + tl.arange(0, BLOCK_M_GROUP).to(INT)[:, None, None]
+    m_group_mask = m_group < E
+    pid_k = pid // m_group_tiles % k_tiles if OUTER_FIRST else pid // n_tiles % k_tiles
+    k = pid_k * BLOCK_K + tl.arange(0, BLOCK_K).to(INT)[None, :, None]
+    k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+    pid_n = pid // m_group_tiles // k_tiles if OUTER_FIRST else pid % n_tiles
+    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, None, :]
+    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+    if OVERLAP == "prefetch":
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            if want_dx:
+                k_sector = pid_k * BLOCK_K + tl.arange(0, K_SECTORS).to(INT)[None, :, None] * 16
+                w_ptrs = w_ptr + kl.multiple_of(m_group * w_stride_0 + n * w_stride_1, ALIGN) + k_sector * w_stride_2
+                kl.prefetch(w_ptrs, m_group_mask & (k_sector < kl.multiple_of(K, ALIGN)) & n_mask)
+    kl.pdl_wait(OVERLAP)
+    if HAS_W_COPY:
+        w_copy_ptrs = (
+            w_copy_ptr + kl.multiple_of(m_group * w_copy_stride_0 + k * w_copy_stride_1, ALIGN) + n * w_copy_stride_2
+        )
+        w_ptrs = w_ptr + kl.multiple_of(m_group * w_stride_0 + n * w_stride_1, ALIGN) + k * w_stride_2
+        w = tl.load(w_ptrs, m_group_mask & k_mask & n_mask, other=0.0)
+        tl.store(w_copy_ptrs, w, m_group_mask & k_mask & n_mask)
+
+
+@triton.jit(do_not_specialize=["E", "M", "splits", "k_tiles"])
+def gathered_combine_backward_routed_product_2(
+    dy_ptr, gate_ptr, ids_starts_ptr, ids_order_ptr, w_copy_ptr, partial_ptr, routed_ptr,
+    dy_stride_0, dy_stride_1, gate_stride_0, gate_stride_1, ids_starts_stride_0, ids_order_stride_0,
+    w_copy_stride_0, w_copy_stride_1, w_copy_stride_2,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    routed_stride_0, routed_stride_1, routed_stride_2,
+    K, N, E, M, splits, k_tiles,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, M_GROUP_LANES: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr,
+    SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr, HALVED_TAIL: tl.constexpr, EVEN_K: tl.constexpr,
+    SWAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_N: tl.constexpr, want_dx: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_N: tl.constexpr, HAS_W_COPY: tl.constexpr, W_COPY_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
+    PIECES: tl.constexpr, HAS_ROUTED: tl.constexpr,
+    w_copy_desc,
+):
+    """Each program multiplies tiles on the tensor cores. Writes routed."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    every_m_group = tl.arange(0, M_GROUP_LANES).to(INT)
+    ids_starts_ptrs_2 = ids_starts_ptr + every_m_group * ids_starts_stride_0
+    every_m_group_mask = every_m_group < E
+    ids_starts_2 = kl.clamp_offset(tl.load(ids_starts_ptrs_2, every_m_group_mask, other=0).to(INT), M * R)
+    ids_starts_next_ptrs_2 = ids_starts_ptr + (every_m_group + 1) * ids_starts_stride_0
+    ids_starts_next_ptrs_load = tl.load(ids_starts_next_ptrs_2, every_m_group_mask, other=0)
+    ids_starts_next_2 = kl.clamp_offset(ids_starts_next_ptrs_load.to(INT), M * R)
+    tile_counts = kl.count_tiles(ids_starts_2, ids_starts_next_2, every_m_group_mask, BLOCK_ROW, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    row_tiles = tl.sum(tile_counts, 0)
+    parts = splits if SPLIT else 1
+    for tile in range(pid, parts * row_tiles * k_tiles, tl.num_programs(0)):
+        batch, row_tile, k_tile = kl.grouped_order(tile, row_tiles, k_tiles, GROUP)
+        split = batch % parts
+        m_group, row_tile = kl.find_group(row_tile, tile_ends)
+        ids_starts_ptrs = ids_starts_ptr + m_group * ids_starts_stride_0
+        ids_starts = kl.clamp_offset(tl.load(ids_starts_ptrs).to(INT), M * R)
+        row_start = ids_starts + row_tile * BLOCK_ROW
+        k_start = k_tile * BLOCK_K
+        ids_starts_next_ptrs = ids_starts_ptr + (m_group + 1) * ids_starts_stride_0
+        ids_starts_next = kl.clamp_offset(tl.load(ids_starts_next_ptrs).to(INT), M * R)
+        row_left = ids_starts_next - row_start
+        for IS_SHORT in tl.static_range(2 if HALVED_TAIL else 1):
+            # A group's last tile is half as high, if that holds it.
+            if not HALVED_TAIL or (row_left <= BLOCK_ROW // 2) == IS_SHORT:
+                HEIGHT: tl.constexpr = BLOCK_ROW >> IS_SHORT
+                row = row_start + tl.arange(0, HEIGHT).to(INT)[:, None]
+                row_mask = row < ids_starts_next
+                k = k_start + tl.arange(0, BLOCK_K).to(INT)[:, None]
+                k_mask = (k < K) | EVEN_K
+                acc = tl.zeros((BLOCK_K, HEIGHT), tl.float32) if SWAP else tl.zeros((HEIGHT, BLOCK_K), tl.float32)
+                n_first, n_end = kl.split_k_range(0, kl.multiple_of(N, ALIGN), split, splits, BLOCK_N, SPLIT)
+                if want_dx:
+                    if n_first < n_end:
+                        ids_order = tl.load(ids_order_ptr + row * ids_order_stride_0, row_mask, other=0).to(INT)
+                        dy_index = kl.floor_div(ids_order, R)
+                        k_multiple_of = kl.multiple_of(m_group * w_copy_stride_0 + k * w_copy_stride_1, ALIGN)
+                        for n_start in tl.range(n_first, n_end, BLOCK_N, num_stages=STAGES):
+                            n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+                            n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+                            dy_ptrs = dy_ptr + kl.multiple_of(dy_index * dy_stride_0, ALIGN) + n * dy_stride_1
+                            dy = tl.load(dy_ptrs, row_mask & n_mask & (dy_index >= 0) & (dy_index < M), other=0.0)
+                            if HAS_W_COPY:
+                                w_copy = (
+                                    kl.tma_load(w_copy_desc, (m_group, k_start, n_start), W_COPY_TRANSPOSED)
+                                    if w_copy_desc is not None
+                                    else tl.load(
+                                        w_copy_ptr + k_multiple_of + n * w_copy_stride_2, k_mask & n_mask, other=0.0
+                                    )
+                                )
+                            else:
+                                w_copy = None
+                            if SWAP:
+                                acc = tl.dot(w_copy, dy.T, acc, input_precision=PRECISION)
+                            else:
+                                acc = tl.dot(dy, w_copy.T, acc, input_precision=PRECISION)
+                if SWAP:
+                    acc = acc.T
+                if SPLIT:
+                    row_out = row_start + tl.arange(0, HEIGHT).to(INT)[:, None]
+                    row_out_mask = row_out < ids_starts_next
+                    k_out = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+                    k_out_mask = (k_out < K) | EVEN_K
+                    partial_ptrs = (
+                        partial_ptr + split * partial_stride_1 + row_out * partial_stride_2 + k_out * partial_stride_3
+                    )
+                    tl.store(partial_ptrs, acc, row_out_mask & k_out_mask)
+                else:
+                    for piece in tl.static_range(PIECES):
+                        piece_start = k_start + piece * (BLOCK_K // PIECES)
+                        row_out = row_start + tl.arange(0, HEIGHT).to(INT)[:, None]
+                        row_out_mask = row_out < ids_starts_next
+                        k_out = piece_start + tl.arange(0, BLOCK_K // PIECES).to(INT)[None, :]
+                        k_out_mask = (k_out < K) | EVEN_K
+                        ids_order_2 = tl.load(
+                            ids_order_ptr + row_out * ids_order_stride_0, row_out_mask, other=0
+                        ).to(INT)
+                        gate_index = kl.floor_div(ids_order_2, R)
+                        total = kl.subtile(acc, piece, PIECES)
+
+                        # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
+                        ids_order_floor_mod = kl.floor_mod(ids_order_2, R)
+                        gate_ptrs = gate_ptr + gate_index * gate_stride_0 + ids_order_floor_mod * gate_stride_1
+                        gate_mask = row_out_mask & (gate_index >= 0) & (gate_index < M) & (R != 0)
+                        gate = tl.load(gate_ptrs, gate_mask).to(tl.float32)
+                        routed = total * gate
+                        if HAS_ROUTED:
+                            routed_ptrs = (
+                                routed_ptr + gate_index * routed_stride_0 + ids_order_floor_mod * routed_stride_1
+                                + k_out * routed_stride_2
+                            )
+                            routed_mask = row_out_mask & k_out_mask & (gate_index >= 0) & (gate_index < M) & (R != 0)
+                            tl.store(routed_ptrs, routed, routed_mask)
+
+
+@triton.jit(do_not_specialize=["E", "M", "k_tiles", "splits"])
+def gathered_combine_backward_routed_product_merge_2(
+    gate_ptr, ids_starts_ptr, ids_order_ptr, partial_ptr, routed_ptr,
+    gate_stride_0, gate_stride_1, ids_starts_stride_0, ids_order_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    routed_stride_0, routed_stride_1, routed_stride_2,
+    K, E, M, k_tiles, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, M_GROUP_LANES: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr,
+    BLOCK_K: tl.constexpr, HAS_ROUTED: tl.constexpr,
+):
+    """Merges the partial results. Writes routed."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    every_m_group = tl.arange(0, M_GROUP_LANES).to(INT)
+    ids_starts_ptrs_2 = ids_starts_ptr + every_m_group * ids_starts_stride_0
+    every_m_group_mask = every_m_group < E
+    ids_starts_2 = kl.clamp_offset(tl.load(ids_starts_ptrs_2, every_m_group_mask, other=0).to(INT), M * R)
+    ids_starts_next_ptrs_2 = ids_starts_ptr + (every_m_group + 1) * ids_starts_stride_0
+    ids_starts_next_ptrs_load = tl.load(ids_starts_next_ptrs_2, every_m_group_mask, other=0)
+    ids_starts_next_2 = kl.clamp_offset(ids_starts_next_ptrs_load.to(INT), M * R)
+    tile_counts = kl.count_tiles(ids_starts_2, ids_starts_next_2, every_m_group_mask, BLOCK_ROW, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    row_tiles = tl.sum(tile_counts, 0)
+    for tile in range(pid, row_tiles * k_tiles, tl.num_programs(0)):
+        _, row_tile, k_tile = kl.grouped_order(tile, row_tiles, k_tiles, 1)
+        m_group, row_tile = kl.find_group(row_tile, tile_ends)
+        ids_starts_ptrs = ids_starts_ptr + m_group * ids_starts_stride_0
+        ids_starts = kl.clamp_offset(tl.load(ids_starts_ptrs).to(INT), M * R)
+        row_start = ids_starts + row_tile * BLOCK_ROW
+        k_start = k_tile * BLOCK_K
+        row = row_start + tl.arange(0, BLOCK_ROW).to(INT)[:, None]
+        ids_starts_next_ptrs = ids_starts_ptr + (m_group + 1) * ids_starts_stride_0
+        ids_starts_next = kl.clamp_offset(tl.load(ids_starts_next_ptrs).to(INT), M * R)
+        row_mask = row < ids_starts_next
+        k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+        k_mask = k < K
+        ids_order = tl.load(ids_order_ptr + row * ids_order_stride_0, row_mask, other=0).to(INT)
+        gate_index = kl.floor_div(ids_order, R)
+        partial_ptrs = partial_ptr + row * partial_stride_2 + k * partial_stride_3
+        total = kl.sum_partials(partial_ptrs, partial_stride_1, row_mask & k_mask, splits, tl.float32)
+
+        # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
+        ids_order_floor_mod = kl.floor_mod(ids_order, R)
+        gate_ptrs = gate_ptr + gate_index * gate_stride_0 + ids_order_floor_mod * gate_stride_1
+        gate_mask = row_mask & (gate_index >= 0) & (gate_index < M) & (R != 0)
+        gate = tl.load(gate_ptrs, gate_mask).to(tl.float32)
+        routed = total * gate
+        if HAS_ROUTED:
+            routed_ptrs = (
+                routed_ptr + gate_index * routed_stride_0 + ids_order_floor_mod * routed_stride_1 + k * routed_stride_2
+            )
+            routed_mask = row_mask & k_mask & (gate_index >= 0) & (gate_index < M) & (R != 0)
+            tl.store(routed_ptrs, routed, routed_mask)
+
+
+@gluon.jit(do_not_specialize=["E", "M", "splits", "k_tiles"])
+def gathered_combine_backward_routed_hopper_2(
+    dy_ptr, gate_ptr, ids_starts_ptr, ids_order_ptr, tile_counter_ptr, partial_ptr, routed_ptr, w_copy_ptr,
+    dy_stride_0, dy_stride_1, gate_stride_0, gate_stride_1, ids_starts_stride_0, ids_order_stride_0,
+    tile_counter_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    routed_stride_0, routed_stride_1, routed_stride_2,
+    w_copy_stride_0, w_copy_stride_1, w_copy_stride_2,
+    N, K, E, M, splits, k_tiles,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_K: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr,
+    W_COPY_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_ROW: tl.constexpr, PINGPONG: tl.constexpr,
+    SPLITS_F32: tl.constexpr, HAS_TILE_COUNTER: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr,
+    REGISTERS: tl.constexpr, M_GROUP_LANES: tl.constexpr, R: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_N: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
+    REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr, PIECES: tl.constexpr,
+    UNROLL: tl.constexpr, HAS_ROUTED: tl.constexpr,
+    w_copy_desc, w_copy_rest_desc, w_copy_rest_2_desc, w_copy_rest_3_desc,
+):
+    """One warp group loads, and two multiply. Writes routed."""
+    w_copy_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, W_COPY_TRANSPOSED,
+        JOINED and not SWAP
+    )
+    dy_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_ROW,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, False, JOINED and SWAP
+    )
+    ring = hopper.make_operand_ring(w_copy_tiles + dy_tiles, STAGES, True, True, 1 if PINGPONG else 2)
+    errors = hopper.make_error_ring(dy_tiles if SWAP else w_copy_tiles) if SPLITS_F32 else ()
+    queue = hopper.make_tile_queue(INT, 2) if HAS_TILE_COUNTER else ()
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                gathered_combine_backward_routed_hopper_2_producer,
+                (
+                    ring, w_copy_tiles, dy_tiles, errors, queue, dy_ptr, ids_starts_ptr, ids_order_ptr,
+                    tile_counter_ptr, dy_stride_0, dy_stride_1, ids_starts_stride_0, ids_order_stride_0, N, E, M,
+                    splits, k_tiles, M_GROUP_LANES, INT, R, BLOCK_ROW, SPLIT, GROUP, BLOCK_K, ALIGN, BLOCK_N, SWAP,
+                    PARTS, MAIN, REST, REST_2, REST_3, W_COPY_TRANSPOSED, T, EVEN_N, SPLITS_F32, w_copy_desc,
+                    w_copy_rest_desc, w_copy_rest_2_desc, w_copy_rest_3_desc
+                )
+            ),
+            (
+                gathered_combine_backward_routed_hopper_2_consumer,
+                (
+                    0, ring, errors, w_copy_tiles, dy_tiles, queue, gate_ptr, ids_starts_ptr, ids_order_ptr,
+                    partial_ptr, routed_ptr, gate_stride_0, gate_stride_1, ids_starts_stride_0, ids_order_stride_0,
+                    partial_stride_1, partial_stride_2, partial_stride_3, routed_stride_0, routed_stride_1,
+                    routed_stride_2, N, K, E, M, splits, k_tiles, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS,
+                    REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, M_GROUP_LANES, INT, R, BLOCK_ROW, SPLIT, GROUP,
+                    BLOCK_K, ALIGN, BLOCK_N, STACKED, PIECES, UNROLL, SPLITS_F32, W_COPY_TRANSPOSED, JOINED, HAS_ROUTED
+                )
+            ),
+            (
+                gathered_combine_backward_routed_hopper_2_consumer,
+                (
+                    1, ring, errors, w_copy_tiles, dy_tiles, queue, gate_ptr, ids_starts_ptr, ids_order_ptr,
+                    partial_ptr, routed_ptr, gate_stride_0, gate_stride_1, ids_starts_stride_0, ids_order_stride_0,
+                    partial_stride_1, partial_stride_2, partial_stride_3, routed_stride_0, routed_stride_1,
+                    routed_stride_2, N, K, E, M, splits, k_tiles, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS,
+                    REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, M_GROUP_LANES, INT, R, BLOCK_ROW, SPLIT, GROUP,
+                    BLOCK_K, ALIGN, BLOCK_N, STACKED, PIECES, UNROLL, SPLITS_F32, W_COPY_TRANSPOSED, JOINED, HAS_ROUTED
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def gathered_combine_backward_routed_hopper_2_producer(
+    ring, w_copy_tiles, dy_tiles, errors, queue,
+    dy_ptr, ids_starts_ptr, ids_order_ptr, tile_counter_ptr,
+    dy_stride_0, dy_stride_1, ids_starts_stride_0, ids_order_stride_0,
+    N, E, M, splits, k_tiles,
+    M_GROUP_LANES: tl.constexpr, INT: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr, SPLIT: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK_K: tl.constexpr, ALIGN: tl.constexpr, BLOCK_N: tl.constexpr, SWAP: tl.constexpr,
+    PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr,
+    W_COPY_TRANSPOSED: tl.constexpr, T: tl.constexpr, EVEN_N: tl.constexpr, SPLITS_F32: tl.constexpr,
+    w_copy_desc, w_copy_rest_desc, w_copy_rest_2_desc, w_copy_rest_3_desc,
+):
+    """Keeps the ring full."""
+    every_m_group = gl.arange(0, M_GROUP_LANES, hopper.FLAT_LAYOUT).to(INT)
+    ids_starts_ptrs_2 = ids_starts_ptr + every_m_group * ids_starts_stride_0
+    every_m_group_mask = every_m_group < E
+    ids_starts_2 = kl.clamp_offset(tl.load(ids_starts_ptrs_2, every_m_group_mask, other=0).to(INT), M * R)
+    ids_starts_next_ptrs_2 = ids_starts_ptr + (every_m_group + 1) * ids_starts_stride_0
+    ids_starts_next_ptrs_load = tl.load(ids_starts_next_ptrs_2, every_m_group_mask, other=0)
+    ids_starts_next_2 = kl.clamp_offset(ids_starts_next_ptrs_load.to(INT), M * R)
+    tile_counts = kl.count_tiles(ids_starts_2, ids_starts_next_2, every_m_group_mask, BLOCK_ROW, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    row_tiles = tl.sum(tile_counts, 0)
+    step = 0
+    parts = splits if SPLIT else 1
+    tiles = hopper.uniform(parts * row_tiles * k_tiles)
+    tile = tl.program_id(0).to(INT)
+    taken = 0
+    while tile < tiles:
+        batch, row_tile, k_tile = kl.grouped_order(tile, row_tiles, k_tiles, GROUP)
+        split = batch % parts
+        m_group, row_tile = kl.find_group(row_tile, tile_ends)
+        ids_starts_ptrs = ids_starts_ptr + m_group * ids_starts_stride_0
+        ids_starts = kl.clamp_offset(tl.load(ids_starts_ptrs).to(INT), M * R)
+        row_start = ids_starts + row_tile * BLOCK_ROW
+        k_start = k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, kl.multiple_of(N, ALIGN), split, splits, BLOCK_N, SPLIT)
+        k_hi = hopper.uniform(k_end)
+        row = row_start + hopper.lanes(BLOCK_ROW, 0, hopper.vector_layout(BLOCK_N, T), INT)
+        ids_starts_next_ptrs = ids_starts_ptr + (m_group + 1) * ids_starts_stride_0
+        ids_starts_next = kl.clamp_offset(tl.load(ids_starts_next_ptrs).to(INT), M * R)
+        row_mask = row < ids_starts_next
+        ids_order = tl.load(ids_order_ptr + row * ids_order_stride_0, row_mask, other=0).to(INT)
+        dy_index = kl.floor_div(ids_order, R)
+        for k_tile in range(k_first, k_hi, BLOCK_N):
+            w_copy_at = hopper.part_coordinates(
+                (m_group,), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS],
+                W_COPY_TRANSPOSED
+            )
+            w_copy_parts = hopper.parts_in_slot(
+                ring, step, w_copy_tiles, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
+                ring, step,
+                (w_copy_desc, w_copy_rest_desc, w_copy_rest_2_desc, w_copy_rest_3_desc)[:1 if SWAP else PARTS],
+                w_copy_at, w_copy_parts
+            )
+            n = k_tile + hopper.lanes(BLOCK_N, 1, hopper.vector_layout(BLOCK_N, T), INT)
+            n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+            dy_ptrs = dy_ptr + kl.multiple_of(dy_index * dy_stride_0, ALIGN) + n * dy_stride_1
+            dy_mask = row_mask & n_mask & (dy_index >= 0) & (dy_index < M)
+            hopper.gather(hopper.in_slot(ring, step, dy_tiles), dy_ptrs, dy_mask)
+            hopper.commit_gathers(ring, step)
+            if SPLITS_F32:
+                if k_tile > k_first:
+                    hopper.store_errors(ring, step - 1, dy_tiles if SWAP else w_copy_tiles, errors)
+            step += 1
+        if SPLITS_F32:
+            if k_hi > k_first:
+                hopper.store_errors(ring, step - 1, dy_tiles if SWAP else w_copy_tiles, errors)
+        tile = hopper.take_tile(queue, taken, tile, tile_counter_ptr)
+        taken += 1
+
+
+@gluon.jit
+def gathered_combine_backward_routed_hopper_2_consumer(
+    CONSUMER: tl.constexpr, ring, errors, w_copy_tiles, dy_tiles, queue,
+    gate_ptr, ids_starts_ptr, ids_order_ptr, partial_ptr, routed_ptr,
+    gate_stride_0, gate_stride_1, ids_starts_stride_0, ids_order_stride_0, partial_stride_1, partial_stride_2,
+    partial_stride_3, routed_stride_0, routed_stride_1, routed_stride_2,
+    N, K, E, M, splits, k_tiles,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, M_GROUP_LANES: tl.constexpr, INT: tl.constexpr, R: tl.constexpr,
+    BLOCK_ROW: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr, ALIGN: tl.constexpr,
+    BLOCK_N: tl.constexpr, STACKED: tl.constexpr, PIECES: tl.constexpr, UNROLL: tl.constexpr, SPLITS_F32: tl.constexpr,
+    W_COPY_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, HAS_ROUTED: tl.constexpr,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
+    )
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    every_m_group = gl.arange(0, M_GROUP_LANES, hopper.FLAT_LAYOUT).to(INT)
+    ids_starts_ptrs_2 = ids_starts_ptr + every_m_group * ids_starts_stride_0
+    every_m_group_mask = every_m_group < E
+    ids_starts_2 = kl.clamp_offset(tl.load(ids_starts_ptrs_2, every_m_group_mask, other=0).to(INT), M * R)
+    ids_starts_next_ptrs_2 = ids_starts_ptr + (every_m_group + 1) * ids_starts_stride_0
+    ids_starts_next_ptrs_load = tl.load(ids_starts_next_ptrs_2, every_m_group_mask, other=0)
+    ids_starts_next_2 = kl.clamp_offset(ids_starts_next_ptrs_load.to(INT), M * R)
+    tile_counts = kl.count_tiles(ids_starts_2, ids_starts_next_2, every_m_group_mask, BLOCK_ROW, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    row_tiles = tl.sum(tile_counts, 0)
+    step = 0
+    parts = splits if SPLIT else 1
+    tiles = hopper.uniform(parts * row_tiles * k_tiles)
+    tile = tl.program_id(0).to(INT)
+    taken = 0
+    while tile < tiles:
+        batch, row_tile, k_tile = kl.grouped_order(tile, row_tiles, k_tiles, GROUP)
+        split = batch % parts
+        m_group, row_tile = kl.find_group(row_tile, tile_ends)
+        ids_starts_ptrs = ids_starts_ptr + m_group * ids_starts_stride_0
+        ids_starts = kl.clamp_offset(tl.load(ids_starts_ptrs).to(INT), M * R)
+        row_start = ids_starts + row_tile * BLOCK_ROW
+        k_start = k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, kl.multiple_of(N, ALIGN), split, splits, BLOCK_N, SPLIT)
+        k_hi = hopper.uniform(k_end)
+        ids_starts_next_ptrs = ids_starts_ptr + (m_group + 1) * ids_starts_stride_0
+        ids_starts_next = kl.clamp_offset(tl.load(ids_starts_next_ptrs).to(INT), M * R)
+        rows_left = hopper.uniform(ids_starts_next - row_start)
+        if turn % 2 == CONSUMER if PINGPONG else (0 if SWAP else HALF * STACKED * 64) < rows_left:
+            vectors_ahead = ()
+            for ahead in tl.static_range(STACKED * PARTS * PIECES):
+                first_row = (
+                    row_start
+                    + (
+                        STARTS[ahead // PIECES % PARTS] + ahead % PIECES * MAIN_PIECE if SWAP
+                        else (HALF * STACKED + ahead // PIECES // PARTS) * 64
+                    )
+                )
+                row_ahead = gl.arange(0, PIECE_HEIGHTS[ahead // PIECES % PARTS], hopper.FLAT_LAYOUT)
+                row_ahead = first_row + row_ahead.to(INT)
+                ids_order_ptrs = ids_order_ptr + row_ahead * ids_order_stride_0
+                row_ahead_mask = row_ahead < ids_starts_next
+                ids_order = tl.load(ids_order_ptrs, row_ahead_mask, other=0).to(INT)
+                gate_index = kl.floor_div(ids_order, R)
+                gate_ptrs = gate_ptr + gate_index * gate_stride_0 + kl.floor_mod(ids_order, R) * gate_stride_1
+                gate = tl.load(gate_ptrs, row_ahead_mask & (gate_index >= 0) & (gate_index < M) & (R != 0))
+                vectors_ahead += (tl.load(ids_order_ptrs, row_ahead_mask), gate)
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(k_first, k_hi, BLOCK_N, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_N):
+                        hopper.wait_full(ring, step, False)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, w_copy_tiles, HALF * STACKED * 64, W_COPY_TRANSPOSED)
+                        else:
+                            a = hopper.first_operand(ring, step, dy_tiles, HALF * STACKED * 64, False)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, dy_tiles,
+                                    (BLOCK_ROW,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                False
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, w_copy_tiles,
+                                    (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                W_COPY_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        total_acc = hopper.add_3xtf32(total_acc, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                else:
+                    first, end = hopper.steps_in_groups(k_first, k_hi, BLOCK_N, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_N):
+                        hopper.wait_full(ring, step, False)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, False)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, w_copy_tiles, (HALF * STACKED + stack) * 64, W_COPY_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, dy_tiles, (HALF * STACKED + stack) * 64, False
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, dy_tiles,
+                                            (BLOCK_ROW,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        False
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, w_copy_tiles,
+                                            (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        W_COPY_TRANSPOSED
+                                    )
+                                total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    total_acc = hopper.finished(total_acc, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
+                    if SPLIT:
+                        first_row = (
+                            row_start
+                            + (
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        row_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        row_out_mask = row_out < ids_starts_next
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
+                            )
+                        )
+                        k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        k_out = first_column + k_out
+                        k_out_mask = k_out < K
+                        partial_ptrs = (
+                            partial_ptr + split * partial_stride_1 + row_out * partial_stride_2
+                            + k_out * partial_stride_3
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
+                            row_out_mask & k_out_mask
+                        )
+                    else:
+                        first_row = (
+                            row_start
+                            + (
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        row_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
+                            )
+                        )
+                        ids_order_ptrs = ids_order_ptr + row_moved * ids_order_stride_0
+                        row_moved_mask = row_moved < ids_starts_next
+                        ids_order = tl.load(ids_order_ptrs, row_moved_mask, other=0).to(INT)
+                        routed_index = kl.floor_div(ids_order, R)
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
+                            )
+                        )
+                        k_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1,
+                            hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
+                        )
+                        k_moved = first_column + k_moved
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
+                        gate = hopper.along_axis(
+                            vectors_ahead[(subtile * PIECES + piece) * 2 + 1], 0, PIECE_LAYOUTS[subtile % PARTS]
+                        ).to(tl.float32)
+                        routed = total * gate
+                        k_moved_mask = k_moved < K
+                        if HAS_ROUTED:
+                            routed_ptrs = (
+                                routed_ptr + routed_index * routed_stride_0
+                                + kl.floor_mod(ids_order, R) * routed_stride_1 + k_moved * routed_stride_2
+                            )
+                            routed_mask = (
+                                row_moved_mask & k_moved_mask & (routed_index >= 0) & (routed_index < M) & (R != 0)
+                            )
+                            tl.store(
+                                routed_ptrs,
+                                gl.convert_layout(
+                                    routed, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32)
+                                ),
+                                routed_mask
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_hi, BLOCK_N)
+        else:
+            for k_tile_3 in range(k_first, k_hi, BLOCK_N):
+                hopper.wait_full(ring, step, False)
+                hopper.release(ring, step)
+                step += 1
+        turn += 1
+        tile = hopper.follow_tile(queue, taken, tile)
+        taken += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["E", "M", "k_tiles", "splits"])
+def gathered_combine_backward_routed_hopper_merge_2(
+    gate_ptr, ids_starts_ptr, ids_order_ptr, partial_ptr, routed_ptr,
+    gate_stride_0, gate_stride_1, ids_starts_stride_0, ids_order_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    routed_stride_0, routed_stride_1, routed_stride_2,
+    K, E, M, k_tiles, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, M_GROUP_LANES: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr,
+    BLOCK_K: tl.constexpr, HAS_ROUTED: tl.constexpr,
+):
+    """Merges the partial results. Writes routed."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    every_m_group = tl.arange(0, M_GROUP_LANES).to(INT)
+    ids_starts_ptrs_2 = ids_starts_ptr + every_m_group * ids_starts_stride_0
+    every_m_group_mask = every_m_group < E
+    ids_starts_2 = kl.clamp_offset(tl.load(ids_starts_ptrs_2, every_m_group_mask, other=0).to(INT), M * R)
+    ids_starts_next_ptrs_2 = ids_starts_ptr + (every_m_group + 1) * ids_starts_stride_0
+    ids_starts_next_ptrs_load = tl.load(ids_starts_next_ptrs_2, every_m_group_mask, other=0)
+    ids_starts_next_2 = kl.clamp_offset(ids_starts_next_ptrs_load.to(INT), M * R)
+    tile_counts = kl.count_tiles(ids_starts_2, ids_starts_next_2, every_m_group_mask, BLOCK_ROW, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    row_tiles = tl.sum(tile_counts, 0)
+    for tile in range(pid, row_tiles * k_tiles, tl.num_programs(0)):
+        _, row_tile, k_tile = kl.grouped_order(tile, row_tiles, k_tiles, 1)
+        m_group, row_tile = kl.find_group(row_tile, tile_ends)
+        ids_starts_ptrs = ids_starts_ptr + m_group * ids_starts_stride_0
+        ids_starts = kl.clamp_offset(tl.load(ids_starts_ptrs).to(INT), M * R)
+        row_start = ids_starts + row_tile * BLOCK_ROW
+        k_start = k_tile * BLOCK_K
+        row = row_start + tl.arange(0, BLOCK_ROW).to(INT)[:, None]
+        ids_starts_next_ptrs = ids_starts_ptr + (m_group + 1) * ids_starts_stride_0
+        ids_starts_next = kl.clamp_offset(tl.load(ids_starts_next_ptrs).to(INT), M * R)
+        row_mask = row < ids_starts_next
+        k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+        k_mask = k < K
+        ids_order = tl.load(ids_order_ptr + row * ids_order_stride_0, row_mask, other=0).to(INT)
+        gate_index = kl.floor_div(ids_order, R)
+        partial_ptrs = partial_ptr + row * partial_stride_2 + k * partial_stride_3
+        total = kl.sum_partials(partial_ptrs, partial_stride_1, row_mask & k_mask, splits, tl.float32)
+
+        # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
+        ids_order_floor_mod = kl.floor_mod(ids_order, R)
+        gate_ptrs = gate_ptr + gate_index * gate_stride_0 + ids_order_floor_mod * gate_stride_1
+        gate_mask = row_mask & (gate_index >= 0) & (gate_index < M) & (R != 0)
+        gate = tl.load(gate_ptrs, gate_mask).to(tl.float32)
+        routed = total * gate
+        if HAS_ROUTED:
+            routed_ptrs = (
+                routed_ptr + gate_index * routed_stride_0 + ids_order_floor_mod * routed_stride_1 + k * routed_stride_2
+            )
+            routed_mask = row_mask & k_mask & (gate_index >= 0) & (gate_index < M) & (R != 0)
+            tl.store(routed_ptrs, routed, routed_mask)
+
+
+KERNEL = runtime.Kernel(gathered_combine_backward, DESCRIPTION, digest="95b787cb32f0")

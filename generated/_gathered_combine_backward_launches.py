@@ -14,34 +14,6 @@ SHARED_TERMS = {
     "aligned.dw_total": "True",
     "bytes.dw_total": "4",
     "estimate.part0": "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock",
-    "fitted.nest_dram": "1.08",
-    "fitted.nest_queueing": "126.0",
-    "fitted.nest_not_overlapped": "0.0927",
-    "fitted.nest_launch": "964.0",
-    "fitted.nest_warp_start": "4.06",
-    "fitted.nest_l2_share": "0.305",
-    "fitted.nest_l2_bypassed": "1.85",
-    "fitted.nest_scalar_registers": "1.6",
-    "fitted.nest_registers": "1.03",
-    "fitted.nest_load_run": "52.6",
-    "fitted.nest_l1_hit": "0.235",
-    "fitted.nest_store_run": "143.0",
-    "fitted.nest_spill_bytes": "5.32",
-    "fitted.nest_sm_bytes": "48.1",
-    "fitted.nest_conversion": "8.58",
-    "fitted.nest_converted": "1.04",
-    "fitted.nest_prologue": "40.1",
-    "fitted.nest_issue": "0.414",
-    "fitted.nest_access": "7.56",
-    "fitted.nest_pipelined": "0.837",
-    "fitted.nest_memory_latency": "169.0",
-    "fitted.nest_shuffle_latency": "9.58",
-    "fitted.nest_instruction_latency": "2.87",
-    "fitted.nest_dispatch": "1.96",
-    "invariance.batch": "M + E",
-    "invariance.is_requested": "False",
-    "invariance.columns": "R",
-    "invariance.has_atomics": "True",
 }
 ESTIMATE_PART6 = "fitted.nest_l2_share * rate.l2_bytes * (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
 ESTIMATE_PART9 = "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r))"
@@ -68,7 +40,8 @@ ESTIMATE_PART29 = f"{CDIV} if next_power_of_2(K) >= 128 else next_power_of_2(K)"
 PART_2 = "(float(bytes_of(T)) / 4.0 if estimate.part28 > 1 else fitted.nest_scalar_registers)"
 ESTIMATE_PART35 = "rate.registers / float(config.warps * gpu.warp_size)"
 PART_3 = "(fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0)"
-PART_4 = "(1.0 + fitted.nest_store_run / (max(1.0, estimate.part12 if stride1.dbias_total == 1 else 1.0) * 4.0))"
+PART_4 = "(fitted.nest_l1_hit if estimate.part4 <= float(gpu.shared_bytes // 2) else 1.0)"
+PART_5 = "(1.0 + fitted.nest_store_run / (max(1.0, estimate.part12 if stride1.dbias_total == 1 else 1.0) * 4.0))"
 MAX = "max(1.0, estimate.part12 if stride2.dw_total == 1 else 1.0)"
 MIN_5 = "min(min(estimate.part34, 255.0), estimate.part35)"
 ESTIMATE_PART38 = "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"
@@ -78,7 +51,7 @@ ESTIMATE_PART43 = "gcd(16, stride3.dw_total if want_dw else 0, stride2.dw_total 
 CDIV_2 = "cdiv(next_power_of_2(K) * tile.r * tile.m, config.warps * gpu.warp_size)"
 CDIV_3 = "cdiv(tile.n * tile.r * tile.m, config.warps * gpu.warp_size)"
 CDIV_4 = "cdiv(next_power_of_2(K) * tile.n * tile.r * tile.m, config.warps * gpu.warp_size)"
-PART_5 = "(1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+PART_6 = "(1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
 ESTIMATE_PART50 = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
 ESTIMATE_PART55 = "float(max(E, 1)) / float(cdiv(max(E, 1), tile.i0))"
 ESTIMATE_PART58 = "gcd(16, stride2.dw_total if want_dw else 0, stride1.dw_total if want_dw else 0, E)"
@@ -177,9 +150,8 @@ SHARED_TERMS_2 = {
         " (max(max(max(1.0, estimate.part10 if stride3.x == 1 else 1.0), estimate.part9 *"
         " (estimate.part10 if estimate.part9 >= float(stride3.x) else 1.0) if stride2.x == 1 else 1.0),"
         " float(max(K, 1)) * (estimate.part9 if float(max(K, 1)) >= float(stride2.x) else 1.0) if stride1.x == 1"
-        " else 1.0) * float(bytes_of(T)))) * (fitted.nest_l1_hit"
-        " if estimate.part4 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-        f" (1.0 * estimate.part12 * estimate.part9 * estimate.part10 * 4.0 * {PART_4} if given.bias"
+        f" else 1.0) * float(bytes_of(T)))) * {PART_4} / 1.0 +"
+        f" (1.0 * estimate.part12 * estimate.part9 * estimate.part10 * 4.0 * {PART_5} if given.bias"
         " and want_dbias else 0.0) + (estimate.part15 * estimate.part12 * estimate.part9 * estimate.part10 * 4.0 *"
         f" (1.0 + fitted.nest_store_run / (max({MAX}, estimate.part17) * 4.0)) if want_dw else 0.0)) +"
         f" fitted.nest_spill_bytes * ((estimate.part34 - {MIN_5}) * float(config.warps * gpu.warp_size) * 1.0)) /"
@@ -231,7 +203,7 @@ SHARED_TERMS_2 = {
         " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part11 + estimate.part13 + estimate.part14 +"
         " estimate.part16), 1.0)), 32.0), 1.0), 1.0)"
     ),
-    "estimate.part48": f"0.0 + 1.0 * {PART_5}",
+    "estimate.part48": f"0.0 + 1.0 * {PART_6}",
     "estimate.part49": "estimate.part48 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency",
     "estimate.part50": ESTIMATE_PART50,
     "estimate.part51": "float(estimate.part8) * fitted.nest_dispatch / rate.clock",
@@ -349,15 +321,45 @@ SHARED_TERMS_3 = {
     "estimate.part12": ESTIMATE_PART12,
     "estimate.part15": "1.0 * float(max(K, 1))",
 }
+SHARED_TERMS_4 = {
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "M + E",
+    "invariance.is_requested": "False",
+    "invariance.columns": "R",
+    "invariance.has_atomics": "True",
+}
 TILE_N_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
 MIN_8 = "min(gpu.tile, max(512, M * R * N * K // (2 * gpu.sms)))"
-PART_6 = "((next_power_of_2(R) if R <= 9 else 1) * next_power_of_2(K))"
+PART_7 = "((next_power_of_2(R) if R <= 9 else 1) * next_power_of_2(K))"
 TILE_N_KNOB = runtime.Knob(
     "tile.n",
     TILE_N_VALUES,
-    f"fit(N, {MIN_8} // {PART_6})",
+    f"fit(N, {MIN_8} // {PART_7})",
     alternatives=(
-        f"fit(N, {MIN_8} // {PART_6} // 16)",
+        f"fit(N, {MIN_8} // {PART_7} // 16)",
     ),
 )
 TILE_R_KNOB = runtime.Knob(
@@ -396,17 +398,17 @@ WARPS_DEFAULT = "fit(16, max(launch.elements // 512, min(launch.elements // 128,
 WARPS_KNOB = runtime.Knob("warps", (1, 2, 4, 8, 16, 32), WARPS_DEFAULT)
 CACHE_KNOB = runtime.Knob("cache", ("default", "stream", "bypass"), "'default'")
 CDIV_5 = f"cdiv(max(K, 1), {CDIV} if next_power_of_2(K) >= 128 else next_power_of_2(K))"
-PART_7 = f"({CDIV} if next_power_of_2(K) >= 128 else next_power_of_2(K))"
+PART_8 = f"({CDIV} if next_power_of_2(K) >= 128 else next_power_of_2(K))"
 OVERLAP_KNOB = runtime.Knob(
     "overlap",
     ("none", "late", "early", "prefetch"),
     (
         f"('late' if cdiv(M, tile.m) * cdiv(R, tile.r) * cdiv(N, tile.n) * tile.m * tile.r * tile.n * {CDIV_5} *"
-        f" {PART_7} > 16384 * gpu.sms and cdiv(M, tile.m) * cdiv(R, tile.r) * cdiv(N, tile.n) * tile.m * tile.r *"
-        f" tile.n * {CDIV_5} * {PART_7} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+        f" {PART_8} > 16384 * gpu.sms and cdiv(M, tile.m) * cdiv(R, tile.r) * cdiv(N, tile.n) * tile.m * tile.r *"
+        f" tile.n * {CDIV_5} * {PART_8} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
     ),
 )
-PART_8 = (
+PART_9 = (
     "(estimate.part0 + overlapped(fitted.nest_dram *"
     " (0.0 + estimate.part1 + estimate.part2 + estimate.part3 + estimate.part4 +"
     " (0.0 + (estimate.part5 * max(1.0 - estimate.part6 / max(estimate.part5, 1.0), 0.0) if given.bias"
@@ -417,13 +419,13 @@ PART_8 = (
     " fitted.nest_not_overlapped * (estimate.part37 + estimate.part46 + estimate.part51) if given.bias"
     " and want_dbias or want_dw else 0.0)"
 )
-PART_9 = "(float(E * N * K * bytes_of(T)) if want_dw else 0.0)"
-PART_10 = "(float(E * N * bytes_of(T)) if given.bias and want_dbias else 0.0)"
-PART_11 = (
+PART_10 = "(float(E * N * K * bytes_of(T)) if want_dw else 0.0)"
+PART_11 = "(float(E * N * bytes_of(T)) if given.bias and want_dbias else 0.0)"
+PART_12 = (
     "(estimate.part0 + overlapped(fitted.nest_dram *"
     " (0.0 + (estimate.part52 * max(1.0 - estimate.part6 / max(estimate.part52, 1.0), 0.0) if want_dw else 0.0) +"
     " (estimate.part53 * max(1.0 - estimate.part6 / max(estimate.part53, 1.0), 0.0) if given.bias and want_dbias"
-    f" else 0.0) + (0.0 + {PART_9} + {PART_10})) / rate.memory, estimate.part70, estimate.part81,"
+    f" else 0.0) + (0.0 + {PART_10} + {PART_11})) / rate.memory, estimate.part70, estimate.part81,"
     " (estimate.part82 * (estimate.part49 + estimate.part80 * estimate.part50 + estimate.part69) +"
     " max(estimate.part82 * estimate.part48 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part83) +"
     " fitted.nest_not_overlapped * (estimate.part70 + estimate.part81 + estimate.part83) if want_dw or given.bias"
@@ -462,8 +464,8 @@ GATHERED_COMBINE_BACKWARD_ROW_LAUNCH = runtime.Launch(
     scalars=(),
     values=(
         "tiles(N, tile.n)", "tiles(R, tile.r)", "R", "N", "K", "M", "E", "dtype(call.int)", "tile.m", "tile.r",
-        "tile.n", "next_power_of_2(K)", VALUE, f"divides({CDIV_5} * {PART_7}, K)", f"{CDIV_5} * {PART_7} - {PART_7}",
-        f"{CDIV_5} * {PART_7}", "config.overlap", "gpu.sms * (64 // config.warps)", "want_dw",
+        "tile.n", "next_power_of_2(K)", VALUE, f"divides({CDIV_5} * {PART_8}, K)", f"{CDIV_5} * {PART_8} - {PART_8}",
+        f"{CDIV_5} * {PART_8}", "config.overlap", "gpu.sms * (64 // config.warps)", "want_dw",
         "cdiv(next_power_of_2(K), 16)", "given.bias and want_dbias", "want_dw",
     ),
 )
@@ -489,9 +491,9 @@ GATHERED_COMBINE_BACKWARD_ROW_2_LAUNCH = runtime.Launch(
             "0 if (not want_dw or stride1.dw_total == 1) and (not want_dw or stride1.dw == 1) and K > 0"
             f" and K % 2 == 1 else {ESTIMATE_PART59} if {ESTIMATE_PART59} < 16 else 1"
         ),
-        f"divides({CDIV_5} * {PART_7}, K)",
-        f"{CDIV_5} * {PART_7} - {PART_7}",
-        f"{CDIV_5} * {PART_7}",
+        f"divides({CDIV_5} * {PART_8}, K)",
+        f"{CDIV_5} * {PART_8} - {PART_8}",
+        f"{CDIV_5} * {PART_8}",
         "config.overlap",
         "want_dw",
         "given.bias and want_dbias",
@@ -515,8 +517,8 @@ ROW = runtime.Variant(
         CACHE_KNOB,
         OVERLAP_KNOB,
     ),
-    estimate=f"0.0 + {PART_8} + {PART_11}",
-    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items()),
+    estimate=f"0.0 + {PART_9} + {PART_12}",
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items()),
     legal=LEGAL,
     sensible=(
         "tile.n <= next_power_of_2(N)",
@@ -536,7 +538,7 @@ ROW = runtime.Variant(
         GATHERED_COMBINE_BACKWARD_ROW_2_LAUNCH,
     ),
 )
-SHARED_TERMS_4 = {
+SHARED_TERMS_5 = {
     "stride4.partial_sum": "M * R * K if split.n > 1 else 0",
     "stride3.partial_sum": "R * K if M > 1 else 0",
     "stride2.partial_sum": "K if R > 1 else 0",
@@ -545,13 +547,13 @@ SHARED_TERMS_4 = {
     "stride2.partial_sum_2": "R if M > 1 else 0",
     "stride1.partial_sum_2": "1 if R > 1 else 0",
 }
-SHARED_TERMS_5 = {
+SHARED_TERMS_6 = {
     "launch.elements": "max(tile.m * tile.r * tile.n * next_power_of_2(K), tile.i0_n_k, tile.i0_n)",
 }
-SHARED_TERMS_6 = {
+SHARED_TERMS_7 = {
     "estimate.part1": "float(M * N * bytes_of(T))",
 }
-SHARED_TERMS_7 = {
+SHARED_TERMS_8 = {
     "estimate.part2": "min(M * R * N * K, E * N * K)",
     "estimate.part42": ESTIMATE_PART19,
 }
@@ -561,9 +563,9 @@ ESTIMATE_PART28 = (
     "gcd(16, K, stride3.x, stride2.x, stride3.w, stride2.w, stride3.dw_total if want_dw else 0, stride2.dw_total"
     " if want_dw else 0, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum)"
 )
-PART_12 = "(float(bytes_of(T)) / 4.0 if estimate.part42 > 1 else fitted.nest_scalar_registers)"
+PART_13 = "(float(bytes_of(T)) / 4.0 if estimate.part42 > 1 else fitted.nest_scalar_registers)"
 MIN_10 = "min(min(estimate.part49, 255.0), estimate.part50)"
-SHARED_TERMS_8 = {
+SHARED_TERMS_9 = {
     "estimate.part3": "min(M * R * N, E * N)",
     "estimate.part4": "float(M * R * bytes_of(I))",
     "estimate.part5": "float(M * R * K * bytes_of(T))",
@@ -639,7 +641,7 @@ SHARED_TERMS_8 = {
         " (float(bytes_of(W)) / 4.0 if estimate.part41 > 1 else fitted.nest_scalar_registers) *"
         " float(estimate.part32 * estimate.part33) + 0.0 + fitted.nest_registers *"
         " float(max(estimate.part32 * estimate.part33, estimate.part37 * estimate.part32 * estimate.part33))) +"
-        f" (0.0 + {PART_12} * estimate.part44 +"
+        f" (0.0 + {PART_13} * estimate.part44 +"
         " (float(bytes_of(T)) / 4.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
         " float(estimate.part45) + ((float(bytes_of(T)) / 4.0 if estimate.part47 > 1"
         " else fitted.nest_scalar_registers) * float(estimate.part48) if given.bias else 0.0) +"
@@ -657,7 +659,7 @@ SHARED_TERMS_8 = {
         " float(bytes_of(T)))) * 1.0 / 1.0 + (estimate.part18 * float(bytes_of(T)) *"
         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part12 if stride1.bias == 1 else 1.0) *"
         " float(bytes_of(T)))) if given.bias else 0.0) * 1.0 / 1.0 +"
-        f" (estimate.part18 * 4.0 * {PART_4} if given.bias and want_dbias else 0.0) +"
+        f" (estimate.part18 * 4.0 * {PART_5} if given.bias and want_dbias else 0.0) +"
         " (estimate.part17 * 4.0 * (1.0 + fitted.nest_store_run /"
         f" (max({MAX}, float(max(K, 1)) * {PART} if stride1.dw_total == 1 else 1.0) * 4.0)) if want_dw else 0.0)) +"
         " 1.0 * (0.0 + estimate.part19 * (1.0 + fitted.nest_load_run /"
@@ -700,14 +702,14 @@ ESTIMATE_PART70 = f"min(1 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride1.partia
 ESTIMATE_PART72 = "min(tile.n, cdiv(gpu.warp_size * estimate.part31, next_power_of_2(K)))"
 FLOAT = "float(estimate.part45 * 8 + cdiv(tile.n, estimate.part43) * estimate.part33 + estimate.part48 * 7)"
 CDIV_6 = "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"
-PART_13 = (
+PART_14 = (
     f"(0.0 if min(estimate.part42, {CDIV_6}) == 0"
     " else fitted.nest_conversion + fitted.nest_converted * estimate.part44)"
 )
-PART_14 = (
-    f"(fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part43) * estimate.part33, estimate.part42)) + {PART_13})"
-)
 PART_15 = (
+    f"(fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part43) * estimate.part33, estimate.part42)) + {PART_14})"
+)
+PART_16 = (
     "((fitted.nest_access * float(cdiv(estimate.part48, estimate.part47)) +"
     " (0.0 if min(estimate.part47, estimate.part53) == 0 else estimate.part54)) / 1.0 if given.bias else 0.0)"
 )
@@ -716,20 +718,20 @@ FLOAT_3 = "float(cdiv(estimate.part32 * estimate.part33, estimate.part26))"
 FLOAT_4 = "float(cdiv(estimate.part37 * estimate.part32 * estimate.part33, estimate.part34))"
 FLOAT_5 = "float(cdiv(estimate.part32 * estimate.part33, estimate.part41))"
 FLOAT_6 = "float(cdiv(estimate.part10, gpu.sms) * config.warps * gpu.warp_size)"
-PART_16 = (
+PART_17 = (
     "(0.0 + estimate.part14 + estimate.part17 * float(bytes_of(T)) +"
     " (estimate.part18 * float(bytes_of(T)) if given.bias else 0.0))"
 )
-PART_17 = "(0.0 + estimate.part19 + estimate.part21 + estimate.part22)"
+PART_18 = "(0.0 + estimate.part19 + estimate.part21 + estimate.part22)"
 ESTIMATE_PART80 = "float(estimate.part10) * fitted.nest_dispatch / rate.clock"
-PART_18 = "(not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0)"
-PART_19 = "(not want_dw or stride1.dw == 1 and aligned.dw > 0)"
+PART_19 = "(not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0)"
+PART_20 = "(not want_dw or stride1.dw == 1 and aligned.dw > 0)"
 MIN_14 = "min(min(estimate.part94, 255.0), estimate.part50)"
-PART_20 = "(not (given.bias and want_dbias) or stride1.dbias_total == 1 and aligned.dbias_total > 0)"
-PART_21 = "(not (given.bias and want_dbias) or stride1.dbias == 1 and aligned.dbias > 0)"
+PART_21 = "(not (given.bias and want_dbias) or stride1.dbias_total == 1 and aligned.dbias_total > 0)"
+PART_22 = "(not (given.bias and want_dbias) or stride1.dbias == 1 and aligned.dbias > 0)"
 ESTIMATE_PART107 = "float(max(E * N, 1)) / float(cdiv(max(E * N, 1), tile.i0_n))"
-PART_22 = "(not (given.bias and want_dbias) or stride1.dbias_total == 1)"
-PART_23 = "(not (given.bias and want_dbias) or stride1.dbias == 1)"
+PART_23 = "(not (given.bias and want_dbias) or stride1.dbias_total == 1)"
+PART_24 = "(not (given.bias and want_dbias) or stride1.dbias == 1)"
 MIN_15 = "min(min(estimate.part112, 255.0), estimate.part50)"
 ESTIMATE_PART121 = "min(4096 // next_power_of_2(split.n), config.merge)"
 ESTIMATE_PART126 = (
@@ -783,8 +785,8 @@ COLUMNS_FLAT_TERMS = {
     ),
     "estimate.part74": (
         "fitted.nest_prologue + (0.0 + estimate.part11 *"
-        f" (fitted.nest_issue * {FLOAT} + (0.0 + {PART_14} / 1.0 + fitted.nest_access *"
-        f" float(cdiv(estimate.part45, estimate.part30)) / 1.0 + {PART_15} +"
+        f" (fitted.nest_issue * {FLOAT} + (0.0 + {PART_15} / 1.0 + fitted.nest_access *"
+        f" float(cdiv(estimate.part45, estimate.part30)) / 1.0 + {PART_16} +"
         " ((fitted.nest_access * float(cdiv(estimate.part48, estimate.part56)) +"
         " (0.0 if min(estimate.part56, estimate.part53) == 0 else estimate.part54)) / 1.0 if given.bias"
         " and want_dbias else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part45, estimate.part59)) +"
@@ -811,10 +813,10 @@ COLUMNS_FLAT_TERMS = {
     "estimate.part76": (
         "max(float(cdiv(estimate.part10, gpu.sms)) /"
         f" max(min(min(min(rate.registers / {MIN_10}, rate.threads) / float(config.warps * gpu.warp_size),"
-        f" float(gpu.shared_bytes) / max(max(float(estimate.part61 - 1) * {PART_16}, 0.0 * {PART_17}), 1.0)), 32.0),"
+        f" float(gpu.shared_bytes) / max(max(float(estimate.part61 - 1) * {PART_17}, 0.0 * {PART_18}), 1.0)), 32.0),"
         " 1.0), 1.0)"
     ),
-    "estimate.part77": f"1.0 * {PART_5}",
+    "estimate.part77": f"1.0 * {PART_6}",
     "estimate.part78": (
         "0.0 + estimate.part11 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part61 - 1)))) +"
         " estimate.part77"
@@ -826,7 +828,7 @@ COLUMNS_FLAT_TERMS = {
     "estimate.part84": "E * N * K > 0",
     "estimate.part85": (
         "estimate.part83 if want_dw and estimate.part82 < estimate.part83 and tile.i0_n_k >= 512"
-        f" and estimate.part84 and {PART_18} and {PART_19} else 1"
+        f" and estimate.part84 and {PART_19} and {PART_20} else 1"
     ),
     "estimate.part86": "tiles(E * N * K + (estimate.part85 - 1), tile.i0_n_k)",
     "estimate.part87": "max(float(E * N) * float(K), 1.0)",
@@ -886,12 +888,12 @@ COLUMNS_FLAT_TERMS = {
     "estimate.part104": "float(E * N * 4)",
     "estimate.part105": (
         "estimate.part83 if given.bias and want_dbias and gcd(16, E * N) < estimate.part83 and tile.i0_n >= 512"
-        f" and E * N > 0 and {PART_20} and {PART_21} else 1"
+        f" and E * N > 0 and {PART_21} and {PART_22} else 1"
     ),
     "estimate.part106": "tiles(E * N + (estimate.part105 - 1), tile.i0_n)",
     "estimate.part107": ESTIMATE_PART107,
     "estimate.part108": (
-        f"min(max(1 if estimate.part105 > 1 else 0 if {PART_22} and {PART_23} and E * N > 0 and E * N % 2 == 1"
+        f"min(max(1 if estimate.part105 > 1 else 0 if {PART_23} and {PART_24} and E * N > 0 and E * N % 2 == 1"
         " else gcd(16, E * N), 1) if gcd(16, E * N) < 16 else gcd(16, E * N), 16)"
     ),
     "estimate.part109": (
@@ -1137,24 +1139,24 @@ COLUMNS_FLAT_TERMS = {
 ESTIMATE_PART65 = "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, M)"
 ESTIMATE_PART66_2 = "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, R)"
 ESTIMATE_PART67 = "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, K)"
-SHARED_TERMS_9 = {
+SHARED_TERMS_10 = {
     "estimate.part65": ESTIMATE_PART65,
     "estimate.part66": ESTIMATE_PART66_2,
     "estimate.part67": ESTIMATE_PART67,
 }
-SHARED_TERMS_10 = {
+SHARED_TERMS_11 = {
     "fitted.nest_shuffle": "0.876",
     "fitted.nest_across_warps": "25.9",
     "fitted.nest_step": "24.6",
     "fitted.nest_staged": "21.1",
 }
-SHARED_TERMS_11 = {
+SHARED_TERMS_12 = {
     "fitted.nest_peeled": "6.42",
 }
-PART_24 = "(not want_dw or (stride3.dw == stride1.dw * N * K or E == 1) and (stride2.dw == stride1.dw * K or N == 1))"
-PART_25 = "(not (given.bias and want_dbias) or stride2.dbias == stride1.dbias * N or E == 1)"
-PART_26 = "(not divides(fit(64, max(16, 2 * K - 1)), K) or not divides(fit(64, max(16, 2 * N - 1)), N))"
-PREFERRED = f"max(next_power_of_2(K), 1) <= 16384 and (want_dx or want_dgate) and {PART_26}"
+PART_25 = "(not want_dw or (stride3.dw == stride1.dw * N * K or E == 1) and (stride2.dw == stride1.dw * K or N == 1))"
+PART_26 = "(not (given.bias and want_dbias) or stride2.dbias == stride1.dbias * N or E == 1)"
+PART_27 = "(not divides(fit(64, max(16, 2 * K - 1)), K) or not divides(fit(64, max(16, 2 * N - 1)), N))"
+PREFERRED = f"max(next_power_of_2(K), 1) <= 16384 and (want_dx or want_dgate) and {PART_27}"
 MIN_19 = "min(2 * gpu.tile, M * R * N * K // (2 * gpu.sms * 3))"
 TILE_N_KNOB_2 = runtime.Knob(
     "tile.n",
@@ -1213,13 +1215,13 @@ OVERLAP_KNOB_2 = runtime.Knob(
     "overlap",
     ("none", "within", "late", "early", "prefetch"),
     (
-        f"('late' if (cdiv(M, tile.m) * cdiv(R, tile.r) * split.n * tile.m * tile.r * tile.n * {CDIV_5} * {PART_7} >"
+        f"('late' if (cdiv(M, tile.m) * cdiv(R, tile.r) * split.n * tile.m * tile.r * tile.n * {CDIV_5} * {PART_8} >"
         " 16384 * gpu.sms or cdiv(cdiv(N, tile.n), split.n) > 2)"
-        f" and cdiv(M, tile.m) * cdiv(R, tile.r) * split.n * tile.m * tile.r * tile.n * {CDIV_5} * {PART_7} <= 32768 *"
+        f" and cdiv(M, tile.m) * cdiv(R, tile.r) * split.n * tile.m * tile.r * tile.n * {CDIV_5} * {PART_8} <= 32768 *"
         " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
     ),
 )
-PART_27 = (
+PART_28 = (
     "(0.0 + estimate.part1 + float(estimate.part2 * bytes_of(T)) +"
     " (float(estimate.part3 * bytes_of(T)) if given.bias else 0.0) + estimate.part4 + estimate.part5 + estimate.part6"
     " + (0.0 + (float(estimate.part3 * 4) * max(1.0 - estimate.part7 / max(float(estimate.part3 * 4), 1.0), 0.0)"
@@ -1229,8 +1231,8 @@ PART_27 = (
     " max(1.0 - estimate.part7 / max(float(estimate.part8 * 4), 1.0), 0.0) + estimate.part9 *"
     " max(1.0 - estimate.part7 / max(estimate.part9, 1.0), 0.0)))"
 )
-PART_28 = "(0.0 + log2(float(estimate.part43)) * 1.0 + log2(float(estimate.part43)) * 1.0)"
-PART_29 = f"(0.0 + estimate.part11 * (0.0 + log2(float(estimate.part36)) * 1.0) + 1.0 * {PART_28})"
+PART_29 = "(0.0 + log2(float(estimate.part43)) * 1.0 + log2(float(estimate.part43)) * 1.0)"
+PART_30 = f"(0.0 + estimate.part11 * (0.0 + log2(float(estimate.part36)) * 1.0) + 1.0 * {PART_29})"
 MAX_6 = "max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part6, 1.0), 0.0)"
 LEGAL_2 = "max(launch.elements, next_power_of_2(split.n)) <= 65536"
 LEGAL_3 = (
@@ -1264,18 +1266,18 @@ GATHERED_COMBINE_BACKWARD_COLUMNS_FLAT_PARTIALS_LAUNCH = runtime.Launch(
     scalars=(),
     values=(
         "tiles(split.n, 1)", "tiles(R, tile.r)", "R", "K", "N", "M", "split.n", "E", "dtype(call.int)", "tile.m",
-        "tile.r", "next_power_of_2(K)", VALUE_3, f"divides({CDIV_5} * {PART_7}, K)", f"{CDIV_5} * {PART_7} - {PART_7}",
-        f"{CDIV_5} * {PART_7}", "config.overlap", "tile.n", "cdiv(next_power_of_2(K), 16)",
+        "tile.r", "next_power_of_2(K)", VALUE_3, f"divides({CDIV_5} * {PART_8}, K)", f"{CDIV_5} * {PART_8} - {PART_8}",
+        f"{CDIV_5} * {PART_8}", "config.overlap", "tile.n", "cdiv(next_power_of_2(K), 16)",
         "tiles(N, tile.n) == split.n", "config.stages", VALUE_4, "given.bias", "given.bias and want_dbias", "want_dw",
     ),
 )
-PART_30 = (
+PART_31 = (
     "(16 // min(4, bytes_of(T)) if want_dw and gcd(16, E * N * K) < 16 // min(4, bytes_of(T))"
-    f" and tile.i0_n_k >= 512 and E * N * K > 0 and {PART_18} and {PART_19} else 1)"
+    f" and tile.i0_n_k >= 512 and E * N * K > 0 and {PART_19} and {PART_20} else 1)"
 )
 GATHERED_COMBINE_BACKWARD_COLUMNS_FLAT_LAUNCH = runtime.Launch(
     "gathered_combine_backward_columns_flat",
-    programs=f"tiles(E * N * K + ({PART_30} - 1), tile.i0_n_k) if want_dw else 0",
+    programs=f"tiles(E * N * K + ({PART_31} - 1), tile.i0_n_k) if want_dw else 0",
     warps="config.warps",
     pdl=PDL,
     tensors=("dw", "dw_total"),
@@ -1289,29 +1291,29 @@ GATHERED_COMBINE_BACKWARD_COLUMNS_FLAT_LAUNCH = runtime.Launch(
         "config.overlap",
         "want_dw",
         (
-            f"1 if {PART_30} > 1 else 0 if (not want_dw or stride1.dw_total == 1)"
+            f"1 if {PART_31} > 1 else 0 if (not want_dw or stride1.dw_total == 1)"
             " and (not want_dw or stride1.dw == 1) and E * N * K > 0 and E * N * K % 2 == 1 else gcd(16, E * N * K)"
         ),
         "divides(tile.i0_n_k, E * N * K)",
         (
             "16 // min(4, bytes_of(T)) if want_dw and gcd(16, E * N * K) < 16 // min(4, bytes_of(T))"
-            f" and tile.i0_n_k >= 512 and E * N * K > 0 and {PART_18} and {PART_19} else 1"
+            f" and tile.i0_n_k >= 512 and E * N * K > 0 and {PART_19} and {PART_20} else 1"
         ),
         "want_dw",
         "dtype(T)",
         VALUE_2,
     ),
 )
-PART_31 = (
+PART_32 = (
     "(16 // min(4, bytes_of(T)) if given.bias and want_dbias and gcd(16, E * N) < 16 // min(4, bytes_of(T))"
-    f" and tile.i0_n >= 512 and E * N > 0 and {PART_20} and {PART_21} else 1)"
+    f" and tile.i0_n >= 512 and E * N > 0 and {PART_21} and {PART_22} else 1)"
 )
-PROGRAMS_2 = f"tiles(E * N + ({PART_31} - 1), tile.i0_n) if given.bias and want_dbias else 0"
+PROGRAMS_2 = f"tiles(E * N + ({PART_32} - 1), tile.i0_n) if given.bias and want_dbias else 0"
 VALUE_5 = "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
-VALUE_6 = f"1 if {PART_31} > 1 else 0 if {PART_22} and {PART_23} and E * N > 0 and E * N % 2 == 1 else gcd(16, E * N)"
+VALUE_6 = f"1 if {PART_32} > 1 else 0 if {PART_23} and {PART_24} and E * N > 0 and E * N % 2 == 1 else gcd(16, E * N)"
 VALUE_7 = (
     "16 // min(4, bytes_of(T)) if given.bias and want_dbias and gcd(16, E * N) < 16 // min(4, bytes_of(T))"
-    f" and tile.i0_n >= 512 and E * N > 0 and {PART_20} and {PART_21} else 1"
+    f" and tile.i0_n >= 512 and E * N > 0 and {PART_21} and {PART_22} else 1"
 )
 GATHERED_COMBINE_BACKWARD_COLUMNS_FLAT_2_LAUNCH = runtime.Launch(
     "gathered_combine_backward_columns_flat_2",
@@ -1357,7 +1359,7 @@ GATHERED_COMBINE_BACKWARD_COLUMNS_FLAT_MERGE_2_LAUNCH = runtime.Launch(
 COLUMNS_FLAT = runtime.Variant(
     name="columns_flat",
     digest="07218ace69c5",
-    applies=f"{PART_24} and {PART_25}",
+    applies=f"{PART_25} and {PART_26}",
     preferred=PREFERRED,
     knobs=(
         TILE_N_KNOB_2,
@@ -1373,21 +1375,21 @@ COLUMNS_FLAT = runtime.Variant(
         OVERLAP_KNOB_2,
     ),
     estimate=(
-        f"0.0 + (estimate.part0 + overlapped(fitted.nest_dram * {PART_27} / rate.memory, estimate.part52,"
-        f" estimate.part75, (estimate.part76 * (estimate.part78 * fitted.nest_memory_latency + {PART_29} *"
+        f"0.0 + (estimate.part0 + overlapped(fitted.nest_dram * {PART_28} / rate.memory, estimate.part52,"
+        f" estimate.part75, (estimate.part76 * (estimate.part78 * fitted.nest_memory_latency + {PART_30} *"
         " fitted.nest_shuffle_latency + estimate.part74 * estimate.part79 + estimate.part51) +"
         " max(estimate.part76 * estimate.part78 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part80) +"
         " fitted.nest_not_overlapped * (estimate.part52 + estimate.part75 + estimate.part80)) +"
         " (estimate.part0 + overlapped(fitted.nest_dram *"
         " (0.0 + (estimate.part81 * max(1.0 - estimate.part7 / max(estimate.part81, 1.0), 0.0) if want_dw else 0.0) +"
-        f" (0.0 + {PART_9})) / rate.memory, estimate.part96, estimate.part100,"
+        f" (0.0 + {PART_10})) / rate.memory, estimate.part96, estimate.part100,"
         " (estimate.part101 * (estimate.part102 + estimate.part99 * estimate.part79 + estimate.part95) +"
         " max(estimate.part101 * (0.0 + estimate.part77) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
         " estimate.part103) + fitted.nest_not_overlapped * (estimate.part96 + estimate.part100 + estimate.part103)"
         " if want_dw else 0.0) + (estimate.part0 +"
         " overlapped(fitted.nest_dram * (0.0 +"
         " (estimate.part104 * max(1.0 - estimate.part7 / max(estimate.part104, 1.0), 0.0) if given.bias"
-        f" and want_dbias else 0.0) + (0.0 + {PART_10})) / rate.memory, estimate.part114, estimate.part118,"
+        f" and want_dbias else 0.0) + (0.0 + {PART_11})) / rate.memory, estimate.part114, estimate.part118,"
         " (estimate.part119 * (estimate.part102 + estimate.part117 * estimate.part79 + estimate.part113) +"
         " max(estimate.part119 * (0.0 + estimate.part77) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
         " estimate.part120) + fitted.nest_not_overlapped * (estimate.part114 + estimate.part118 + estimate.part120)"
@@ -1414,8 +1416,8 @@ COLUMNS_FLAT = runtime.Variant(
     ),
     terms=(
         *SHARED_TERMS.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(),
-        *SHARED_TERMS_6.items(), *SHARED_TERMS_7.items(), *SHARED_TERMS_8.items(), *COLUMNS_FLAT_TERMS.items(),
-        *SHARED_TERMS_9.items(), *SHARED_TERMS_10.items(), *SHARED_TERMS_11.items(),
+        *SHARED_TERMS_6.items(), *SHARED_TERMS_7.items(), *SHARED_TERMS_8.items(), *SHARED_TERMS_9.items(),
+        *COLUMNS_FLAT_TERMS.items(), *SHARED_TERMS_10.items(), *SHARED_TERMS_11.items(), *SHARED_TERMS_12.items(),
     ),
     legal=LEGAL_3,
     sensible=(
@@ -1441,17 +1443,17 @@ COLUMNS_FLAT = runtime.Variant(
 MIN_20 = "min(gpu.tile, max(512, M * R * N // (2 * gpu.sms)))"
 FIT_5 = f"fit(N, {MIN_20} // (next_power_of_2(R) if R <= 9 else 1))"
 FIT_6 = f"fit(M, {MIN_20} // (fit(R, {MIN_20} // {FIT_5}) * {FIT_5}))"
-SHARED_TERMS_12 = {
+SHARED_TERMS_13 = {
     "launch.elements": (
         f"max(tile.m * tile.r * tile.n * tile.k, {FIT_6} * fit(R, {MIN_20} // {FIT_5}) * {FIT_5}, tile.r * tile.n *"
         " tile.k, tile.i0_n_k, tile.i0_n)"
     ),
 }
-SHARED_TERMS_13 = {
+SHARED_TERMS_14 = {
     "estimate.part2": ESTIMATE_PART6,
 }
 ESTIMATE_PART35_2 = "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k))"
-SHARED_TERMS_14 = {
+SHARED_TERMS_15 = {
     "estimate.part3": f"{MIN} if stride2.ids == 1 else 1",
     "estimate.part4": f"{MIN_2} if stride1.ids == 1 else 1",
     "estimate.part5": "max(min(estimate.part3, tile.m), min(estimate.part4, tile.r))",
@@ -1500,11 +1502,11 @@ ESTIMATE_PART6_2 = (
     " stride2.partial_sum)"
 )
 ESTIMATE_PART19_2 = "min(config.warps * gpu.warp_size, cdiv(tile.k, estimate.part9))"
-PART_32 = "(float(bytes_of(T)) / 4.0 if estimate.part8 > 1 else fitted.nest_scalar_registers)"
+PART_33 = "(float(bytes_of(T)) / 4.0 if estimate.part8 > 1 else fitted.nest_scalar_registers)"
 ESTIMATE_PART28_2 = "cdiv(tile.n, estimate.part16) * estimate.part10 * estimate.part11"
-PART_33 = (
-    "(0.0 + (float(bytes_of(I)) / 4.0 if estimate.part5 > 1 else fitted.nest_scalar_registers) *"
-    " float(estimate.part10 * estimate.part11) + 0.0 + fitted.nest_registers *"
+PART_34 = "(float(bytes_of(I)) / 4.0 if estimate.part5 > 1 else fitted.nest_scalar_registers)"
+PART_35 = (
+    f"(0.0 + {PART_34} * float(estimate.part10 * estimate.part11) + 0.0 + fitted.nest_registers *"
     " float(estimate.part10 * estimate.part11))"
 )
 FLOAT_7 = "float(max(cdiv(tile.n, estimate.part16) * estimate.part11, estimate.part20))"
@@ -1514,33 +1516,33 @@ MAX_7 = "max(float(estimate.part31 - 1) * (0.0 + estimate.part34 + estimate.part
 ESTIMATE_PART45 = "float(min(M * R * K * N, E * N * K) * bytes_of(T))"
 ESTIMATE_PART51 = "cdiv(K, tile.k) * cdiv(cdiv(N, tile.n), split.n)"
 ESTIMATE_PART52 = "fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0"
-PART_34 = (
+PART_36 = (
     "(1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part33 if stride2.dy == 1 else 1.0), estimate.part32 *"
     " (estimate.part33 if estimate.part32 >= float(stride2.dy) else 1.0) if stride1.dy == 1 else 1.0) *"
     " float(bytes_of(T))))"
 )
-PART_35 = (
+PART_37 = (
     "(1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part32 if stride2.w == 1 else 1.0), estimate.part35 *"
     " (estimate.part32 if estimate.part35 >= float(stride2.w) else 1.0) if stride1.w == 1 else 1.0) *"
     " float(bytes_of(T))))"
 )
-PART_36 = "(estimate.part36 if estimate.part35 >= float(stride2.x) else 1.0)"
-PART_37 = (
+PART_38 = "(estimate.part36 if estimate.part35 >= float(stride2.x) else 1.0)"
+PART_39 = (
     "(1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part33 if stride3.partial_sum == 1 else 1.0),"
     " estimate.part36 * (estimate.part33 if estimate.part36 >= float(stride3.partial_sum) else 1.0)"
     " if stride2.partial_sum == 1 else 1.0), estimate.part35 *"
     " (estimate.part36 if estimate.part35 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
     " else 1.0) * 4.0))"
 )
-PART_38 = (
+PART_40 = (
     "(1.0 + fitted.nest_load_run / (max(1.0, estimate.part32 if stride1.bias == 1 else 1.0) * float(bytes_of(T))))"
 )
-PART_39 = (
+PART_41 = (
     "(1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part33 if stride2.ids == 1 else 1.0), estimate.part36 *"
     " (estimate.part33 if estimate.part36 >= float(stride2.ids) else 1.0) if stride1.ids == 1 else 1.0) *"
     " float(bytes_of(I))))"
 )
-PART_40 = (
+PART_42 = (
     "(1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part33 if stride2.partial_sum_2 == 1 else 1.0),"
     " estimate.part36 * (estimate.part33 if estimate.part36 >= float(stride2.partial_sum_2) else 1.0)"
     " if stride1.partial_sum_2 == 1 else 1.0) * 4.0))"
@@ -1550,7 +1552,7 @@ ESTIMATE_PART62 = (
     f" (0.0 if min(estimate.part15, {CDIV_6}) == 0"
     " else fitted.nest_conversion + fitted.nest_converted * estimate.part17)) / 1.0"
 )
-PART_41 = "(fitted.nest_staged * 2.0 if estimate.part31 > 1 else 0.0)"
+PART_43 = "(fitted.nest_staged * 2.0 if estimate.part31 > 1 else 0.0)"
 ESTIMATE_PART69_2 = "cdiv(tile.k * tile.r * tile.m, config.warps * gpu.warp_size)"
 ESTIMATE_PART71_2 = "min(tile.n, cdiv(gpu.warp_size * estimate.part9, tile.k))"
 ESTIMATE_PART74_2 = "fitted.nest_conversion + fitted.nest_converted * float(estimate.part10 * estimate.part11)"
@@ -1562,7 +1564,7 @@ MAX_8 = "max(1.0 - estimate.part2 / max(estimate.part1, 1.0), 0.0)"
 ESTIMATE_PART104 = "not (given.bias and want_dbias) or stride1.dbias_total == 1"
 ESTIMATE_PART105 = "stride2.dbias_total if given.bias and want_dbias else 0"
 MIN_23 = "min(min(estimate.part112, 255.0), estimate.part30)"
-SHARED_TERMS_15 = {
+SHARED_TERMS_16 = {
     "estimate.part6": ESTIMATE_PART6_2,
     "estimate.part7": (
         "max(0 if stride1.w == 1 and stride1.x == 1 and stride1.partial_sum == 1 and K > 0 and K % 2 == 1"
@@ -1572,7 +1574,7 @@ SHARED_TERMS_15 = {
     "estimate.part20": (
         "cdiv(tile.k, estimate.part19) * cdiv(tile.n, estimate.part16) * estimate.part10 * estimate.part11"
     ),
-    "estimate.part21": f"{PART_32} * float(estimate.part20)",
+    "estimate.part21": f"{PART_33} * float(estimate.part20)",
     "estimate.part22": "cdiv(tile.k, estimate.part19) * estimate.part10 * estimate.part11",
     "estimate.part23": "gcd(16, stride3.x, stride1.x, R) < 16",
     "estimate.part24": "gcd(16, stride3.x, stride2.x, K) < 16",
@@ -1590,7 +1592,7 @@ SHARED_TERMS_15 = {
     ),
     "estimate.part28": ESTIMATE_PART28_2,
     "estimate.part29": (
-        f"16.0 + {PART_33} + max(max(max(estimate.part18 + estimate.part21 + float(estimate.part20) +"
+        f"16.0 + {PART_35} + max(max(max(estimate.part18 + estimate.part21 + float(estimate.part20) +"
         f" fitted.nest_registers * {FLOAT_7}, 0.0 + fitted.nest_registers * float(estimate.part22)), 0.0 +"
         " (float(bytes_of(T)) / 4.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) *"
         " float(estimate.part22) + estimate.part21 + float(estimate.part20) + fitted.nest_registers *"
@@ -1619,23 +1621,23 @@ SHARED_TERMS_15 = {
     "estimate.part50": "float(split.n * M * R * 4)",
     "estimate.part51": ESTIMATE_PART51,
     "estimate.part52": ESTIMATE_PART52,
-    "estimate.part53": f"0.0 + estimate.part34 * {PART_34} * estimate.part52 / 1.0",
-    "estimate.part54": f"estimate.part38 * {PART_35} * 1.0 / 1.0",
+    "estimate.part53": f"0.0 + estimate.part34 * {PART_36} * estimate.part52 / 1.0",
+    "estimate.part54": f"estimate.part38 * {PART_37} * 1.0 / 1.0",
     "estimate.part55": "cdiv(cdiv(N, tile.n), split.n) * cdiv(K, tile.k)",
-    "estimate.part56": f"estimate.part35 * {PART_36} if stride1.x == 1 else 1.0",
+    "estimate.part56": f"estimate.part35 * {PART_38} if stride1.x == 1 else 1.0",
     "estimate.part57": "fitted.nest_l1_hit if estimate.part46 <= float(gpu.shared_bytes // 2) else 1.0",
     "estimate.part58": "float(cdiv(cdiv(N, tile.n), split.n))",
     "estimate.part59": "fitted.nest_l1_hit if estimate.part48 <= float(gpu.shared_bytes // 2) else 1.0",
     "estimate.part60": (
         "(0.0 + float(estimate.part51) * (estimate.part53 + estimate.part54) + float(cdiv(K, tile.k)) *"
-        f" (0.0 + estimate.part39 * 4.0 * {PART_37}) + float(estimate.part55) *"
+        f" (0.0 + estimate.part39 * 4.0 * {PART_39}) + float(estimate.part55) *"
         " (0.0 + estimate.part39 * float(bytes_of(T)) *"
         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part33 if stride3.x == 1 else 1.0),"
         " estimate.part36 * (estimate.part33 if estimate.part36 >= float(stride3.x) else 1.0) if stride2.x == 1"
         " else 1.0), estimate.part56) * float(bytes_of(T)))) * estimate.part57 / 1.0 + estimate.part54) +"
-        f" estimate.part58 * (estimate.part53 + (estimate.part40 * {PART_38} if given.bias else 0.0) * 1.0 / 1.0) +"
-        f" 1.0 * (0.0 + estimate.part41 * {PART_39} * estimate.part59 / 1.0 + 1.0 * estimate.part36 * estimate.part33"
-        f" * 4.0 * {PART_40}) + fitted.nest_spill_bytes *"
+        f" estimate.part58 * (estimate.part53 + (estimate.part40 * {PART_40} if given.bias else 0.0) * 1.0 / 1.0) +"
+        f" 1.0 * (0.0 + estimate.part41 * {PART_41} * estimate.part59 / 1.0 + 1.0 * estimate.part36 * estimate.part33"
+        f" * 4.0 * {PART_42}) + fitted.nest_spill_bytes *"
         f" ((estimate.part29 - {MIN_21}) * float(config.warps * gpu.warp_size) *"
         " float(max(estimate.part51, cdiv(K, tile.k), estimate.part55, cdiv(cdiv(N, tile.n), split.n), 1)))) /"
         " fitted.nest_sm_bytes"
@@ -1643,7 +1645,7 @@ SHARED_TERMS_15 = {
     "estimate.part61": "float(cdiv(estimate.part43, gpu.sms)) * estimate.part60 / rate.clock",
     "estimate.part62": ESTIMATE_PART62,
     "estimate.part63": "fitted.nest_access * float(cdiv(estimate.part20, estimate.part8)) / 1.0",
-    "estimate.part64": f"fitted.nest_step / 1.0 + {PART_41}",
+    "estimate.part64": f"fitted.nest_step / 1.0 + {PART_43}",
     "estimate.part68": (
         "max(min(min(estimate.part7 if estimate.part65 < 16 else estimate.part65, 16, 4)"
         " if stride3.partial_sum == 1 else 1, tile.m),"
@@ -1793,13 +1795,13 @@ FLOAT_10 = (
     " estimate.part108 * estimate.part103)"
 )
 FLOAT_11 = "float(cdiv(estimate.part102 * estimate.part103, estimate.part100))"
-PART_42 = (
+PART_44 = (
     "(fitted.nest_access * float(cdiv(estimate.part108 * estimate.part103, estimate.part107)) +"
     " (0.0 if min(estimate.part107, cdiv(estimate.part90 * fit(M, estimate.part89 // estimate.part91), config.warps *"
     " gpu.warp_size)) == estimate.part101 else fitted.nest_conversion + fitted.nest_converted *"
     " float(estimate.part108 * estimate.part103)))"
 )
-PART_43 = (
+PART_45 = (
     "(fitted.nest_access * float(cdiv(estimate.part102 * estimate.part103, estimate.part111)) +"
     " (0.0 if min(estimate.part111, cdiv(fit(R, estimate.part89 // estimate.part90) *"
     " fit(M, estimate.part89 // estimate.part91), config.warps * gpu.warp_size)) == 0"
@@ -1821,30 +1823,28 @@ ESTIMATE_PART121_2 = "float(estimate.part92) * fitted.nest_dispatch / rate.clock
 ESTIMATE_PART123 = "tiles(M, 1) * tiles(R, tile.r) * tiles(N, tile.n) * tiles(K, tile.k)"
 ESTIMATE_PART127_2 = "1.0 * estimate.part35 * estimate.part36 * float(bytes_of(T))"
 ESTIMATE_PART128 = "max(min(estimate.part14, tile.r * tile.n * tile.k // (config.warps * gpu.warp_size)), 1)"
-PART_44 = "(float(bytes_of(I)) / 4.0 if min(estimate.part4, tile.r) > 1 else fitted.nest_scalar_registers)"
-PART_45 = "(float(bytes_of(T)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers)"
-PART_46 = "(float(bytes_of(W)) / 4.0 if min(estimate.part110, tile.r) > 1 else fitted.nest_scalar_registers)"
-PART_47 = "(1.0 + fitted.nest_load_run / (max(1.0, estimate.part36 if stride1.ids == 1 else 1.0) * float(bytes_of(I))))"
-PART_48 = "(1.0 + fitted.nest_load_run / (max(1.0, estimate.part32 if stride1.dy == 1 else 1.0) * float(bytes_of(T))))"
-PART_49 = (
+PART_46 = "(float(bytes_of(I)) / 4.0 if min(estimate.part4, tile.r) > 1 else fitted.nest_scalar_registers)"
+PART_47 = "(float(bytes_of(T)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers)"
+PART_48 = "(float(bytes_of(W)) / 4.0 if min(estimate.part110, tile.r) > 1 else fitted.nest_scalar_registers)"
+PART_49 = "(1.0 + fitted.nest_load_run / (max(1.0, estimate.part36 if stride1.ids == 1 else 1.0) * float(bytes_of(I))))"
+PART_50 = "(1.0 + fitted.nest_load_run / (max(1.0, estimate.part32 if stride1.dy == 1 else 1.0) * float(bytes_of(T))))"
+PART_51 = (
     "(1.0 + fitted.nest_load_run / (max(1.0, estimate.part36 if stride1.gate == 1 else 1.0) * float(bytes_of(W))))"
 )
 MAX_9 = "max(1.0, estimate.part36 if stride2.x == 1 else 1.0)"
-PART_50 = f"(1.0 + fitted.nest_load_run / (max({MAX_9}, estimate.part56) * float(bytes_of(T))))"
+PART_52 = f"(1.0 + fitted.nest_load_run / (max({MAX_9}, estimate.part56) * float(bytes_of(T))))"
 MAX_10 = "max(1.0, estimate.part32 if stride2.dw_total == 1 else 1.0)"
-PART_51 = "(estimate.part32 if estimate.part35 >= float(stride2.dw_total) else 1.0)"
-PART_52 = (
+PART_53 = "(estimate.part32 if estimate.part35 >= float(stride2.dw_total) else 1.0)"
+PART_54 = (
     "(estimate.part37 * 4.0 * (1.0 + fitted.nest_store_run /"
-    f" (max({MAX_10}, estimate.part35 * {PART_51} if stride1.dw_total == 1 else 1.0) * 4.0)) if want_dw else 0.0)"
+    f" (max({MAX_10}, estimate.part35 * {PART_53} if stride1.dw_total == 1 else 1.0) * 4.0)) if want_dw else 0.0)"
 )
 MIN_24 = "min(min(estimate.part136, 255.0), estimate.part30)"
 MIN_25 = "min(estimate.part4, tile.r, cdiv(tile.r, config.warps * gpu.warp_size))"
 MIN_26 = "min(estimate.part110, tile.r, cdiv(tile.r, config.warps * gpu.warp_size))"
 CDIV_9 = "cdiv(tile.k * tile.r, config.warps * gpu.warp_size)"
 CDIV_10 = "cdiv(tile.k * tile.n * tile.r, config.warps * gpu.warp_size)"
-ESTIMATE_PART152 = (
-    "0.0 + estimate.part48 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part48, 1.0), 0.0)"
-)
+MAX_11 = "max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part48, 1.0), 0.0)"
 ESTIMATE_PART153_2 = "float(min(M * R * K * split.n, estimate.part49) * 4)"
 MIN_27 = "min(1 if estimate.part181 < 16 else estimate.part181, 16, 16 // bytes_of(T))"
 CDIV_11 = "cdiv(estimate.part148 * estimate.part149, estimate.part163)"
@@ -1859,7 +1859,7 @@ SPLIT_FLAT_TERMS = {
     ),
     "estimate.part116": (
         f"fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * {FLOAT_10} +"
-        f" (0.0 + fitted.nest_access * {FLOAT_11} / 1.0 + {PART_42} / 1.0 + {PART_43} / 1.0 +"
+        f" (0.0 + fitted.nest_access * {FLOAT_11} / 1.0 + {PART_44} / 1.0 + {PART_45} / 1.0 +"
         " ((fitted.nest_access * float(cdiv(estimate.part108 * estimate.part102 * estimate.part103,"
         f" estimate.part115)) + (0.0 if min(estimate.part115, {CDIV_8}) == estimate.part101"
         f" else fitted.nest_conversion + fitted.nest_converted * {FLOAT_12})) / 1.0 if given.bias and want_dbias"
@@ -1894,16 +1894,16 @@ SPLIT_FLAT_TERMS = {
     ),
     "estimate.part135": "cdiv(tile.k, min(config.warps * gpu.warp_size, cdiv(tile.k, estimate.part128)))",
     "estimate.part136": (
-        f"16.0 + (0.0 + {PART_44} * float(estimate.part129) + {PART_45} * float(estimate.part130) + {PART_46} *"
+        f"16.0 + (0.0 + {PART_46} * float(estimate.part129) + {PART_47} * float(estimate.part130) + {PART_48} *"
         " float(estimate.part129) + (float(bytes_of(T)) / 4.0 if estimate.part134 > 1"
         " else fitted.nest_scalar_registers) * float(estimate.part135 * estimate.part129) + 0.0 +"
         " fitted.nest_registers * float(max(estimate.part129, estimate.part130, estimate.part135 * estimate.part129,"
         " estimate.part135 * estimate.part130 * estimate.part129))) + 1.0"
     ),
     "estimate.part137": (
-        f"(0.0 + 1.0 * (0.0 + estimate.part124 * {PART_47} * estimate.part59 / 1.0 + estimate.part125 * {PART_48} *"
-        f" estimate.part52 / 1.0 + estimate.part126 * {PART_49} * estimate.part99 / 1.0 + estimate.part127 * {PART_50}"
-        f" * estimate.part57 / 1.0 + {PART_52}) + fitted.nest_spill_bytes *"
+        f"(0.0 + 1.0 * (0.0 + estimate.part124 * {PART_49} * estimate.part59 / 1.0 + estimate.part125 * {PART_50} *"
+        f" estimate.part52 / 1.0 + estimate.part126 * {PART_51} * estimate.part99 / 1.0 + estimate.part127 * {PART_52}"
+        f" * estimate.part57 / 1.0 + {PART_54}) + fitted.nest_spill_bytes *"
         f" ((estimate.part136 - {MIN_24}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
     ),
     "estimate.part138": "float(cdiv(estimate.part123, gpu.sms)) * estimate.part137 / rate.clock",
@@ -1949,7 +1949,7 @@ SPLIT_FLAT_TERMS = {
     "estimate.part149": "fit(M, 4096 // (next_power_of_2(split.n) * estimate.part148 * fit(K, estimate.part147)))",
     "estimate.part150": "next_power_of_2(split.n) * estimate.part149 * estimate.part148 * fit(K, estimate.part147)",
     "estimate.part151": "float(fit(8, estimate.part150 // 512))",
-    "estimate.part152": ESTIMATE_PART152,
+    "estimate.part152": f"0.0 + estimate.part48 * {MAX_11}",
     "estimate.part153": ESTIMATE_PART153_2,
     "estimate.part154": "tiles(M, estimate.part149) * tiles(R, estimate.part148) * tiles(K, fit(K, estimate.part147))",
     "estimate.part155": "float(max(R, 1)) / float(cdiv(max(R, 1), estimate.part148))",
@@ -2142,7 +2142,7 @@ SPLIT_FLAT_TERMS = {
     "estimate.part221": "E * N * K > 0",
     "estimate.part222": (
         "estimate.part220 if want_dw and estimate.part219 < estimate.part220 and tile.i0_n_k >= 512"
-        f" and estimate.part221 and {PART_18} and {PART_19} else 1"
+        f" and estimate.part221 and {PART_19} and {PART_20} else 1"
     ),
     "estimate.part223": "tiles(E * N * K + (estimate.part222 - 1), tile.i0_n_k)",
     "estimate.part224": "max(float(E * N) * float(K), 1.0)",
@@ -2200,12 +2200,12 @@ SPLIT_FLAT_TERMS = {
     "estimate.part240": "float(E * N * 4)",
     "estimate.part241": (
         "estimate.part220 if given.bias and want_dbias and gcd(16, E * N) < estimate.part220 and tile.i0_n >= 512"
-        f" and E * N > 0 and {PART_20} and {PART_21} else 1"
+        f" and E * N > 0 and {PART_21} and {PART_22} else 1"
     ),
     "estimate.part242": "tiles(E * N + (estimate.part241 - 1), tile.i0_n)",
     "estimate.part243": ESTIMATE_PART107,
     "estimate.part244": (
-        f"min(max(1 if estimate.part241 > 1 else 0 if estimate.part104 and {PART_23} and E * N > 0"
+        f"min(max(1 if estimate.part241 > 1 else 0 if estimate.part104 and {PART_24} and E * N > 0"
         " and E * N % 2 == 1 else gcd(16, E * N), 1) if gcd(16, E * N) < 16 else gcd(16, E * N), 16)"
     ),
     "estimate.part245": (
@@ -2297,13 +2297,13 @@ TILE_M_KNOB_3 = runtime.Knob(
         ),
     ),
 )
-MAX_11 = "max(4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(R, tile.r), 1), 1)"
+MAX_12 = "max(4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(R, tile.r), 1), 1)"
 SPLIT_N_KNOB_2 = runtime.Knob(
     "split.n",
     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-    f"fit(cdiv(N, tile.n), {MAX_11})",
+    f"fit(cdiv(N, tile.n), {MAX_12})",
     alternatives=(
-        f"fit(cdiv(N, tile.n), 4 * {MAX_11})",
+        f"fit(cdiv(N, tile.n), 4 * {MAX_12})",
     ),
 )
 MERGE_KNOB_2 = runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32")
@@ -2325,7 +2325,7 @@ OVERLAP_KNOB_3 = runtime.Knob(
         " else 'prefetch') if gpu.pdl else 'none'"
     ),
 )
-PART_53 = (
+PART_55 = (
     "(estimate.part0 + overlapped(fitted.nest_dram *"
     " (0.0 + (estimate.part1 + 1.0 * estimate.part1 *"
     " max(1.0 - estimate.part2 / max(estimate.part1 * estimate.part44, 1.0), 0.0)) +"
@@ -2341,16 +2341,16 @@ PART_53 = (
     " fitted.nest_queueing) / rate.clock, estimate.part86) + fitted.nest_not_overlapped *"
     " (estimate.part61 + estimate.part79 + estimate.part86))"
 )
-PART_54 = (
+PART_56 = (
     "(estimate.part87 + estimate.part88 + (0.0 +"
     " (float(estimate.part47 * 4) * max(1.0 - estimate.part2 / max(float(estimate.part47 * 4), 1.0), 0.0)"
     " if given.bias and want_dbias else 0.0)))"
 )
-MAX_12 = "max(estimate.part118 * estimate.part119 - 1.0, 0.0)"
-MAX_13 = "max(1.0 - estimate.part2 / max(estimate.part88, 1.0), 0.0)"
-MAX_14 = "max(1.0 - estimate.part2 / max(estimate.part46, 1.0), 0.0)"
-MAX_15 = "max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part88, 1.0), 0.0)"
-PART_55 = "(0.0 + (estimate.part88 if want_dgate else 0.0))"
+MAX_13 = "max(estimate.part118 * estimate.part119 - 1.0, 0.0)"
+MAX_14 = "max(1.0 - estimate.part2 / max(estimate.part88, 1.0), 0.0)"
+MAX_15 = "max(1.0 - estimate.part2 / max(estimate.part46, 1.0), 0.0)"
+MAX_16 = "max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part88, 1.0), 0.0)"
+PART_57 = "(0.0 + (estimate.part88 if want_dgate else 0.0))"
 SENSIBLE_5 = (
     "min(64, next_power_of_2(K) * next_power_of_2(N) * next_power_of_2(R) * next_power_of_2(M) *"
     " next_power_of_2(E * N * K) * next_power_of_2(E * N)) <= launch.elements"
@@ -2410,7 +2410,7 @@ GATHERED_COMBINE_BACKWARD_SPLIT_FLAT_LAUNCH = runtime.Launch(
         FIT_6,
         f"fit(R, {MIN_20} // {FIT_5})",
         FIT_5,
-        f"0 if stride1.dy == 1 and {PART_22} and N > 0 and N % 2 == 1 else {GCD_4} if {GCD_4} < 16 else 1",
+        f"0 if stride1.dy == 1 and {PART_23} and N > 0 and N % 2 == 1 else {GCD_4} if {GCD_4} < 16 else 1",
         f"divides({FIT_5}, N)",
         "config.overlap",
         "gpu.sms * (64 // config.warps)",
@@ -2448,8 +2448,8 @@ GATHERED_COMBINE_BACKWARD_SPLIT_FLAT_3_LAUNCH = runtime.Launch(
 SPLIT_FLAT = runtime.Variant(
     name="split_flat",
     digest="bc2953478b52",
-    applies=f"{PART_24} and {PART_25}",
-    preferred=f"(want_dx or want_dgate) and {PART_26}",
+    applies=f"{PART_25} and {PART_26}",
+    preferred=f"(want_dx or want_dgate) and {PART_27}",
     knobs=(
         TILE_K_KNOB,
         TILE_N_KNOB_3,
@@ -2465,13 +2465,13 @@ SPLIT_FLAT = runtime.Variant(
         OVERLAP_KNOB_3,
     ),
     estimate=(
-        f"0.0 + {PART_53} + (estimate.part0 + overlapped(fitted.nest_dram * {PART_54} / rate.memory, estimate.part114,"
+        f"0.0 + {PART_55} + (estimate.part0 + overlapped(fitted.nest_dram * {PART_56} / rate.memory, estimate.part114,"
         " estimate.part117, (estimate.part118 *"
-        f" (estimate.part120 + estimate.part116 * estimate.part85 + estimate.part113) + {MAX_12} *"
+        f" (estimate.part120 + estimate.part116 * estimate.part85 + estimate.part113) + {MAX_13} *"
         " fitted.nest_queueing) / rate.clock, estimate.part121) + fitted.nest_not_overlapped *"
         " (estimate.part114 + estimate.part117 + estimate.part121) if given.bias and want_dbias else 0.0) +"
         " (estimate.part0 + overlapped(fitted.nest_dram *"
-        f" (estimate.part87 + estimate.part88 * {MAX_13} + estimate.part46 * {MAX_14} +"
+        f" (estimate.part87 + estimate.part88 * {MAX_14} + estimate.part46 * {MAX_15} +"
         " (0.0 + (estimate.part122 * max(1.0 - estimate.part2 / max(estimate.part122, 1.0), 0.0) if want_dw"
         " else 0.0))) / rate.memory, estimate.part138, estimate.part144,"
         " (estimate.part145 * (estimate.part120 + estimate.part143 * estimate.part85 + estimate.part137) +"
@@ -2480,7 +2480,7 @@ SPLIT_FLAT = runtime.Variant(
         " else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part151) / rate.clock +"
         " overlapped(fitted.nest_dram * (estimate.part152 + estimate.part153 *"
         " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part153, 1.0), 0.0) + estimate.part88 *"
-        f" {MAX_15} + (0.0 + (estimate.part46 if want_dx else 0.0))) / rate.memory, estimate.part177,"
+        f" {MAX_16} + (0.0 + (estimate.part46 if want_dx else 0.0))) / rate.memory, estimate.part177,"
         " estimate.part185, (estimate.part186 *"
         " (estimate.part119 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part171)) * 1.0))"
         " * fitted.nest_shuffle_latency + estimate.part184 *"
@@ -2489,7 +2489,7 @@ SPLIT_FLAT = runtime.Variant(
         " + fitted.nest_not_overlapped * (estimate.part177 + estimate.part185 + estimate.part187) if want_dx"
         " else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part190) / rate.clock +"
         " overlapped(fitted.nest_dram * (estimate.part152 + estimate.part191 *"
-        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part191, 1.0), 0.0) + {PART_55}) /"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part191, 1.0), 0.0) + {PART_57}) /"
         " rate.memory, estimate.part207, estimate.part215,"
         " (estimate.part216 * (estimate.part119 * fitted.nest_memory_latency +"
         " (0.0 + 1.0 * (0.0 + log2(float(estimate.part202)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part214"
@@ -2498,22 +2498,22 @@ SPLIT_FLAT = runtime.Variant(
         " + fitted.nest_not_overlapped * (estimate.part207 + estimate.part215 + estimate.part217) if want_dgate"
         " else 0.0) + (estimate.part0 + overlapped(fitted.nest_dram *"
         " (0.0 + (estimate.part218 * max(1.0 - estimate.part2 / max(estimate.part218, 1.0), 0.0) if want_dw else 0.0)"
-        f" + (0.0 + {PART_9})) / rate.memory, estimate.part233, estimate.part237,"
+        f" + (0.0 + {PART_10})) / rate.memory, estimate.part233, estimate.part237,"
         " (estimate.part238 * (estimate.part120 + estimate.part236 * estimate.part85 + estimate.part232) +"
         " max(estimate.part238 * estimate.part119 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part239)"
         " + fitted.nest_not_overlapped * (estimate.part233 + estimate.part237 + estimate.part239) if want_dw"
         " else 0.0) + (estimate.part0 + overlapped(fitted.nest_dram *"
         " (0.0 + (estimate.part240 * max(1.0 - estimate.part2 / max(estimate.part240, 1.0), 0.0) if given.bias"
-        f" and want_dbias else 0.0) + (0.0 + {PART_10})) / rate.memory, estimate.part250, estimate.part254,"
+        f" and want_dbias else 0.0) + (0.0 + {PART_11})) / rate.memory, estimate.part250, estimate.part254,"
         " (estimate.part255 * (estimate.part120 + estimate.part253 * estimate.part85 + estimate.part249) +"
         " max(estimate.part255 * estimate.part119 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part256)"
         " + fitted.nest_not_overlapped * (estimate.part250 + estimate.part254 + estimate.part256) if given.bias"
         " and want_dbias else 0.0)"
     ),
     terms=(
-        *SHARED_TERMS.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_6.items(), *SHARED_TERMS_9.items(),
+        *SHARED_TERMS.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_7.items(),
         *SHARED_TERMS_10.items(), *SHARED_TERMS_11.items(), *SHARED_TERMS_12.items(), *SHARED_TERMS_13.items(),
-        *SHARED_TERMS_14.items(), *SHARED_TERMS_15.items(), *SPLIT_FLAT_TERMS.items(),
+        *SHARED_TERMS_14.items(), *SHARED_TERMS_15.items(), *SHARED_TERMS_16.items(), *SPLIT_FLAT_TERMS.items(),
     ),
     legal=LEGAL_3,
     sensible=(
@@ -2541,13 +2541,13 @@ SPLIT_FLAT = runtime.Variant(
 )
 FIT_7 = "fit(N, min(gpu.tile, max(512, E * N // (2 * gpu.sms))))"
 FIT_8 = f"fit(E, min(gpu.tile, max(512, E * N // (2 * gpu.sms))) // {FIT_7})"
-SHARED_TERMS_16 = {
+SHARED_TERMS_17 = {
     "launch.elements": (
         f"max(tile.m * tile.r * tile.n * next_power_of_2(K), tile.i0 * tile.n * tile.k, {FIT_8} * {FIT_7})"
     ),
 }
 GCD_5 = "gcd(16, K, stride3.dw_total if want_dw else 0, stride2.dw_total if want_dw else 0)"
-PART_56 = (
+PART_58 = (
     "(not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0 and (stride3.dw_total if want_dw else 0) >= 0"
     " and (stride2.dw_total if want_dw else 0) >= 0)"
 )
@@ -2596,8 +2596,8 @@ COLUMNS_TERMS = {
     ),
     "estimate.part75": (
         "fitted.nest_prologue + (0.0 + estimate.part11 *"
-        f" (fitted.nest_issue * {FLOAT} + (0.0 + {PART_14} / 1.0 + fitted.nest_access *"
-        f" float(cdiv(estimate.part45, estimate.part30)) / 1.0 + {PART_15} +"
+        f" (fitted.nest_issue * {FLOAT} + (0.0 + {PART_15} / 1.0 + fitted.nest_access *"
+        f" float(cdiv(estimate.part45, estimate.part30)) / 1.0 + {PART_16} +"
         " ((fitted.nest_access * float(cdiv(estimate.part48, estimate.part57)) +"
         " (0.0 if min(estimate.part57, estimate.part53) == 0 else estimate.part54)) / 1.0 if given.bias"
         " and want_dbias else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part45, estimate.part60)) +"
@@ -2624,10 +2624,10 @@ COLUMNS_TERMS = {
     "estimate.part77": (
         "max(float(cdiv(estimate.part10, gpu.sms)) /"
         f" max(min(min(min(rate.registers / {MIN_10}, rate.threads) / float(config.warps * gpu.warp_size),"
-        f" float(gpu.shared_bytes) / max(max(float(estimate.part62 - 1) * {PART_16}, 0.0 * {PART_17}), 1.0)), 32.0),"
+        f" float(gpu.shared_bytes) / max(max(float(estimate.part62 - 1) * {PART_17}, 0.0 * {PART_18}), 1.0)), 32.0),"
         " 1.0), 1.0)"
     ),
-    "estimate.part78": f"1.0 * {PART_5}",
+    "estimate.part78": f"1.0 * {PART_6}",
     "estimate.part79": (
         "0.0 + estimate.part11 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part62 - 1)))) +"
         " estimate.part78"
@@ -2636,7 +2636,7 @@ COLUMNS_TERMS = {
     "estimate.part81": ESTIMATE_PART80,
     "estimate.part82": "float(E * N * K * 4)",
     "estimate.part84": (
-        f"estimate.part83 if want_dw and {GCD_5} < estimate.part83 and tile.k >= 512 and K > 0 and {PART_56}"
+        f"estimate.part83 if want_dw and {GCD_5} < estimate.part83 and tile.k >= 512 and K > 0 and {PART_58}"
         " and (not want_dw or stride1.dw == 1 and aligned.dw > 0 and (stride3.dw if want_dw else 0) >= 0"
         " and (stride3.dw if want_dw else 0) % estimate.part83 == (stride3.dw_total if want_dw else 0) %"
         " estimate.part83 and (stride2.dw if want_dw else 0) >= 0"
@@ -2735,7 +2735,7 @@ COLUMNS_TERMS = {
     "estimate.part116": "1.0 * estimate.part114 * estimate.part115 * 4.0",
     "estimate.part117": ESTIMATE_PART66,
     "estimate.part118": (
-        f"max(1 if estimate.part112 > 1 else 0 if {PART_22} and {PART_23} and N > 0 and N % 2 == 1"
+        f"max(1 if estimate.part112 > 1 else 0 if {PART_23} and {PART_24} and N > 0 and N % 2 == 1"
         " else gcd(16, N, estimate.part55, estimate.part111)"
         " if gcd(16, N, estimate.part55, estimate.part111) < 16 else 1, 1)"
     ),
@@ -2995,12 +2995,12 @@ COLUMNS_TERMS = {
     ),
     "estimate.part202": "float(estimate.part177) * fitted.nest_dispatch / rate.clock",
 }
-SHARED_TERMS_17 = {
+SHARED_TERMS_18 = {
     "estimate.part58": ESTIMATE_PART42,
     "estimate.part59": ESTIMATE_PART43,
 }
 PREFERRED_2 = (
-    f"max(next_power_of_2(K), 1) <= 16384 and (want_dx or want_dgate) and not ({PART_24} and {PART_25} and {PART_26})"
+    f"max(next_power_of_2(K), 1) <= 16384 and (want_dx or want_dgate) and not ({PART_25} and {PART_26} and {PART_27})"
 )
 TILE_K_KNOB_2 = runtime.Knob(
     "tile.k",
@@ -3023,33 +3023,33 @@ SENSIBLE_6 = (
     "min(64, next_power_of_2(N) * next_power_of_2(R) * next_power_of_2(M) * next_power_of_2(K) * next_power_of_2(E))"
     " <= launch.elements"
 )
-PART_57 = (
+PART_59 = (
     "(not want_dw or stride1.dw == 1 and aligned.dw > 0 and (stride3.dw if want_dw else 0) >= 0"
     " and (stride3.dw if want_dw else 0) % (16 // min(4, bytes_of(T))) == (stride3.dw_total if want_dw else 0) %"
     " (16 // min(4, bytes_of(T))) and (stride2.dw if want_dw else 0) >= 0"
     " and (stride2.dw if want_dw else 0) % (16 // min(4, bytes_of(T))) == (stride2.dw_total if want_dw else 0) %"
     " (16 // min(4, bytes_of(T))))"
 )
-PART_58 = (
+PART_60 = (
     f"(16 // min(4, bytes_of(T)) if want_dw and {GCD_5} < 16 // min(4, bytes_of(T)) and tile.k >= 512 and K > 0"
-    f" and {PART_56} and {PART_57} else 1)"
+    f" and {PART_58} and {PART_59} else 1)"
 )
-PROGRAMS_3 = f"tiles(E, tile.i0) * tiles(N, tile.n) * tiles(K + ({PART_58} - 1), tile.k) if want_dw else 0"
+PROGRAMS_3 = f"tiles(E, tile.i0) * tiles(N, tile.n) * tiles(K + ({PART_60} - 1), tile.k) if want_dw else 0"
 VALUE_8 = (
-    f"{PART_58} if {PART_58} > 1 else 1 if {PART_58} > 1 else 0 if (not want_dw or stride1.dw_total == 1)"
+    f"{PART_60} if {PART_60} > 1 else 1 if {PART_60} > 1 else 0 if (not want_dw or stride1.dw_total == 1)"
     f" and (not want_dw or stride1.dw == 1) and K > 0 and K % 2 == 1 else {ESTIMATE_PART59}"
     f" if {ESTIMATE_PART59} < 16 else 1"
 )
 VALUE_9 = (
-    f"1 if {PART_58} > 1 else 0 if (not want_dw or stride1.dw_total == 1) and (not want_dw or stride1.dw == 1)"
+    f"1 if {PART_60} > 1 else 0 if (not want_dw or stride1.dw_total == 1) and (not want_dw or stride1.dw == 1)"
     f" and K > 0 and K % 2 == 1 else {ESTIMATE_PART59} if {ESTIMATE_PART59} < 16 else 1"
 )
 VALUE_10 = (
     f"16 // min(4, bytes_of(T)) if want_dw and {GCD_5} < 16 // min(4, bytes_of(T)) and tile.k >= 512 and K > 0"
-    f" and {PART_56} and {PART_57} else 1"
+    f" and {PART_58} and {PART_59} else 1"
 )
 VALUES = (
-    f"tiles(K + ({PART_58} - 1), tile.k)", "tiles(N, tile.n)", "N", "K", "E", "dtype(call.int)", "tile.i0", "tile.n",
+    f"tiles(K + ({PART_60} - 1), tile.k)", "tiles(N, tile.n)", "N", "K", "E", "dtype(call.int)", "tile.i0", "tile.n",
     "config.overlap", "want_dw", VALUE_8, "tile.k", VALUE_9, "divides(tile.k, K)", VALUE_10, "want_dw", "dtype(T)",
     VALUE_2,
 )
@@ -3063,34 +3063,34 @@ GATHERED_COMBINE_BACKWARD_COLUMNS_LAUNCH = runtime.Launch(
     values=VALUES,
 )
 GCD_6 = "gcd(16, N, stride2.dbias_total if given.bias and want_dbias else 0)"
-PART_59 = "(stride2.dbias_total if given.bias and want_dbias else 0)"
-PART_60 = (
-    f"(not (given.bias and want_dbias) or stride1.dbias_total == 1 and aligned.dbias_total > 0 and {PART_59} >= 0)"
-)
-PART_61 = "(stride2.dbias if given.bias and want_dbias else 0)"
+PART_61 = "(stride2.dbias_total if given.bias and want_dbias else 0)"
 PART_62 = (
-    f"(not (given.bias and want_dbias) or stride1.dbias == 1 and aligned.dbias > 0 and {PART_61} >= 0"
-    f" and {PART_61} % (16 // min(4, bytes_of(T))) == {PART_59} % (16 // min(4, bytes_of(T))))"
+    f"(not (given.bias and want_dbias) or stride1.dbias_total == 1 and aligned.dbias_total > 0 and {PART_61} >= 0)"
 )
-PART_63 = (
+PART_63 = "(stride2.dbias if given.bias and want_dbias else 0)"
+PART_64 = (
+    f"(not (given.bias and want_dbias) or stride1.dbias == 1 and aligned.dbias > 0 and {PART_63} >= 0"
+    f" and {PART_63} % (16 // min(4, bytes_of(T))) == {PART_61} % (16 // min(4, bytes_of(T))))"
+)
+PART_65 = (
     f"(16 // min(4, bytes_of(T)) if given.bias and want_dbias and {GCD_6} < 16 // min(4, bytes_of(T))"
-    f" and {FIT_7} >= 512 and N > 0 and {PART_60} and {PART_62} else 1)"
+    f" and {FIT_7} >= 512 and N > 0 and {PART_62} and {PART_64} else 1)"
 )
-PROGRAMS_4 = f"tiles(E, {FIT_8}) * tiles(N + ({PART_63} - 1), {FIT_7}) if given.bias and want_dbias else 0"
+PROGRAMS_4 = f"tiles(E, {FIT_8}) * tiles(N + ({PART_65} - 1), {FIT_7}) if given.bias and want_dbias else 0"
 GCD_7 = (
     "gcd(16, N, stride2.dbias_total if given.bias and want_dbias else 0, stride2.dbias if given.bias"
     " and want_dbias else 0)"
 )
 VALUE_11 = (
-    f"{PART_63} if {PART_63} > 1 else 1 if {PART_63} > 1 else 0 if {PART_22} and {PART_23} and N > 0"
+    f"{PART_65} if {PART_65} > 1 else 1 if {PART_65} > 1 else 0 if {PART_23} and {PART_24} and N > 0"
     f" and N % 2 == 1 else {GCD_7} if {GCD_7} < 16 else 1"
 )
 VALUE_12 = (
-    f"1 if {PART_63} > 1 else 0 if {PART_22} and {PART_23} and N > 0 and N % 2 == 1 else {GCD_7} if {GCD_7} < 16 else 1"
+    f"1 if {PART_65} > 1 else 0 if {PART_23} and {PART_24} and N > 0 and N % 2 == 1 else {GCD_7} if {GCD_7} < 16 else 1"
 )
 VALUE_13 = (
     f"16 // min(4, bytes_of(T)) if given.bias and want_dbias and {GCD_6} < 16 // min(4, bytes_of(T))"
-    f" and {FIT_7} >= 512 and N > 0 and {PART_60} and {PART_62} else 1"
+    f" and {FIT_7} >= 512 and N > 0 and {PART_62} and {PART_64} else 1"
 )
 GATHERED_COMBINE_BACKWARD_COLUMNS_2_LAUNCH = runtime.Launch(
     "gathered_combine_backward_columns_2",
@@ -3100,7 +3100,7 @@ GATHERED_COMBINE_BACKWARD_COLUMNS_2_LAUNCH = runtime.Launch(
     tensors=("dbias", "dbias_total"),
     scalars=(),
     values=(
-        f"tiles(N + ({PART_63} - 1), {FIT_7})", "N", "E", "dtype(call.int)", FIT_8, VALUE_5,
+        f"tiles(N + ({PART_65} - 1), {FIT_7})", "N", "E", "dtype(call.int)", FIT_8, VALUE_5,
         "given.bias and want_dbias", VALUE_11, FIT_7, VALUE_12, f"divides({FIT_7}, N)", VALUE_13,
         "given.bias and want_dbias", "dtype(T)", VALUE_2,
     ),
@@ -3123,21 +3123,21 @@ COLUMNS = runtime.Variant(
         OVERLAP_KNOB_2,
     ),
     estimate=(
-        f"0.0 + (estimate.part0 + overlapped(fitted.nest_dram * {PART_27} / rate.memory, estimate.part52,"
-        f" estimate.part76, (estimate.part77 * (estimate.part79 * fitted.nest_memory_latency + {PART_29} *"
+        f"0.0 + (estimate.part0 + overlapped(fitted.nest_dram * {PART_28} / rate.memory, estimate.part52,"
+        f" estimate.part76, (estimate.part77 * (estimate.part79 * fitted.nest_memory_latency + {PART_30} *"
         " fitted.nest_shuffle_latency + estimate.part75 * estimate.part80 + estimate.part51) +"
         " max(estimate.part77 * estimate.part79 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part81) +"
         " fitted.nest_not_overlapped * (estimate.part52 + estimate.part76 + estimate.part81)) +"
         " (estimate.part0 + overlapped(fitted.nest_dram *"
         " (0.0 + (estimate.part82 * max(1.0 - estimate.part7 / max(estimate.part82, 1.0), 0.0) if want_dw else 0.0) +"
-        f" (0.0 + {PART_9})) / rate.memory, estimate.part97, estimate.part104,"
+        f" (0.0 + {PART_10})) / rate.memory, estimate.part97, estimate.part104,"
         " (estimate.part105 * (estimate.part106 + estimate.part103 * estimate.part80 + estimate.part96) +"
         " max(estimate.part105 * (0.0 + estimate.part78) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
         " estimate.part107) + fitted.nest_not_overlapped * (estimate.part97 + estimate.part104 + estimate.part107)"
         " if want_dw else 0.0) + (estimate.part0 +"
         " overlapped(fitted.nest_dram * (0.0 +"
         " (estimate.part108 * max(1.0 - estimate.part7 / max(estimate.part108, 1.0), 0.0) if given.bias"
-        f" and want_dbias else 0.0) + (0.0 + {PART_10})) / rate.memory, estimate.part124, estimate.part129,"
+        f" and want_dbias else 0.0) + (0.0 + {PART_11})) / rate.memory, estimate.part124, estimate.part129,"
         " (estimate.part130 * (estimate.part106 + estimate.part128 * estimate.part80 + estimate.part123) +"
         " max(estimate.part130 * (0.0 + estimate.part78) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
         " estimate.part131) + fitted.nest_not_overlapped * (estimate.part124 + estimate.part129 + estimate.part131)"
@@ -3163,9 +3163,9 @@ COLUMNS = runtime.Variant(
         " if want_dgate else 0.0)"
     ),
     terms=(
-        *SHARED_TERMS.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_6.items(),
-        *SHARED_TERMS_7.items(), *SHARED_TERMS_8.items(), *SHARED_TERMS_10.items(), *SHARED_TERMS_11.items(),
-        *SHARED_TERMS_16.items(), *COLUMNS_TERMS.items(), *SHARED_TERMS_17.items(),
+        *SHARED_TERMS.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(),
+        *SHARED_TERMS_7.items(), *SHARED_TERMS_8.items(), *SHARED_TERMS_9.items(), *SHARED_TERMS_11.items(),
+        *SHARED_TERMS_12.items(), *SHARED_TERMS_17.items(), *COLUMNS_TERMS.items(), *SHARED_TERMS_18.items(),
     ),
     legal=LEGAL_3,
     sensible=(
@@ -3188,16 +3188,16 @@ COLUMNS = runtime.Variant(
         GATHERED_COMBINE_BACKWARD_COLUMNS_FLAT_MERGE_2_LAUNCH,
     ),
 )
-SHARED_TERMS_18 = {
+SHARED_TERMS_19 = {
     "launch.elements": (
         f"max(tile.m * tile.r * tile.n * tile.k, {FIT_6} * fit(R, {MIN_20} // {FIT_5}) * {FIT_5}, tile.r * tile.n *"
         f" tile.k, tile.i0 * tile.n * tile.k, {FIT_8} * {FIT_7})"
     ),
 }
-ESTIMATE_PART129 = f"estimate.part35 * {PART_51} if stride1.dw_total == 1 else 1.0"
+ESTIMATE_PART129 = f"estimate.part35 * {PART_53} if stride1.dw_total == 1 else 1.0"
 MIN_33 = "min(min(estimate.part138, 255.0), estimate.part30)"
 CDIV_14 = "cdiv(estimate.part150 * estimate.part151, estimate.part165)"
-PART_64 = "(estimate.part32 if estimate.part35 >= float(stride2.dw) else 1.0)"
+PART_66 = "(estimate.part32 if estimate.part35 >= float(stride2.dw) else 1.0)"
 MIN_34 = "min(min(estimate.part232, 255.0), estimate.part30)"
 MIN_35 = "min(min(estimate.part258, 255.0), estimate.part30)"
 SPLIT_TERMS = {
@@ -3208,7 +3208,7 @@ SPLIT_TERMS = {
     ),
     "estimate.part117": (
         f"fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * {FLOAT_10} +"
-        f" (0.0 + fitted.nest_access * {FLOAT_11} / 1.0 + {PART_42} / 1.0 + {PART_43} / 1.0 +"
+        f" (0.0 + fitted.nest_access * {FLOAT_11} / 1.0 + {PART_44} / 1.0 + {PART_45} / 1.0 +"
         " ((fitted.nest_access * float(cdiv(estimate.part108 * estimate.part102 * estimate.part103,"
         f" estimate.part116)) + (0.0 if min(estimate.part116, {CDIV_8}) == estimate.part101"
         f" else fitted.nest_conversion + fitted.nest_converted * {FLOAT_12})) / 1.0 if given.bias and want_dbias"
@@ -3244,15 +3244,15 @@ SPLIT_TERMS = {
     ),
     "estimate.part137": "cdiv(tile.k, min(config.warps * gpu.warp_size, cdiv(tile.k, estimate.part130)))",
     "estimate.part138": (
-        f"16.0 + (0.0 + {PART_44} * float(estimate.part131) + {PART_45} * float(estimate.part132) + {PART_46} *"
+        f"16.0 + (0.0 + {PART_46} * float(estimate.part131) + {PART_47} * float(estimate.part132) + {PART_48} *"
         " float(estimate.part131) + (float(bytes_of(T)) / 4.0 if estimate.part136 > 1"
         " else fitted.nest_scalar_registers) * float(estimate.part137 * estimate.part131) + 0.0 +"
         " fitted.nest_registers * float(max(estimate.part131, estimate.part132, estimate.part137 * estimate.part131,"
         " estimate.part137 * estimate.part132 * estimate.part131))) + 1.0"
     ),
     "estimate.part139": (
-        f"(0.0 + 1.0 * (0.0 + estimate.part125 * {PART_47} * estimate.part59 / 1.0 + estimate.part126 * {PART_48} *"
-        f" estimate.part52 / 1.0 + estimate.part127 * {PART_49} * estimate.part99 / 1.0 + estimate.part128 * {PART_50}"
+        f"(0.0 + 1.0 * (0.0 + estimate.part125 * {PART_49} * estimate.part59 / 1.0 + estimate.part126 * {PART_50} *"
+        f" estimate.part52 / 1.0 + estimate.part127 * {PART_51} * estimate.part99 / 1.0 + estimate.part128 * {PART_52}"
         " * estimate.part57 / 1.0 + (estimate.part37 * 4.0 *"
         f" (1.0 + fitted.nest_store_run / (max({MAX_10}, estimate.part129) * 4.0)) if want_dw else 0.0)) +"
         f" fitted.nest_spill_bytes * ((estimate.part138 - {MIN_33}) * float(config.warps * gpu.warp_size) * 1.0)) /"
@@ -3301,7 +3301,7 @@ SPLIT_TERMS = {
     "estimate.part151": "fit(M, 4096 // (next_power_of_2(split.n) * estimate.part150 * fit(K, estimate.part149)))",
     "estimate.part152": "next_power_of_2(split.n) * estimate.part151 * estimate.part150 * fit(K, estimate.part149)",
     "estimate.part153": "float(fit(8, estimate.part152 // 512))",
-    "estimate.part154": ESTIMATE_PART152,
+    "estimate.part154": f"0.0 + estimate.part48 * {MAX_11}",
     "estimate.part155": ESTIMATE_PART153_2,
     "estimate.part156": "tiles(M, estimate.part151) * tiles(R, estimate.part150) * tiles(K, fit(K, estimate.part149))",
     "estimate.part157": "float(max(R, 1)) / float(cdiv(max(R, 1), estimate.part150))",
@@ -3491,7 +3491,7 @@ SPLIT_TERMS = {
     "estimate.part220": "float(E * N * K * 4)",
     "estimate.part221": "16 // min(4, bytes_of(T))",
     "estimate.part222": (
-        f"estimate.part221 if want_dw and {GCD_5} < estimate.part221 and tile.k >= 512 and K > 0 and {PART_56}"
+        f"estimate.part221 if want_dw and {GCD_5} < estimate.part221 and tile.k >= 512 and K > 0 and {PART_58}"
         " and (not want_dw or stride1.dw == 1 and aligned.dw > 0 and (stride3.dw if want_dw else 0) >= 0"
         " and (stride3.dw if want_dw else 0) % estimate.part221 == (stride3.dw_total if want_dw else 0) %"
         " estimate.part221 and (stride2.dw if want_dw else 0) >= 0"
@@ -3535,7 +3535,7 @@ SPLIT_TERMS = {
         " (estimate.part225 * float(bytes_of(T)) *"
         " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part224 if stride3.dw == 1 else 1.0),"
         " estimate.part32 * (estimate.part224 if estimate.part32 >= float(stride3.dw) else 1.0)"
-        f" if stride2.dw == 1 else 1.0), estimate.part35 * {PART_64} if stride1.dw == 1 else 1.0) *"
+        f" if stride2.dw == 1 else 1.0), estimate.part35 * {PART_66} if stride1.dw == 1 else 1.0) *"
         " float(bytes_of(T)))) if want_dw else 0.0)) + fitted.nest_spill_bytes *"
         f" ((estimate.part232 - {MIN_34}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
     ),
@@ -3586,7 +3586,7 @@ SPLIT_TERMS = {
     "estimate.part252": "1.0 * estimate.part250 * estimate.part251 * 4.0",
     "estimate.part253": ESTIMATE_PART66,
     "estimate.part254": (
-        f"max(1 if estimate.part248 > 1 else 0 if estimate.part104 and {PART_23} and N > 0 and N % 2 == 1"
+        f"max(1 if estimate.part248 > 1 else 0 if estimate.part104 and {PART_24} and N > 0 and N % 2 == 1"
         " else gcd(16, N, estimate.part105, estimate.part247)"
         " if gcd(16, N, estimate.part105, estimate.part247) < 16 else 1, 1)"
     ),
@@ -3653,7 +3653,7 @@ SPLIT_TERMS = {
     ),
     "estimate.part267": "float(estimate.part249) * fitted.nest_dispatch / rate.clock",
 }
-PREFERRED_3 = f"(want_dx or want_dgate) and not ({PART_24} and {PART_25} and {PART_26})"
+PREFERRED_3 = f"(want_dx or want_dgate) and not ({PART_25} and {PART_26} and {PART_27})"
 SENSIBLE_7 = (
     "min(64, next_power_of_2(K) * next_power_of_2(N) * next_power_of_2(R) * next_power_of_2(M) * next_power_of_2(E))"
     " <= launch.elements"
@@ -3675,7 +3675,7 @@ GATHERED_COMBINE_BACKWARD_SPLIT_2_LAUNCH = runtime.Launch(
     tensors=("dbias", "dbias_total"),
     scalars=(),
     values=(
-        f"tiles(N + ({PART_63} - 1), {FIT_7})", "N", "E", "dtype(call.int)", FIT_8, "config.overlap",
+        f"tiles(N + ({PART_65} - 1), {FIT_7})", "N", "E", "dtype(call.int)", FIT_8, "config.overlap",
         "given.bias and want_dbias", VALUE_11, FIT_7, VALUE_12, f"divides({FIT_7}, N)", VALUE_13,
         "given.bias and want_dbias", "dtype(T)", VALUE_2,
     ),
@@ -3698,13 +3698,13 @@ SPLIT = runtime.Variant(
         OVERLAP_KNOB_3,
     ),
     estimate=(
-        f"0.0 + {PART_53} + (estimate.part0 + overlapped(fitted.nest_dram * {PART_54} / rate.memory, estimate.part114,"
+        f"0.0 + {PART_55} + (estimate.part0 + overlapped(fitted.nest_dram * {PART_56} / rate.memory, estimate.part114,"
         " estimate.part118, (estimate.part119 *"
         " (estimate.part121 + estimate.part117 * estimate.part85 + estimate.part113) +"
         " max(estimate.part119 * estimate.part120 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part122)"
         " + fitted.nest_not_overlapped * (estimate.part114 + estimate.part118 + estimate.part122) if given.bias"
         " and want_dbias else 0.0) + (estimate.part0 +"
-        f" overlapped(fitted.nest_dram * (estimate.part87 + estimate.part88 * {MAX_13} + estimate.part46 * {MAX_14} +"
+        f" overlapped(fitted.nest_dram * (estimate.part87 + estimate.part88 * {MAX_14} + estimate.part46 * {MAX_15} +"
         " (0.0 + (estimate.part123 * max(1.0 - estimate.part2 / max(estimate.part123, 1.0), 0.0) if want_dw"
         " else 0.0))) / rate.memory, estimate.part140, estimate.part146,"
         " (estimate.part147 * (estimate.part121 + estimate.part145 * estimate.part85 + estimate.part139) +"
@@ -3713,7 +3713,7 @@ SPLIT = runtime.Variant(
         " else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part153) / rate.clock +"
         " overlapped(fitted.nest_dram * (estimate.part154 + estimate.part155 *"
         " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part155, 1.0), 0.0) + estimate.part88 *"
-        f" {MAX_15} + (0.0 + (estimate.part46 if want_dx else 0.0))) / rate.memory, estimate.part179,"
+        f" {MAX_16} + (0.0 + (estimate.part46 if want_dx else 0.0))) / rate.memory, estimate.part179,"
         " estimate.part187, (estimate.part188 *"
         " (estimate.part120 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part173)) * 1.0))"
         " * fitted.nest_shuffle_latency + estimate.part186 *"
@@ -3722,7 +3722,7 @@ SPLIT = runtime.Variant(
         " + fitted.nest_not_overlapped * (estimate.part179 + estimate.part187 + estimate.part189) if want_dx"
         " else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part192) / rate.clock +"
         " overlapped(fitted.nest_dram * (estimate.part154 + estimate.part193 *"
-        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part193, 1.0), 0.0) + {PART_55}) /"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part193, 1.0), 0.0) + {PART_57}) /"
         " rate.memory, estimate.part209, estimate.part217,"
         " (estimate.part218 * (estimate.part120 * fitted.nest_memory_latency +"
         " (0.0 + 1.0 * (0.0 + log2(float(estimate.part204)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part216"
@@ -3731,22 +3731,22 @@ SPLIT = runtime.Variant(
         " + fitted.nest_not_overlapped * (estimate.part209 + estimate.part217 + estimate.part219) if want_dgate"
         " else 0.0) + (estimate.part0 + overlapped(fitted.nest_dram *"
         " (0.0 + (estimate.part220 * max(1.0 - estimate.part2 / max(estimate.part220, 1.0), 0.0) if want_dw else 0.0)"
-        f" + (0.0 + {PART_9})) / rate.memory, estimate.part234, estimate.part241,"
+        f" + (0.0 + {PART_10})) / rate.memory, estimate.part234, estimate.part241,"
         " (estimate.part242 * (estimate.part121 + estimate.part240 * estimate.part85 + estimate.part233) +"
         " max(estimate.part242 * estimate.part120 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part243)"
         " + fitted.nest_not_overlapped * (estimate.part234 + estimate.part241 + estimate.part243) if want_dw"
         " else 0.0) + (estimate.part0 + overlapped(fitted.nest_dram *"
         " (0.0 + (estimate.part244 * max(1.0 - estimate.part2 / max(estimate.part244, 1.0), 0.0) if given.bias"
-        f" and want_dbias else 0.0) + (0.0 + {PART_10})) / rate.memory, estimate.part260, estimate.part265,"
+        f" and want_dbias else 0.0) + (0.0 + {PART_11})) / rate.memory, estimate.part260, estimate.part265,"
         " (estimate.part266 * (estimate.part121 + estimate.part264 * estimate.part85 + estimate.part259) +"
         " max(estimate.part266 * estimate.part120 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part267)"
         " + fitted.nest_not_overlapped * (estimate.part260 + estimate.part265 + estimate.part267) if given.bias"
         " and want_dbias else 0.0)"
     ),
     terms=(
-        *SHARED_TERMS.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_6.items(), *SHARED_TERMS_9.items(),
-        *SHARED_TERMS_10.items(), *SHARED_TERMS_11.items(), *SHARED_TERMS_13.items(), *SHARED_TERMS_14.items(),
-        *SHARED_TERMS_15.items(), *SHARED_TERMS_18.items(), *SPLIT_TERMS.items(),
+        *SHARED_TERMS.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_7.items(),
+        *SHARED_TERMS_10.items(), *SHARED_TERMS_11.items(), *SHARED_TERMS_12.items(), *SHARED_TERMS_14.items(),
+        *SHARED_TERMS_15.items(), *SHARED_TERMS_16.items(), *SHARED_TERMS_19.items(), *SPLIT_TERMS.items(),
     ),
     legal=LEGAL_3,
     sensible=(
@@ -3775,7 +3775,7 @@ ESTIMATE_PART5 = (
     "gcd(16, K, stride3.x, stride2.x, stride3.w, stride2.w, stride3.dw_total if want_dw else 0, stride2.dw_total"
     " if want_dw else 0, stride3.dx if want_dx else 0, stride2.dx if want_dx else 0)"
 )
-SHARED_TERMS_19 = {
+SHARED_TERMS_20 = {
     "launch.elements": "max(tile.m * tile.r * tile.n * tile.k, tile.i0 * tile.n * tile.k)",
     "estimate.part3": ESTIMATE_PART18,
     "estimate.part4": "not want_dw or stride1.dw_total == 1",
@@ -3808,16 +3808,17 @@ ESTIMATE_PART12_2 = (
     " else gcd(16, stride3.x, stride2.x, K), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.k))"
 )
 ESTIMATE_PART13 = "min(config.warps * gpu.warp_size, cdiv(tile.k, estimate.part8))"
-PART_65 = "(float(bytes_of(T)) / 4.0 if estimate.part12 > 1 else fitted.nest_scalar_registers)"
+PART_67 = "(float(bytes_of(T)) / 4.0 if estimate.part12 > 1 else fitted.nest_scalar_registers)"
 ESTIMATE_PART16 = "min(tile.n, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.k))"
-PART_66 = "(float(bytes_of(T)) / 4.0 if estimate.part7 > 1 else fitted.nest_scalar_registers)"
-PART_67 = (
+PART_68 = "(float(bytes_of(T)) / 4.0 if estimate.part7 > 1 else fitted.nest_scalar_registers)"
+PART_69 = "(float(bytes_of(T)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers)"
+PART_70 = (
     "(0.0 + (float(bytes_of(I)) / 4.0 if estimate.part3 > 1 else fitted.nest_scalar_registers) *"
     " float(estimate.part9 * estimate.part10) +"
     " (float(bytes_of(W)) / 4.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) *"
     " float(estimate.part9 * estimate.part10) + 0.0 + fitted.nest_registers * float(estimate.part9 * estimate.part10))"
 )
-PART_68 = "(float(bytes_of(T)) / 4.0 if estimate.part24 > 1 else fitted.nest_scalar_registers)"
+PART_71 = "(float(bytes_of(T)) / 4.0 if estimate.part24 > 1 else fitted.nest_scalar_registers)"
 MIN_36 = "min(min(estimate.part27, 255.0), estimate.part28)"
 ESTIMATE_PART72_2 = "min(tile.n, cdiv(gpu.warp_size * estimate.part8, tile.k))"
 ESTIMATE_PART75_2 = "fitted.nest_conversion + fitted.nest_converted * float(estimate.part9 * estimate.part10)"
@@ -3831,18 +3832,16 @@ LOOPED_TERMS = {
     "estimate.part12": ESTIMATE_PART12_2,
     "estimate.part13": ESTIMATE_PART13,
     "estimate.part14": "cdiv(tile.k, estimate.part13) * estimate.part9 * estimate.part10",
-    "estimate.part15": f"0.0 + {PART_65} * float(estimate.part14)",
+    "estimate.part15": f"0.0 + {PART_67} * float(estimate.part14)",
     "estimate.part16": ESTIMATE_PART16,
     "estimate.part17": (
         "cdiv(tile.k, estimate.part13) * cdiv(tile.n, estimate.part16) * estimate.part9 * estimate.part10"
     ),
-    "estimate.part18": f"{PART_66} * float(estimate.part17)",
+    "estimate.part18": f"{PART_68} * float(estimate.part17)",
     "estimate.part19": "fitted.nest_registers * float(max(estimate.part14, estimate.part17))",
     "estimate.part20": ESTIMATE_PART19,
     "estimate.part21": "float(cdiv(tile.n, estimate.part16) * estimate.part10)",
-    "estimate.part22": (
-        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) * estimate.part21"
-    ),
+    "estimate.part22": f"0.0 + {PART_69} * estimate.part21",
     "estimate.part23": "gcd(16, stride2.bias if given.bias else 0, N)",
     "estimate.part24": (
         "min(min(1 if estimate.part23 < 16 else estimate.part23, 16, 16 // bytes_of(T)) if stride1.bias == 1"
@@ -3853,8 +3852,8 @@ LOOPED_TERMS = {
         "fitted.nest_registers * float(max(cdiv(tile.n, estimate.part16) * estimate.part10, estimate.part25))"
     ),
     "estimate.part27": (
-        f"16.0 + {PART_67} + max(max(max(max(max(estimate.part15 + estimate.part18 + float(estimate.part17) +"
-        f" estimate.part19, estimate.part22 + ({PART_68} * float(estimate.part25) if given.bias else 0.0) +"
+        f"16.0 + {PART_70} + max(max(max(max(max(estimate.part15 + estimate.part18 + float(estimate.part17) +"
+        f" estimate.part19, estimate.part22 + ({PART_71} * float(estimate.part25) if given.bias else 0.0) +"
         " float(estimate.part25) + estimate.part26), estimate.part15 + 0.0 + estimate.part19), estimate.part22 + 0.0"
         " + estimate.part26), estimate.part22 + estimate.part18 + float(estimate.part17) + fitted.nest_registers *"
         " float(max(cdiv(tile.n, estimate.part16) * estimate.part10, estimate.part17))), 0.0 + fitted.nest_registers"
@@ -4047,7 +4046,7 @@ LOOPED_TERMS = {
     "estimate.part90": "tiles(E, tile.i0) * tiles(N, tile.n)",
     "estimate.part91": "16 // min(4, bytes_of(T))",
     "estimate.part92": (
-        f"estimate.part91 if want_dw and {GCD_5} < estimate.part91 and tile.k >= 512 and K > 0 and {PART_56}"
+        f"estimate.part91 if want_dw and {GCD_5} < estimate.part91 and tile.k >= 512 and K > 0 and {PART_58}"
         " and (not want_dw or stride1.dw == 1 and aligned.dw > 0 and (stride3.dw if want_dw else 0) >= 0"
         " and (stride3.dw if want_dw else 0) % estimate.part91 == (stride3.dw_total if want_dw else 0) %"
         " estimate.part91 and (stride2.dw if want_dw else 0) >= 0"
@@ -4269,18 +4268,18 @@ LOOPED = runtime.Variant(
         " fitted.nest_queueing) / rate.clock, estimate.part87) + fitted.nest_not_overlapped *"
         " (estimate.part54 + estimate.part80 + estimate.part87) if given.bias and want_dbias or want_dw or want_dx"
         " or want_dgate else 0.0) + (estimate.part0 +"
-        f" overlapped(fitted.nest_dram * (0.0 + (estimate.part88 * {MAX_13} if want_dw else 0.0) +"
+        f" overlapped(fitted.nest_dram * (0.0 + (estimate.part88 * {MAX_14} if want_dw else 0.0) +"
         " (estimate.part89 * max(1.0 - estimate.part2 / max(estimate.part89, 1.0), 0.0) if given.bias"
-        f" and want_dbias else 0.0) + (0.0 + {PART_9} + {PART_10})) / rate.memory, estimate.part109, estimate.part122,"
-        " (estimate.part123 * (estimate.part124 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
-        " estimate.part121 * estimate.part86 + estimate.part108) +"
-        " max(estimate.part123 * estimate.part124 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part125)"
-        " + fitted.nest_not_overlapped * (estimate.part109 + estimate.part122 + estimate.part125) if want_dw"
-        " or given.bias and want_dbias else 0.0)"
+        f" and want_dbias else 0.0) + (0.0 + {PART_10} + {PART_11})) / rate.memory, estimate.part109,"
+        " estimate.part122, (estimate.part123 *"
+        " (estimate.part124 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency + estimate.part121 *"
+        " estimate.part86 + estimate.part108) + max(estimate.part123 * estimate.part124 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part125) + fitted.nest_not_overlapped *"
+        " (estimate.part109 + estimate.part122 + estimate.part125) if want_dw or given.bias and want_dbias else 0.0)"
     ),
     terms=(
-        *SHARED_TERMS.items(), *SHARED_TERMS_10.items(), *SHARED_TERMS_11.items(), *SHARED_TERMS_13.items(),
-        *SHARED_TERMS_19.items(), *LOOPED_TERMS.items(),
+        *SHARED_TERMS.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_11.items(), *SHARED_TERMS_12.items(),
+        *SHARED_TERMS_14.items(), *SHARED_TERMS_20.items(), *LOOPED_TERMS.items(),
     ),
     legal=LEGAL,
     sensible=(
@@ -4335,8 +4334,8 @@ ESTIMATE_PART3_ROW_1 = "tiles(M, tile.m_1) * tiles(R, tile.r_1) * tiles(N, tile.
 FLOAT_19 = "float(estimate.part19_row_1 * estimate.part20_row_1)"
 FLOAT_20 = "float(estimate.part16_looped_1 * estimate.part17_looped_1)"
 MIN_41 = "min(gpu.warp_size, cdiv(tile.k_1, estimate.part15_looped_1))"
-MAX_16 = "max(M * N + M * R * K + E * N * K + M * R + M * R + M * R * K + E * N * K + M * R + E * N, 262144)"
-SHARED_TERMS_20 = {
+MAX_17 = "max(M * N + M * R * K + E * N * K + M * R + M * R + M * R * K + E * N * K + M * R + E * N, 262144)"
+SHARED_TERMS_21 = {
     "aligned.w_staged": "True",
     "bytes.w_staged": "4",
     "stride3.w_staged": "R * N if M > 1 else 0",
@@ -4505,7 +4504,7 @@ SHARED_TERMS_20 = {
         " max(max(float(estimate.part28_split_1 - 1) * (0.0 + estimate.part8_split_1 + estimate.part10_split_1), 0.0 *"
         " (0.0 + estimate.part11_split_1)), 1.0)), 32.0), 1.0), 1.0)"
     ),
-    "estimate.part40_split_1": f"1.0 * {PART_5}",
+    "estimate.part40_split_1": f"1.0 * {PART_6}",
     "estimate.part41_split_1": (
         "0.0 + estimate.part4_split_1 * (2.0 /"
         " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part28_split_1 - 1)))) + estimate.part40_split_1"
@@ -4907,10 +4906,10 @@ SHARED_TERMS_20 = {
     ),
     "estimate.part36_looped_1": (
         "0.0 + float(cdiv(K, tile.k_1)) * (2.0 /"
-        f" (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part27_looped_1 - 1)))) + 1.0 * {PART_5}"
+        f" (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part27_looped_1 - 1)))) + 1.0 * {PART_6}"
     ),
     "estimate.part37_looped_1": "float(estimate.part3_looped_1) * fitted.nest_dispatch / rate.clock",
-    "invariance.outgrows_plan": f"(M * R * N if want_dgate else 0) > 16 * {MAX_16}",
+    "invariance.outgrows_plan": f"(M * R * N if want_dgate else 0) > 16 * {MAX_17}",
 }
 VARIANT_1_KNOB = runtime.Knob(
     "variant_1",
@@ -5035,17 +5034,18 @@ TILE_M_1_KNOB = runtime.Knob(
     ),
     group="_1",
 )
-MAX_17 = "max(4 * gpu.sms // max(cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1), 1), 1)"
+MAX_18 = "max(4 * gpu.sms // max(cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1), 1), 1)"
 SPLIT_K_1_KNOB = runtime.Knob(
     "split.k_1",
     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-    f"fit(cdiv(K, tile.k_1), {MAX_17}) if config.variant_1 == 'split' else 1",
+    f"fit(cdiv(K, tile.k_1), {MAX_18}) if config.variant_1 == 'split' else 1",
     alternatives=(
-        f"fit(cdiv(K, tile.k_1), 4 * {MAX_17}) if config.variant_1 == 'split' else 1",
+        f"fit(cdiv(K, tile.k_1), 4 * {MAX_18}) if config.variant_1 == 'split' else 1",
     ),
     group="_1",
 )
 FIT_11 = "fit(16, max(launch.elements_row_1 // 512, min(launch.elements_row_1 // 128, 4)))"
+FIT_12 = "fit(16, max(launch.elements_looped_1 // 512, min(launch.elements_looped_1 // 128, 4)))"
 WARPS_1_KNOB = runtime.Knob(
     "warps_1",
     (1, 2, 4, 8, 16, 32),
@@ -5053,8 +5053,7 @@ WARPS_1_KNOB = runtime.Knob(
         "(fit(32, launch.elements_split_1 // 1024) if gpu.tile < launch.elements_split_1"
         " else fit(16, max(launch.elements_split_1 // 512, min(launch.elements_split_1 // 128, 4))))"
         f" if config.variant_1 == 'split' else {FIT_11} if config.variant_1 == 'row'"
-        " else fit(32, launch.elements_looped_1 // 1024) if gpu.tile < launch.elements_looped_1"
-        " else fit(16, max(launch.elements_looped_1 // 512, min(launch.elements_looped_1 // 128, 4)))"
+        f" else fit(32, launch.elements_looped_1 // 1024) if gpu.tile < launch.elements_looped_1 else {FIT_12}"
     ),
     alternatives=(
         (
@@ -5079,9 +5078,9 @@ OVERLAP_1_KNOB = runtime.Knob(
         " and cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1) * split.k_1 * tile.m_1 * tile.r_1 * tile.n_1"
         " * tile.k_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none') if config.variant_1 == 'split'"
         " else (('late' if cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1) * tile.m_1 * tile.r_1 * tile.n_1"
-        f" * {CDIV_5} * {PART_7} > 16384 * gpu.sms"
+        f" * {CDIV_5} * {PART_8} > 16384 * gpu.sms"
         f" and cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1) * tile.m_1 * tile.r_1 * tile.n_1 * {CDIV_5} *"
-        f" {PART_7} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none') if config.variant_1 == 'row'"
+        f" {PART_8} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none') if config.variant_1 == 'row'"
         " else ('late' if (cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1) * tile.m_1 * tile.r_1 * tile.n_1"
         " * tile.k_1 > 16384 * gpu.sms or cdiv(K, tile.k_1) > 2)"
         " and cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1) * tile.m_1 * tile.r_1 * tile.n_1 * tile.k_1"
@@ -5089,19 +5088,19 @@ OVERLAP_1_KNOB = runtime.Knob(
     ),
     group="_1",
 )
-PART_69 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1))"
+PART_72 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1))"
 FLOAT_21 = "float(min(M * R * N * K, E * N * K) * bytes_of(T))"
-PART_70 = "(fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0)"
-MAX_18 = "max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency)"
-PART_71 = (
-    f"(0.0 + ({PART_69} / rate.clock + overlapped(fitted.nest_dram *"
+PART_73 = "(fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0)"
+MAX_19 = "max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency)"
+PART_74 = (
+    f"(0.0 + ({PART_72} / rate.clock + overlapped(fitted.nest_dram *"
     f" (0.0 + estimate.part0_split_1 + {FLOAT_21} + estimate.part1_split_1 +"
     " (0.0 + float(estimate.part2_split_1 * 4) *"
-    f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_70} / max(float(estimate.part2_split_1 * 4), 1.0),"
+    f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_73} / max(float(estimate.part2_split_1 * 4), 1.0),"
     " 0.0))) / rate.memory, estimate.part27_split_1, estimate.part38_split_1,"
     " (estimate.part39_split_1 * (estimate.part41_split_1 * fitted.nest_memory_latency +"
     " (0.0 + 1.0 * (0.0 + log2(float(estimate.part21_split_1)) * 1.0)) * fitted.nest_shuffle_latency +"
-    f" estimate.part37_split_1 * {MAX_18} + estimate.part26_split_1) +"
+    f" estimate.part37_split_1 * {MAX_19} + estimate.part26_split_1) +"
     " max(estimate.part39_split_1 * estimate.part41_split_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
     " estimate.part42_split_1) + fitted.nest_not_overlapped *"
     " (estimate.part27_split_1 + estimate.part38_split_1 + estimate.part42_split_1)) +"
@@ -5118,26 +5117,26 @@ PART_71 = (
     " fitted.nest_queueing) / rate.clock, estimate.part75_split_1) + fitted.nest_not_overlapped *"
     " (estimate.part66_split_1 + estimate.part73_split_1 + estimate.part75_split_1) if want_dgate else 0.0)"
     " if config.variant_1 == 'split' else 0.0 +"
-    f" ({PART_69} / rate.clock + overlapped(fitted.nest_dram *"
+    f" ({PART_72} / rate.clock + overlapped(fitted.nest_dram *"
     f" (0.0 + estimate.part0_row_1 + {FLOAT_21} + estimate.part1_row_1 +"
-    f" (0.0 + (estimate.part2_row_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_70} /"
+    f" (0.0 + (estimate.part2_row_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_73} /"
     " max(estimate.part2_row_1, 1.0), 0.0) if want_dgate else 0.0))) / rate.memory, estimate.part28_row_1,"
     " estimate.part36_row_1, (estimate.part37_row_1 *"
     " (estimate.part38_row_1 * fitted.nest_memory_latency +"
     " (0.0 + 1.0 * (0.0 + log2(float(estimate.part17_row_1)) * 1.0)) * fitted.nest_shuffle_latency +"
-    f" estimate.part35_row_1 * {MAX_18} + estimate.part27_row_1) +"
+    f" estimate.part35_row_1 * {MAX_19} + estimate.part27_row_1) +"
     " max(estimate.part37_row_1 * estimate.part38_row_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
     " estimate.part39_row_1) + fitted.nest_not_overlapped *"
     " (estimate.part28_row_1 + estimate.part36_row_1 + estimate.part39_row_1) if want_dgate else 0.0)"
     " if config.variant_1 == 'row' else 0.0 +"
-    f" ({PART_69} / rate.clock + overlapped(fitted.nest_dram *"
+    f" ({PART_72} / rate.clock + overlapped(fitted.nest_dram *"
     f" (0.0 + estimate.part0_looped_1 + {FLOAT_21} + estimate.part1_looped_1 +"
-    f" (0.0 + (estimate.part2_looped_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_70} /"
+    f" (0.0 + (estimate.part2_looped_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_73} /"
     " max(estimate.part2_looped_1, 1.0), 0.0) if want_dgate else 0.0))) / rate.memory, estimate.part26_looped_1,"
     " estimate.part34_looped_1, (estimate.part35_looped_1 *"
     " (estimate.part36_looped_1 * fitted.nest_memory_latency +"
     " (0.0 + 1.0 * (0.0 + log2(float(estimate.part20_looped_1)) * 1.0)) * fitted.nest_shuffle_latency +"
-    f" estimate.part33_looped_1 * {MAX_18} + estimate.part25_looped_1) +"
+    f" estimate.part33_looped_1 * {MAX_19} + estimate.part25_looped_1) +"
     " max(estimate.part35_looped_1 * estimate.part36_looped_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
     " estimate.part37_looped_1) + fitted.nest_not_overlapped *"
     " (estimate.part26_looped_1 + estimate.part34_looped_1 + estimate.part37_looped_1) if want_dgate else 0.0))"
@@ -5234,11 +5233,12 @@ SCRATCH_2 = (
     DW_TOTAL_TENSOR,
 )
 PDL_2 = "config.overlap_1 != 'none' and config.overlap_1 != 'within'"
-VALUE_16 = (
+VALUE_16 = "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1"
+VALUE_17 = (
     f"0 if stride1.x == 1 and stride1.w == 1 and K > 0 and K % 2 == 1 else {ESTIMATE_PART13_SPLIT_1}"
     f" if {ESTIMATE_PART13_SPLIT_1} < 16 else 1"
 )
-VALUE_17 = "'' if config.cache_1 == 'default' else 'evict_first'"
+VALUE_18 = "'' if config.cache_1 == 'default' else 'evict_first'"
 GATHERED_COMBINE_BACKWARD_W_STAGED_SPLIT_PARTIALS_LAUNCH = runtime.Launch(
     "gathered_combine_backward_w_staged_split_partials",
     programs=(
@@ -5250,44 +5250,26 @@ GATHERED_COMBINE_BACKWARD_W_STAGED_SPLIT_PARTIALS_LAUNCH = runtime.Launch(
     tensors=("x", "w", "ids", "partial_sum_split_1"),
     scalars=(),
     values=(
-        "tiles(split.k_1, 1)",
-        "tiles(N, tile.n_1)",
-        "tiles(R, tile.r_1)",
-        "R",
-        "N",
-        "K",
-        "M",
-        "split.k_1",
-        "E",
-        "dtype(call.int)",
-        "tile.m_1",
-        "tile.r_1",
-        "tile.n_1",
-        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
-        VALUE_16,
-        "tile.k_1",
-        "cdiv(tile.k_1, 16)",
-        "tiles(K, tile.k_1) == split.k_1",
-        "config.stages_1",
-        "divides(tile.k_1, K)",
-        VALUE_17,
+        "tiles(split.k_1, 1)", "tiles(N, tile.n_1)", "tiles(R, tile.r_1)", "R", "N", "K", "M", "split.k_1", "E",
+        "dtype(call.int)", "tile.m_1", "tile.r_1", "tile.n_1", VALUE_16, VALUE_17, "tile.k_1", "cdiv(tile.k_1, 16)",
+        "tiles(K, tile.k_1) == split.k_1", "config.stages_1", "divides(tile.k_1, K)", VALUE_18,
     ),
 )
-FIT_12 = f"fit(R, 4096 // (next_power_of_2(split.k_1) * {ESTIMATE_PART43_SPLIT_1}))"
-FIT_13 = f"fit(M, 4096 // (next_power_of_2(split.k_1) * {FIT_12} * {ESTIMATE_PART43_SPLIT_1}))"
+FIT_13 = f"fit(R, 4096 // (next_power_of_2(split.k_1) * {ESTIMATE_PART43_SPLIT_1}))"
+FIT_14 = f"fit(M, 4096 // (next_power_of_2(split.k_1) * {FIT_13} * {ESTIMATE_PART43_SPLIT_1}))"
 GATHERED_COMBINE_BACKWARD_W_STAGED_SPLIT_MERGE_LAUNCH = runtime.Launch(
     "gathered_combine_backward_w_staged_split_merge",
     programs=(
-        f"tiles(M, {FIT_13}) * tiles(R, {FIT_12}) * tiles(N, {ESTIMATE_PART43_SPLIT_1})"
+        f"tiles(M, {FIT_14}) * tiles(R, {FIT_13}) * tiles(N, {ESTIMATE_PART43_SPLIT_1})"
         " if config.variant_1 == 'split' and want_dgate else 0"
     ),
-    warps=f"fit(8, next_power_of_2(split.k_1) * {FIT_13} * {FIT_12} * {ESTIMATE_PART43_SPLIT_1} // 512)",
+    warps=f"fit(8, next_power_of_2(split.k_1) * {FIT_14} * {FIT_13} * {ESTIMATE_PART43_SPLIT_1} // 512)",
     pdl="config.overlap_1 != 'none'",
     tensors=("partial_sum_split_1", "w_staged"),
     scalars=(),
     values=(
-        f"tiles(N, {ESTIMATE_PART43_SPLIT_1})", f"tiles(R, {FIT_12})", "R", "N", "M", "split.k_1", "dtype(call.int)",
-        FIT_13, FIT_12, ESTIMATE_PART43_SPLIT_1, f"divides({ESTIMATE_PART43_SPLIT_1}, N)", "next_power_of_2(split.k_1)",
+        f"tiles(N, {ESTIMATE_PART43_SPLIT_1})", f"tiles(R, {FIT_13})", "R", "N", "M", "split.k_1", "dtype(call.int)",
+        FIT_14, FIT_13, ESTIMATE_PART43_SPLIT_1, f"divides({ESTIMATE_PART43_SPLIT_1}, N)", "next_power_of_2(split.k_1)",
         "config.overlap_1", "want_dgate",
     ),
 )
@@ -5303,9 +5285,9 @@ GATHERED_COMBINE_BACKWARD_W_STAGED_ROW_LAUNCH = runtime.Launch(
     scalars=(),
     values=(
         "tiles(N, tile.n_1)", "tiles(R, tile.r_1)", "R", "N", "K", "M", "E", "dtype(call.int)", "tile.m_1", "tile.r_1",
-        "tile.n_1", "next_power_of_2(K)", VALUE_16, f"divides({CDIV_5} * {PART_7}, K)",
-        f"{CDIV_5} * {PART_7} - {PART_7}", f"{CDIV_5} * {PART_7}", "config.overlap_1", "want_dgate",
-        "cdiv(next_power_of_2(K), 16)", VALUE_17, "want_dgate",
+        "tile.n_1", "next_power_of_2(K)", VALUE_17, f"divides({CDIV_5} * {PART_8}, K)",
+        f"{CDIV_5} * {PART_8} - {PART_8}", f"{CDIV_5} * {PART_8}", "config.overlap_1", "want_dgate",
+        "cdiv(next_power_of_2(K), 16)", VALUE_18, "want_dgate",
     ),
 )
 GATHERED_COMBINE_BACKWARD_W_STAGED_LOOPED_LAUNCH = runtime.Launch(
@@ -5320,14 +5302,14 @@ GATHERED_COMBINE_BACKWARD_W_STAGED_LOOPED_LAUNCH = runtime.Launch(
     scalars=(),
     values=(
         "tiles(N, tile.n_1)", "tiles(R, tile.r_1)", "R", "N", "K", "M", "E", "dtype(call.int)", "tile.m_1", "tile.r_1",
-        "tile.n_1", "config.overlap_1", "want_dgate", VALUE_16, "cdiv(tile.k_1, 16)", "tile.k_1", "config.stages_1",
-        "divides(tile.k_1, K)", VALUE_17, "want_dgate",
+        "tile.n_1", "config.overlap_1", "want_dgate", VALUE_17, "cdiv(tile.k_1, 16)", "tile.k_1", "config.stages_1",
+        "divides(tile.k_1, K)", VALUE_18, "want_dgate",
     ),
 )
 STAGED_ROW = runtime.Variant(
     name="staged_row",
     digest="9628bb88e3ee",
-    applies=f"(M * R * N if want_dgate else 0) <= 16 * {MAX_16} and not (want_dx or want_dgate)",
+    applies=f"(M * R * N if want_dgate else 0) <= 16 * {MAX_17} and not (want_dx or want_dgate)",
     preferred="next_power_of_2(K) <= 16384",
     knobs=(
         VARIANT_1_KNOB,
@@ -5349,10 +5331,10 @@ STAGED_ROW = runtime.Variant(
         CACHE_KNOB,
         OVERLAP_KNOB,
     ),
-    estimate=f"{PART_71} + (0.0 + {PART_8} + {PART_11})",
+    estimate=f"{PART_74} + (0.0 + {PART_9} + {PART_12})",
     terms=(
-        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_10.items(),
-        *SHARED_TERMS_20.items(),
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(),
+        *SHARED_TERMS_11.items(), *SHARED_TERMS_21.items(),
     ),
     legal=LEGAL_15,
     sensible=(
@@ -5402,7 +5384,7 @@ STAGED_ROW = runtime.Variant(
     ),
 )
 MIN_44 = "min(min(estimate.part53, 255.0), estimate.part54)"
-SHARED_TERMS_21 = {
+SHARED_TERMS_22 = {
     "estimate.part3": "float(M * R * N * 4)",
     "estimate.part4": ESTIMATE_PART6,
     "estimate.part5": "min(M * R * N, E * N)",
@@ -5491,7 +5473,7 @@ SHARED_TERMS_21 = {
         " float(estimate.part33 * estimate.part34) +"
         " (float(bytes_of(T)) / 4.0 if estimate.part38 > 1 else fitted.nest_scalar_registers) * estimate.part41 + 0.0"
         " + fitted.nest_registers * float(max(estimate.part33 * estimate.part34, estimate.part40 * estimate.part33 *"
-        f" estimate.part34))) + (0.0 + {PART_12} * estimate.part44 +"
+        f" estimate.part34))) + (0.0 + {PART_13} * estimate.part44 +"
         " (float(bytes_of(T)) / 4.0 if estimate.part31 > 1 else fitted.nest_scalar_registers) *"
         " float(estimate.part45) + ((1.0 if estimate.part49 > 1 else fitted.nest_scalar_registers) *"
         " float(estimate.part50) if want_dgate else 0.0) +"
@@ -5557,14 +5539,14 @@ MIN_46 = "min(estimate.part30 if estimate.part69 < 16 else estimate.part69, 16, 
 MIN_47 = "min(estimate.part30 if estimate.part70 < 16 else estimate.part70, 16, 4)"
 ESTIMATE_PART75_3 = "min(tile.n, cdiv(gpu.warp_size * estimate.part32, next_power_of_2(K)))"
 FLOAT_22 = "float(estimate.part45 * 5 + cdiv(tile.n, estimate.part43) * estimate.part34 + estimate.part50 * 8)"
-PART_72 = (
-    f"(fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part43) * estimate.part34, estimate.part42)) + {PART_13})"
+PART_75 = (
+    f"(fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part43) * estimate.part34, estimate.part42)) + {PART_14})"
 )
-PART_73 = (
+PART_76 = (
     "((fitted.nest_access * float(cdiv(estimate.part50, estimate.part49)) +"
     " (0.0 if min(estimate.part49, estimate.part57) == 0 else estimate.part58)) / 1.0 if want_dgate else 0.0)"
 )
-PART_74 = (
+PART_77 = (
     "((fitted.nest_access * float(cdiv(estimate.part50, estimate.part52)) +"
     " (0.0 if min(estimate.part52, estimate.part57) == 0 else estimate.part58)) / 1.0 if given.bias else 0.0)"
 )
@@ -5573,11 +5555,11 @@ FLOAT_24 = "float(cdiv(estimate.part33 * estimate.part34, estimate.part27))"
 FLOAT_25 = "float(cdiv(estimate.part33 * estimate.part34, estimate.part37))"
 FLOAT_26 = "float(cdiv(estimate.part40 * estimate.part33 * estimate.part34, estimate.part38))"
 FLOAT_27 = "float(cdiv(estimate.part11, gpu.sms) * config.warps * gpu.warp_size)"
-PART_75 = (
+PART_78 = (
     "(0.0 + estimate.part15 + estimate.part18 * float(bytes_of(T)) + (estimate.part19 * 4.0 if want_dgate else 0.0) +"
     " (estimate.part19 * float(bytes_of(T)) if given.bias else 0.0))"
 )
-PART_76 = "(0.0 + estimate.part20 + estimate.part22 + estimate.part24)"
+PART_79 = "(0.0 + estimate.part20 + estimate.part22 + estimate.part24)"
 ESTIMATE_PART83 = "float(estimate.part11) * fitted.nest_dispatch / rate.clock"
 MIN_48 = "min(min(estimate.part97, 255.0), estimate.part54)"
 MIN_49 = "min(min(estimate.part115, 255.0), estimate.part54)"
@@ -5618,8 +5600,8 @@ STAGED_COLUMNS_FLAT_TERMS = {
     ),
     "estimate.part77": (
         "fitted.nest_prologue + (0.0 + estimate.part12 *"
-        f" (fitted.nest_issue * {FLOAT_22} + (0.0 + {PART_72} / 1.0 + fitted.nest_access *"
-        f" float(cdiv(estimate.part45, estimate.part31)) / 1.0 + {PART_73} + {PART_74} +"
+        f" (fitted.nest_issue * {FLOAT_22} + (0.0 + {PART_75} / 1.0 + fitted.nest_access *"
+        f" float(cdiv(estimate.part45, estimate.part31)) / 1.0 + {PART_76} + {PART_77} +"
         " ((fitted.nest_access * float(cdiv(estimate.part50, estimate.part60)) +"
         " (0.0 if min(estimate.part60, estimate.part57) == 0 else estimate.part58)) / 1.0 if given.bias"
         " and want_dbias else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part45, estimate.part63)) +"
@@ -5644,10 +5626,10 @@ STAGED_COLUMNS_FLAT_TERMS = {
     "estimate.part79": (
         "max(float(cdiv(estimate.part11, gpu.sms)) /"
         f" max(min(min(min(rate.registers / {MIN_44}, rate.threads) / float(config.warps * gpu.warp_size),"
-        f" float(gpu.shared_bytes) / max(max(float(estimate.part64 - 1) * {PART_75}, 0.0 * {PART_76}), 1.0)), 32.0),"
+        f" float(gpu.shared_bytes) / max(max(float(estimate.part64 - 1) * {PART_78}, 0.0 * {PART_79}), 1.0)), 32.0),"
         " 1.0), 1.0)"
     ),
-    "estimate.part80": f"1.0 * {PART_5}",
+    "estimate.part80": f"1.0 * {PART_6}",
     "estimate.part81": (
         "0.0 + estimate.part12 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part64 - 1)))) +"
         " estimate.part80"
@@ -5659,7 +5641,7 @@ STAGED_COLUMNS_FLAT_TERMS = {
     "estimate.part87": "E * N * K > 0",
     "estimate.part88": (
         "estimate.part86 if want_dw and estimate.part85 < estimate.part86 and tile.i0_n_k >= 512"
-        f" and estimate.part87 and {PART_18} and {PART_19} else 1"
+        f" and estimate.part87 and {PART_19} and {PART_20} else 1"
     ),
     "estimate.part89": "tiles(E * N * K + (estimate.part88 - 1), tile.i0_n_k)",
     "estimate.part90": "max(float(E * N) * float(K), 1.0)",
@@ -5719,12 +5701,12 @@ STAGED_COLUMNS_FLAT_TERMS = {
     "estimate.part107": "float(E * N * 4)",
     "estimate.part108": (
         "estimate.part86 if given.bias and want_dbias and gcd(16, E * N) < estimate.part86 and tile.i0_n >= 512"
-        f" and E * N > 0 and {PART_20} and {PART_21} else 1"
+        f" and E * N > 0 and {PART_21} and {PART_22} else 1"
     ),
     "estimate.part109": "tiles(E * N + (estimate.part108 - 1), tile.i0_n)",
     "estimate.part110": ESTIMATE_PART107,
     "estimate.part111": (
-        f"min(max(1 if estimate.part108 > 1 else 0 if {PART_22} and {PART_23} and E * N > 0 and E * N % 2 == 1"
+        f"min(max(1 if estimate.part108 > 1 else 0 if {PART_23} and {PART_24} and E * N > 0 and E * N % 2 == 1"
         " else gcd(16, E * N), 1) if gcd(16, E * N) < 16 else gcd(16, E * N), 16)"
     ),
     "estimate.part112": (
@@ -5967,11 +5949,11 @@ STAGED_COLUMNS_FLAT_TERMS = {
     ),
     "estimate.part194": "float(estimate.part169) * fitted.nest_dispatch / rate.clock",
 }
-SHARED_TERMS_22 = {
+SHARED_TERMS_23 = {
     "estimate.part86": "16 // min(4, bytes_of(T))",
 }
-APPLIES = f"(M * R * N if want_dgate else 0) <= 16 * {MAX_16} and {PART_24} and {PART_25}"
-PART_77 = (
+APPLIES = f"(M * R * N if want_dgate else 0) <= 16 * {MAX_17} and {PART_25} and {PART_26}"
+PART_80 = (
     "(0.0 + estimate.part1 + float(estimate.part2 * bytes_of(T)) +"
     " (estimate.part3 * max(1.0 - estimate.part4 / max(estimate.part3, 1.0), 0.0) if want_dgate else 0.0) +"
     " (float(estimate.part5 * bytes_of(T)) if given.bias else 0.0) + estimate.part6 + estimate.part7 + estimate.part8"
@@ -5982,7 +5964,7 @@ PART_77 = (
     " max(1.0 - estimate.part4 / max(float(estimate.part9 * 4), 1.0), 0.0) + estimate.part10 *"
     " max(1.0 - estimate.part4 / max(estimate.part10, 1.0), 0.0)))"
 )
-MAX_19 = "max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part7, 1.0), 0.0)"
+MAX_20 = "max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part7, 1.0), 0.0)"
 LEGAL_16 = (
     LEGAL_2,
     "config.warps * gpu.warp_size <= 1024",
@@ -6018,8 +6000,8 @@ GATHERED_COMBINE_BACKWARD_STAGED_COLUMNS_FLAT_PARTIALS_LAUNCH = runtime.Launch(
     scalars=(),
     values=(
         "tiles(split.n, 1)", "tiles(R, tile.r)", "R", "K", "N", "M", "split.n", "E", "dtype(call.int)", "tile.m",
-        "tile.r", "next_power_of_2(K)", VALUE_3, f"divides({CDIV_5} * {PART_7}, K)", f"{CDIV_5} * {PART_7} - {PART_7}",
-        f"{CDIV_5} * {PART_7}", "config.overlap", "tile.n", "want_dw", "cdiv(next_power_of_2(K), 16)",
+        "tile.r", "next_power_of_2(K)", VALUE_3, f"divides({CDIV_5} * {PART_8}, K)", f"{CDIV_5} * {PART_8} - {PART_8}",
+        f"{CDIV_5} * {PART_8}", "config.overlap", "tile.n", "want_dw", "cdiv(next_power_of_2(K), 16)",
         "tiles(N, tile.n) == split.n", "config.stages", VALUE_4, "want_dgate", "given.bias",
         "given.bias and want_dbias", "want_dw",
     ),
@@ -6054,21 +6036,21 @@ STAGED_COLUMNS_FLAT = runtime.Variant(
         OVERLAP_KNOB_2,
     ),
     estimate=(
-        f"{PART_71} + (0.0 + (estimate.part0 + overlapped(fitted.nest_dram * {PART_77} / rate.memory, estimate.part56,"
-        f" estimate.part78, (estimate.part79 * (estimate.part81 * fitted.nest_memory_latency + (0.0 + 1.0 * {PART_28})"
+        f"{PART_74} + (0.0 + (estimate.part0 + overlapped(fitted.nest_dram * {PART_80} / rate.memory, estimate.part56,"
+        f" estimate.part78, (estimate.part79 * (estimate.part81 * fitted.nest_memory_latency + (0.0 + 1.0 * {PART_29})"
         " * fitted.nest_shuffle_latency + estimate.part77 * estimate.part82 + estimate.part55) +"
         " max(estimate.part79 * estimate.part81 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part83) +"
         " fitted.nest_not_overlapped * (estimate.part56 + estimate.part78 + estimate.part83)) +"
         " (estimate.part0 + overlapped(fitted.nest_dram *"
         " (0.0 + (estimate.part84 * max(1.0 - estimate.part4 / max(estimate.part84, 1.0), 0.0) if want_dw else 0.0) +"
-        f" (0.0 + {PART_9})) / rate.memory, estimate.part99, estimate.part103,"
+        f" (0.0 + {PART_10})) / rate.memory, estimate.part99, estimate.part103,"
         " (estimate.part104 * (estimate.part105 + estimate.part102 * estimate.part82 + estimate.part98) +"
         " max(estimate.part104 * (0.0 + estimate.part80) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
         " estimate.part106) + fitted.nest_not_overlapped * (estimate.part99 + estimate.part103 + estimate.part106)"
         " if want_dw else 0.0) + (estimate.part0 +"
         " overlapped(fitted.nest_dram * (0.0 +"
         " (estimate.part107 * max(1.0 - estimate.part4 / max(estimate.part107, 1.0), 0.0) if given.bias"
-        f" and want_dbias else 0.0) + (0.0 + {PART_10})) / rate.memory, estimate.part117, estimate.part121,"
+        f" and want_dbias else 0.0) + (0.0 + {PART_11})) / rate.memory, estimate.part117, estimate.part121,"
         " (estimate.part122 * (estimate.part105 + estimate.part120 * estimate.part82 + estimate.part116) +"
         " max(estimate.part122 * (0.0 + estimate.part80) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
         " estimate.part123) + fitted.nest_not_overlapped * (estimate.part117 + estimate.part121 + estimate.part123)"
@@ -6076,7 +6058,7 @@ STAGED_COLUMNS_FLAT = runtime.Variant(
         " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part128) / rate.clock +"
         " overlapped(fitted.nest_dram * (estimate.part129 + estimate.part130 *"
         " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part130, 1.0), 0.0) + estimate.part7 *"
-        f" {MAX_19} + (0.0 + (estimate.part8 if want_dx else 0.0))) / rate.memory, estimate.part154, estimate.part162,"
+        f" {MAX_20} + (0.0 + (estimate.part8 if want_dx else 0.0))) / rate.memory, estimate.part154, estimate.part162,"
         " (estimate.part163 * ((0.0 + estimate.part80) * fitted.nest_memory_latency +"
         " (0.0 + 1.0 * (0.0 + log2(float(estimate.part148)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part161"
         " * max(estimate.part128 / 4.0, fitted.nest_instruction_latency) + estimate.part153) +"
@@ -6095,8 +6077,9 @@ STAGED_COLUMNS_FLAT = runtime.Variant(
     ),
     terms=(
         *SHARED_TERMS.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_6.items(),
-        *SHARED_TERMS_7.items(), *SHARED_TERMS_10.items(), *SHARED_TERMS_11.items(), *SHARED_TERMS_20.items(),
-        *SHARED_TERMS_21.items(), *STAGED_COLUMNS_FLAT_TERMS.items(), *SHARED_TERMS_22.items(),
+        *SHARED_TERMS_7.items(), *SHARED_TERMS_8.items(), *SHARED_TERMS_11.items(), *SHARED_TERMS_12.items(),
+        *SHARED_TERMS_21.items(), *SHARED_TERMS_22.items(), *STAGED_COLUMNS_FLAT_TERMS.items(),
+        *SHARED_TERMS_23.items(),
     ),
     legal=LEGAL_16,
     sensible=(
@@ -6151,11 +6134,13 @@ STAGED_COLUMNS_FLAT = runtime.Variant(
     ),
 )
 ESTIMATE_PART6_3 = "gcd(16, K, stride3.w, stride2.w, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum)"
+PART_81 = "(1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers)"
+ESTIMATE_PART63_2 = "fitted.nest_conversion + fitted.nest_converted * float(estimate.part26)"
 FLOAT_28 = "float(cdiv(estimate.part42, gpu.sms) * config.warps * gpu.warp_size)"
 ESTIMATE_PART71_3 = "max(float(cdiv(estimate.part42, gpu.sms)) / estimate.part41, 1.0)"
 ESTIMATE_PART77_2 = "float(estimate.part42) * fitted.nest_dispatch / rate.clock"
 MIN_52 = "min(min(estimate.part103, 255.0), estimate.part30)"
-SHARED_TERMS_23 = {
+SHARED_TERMS_24 = {
     "estimate.part6": ESTIMATE_PART6_3,
     "estimate.part7": (
         "max(0 if stride1.w == 1 and stride1.partial_sum == 1 and K > 0 and K % 2 == 1 else estimate.part6"
@@ -6179,11 +6164,11 @@ SHARED_TERMS_23 = {
         " else 1, tile.n)"
     ),
     "estimate.part29": (
-        f"16.0 + {PART_33} + max(max(estimate.part18 + {PART_32} * float(estimate.part20) + float(estimate.part20) +"
+        f"16.0 + {PART_35} + max(max(estimate.part18 + {PART_33} * float(estimate.part20) + float(estimate.part20) +"
         f" fitted.nest_registers * {FLOAT_7}, 0.0 + fitted.nest_registers * estimate.part21), estimate.part18 +"
-        " ((1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) * float(estimate.part26) if want_dgate"
-        f" else 0.0) + ({PART_2} * float(estimate.part26) if given.bias else 0.0) + float(estimate.part26) +"
-        " fitted.nest_registers * float(max(cdiv(tile.n, estimate.part16) * estimate.part11, estimate.part26)))"
+        f" ({PART_81} * float(estimate.part26) if want_dgate else 0.0) +"
+        f" ({PART_2} * float(estimate.part26) if given.bias else 0.0) + float(estimate.part26) + fitted.nest_registers"
+        " * float(max(cdiv(tile.n, estimate.part16) * estimate.part11, estimate.part26)))"
     ),
     "estimate.part39": "1.0 * estimate.part32 * estimate.part36 * estimate.part33",
     "estimate.part40": ESTIMATE_PART41,
@@ -6200,21 +6185,21 @@ SHARED_TERMS_23 = {
     "estimate.part47": "float(split.n * M * R * 4)",
     "estimate.part48": ESTIMATE_PART51,
     "estimate.part49": ESTIMATE_PART52,
-    "estimate.part50": f"0.0 + estimate.part34 * {PART_34} * estimate.part49 / 1.0",
+    "estimate.part50": f"0.0 + estimate.part34 * {PART_36} * estimate.part49 / 1.0",
     "estimate.part51": "float(cdiv(cdiv(N, tile.n), split.n))",
     "estimate.part52": "fitted.nest_l1_hit if estimate.part45 <= float(gpu.shared_bytes // 2) else 1.0",
     "estimate.part53": (
-        f"(0.0 + float(estimate.part48) * (estimate.part50 + estimate.part38 * {PART_35} * 1.0 / 1.0) +"
+        f"(0.0 + float(estimate.part48) * (estimate.part50 + estimate.part38 * {PART_37} * 1.0 / 1.0) +"
         " float(cdiv(K, tile.k)) * (0.0 + 1.0 * estimate.part35 * estimate.part36 * estimate.part33 * 4.0 *"
-        f" {PART_37}) + estimate.part51 * (estimate.part50 +"
+        f" {PART_39}) + estimate.part51 * (estimate.part50 +"
         " (estimate.part39 * 4.0 * (1.0 + fitted.nest_load_run /"
         " (max(max(max(1.0, estimate.part33 if stride3.w_staged == 1 else 1.0), estimate.part36 *"
         " (estimate.part33 if estimate.part36 >= float(stride3.w_staged) else 1.0) if stride2.w_staged == 1"
         " else 1.0), estimate.part32 * (estimate.part36 if estimate.part32 >= float(stride2.w_staged) else 1.0)"
         " if stride1.w_staged == 1 else 1.0) * 4.0)) if want_dgate else 0.0) * 1.0 / 1.0 +"
-        f" (estimate.part39 * float(bytes_of(T)) * {PART_38} if given.bias else 0.0) * 1.0 / 1.0) + 1.0 *"
-        f" (0.0 + estimate.part40 * {PART_39} * estimate.part52 / 1.0 + 1.0 * estimate.part36 * estimate.part33 * 4.0"
-        f" * {PART_40}) + fitted.nest_spill_bytes *"
+        f" (estimate.part39 * float(bytes_of(T)) * {PART_40} if given.bias else 0.0) * 1.0 / 1.0) + 1.0 *"
+        f" (0.0 + estimate.part40 * {PART_41} * estimate.part52 / 1.0 + 1.0 * estimate.part36 * estimate.part33 * 4.0"
+        f" * {PART_42}) + fitted.nest_spill_bytes *"
         f" ((estimate.part29 - {MIN_21}) * float(config.warps * gpu.warp_size) *"
         " float(max(estimate.part48, cdiv(K, tile.k), cdiv(cdiv(N, tile.n), split.n), 1)))) / fitted.nest_sm_bytes"
     ),
@@ -6236,7 +6221,7 @@ SHARED_TERMS_23 = {
         " (fitted.nest_across_warps if estimate.part16 > estimate.part60 else 0.0)"
     ),
     "estimate.part62": CDIV_3,
-    "estimate.part63": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part26)",
+    "estimate.part63": ESTIMATE_PART63_2,
     "estimate.part64": ESTIMATE_PART38,
     "estimate.part65": ESTIMATE_PART74_2,
     "estimate.part66": ESTIMATE_PART69,
@@ -6245,7 +6230,7 @@ SHARED_TERMS_23 = {
     "estimate.part69": (
         "fitted.nest_prologue + (0.0 + float(estimate.part48) *"
         f" (fitted.nest_issue * {FLOAT_8} + (estimate.part55 + fitted.nest_access *"
-        f" float(cdiv(estimate.part20, estimate.part8)) / 1.0) + 0.0 + (fitted.nest_step / 1.0 + {PART_41})) +"
+        f" float(cdiv(estimate.part20, estimate.part8)) / 1.0) + 0.0 + (fitted.nest_step / 1.0 + {PART_43})) +"
         " float(cdiv(K, tile.k)) * (fitted.nest_issue * 0.0 +"
         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part19 * estimate.part10 * estimate.part11,"
         f" estimate.part59)) + (0.0 if min(estimate.part59, {ESTIMATE_PART69_2}) == estimate.part9"
@@ -6360,7 +6345,7 @@ SHARED_TERMS_23 = {
     ),
     "estimate.part105": "float(cdiv(estimate.part83, gpu.sms)) * estimate.part104 / rate.clock",
 }
-SHARED_TERMS_24 = {
+SHARED_TERMS_25 = {
     "estimate.part43": "float(M * R * N * 4)",
     "estimate.part44": "min(M * R * N, E * N)",
 }
@@ -6369,13 +6354,13 @@ FLOAT_29 = (
     " estimate.part99 * estimate.part94)"
 )
 FLOAT_30 = "float(cdiv(estimate.part93 * estimate.part94, estimate.part91))"
-PART_78 = (
+PART_82 = (
     "(fitted.nest_access * float(cdiv(estimate.part99 * estimate.part94, estimate.part98)) +"
     " (0.0 if min(estimate.part98, cdiv(estimate.part81 * fit(M, estimate.part80 // estimate.part82), config.warps *"
     " gpu.warp_size)) == estimate.part92 else fitted.nest_conversion + fitted.nest_converted *"
     " float(estimate.part99 * estimate.part94)))"
 )
-PART_79 = (
+PART_83 = (
     "(fitted.nest_access * float(cdiv(estimate.part93 * estimate.part94, estimate.part102)) +"
     " (0.0 if min(estimate.part102, cdiv(fit(R, estimate.part80 // estimate.part81) *"
     " fit(M, estimate.part80 // estimate.part82), config.warps * gpu.warp_size)) == 0"
@@ -6394,9 +6379,9 @@ ESTIMATE_PART109_2 = (
     " 1.0), 1.0)"
 )
 ESTIMATE_PART112 = "float(estimate.part83) * fitted.nest_dispatch / rate.clock"
-PART_80 = "(float(bytes_of(W)) / 4.0 if min(estimate.part101, tile.r) > 1 else fitted.nest_scalar_registers)"
-PART_81 = (
-    f"(1.0 + fitted.nest_load_run / (max({MAX_9}, estimate.part35 * {PART_36} if stride1.x == 1 else 1.0) *"
+PART_84 = "(float(bytes_of(W)) / 4.0 if min(estimate.part101, tile.r) > 1 else fitted.nest_scalar_registers)"
+PART_85 = (
+    f"(1.0 + fitted.nest_load_run / (max({MAX_9}, estimate.part35 * {PART_38} if stride1.x == 1 else 1.0) *"
     " float(bytes_of(T))))"
 )
 MIN_53 = "min(min(estimate.part128, 255.0), estimate.part30)"
@@ -6421,7 +6406,7 @@ STAGED_SPLIT_FLAT_TERMS = {
     ),
     "estimate.part107": (
         f"fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * {FLOAT_29} +"
-        f" (0.0 + fitted.nest_access * {FLOAT_30} / 1.0 + {PART_78} / 1.0 + {PART_79} / 1.0 +"
+        f" (0.0 + fitted.nest_access * {FLOAT_30} / 1.0 + {PART_82} / 1.0 + {PART_83} / 1.0 +"
         " ((fitted.nest_access * float(cdiv(estimate.part99 * estimate.part93 * estimate.part94, estimate.part106)) +"
         f" (0.0 if min(estimate.part106, {CDIV_20}) == estimate.part92"
         f" else fitted.nest_conversion + fitted.nest_converted * {FLOAT_31})) / 1.0 if given.bias and want_dbias"
@@ -6458,16 +6443,16 @@ STAGED_SPLIT_FLAT_TERMS = {
     ),
     "estimate.part127": "cdiv(tile.k, min(config.warps * gpu.warp_size, cdiv(tile.k, estimate.part120)))",
     "estimate.part128": (
-        f"16.0 + (0.0 + {PART_44} * float(estimate.part121) + {PART_45} * float(estimate.part122) + {PART_80} *"
+        f"16.0 + (0.0 + {PART_46} * float(estimate.part121) + {PART_47} * float(estimate.part122) + {PART_84} *"
         " float(estimate.part121) + (float(bytes_of(T)) / 4.0 if estimate.part126 > 1"
         " else fitted.nest_scalar_registers) * float(estimate.part127 * estimate.part121) + 0.0 +"
         " fitted.nest_registers * float(max(estimate.part121, estimate.part122, estimate.part127 * estimate.part121,"
         " estimate.part127 * estimate.part122 * estimate.part121))) + 1.0"
     ),
     "estimate.part129": (
-        f"(0.0 + 1.0 * (0.0 + estimate.part116 * {PART_47} * estimate.part52 / 1.0 + estimate.part117 * {PART_48} *"
-        f" estimate.part49 / 1.0 + estimate.part118 * {PART_49} * estimate.part90 / 1.0 + estimate.part119 * {PART_81}"
-        f" * (fitted.nest_l1_hit if estimate.part113 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + {PART_52}) +"
+        f"(0.0 + 1.0 * (0.0 + estimate.part116 * {PART_49} * estimate.part52 / 1.0 + estimate.part117 * {PART_50} *"
+        f" estimate.part49 / 1.0 + estimate.part118 * {PART_51} * estimate.part90 / 1.0 + estimate.part119 * {PART_85}"
+        f" * (fitted.nest_l1_hit if estimate.part113 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + {PART_54}) +"
         f" fitted.nest_spill_bytes * ((estimate.part128 - {MIN_53}) * float(config.warps * gpu.warp_size) * 1.0)) /"
         " fitted.nest_sm_bytes"
     ),
@@ -6707,7 +6692,7 @@ STAGED_SPLIT_FLAT_TERMS = {
     "estimate.part213": "E * N * K > 0",
     "estimate.part214": (
         "estimate.part212 if want_dw and estimate.part211 < estimate.part212 and tile.i0_n_k >= 512"
-        f" and estimate.part213 and {PART_18} and {PART_19} else 1"
+        f" and estimate.part213 and {PART_19} and {PART_20} else 1"
     ),
     "estimate.part215": "tiles(E * N * K + (estimate.part214 - 1), tile.i0_n_k)",
     "estimate.part216": "max(float(E * N) * float(K), 1.0)",
@@ -6765,12 +6750,12 @@ STAGED_SPLIT_FLAT_TERMS = {
     "estimate.part232": "float(E * N * 4)",
     "estimate.part233": (
         "estimate.part212 if given.bias and want_dbias and gcd(16, E * N) < estimate.part212 and tile.i0_n >= 512"
-        f" and E * N > 0 and {PART_20} and {PART_21} else 1"
+        f" and E * N > 0 and {PART_21} and {PART_22} else 1"
     ),
     "estimate.part234": "tiles(E * N + (estimate.part233 - 1), tile.i0_n)",
     "estimate.part235": ESTIMATE_PART107,
     "estimate.part236": (
-        f"min(max(1 if estimate.part233 > 1 else 0 if estimate.part95 and {PART_23} and E * N > 0"
+        f"min(max(1 if estimate.part233 > 1 else 0 if estimate.part95 and {PART_24} and E * N > 0"
         " and E * N % 2 == 1 else gcd(16, E * N), 1) if gcd(16, E * N) < 16 else gcd(16, E * N), 16)"
     ),
     "estimate.part237": (
@@ -6820,17 +6805,17 @@ STAGED_SPLIT_FLAT_TERMS = {
     ),
     "estimate.part248": "float(estimate.part234) * fitted.nest_dispatch / rate.clock",
 }
-MAX_20 = (
+MAX_21 = (
     "max(1.0 - estimate.part2 / max(estimate.part1 *"
     " min(estimate.part41 / float(cdiv(estimate.part42, gpu.sms)), 1.0), 1.0), 0.0)"
 )
-PART_82 = "(estimate.part43 * max(1.0 - estimate.part2 / max(estimate.part43, 1.0), 0.0) if want_dgate else 0.0)"
-PART_83 = "(float(estimate.part44 * bytes_of(T)) if given.bias else 0.0)"
-MAX_21 = "max(1.0 - estimate.part2 / max(float(estimate.part46 * 4), 1.0), 0.0)"
-PART_84 = (
+PART_86 = "(estimate.part43 * max(1.0 - estimate.part2 / max(estimate.part43, 1.0), 0.0) if want_dgate else 0.0)"
+PART_87 = "(float(estimate.part44 * bytes_of(T)) if given.bias else 0.0)"
+MAX_22 = "max(1.0 - estimate.part2 / max(float(estimate.part46 * 4), 1.0), 0.0)"
+PART_88 = (
     "(estimate.part0 + overlapped(fitted.nest_dram *"
-    f" (0.0 + (estimate.part1 + 1.0 * estimate.part1 * {MAX_20}) + {ESTIMATE_PART45} + {PART_82} + {PART_83} +"
-    f" estimate.part45 + (0.0 + float(estimate.part46 * 4) * {MAX_21} + estimate.part47 *"
+    f" (0.0 + (estimate.part1 + 1.0 * estimate.part1 * {MAX_21}) + {ESTIMATE_PART45} + {PART_86} + {PART_87} +"
+    f" estimate.part45 + (0.0 + float(estimate.part46 * 4) * {MAX_22} + estimate.part47 *"
     " max(1.0 - estimate.part2 / max(estimate.part47, 1.0), 0.0))) / rate.memory, estimate.part54, estimate.part70,"
     " (estimate.part71 * (estimate.part74 * fitted.nest_memory_latency +"
     " (0.0 + float(cdiv(K, tile.k)) * estimate.part75 + 0.0 + 1.0 * estimate.part75) * fitted.nest_shuffle_latency +"
@@ -6838,14 +6823,14 @@ PART_84 = (
     " fitted.nest_queueing) / rate.clock, estimate.part77) + fitted.nest_not_overlapped *"
     " (estimate.part54 + estimate.part70 + estimate.part77))"
 )
-PART_85 = (
+PART_89 = (
     "(float(estimate.part44 * 4) * max(1.0 - estimate.part2 / max(float(estimate.part44 * 4), 1.0), 0.0)"
     " if given.bias and want_dbias else 0.0)"
 )
-PART_86 = f"(estimate.part78 + estimate.part79 + (0.0 + {PART_85}))"
-MAX_22 = "max(1.0 - estimate.part2 / max(estimate.part79, 1.0), 0.0)"
-MAX_23 = "max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part79, 1.0), 0.0)"
-PART_87 = "(0.0 + (estimate.part79 if want_dgate else 0.0))"
+PART_90 = f"(estimate.part78 + estimate.part79 + (0.0 + {PART_89}))"
+MAX_23 = "max(1.0 - estimate.part2 / max(estimate.part79, 1.0), 0.0)"
+MAX_24 = "max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part79, 1.0), 0.0)"
+PART_91 = "(0.0 + (estimate.part79 if want_dgate else 0.0))"
 GATHERED_COMBINE_BACKWARD_STAGED_SPLIT_FLAT_PARTIALS_LAUNCH = runtime.Launch(
     "gathered_combine_backward_staged_split_flat_partials",
     programs=ESTIMATE_PART10_2,
@@ -6884,7 +6869,7 @@ STAGED_SPLIT_FLAT = runtime.Variant(
     name="staged_split_flat",
     digest="20f11117f518",
     applies=APPLIES,
-    preferred=f"(want_dx or want_dgate) and {PART_26}",
+    preferred=f"(want_dx or want_dgate) and {PART_27}",
     knobs=(
         VARIANT_1_KNOB,
         TILE_K_1_KNOB,
@@ -6911,13 +6896,13 @@ STAGED_SPLIT_FLAT = runtime.Variant(
         OVERLAP_KNOB_3,
     ),
     estimate=(
-        f"{PART_71} + (0.0 + {PART_84} + (estimate.part0 +"
-        f" overlapped(fitted.nest_dram * {PART_86} / rate.memory, estimate.part105, estimate.part108,"
+        f"{PART_74} + (0.0 + {PART_88} + (estimate.part0 +"
+        f" overlapped(fitted.nest_dram * {PART_90} / rate.memory, estimate.part105, estimate.part108,"
         " (estimate.part109 * (estimate.part111 + estimate.part107 * estimate.part76 + estimate.part104) +"
         " max(estimate.part109 * estimate.part110 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part112)"
         " + fitted.nest_not_overlapped * (estimate.part105 + estimate.part108 + estimate.part112) if given.bias"
         " and want_dbias else 0.0) + (estimate.part0 +"
-        f" overlapped(fitted.nest_dram * (estimate.part78 + estimate.part79 * {MAX_22} + estimate.part113 +"
+        f" overlapped(fitted.nest_dram * (estimate.part78 + estimate.part79 * {MAX_23} + estimate.part113 +"
         " (0.0 + (estimate.part114 * max(1.0 - estimate.part2 / max(estimate.part114, 1.0), 0.0) if want_dw"
         " else 0.0))) / rate.memory, estimate.part130, estimate.part136,"
         " (estimate.part137 * (estimate.part111 + estimate.part135 * estimate.part76 + estimate.part129) +"
@@ -6926,7 +6911,7 @@ STAGED_SPLIT_FLAT = runtime.Variant(
         " else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part143) / rate.clock +"
         " overlapped(fitted.nest_dram * (estimate.part144 + estimate.part145 *"
         " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part145, 1.0), 0.0) + estimate.part79 *"
-        f" {MAX_23} + (0.0 + (estimate.part113 if want_dx else 0.0))) / rate.memory, estimate.part169,"
+        f" {MAX_24} + (0.0 + (estimate.part113 if want_dx else 0.0))) / rate.memory, estimate.part169,"
         " estimate.part177, (estimate.part178 *"
         " (estimate.part110 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part163)) * 1.0))"
         " * fitted.nest_shuffle_latency + estimate.part176 *"
@@ -6935,7 +6920,7 @@ STAGED_SPLIT_FLAT = runtime.Variant(
         " + fitted.nest_not_overlapped * (estimate.part169 + estimate.part177 + estimate.part179) if want_dx"
         " else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part182) / rate.clock +"
         " overlapped(fitted.nest_dram * (estimate.part144 + estimate.part183 *"
-        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part183, 1.0), 0.0) + {PART_87}) /"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part183, 1.0), 0.0) + {PART_91}) /"
         " rate.memory, estimate.part199, estimate.part207,"
         " (estimate.part208 * (estimate.part110 * fitted.nest_memory_latency +"
         " (0.0 + 1.0 * (0.0 + log2(float(estimate.part194)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part206"
@@ -6944,22 +6929,23 @@ STAGED_SPLIT_FLAT = runtime.Variant(
         " + fitted.nest_not_overlapped * (estimate.part199 + estimate.part207 + estimate.part209) if want_dgate"
         " else 0.0) + (estimate.part0 + overlapped(fitted.nest_dram *"
         " (0.0 + (estimate.part210 * max(1.0 - estimate.part2 / max(estimate.part210, 1.0), 0.0) if want_dw else 0.0)"
-        f" + (0.0 + {PART_9})) / rate.memory, estimate.part225, estimate.part229,"
+        f" + (0.0 + {PART_10})) / rate.memory, estimate.part225, estimate.part229,"
         " (estimate.part230 * (estimate.part111 + estimate.part228 * estimate.part76 + estimate.part224) +"
         " max(estimate.part230 * estimate.part110 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part231)"
         " + fitted.nest_not_overlapped * (estimate.part225 + estimate.part229 + estimate.part231) if want_dw"
         " else 0.0) + (estimate.part0 + overlapped(fitted.nest_dram *"
         " (0.0 + (estimate.part232 * max(1.0 - estimate.part2 / max(estimate.part232, 1.0), 0.0) if given.bias"
-        f" and want_dbias else 0.0) + (0.0 + {PART_10})) / rate.memory, estimate.part242, estimate.part246,"
+        f" and want_dbias else 0.0) + (0.0 + {PART_11})) / rate.memory, estimate.part242, estimate.part246,"
         " (estimate.part247 * (estimate.part111 + estimate.part245 * estimate.part76 + estimate.part241) +"
         " max(estimate.part247 * estimate.part110 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part248)"
         " + fitted.nest_not_overlapped * (estimate.part242 + estimate.part246 + estimate.part248) if given.bias"
         " and want_dbias else 0.0))"
     ),
     terms=(
-        *SHARED_TERMS.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_6.items(), *SHARED_TERMS_10.items(),
+        *SHARED_TERMS.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_7.items(),
         *SHARED_TERMS_11.items(), *SHARED_TERMS_12.items(), *SHARED_TERMS_13.items(), *SHARED_TERMS_14.items(),
-        *SHARED_TERMS_20.items(), *SHARED_TERMS_23.items(), *SHARED_TERMS_24.items(), *STAGED_SPLIT_FLAT_TERMS.items(),
+        *SHARED_TERMS_15.items(), *SHARED_TERMS_21.items(), *SHARED_TERMS_24.items(), *SHARED_TERMS_25.items(),
+        *STAGED_SPLIT_FLAT_TERMS.items(),
     ),
     legal=LEGAL_16,
     sensible=(
@@ -7058,8 +7044,8 @@ STAGED_COLUMNS_TERMS = {
     ),
     "estimate.part78": (
         "fitted.nest_prologue + (0.0 + estimate.part12 *"
-        f" (fitted.nest_issue * {FLOAT_22} + (0.0 + {PART_72} / 1.0 + fitted.nest_access *"
-        f" float(cdiv(estimate.part45, estimate.part31)) / 1.0 + {PART_73} + {PART_74} +"
+        f" (fitted.nest_issue * {FLOAT_22} + (0.0 + {PART_75} / 1.0 + fitted.nest_access *"
+        f" float(cdiv(estimate.part45, estimate.part31)) / 1.0 + {PART_76} + {PART_77} +"
         " ((fitted.nest_access * float(cdiv(estimate.part50, estimate.part61)) +"
         " (0.0 if min(estimate.part61, estimate.part57) == 0 else estimate.part58)) / 1.0 if given.bias"
         " and want_dbias else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part45, estimate.part64)) +"
@@ -7084,10 +7070,10 @@ STAGED_COLUMNS_TERMS = {
     "estimate.part80": (
         "max(float(cdiv(estimate.part11, gpu.sms)) /"
         f" max(min(min(min(rate.registers / {MIN_44}, rate.threads) / float(config.warps * gpu.warp_size),"
-        f" float(gpu.shared_bytes) / max(max(float(estimate.part65 - 1) * {PART_75}, 0.0 * {PART_76}), 1.0)), 32.0),"
+        f" float(gpu.shared_bytes) / max(max(float(estimate.part65 - 1) * {PART_78}, 0.0 * {PART_79}), 1.0)), 32.0),"
         " 1.0), 1.0)"
     ),
-    "estimate.part81": f"1.0 * {PART_5}",
+    "estimate.part81": f"1.0 * {PART_6}",
     "estimate.part82": (
         "0.0 + estimate.part12 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part65 - 1)))) +"
         " estimate.part81"
@@ -7190,7 +7176,7 @@ STAGED_COLUMNS_TERMS = {
     "estimate.part119": "1.0 * estimate.part117 * estimate.part118 * 4.0",
     "estimate.part120": ESTIMATE_PART66,
     "estimate.part121": (
-        f"max(1 if estimate.part115 > 1 else 0 if {PART_22} and {PART_23} and N > 0 and N % 2 == 1"
+        f"max(1 if estimate.part115 > 1 else 0 if {PART_23} and {PART_24} and N > 0 and N % 2 == 1"
         " else gcd(16, N, estimate.part59, estimate.part114)"
         " if gcd(16, N, estimate.part59, estimate.part114) < 16 else 1, 1)"
     ),
@@ -7448,9 +7434,9 @@ STAGED_COLUMNS_TERMS = {
     ),
     "estimate.part205": "float(estimate.part180) * fitted.nest_dispatch / rate.clock",
 }
-SHARED_TERMS_25 = {
+SHARED_TERMS_26 = {
     "estimate.part87": (
-        f"estimate.part86 if want_dw and {GCD_5} < estimate.part86 and tile.k >= 512 and K > 0 and {PART_56}"
+        f"estimate.part86 if want_dw and {GCD_5} < estimate.part86 and tile.k >= 512 and K > 0 and {PART_58}"
         " and (not want_dw or stride1.dw == 1 and aligned.dw > 0 and (stride3.dw if want_dw else 0) >= 0"
         " and (stride3.dw if want_dw else 0) % estimate.part86 == (stride3.dw_total if want_dw else 0) %"
         " estimate.part86 and (stride2.dw if want_dw else 0) >= 0"
@@ -7458,7 +7444,7 @@ SHARED_TERMS_25 = {
         " estimate.part86) else 1"
     ),
 }
-APPLIES_2 = f"(M * R * N if want_dgate else 0) <= 16 * {MAX_16}"
+APPLIES_2 = f"(M * R * N if want_dgate else 0) <= 16 * {MAX_17}"
 STAGED_COLUMNS = runtime.Variant(
     name="staged_columns",
     digest="6a68f2787b8c",
@@ -7489,21 +7475,21 @@ STAGED_COLUMNS = runtime.Variant(
         OVERLAP_KNOB_2,
     ),
     estimate=(
-        f"{PART_71} + (0.0 + (estimate.part0 + overlapped(fitted.nest_dram * {PART_77} / rate.memory, estimate.part56,"
-        f" estimate.part79, (estimate.part80 * (estimate.part82 * fitted.nest_memory_latency + (0.0 + 1.0 * {PART_28})"
+        f"{PART_74} + (0.0 + (estimate.part0 + overlapped(fitted.nest_dram * {PART_80} / rate.memory, estimate.part56,"
+        f" estimate.part79, (estimate.part80 * (estimate.part82 * fitted.nest_memory_latency + (0.0 + 1.0 * {PART_29})"
         " * fitted.nest_shuffle_latency + estimate.part78 * estimate.part83 + estimate.part55) +"
         " max(estimate.part80 * estimate.part82 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part84) +"
         " fitted.nest_not_overlapped * (estimate.part56 + estimate.part79 + estimate.part84)) +"
         " (estimate.part0 + overlapped(fitted.nest_dram *"
         " (0.0 + (estimate.part85 * max(1.0 - estimate.part4 / max(estimate.part85, 1.0), 0.0) if want_dw else 0.0) +"
-        f" (0.0 + {PART_9})) / rate.memory, estimate.part100, estimate.part107,"
+        f" (0.0 + {PART_10})) / rate.memory, estimate.part100, estimate.part107,"
         " (estimate.part108 * (estimate.part109 + estimate.part106 * estimate.part83 + estimate.part99) +"
         " max(estimate.part108 * (0.0 + estimate.part81) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
         " estimate.part110) + fitted.nest_not_overlapped * (estimate.part100 + estimate.part107 + estimate.part110)"
         " if want_dw else 0.0) + (estimate.part0 +"
         " overlapped(fitted.nest_dram * (0.0 +"
         " (estimate.part111 * max(1.0 - estimate.part4 / max(estimate.part111, 1.0), 0.0) if given.bias"
-        f" and want_dbias else 0.0) + (0.0 + {PART_10})) / rate.memory, estimate.part127, estimate.part132,"
+        f" and want_dbias else 0.0) + (0.0 + {PART_11})) / rate.memory, estimate.part127, estimate.part132,"
         " (estimate.part133 * (estimate.part109 + estimate.part131 * estimate.part83 + estimate.part126) +"
         " max(estimate.part133 * (0.0 + estimate.part81) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
         " estimate.part134) + fitted.nest_not_overlapped * (estimate.part127 + estimate.part132 + estimate.part134)"
@@ -7511,7 +7497,7 @@ STAGED_COLUMNS = runtime.Variant(
         " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part139) / rate.clock +"
         " overlapped(fitted.nest_dram * (estimate.part140 + estimate.part141 *"
         " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part141, 1.0), 0.0) + estimate.part7 *"
-        f" {MAX_19} + (0.0 + (estimate.part8 if want_dx else 0.0))) / rate.memory, estimate.part165, estimate.part173,"
+        f" {MAX_20} + (0.0 + (estimate.part8 if want_dx else 0.0))) / rate.memory, estimate.part165, estimate.part173,"
         " (estimate.part174 * ((0.0 + estimate.part81) * fitted.nest_memory_latency +"
         " (0.0 + 1.0 * (0.0 + log2(float(estimate.part159)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part172"
         " * max(estimate.part139 / 4.0, fitted.nest_instruction_latency) + estimate.part164) +"
@@ -7529,9 +7515,10 @@ STAGED_COLUMNS = runtime.Variant(
         " if want_dgate else 0.0))"
     ),
     terms=(
-        *SHARED_TERMS.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_6.items(), *SHARED_TERMS_7.items(),
-        *SHARED_TERMS_10.items(), *SHARED_TERMS_11.items(), *SHARED_TERMS_16.items(), *SHARED_TERMS_20.items(),
-        *SHARED_TERMS_21.items(), *SHARED_TERMS_22.items(), *STAGED_COLUMNS_TERMS.items(), *SHARED_TERMS_25.items(),
+        *SHARED_TERMS.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_7.items(),
+        *SHARED_TERMS_8.items(), *SHARED_TERMS_11.items(), *SHARED_TERMS_12.items(), *SHARED_TERMS_17.items(),
+        *SHARED_TERMS_21.items(), *SHARED_TERMS_22.items(), *SHARED_TERMS_23.items(), *STAGED_COLUMNS_TERMS.items(),
+        *SHARED_TERMS_26.items(),
     ),
     legal=LEGAL_16,
     sensible=(
@@ -7597,7 +7584,7 @@ STAGED_SPLIT_TERMS = {
     ),
     "estimate.part108": (
         f"fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * {FLOAT_29} +"
-        f" (0.0 + fitted.nest_access * {FLOAT_30} / 1.0 + {PART_78} / 1.0 + {PART_79} / 1.0 +"
+        f" (0.0 + fitted.nest_access * {FLOAT_30} / 1.0 + {PART_82} / 1.0 + {PART_83} / 1.0 +"
         " ((fitted.nest_access * float(cdiv(estimate.part99 * estimate.part93 * estimate.part94, estimate.part107)) +"
         f" (0.0 if min(estimate.part107, {CDIV_20}) == estimate.part92"
         f" else fitted.nest_conversion + fitted.nest_converted * {FLOAT_31})) / 1.0 if given.bias and want_dbias"
@@ -7635,15 +7622,15 @@ STAGED_SPLIT_TERMS = {
     ),
     "estimate.part129": "cdiv(tile.k, min(config.warps * gpu.warp_size, cdiv(tile.k, estimate.part122)))",
     "estimate.part130": (
-        f"16.0 + (0.0 + {PART_44} * float(estimate.part123) + {PART_45} * float(estimate.part124) + {PART_80} *"
+        f"16.0 + (0.0 + {PART_46} * float(estimate.part123) + {PART_47} * float(estimate.part124) + {PART_84} *"
         " float(estimate.part123) + (float(bytes_of(T)) / 4.0 if estimate.part128 > 1"
         " else fitted.nest_scalar_registers) * float(estimate.part129 * estimate.part123) + 0.0 +"
         " fitted.nest_registers * float(max(estimate.part123, estimate.part124, estimate.part129 * estimate.part123,"
         " estimate.part129 * estimate.part124 * estimate.part123))) + 1.0"
     ),
     "estimate.part131": (
-        f"(0.0 + 1.0 * (0.0 + estimate.part117 * {PART_47} * estimate.part52 / 1.0 + estimate.part118 * {PART_48} *"
-        f" estimate.part49 / 1.0 + estimate.part119 * {PART_49} * estimate.part90 / 1.0 + estimate.part120 * {PART_81}"
+        f"(0.0 + 1.0 * (0.0 + estimate.part117 * {PART_49} * estimate.part52 / 1.0 + estimate.part118 * {PART_50} *"
+        f" estimate.part49 / 1.0 + estimate.part119 * {PART_51} * estimate.part90 / 1.0 + estimate.part120 * {PART_85}"
         " * (fitted.nest_l1_hit if estimate.part114 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
         f" (estimate.part37 * 4.0 * (1.0 + fitted.nest_store_run / (max({MAX_10}, estimate.part121) * 4.0))"
         " if want_dw else 0.0)) + fitted.nest_spill_bytes *"
@@ -7879,7 +7866,7 @@ STAGED_SPLIT_TERMS = {
     "estimate.part212": "float(E * N * K * 4)",
     "estimate.part213": "16 // min(4, bytes_of(T))",
     "estimate.part214": (
-        f"estimate.part213 if want_dw and {GCD_5} < estimate.part213 and tile.k >= 512 and K > 0 and {PART_56}"
+        f"estimate.part213 if want_dw and {GCD_5} < estimate.part213 and tile.k >= 512 and K > 0 and {PART_58}"
         " and (not want_dw or stride1.dw == 1 and aligned.dw > 0 and (stride3.dw if want_dw else 0) >= 0"
         " and (stride3.dw if want_dw else 0) % estimate.part213 == (stride3.dw_total if want_dw else 0) %"
         " estimate.part213 and (stride2.dw if want_dw else 0) >= 0"
@@ -7923,7 +7910,7 @@ STAGED_SPLIT_TERMS = {
         " (estimate.part217 * float(bytes_of(T)) *"
         " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part216 if stride3.dw == 1 else 1.0),"
         " estimate.part32 * (estimate.part216 if estimate.part32 >= float(stride3.dw) else 1.0)"
-        f" if stride2.dw == 1 else 1.0), estimate.part35 * {PART_64} if stride1.dw == 1 else 1.0) *"
+        f" if stride2.dw == 1 else 1.0), estimate.part35 * {PART_66} if stride1.dw == 1 else 1.0) *"
         " float(bytes_of(T)))) if want_dw else 0.0)) + fitted.nest_spill_bytes *"
         f" ((estimate.part224 - {MIN_64}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
     ),
@@ -7974,7 +7961,7 @@ STAGED_SPLIT_TERMS = {
     "estimate.part244": "1.0 * estimate.part242 * estimate.part243 * 4.0",
     "estimate.part245": ESTIMATE_PART66,
     "estimate.part246": (
-        f"max(1 if estimate.part240 > 1 else 0 if estimate.part95 and {PART_23} and N > 0 and N % 2 == 1"
+        f"max(1 if estimate.part240 > 1 else 0 if estimate.part95 and {PART_24} and N > 0 and N % 2 == 1"
         " else gcd(16, N, estimate.part96, estimate.part239)"
         " if gcd(16, N, estimate.part96, estimate.part239) < 16 else 1, 1)"
     ),
@@ -8071,13 +8058,13 @@ STAGED_SPLIT = runtime.Variant(
         OVERLAP_KNOB_3,
     ),
     estimate=(
-        f"{PART_71} + (0.0 + {PART_84} + (estimate.part0 +"
-        f" overlapped(fitted.nest_dram * {PART_86} / rate.memory, estimate.part105, estimate.part109,"
+        f"{PART_74} + (0.0 + {PART_88} + (estimate.part0 +"
+        f" overlapped(fitted.nest_dram * {PART_90} / rate.memory, estimate.part105, estimate.part109,"
         " (estimate.part110 * (estimate.part112 + estimate.part108 * estimate.part76 + estimate.part104) +"
         " max(estimate.part110 * estimate.part111 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part113)"
         " + fitted.nest_not_overlapped * (estimate.part105 + estimate.part109 + estimate.part113) if given.bias"
         " and want_dbias else 0.0) + (estimate.part0 +"
-        f" overlapped(fitted.nest_dram * (estimate.part78 + estimate.part79 * {MAX_22} + estimate.part114 +"
+        f" overlapped(fitted.nest_dram * (estimate.part78 + estimate.part79 * {MAX_23} + estimate.part114 +"
         " (0.0 + (estimate.part115 * max(1.0 - estimate.part2 / max(estimate.part115, 1.0), 0.0) if want_dw"
         " else 0.0))) / rate.memory, estimate.part132, estimate.part138,"
         " (estimate.part139 * (estimate.part112 + estimate.part137 * estimate.part76 + estimate.part131) +"
@@ -8086,7 +8073,7 @@ STAGED_SPLIT = runtime.Variant(
         " else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part145) / rate.clock +"
         " overlapped(fitted.nest_dram * (estimate.part146 + estimate.part147 *"
         " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part147, 1.0), 0.0) + estimate.part79 *"
-        f" {MAX_23} + (0.0 + (estimate.part114 if want_dx else 0.0))) / rate.memory, estimate.part171,"
+        f" {MAX_24} + (0.0 + (estimate.part114 if want_dx else 0.0))) / rate.memory, estimate.part171,"
         " estimate.part179, (estimate.part180 *"
         " (estimate.part111 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part165)) * 1.0))"
         " * fitted.nest_shuffle_latency + estimate.part178 *"
@@ -8095,7 +8082,7 @@ STAGED_SPLIT = runtime.Variant(
         " + fitted.nest_not_overlapped * (estimate.part171 + estimate.part179 + estimate.part181) if want_dx"
         " else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part184) / rate.clock +"
         " overlapped(fitted.nest_dram * (estimate.part146 + estimate.part185 *"
-        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part185, 1.0), 0.0) + {PART_87}) /"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part185, 1.0), 0.0) + {PART_91}) /"
         " rate.memory, estimate.part201, estimate.part209,"
         " (estimate.part210 * (estimate.part111 * fitted.nest_memory_latency +"
         " (0.0 + 1.0 * (0.0 + log2(float(estimate.part196)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part208"
@@ -8104,22 +8091,23 @@ STAGED_SPLIT = runtime.Variant(
         " + fitted.nest_not_overlapped * (estimate.part201 + estimate.part209 + estimate.part211) if want_dgate"
         " else 0.0) + (estimate.part0 + overlapped(fitted.nest_dram *"
         " (0.0 + (estimate.part212 * max(1.0 - estimate.part2 / max(estimate.part212, 1.0), 0.0) if want_dw else 0.0)"
-        f" + (0.0 + {PART_9})) / rate.memory, estimate.part226, estimate.part233,"
+        f" + (0.0 + {PART_10})) / rate.memory, estimate.part226, estimate.part233,"
         " (estimate.part234 * (estimate.part112 + estimate.part232 * estimate.part76 + estimate.part225) +"
         " max(estimate.part234 * estimate.part111 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part235)"
         " + fitted.nest_not_overlapped * (estimate.part226 + estimate.part233 + estimate.part235) if want_dw"
         " else 0.0) + (estimate.part0 + overlapped(fitted.nest_dram *"
         " (0.0 + (estimate.part236 * max(1.0 - estimate.part2 / max(estimate.part236, 1.0), 0.0) if given.bias"
-        f" and want_dbias else 0.0) + (0.0 + {PART_10})) / rate.memory, estimate.part252, estimate.part257,"
+        f" and want_dbias else 0.0) + (0.0 + {PART_11})) / rate.memory, estimate.part252, estimate.part257,"
         " (estimate.part258 * (estimate.part112 + estimate.part256 * estimate.part76 + estimate.part251) +"
         " max(estimate.part258 * estimate.part111 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part259)"
         " + fitted.nest_not_overlapped * (estimate.part252 + estimate.part257 + estimate.part259) if given.bias"
         " and want_dbias else 0.0))"
     ),
     terms=(
-        *SHARED_TERMS.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_6.items(), *SHARED_TERMS_10.items(),
-        *SHARED_TERMS_11.items(), *SHARED_TERMS_13.items(), *SHARED_TERMS_14.items(), *SHARED_TERMS_18.items(),
-        *SHARED_TERMS_20.items(), *SHARED_TERMS_23.items(), *SHARED_TERMS_24.items(), *STAGED_SPLIT_TERMS.items(),
+        *SHARED_TERMS.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_7.items(),
+        *SHARED_TERMS_11.items(), *SHARED_TERMS_12.items(), *SHARED_TERMS_14.items(), *SHARED_TERMS_15.items(),
+        *SHARED_TERMS_19.items(), *SHARED_TERMS_21.items(), *SHARED_TERMS_24.items(), *SHARED_TERMS_25.items(),
+        *STAGED_SPLIT_TERMS.items(),
     ),
     legal=LEGAL_16,
     sensible=(
@@ -8181,7 +8169,7 @@ STAGED_LOOPED_TERMS = {
     "estimate.part12": ESTIMATE_PART19,
     "estimate.part13": ESTIMATE_PART16,
     "estimate.part14": "float(cdiv(tile.n, estimate.part13) * estimate.part10)",
-    "estimate.part15": f"0.0 + {PART_65} * estimate.part14",
+    "estimate.part15": f"0.0 + {PART_67} * estimate.part14",
     "estimate.part16": ESTIMATE_PART67_SPLIT_1,
     "estimate.part17": ESTIMATE_PART68_SPLIT_1,
     "estimate.part18": ESTIMATE_PART69_SPLIT_1,
@@ -8204,13 +8192,13 @@ STAGED_LOOPED_TERMS = {
     "estimate.part26": "float(estimate.part25 * estimate.part9 * estimate.part10)",
     "estimate.part27": "estimate.part25 * cdiv(tile.n, estimate.part13) * estimate.part9 * estimate.part10",
     "estimate.part28": (
-        f"16.0 + {PART_67} + max(max(max(max(estimate.part15 +"
+        f"16.0 + {PART_70} + max(max(max(max(estimate.part15 +"
         " ((1.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) * float(estimate.part20) if want_dgate"
         " else 0.0) + ((float(bytes_of(T)) / 4.0 if estimate.part22 > 1 else fitted.nest_scalar_registers) *"
-        f" float(estimate.part20) if given.bias else 0.0) + float(estimate.part20) + estimate.part23, 0.0 + {PART_68}"
+        f" float(estimate.part20) if given.bias else 0.0) + float(estimate.part20) + estimate.part23, 0.0 + {PART_71}"
         " * estimate.part26 + 0.0 + fitted.nest_registers *"
         " float(max(estimate.part25 * estimate.part9 * estimate.part10, estimate.part27))), estimate.part15 + 0.0 +"
-        f" estimate.part23), estimate.part15 + {PART_66} * float(estimate.part27) + float(estimate.part27) +"
+        f" estimate.part23), estimate.part15 + {PART_68} * float(estimate.part27) + float(estimate.part27) +"
         " fitted.nest_registers * float(max(cdiv(tile.n, estimate.part13) * estimate.part10, estimate.part27))), 0.0"
         " + fitted.nest_registers * estimate.part26)"
     ),
@@ -8534,10 +8522,10 @@ STAGED_LOOPED = runtime.Variant(
         OVERLAP_KNOB_4,
     ),
     estimate=(
-        f"{PART_71} + (0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-        f" (0.0 + (estimate.part1 + 2.0 * estimate.part1 * {MAX_20}) + {PART_82} + {PART_83} + estimate.part45 +"
+        f"{PART_74} + (0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+        f" (0.0 + (estimate.part1 + 2.0 * estimate.part1 * {MAX_21}) + {PART_86} + {PART_87} + estimate.part45 +"
         " float(estimate.part46 * bytes_of(T)) + float(M * R * bytes_of(I)) + estimate.part47 +"
-        f" (0.0 + (float(estimate.part46 * 4) * {MAX_21} if want_dw else 0.0) + {PART_85} +"
+        f" (0.0 + (float(estimate.part46 * 4) * {MAX_22} if want_dw else 0.0) + {PART_89} +"
         " (estimate.part45 if want_dx else 0.0) + (estimate.part47 if want_dgate else 0.0))) / rate.memory,"
         " estimate.part53, estimate.part75, (estimate.part76 *"
         " (estimate.part79 * fitted.nest_memory_latency +"
@@ -8549,16 +8537,18 @@ STAGED_LOOPED = runtime.Variant(
         " overlapped(fitted.nest_dram * (0.0 +"
         " (estimate.part83 * max(1.0 - estimate.part2 / max(estimate.part83, 1.0), 0.0) if want_dw else 0.0) +"
         " (estimate.part84 * max(1.0 - estimate.part2 / max(estimate.part84, 1.0), 0.0) if given.bias"
-        f" and want_dbias else 0.0) + (0.0 + {PART_9} + {PART_10})) / rate.memory, estimate.part104, estimate.part117,"
-        " (estimate.part118 * (estimate.part119 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
-        f" estimate.part116 * estimate.part81 + estimate.part103) + {MAX_12} * fitted.nest_queueing) / rate.clock,"
-        " estimate.part120) + fitted.nest_not_overlapped * (estimate.part104 + estimate.part117 + estimate.part120)"
-        " if want_dw or given.bias and want_dbias else 0.0))"
+        f" and want_dbias else 0.0) + (0.0 + {PART_10} + {PART_11})) / rate.memory, estimate.part104,"
+        " estimate.part117, (estimate.part118 *"
+        " (estimate.part119 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency + estimate.part116 *"
+        f" estimate.part81 + estimate.part103) + {MAX_13} * fitted.nest_queueing) / rate.clock, estimate.part120) +"
+        " fitted.nest_not_overlapped * (estimate.part104 + estimate.part117 + estimate.part120) if want_dw"
+        " or given.bias and want_dbias else 0.0))"
     ),
     terms=(
-        *SHARED_TERMS.items(), *SHARED_TERMS_6.items(), *SHARED_TERMS_10.items(), *SHARED_TERMS_11.items(),
-        *SHARED_TERMS_13.items(), *SHARED_TERMS_17.items(), *SHARED_TERMS_19.items(), *SHARED_TERMS_20.items(),
-        *SHARED_TERMS_22.items(), *SHARED_TERMS_24.items(), *SHARED_TERMS_25.items(), *STAGED_LOOPED_TERMS.items(),
+        *SHARED_TERMS.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_7.items(), *SHARED_TERMS_11.items(),
+        *SHARED_TERMS_12.items(), *SHARED_TERMS_14.items(), *SHARED_TERMS_18.items(), *SHARED_TERMS_20.items(),
+        *SHARED_TERMS_21.items(), *SHARED_TERMS_23.items(), *SHARED_TERMS_25.items(), *SHARED_TERMS_26.items(),
+        *STAGED_LOOPED_TERMS.items(),
     ),
     legal=LEGAL_15,
     sensible=(
@@ -8621,9 +8611,8096 @@ STAGED_LOOPED = runtime.Variant(
         GATHERED_COMBINE_BACKWARD_LOOPED_2_LAUNCH,
     ),
 )
+ESTIMATE_PART1_ROW_1 = f"fitted.nest_l2_share * rate.l2_bytes * {PART_73}"
+MIN_68 = "min(config.warps_1 * gpu.warp_size, estimate.part6_row_1)"
+CDIV_24 = "cdiv(next_power_of_2(M * R), 8 if next_power_of_2(M * R) >= 1024 and divides(64, M * R) else 4)"
+FLOAT_35 = "float(cdiv(1, gpu.sms) * config.warps_1 * gpu.warp_size)"
+MIN_69 = "min(min(estimate.part17_counting_1, 255.0), estimate.part18_counting_1)"
+ESTIMATE_PART24_COUNTING_1 = "gcd(16, cdiv(M * R, 512), stride2.ahead_counting_1)"
+FLOAT_36 = "float(estimate.part13_counting_1 * estimate.part16_counting_1)"
+FIT_15 = "fit(8, estimate.part36_counting_1 // gpu.warp_size)"
+PART_92 = "(estimate.part42_counting_1 / estimate.part42_counting_1)"
+ESTIMATE_PART47_COUNTING_1 = "gcd(16, cdiv(M * R, 512), stride2.ahead_counting_1, stride2.bucket_shifts_counting_1)"
+CDIV_25 = "cdiv(estimate.part36_counting_1, estimate.part54_counting_1)"
+FLOAT_37 = "float(estimate.part55_counting_1 * estimate.part56_counting_1)"
+CDIV_26 = "cdiv(estimate.part36_counting_1, estimate.part53_counting_1)"
+PART_93 = "(float(estimate.part8_counting_1) / float(estimate.part8_counting_1))"
+CDIV_27 = "cdiv(next_power_of_2(512), estimate.part81_counting_1)"
+ESTIMATE_PART83_COUNTING_1 = "gcd(16, cdiv(M * R, 512), 512, stride2.bucket_shifts_counting_1)"
+CDIV_28 = "cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512) else 4)"
+ESTIMATE_PART86_COUNTING_1 = f"{CDIV_28} if next_power_of_2(512) >= 128 else next_power_of_2(512)"
+FLOAT_38 = "float(estimate.part73_counting_1 * gpu.warp_size)"
+FLOAT_39 = "float(cdiv(estimate.part76_counting_1, gpu.sms))"
+MAX_25 = "max(float(next_power_of_2(512)) / float(next_power_of_2(512)), 1.0)"
+ESTIMATE_PART104_COUNTING_1 = "fit(8, next_power_of_2(512) * fit(128, 4096 // next_power_of_2(512)) // 512)"
+FLOAT_40 = "float(estimate.part104_counting_1 * gpu.warp_size)"
+ESTIMATE_PART121_COUNTING_1 = "float(max(M * R, 1)) / float(cdiv(max(M * R, 1), tile.rank_1))"
+MIN_70 = "min(min(estimate.part128_counting_1, 255.0), estimate.part18_counting_1)"
+CDIV_29 = "cdiv(tile.rank_1, config.warps_1 * gpu.warp_size)"
+ESTIMATE_PART137_COUNTING_1 = "float(tiles(M * R, tile.rank_1)) * fitted.nest_dispatch / rate.clock"
+PART_94 = "(estimate.part3_merged_1 / estimate.part3_merged_1)"
+CDIV_30 = "cdiv(next_power_of_2(512), estimate.part5_merged_1)"
+FLOAT_41 = "float(cdiv(tile.point_1, estimate.part10_looped_1))"
+ESTIMATE_PART3_3 = (
+    "4 if gcd(16, E + 1) < 4 and tile.edge_3 >= 512 and E + 1 > 0 and stride1.ids_starts == 1"
+    " and aligned.ids_starts > 0 else 1"
+)
+PART_95 = (
+    "(aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+    " and stride1.dy * bytes.dy % 16 == 0))"
+)
+PART_96 = "(tile.n * tile.row * 8 * bytes_of(T) + tile.k * tile.row * 8 * bytes_of(T))"
+CDIV_31 = "cdiv(cdiv(cdiv(M * R, max(E, 1)), tile.row), split.row)"
+PART_97 = (
+    "(fitted.gemm_split_f32 if (tile.k if launch.swap else tile.n) >= 64 and config.warps >= 4"
+    " else fitted.gemm_split_f32_by_warps)"
+)
+PART_98 = (
+    "(stride1.dw == 1 and K % 16 == 0 and (stride3.dw if want_dw else 0) % 16 == 0"
+    " and (stride2.dw if want_dw else 0) % 16 == 0 or stride2.dw == 1 and N % 16 == 0"
+    " and (stride3.dw if want_dw else 0) % 16 == 0 and (stride1.dw if want_dw else 0) % 16 == 0)"
+)
+ESTIMATE_PART0 = "fit(R, 4096 // max(fit(N, 4096), fit(K, 4096)))"
+CDIV_32 = "cdiv(estimate.part0 * estimate.part1, estimate.part6)"
+PART_99 = "(not (given.bias and want_dbias) or stride1.dbias_total_2 == 1)"
+SHARED_TERMS_27 = {
+    "aligned.ids_order": "True",
+    "bytes.ids_order": "4",
+    "stride1.ids_order": "1 if M * R > 1 else 0",
+    "span.ids_order": "M * R",
+    "aligned.ids_sorted": "True",
+    "bytes.ids_sorted": "4",
+    "stride1.ids_sorted": "1 if M * R + 1 > 1 else 0",
+    "span.ids_sorted": "M * R + 1",
+    "aligned.ids_starts": "True",
+    "bytes.ids_starts": "4",
+    "stride1.ids_starts": "1 if E + 1 > 1 else 0",
+    "span.ids_starts": "E + 1",
+    "aligned.routed": "True",
+    "bytes.routed": "4",
+    "stride3.routed": "R * cdiv(K, 16) * 16 if M > 1 else 0",
+    "stride2.routed": "cdiv(K, 16) * 16 if R > 1 else 0",
+    "stride1.routed": "1 if K > 1 else 0",
+    "span.routed": "M * R * cdiv(K, 16) * 16",
+    "aligned.routed_2": "True",
+    "bytes.routed_2": "4",
+    "stride3.routed_2": "R * cdiv(N, 16) * 16 if M > 1 else 0",
+    "stride2.routed_2": "cdiv(N, 16) * 16 if R > 1 else 0",
+    "stride1.routed_2": "1 if N > 1 else 0",
+    "span.routed_2": "M * R * cdiv(N, 16) * 16",
+    "aligned.routed_3": "True",
+    "bytes.routed_3": "4",
+    "stride3.routed_3": "R * cdiv(N, 16) * 16 if M > 1 else 0",
+    "stride2.routed_3": "cdiv(N, 16) * 16 if R > 1 else 0",
+    "stride1.routed_3": "1 if N > 1 else 0",
+    "span.routed_3": "M * R * cdiv(N, 16) * 16",
+    "launch.elements_row_1": "next_power_of_2(M * R)",
+    "estimate.part0_row_1": "float(M * R * 4)",
+    "estimate.part1_row_1": ESTIMATE_PART1_ROW_1,
+    "estimate.part2_row_1": "float(min(M * R, M * R + 1) * 4)",
+    "estimate.part3_row_1": "float(max(M * R, 1))",
+    "estimate.part4_row_1": "1.0 * estimate.part3_row_1 * float(bytes_of(I))",
+    "estimate.part5_row_1": "max(min(1, next_power_of_2(M * R) // (config.warps_1 * gpu.warp_size)), 1)",
+    "estimate.part6_row_1": "cdiv(next_power_of_2(M * R), estimate.part5_row_1)",
+    "estimate.part7_row_1": f"cdiv(next_power_of_2(M * R), {MIN_68})",
+    "estimate.part8_row_1": f"{CDIV_24} if next_power_of_2(M * R) >= 128 else next_power_of_2(M * R)",
+    "estimate.part9_row_1": f"cdiv(cdiv(max(M * R, 1), estimate.part8_row_1) * estimate.part8_row_1, {MIN_68})",
+    "estimate.part10_row_1": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * float(estimate.part7_row_1) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part7_row_1, estimate.part9_row_1))) + 1.0"
+    ),
+    "estimate.part11_row_1": (
+        "min(min(estimate.part10_row_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))"
+    ),
+    "estimate.part12_row_1": (
+        "(0.0 + 1.0 * (0.0 + estimate.part4_row_1 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3_row_1 / 4.0) * float(bytes_of(I)))) * 1.0 / 1.0 + 1.0"
+        " * estimate.part3_row_1 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part3_row_1 if stride1.ids_order == 1 else 1.0) * 4.0)) + 1.0 * estimate.part3_row_1 *"
+        " 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part3_row_1 if stride1.ids_sorted == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part10_row_1 - estimate.part11_row_1) * float(config.warps_1 * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part13_row_1": "float(cdiv(1, gpu.sms)) * estimate.part12_row_1 / rate.clock",
+    "estimate.part14_row_1": "max(M * R, 1) if M * R <= 16 else 0",
+    "estimate.part15_row_1": "next_power_of_2(max(M * R, 1))",
+    "estimate.part16_row_1": (
+        "(log2(float(estimate.part15_row_1)) * (log2(float(estimate.part15_row_1)) + 1.0) / 2.0 +"
+        " (log2(float(estimate.part15_row_1)) + 1.0 if next_power_of_2(M * R) > estimate.part15_row_1 else 0.0)) *"
+        " max(float(estimate.part15_row_1) / float(next_power_of_2(M * R)), 1.0)"
+    ),
+    "estimate.part17_row_1": "gcd(16, M * R) < 16",
+    "estimate.part18_row_1": (
+        "max(0 if stride1.ids_order == 1 and stride1.ids_sorted == 1 and M * R > 0 and M * R % 2 == 1"
+        " else gcd(16, M * R) if estimate.part17_row_1 else 1, 1) if estimate.part17_row_1 else gcd(16, M * R)"
+    ),
+    "estimate.part19_row_1": (
+        "min(min(estimate.part18_row_1, 16, 4) if stride1.ids_order == 1 else 1, next_power_of_2(M * R))"
+    ),
+    "estimate.part20_row_1": "cdiv(next_power_of_2(M * R), config.warps_1 * gpu.warp_size)",
+    "estimate.part21_row_1": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part9_row_1)",
+    "estimate.part22_row_1": (
+        "min(min(estimate.part18_row_1, gcd(16, 1), 4) if stride1.ids_sorted == 1 else 1, next_power_of_2(M * R))"
+    ),
+    "estimate.part23_row_1": (
+        "float(estimate.part14_row_1 * 2) if estimate.part14_row_1 > 0"
+        " else fitted.select_exchange_crossings * estimate.part16_row_1 / log2(float(max(next_power_of_2(M * R), 2)))"
+    ),
+    "estimate.part24_row_1": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " (float(estimate.part9_row_1 * 12) + float(estimate.part7_row_1) *"
+        " (0.0 + (0.0 + (fitted.select_extract * float(estimate.part14_row_1) if estimate.part14_row_1 > 0"
+        " else fitted.select_exchange * estimate.part16_row_1) * 2.0 + 0.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0"
+        " + 1.0 + 1.0 + 20.0 + 20.0 + 1.0 + 1.0))) +"
+        " (0.0 + fitted.nest_access * float(estimate.part7_row_1) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part9_row_1, estimate.part19_row_1)) +"
+        " (0.0 if min(estimate.part19_row_1, estimate.part20_row_1) == estimate.part5_row_1"
+        " else estimate.part21_row_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part9_row_1, estimate.part22_row_1)) +"
+        " (0.0 if min(estimate.part22_row_1, estimate.part20_row_1) == estimate.part5_row_1"
+        " else estimate.part21_row_1)) / 1.0) +"
+        " (0.0 + float(estimate.part9_row_1) *"
+        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part6_row_1))) +"
+        f" (fitted.nest_across_warps if {MIN_68} > min(gpu.warp_size, estimate.part6_row_1) else 0.0)) *"
+        " estimate.part23_row_1) + 0.0))"
+    ),
+    "estimate.part25_row_1": f"{FLOAT_35} * estimate.part24_row_1 / rate.lanes / rate.clock",
+    "estimate.part26_row_1": (
+        "max(float(cdiv(1, gpu.sms)) / max(min(min(min(rate.registers / estimate.part11_row_1, rate.threads) /"
+        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part4_row_1), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part27_row_1": f"0.0 + 1.0 * {PART_6}",
+    "fitted.select_exchange_crossings": "2.37",
+    "fitted.select_extract": "29.9",
+    "fitted.select_exchange": "13.5",
+    "stride1.order_counting_1": "1 if M * R > 1 else 0",
+    "stride1.greater_counting_1": "1 if max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 > 1 else 0",
+    "stride2.ahead_counting_1": "cdiv(M * R, 512) if max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2 > 1 else 0",
+    "stride1.ahead_counting_1": "1 if cdiv(M * R, 512) > 1 else 0",
+    "stride2.bucket_shifts_counting_1": "cdiv(M * R, 512) if max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 > 1 else 0",
+    "stride1.bucket_shifts_counting_1": "1 if cdiv(M * R, 512) > 1 else 0",
+    "aligned.order_counting_1": "True",
+    "bytes.order_counting_1": "4",
+    "aligned.greater_counting_1": "True",
+    "bytes.greater_counting_1": "4",
+    "aligned.ahead_counting_1": "True",
+    "bytes.ahead_counting_1": "4",
+    "aligned.bucket_shifts_counting_1": "True",
+    "bytes.bucket_shifts_counting_1": "4",
+    "launch.elements_counting_1": "max(tile.edge_1 * next_power_of_2(512) * tile.point_tile_1, tile.rank_1)",
+    "estimate.part0_counting_1": f"{PART_72} / rate.clock",
+    "estimate.part1_counting_1": "cdiv(M * R, 512) * 512",
+    "estimate.part2_counting_1": "0.0 + float(min(estimate.part1_counting_1, M * R) * bytes_of(I))",
+    "estimate.part3_counting_1": "max(-min(0, E) - -max(E - 1, E) + 1, 0)",
+    "estimate.part4_counting_1": "(estimate.part3_counting_1 + 2) * cdiv(M * R, 512)",
+    "estimate.part5_counting_1": (
+        "float(min(cdiv(M * R, 512) * (estimate.part3_counting_1 + 2), estimate.part4_counting_1) * 4)"
+    ),
+    "estimate.part6_counting_1": ESTIMATE_PART1_ROW_1,
+    "estimate.part7_counting_1": (
+        "tiles(estimate.part3_counting_1 + 2, tile.edge_1) * tiles(cdiv(M * R, 512), tile.point_tile_1)"
+    ),
+    "estimate.part8_counting_1": "max(cdiv(M * R, 512), 1)",
+    "estimate.part9_counting_1": (
+        "float(estimate.part8_counting_1) / float(cdiv(estimate.part8_counting_1, tile.point_tile_1))"
+    ),
+    "estimate.part10_counting_1": "1.0 * estimate.part9_counting_1 * 512.0 * float(bytes_of(I))",
+    "estimate.part11_counting_1": (
+        "float(max(estimate.part3_counting_1 + 2, 1)) / float(cdiv(max(estimate.part3_counting_1 + 2, 1), tile.edge_1))"
+    ),
+    "estimate.part12_counting_1": (
+        "max(min(1, tile.edge_1 * next_power_of_2(512) * tile.point_tile_1 // (config.warps_1 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part13_counting_1": (
+        "cdiv(tile.point_tile_1, min(config.warps_1 * gpu.warp_size,"
+        " cdiv(tile.point_tile_1, estimate.part12_counting_1)))"
+    ),
+    "estimate.part14_counting_1": (
+        "min(next_power_of_2(512), cdiv(config.warps_1 * gpu.warp_size * estimate.part12_counting_1,"
+        " tile.point_tile_1))"
+    ),
+    "estimate.part15_counting_1": "estimate.part13_counting_1 * cdiv(next_power_of_2(512), estimate.part14_counting_1)",
+    "estimate.part16_counting_1": (
+        "cdiv(tile.edge_1, min(tile.edge_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part12_counting_1,"
+        " next_power_of_2(512) * tile.point_tile_1)))"
+    ),
+    "estimate.part17_counting_1": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * float(estimate.part15_counting_1) + 0.0 + fitted.nest_registers"
+        " * float(max(estimate.part15_counting_1, estimate.part13_counting_1 * estimate.part16_counting_1))) + 1.0"
+    ),
+    "estimate.part18_counting_1": "rate.registers / float(config.warps_1 * gpu.warp_size)",
+    "estimate.part19_counting_1": (
+        "(0.0 + 1.0 * (0.0 + estimate.part10_counting_1 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9_counting_1 / 4.0), 128.0) * float(bytes_of(I))))"
+        " * fitted.nest_l1_hit / 1.0 + 1.0 * estimate.part9_counting_1 * estimate.part11_counting_1 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11_counting_1"
+        " if stride2.ahead_counting_1 == 1 else 1.0), estimate.part9_counting_1 *"
+        " (estimate.part11_counting_1 if estimate.part9_counting_1 >= float(stride2.ahead_counting_1) else 1.0)"
+        " if stride1.ahead_counting_1 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part17_counting_1 - {MIN_69}) * float(config.warps_1 * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part20_counting_1": (
+        "float(cdiv(estimate.part7_counting_1, gpu.sms)) * estimate.part19_counting_1 / rate.clock"
+    ),
+    "estimate.part21_counting_1": "gcd(16, stride1.ahead_counting_1, estimate.part3_counting_1 + 2)",
+    "estimate.part22_counting_1": "cdiv(M * R, 512) > 0",
+    "estimate.part23_counting_1": "cdiv(M * R, 512) % 2 == 1",
+    "estimate.part24_counting_1": ESTIMATE_PART24_COUNTING_1,
+    "estimate.part25_counting_1": (
+        "max(0 if stride1.ahead_counting_1 == 1 and estimate.part22_counting_1 and estimate.part23_counting_1"
+        " else estimate.part24_counting_1 if estimate.part24_counting_1 < 16 else 1, 1)"
+    ),
+    "estimate.part26_counting_1": "gcd(16, stride2.ahead_counting_1, cdiv(M * R, 512))",
+    "estimate.part27_counting_1": (
+        "max(min(min(estimate.part25_counting_1 if estimate.part21_counting_1 < 16"
+        " else estimate.part21_counting_1, 16, 4) if stride2.ahead_counting_1 == 1 else 1, tile.edge_1),"
+        " min(min(estimate.part25_counting_1 if estimate.part26_counting_1 < 16"
+        " else estimate.part26_counting_1, 16, 4) if stride1.ahead_counting_1 == 1 else 1, tile.point_tile_1))"
+    ),
+    "estimate.part28_counting_1": (
+        "min(next_power_of_2(512), cdiv(gpu.warp_size * estimate.part12_counting_1, tile.point_tile_1))"
+    ),
+    "estimate.part29_counting_1": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part13_counting_1 + estimate.part16_counting_1 * 2 + estimate.part15_counting_1 *"
+        " estimate.part16_counting_1 * 5 + estimate.part15_counting_1 * 49) +"
+        " (0.0 + fitted.nest_access * float(estimate.part15_counting_1) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part13_counting_1 * estimate.part16_counting_1,"
+        " estimate.part27_counting_1)) + (0.0 if"
+        " min(estimate.part27_counting_1, cdiv(tile.point_tile_1 * tile.edge_1, config.warps_1 * gpu.warp_size)) =="
+        f" estimate.part12_counting_1 else fitted.nest_conversion + fitted.nest_converted * {FLOAT_36})) / 1.0) +"
+        f" (0.0 + {FLOAT_36} * (fitted.nest_shuffle * log2(float(estimate.part28_counting_1)) +"
+        " (fitted.nest_across_warps if estimate.part14_counting_1 > estimate.part28_counting_1 else 0.0)) * 1.0) +"
+        " 0.0))"
+    ),
+    "estimate.part30_counting_1": (
+        "float(cdiv(estimate.part7_counting_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part29_counting_1"
+        " / rate.lanes / rate.clock"
+    ),
+    "estimate.part31_counting_1": (
+        "max(float(cdiv(estimate.part7_counting_1, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_69}, rate.threads) / float(config.warps_1 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part10_counting_1), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part32_counting_1": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part33_counting_1": "0.0 + 1.0 * (1.0 / estimate.part32_counting_1)",
+    "estimate.part34_counting_1": MAX_19,
+    "estimate.part35_counting_1": "float(estimate.part7_counting_1) * fitted.nest_dispatch / rate.clock",
+    "estimate.part36_counting_1": "next_power_of_2(cdiv(M * R, 512))",
+    "estimate.part37_counting_1": f"float({FIT_15})",
+    "estimate.part38_counting_1": "(estimate.part3_counting_1 + 1) * cdiv(M * R, 512)",
+    "estimate.part39_counting_1": (
+        "float(min(estimate.part38_counting_1 + estimate.part38_counting_1 + cdiv(M * R, 512),"
+        " estimate.part4_counting_1) * 4)"
+    ),
+    "estimate.part40_counting_1": "float((estimate.part3_counting_1 + 1) * 4)",
+    "estimate.part41_counting_1": "cdiv(tiles(estimate.part3_counting_1 + 1, 1), gpu.sms)",
+    "estimate.part42_counting_1": "float(max(estimate.part3_counting_1 + 1, 1))",
+    "estimate.part43_counting_1": f"1.0 * float(estimate.part8_counting_1) * {PART_92} * 4.0",
+    "estimate.part44_counting_1": (
+        "estimate.part43_counting_1 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part42_counting_1 / estimate.part42_counting_1 if stride2.ahead_counting_1 == 1"
+        " else 1.0), float(estimate.part8_counting_1) *"
+        " (estimate.part42_counting_1 / estimate.part42_counting_1"
+        " if float(estimate.part8_counting_1) >= float(stride2.ahead_counting_1) else 1.0)"
+        " if stride1.ahead_counting_1 == 1 else 1.0) * 4.0))"
+    ),
+    "estimate.part45_counting_1": "1.0 * float(estimate.part8_counting_1) * 4.0",
+    "estimate.part46_counting_1": "gcd(16, stride1.ahead_counting_1, estimate.part3_counting_1 + 1)",
+    "estimate.part47_counting_1": ESTIMATE_PART47_COUNTING_1,
+    "estimate.part48_counting_1": (
+        "max(0 if stride1.ahead_counting_1 == 1 and stride1.bucket_shifts_counting_1 == 1"
+        " and estimate.part22_counting_1 and estimate.part23_counting_1 else estimate.part47_counting_1"
+        " if estimate.part47_counting_1 < 16 else 1, 1)"
+    ),
+    "estimate.part49_counting_1": (
+        "estimate.part48_counting_1 if estimate.part46_counting_1 < 16 else estimate.part46_counting_1"
+    ),
+    "estimate.part50_counting_1": (
+        "min(min(estimate.part48_counting_1 if estimate.part26_counting_1 < 16 else estimate.part26_counting_1, 16, 4)"
+        " if stride1.ahead_counting_1 == 1 else 1, estimate.part36_counting_1)"
+    ),
+    "estimate.part51_counting_1": (
+        "max(min(min(estimate.part49_counting_1, 16, 4) if stride2.ahead_counting_1 == 1 else 1, 1),"
+        " estimate.part50_counting_1)"
+    ),
+    "estimate.part52_counting_1": (
+        "cdiv(estimate.part36_counting_1, 8 if estimate.part36_counting_1 >= 1024"
+        " and divides(64, cdiv(M * R, 512)) else 4) if estimate.part36_counting_1 >= 128"
+        " else estimate.part36_counting_1"
+    ),
+    "estimate.part53_counting_1": f"{FIT_15} * gpu.warp_size",
+    "estimate.part54_counting_1": (
+        "max(min(estimate.part51_counting_1, estimate.part36_counting_1 // estimate.part53_counting_1), 1)"
+    ),
+    "estimate.part55_counting_1": (
+        "cdiv(cdiv(estimate.part8_counting_1, estimate.part52_counting_1) * estimate.part52_counting_1,"
+        f" min(estimate.part53_counting_1, {CDIV_25}))"
+    ),
+    "estimate.part56_counting_1": (
+        "cdiv(1, min(1, cdiv(estimate.part53_counting_1 * estimate.part54_counting_1, estimate.part36_counting_1)))"
+    ),
+    "estimate.part57_counting_1": (
+        "max(min(min(estimate.part49_counting_1, gcd(16, 1), 4) if stride2.ahead_counting_1 == 1 else 1, 1),"
+        " estimate.part50_counting_1)"
+    ),
+    "estimate.part58_counting_1": "gcd(16, cdiv(M * R, 512))",
+    "estimate.part59_counting_1": (
+        "min(min(estimate.part48_counting_1 if estimate.part58_counting_1 < 16 else estimate.part58_counting_1, 16, 4)"
+        " if stride1.ahead_counting_1 == 1 else 1, estimate.part36_counting_1)"
+    ),
+    "estimate.part60_counting_1": (
+        f"16.0 + (0.0 + (1.0 if estimate.part51_counting_1 > 1 else fitted.nest_scalar_registers) * {FLOAT_37} +"
+        f" (1.0 if estimate.part57_counting_1 > 1 else fitted.nest_scalar_registers) * {FLOAT_37} +"
+        " (1.0 if estimate.part59_counting_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part55_counting_1) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part55_counting_1 * estimate.part56_counting_1, estimate.part55_counting_1,"
+        " estimate.part56_counting_1))) + 1.0"
+    ),
+    "estimate.part61_counting_1": (
+        "min(min(estimate.part60_counting_1, 255.0), rate.registers / float(estimate.part53_counting_1))"
+    ),
+    "estimate.part62_counting_1": (
+        "(0.0 + 1.0 * (0.0 + estimate.part44_counting_1 * 1.0 / 1.0 + estimate.part44_counting_1 * fitted.nest_l1_hit"
+        " / 1.0 + estimate.part45_counting_1 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, float(estimate.part8_counting_1)"
+        " if stride1.ahead_counting_1 == 1 else 1.0) * 4.0)) *"
+        " (fitted.nest_l1_hit if float(min(cdiv(M * R, 512), estimate.part4_counting_1) * 4) <="
+        " float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part43_counting_1 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part42_counting_1 / estimate.part42_counting_1"
+        " if stride2.bucket_shifts_counting_1 == 1 else 1.0), float(estimate.part8_counting_1) *"
+        " (estimate.part42_counting_1 / estimate.part42_counting_1"
+        " if float(estimate.part8_counting_1) >= float(stride2.bucket_shifts_counting_1) else 1.0)"
+        f" if stride1.bucket_shifts_counting_1 == 1 else 1.0) * 4.0)) + 1.0 * {PART_92} * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part42_counting_1 / estimate.part42_counting_1"
+        " if stride1.greater_counting_1 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part60_counting_1 - estimate.part61_counting_1) * float(estimate.part53_counting_1) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part63_counting_1": "float(estimate.part41_counting_1) * estimate.part62_counting_1 / rate.clock",
+    "estimate.part64_counting_1": f"fitted.nest_conversion + fitted.nest_converted * {FLOAT_37}",
+    "estimate.part65_counting_1": "gcd(16, stride1.bucket_shifts_counting_1, estimate.part3_counting_1 + 1)",
+    "estimate.part66_counting_1": "gcd(16, stride2.bucket_shifts_counting_1, cdiv(M * R, 512))",
+    "estimate.part67_counting_1": (
+        "max(min(min(estimate.part48_counting_1 if estimate.part65_counting_1 < 16"
+        " else estimate.part65_counting_1, 16, 4) if stride2.bucket_shifts_counting_1 == 1 else 1, 1),"
+        " min(min(estimate.part48_counting_1 if estimate.part66_counting_1 < 16"
+        " else estimate.part66_counting_1, 16, 4) if stride1.bucket_shifts_counting_1 == 1"
+        " else 1, estimate.part36_counting_1))"
+    ),
+    "estimate.part68_counting_1": (
+        "min(min(1 if gcd(16, estimate.part3_counting_1 + 1) < 16 else gcd(16, estimate.part3_counting_1 + 1), 16, 4)"
+        " if stride1.greater_counting_1 == 1 else 1, 1)"
+    ),
+    "estimate.part69_counting_1": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part56_counting_1 + estimate.part55_counting_1 + estimate.part55_counting_1 *"
+        " estimate.part56_counting_1 * 16) + (0.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part55_counting_1 * estimate.part56_counting_1, estimate.part51_counting_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part55_counting_1 * estimate.part56_counting_1,"
+        f" estimate.part57_counting_1)) + (0.0 if min(estimate.part57_counting_1, {CDIV_26}) =="
+        " estimate.part54_counting_1 else estimate.part64_counting_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part55_counting_1, estimate.part59_counting_1)) +"
+        f" (0.0 if min(estimate.part59_counting_1, {CDIV_26}) == estimate.part54_counting_1"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part55_counting_1))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part55_counting_1 * estimate.part56_counting_1,"
+        f" estimate.part67_counting_1)) + (0.0 if min(estimate.part67_counting_1, {CDIV_26}) =="
+        " estimate.part54_counting_1 else estimate.part64_counting_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part56_counting_1, estimate.part68_counting_1)) +"
+        " (0.0 if min(estimate.part68_counting_1, cdiv(1, estimate.part53_counting_1)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part56_counting_1))) / 1.0) +"
+        " (0.0 + float(estimate.part56_counting_1) *"
+        f" (fitted.nest_shuffle * log2(float(min(gpu.warp_size, {CDIV_25}))) +"
+        f" (fitted.nest_across_warps if min(estimate.part53_counting_1, {CDIV_25}) > min(gpu.warp_size, {CDIV_25})"
+        " else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part70_counting_1": (
+        "float(estimate.part41_counting_1 * estimate.part53_counting_1) * estimate.part69_counting_1 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part71_counting_1": (
+        "max(float(estimate.part41_counting_1) /"
+        " max(min(min(min(rate.registers / estimate.part61_counting_1, rate.threads) /"
+        " float(estimate.part53_counting_1), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part43_counting_1 + estimate.part43_counting_1 + estimate.part45_counting_1),"
+        " 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part72_counting_1": "float(tiles(estimate.part3_counting_1 + 1, 1)) * fitted.nest_dispatch / rate.clock",
+    "estimate.part73_counting_1": "fit(8, next_power_of_2(512) // gpu.warp_size)",
+    "estimate.part74_counting_1": "float(min(estimate.part1_counting_1, estimate.part38_counting_1) * 4)",
+    "estimate.part75_counting_1": "float(min(estimate.part1_counting_1, M * R) * 4)",
+    "estimate.part76_counting_1": "tiles(cdiv(M * R, 512), 1)",
+    "estimate.part77_counting_1": f"1.0 * {PART_93} * 512.0 * float(bytes_of(I))",
+    "estimate.part78_counting_1": f"512.0 * {PART_93} * 4.0",
+    "estimate.part79_counting_1": (
+        "max(min(1, next_power_of_2(512) // (estimate.part73_counting_1 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part80_counting_1": (
+        "cdiv(1, min(1, cdiv(estimate.part73_counting_1 * gpu.warp_size * estimate.part79_counting_1,"
+        " next_power_of_2(512))))"
+    ),
+    "estimate.part81_counting_1": (
+        "min(next_power_of_2(512), estimate.part73_counting_1 * gpu.warp_size * estimate.part79_counting_1)"
+    ),
+    "estimate.part82_counting_1": f"estimate.part80_counting_1 * {CDIV_27}",
+    "estimate.part83_counting_1": ESTIMATE_PART83_COUNTING_1,
+    "estimate.part84_counting_1": "max(estimate.part83_counting_1 if estimate.part83_counting_1 < 16 else 1, 1)",
+    "estimate.part85_counting_1": (
+        "min(min(estimate.part84_counting_1 if estimate.part66_counting_1 < 16 else estimate.part66_counting_1, 16, 4)"
+        " if stride1.bucket_shifts_counting_1 == 1 else 1, 1)"
+    ),
+    "estimate.part86_counting_1": ESTIMATE_PART86_COUNTING_1,
+    "estimate.part87_counting_1": (
+        "cdiv(cdiv(512, estimate.part86_counting_1) * estimate.part86_counting_1,"
+        " min(estimate.part73_counting_1 * gpu.warp_size, cdiv(next_power_of_2(512), estimate.part79_counting_1))) *"
+        " estimate.part80_counting_1"
+    ),
+    "estimate.part88_counting_1": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * float(estimate.part82_counting_1) +"
+        " (1.0 if estimate.part85_counting_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part87_counting_1) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part82_counting_1, estimate.part87_counting_1))) + 1.0"
+    ),
+    "estimate.part89_counting_1": f"min(min(estimate.part88_counting_1, 255.0), rate.registers / {FLOAT_38})",
+    "estimate.part90_counting_1": (
+        "(0.0 + 1.0 * (0.0 + estimate.part77_counting_1 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(estimate.part8_counting_1) /"
+        " float(estimate.part8_counting_1) / 4.0), 128.0) * float(bytes_of(I)))) * 1.0 / 1.0 +"
+        " estimate.part78_counting_1 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, float(estimate.part8_counting_1) / float(estimate.part8_counting_1)"
+        " if stride1.bucket_shifts_counting_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part78_counting_1 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, 512.0 if stride1.order_counting_1 == 1 else 1.0) * 4.0))) +"
+        f" fitted.nest_spill_bytes * ((estimate.part88_counting_1 - estimate.part89_counting_1) * {FLOAT_38} * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part91_counting_1": f"{FLOAT_39} * estimate.part90_counting_1 / rate.clock",
+    "estimate.part92_counting_1": "log2(float(next_power_of_2(512))) + 1.0",
+    "estimate.part93_counting_1": (
+        "(log2(float(next_power_of_2(512))) * estimate.part92_counting_1 / 2.0 +"
+        f" (estimate.part92_counting_1 if next_power_of_2(512) > next_power_of_2(512) else 0.0)) * {MAX_25}"
+    ),
+    "estimate.part94_counting_1": "cdiv(next_power_of_2(512), estimate.part73_counting_1 * gpu.warp_size)",
+    "estimate.part95_counting_1": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part87_counting_1)",
+    "estimate.part96_counting_1": (
+        "min(min(estimate.part84_counting_1 if gcd(16, 512) < 16 else gcd(16, 512), gcd(16, 1), 4)"
+        " if stride1.order_counting_1 == 1 else 1, next_power_of_2(512))"
+    ),
+    "estimate.part97_counting_1": "min(next_power_of_2(512), gpu.warp_size * estimate.part79_counting_1)",
+    "estimate.part98_counting_1": (
+        "fitted.select_exchange_crossings * estimate.part93_counting_1 / log2(float(max(next_power_of_2(512), 2)))"
+    ),
+    "estimate.part99_counting_1": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " (float(estimate.part80_counting_1 + estimate.part87_counting_1 * 10) + float(estimate.part82_counting_1) *"
+        " (0.0 + (0.0 + fitted.select_exchange * estimate.part93_counting_1 * 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0"
+        " + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 20.0 + 20.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0)) +"
+        f" float({CDIV_27}) + 0.0) + (0.0 + fitted.nest_access * float(estimate.part82_counting_1) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part87_counting_1, estimate.part85_counting_1)) +"
+        " (0.0 if min(estimate.part85_counting_1, estimate.part94_counting_1) == 0 else estimate.part95_counting_1))"
+        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part87_counting_1, estimate.part96_counting_1)) +"
+        " (0.0 if min(estimate.part96_counting_1, estimate.part94_counting_1) == estimate.part79_counting_1"
+        " else estimate.part95_counting_1)) / 1.0) +"
+        " (0.0 + float(estimate.part87_counting_1) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part97_counting_1)) +"
+        " (fitted.nest_across_warps if estimate.part81_counting_1 > estimate.part97_counting_1 else 0.0)) *"
+        " estimate.part98_counting_1) + 0.0))"
+    ),
+    "estimate.part100_counting_1": (
+        "float(cdiv(estimate.part76_counting_1, gpu.sms) * estimate.part73_counting_1 * gpu.warp_size) *"
+        " estimate.part99_counting_1 / rate.lanes / rate.clock"
+    ),
+    "estimate.part101_counting_1": (
+        f"max({FLOAT_39} / max(min(min(min(rate.registers / estimate.part89_counting_1, rate.threads) / {FLOAT_38},"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part77_counting_1 + estimate.part78_counting_1), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part102_counting_1": "0.0 + 1.0 * (2.0 / estimate.part32_counting_1)",
+    "estimate.part103_counting_1": "float(estimate.part76_counting_1) * fitted.nest_dispatch / rate.clock",
+    "estimate.part104_counting_1": ESTIMATE_PART104_COUNTING_1,
+    "estimate.part105_counting_1": (
+        "float(min(cdiv(M * R, 512) + cdiv(M * R, 512) + cdiv(M * R, 512), estimate.part4_counting_1) * 4)"
+    ),
+    "estimate.part106_counting_1": "float(min(cdiv(M * R, 512), M * R) * 4)",
+    "estimate.part107_counting_1": "4.0 * (1.0 + fitted.nest_load_run / 4.0) * 1.0 / 1.0",
+    "estimate.part108_counting_1": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers * 1.0 +"
+        " fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers * 1.0) + 1.0"
+    ),
+    "estimate.part109_counting_1": f"min(min(estimate.part108_counting_1, 255.0), rate.registers / {FLOAT_40})",
+    "estimate.part110_counting_1": (
+        "(0.0 + 1.0 * (0.0 + estimate.part107_counting_1 + estimate.part107_counting_1 + estimate.part107_counting_1"
+        " + 4.0 * (1.0 + fitted.nest_store_run / 4.0)) + fitted.nest_spill_bytes *"
+        f" ((estimate.part108_counting_1 - estimate.part109_counting_1) * {FLOAT_40} * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part111_counting_1": f"{FLOAT_39} * estimate.part110_counting_1 / rate.clock",
+    "estimate.part112_counting_1": (
+        "(fitted.nest_access * 1.0 + (0.0 if min(1, cdiv(1, estimate.part104_counting_1 * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0"
+    ),
+    "estimate.part113_counting_1": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * 5.0 +"
+        " (0.0 + fitted.nest_access * 1.0 / 1.0 + estimate.part112_counting_1 + estimate.part112_counting_1 +"
+        " estimate.part112_counting_1) + 0.0 + 0.0))"
+    ),
+    "estimate.part114_counting_1": (
+        "float(cdiv(estimate.part76_counting_1, gpu.sms) * estimate.part104_counting_1 * gpu.warp_size) *"
+        " estimate.part113_counting_1 / rate.lanes / rate.clock"
+    ),
+    "estimate.part115_counting_1": (
+        f"max({FLOAT_39} / max(min(min(min(rate.registers / estimate.part109_counting_1, rate.threads) / {FLOAT_40},"
+        " float(gpu.shared_bytes) / 1.0), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part116_counting_1": "float(M * R * 4)",
+    "estimate.part117_counting_1": (
+        "0.0 + estimate.part116_counting_1 * max(1.0 - estimate.part6_counting_1 /"
+        " max(estimate.part116_counting_1, 1.0), 0.0)"
+    ),
+    "estimate.part118_counting_1": "float(M * R * bytes_of(I))",
+    "estimate.part119_counting_1": "float(min(M * R, M * R + 1) * 4)",
+    "estimate.part120_counting_1": "cdiv(tiles(M * R, tile.rank_1), gpu.sms)",
+    "estimate.part121_counting_1": ESTIMATE_PART121_COUNTING_1,
+    "estimate.part122_counting_1": "1.0 * estimate.part121_counting_1 * float(bytes_of(I))",
+    "estimate.part123_counting_1": "gcd(16, M * R) < 16",
+    "estimate.part124_counting_1": (
+        "max(0 if stride1.order_counting_1 == 1 and stride1.ids_order == 1 and stride1.ids_sorted == 1"
+        " and M * R > 0 and M * R % 2 == 1 else gcd(16, M * R) if estimate.part123_counting_1 else 1, 1)"
+        " if estimate.part123_counting_1 else gcd(16, M * R)"
+    ),
+    "estimate.part125_counting_1": (
+        "min(min(estimate.part124_counting_1, 16, 4) if stride1.order_counting_1 == 1 else 1, tile.rank_1)"
+    ),
+    "estimate.part126_counting_1": (
+        "max(min(estimate.part125_counting_1, tile.rank_1 // (config.warps_1 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part127_counting_1": (
+        "cdiv(tile.rank_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.rank_1, estimate.part126_counting_1)))"
+    ),
+    "estimate.part128_counting_1": (
+        "16.0 + (0.0 + (1.0 if estimate.part125_counting_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part127_counting_1) + fitted.nest_scalar_registers * float(estimate.part127_counting_1) + 0.0"
+        " + fitted.nest_registers * float(estimate.part127_counting_1)) + 1.0"
+    ),
+    "estimate.part129_counting_1": (
+        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part121_counting_1 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part121_counting_1 if stride1.order_counting_1 == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part122_counting_1 *"
+        " (1.0 + fitted.nest_load_run / float(bytes_of(I))) * 1.0 / 1.0 + 1.0 * estimate.part121_counting_1 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part121_counting_1 if stride1.ids_order == 1 else 1.0) *"
+        " 4.0)) + 1.0 * estimate.part121_counting_1 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part121_counting_1 if stride1.ids_sorted == 1 else 1.0) *"
+        f" 4.0))) + fitted.nest_spill_bytes * ((estimate.part128_counting_1 - {MIN_70}) *"
+        " float(config.warps_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part130_counting_1": "float(estimate.part120_counting_1) * estimate.part129_counting_1 / rate.clock",
+    "estimate.part131_counting_1": (
+        "fitted.nest_conversion + fitted.nest_converted * float(estimate.part127_counting_1)"
+    ),
+    "estimate.part132_counting_1": (
+        "min(min(estimate.part124_counting_1, 16, 4) if stride1.ids_order == 1 else 1, tile.rank_1)"
+    ),
+    "estimate.part133_counting_1": (
+        "min(min(estimate.part124_counting_1, gcd(16, 1), 4) if stride1.ids_sorted == 1 else 1, tile.rank_1)"
+    ),
+    "estimate.part134_counting_1": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part127_counting_1 * 54) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part127_counting_1, estimate.part125_counting_1)) / 1.0 +"
+        " (fitted.nest_access * float(estimate.part127_counting_1) +"
+        f" (0.0 if min(1, {CDIV_29}) == 0 else estimate.part131_counting_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part127_counting_1, estimate.part132_counting_1)) +"
+        f" (0.0 if min(estimate.part132_counting_1, {CDIV_29}) == estimate.part126_counting_1"
+        " else estimate.part131_counting_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part127_counting_1, estimate.part133_counting_1)) +"
+        f" (0.0 if min(estimate.part133_counting_1, {CDIV_29}) == estimate.part126_counting_1"
+        " else estimate.part131_counting_1)) / 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part135_counting_1": (
+        "float(estimate.part120_counting_1 * config.warps_1 * gpu.warp_size) * estimate.part134_counting_1 /"
+        " rate.lanes / rate.clock"
+    ),
+    "estimate.part136_counting_1": (
+        "max(float(estimate.part120_counting_1) /"
+        f" max(min(min(min(rate.registers / {MIN_70}, rate.threads) / float(config.warps_1 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + 1.0 * estimate.part121_counting_1 * 4.0 +"
+        " estimate.part122_counting_1), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part137_counting_1": ESTIMATE_PART137_COUNTING_1,
+    "stride1.runs_merged_1": "1 if cdiv(M * R, 512) * 512 > 1 else 0",
+    "stride1.merged_merged_1": "1 if cdiv(M * R, 512) * 512 > 1 else 0",
+    "merges_merged_1": (
+        "int(M * R > 512) + int(M * R > 1024) + int(M * R > 2048) + int(M * R > 4096) + int(M * R > 8192) +"
+        " int(M * R > 16384) + int(M * R > 32768) + int(M * R > 65536) + int(M * R > 131072) + int(M * R > 262144) +"
+        " int(M * R > 524288) + int(M * R > 1048576) + int(M * R > 2097152) + int(M * R > 4194304) +"
+        " int(M * R > 8388608) + int(M * R > 16777216) + int(M * R > 33554432) + int(M * R > 67108864) +"
+        " int(M * R > 134217728) + int(M * R > 268435456) + int(M * R > 536870912) + int(M * R > 1073741824)"
+    ),
+    "aligned.runs_merged_1": "True",
+    "bytes.runs_merged_1": "8",
+    "aligned.merged_merged_1": "True",
+    "bytes.merged_merged_1": "8",
+    "launch.elements_merged_1": "tile.rank_1",
+    "estimate.part0_merged_1": "fit(1, next_power_of_2(512) // gpu.warp_size)",
+    "estimate.part1_merged_1": "cdiv(M * R, 512) * 512",
+    "estimate.part2_merged_1": "tiles(cdiv(M * R, 512), 1)",
+    "estimate.part3_merged_1": "float(max(cdiv(M * R, 512), 1))",
+    "estimate.part4_merged_1": f"512.0 * {PART_94} * float(bytes_of(I))",
+    "estimate.part5_merged_1": "max(min(1, next_power_of_2(512) // (estimate.part0_merged_1 * gpu.warp_size)), 1)",
+    "estimate.part6_merged_1": f"min(estimate.part0_merged_1 * gpu.warp_size, {CDIV_30})",
+    "estimate.part7_merged_1": (
+        "cdiv(1, min(1, cdiv(estimate.part0_merged_1 * gpu.warp_size * estimate.part5_merged_1, next_power_of_2(512))))"
+    ),
+    "estimate.part8_merged_1": "cdiv(next_power_of_2(512), estimate.part6_merged_1) * estimate.part7_merged_1",
+    "estimate.part9_merged_1": ESTIMATE_PART86_COUNTING_1,
+    "estimate.part10_merged_1": (
+        "cdiv(cdiv(512, estimate.part9_merged_1) * estimate.part9_merged_1, estimate.part6_merged_1) *"
+        " estimate.part7_merged_1"
+    ),
+    "estimate.part11_merged_1": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * float(estimate.part8_merged_1) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part8_merged_1, estimate.part10_merged_1))) + 1.0"
+    ),
+    "estimate.part12_merged_1": (
+        "min(min(estimate.part11_merged_1, 255.0), rate.registers / float(estimate.part0_merged_1 * gpu.warp_size))"
+    ),
+    "estimate.part13_merged_1": (
+        "(0.0 + 1.0 * (0.0 + estimate.part4_merged_1 *"
+        " (1.0 + fitted.nest_load_run / (max(128.0, estimate.part3_merged_1 / estimate.part3_merged_1 / 4.0) *"
+        f" float(bytes_of(I)))) * 1.0 / 1.0 + 512.0 * {PART_94} * 8.0 *"
+        f" (1.0 + fitted.nest_store_run / (max(1.0, 512.0 * {PART_94} if stride1.runs_merged_1 == 1 else 1.0) * 8.0)))"
+        " + fitted.nest_spill_bytes * ((estimate.part11_merged_1 - estimate.part12_merged_1) *"
+        " float(estimate.part0_merged_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part14_merged_1": "float(cdiv(estimate.part2_merged_1, gpu.sms)) * estimate.part13_merged_1 / rate.clock",
+    "estimate.part15_merged_1": "log2(float(next_power_of_2(512))) + 1.0",
+    "estimate.part16_merged_1": (
+        "(log2(float(next_power_of_2(512))) * estimate.part15_merged_1 / 2.0 +"
+        f" (estimate.part15_merged_1 if next_power_of_2(512) > next_power_of_2(512) else 0.0)) * {MAX_25}"
+    ),
+    "estimate.part17_merged_1": (
+        "min(min(max(gcd(16, 512) if gcd(16, 512) < 16 else 1, 1) if gcd(16, 512) < 16"
+        " else gcd(16, 512), gcd(16, 512), 2) if stride1.runs_merged_1 == 1 else 1, next_power_of_2(512))"
+    ),
+    "estimate.part18_merged_1": f"min(gpu.warp_size, {CDIV_30})",
+    "estimate.part19_merged_1": (
+        "fitted.select_exchange_crossings * estimate.part16_merged_1 / log2(float(max(next_power_of_2(512), 2)))"
+    ),
+    "estimate.part20_merged_1": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " (float(estimate.part7_merged_1 + estimate.part10_merged_1) + float(estimate.part8_merged_1) *"
+        " (0.0 + (0.0 + fitted.select_exchange * estimate.part16_merged_1 * 2.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 +"
+        " 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 20.0 + 20.0 + 1.0 + 1.0)) + 0.0) +"
+        " (0.0 + fitted.nest_access * float(estimate.part8_merged_1) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part10_merged_1, estimate.part17_merged_1)) +"
+        " (0.0 if min(estimate.part17_merged_1, cdiv(next_power_of_2(512), estimate.part0_merged_1 * gpu.warp_size))"
+        " == estimate.part5_merged_1 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part10_merged_1))) / 1.0) +"
+        " (0.0 + float(estimate.part10_merged_1) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part18_merged_1)) +"
+        " (fitted.nest_across_warps if estimate.part6_merged_1 > estimate.part18_merged_1 else 0.0)) *"
+        " estimate.part19_merged_1) + 0.0))"
+    ),
+    "estimate.part21_merged_1": (
+        "float(cdiv(estimate.part2_merged_1, gpu.sms) * estimate.part0_merged_1 * gpu.warp_size) *"
+        " estimate.part20_merged_1 / rate.lanes / rate.clock"
+    ),
+    "estimate.part22_merged_1": (
+        "max(float(cdiv(estimate.part2_merged_1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part12_merged_1, rate.threads) /"
+        " float(estimate.part0_merged_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part4_merged_1), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part23_merged_1": f"0.0 + 1.0 * {PART_6}",
+    "estimate.part24_merged_1": "float(estimate.part2_merged_1) * fitted.nest_dispatch / rate.clock",
+    "estimate.part25_merged_1": (
+        "(fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
+        " (float(M * R) * fitted.select_merge_key) / float(gpu.sms) / rate.clock"
+    ),
+    "estimate.part26_merged_1": "float(min(M * R, estimate.part1_merged_1) * 8)",
+    "estimate.part27_merged_1": ESTIMATE_PART1_ROW_1,
+    "estimate.part28_merged_1": (
+        "estimate.part26_merged_1 * max(1.0 - estimate.part27_merged_1 / max(estimate.part26_merged_1, 1.0), 0.0)"
+    ),
+    "estimate.part29_merged_1": "float(M * R * 4)",
+    "estimate.part30_merged_1": "float(min(M * R, M * R + 1) * 4)",
+    "estimate.part31_merged_1": "cdiv(tiles(M * R, tile.rank_1), gpu.sms)",
+    "estimate.part32_merged_1": ESTIMATE_PART121_COUNTING_1,
+    "estimate.part33_merged_1": "gcd(16, M * R) < 16",
+    "estimate.part34_merged_1": (
+        "max(0 if stride1.runs_merged_1 == 1 and stride1.merged_merged_1 == 1 and stride1.ids_order == 1"
+        " and stride1.ids_sorted == 1 and M * R > 0 and M * R % 2 == 1 else gcd(16, M * R)"
+        " if estimate.part33_merged_1 else 1, 1) if estimate.part33_merged_1 else gcd(16, M * R)"
+    ),
+    "estimate.part35_merged_1": (
+        "min(min(estimate.part34_merged_1, 16, 2) if stride1.runs_merged_1 == 1 else 1, tile.rank_1)"
+    ),
+    "estimate.part36_merged_1": (
+        "max(min(estimate.part35_merged_1, tile.rank_1 // (config.warps_1 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part37_merged_1": (
+        "cdiv(tile.rank_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.rank_1, estimate.part36_merged_1)))"
+    ),
+    "estimate.part38_merged_1": (
+        "min(min(estimate.part34_merged_1, 16, 2) if stride1.merged_merged_1 == 1 else 1, tile.rank_1)"
+    ),
+    "estimate.part39_merged_1": (
+        "16.0 + (0.0 + (2.0 if estimate.part35_merged_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part37_merged_1) + (2.0 if estimate.part38_merged_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part37_merged_1) + 0.0 + fitted.nest_registers * float(estimate.part37_merged_1)) + 1.0"
+    ),
+    "estimate.part40_merged_1": (
+        "min(min(estimate.part39_merged_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))"
+    ),
+    "estimate.part41_merged_1": (
+        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part32_merged_1 * 8.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part32_merged_1 if stride1.runs_merged_1 == 1 else 1.0) *"
+        " 8.0)) * 1.0 / 1.0 + 1.0 * estimate.part32_merged_1 * 8.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part32_merged_1 if stride1.merged_merged_1 == 1 else 1.0) *"
+        " 8.0)) * 1.0 / 1.0 + 1.0 * estimate.part32_merged_1 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part32_merged_1 if stride1.ids_order == 1 else 1.0) *"
+        " 4.0)) + 1.0 * estimate.part32_merged_1 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part32_merged_1 if stride1.ids_sorted == 1 else 1.0) *"
+        " 4.0))) + fitted.nest_spill_bytes * ((estimate.part39_merged_1 - estimate.part40_merged_1) *"
+        " float(config.warps_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part42_merged_1": "float(estimate.part31_merged_1) * estimate.part41_merged_1 / rate.clock",
+    "estimate.part43_merged_1": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part37_merged_1)",
+    "estimate.part44_merged_1": (
+        "min(min(estimate.part34_merged_1, 16, 4) if stride1.ids_order == 1 else 1, tile.rank_1)"
+    ),
+    "estimate.part45_merged_1": (
+        "min(min(estimate.part34_merged_1, gcd(16, 1), 4) if stride1.ids_sorted == 1 else 1, tile.rank_1)"
+    ),
+    "estimate.part46_merged_1": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part37_merged_1 * 16) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part37_merged_1, estimate.part35_merged_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part37_merged_1, estimate.part38_merged_1)) +"
+        f" (0.0 if min(estimate.part38_merged_1, {CDIV_29}) == estimate.part36_merged_1"
+        " else estimate.part43_merged_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part37_merged_1, estimate.part44_merged_1)) +"
+        f" (0.0 if min(estimate.part44_merged_1, {CDIV_29}) == estimate.part36_merged_1"
+        " else estimate.part43_merged_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part37_merged_1, estimate.part45_merged_1)) +"
+        f" (0.0 if min(estimate.part45_merged_1, {CDIV_29}) == estimate.part36_merged_1"
+        " else estimate.part43_merged_1)) / 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part47_merged_1": (
+        "float(estimate.part31_merged_1 * config.warps_1 * gpu.warp_size) * estimate.part46_merged_1 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part48_merged_1": (
+        "max(float(estimate.part31_merged_1) /"
+        " max(min(min(min(rate.registers / estimate.part40_merged_1, rate.threads) /"
+        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + 1.0 * estimate.part32_merged_1 * 8.0 + 1.0 * estimate.part32_merged_1 * 8.0), 1.0)), 32.0),"
+        " 1.0), 1.0)"
+    ),
+    "estimate.part49_merged_1": ESTIMATE_PART137_COUNTING_1,
+    "fitted.select_merge_cycles": "3000.0",
+    "fitted.select_merge_key": "1.5",
+    "launch.elements_looped_1": "tile.point_1 * tile.rank_1",
+    "estimate.part0_looped_1": "float(M * R * 4)",
+    "estimate.part1_looped_1": ESTIMATE_PART1_ROW_1,
+    "estimate.part2_looped_1": "float(min(M * R, M * R + 1) * 4)",
+    "estimate.part3_looped_1": "cdiv(M * R, tile.rank_1) * cdiv(M * R, tile.point_1) * 12",
+    "estimate.part4_looped_1": "float(max(M * R, 1))",
+    "estimate.part5_looped_1": "estimate.part4_looped_1 / float(cdiv(max(M * R, 1), tile.point_1))",
+    "estimate.part6_looped_1": "1.0 * estimate.part5_looped_1 * float(bytes_of(I))",
+    "estimate.part7_looped_1": "float(cdiv(M * R, tile.rank_1))",
+    "estimate.part8_looped_1": "estimate.part4_looped_1 / float(cdiv(max(M * R, 1), tile.rank_1))",
+    "estimate.part9_looped_1": "max(min(1, tile.point_1 * tile.rank_1 // (config.warps_1 * gpu.warp_size)), 1)",
+    "estimate.part10_looped_1": (
+        "min(tile.point_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part9_looped_1, tile.rank_1))"
+    ),
+    "estimate.part11_looped_1": (
+        "cdiv(tile.rank_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.rank_1, estimate.part9_looped_1)))"
+    ),
+    "estimate.part12_looped_1": "float(estimate.part11_looped_1 * cdiv(tile.point_1, estimate.part10_looped_1))",
+    "estimate.part13_looped_1": (
+        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+        f" max(0.0 + fitted.nest_scalar_registers * {FLOAT_41} + estimate.part12_looped_1 + fitted.nest_registers *"
+        f" {FLOAT_41}, 0.0 + fitted.nest_registers * float(estimate.part11_looped_1))"
+    ),
+    "estimate.part14_looped_1": (
+        "min(min(estimate.part13_looped_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))"
+    ),
+    "estimate.part15_looped_1": (
+        "(0.0 + float(estimate.part3_looped_1) *"
+        " (0.0 + estimate.part6_looped_1 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part5_looped_1 / 4.0) * float(bytes_of(I)))) * 1.0 / 1.0) + estimate.part7_looped_1 *"
+        " (0.0 + 1.0 * estimate.part8_looped_1 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part8_looped_1 if stride1.ids_order == 1 else 1.0) * 4.0))"
+        " + 1.0 * estimate.part8_looped_1 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part8_looped_1 if stride1.ids_sorted == 1 else 1.0) *"
+        " 4.0))) + 0.0 + fitted.nest_spill_bytes *"
+        " ((estimate.part13_looped_1 - estimate.part14_looped_1) * float(config.warps_1 * gpu.warp_size) *"
+        " float(max(estimate.part3_looped_1, cdiv(M * R, tile.rank_1), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part16_looped_1": "float(cdiv(1, gpu.sms)) * estimate.part15_looped_1 / rate.clock",
+    "estimate.part17_looped_1": "config.stages_1 if estimate.part9_looped_1 > 1 else 1",
+    "estimate.part18_looped_1": "gcd(16, M * R) < 16",
+    "estimate.part19_looped_1": (
+        "max(0 if stride1.ids_order == 1 and stride1.ids_sorted == 1 and M * R > 0 and M * R % 2 == 1"
+        " else gcd(16, M * R) if estimate.part18_looped_1 else 1, 1) if estimate.part18_looped_1 else gcd(16, M * R)"
+    ),
+    "estimate.part20_looped_1": (
+        "min(min(estimate.part19_looped_1, 16, 4) if stride1.ids_order == 1 else 1, tile.rank_1)"
+    ),
+    "estimate.part21_looped_1": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part11_looped_1)",
+    "estimate.part22_looped_1": (
+        "min(min(estimate.part19_looped_1, gcd(16, 1), 4) if stride1.ids_sorted == 1 else 1, tile.rank_1)"
+    ),
+    "estimate.part23_looped_1": "min(tile.point_1, cdiv(gpu.warp_size * estimate.part9_looped_1, tile.rank_1))",
+    "estimate.part24_looped_1": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part3_looped_1) *"
+        " (fitted.nest_issue * (float(cdiv(tile.point_1, estimate.part10_looped_1) * 51) + estimate.part12_looped_1 *"
+        f" (0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0))) + (0.0 + fitted.nest_access * {FLOAT_41} / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part17_looped_1 > 1 else 0.0))) +"
+        " estimate.part7_looped_1 * (fitted.nest_issue * float(estimate.part11_looped_1 * 12) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part11_looped_1, estimate.part20_looped_1)) +"
+        f" (0.0 if min(estimate.part20_looped_1, {CDIV_29}) == estimate.part9_looped_1 else estimate.part21_looped_1))"
+        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part11_looped_1, estimate.part22_looped_1)) +"
+        f" (0.0 if min(estimate.part22_looped_1, {CDIV_29}) == estimate.part9_looped_1 else estimate.part21_looped_1))"
+        " / 1.0) + (0.0 + float(estimate.part11_looped_1) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part23_looped_1)) +"
+        " (fitted.nest_across_warps if estimate.part10_looped_1 > estimate.part23_looped_1 else 0.0)) *"
+        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + 0.0))"
+    ),
+    "estimate.part25_looped_1": f"{FLOAT_35} * estimate.part24_looped_1 / rate.lanes / rate.clock",
+    "estimate.part26_looped_1": (
+        "max(float(cdiv(1, gpu.sms)) / max(min(min(min(rate.registers / estimate.part14_looped_1, rate.threads) /"
+        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(float(estimate.part17_looped_1 - 1) * (0.0 + estimate.part6_looped_1), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part27_looped_1": "0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))",
+    "estimate.part28_looped_1": (
+        "0.0 + float(estimate.part3_looped_1) *"
+        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part17_looped_1 - 1)))) +"
+        " estimate.part7_looped_1 * estimate.part27_looped_1 + 1.0 * estimate.part27_looped_1"
+    ),
+    "fitted.select_pass_crossings": "4.46",
+    "fitted.select_pass": "47.2",
+    "launch.elements_3": "tile.edge_3",
+    "estimate.part0_3": "float(min(1, M * R + 1) * 4)",
+    "estimate.part1_3": (
+        "fitted.nest_l2_share * rate.l2_bytes * (fitted.nest_l2_bypassed if config.cache_3 == 'bypass' else 1.0)"
+    ),
+    "estimate.part2_3": "float((E + 1) * 4)",
+    "estimate.part3_3": ESTIMATE_PART3_3,
+    "estimate.part4_3": "tiles(E + 1 + (estimate.part3_3 - 1), tile.edge_3)",
+    "estimate.part5_3": "float(max(E + 1, 1)) / float(cdiv(max(E + 1, 1), tile.edge_3))",
+    "estimate.part6_3": "max(min(1, tile.edge_3 // (config.warps_3 * gpu.warp_size)), 1)",
+    "estimate.part7_3": "cdiv(tile.edge_3, min(config.warps_3 * gpu.warp_size, cdiv(tile.edge_3, estimate.part6_3)))",
+    "estimate.part8_3": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers *"
+        " float(max(1, estimate.part7_3))) + 1.0"
+    ),
+    "estimate.part9_3": "min(min(estimate.part8_3, 255.0), rate.registers / float(config.warps_3 * gpu.warp_size))",
+    "estimate.part10_3": (
+        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+        " (fitted.nest_l1_hit if estimate.part0_3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0 *"
+        " estimate.part5_3 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part5_3 if stride1.ids_starts == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part8_3 - estimate.part9_3) * float(config.warps_3 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part11_3": "float(cdiv(estimate.part4_3, gpu.sms)) * estimate.part10_3 / rate.clock",
+    "estimate.part12_3": "gcd(16, E + 1) < 16",
+    "estimate.part13_3": (
+        "max(min(min(max(1 if estimate.part3_3 > 1 else 0 if stride1.ids_starts == 1 and E + 1 > 0"
+        " and (E + 1) % 2 == 1 else gcd(16, E + 1) if estimate.part12_3 else 1, 1) if estimate.part12_3"
+        " else gcd(16, E + 1), 16, 4) if stride1.ids_starts == 1 else 1, tile.edge_3), min(estimate.part3_3, 4))"
+    ),
+    "estimate.part14_3": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part7_3 * 31 + 1) +"
+        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part7_3, estimate.part13_3)) +"
+        " (fitted.nest_peeled * float(estimate.part7_3) if estimate.part3_3 > 1 else 0.0) +"
+        " (0.0 if min(estimate.part13_3, cdiv(tile.edge_3, config.warps_3 * gpu.warp_size)) == estimate.part6_3"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part7_3))) / 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part15_3": (
+        "float(cdiv(estimate.part4_3, gpu.sms) * config.warps_3 * gpu.warp_size) * estimate.part14_3 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part16_3": (
+        "max(float(cdiv(estimate.part4_3, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part9_3, rate.threads) / float(config.warps_3 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / 1.0), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part17_3": f"0.0 + 1.0 * {PART_6}",
+    "estimate.part18_3": "float(estimate.part4_3) * fitted.nest_dispatch / rate.clock",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.gemm_launch_cycles": "2640.0",
+    "fitted.gemm_memory": "1.17",
+    "fitted.gemm_merge_cycles": "1520.0",
+    "fitted.gemm_partial_traffic": "1.79",
+    "fitted.gemm_narrow_cycles": "0.0906",
+    "fitted.gemm_sector_cycles": "0.575",
+    "fitted.gemm_load": "0.337",
+    "fitted.gemm_zero_fill": "1.57",
+    "fitted.gemm_gathered_address": "1.0",
+    "fitted.gemm_address": "0.188",
+    "fitted.gemm_split_f32": "6.14",
+    "fitted.gemm_split_f32_by_warps": "43.9",
+    "fitted.gemm_staging": "0.141",
+    "fitted.gemm_latency_cycles": "1410.0",
+    "fitted.gemm_sum_wait_cycles": "133.0",
+    "fitted.gemm_mask_wait_cycles": "2000.0",
+    "fitted.gemm_stalls": "0.994",
+    "fitted.gemm_tile_cycles": "2410.0",
+    "fitted.gemm_store": "0.0384",
+    "fitted.gemm_hopper_start_cycles": "2630.0",
+    "fitted.gemm_hopper_idle": "0.162",
+    "fitted.gemm_hopper_memory": "1.18",
+    "fitted.gemm_hopper_word_row": "2.52",
+    "fitted.gemm_hopper_zero_fill": "0.0511",
+    "fitted.gemm_hopper_gather": "0.0143",
+    "fitted.gemm_hopper_load": "0.301",
+    "fitted.gemm_hopper_promotes": "1.59",
+    "fitted.gemm_hopper_latency_cycles": "1480.0",
+    "fitted.gemm_hopper_steps": "1.03",
+    "fitted.gemm_hopper_load_power": "0.043",
+    "fitted.gemm_hopper_contention": "0.0922",
+    "fitted.gemm_hopper_step_cycles": "61.9",
+    "fitted.gemm_hopper_wait_cycles": "165.0",
+    "fitted.gemm_hopper_gather_cycles": "674.0",
+    "fitted.gemm_hopper_tile_cycles": "208.0",
+    "fitted.gemm_hopper_partials": "5.4",
+    "fitted.gemm_hopper_piece_cycles": "172.0",
+    "fitted.gemm_hopper_epilogue": "0.623",
+    "fitted.gemm_hopper_pointers": "0.929",
+    "launch.tma_product_5": "config.loads_5 == 'tma'",
+    "launch.swap_product_5": "config.swap_5 == 'yes'",
+    "launch.resident_product_5": "0 if config.grid_5 == 'tiles' else 1 if config.grid_5 == 'persistent' else 2",
+    "launch.height_product_5": "cdiv(M * R, max(E, 1))",
+    "launch.batches_product_5": "E",
+    "launch.bytes_product_5": "bytes_of(T)",
+    "launch.needs_work_product_5": "False",
+    "launch.accumulators_product_5": "1 if bytes_of(T) == 2 else 2",
+    "launch.first_tile_product_5": "0",
+    "launch.shared_bytes_product_5": (
+        "max(config.stages_5 * launch.stage_bytes_product_5 + launch.other_bytes_product_5,"
+        " launch.result_bytes_product_5)"
+    ),
+    "estimate.gemm.occupancy_product_5": (
+        "estimate.gemm.turns_product_5 / ceil(estimate.gemm.turns_product_5 /"
+        " (float(launch.resident_product_5) if launch.resident_product_5 > 0"
+        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes_product_5), rate.registers /"
+        " (float(config.warps_5 * gpu.warp_size) * min(estimate.gemm.registers_product_5, 255.0))), 1.0))))"
+    ),
+    "estimate.gemm.fetching_product_5": (
+        "estimate.gemm.steps_product_5 * fitted.gemm_latency_cycles /"
+        " (estimate.gemm.occupancy_product_5 * float(max(config.stages_5 - 1, 1)))"
+    ),
+    "launch.swap_hopper_5": "config.swap_5 == 'yes'",
+    "launch.resident_hopper_5": "2 if config.grid_5 == 'paired' else 1",
+    "launch.height_hopper_5": "cdiv(M * R, max(E, 1))",
+    "launch.batches_hopper_5": "E",
+    "launch.bytes_hopper_5": "bytes_of(T)",
+    "hopper.room_hopper_5": (
+        "gpu.shared_bytes // launch.resident_hopper_5 - (3072 + 1024 * (launch.resident_hopper_5 - 1))"
+    ),
+    "estimate.gemm.occupancy_hopper_5": "min(estimate.gemm.turns_hopper_5, float(launch.resident_hopper_5))",
+    "estimate.gemm.narrow_hopper_5": "0",
+    "estimate.gemm.fetching_hopper_5": (
+        "estimate.gemm.steps_hopper_5 * fitted.gemm_hopper_latency_cycles /"
+        " (estimate.gemm.occupancy_hopper_5 * float(config.stages_5 - 1))"
+    ),
+    "hopper.promotes_hopper_5": "False",
+    "stride2.dbias_total_2": "N if E > 1 else 0",
+    "stride1.dbias_total_2": "1 if N > 1 else 0",
+    "aligned.dbias_total_2": "True",
+    "bytes.dbias_total_2": "4",
+    "aligned.dy_aligned": "True",
+    "bytes.dy_aligned": "bytes_of(T)",
+    "stride2.dy_aligned": "cdiv(N, 16) * 16 if M > 1 else 0",
+    "stride1.dy_aligned": "1 if cdiv(N, 16) * 16 > 1 else 0",
+    "operands.aligned.dy": f"1 if config.operands == 'aligned' and not {PART_95} else aligned.dy",
+    "operands.span.dy": f"M * cdiv(N, 16) * 16 if config.operands == 'aligned' and not {PART_95} else span.dy",
+    "operands.stride2.dy": (
+        f"(cdiv(N, 16) * 16 if M > 1 else 0) if config.operands == 'aligned' and not {PART_95} else stride2.dy"
+    ),
+    "operands.stride1.dy": (
+        f"(1 if cdiv(N, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_95} else stride1.dy"
+    ),
+    "invariance.follows_sizes": "given.bias and want_dbias or want_dx or want_dgate",
+    "launch.tma": "config.loads == 'tma'",
+    "launch.swap": "config.swap == 'yes'",
+    "launch.resident": "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2",
+    "launch.height": "N",
+    "launch.width": "K",
+    "launch.length": "cdiv(M * R, max(E, 1))",
+    "launch.batches": "E",
+    "launch.bytes": "max(bytes_of(T), 4)",
+    "launch.needs_work": "True",
+    "launch.is_narrow": (
+        "not (operands.aligned.dy and operands.stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
+        " and N % (16 // bytes_of(T)) == 0 and operands.stride2.dy % (16 // bytes_of(T)) == 0)"
+        " and cdiv(M * R, max(E, 1)) == launch.length"
+        " or not (aligned.x and stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+        " and stride3.x % (16 // bytes_of(T)) == 0 and stride2.x % (16 // bytes_of(T)) == 0)"
+        " and cdiv(M * R, max(E, 1)) == launch.length"
+    ),
+    "launch.accumulators": "1 if bytes_of(T) == 2 else 2",
+    "launch.registers": "launch.accumulators * tile.n * tile.k // (config.warps * gpu.warp_size)",
+    "launch.tiles": "E * tiles(N, tile.n) * tiles(K, tile.k)",
+    "launch.steps": "cdiv(launch.length, tile.row)",
+    "launch.first_tile": "0",
+    "launch.column_tiles": "tiles(launch.width, tile.k)",
+    "launch.stage_bytes": f"max({PART_96} // 8, 1)",
+    "launch.result_bytes": "bytes_of(T) * tile.n * tile.k // config.pieces",
+    "launch.other_bytes": (
+        "(tile.n * tile.row * (64 if max(bytes_of(T), 4) > 2 else 0 if bytes_of(T) == max(bytes_of(T), 4)"
+        " else 8 * max(bytes_of(T), 4)) + tile.k * tile.row *"
+        " (64 if max(bytes_of(T), 4) > 2 else 8 * max(bytes_of(T), 4))) // 8 + 2048 +"
+        " (launch.result_bytes if launch.resident else 0)"
+    ),
+    "launch.shared_bytes": "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
+    "estimate.gemm.tiles": "float(E * tiles(N, tile.n) * tiles(K, tile.k))",
+    "estimate.gemm.turns": "ceil(estimate.gemm.tiles * float(split.row) / float(gpu.sms))",
+    "estimate.gemm.registers": (
+        "float(launch.registers + 56) + float(3 *"
+        " ((tile.n * tile.row * (0 if operands.aligned.dy and operands.stride1.dy == 1"
+        " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+        " and operands.stride2.dy % (16 // bytes_of(T)) == 0 else 1) if want_dw else 0) + tile.k * tile.row *"
+        " (0 if aligned.x and stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+        " and stride3.x % (16 // bytes_of(T)) == 0 and stride2.x % (16 // bytes_of(T)) == 0 else 1))) /"
+        " float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.gemm.occupancy": (
+        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
+        " (float(launch.resident) if launch.resident > 0"
+        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
+        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
+    ),
+    "estimate.gemm.steps": f"{CDIV_31} if want_dw else 0",
+    "estimate.gemm.multiplying": (
+        f"0.0 + (float({CDIV_31}) * (0.0 + float(tile.k if launch.swap else tile.n) *"
+        " ((float(max(tile.n if launch.swap else tile.k, 32 + (tile.n if launch.swap else tile.k) // 2))"
+        " if (tile.k if launch.swap else tile.n) >= 64 and config.warps >= 4"
+        " else 1.5 * float(tile.n if launch.swap else tile.k)) if gpu.capability >= 90"
+        " else float(tile.n if launch.swap else tile.k)) *"
+        " (float(tile.row * max(bytes_of(T), 4) * (3 if max(bytes_of(T), 4) > 2 else 1)) / rate.mma)) if want_dw"
+        " else 0.0)"
+    ),
+    "estimate.gemm.narrow": (
+        f"0.0 + (float({CDIV_31}) * (0.0 + (float(tile.n * tile.row) *"
+        " (0.0 if operands.aligned.dy and operands.stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
+        " and N % (16 // bytes_of(T)) == 0 and operands.stride2.dy % (16 // bytes_of(T)) == 0"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / (16.0 if operands.stride1.dy == 1 else 1.0))"
+        " if want_dw else 0.0) + float(tile.k * tile.row) *"
+        " (0.0 if aligned.x and stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+        " and stride3.x % (16 // bytes_of(T)) == 0 and stride2.x % (16 // bytes_of(T)) == 0"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / (16.0 if stride1.x == 1 else 1.0)))"
+        " if want_dw else 0.0)"
+    ),
+    "estimate.gemm.loading": (
+        f"0.0 + (float({CDIV_31}) * (fitted.gemm_load * (float({PART_96} // 8) + fitted.gemm_zero_fill * 0.0) /"
+        " (rate.l2 / (rate.clock * float(gpu.sms)))) if want_dw else 0.0) + estimate.gemm.narrow"
+    ),
+    "estimate.gemm.computing": (
+        f"(0.0 + (float({CDIV_31}) * (0.0 + (float(tile.n * tile.row) * fitted.gemm_address if want_dw else 0.0) +"
+        " float(tile.k * tile.row) * fitted.gemm_address +"
+        f" (0.0 + float(tile.n * tile.row) * (({PART_97} if max(bytes_of(T), 4) > 2 else fitted.gemm_staging"
+        " if bytes_of(T) < max(bytes_of(T), 4) else 0.0) + 0.0) + float(tile.k * tile.row) *"
+        f" (({PART_97} if max(bytes_of(T), 4) > 2 else fitted.gemm_staging) + 0.0 + 2.0)) + float(tile.n * tile.k) *"
+        " (float((launch.accumulators - 1) * tile.row) / 128.0)) if want_dw else 0.0) + 0.0) / rate.lanes"
+    ),
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
+        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
+    ),
+    "estimate.gemm.tile": (
+        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
+        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
+        f" float(({CDIV_31} * cdiv(tile.row, 128) if want_dw else 0) if launch.accumulators > 1 else 0) +"
+        f" float({CDIV_31} if want_dw else 0) * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
+        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+        " (float(max(1 if want_dw else 0, 1)) * fitted.gemm_tile_cycles +"
+        " (0.045 * float(tile.n) * float(tile.k) if launch.width * bytes_of(T) % 32 == 16 and launch.tma"
+        " and split.row == 1 else 0.0)) / estimate.gemm.occupancy + float(tile.n * tile.k) *"
+        " (4.0 * fitted.gemm_store * 1.0 if split.row > 1"
+        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+        " (0.0 if launch.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw) or not want_dw"
+        f" or aligned.dw and {PART_98} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0 if want_dw else 0.0)))"
+    ),
+    "estimate.part0": ESTIMATE_PART0,
+    "estimate.part1": "fit(M, 4096 // max(estimate.part0 * fit(N, 4096), estimate.part0 * fit(K, 4096)))",
+    "estimate.part2": (
+        "max(estimate.part1 * estimate.part0 * fit(N, 4096), estimate.part1 * estimate.part0 * fit(K, 4096))"
+    ),
+    "estimate.part3": "float(fit(8, estimate.part2 // 512))",
+    "estimate.part4": "float(M * N * bytes_of(T))",
+    "estimate.part5": (
+        f"max(min({MIN} if stride2.ids == 1 else 1, estimate.part1),"
+        f" min({MIN_2} if stride1.ids == 1 else 1, estimate.part0))"
+    ),
+    "estimate.part6": "fit(8, estimate.part2 // 512) * gpu.warp_size",
+    "estimate.part7": "gcd(16, stride2.routed if want_dx else 0, stride1.routed if want_dx else 0, M)",
+    "estimate.part8": "stride3.routed_2 if want_dgate and given.bias else 0",
+    "estimate.part9": "stride2.routed_2 if want_dgate and given.bias else 0",
+    "estimate.part10": "stride2.dbias_total_2 if given.bias and want_dbias else 0",
+    "estimate.part11": (
+        "gcd(16, N, K, operands.stride2.dy, stride3.routed if want_dx else 0, stride2.routed if want_dx"
+        " else 0, estimate.part8, estimate.part9, stride3.routed_3 if want_dgate else 0, stride2.routed_3"
+        " if want_dgate else 0, estimate.part10, stride3.dx if want_dx else 0, stride2.dx if want_dx else 0)"
+    ),
+    "estimate.part12": "max(estimate.part11 if estimate.part11 < 16 else 1, 1)",
+    "estimate.part13": "gcd(16, stride3.routed if want_dx else 0, stride1.routed if want_dx else 0, R)",
+    "estimate.part14": "gcd(16, stride3.routed if want_dx else 0, stride2.routed if want_dx else 0, K)",
+    "estimate.part15": (
+        "max(min(min(estimate.part12 if estimate.part7 < 16 else estimate.part7, 16, 4) if stride3.routed == 1"
+        " else 1, estimate.part1), min(min(estimate.part12 if estimate.part13 < 16 else estimate.part13, 16, 4)"
+        " if stride2.routed == 1 else 1, estimate.part0),"
+        " min(min(estimate.part12 if estimate.part14 < 16 else estimate.part14, 16, 4) if stride1.routed == 1"
+        " else 1, fit(K, 4096)))"
+    ),
+    "estimate.part16": "max(min(estimate.part15 if want_dx else 0, estimate.part2 // estimate.part6), 1)",
+    "estimate.part17": (
+        "cdiv(estimate.part0, min(estimate.part0, cdiv(estimate.part6 * estimate.part16, fit(N, 4096))))"
+    ),
+    "estimate.part18": (
+        "cdiv(estimate.part1, min(estimate.part1,"
+        " cdiv(estimate.part6 * estimate.part16, estimate.part0 * fit(N, 4096))))"
+    ),
+    "estimate.part19": (
+        f"max(min({MIN_3} if stride2.gate == 1 else 1, estimate.part1),"
+        f" min({MIN_4} if stride1.gate == 1 else 1, estimate.part0))"
+    ),
+    "estimate.part20": (
+        "max(min(min(estimate.part12 if gcd(16, operands.stride1.dy, M) < 16"
+        " else gcd(16, operands.stride1.dy, M), 16, 16 // bytes_of(T)) if operands.stride2.dy == 1"
+        " else 1, estimate.part1), min(min(estimate.part12 if gcd(16, operands.stride2.dy, N) < 16"
+        " else gcd(16, operands.stride2.dy, N), 16, 16 // bytes_of(T)) if operands.stride1.dy == 1"
+        " else 1, fit(N, 4096)))"
+    ),
+    "estimate.part21": "min(estimate.part6, cdiv(fit(N, 4096), estimate.part16))",
+    "estimate.part22": "cdiv(fit(N, 4096), estimate.part21) * estimate.part18",
+    "estimate.part23": f"0.0 + {PART_69} * float(estimate.part22)",
+    "estimate.part24": "stride1.routed_2 if want_dgate and given.bias else 0",
+    "estimate.part25": (
+        "max(min(min(estimate.part12 if gcd(16, estimate.part9, estimate.part24, M) < 16"
+        " else gcd(16, estimate.part9, estimate.part24, M), 16, 4) if stride3.routed_2 == 1 else 1, estimate.part1),"
+        " min(min(estimate.part12 if gcd(16, estimate.part8, estimate.part24, R) < 16"
+        " else gcd(16, estimate.part8, estimate.part24, R), 16, 4) if stride2.routed_2 == 1 else 1, estimate.part0),"
+        " min(min(estimate.part12 if gcd(16, estimate.part8, estimate.part9, N) < 16"
+        " else gcd(16, estimate.part8, estimate.part9, N), 16, 4) if stride1.routed_2 == 1 else 1, fit(N, 4096)))"
+    ),
+    "estimate.part26": "cdiv(fit(N, 4096), estimate.part21) * estimate.part17 * estimate.part18",
+    "estimate.part27": "gcd(16, stride2.routed_3 if want_dgate else 0, stride1.routed_3 if want_dgate else 0, M)",
+    "estimate.part28": "gcd(16, stride3.routed_3 if want_dgate else 0, stride1.routed_3 if want_dgate else 0, R)",
+    "estimate.part29": "gcd(16, stride3.routed_3 if want_dgate else 0, stride2.routed_3 if want_dgate else 0, N)",
+    "estimate.part30": (
+        "max(min(min(estimate.part12 if estimate.part27 < 16 else estimate.part27, 16, 4)"
+        " if stride3.routed_3 == 1 else 1, estimate.part1),"
+        " min(min(estimate.part12 if estimate.part28 < 16 else estimate.part28, 16, 4) if stride2.routed_3 == 1"
+        " else 1, estimate.part0), min(min(estimate.part12 if estimate.part29 < 16 else estimate.part29, 16, 4)"
+        " if stride1.routed_3 == 1 else 1, fit(N, 4096)))"
+    ),
+    "estimate.part31": "fitted.nest_registers * float(max(estimate.part22, estimate.part26))",
+    "estimate.part32": (
+        "cdiv(fit(K, 4096), min(estimate.part6, cdiv(fit(K, 4096), estimate.part16))) * estimate.part17 *"
+        " estimate.part18"
+    ),
+    "estimate.part33": (
+        f"16.0 + (0.0 + {PART_34} * float(estimate.part17 * estimate.part18) +"
+        " (float(bytes_of(W)) / 4.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part17 * estimate.part18) + 0.0 + fitted.nest_registers *"
+        " float(estimate.part17 * estimate.part18)) +"
+        f" max(max(estimate.part23 + ({PART_81} * float(estimate.part26) if want_dgate and given.bias else 0.0) +"
+        " ((1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) * float(estimate.part26) if want_dgate"
+        " else 0.0) + float(estimate.part26) + estimate.part31, estimate.part23 + 0.0 + estimate.part31), 0.0 +"
+        " ((1.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) * float(estimate.part32) if want_dx"
+        " else 0.0) + 0.0 + fitted.nest_registers * float(estimate.part32))"
+    ),
+    "estimate.part34": "min(min(estimate.part33, 255.0), rate.registers / float(estimate.part6))",
+    "estimate.part35": "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, 4096)))",
+    "estimate.part36": "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part1))",
+    "estimate.part37": ESTIMATE_PART127_2,
+    "estimate.part38": "float(max(R, 1)) / float(cdiv(max(R, 1), estimate.part0))",
+    "estimate.part39": "1.0 * estimate.part35 * estimate.part38 * estimate.part36 * 4.0",
+    "estimate.part40": "float(max(K, 1)) / float(cdiv(max(K, 1), fit(K, 4096)))",
+    "estimate.part41": "1.0 * estimate.part40 * estimate.part38 * estimate.part36",
+    "estimate.part42": "1.0 * estimate.part38 * estimate.part36 * float(bytes_of(I))",
+    "estimate.part43": "1.0 * estimate.part38 * estimate.part36 * float(bytes_of(W))",
+    "estimate.part44": (
+        "max(min(min(min(rate.registers / estimate.part34, rate.threads) / float(estimate.part6),"
+        " float(gpu.shared_bytes) / max(max(max(max(0.0 *"
+        " (0.0 + estimate.part37 + (estimate.part39 if want_dgate and given.bias else 0.0) +"
+        " (estimate.part39 if want_dgate else 0.0)), 0.0 * (0.0 + estimate.part37)), 0.0 *"
+        " (0.0 + (estimate.part41 * 4.0 if want_dx else 0.0))), 0.0 * (0.0 + estimate.part42 + estimate.part43)),"
+        " 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part45": "tiles(M, estimate.part1) * tiles(R, estimate.part0)",
+    "estimate.part46": "float(M * R * N * 4)",
+    "estimate.part47": (
+        "estimate.part46 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part46, 1.0), 0.0)"
+    ),
+    "estimate.part48": "float(M * R * K * 4)",
+    "estimate.part49": "float(M * R * bytes_of(W))",
+    "estimate.part50": "float(min(M * R * N, E * N) * 4)",
+    "estimate.part51": "float(cdiv(N, fit(N, 4096)))",
+    "estimate.part52": (
+        "0.0 + estimate.part37 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part36 if operands.stride2.dy == 1 else 1.0), estimate.part35 *"
+        " (estimate.part36 if estimate.part35 >= float(operands.stride2.dy) else 1.0)"
+        f" if operands.stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * {PART_4} / 1.0"
+    ),
+    "estimate.part53": "float(cdiv(K, fit(K, 4096)))",
+    "estimate.part54": (
+        "(0.0 + estimate.part51 * (estimate.part52 +"
+        " (estimate.part39 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part36 if stride3.routed_2 == 1 else 1.0), estimate.part38 *"
+        " (estimate.part36 if estimate.part38 >= float(stride3.routed_2) else 1.0) if stride2.routed_2 == 1 else 1.0),"
+        " estimate.part35 * (estimate.part38 if estimate.part35 >= float(stride2.routed_2) else 1.0)"
+        " if stride1.routed_2 == 1 else 1.0) * 4.0)) if want_dgate and given.bias else 0.0) * 1.0 / 1.0 +"
+        " (estimate.part39 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part36 if stride3.routed_3 == 1 else 1.0), estimate.part38 *"
+        " (estimate.part36 if estimate.part38 >= float(stride3.routed_3) else 1.0) if stride2.routed_3 == 1 else 1.0),"
+        " estimate.part35 * (estimate.part38 if estimate.part35 >= float(stride2.routed_3) else 1.0)"
+        " if stride1.routed_3 == 1 else 1.0) * 4.0)) if want_dgate else 0.0) * 1.0 / 1.0) + estimate.part51 *"
+        " (estimate.part52 + (estimate.part39 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part35 if stride1.dbias_total_2 == 1 else 1.0) * 4.0))"
+        " if given.bias and want_dbias else 0.0)) + estimate.part53 *"
+        " (0.0 + (estimate.part41 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part36 if stride3.routed == 1 else 1.0), estimate.part38 *"
+        " (estimate.part36 if estimate.part38 >= float(stride3.routed) else 1.0) if stride2.routed == 1 else 1.0),"
+        " estimate.part40 * (estimate.part38 if estimate.part40 >= float(stride2.routed) else 1.0)"
+        " if stride1.routed == 1 else 1.0) * 4.0)) if want_dx else 0.0) * 1.0 / 1.0 +"
+        " (estimate.part41 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part36 if stride3.dx == 1 else 1.0),"
+        " estimate.part38 * (estimate.part36 if estimate.part38 >= float(stride3.dx) else 1.0) if stride2.dx == 1"
+        " else 1.0), estimate.part40 * (estimate.part38 if estimate.part40 >= float(stride2.dx) else 1.0)"
+        " if stride1.dx == 1 else 1.0) * float(bytes_of(T)))) if want_dx else 0.0)) + 1.0 *"
+        " (0.0 + estimate.part42 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part36 if stride2.ids == 1 else 1.0), estimate.part38 *"
+        " (estimate.part36 if estimate.part38 >= float(stride2.ids) else 1.0) if stride1.ids == 1 else 1.0) *"
+        " float(bytes_of(I)))) * 1.0 / 1.0 + estimate.part43 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part36 if stride2.gate == 1 else 1.0), estimate.part38"
+        " * (estimate.part36 if estimate.part38 >= float(stride2.gate) else 1.0) if stride1.gate == 1 else 1.0) *"
+        " float(bytes_of(W)))) * 1.0 / 1.0 + (estimate.part43 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part36 if stride2.dgate == 1 else 1.0),"
+        " estimate.part38 * (estimate.part36 if estimate.part38 >= float(stride2.dgate) else 1.0)"
+        " if stride1.dgate == 1 else 1.0) * float(bytes_of(W)))) if want_dgate else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part33 - estimate.part34) * float(estimate.part6) *"
+        " float(max(cdiv(N, fit(N, 4096)), cdiv(K, fit(K, 4096)), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part55": "float(cdiv(estimate.part45, gpu.sms)) * estimate.part54 / rate.clock",
+    "estimate.part56": (
+        "0.0 + (fitted.nest_access * float(cdiv(estimate.part22, estimate.part20)) +"
+        " (0.0 if min(estimate.part20, cdiv(fit(N, 4096) * estimate.part1, estimate.part6)) == estimate.part16"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part22))) / 1.0"
+    ),
+    "estimate.part57": "cdiv(fit(N, 4096) * estimate.part0 * estimate.part1, estimate.part6)",
+    "estimate.part58": ESTIMATE_PART63_2,
+    "estimate.part59": "gcd(16, estimate.part10, N) < 16",
+    "estimate.part60": (
+        "min(min(estimate.part12 if estimate.part59 else gcd(16, estimate.part10, N), 16, 4)"
+        " if stride1.dbias_total_2 == 1 else 1, fit(N, 4096))"
+    ),
+    "estimate.part61": ESTIMATE_PART153,
+    "estimate.part62": ESTIMATE_PART154,
+    "estimate.part63": ESTIMATE_PART155,
+    "estimate.part64": (
+        "max(min(min(estimate.part12 if estimate.part61 < 16 else estimate.part61, 16, 16 // bytes_of(T))"
+        " if stride3.dx == 1 else 1, estimate.part1),"
+        " min(min(estimate.part12 if estimate.part62 < 16 else estimate.part62, 16, 16 // bytes_of(T))"
+        " if stride2.dx == 1 else 1, estimate.part0),"
+        " min(min(estimate.part12 if estimate.part63 < 16 else estimate.part63, 16, 16 // bytes_of(T))"
+        " if stride1.dx == 1 else 1, fit(K, 4096)))"
+    ),
+    "estimate.part65": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part17 * estimate.part18)",
+    "estimate.part66": ESTIMATE_PART184,
+    "estimate.part67": ESTIMATE_PART185,
+    "estimate.part68": (
+        "max(min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 16 // bytes_of(W)) if stride2.dgate == 1"
+        " else 1, estimate.part1), min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 16 // bytes_of(W))"
+        " if stride1.dgate == 1 else 1, estimate.part0))"
+    ),
+    "estimate.part69": "min(gpu.warp_size, cdiv(fit(N, 4096), estimate.part16))",
+    "estimate.part70": (
+        "fitted.nest_prologue + (0.0 + estimate.part51 *"
+        " (fitted.nest_issue * float(estimate.part26 * 6 + estimate.part22) +"
+        " (estimate.part56 + ((fitted.nest_access * float(cdiv(estimate.part26, estimate.part25)) +"
+        " (0.0 if min(estimate.part25, estimate.part57) == estimate.part16 else estimate.part58)) / 1.0"
+        " if want_dgate and given.bias else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part26, estimate.part30)) +"
+        " (0.0 if min(estimate.part30, estimate.part57) == estimate.part16 else estimate.part58)) / 1.0"
+        " if want_dgate else 0.0)) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part51 *"
+        " (fitted.nest_issue * float(estimate.part26 + estimate.part22) +"
+        " (estimate.part56 + ((fitted.nest_access * float(cdiv(estimate.part26, estimate.part60)) +"
+        " (0.0 if min(estimate.part60, estimate.part57) == estimate.part16 else estimate.part58)) / 1.0"
+        " if given.bias and want_dbias else 0.0)) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part53 *"
+        " (fitted.nest_issue * float(estimate.part32 * 3) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part32, estimate.part15)) / 1.0 if want_dx else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part32, estimate.part64)) +"
+        " (0.0 if min(estimate.part64, cdiv(fit(K, 4096) * estimate.part0 * estimate.part1, estimate.part6)) =="
+        " estimate.part16 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part32))) / 1.0"
+        " if want_dx else 0.0)) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part17 * estimate.part18 * 6) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part18, estimate.part5)) +"
+        f" (0.0 if min(estimate.part5, {CDIV_32}) == 0 else estimate.part65)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part18, estimate.part19)) +"
+        f" (0.0 if min(estimate.part19, {CDIV_32}) == 0 else estimate.part65)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part17 * estimate.part18, estimate.part68)) +"
+        f" (0.0 if min(estimate.part68, {CDIV_32}) == 0 else estimate.part65)) / 1.0 if want_dgate else 0.0)) +"
+        " (0.0 + float(estimate.part17 * estimate.part18) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part69)) +"
+        " (fitted.nest_across_warps if estimate.part21 > estimate.part69 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part71": (
+        "float(cdiv(estimate.part45, gpu.sms) * estimate.part6) * estimate.part70 / rate.lanes / rate.clock"
+    ),
+    "estimate.part72": "max(float(cdiv(estimate.part45, gpu.sms)) / estimate.part44, 1.0)",
+    "estimate.part73": "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))",
+    "estimate.part74": (
+        "0.0 + estimate.part51 * estimate.part73 + estimate.part51 * estimate.part73 + estimate.part53 *"
+        " estimate.part73 + 1.0 * estimate.part73"
+    ),
+    "estimate.part75": "float(estimate.part45) * fitted.nest_dispatch / rate.clock",
+    "estimate.part76": "fit(E, 4096 // fit(N, 4096))",
+    "estimate.part77": "fit(8, estimate.part76 * fit(N, 4096) // 512)",
+    "estimate.part78": "float(E * N * 4)",
+    "estimate.part79": "tiles(E, estimate.part76) * tiles(N, fit(N, 4096))",
+    "estimate.part80": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part76))",
+    "estimate.part81": "1.0 * estimate.part35 * estimate.part80 * 4.0",
+    "estimate.part82": "gcd(16, stride1.dbias_total_2 if given.bias and want_dbias else 0, E)",
+    "estimate.part83": ESTIMATE_PART111,
+    "estimate.part84": (
+        f"max(0 if {PART_99} and {PART_24} and N > 0 and N % 2 == 1"
+        " else gcd(16, N, estimate.part10, estimate.part83) if gcd(16, N, estimate.part10, estimate.part83) < 16"
+        " else 1, 1)"
+    ),
+    "estimate.part85": (
+        "max(min(min(estimate.part84 if estimate.part82 < 16 else estimate.part82, 16, 4)"
+        " if stride2.dbias_total_2 == 1 else 1, estimate.part76),"
+        " min(min(estimate.part84 if estimate.part59 else gcd(16, estimate.part10, N), 16, 4)"
+        " if stride1.dbias_total_2 == 1 else 1, fit(N, 4096)))"
+    ),
+    "estimate.part86": (
+        "max(min(estimate.part85 if given.bias and want_dbias"
+        " else 0, estimate.part76 * fit(N, 4096) // (estimate.part77 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part87": (
+        "cdiv(fit(N, 4096), min(estimate.part77 * gpu.warp_size, cdiv(fit(N, 4096), estimate.part86))) *"
+        " cdiv(estimate.part76, min(estimate.part76,"
+        " cdiv(estimate.part77 * gpu.warp_size * estimate.part86, fit(N, 4096))))"
+    ),
+    "estimate.part88": (
+        "16.0 + (0.0 + ((1.0 if estimate.part85 > 1 else fitted.nest_scalar_registers) * float(estimate.part87)"
+        " if given.bias and want_dbias else 0.0) + 0.0 + fitted.nest_registers * float(estimate.part87)) + 1.0"
+    ),
+    "estimate.part89": "min(min(estimate.part88, 255.0), rate.registers / float(estimate.part77 * gpu.warp_size))",
+    "estimate.part90": (
+        "(0.0 + 1.0 * (0.0 + (estimate.part81 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part80 if stride2.dbias_total_2 == 1 else 1.0),"
+        " estimate.part35 * (estimate.part80 if estimate.part35 >= float(stride2.dbias_total_2) else 1.0)"
+        " if stride1.dbias_total_2 == 1 else 1.0) * 4.0)) if given.bias and want_dbias else 0.0) * 1.0 / 1.0 +"
+        " (1.0 * estimate.part35 * estimate.part80 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part80 if stride2.dbias == 1 else 1.0),"
+        " estimate.part35 * (estimate.part80 if estimate.part35 >= float(stride2.dbias) else 1.0)"
+        " if stride1.dbias == 1 else 1.0) * float(bytes_of(T)))) if given.bias and want_dbias else 0.0)) +"
+        " fitted.nest_spill_bytes * ((estimate.part88 - estimate.part89) * float(estimate.part77 * gpu.warp_size) *"
+        " 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part91": "float(cdiv(estimate.part79, gpu.sms)) * estimate.part90 / rate.clock",
+    "estimate.part92": ESTIMATE_PART77,
+    "estimate.part93": (
+        "max(min(min(estimate.part84 if estimate.part92 < 16 else estimate.part92, 16, 16 // bytes_of(T))"
+        " if stride2.dbias == 1 else 1, estimate.part76),"
+        " min(min(estimate.part84 if gcd(16, estimate.part83, N) < 16"
+        " else gcd(16, estimate.part83, N), 16, 16 // bytes_of(T)) if stride1.dbias == 1 else 1, fit(N, 4096)))"
+    ),
+    "estimate.part94": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part87) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part87, estimate.part85)) / 1.0 if given.bias"
+        " and want_dbias else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part87, estimate.part93)) +"
+        " (0.0 if min(estimate.part93, cdiv(fit(N, 4096) * estimate.part76, estimate.part77 * gpu.warp_size)) =="
+        " estimate.part86 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part87))) / 1.0"
+        " if given.bias and want_dbias else 0.0)) + 0.0 + 0.0))"
+    ),
+    "estimate.part95": (
+        "float(cdiv(estimate.part79, gpu.sms) * estimate.part77 * gpu.warp_size) * estimate.part94 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part96": (
+        "max(float(cdiv(estimate.part79, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part89, rate.threads) / float(estimate.part77 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + (estimate.part81 if given.bias and want_dbias else 0.0)), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part97": "float(estimate.part79) * fitted.nest_dispatch / rate.clock",
+}
+PART_100 = (
+    "(aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1 and stride2.dy == 1"
+    " and stride1.dy * bytes.dy % 16 == 0))"
+)
+OPERANDS_ALIGNED_DY_PRODUCT_4 = f"1 if config.operands_4 == 'aligned' and not {PART_100} else aligned.dy"
+OPERANDS_SPAN_DY_PRODUCT_4 = f"M * cdiv(N, 16) * 16 if config.operands_4 == 'aligned' and not {PART_100} else span.dy"
+OPERANDS_STRIDE2_DY_PRODUCT_4 = (
+    f"(cdiv(N, 16) * 16 if M > 1 else 0) if config.operands_4 == 'aligned' and not {PART_100} else stride2.dy"
+)
+OPERANDS_STRIDE1_DY_PRODUCT_4 = (
+    f"(1 if cdiv(N, 16) * 16 > 1 else 0) if config.operands_4 == 'aligned' and not {PART_100} else stride1.dy"
+)
+PART_101 = (
+    "(aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+    " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+)
+OPERANDS_ALIGNED_W_PRODUCT_4 = f"1 if config.operands_4 == 'aligned' and not {PART_101} else aligned.w"
+OPERANDS_SPAN_W_PRODUCT_4 = f"E * N * cdiv(K, 16) * 16 if config.operands_4 == 'aligned' and not {PART_101} else span.w"
+OPERANDS_STRIDE3_W_PRODUCT_4 = (
+    f"(N * cdiv(K, 16) * 16 if E > 1 else 0) if config.operands_4 == 'aligned' and not {PART_101} else stride3.w"
+)
+OPERANDS_STRIDE2_W_PRODUCT_4 = (
+    f"(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands_4 == 'aligned' and not {PART_101} else stride2.w"
+)
+OPERANDS_STRIDE1_W_PRODUCT_4 = (
+    f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands_4 == 'aligned' and not {PART_101} else stride1.w"
+)
+PART_102 = "(operands.stride1.w_product_4 if operands.stride1.w_product_4 == 1 else operands.stride2.w_product_4)"
+DESCRIBABLE = "describable(E, operands.stride3.w_product_4, bytes.w)"
+DESCRIBABLE_2 = (
+    "describable(N if operands.stride1.w_product_4 == 1 else K, operands.stride2.w_product_4"
+    " if operands.stride1.w_product_4 == 1 else operands.stride1.w_product_4, bytes.w)"
+)
+PART_103 = (
+    "(operands.stride2.w_product_4 == 1 and N % 16 == 0 and operands.stride3.w_product_4 % 16 == 0"
+    " and operands.stride1.w_product_4 % 16 == 0 or operands.stride1.w_product_4 == 1"
+    " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+    " and operands.stride3.w_product_4 % (16 // bytes_of(T)) == 0"
+    " and operands.stride2.w_product_4 % (16 // bytes_of(T)) == 0)"
+)
+LAUNCH_TILES_PRODUCT_4 = "min(M * R // tile.row_4 + E, M * R) * tiles(K, tile.k_4)"
+PART_104 = "(tile.row_4 * tile.n_4 * 8 * bytes_of(T) + tile.k_4 * tile.n_4 * 8 * bytes_of(T))"
+ESTIMATE_GEMM_STEPS_PRODUCT_4 = "cdiv(cdiv(N, tile.n_4), split.n_4) if want_dx else 0"
+PART_105 = "(tile.k_4 if launch.swap_product_4 else tile.row_4)"
+FLOAT_42 = "float(tile.row_4 if launch.swap_product_4 else tile.k_4)"
+FLOAT_43 = "float(tile.n_4 * bytes_of(T) * (3 if bytes_of(T) > 2 else 1))"
+PART_106 = (
+    f"(((fitted.gemm_split_f32 if {PART_105} >= 64 and config.warps_4 >= 4 else fitted.gemm_split_f32_by_warps)"
+    " if bytes_of(T) > 2 else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)"
+)
+PART_107 = "(float(max(1 if want_dx else 0, 1) + 1) * fitted.gemm_tile_cycles + 0.0)"
+PART_108 = (
+    "(0.0 + (fitted.gemm_store * 4.0 + (0.0 if not want_dx or aligned.routed and stride1.routed == 1"
+    " and K % 16 == 0 and (stride3.routed if want_dx else 0) % 16 == 0"
+    " and (stride2.routed if want_dx else 0) % 16 == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / float(min(K, 16) if stride1.routed == 1 else 1)) /"
+    " 2.0 if want_dx else 0.0))"
+)
+PART_109 = f"(4.0 * fitted.gemm_store * 1.0 if split.n_4 > 1 else (1.0 if want_dx else 0.0) / rate.lanes + {PART_108})"
+PART_110 = "(tile.row_4 if launch.swap_hopper_4 else tile.k_4)"
+PART_111 = "(tile.k_4 if launch.swap_hopper_4 else tile.row_4)"
+MIN_71 = "min(hopper.main_hopper_4, hopper.main_hopper_4 // config.pieces_4)"
+MIN_72 = "min(hopper.rest_hopper_4, hopper.main_hopper_4 // config.pieces_4)"
+MIN_73 = "min(estimate.gemm.tiles_hopper_4 * float(split.n_4), float(gpu.sms))"
+PART_112 = "(5.0 if bytes_of(T) == 4 else fitted.gemm_hopper_promotes)"
+OVERLAPPED = (
+    "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_4 + fitted.gemm_hopper_load_power *"
+    " estimate.gemm.loading_hopper_4 + fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_4,"
+    " estimate.gemm.loading_hopper_4, estimate.gemm.computing_hopper_4,"
+    " (((estimate.gemm.multiplying_hopper_4 + estimate.gemm.computing_hopper_4) /"
+    " (1.0 if config.pingpong_4 == 'yes' else 2.0) if bytes_of(T) == 4 else 0.0) + estimate.gemm.steps_hopper_4 *"
+    " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+    " (2.0 if bytes_of(T) == 4 else 0.0 / float(config.unroll_4)))) / estimate.gemm.occupancy_hopper_4,"
+    " estimate.gemm.steps_hopper_4 * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching_hopper_4)"
+)
+PART_113 = f"({PART_111} // ((1 if config.pingpong_4 == 'yes' else 2) * 64))"
+PART_114 = f"(float((1 if want_dx else 0) * {PART_113} * {PART_110}) / 2.0)"
+PART_115 = (
+    f"(fitted.gemm_hopper_partials * (float(tile.row_4 * tile.k_4) * {PART_109}) if split.n_4 > 1"
+    f" else float({PART_111} * (config.pieces_4 + 1 + min(hopper.rest_hopper_4, 1) + min(hopper.rest_2_hopper_4, 1) +"
+    " min(hopper.rest_3_hopper_4, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+    f" max(fitted.gemm_hopper_epilogue * (float(tile.row_4 * tile.k_4) * {PART_109}), 4.0 * {PART_114} *"
+    f" (1.0 if config.pingpong_4 == 'yes' else 2.0) if 2.0 * {PART_114} > 5000.0 else 0.0) +"
+    f" max(fitted.gemm_hopper_pointers * float(4 * tile.row_4 * tile.k_4) * {MIN_73} * rate.clock / rate.memory -"
+    f" {OVERLAPPED}, 0.0))"
+)
+PART_116 = (
+    "(aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or bytes_of(T) > 1 and stride2.x == 1"
+    " and stride1.x * bytes.x % 16 == 0) and stride3.x * bytes.x % 16 == 0)"
+)
+OPERANDS_ALIGNED_X_PRODUCT_5 = f"1 if config.operands_5 == 'aligned' and not {PART_116} else aligned.x"
+OPERANDS_SPAN_X_PRODUCT_5 = f"M * R * cdiv(K, 16) * 16 if config.operands_5 == 'aligned' and not {PART_116} else span.x"
+OPERANDS_STRIDE3_X_PRODUCT_5 = (
+    f"(R * cdiv(K, 16) * 16 if M > 1 else 0) if config.operands_5 == 'aligned' and not {PART_116} else stride3.x"
+)
+OPERANDS_STRIDE2_X_PRODUCT_5 = (
+    f"(cdiv(K, 16) * 16 if R > 1 else 0) if config.operands_5 == 'aligned' and not {PART_116} else stride2.x"
+)
+OPERANDS_STRIDE1_X_PRODUCT_5 = (
+    f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands_5 == 'aligned' and not {PART_116} else stride1.x"
+)
+PART_117 = (
+    "(aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1 and stride2.w == 1"
+    " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+)
+OPERANDS_ALIGNED_W_PRODUCT_5 = f"1 if config.operands_5 == 'aligned' and not {PART_117} else aligned.w"
+OPERANDS_SPAN_W_PRODUCT_5 = f"E * N * cdiv(K, 16) * 16 if config.operands_5 == 'aligned' and not {PART_117} else span.w"
+OPERANDS_STRIDE3_W_PRODUCT_5 = (
+    f"(N * cdiv(K, 16) * 16 if E > 1 else 0) if config.operands_5 == 'aligned' and not {PART_117} else stride3.w"
+)
+OPERANDS_STRIDE2_W_PRODUCT_5 = (
+    f"(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands_5 == 'aligned' and not {PART_117} else stride2.w"
+)
+OPERANDS_STRIDE1_W_PRODUCT_5 = (
+    f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands_5 == 'aligned' and not {PART_117} else stride1.w"
+)
+PART_118 = "(operands.stride2.w_product_5 if operands.stride2.w_product_5 == 1 else operands.stride1.w_product_5)"
+DESCRIBABLE_3 = "describable(E, operands.stride3.w_product_5, bytes.w)"
+DESCRIBABLE_4 = (
+    "describable(K if operands.stride2.w_product_5 == 1 else N, operands.stride1.w_product_5"
+    " if operands.stride2.w_product_5 == 1 else operands.stride2.w_product_5, bytes.w)"
+)
+PART_119 = (
+    "(operands.stride1.w_product_5 == 1 and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+    " and operands.stride3.w_product_5 % (16 // bytes_of(T)) == 0"
+    " and operands.stride2.w_product_5 % (16 // bytes_of(T)) == 0 or operands.stride2.w_product_5 == 1"
+    " and N % 16 == 0 and operands.stride3.w_product_5 % 16 == 0 and operands.stride1.w_product_5 % 16 == 0)"
+)
+LAUNCH_TILES_PRODUCT_5 = "min(M * R // tile.row_5 + E, M * R) * tiles(N, tile.n_5)"
+PART_120 = "(tile.row_5 * tile.k_5 * 8 * bytes_of(T) + tile.n_5 * tile.k_5 * 8 * bytes_of(T))"
+PART_121 = "(launch.result_bytes_product_5 if launch.resident_product_5 else 0)"
+MAX_26 = (
+    "max((1.0 - exp(float(-(M * R)) / float(max(E, 1)))) * float(E), float(M * R) / float(tile.row_5) +"
+    " (1.0 - exp(float(-(M * R)) / float(max(E, 1)))) * float(E) * 0.5)"
+)
+ESTIMATE_GEMM_STEPS_PRODUCT_5 = "cdiv(cdiv(K, tile.k_5), split.k_5) if want_dgate else 0"
+PART_122 = "(tile.n_5 if launch.swap_product_5 else tile.row_5)"
+FLOAT_44 = "float(tile.row_5 if launch.swap_product_5 else tile.n_5)"
+FLOAT_45 = "float(tile.k_5 * bytes_of(T) * (3 if bytes_of(T) > 2 else 1))"
+PART_123 = (
+    f"(((fitted.gemm_split_f32 if {PART_122} >= 64 and config.warps_5 >= 4 else fitted.gemm_split_f32_by_warps)"
+    " if bytes_of(T) > 2 else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)"
+)
+OVERLAPPED_2 = (
+    "overlapped(estimate.gemm.multiplying_product_5 + estimate.gemm.computing_product_5,"
+    " estimate.gemm.loading_product_5, estimate.gemm.fetching_product_5)"
+)
+PART_124 = "(estimate.gemm.computing_product_5 + estimate.gemm.narrow_product_5)"
+PART_125 = "(1.0 + 0.01 * max(estimate.gemm.registers_product_5 - 255.0, 0.0))"
+PART_126 = "(float(max(1 if want_dgate else 0, 1) + 1) * fitted.gemm_tile_cycles + 0.0)"
+PART_127 = "(stride3.routed_2 if want_dgate and given.bias else 0)"
+PART_128 = "(stride2.routed_2 if want_dgate and given.bias else 0)"
+PART_129 = (
+    "(0.0 + (fitted.gemm_store * 4.0 + (0.0 if not (want_dgate and given.bias) or aligned.routed_2"
+    f" and stride1.routed_2 == 1 and N % 16 == 0 and {PART_127} % 16 == 0 and {PART_128} % 16 == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / float(min(N, 16) if stride1.routed_2 == 1 else 1))"
+    " / 2.0 if want_dgate and given.bias else 0.0) +"
+    " (fitted.gemm_store * 4.0 + (0.0 if not want_dgate or aligned.routed_3 and stride1.routed_3 == 1"
+    " and N % 16 == 0 and (stride3.routed_3 if want_dgate else 0) % 16 == 0"
+    " and (stride2.routed_3 if want_dgate else 0) % 16 == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / float(min(N, 16) if stride1.routed_3 == 1 else 1))"
+    " / 2.0 if want_dgate else 0.0))"
+)
+PART_130 = (
+    "(4.0 * fitted.gemm_store * 1.0 if split.k_5 > 1"
+    f" else (1.0 if want_dgate and given.bias else 0.0) / rate.lanes + {PART_129})"
+)
+PART_131 = "(tile.row_5 if launch.swap_hopper_5 else tile.n_5)"
+PART_132 = "(tile.n_5 if launch.swap_hopper_5 else tile.row_5)"
+PART_133 = "(2 if bytes_of(T) == 4 and not launch.swap_hopper_5 else 1)"
+PART_134 = "(2 if bytes_of(T) == 4 and launch.swap_hopper_5 else 1)"
+MIN_74 = "min(hopper.main_hopper_5, hopper.main_hopper_5 // config.pieces_5)"
+MIN_75 = "min(hopper.rest_hopper_5, hopper.main_hopper_5 // config.pieces_5)"
+MAX_27 = (
+    "max((1.0 - exp(float(-(M * R)) / float(max(E, 1)))) * float(E), float(M * R) / float(tile.row_5) +"
+    " (1.0 - exp(float(-(M * R)) / float(max(E, 1)))) * float(E) *"
+    " (0.5 if launch.swap_hopper_5 or config.pingpong_5 == 'yes' else 0.3))"
+)
+PART_135 = "(max(hopper.main_hopper_5, 32 + hopper.main_hopper_5 // 2) if hopper.main_hopper_5 > 0 else 0)"
+PART_136 = "(max(hopper.rest_hopper_5, 32 + hopper.rest_hopper_5 // 2) if hopper.rest_hopper_5 > 0 else 0)"
+PART_137 = "(max(hopper.rest_2_hopper_5, 32 + hopper.rest_2_hopper_5 // 2) if hopper.rest_2_hopper_5 > 0 else 0)"
+PART_138 = "(max(hopper.rest_3_hopper_5, 32 + hopper.rest_3_hopper_5 // 2) if hopper.rest_3_hopper_5 > 0 else 0)"
+FLOAT_46 = "float(max(tile.row_5 - cdiv(M * R, max(E, 1)), 0) * 0)"
+MIN_76 = "min(estimate.gemm.tiles_hopper_5 * float(split.k_5), float(gpu.sms))"
+OVERLAPPED_3 = (
+    "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_5 + fitted.gemm_hopper_load_power *"
+    " estimate.gemm.loading_hopper_5 + fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_5,"
+    " estimate.gemm.loading_hopper_5, estimate.gemm.computing_hopper_5,"
+    " (((estimate.gemm.multiplying_hopper_5 + estimate.gemm.computing_hopper_5) /"
+    " (1.0 if config.pingpong_5 == 'yes' else 2.0) if bytes_of(T) == 4 else 0.0) + estimate.gemm.steps_hopper_5 *"
+    " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+    " (2.0 if bytes_of(T) == 4 else 0.0 / float(config.unroll_5)))) / estimate.gemm.occupancy_hopper_5,"
+    " estimate.gemm.steps_hopper_5 * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching_hopper_5)"
+)
+PART_139 = (
+    "(config.pieces_5 + 1 + min(hopper.rest_hopper_5, 1) + min(hopper.rest_2_hopper_5, 1) +"
+    " min(hopper.rest_3_hopper_5, 1) - 1)"
+)
+PART_140 = f"({PART_132} // ((1 if config.pingpong_5 == 'yes' else 2) * 64))"
+PART_141 = f"(float((1 if want_dgate and given.bias else 0) * {PART_140} * {PART_131}) / 2.0)"
+PART_142 = (
+    f"(fitted.gemm_hopper_partials * (float(tile.row_5 * tile.n_5) * {PART_130}) if split.k_5 > 1"
+    f" else float({PART_132} * {PART_139}) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+    f" max(fitted.gemm_hopper_epilogue * (float(tile.row_5 * tile.n_5) * {PART_130}), 4.0 * {PART_141} *"
+    f" (1.0 if config.pingpong_5 == 'yes' else 2.0) if 2.0 * {PART_141} > 5000.0 else 0.0) +"
+    f" max(fitted.gemm_hopper_pointers * float(8 * tile.row_5 * tile.n_5) * {MIN_76} * rate.clock / rate.memory -"
+    f" {OVERLAPPED_3}, 0.0))"
+)
+STAGED_SORTED_PRODUCT_TERMS = {
+    "aligned.dy_aligned_product_4": "True",
+    "bytes.dy_aligned_product_4": "bytes_of(T)",
+    "stride2.dy_aligned_product_4": "cdiv(N, 16) * 16 if M > 1 else 0",
+    "stride1.dy_aligned_product_4": "1 if cdiv(N, 16) * 16 > 1 else 0",
+    "aligned.w_aligned_product_4": "True",
+    "bytes.w_aligned_product_4": "bytes_of(T)",
+    "stride3.w_aligned_product_4": "N * cdiv(K, 16) * 16 if E > 1 else 0",
+    "stride2.w_aligned_product_4": "cdiv(K, 16) * 16 if N > 1 else 0",
+    "stride1.w_aligned_product_4": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "operands.aligned.dy_product_4": OPERANDS_ALIGNED_DY_PRODUCT_4,
+    "operands.span.dy_product_4": OPERANDS_SPAN_DY_PRODUCT_4,
+    "operands.stride2.dy_product_4": OPERANDS_STRIDE2_DY_PRODUCT_4,
+    "operands.stride1.dy_product_4": OPERANDS_STRIDE1_DY_PRODUCT_4,
+    "operands.aligned.w_product_4": OPERANDS_ALIGNED_W_PRODUCT_4,
+    "operands.span.w_product_4": OPERANDS_SPAN_W_PRODUCT_4,
+    "operands.stride3.w_product_4": OPERANDS_STRIDE3_W_PRODUCT_4,
+    "operands.stride2.w_product_4": OPERANDS_STRIDE2_W_PRODUCT_4,
+    "operands.stride1.w_product_4": OPERANDS_STRIDE1_W_PRODUCT_4,
+    "launch.tma_product_4": "config.loads_4 == 'tma'",
+    "launch.swap_product_4": "config.swap_4 == 'yes'",
+    "launch.resident_product_4": "0 if config.grid_4 == 'tiles' else 1 if config.grid_4 == 'persistent' else 2",
+    "launch.height_product_4": "cdiv(M * R, max(E, 1))",
+    "launch.width_product_4": "K",
+    "launch.length_product_4": "N",
+    "launch.batches_product_4": "E",
+    "launch.bytes_product_4": "bytes_of(T)",
+    "launch.needs_work_product_4": "False",
+    "launch.is_narrow_product_4": (
+        "not (operands.aligned.dy_product_4 and operands.stride1.dy_product_4 == 1"
+        " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+        " and operands.stride2.dy_product_4 % (16 // bytes_of(T)) == 0) and N == launch.length_product_4"
+        f" or not (gpu.tma and operands.aligned.w_product_4 and {PART_102} == 1"
+        f" and (K if operands.stride1.w_product_4 == 1 else N) > 0 and {DESCRIBABLE} and {DESCRIBABLE_2}"
+        f" or operands.aligned.w_product_4 and {PART_103}) and N == launch.length_product_4"
+    ),
+    "launch.accumulators_product_4": "1 if bytes_of(T) == 2 else 2",
+    "launch.registers_product_4": (
+        "launch.accumulators_product_4 * tile.row_4 * tile.k_4 // (config.warps_4 * gpu.warp_size)"
+    ),
+    "launch.tiles_product_4": LAUNCH_TILES_PRODUCT_4,
+    "launch.steps_product_4": "cdiv(launch.length_product_4, tile.n_4)",
+    "launch.first_tile_product_4": "0",
+    "launch.column_tiles_product_4": "tiles(launch.width_product_4, tile.k_4)",
+    "launch.stage_bytes_product_4": f"max({PART_104} // 8, 1)",
+    "launch.result_bytes_product_4": "4 * tile.row_4 * tile.k_4 // config.pieces_4",
+    "launch.other_bytes_product_4": (
+        "(tile.row_4 * tile.n_4 * (64 if bytes_of(T) > 2 else 0) + tile.k_4 * tile.n_4 *"
+        " (64 if bytes_of(T) > 2 else 0)) // 8 + 2048 +"
+        " (launch.result_bytes_product_4 if launch.resident_product_4 else 0)"
+    ),
+    "launch.shared_bytes_product_4": (
+        "max(config.stages_4 * launch.stage_bytes_product_4 + launch.other_bytes_product_4,"
+        " launch.result_bytes_product_4)"
+    ),
+    "estimate.gemm.tiles_product_4": (
+        "max((1.0 - exp(float(-(M * R)) / float(max(E, 1)))) * float(E), float(M * R) / float(tile.row_4) +"
+        " (1.0 - exp(float(-(M * R)) / float(max(E, 1)))) * float(E) * 0.5) * float(cdiv(K, tile.k_4))"
+    ),
+    "estimate.gemm.turns_product_4": "ceil(estimate.gemm.tiles_product_4 * float(split.n_4) / float(gpu.sms))",
+    "estimate.gemm.registers_product_4": (
+        "float(launch.registers_product_4 + 56) +"
+        " float(3 * ((tile.row_4 * tile.n_4 * (0 if operands.aligned.dy_product_4"
+        " and operands.stride1.dy_product_4 == 1 and 0 % (16 // bytes_of(T)) == 0"
+        " and N % (16 // bytes_of(T)) == 0 and operands.stride2.dy_product_4 % (16 // bytes_of(T)) == 0 else 1)"
+        " if want_dx else 0) + tile.k_4 * tile.n_4 *"
+        f" (0 if launch.tma_product_4 and operands.aligned.w_product_4 and {PART_102} == 1"
+        f" and (K if operands.stride1.w_product_4 == 1 else N) > 0 and {DESCRIBABLE} and {DESCRIBABLE_2}"
+        f" or operands.aligned.w_product_4 and {PART_103} else 1))) / float(config.warps_4 * gpu.warp_size)"
+    ),
+    "estimate.gemm.occupancy_product_4": (
+        "estimate.gemm.turns_product_4 / ceil(estimate.gemm.turns_product_4 /"
+        " (float(launch.resident_product_4) if launch.resident_product_4 > 0"
+        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes_product_4), rate.registers /"
+        " (float(config.warps_4 * gpu.warp_size) * min(estimate.gemm.registers_product_4, 255.0))), 1.0))))"
+    ),
+    "estimate.gemm.steps_product_4": ESTIMATE_GEMM_STEPS_PRODUCT_4,
+    "estimate.gemm.multiplying_product_4": (
+        "0.0 + (float(cdiv(cdiv(N, tile.n_4), split.n_4)) *"
+        " (0.0 + float(tile.k_4 if launch.swap_product_4 else tile.row_4) *"
+        " ((float(max(tile.row_4 if launch.swap_product_4"
+        f" else tile.k_4, 32 + (tile.row_4 if launch.swap_product_4 else tile.k_4) // 2)) if {PART_105} >= 64"
+        f" and config.warps_4 >= 4 else 1.5 * {FLOAT_42}) if gpu.capability >= 90 else {FLOAT_42}) *"
+        f" ({FLOAT_43} / rate.mma)) if want_dx else 0.0)"
+    ),
+    "estimate.gemm.narrow_product_4": (
+        "0.0 + (float(cdiv(cdiv(N, tile.n_4), split.n_4)) *"
+        " (0.0 + (float(tile.row_4 * tile.n_4) *"
+        " (0.0 if operands.aligned.dy_product_4 and operands.stride1.dy_product_4 == 1"
+        " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+        " and operands.stride2.dy_product_4 % (16 // bytes_of(T)) == 0"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(N, 16) if operands.stride1.dy_product_4 == 1 else 1)) if want_dx else 0.0) +"
+        " float(tile.k_4 * tile.n_4) * (0.0 if launch.tma_product_4 and operands.aligned.w_product_4"
+        f" and {PART_102} == 1 and (K if operands.stride1.w_product_4 == 1 else N) > 0 and {DESCRIBABLE}"
+        f" and {DESCRIBABLE_2} or operands.aligned.w_product_4 and {PART_103}"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(N, 16) if operands.stride2.w_product_4 == 1 else 16 if operands.stride1.w_product_4 == 1"
+        " else 1))) if want_dx else 0.0)"
+    ),
+    "estimate.gemm.loading_product_4": (
+        "0.0 + (float(cdiv(cdiv(N, tile.n_4), split.n_4)) *"
+        f" (fitted.gemm_load * (float({PART_104} // 8) + fitted.gemm_zero_fill * 0.0) /"
+        " (rate.l2 / (rate.clock * float(gpu.sms)))) if want_dx else 0.0) + estimate.gemm.narrow_product_4"
+    ),
+    "estimate.gemm.computing_product_4": (
+        "(0.0 + (float(cdiv(cdiv(N, tile.n_4), split.n_4)) *"
+        " (0.0 + (float(tile.row_4 * tile.n_4) * fitted.gemm_gathered_address if want_dx else 0.0) +"
+        " float(tile.k_4 * tile.n_4) * (0.0 if launch.tma_product_4 and operands.aligned.w_product_4"
+        f" and {PART_102} == 1 and (K if operands.stride1.w_product_4 == 1 else N) > 0 and {DESCRIBABLE}"
+        f" and {DESCRIBABLE_2} else fitted.gemm_address) +"
+        f" (0.0 + float(tile.row_4 * tile.n_4) * {PART_106} + float(tile.k_4 * tile.n_4) * {PART_106}) +"
+        " float(tile.row_4 * tile.k_4) * (float((launch.accumulators_product_4 - 1) * tile.n_4) / 128.0))"
+        " if want_dx else 0.0) + 0.0) / rate.lanes"
+    ),
+    "estimate.gemm.fetching_product_4": (
+        "estimate.gemm.steps_product_4 * fitted.gemm_latency_cycles /"
+        " (estimate.gemm.occupancy_product_4 * float(max(config.stages_4 - 1, 1)))"
+    ),
+    "estimate.gemm.tile_product_4": (
+        "(overlapped(estimate.gemm.multiplying_product_4 + estimate.gemm.computing_product_4,"
+        " estimate.gemm.loading_product_4, estimate.gemm.fetching_product_4) +"
+        " (fitted.gemm_sum_wait_cycles * float((cdiv(cdiv(N, tile.n_4), split.n_4) * cdiv(tile.n_4, 128)"
+        " if want_dx else 0) if launch.accumulators_product_4 > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles +"
+        " fitted.gemm_stalls * (estimate.gemm.computing_product_4 + estimate.gemm.narrow_product_4)) /"
+        " estimate.gemm.occupancy_product_4) * (1.0 + 0.01 * max(estimate.gemm.registers_product_4 - 255.0, 0.0)) +"
+        f" {PART_107} / estimate.gemm.occupancy_product_4 + float(tile.row_4 * tile.k_4) * {PART_109}"
+    ),
+    "estimate.part0_product_4": "float(E * N) * float(K)",
+    "aligned.dy_aligned_hopper_4": "True",
+    "bytes.dy_aligned_hopper_4": "bytes_of(T)",
+    "stride2.dy_aligned_hopper_4": "cdiv(N, 16) * 16 if M > 1 else 0",
+    "stride1.dy_aligned_hopper_4": "1 if cdiv(N, 16) * 16 > 1 else 0",
+    "aligned.w_aligned_hopper_4": "True",
+    "bytes.w_aligned_hopper_4": "bytes_of(T)",
+    "stride3.w_aligned_hopper_4": "N * cdiv(K, 16) * 16 if E > 1 else 0",
+    "stride2.w_aligned_hopper_4": "cdiv(K, 16) * 16 if N > 1 else 0",
+    "stride1.w_aligned_hopper_4": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "operands.aligned.dy_hopper_4": OPERANDS_ALIGNED_DY_PRODUCT_4,
+    "operands.span.dy_hopper_4": OPERANDS_SPAN_DY_PRODUCT_4,
+    "operands.stride2.dy_hopper_4": OPERANDS_STRIDE2_DY_PRODUCT_4,
+    "operands.stride1.dy_hopper_4": OPERANDS_STRIDE1_DY_PRODUCT_4,
+    "operands.aligned.w_hopper_4": OPERANDS_ALIGNED_W_PRODUCT_4,
+    "operands.span.w_hopper_4": OPERANDS_SPAN_W_PRODUCT_4,
+    "operands.stride3.w_hopper_4": OPERANDS_STRIDE3_W_PRODUCT_4,
+    "operands.stride2.w_hopper_4": OPERANDS_STRIDE2_W_PRODUCT_4,
+    "operands.stride1.w_hopper_4": OPERANDS_STRIDE1_W_PRODUCT_4,
+    "launch.swap_hopper_4": "config.swap_4 == 'yes'",
+    "launch.resident_hopper_4": "2 if config.grid_4 == 'paired' else 1",
+    "launch.height_hopper_4": "cdiv(M * R, max(E, 1))",
+    "launch.width_hopper_4": "K",
+    "launch.length_hopper_4": "N",
+    "launch.batches_hopper_4": "E",
+    "launch.bytes_hopper_4": "bytes_of(T)",
+    "launch.tiles_hopper_4": LAUNCH_TILES_PRODUCT_4,
+    "launch.steps_hopper_4": "cdiv(launch.length_hopper_4, tile.n_4)",
+    "launch.column_tiles_hopper_4": "tiles(launch.width_hopper_4, tile.k_4)",
+    "hopper.main_hopper_4": (
+        "fit(tile.row_4 if launch.swap_hopper_4 else tile.k_4, tile.row_4 if launch.swap_hopper_4 else tile.k_4)"
+        f" if {PART_110} > 0 else 0"
+    ),
+    "hopper.rest_hopper_4": (
+        f"fit({PART_110} - hopper.main_hopper_4, {PART_110} - hopper.main_hopper_4)"
+        f" if {PART_110} - hopper.main_hopper_4 > 0 else 0"
+    ),
+    "hopper.rest_2_hopper_4": (
+        f"fit({PART_110} - hopper.main_hopper_4 - hopper.rest_hopper_4, {PART_110} - hopper.main_hopper_4 -"
+        f" hopper.rest_hopper_4) if {PART_110} - hopper.main_hopper_4 - hopper.rest_hopper_4 > 0 else 0"
+    ),
+    "hopper.rest_3_hopper_4": (
+        f"fit({PART_110} - hopper.main_hopper_4 - hopper.rest_hopper_4 - hopper.rest_2_hopper_4, {PART_110} -"
+        " hopper.main_hopper_4 - hopper.rest_hopper_4 - hopper.rest_2_hopper_4)"
+        f" if {PART_110} - hopper.main_hopper_4 - hopper.rest_hopper_4 - hopper.rest_2_hopper_4 > 0 else 0"
+    ),
+    "hopper.is_joined_hopper_4": (
+        "gpu.joins_tiles and bytes_of(T) != 4 and 1 + min(hopper.rest_hopper_4, 1) + min(hopper.rest_2_hopper_4, 1) +"
+        " min(hopper.rest_3_hopper_4, 1) > 1 and tile.n_4 * launch.bytes_hopper_4 == 128"
+        " and not (not launch.swap_hopper_4 and gpu.tma and operands.stride1.w_hopper_4 == 1)"
+    ),
+    "hopper.is_eager_hopper_4": (
+        f"{PART_111} // ((1 if config.pingpong_4 == 'yes' else 2) * 64) * {PART_110} // 2 + config.unroll_4 *"
+        f" ({PART_111} // ((1 if config.pingpong_4 == 'yes' else 2) * 64) * {PART_110} // 2) <= 192"
+    ),
+    "hopper.registers_hopper_4": (
+        f"{PART_111} // ((1 if config.pingpong_4 == 'yes' else 2) * 64) * {PART_110} // 2 +"
+        " (hopper.main_hopper_4 // 2 + tile.n_4 if bytes_of(T) == 4 else 0)"
+    ),
+    "launch.stage_bytes_hopper_4": (
+        "tile.k_4 * tile.n_4 * bytes_of(T) * (2 if bytes_of(T) == 4 and not launch.swap_hopper_4 else 1) + tile.row_4"
+        " * tile.n_4 * bytes_of(T) * (2 if bytes_of(T) == 4 and launch.swap_hopper_4 else 1)"
+    ),
+    "hopper.room_hopper_4": (
+        "gpu.shared_bytes // launch.resident_hopper_4 - (3072 + 1024 * (launch.resident_hopper_4 - 1))"
+    ),
+    "launch.result_bytes_hopper_4": f"128 * ({MIN_71} + {MIN_72}) * 4",
+    "estimate.gemm.tiles_hopper_4": (
+        "max((1.0 - exp(float(-(M * R)) / float(max(E, 1)))) * float(E), float(M * R) / float(tile.row_4) +"
+        " (1.0 - exp(float(-(M * R)) / float(max(E, 1)))) * float(E) *"
+        " (0.5 if launch.swap_hopper_4 or config.pingpong_4 == 'yes' else 0.3)) * float(cdiv(K, tile.k_4))"
+    ),
+    "estimate.gemm.turns_hopper_4": "ceil(estimate.gemm.tiles_hopper_4 * float(split.n_4) / float(gpu.sms))",
+    "estimate.gemm.occupancy_hopper_4": "min(estimate.gemm.turns_hopper_4, float(launch.resident_hopper_4))",
+    "estimate.gemm.steps_hopper_4": ESTIMATE_GEMM_STEPS_PRODUCT_4,
+    "estimate.gemm.multiplying_hopper_4": (
+        "0.0 + (float(cdiv(cdiv(N, tile.n_4), split.n_4)) *"
+        f" (float({PART_111} * (max(tile.row_4 if launch.swap_hopper_4 else tile.k_4, 32 + {PART_110} // 2)"
+        " if hopper.is_joined_hopper_4 > 0 else"
+        " (max(hopper.main_hopper_4, 32 + hopper.main_hopper_4 // 2) if hopper.main_hopper_4 > 0 else 0) +"
+        " (max(hopper.rest_hopper_4, 32 + hopper.rest_hopper_4 // 2) if hopper.rest_hopper_4 > 0 else 0) +"
+        " (max(hopper.rest_2_hopper_4, 32 + hopper.rest_2_hopper_4 // 2) if hopper.rest_2_hopper_4 > 0 else 0) +"
+        " (max(hopper.rest_3_hopper_4, 32 + hopper.rest_3_hopper_4 // 2) if hopper.rest_3_hopper_4 > 0 else 0))) *"
+        f" (0.0 + {FLOAT_43} / rate.mma)) if want_dx else 0.0)"
+    ),
+    "estimate.gemm.narrow_hopper_4": "0",
+    "estimate.gemm.loading_hopper_4": (
+        "0.0 + (float(cdiv(cdiv(N, tile.n_4), split.n_4)) *"
+        " (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
+        " float(max(tile.row_4 - cdiv(M * R, max(E, 1)), 0) * 0) * float(tile.n_4) * float(launch.bytes_hopper_4) +"
+        " (0.0 + fitted.gemm_hopper_gather * float(tile.k_4 * tile.n_4) * float(launch.bytes_hopper_4) * 0.0 +"
+        " fitted.gemm_hopper_gather * float(tile.row_4 * tile.n_4) * float(launch.bytes_hopper_4) * 1.0) +"
+        " fitted.gemm_hopper_load * float(tile.k_4 * tile.n_4 * bytes_of(T) + tile.row_4 * tile.n_4 * bytes_of(T)) *"
+        f" {MIN_73} * rate.clock / rate.l2) if want_dx else 0.0)"
+    ),
+    "estimate.gemm.computing_hopper_4": (
+        f"0.0 + ({PART_112} * (estimate.gemm.steps_hopper_4 * 1.0 * float(tile.row_4) * float(tile.k_4)) / rate.lanes"
+        " if bytes_of(T) == 4 else 0.0)"
+    ),
+    "estimate.gemm.fetching_hopper_4": (
+        "estimate.gemm.steps_hopper_4 * fitted.gemm_hopper_latency_cycles /"
+        " (estimate.gemm.occupancy_hopper_4 * float(config.stages_4 - 1))"
+    ),
+    "estimate.gemm.tile_hopper_4": (
+        f"{OVERLAPPED} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_4 + {PART_115}) +"
+        " (estimate.gemm.turns_hopper_4 - 1.0) *"
+        f" max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_4 + {PART_115} - {OVERLAPPED} / 2.0,"
+        " 0.0)) / estimate.gemm.turns_hopper_4 if config.pingpong_4 == 'yes'"
+        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_4 + {PART_115})"
+    ),
+    "hopper.promotes_hopper_4": "False",
+    "estimate.part0_hopper_4": "float(E * N) * float(K)",
+    "aligned.x_aligned_product_5": "True",
+    "bytes.x_aligned_product_5": "bytes_of(T)",
+    "stride3.x_aligned_product_5": "R * cdiv(K, 16) * 16 if M > 1 else 0",
+    "stride2.x_aligned_product_5": "cdiv(K, 16) * 16 if R > 1 else 0",
+    "stride1.x_aligned_product_5": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "aligned.w_aligned_product_5": "True",
+    "bytes.w_aligned_product_5": "bytes_of(T)",
+    "stride3.w_aligned_product_5": "N * cdiv(K, 16) * 16 if E > 1 else 0",
+    "stride2.w_aligned_product_5": "cdiv(K, 16) * 16 if N > 1 else 0",
+    "stride1.w_aligned_product_5": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "operands.aligned.x_product_5": OPERANDS_ALIGNED_X_PRODUCT_5,
+    "operands.span.x_product_5": OPERANDS_SPAN_X_PRODUCT_5,
+    "operands.stride3.x_product_5": OPERANDS_STRIDE3_X_PRODUCT_5,
+    "operands.stride2.x_product_5": OPERANDS_STRIDE2_X_PRODUCT_5,
+    "operands.stride1.x_product_5": OPERANDS_STRIDE1_X_PRODUCT_5,
+    "operands.aligned.w_product_5": OPERANDS_ALIGNED_W_PRODUCT_5,
+    "operands.span.w_product_5": OPERANDS_SPAN_W_PRODUCT_5,
+    "operands.stride3.w_product_5": OPERANDS_STRIDE3_W_PRODUCT_5,
+    "operands.stride2.w_product_5": OPERANDS_STRIDE2_W_PRODUCT_5,
+    "operands.stride1.w_product_5": OPERANDS_STRIDE1_W_PRODUCT_5,
+    "launch.width_product_5": "N",
+    "launch.length_product_5": "K",
+    "launch.is_narrow_product_5": (
+        "not (operands.aligned.x_product_5 and operands.stride1.x_product_5 == 1 and 0 % (16 // bytes_of(T)) == 0"
+        " and K % (16 // bytes_of(T)) == 0 and operands.stride3.x_product_5 % (16 // bytes_of(T)) == 0"
+        " and operands.stride2.x_product_5 % (16 // bytes_of(T)) == 0) and K == launch.length_product_5"
+        f" or not (gpu.tma and operands.aligned.w_product_5 and {PART_118} == 1"
+        f" and (N if operands.stride2.w_product_5 == 1 else K) > 0 and {DESCRIBABLE_3} and {DESCRIBABLE_4}"
+        f" or operands.aligned.w_product_5 and {PART_119}) and K == launch.length_product_5"
+    ),
+    "launch.registers_product_5": (
+        "launch.accumulators_product_5 * tile.row_5 * tile.n_5 // (config.warps_5 * gpu.warp_size)"
+    ),
+    "launch.tiles_product_5": LAUNCH_TILES_PRODUCT_5,
+    "launch.steps_product_5": "cdiv(launch.length_product_5, tile.k_5)",
+    "launch.column_tiles_product_5": "tiles(launch.width_product_5, tile.n_5)",
+    "launch.stage_bytes_product_5": f"max({PART_120} // 8, 1)",
+    "launch.result_bytes_product_5": "8 * tile.row_5 * tile.n_5 // config.pieces_5",
+    "launch.other_bytes_product_5": (
+        "(tile.row_5 * tile.k_5 * (64 if bytes_of(T) > 2 else 0) + tile.n_5 * tile.k_5 *"
+        f" (64 if bytes_of(T) > 2 else 0)) // 8 + 2048 + {PART_121}"
+    ),
+    "estimate.gemm.tiles_product_5": f"{MAX_26} * float(cdiv(N, tile.n_5))",
+    "estimate.gemm.turns_product_5": "ceil(estimate.gemm.tiles_product_5 * float(split.k_5) / float(gpu.sms))",
+    "estimate.gemm.registers_product_5": (
+        "float(launch.registers_product_5 + 56) +"
+        " float(3 * ((tile.row_5 * tile.k_5 * (0 if operands.aligned.x_product_5"
+        " and operands.stride1.x_product_5 == 1 and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+        " and operands.stride3.x_product_5 % (16 // bytes_of(T)) == 0"
+        " and operands.stride2.x_product_5 % (16 // bytes_of(T)) == 0 else 1) if want_dgate else 0) + tile.n_5 *"
+        f" tile.k_5 * (0 if launch.tma_product_5 and operands.aligned.w_product_5 and {PART_118} == 1"
+        f" and (N if operands.stride2.w_product_5 == 1 else K) > 0 and {DESCRIBABLE_3} and {DESCRIBABLE_4}"
+        f" or operands.aligned.w_product_5 and {PART_119} else 1))) / float(config.warps_5 * gpu.warp_size)"
+    ),
+    "estimate.gemm.steps_product_5": ESTIMATE_GEMM_STEPS_PRODUCT_5,
+    "estimate.gemm.multiplying_product_5": (
+        "0.0 + (float(cdiv(cdiv(K, tile.k_5), split.k_5)) *"
+        " (0.0 + float(tile.n_5 if launch.swap_product_5 else tile.row_5) *"
+        " ((float(max(tile.row_5 if launch.swap_product_5"
+        f" else tile.n_5, 32 + (tile.row_5 if launch.swap_product_5 else tile.n_5) // 2)) if {PART_122} >= 64"
+        f" and config.warps_5 >= 4 else 1.5 * {FLOAT_44}) if gpu.capability >= 90 else {FLOAT_44}) *"
+        f" ({FLOAT_45} / rate.mma)) if want_dgate else 0.0)"
+    ),
+    "estimate.gemm.narrow_product_5": (
+        "0.0 + (float(cdiv(cdiv(K, tile.k_5), split.k_5)) *"
+        " (0.0 + (float(tile.row_5 * tile.k_5) *"
+        " (0.0 if operands.aligned.x_product_5 and operands.stride1.x_product_5 == 1"
+        " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+        " and operands.stride3.x_product_5 % (16 // bytes_of(T)) == 0"
+        " and operands.stride2.x_product_5 % (16 // bytes_of(T)) == 0"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(K, 16) if operands.stride1.x_product_5 == 1 else 1)) if want_dgate else 0.0) +"
+        " float(tile.n_5 * tile.k_5) * (0.0 if launch.tma_product_5 and operands.aligned.w_product_5"
+        f" and {PART_118} == 1 and (N if operands.stride2.w_product_5 == 1 else K) > 0 and {DESCRIBABLE_3}"
+        f" and {DESCRIBABLE_4} or operands.aligned.w_product_5 and {PART_119}"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(K, 16) if operands.stride1.w_product_5 == 1 else 16 if operands.stride2.w_product_5 == 1"
+        " else 1))) if want_dgate else 0.0)"
+    ),
+    "estimate.gemm.loading_product_5": (
+        "0.0 + (float(cdiv(cdiv(K, tile.k_5), split.k_5)) *"
+        f" (fitted.gemm_load * (float({PART_120} // 8) + fitted.gemm_zero_fill * 0.0) /"
+        " (rate.l2 / (rate.clock * float(gpu.sms)))) if want_dgate else 0.0) + estimate.gemm.narrow_product_5"
+    ),
+    "estimate.gemm.computing_product_5": (
+        "(0.0 + (float(cdiv(cdiv(K, tile.k_5), split.k_5)) *"
+        " (0.0 + (float(tile.row_5 * tile.k_5) * fitted.gemm_gathered_address if want_dgate else 0.0) +"
+        " float(tile.n_5 * tile.k_5) * (0.0 if launch.tma_product_5 and operands.aligned.w_product_5"
+        f" and {PART_118} == 1 and (N if operands.stride2.w_product_5 == 1 else K) > 0 and {DESCRIBABLE_3}"
+        f" and {DESCRIBABLE_4} else fitted.gemm_address) +"
+        f" (0.0 + float(tile.row_5 * tile.k_5) * {PART_123} + float(tile.n_5 * tile.k_5) * {PART_123}) +"
+        " float(tile.row_5 * tile.n_5) * (float((launch.accumulators_product_5 - 1) * tile.k_5) / 128.0))"
+        " if want_dgate else 0.0) + 0.0) / rate.lanes"
+    ),
+    "estimate.gemm.tile_product_5": (
+        f"({OVERLAPPED_2} + (fitted.gemm_sum_wait_cycles *"
+        " float((cdiv(cdiv(K, tile.k_5), split.k_5) * cdiv(tile.k_5, 128) if want_dgate else 0)"
+        " if launch.accumulators_product_5 > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
+        f" {PART_124}) / estimate.gemm.occupancy_product_5) * {PART_125} + {PART_126} /"
+        f" estimate.gemm.occupancy_product_5 + float(tile.row_5 * tile.n_5) * {PART_130}"
+    ),
+    "estimate.part0_product_5": "float(M * R) * float(K)",
+    "estimate.part1_product_5": "float(E * N) * float(K)",
+    "estimate.part2_product_5": "1.0 - exp(float(-(M * R)) / float(max(E, 1)))",
+    "estimate.part3_product_5": "1.0 * float(M * R * N * 4)",
+    "aligned.x_aligned_hopper_5": "True",
+    "bytes.x_aligned_hopper_5": "bytes_of(T)",
+    "stride3.x_aligned_hopper_5": "R * cdiv(K, 16) * 16 if M > 1 else 0",
+    "stride2.x_aligned_hopper_5": "cdiv(K, 16) * 16 if R > 1 else 0",
+    "stride1.x_aligned_hopper_5": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "aligned.w_aligned_hopper_5": "True",
+    "bytes.w_aligned_hopper_5": "bytes_of(T)",
+    "stride3.w_aligned_hopper_5": "N * cdiv(K, 16) * 16 if E > 1 else 0",
+    "stride2.w_aligned_hopper_5": "cdiv(K, 16) * 16 if N > 1 else 0",
+    "stride1.w_aligned_hopper_5": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "operands.aligned.x_hopper_5": OPERANDS_ALIGNED_X_PRODUCT_5,
+    "operands.span.x_hopper_5": OPERANDS_SPAN_X_PRODUCT_5,
+    "operands.stride3.x_hopper_5": OPERANDS_STRIDE3_X_PRODUCT_5,
+    "operands.stride2.x_hopper_5": OPERANDS_STRIDE2_X_PRODUCT_5,
+    "operands.stride1.x_hopper_5": OPERANDS_STRIDE1_X_PRODUCT_5,
+    "operands.aligned.w_hopper_5": OPERANDS_ALIGNED_W_PRODUCT_5,
+    "operands.span.w_hopper_5": OPERANDS_SPAN_W_PRODUCT_5,
+    "operands.stride3.w_hopper_5": OPERANDS_STRIDE3_W_PRODUCT_5,
+    "operands.stride2.w_hopper_5": OPERANDS_STRIDE2_W_PRODUCT_5,
+    "operands.stride1.w_hopper_5": OPERANDS_STRIDE1_W_PRODUCT_5,
+    "launch.width_hopper_5": "N",
+    "launch.length_hopper_5": "K",
+    "launch.tiles_hopper_5": LAUNCH_TILES_PRODUCT_5,
+    "launch.steps_hopper_5": "cdiv(launch.length_hopper_5, tile.k_5)",
+    "launch.column_tiles_hopper_5": "tiles(launch.width_hopper_5, tile.n_5)",
+    "hopper.main_hopper_5": (
+        "fit(tile.row_5 if launch.swap_hopper_5 else tile.n_5, tile.row_5 if launch.swap_hopper_5 else tile.n_5)"
+        f" if {PART_131} > 0 else 0"
+    ),
+    "hopper.rest_hopper_5": (
+        f"fit({PART_131} - hopper.main_hopper_5, {PART_131} - hopper.main_hopper_5)"
+        f" if {PART_131} - hopper.main_hopper_5 > 0 else 0"
+    ),
+    "hopper.rest_2_hopper_5": (
+        f"fit({PART_131} - hopper.main_hopper_5 - hopper.rest_hopper_5, {PART_131} - hopper.main_hopper_5 -"
+        f" hopper.rest_hopper_5) if {PART_131} - hopper.main_hopper_5 - hopper.rest_hopper_5 > 0 else 0"
+    ),
+    "hopper.rest_3_hopper_5": (
+        f"fit({PART_131} - hopper.main_hopper_5 - hopper.rest_hopper_5 - hopper.rest_2_hopper_5, {PART_131} -"
+        " hopper.main_hopper_5 - hopper.rest_hopper_5 - hopper.rest_2_hopper_5)"
+        f" if {PART_131} - hopper.main_hopper_5 - hopper.rest_hopper_5 - hopper.rest_2_hopper_5 > 0 else 0"
+    ),
+    "hopper.is_joined_hopper_5": (
+        "gpu.joins_tiles and bytes_of(T) != 4 and 1 + min(hopper.rest_hopper_5, 1) + min(hopper.rest_2_hopper_5, 1) +"
+        " min(hopper.rest_3_hopper_5, 1) > 1 and tile.k_5 * launch.bytes_hopper_5 == 128"
+        " and not (not launch.swap_hopper_5 and gpu.tma and operands.stride2.w_hopper_5 == 1)"
+    ),
+    "hopper.is_eager_hopper_5": (
+        f"{PART_132} // ((1 if config.pingpong_5 == 'yes' else 2) * 64) * {PART_131} // 2 + config.unroll_5 *"
+        f" ({PART_132} // ((1 if config.pingpong_5 == 'yes' else 2) * 64) * {PART_131} // 2) <= 192"
+    ),
+    "hopper.registers_hopper_5": (
+        f"{PART_132} // ((1 if config.pingpong_5 == 'yes' else 2) * 64) * {PART_131} // 2 +"
+        " (hopper.main_hopper_5 // 2 + tile.k_5 if bytes_of(T) == 4 else 0)"
+    ),
+    "launch.stage_bytes_hopper_5": (
+        f"tile.n_5 * tile.k_5 * bytes_of(T) * {PART_133} + tile.row_5 * tile.k_5 * bytes_of(T) * {PART_134}"
+    ),
+    "launch.result_bytes_hopper_5": f"128 * ({MIN_74} + {MIN_75}) * 8",
+    "estimate.gemm.tiles_hopper_5": f"{MAX_27} * float(cdiv(N, tile.n_5))",
+    "estimate.gemm.turns_hopper_5": "ceil(estimate.gemm.tiles_hopper_5 * float(split.k_5) / float(gpu.sms))",
+    "estimate.gemm.steps_hopper_5": ESTIMATE_GEMM_STEPS_PRODUCT_5,
+    "estimate.gemm.multiplying_hopper_5": (
+        "0.0 + (float(cdiv(cdiv(K, tile.k_5), split.k_5)) *"
+        f" (float({PART_132} * (max(tile.row_5 if launch.swap_hopper_5 else tile.n_5, 32 + {PART_131} // 2)"
+        f" if hopper.is_joined_hopper_5 > 0 else {PART_135} + {PART_136} + {PART_137} + {PART_138})) *"
+        f" (0.0 + {FLOAT_45} / rate.mma)) if want_dgate else 0.0)"
+    ),
+    "estimate.gemm.loading_hopper_5": (
+        "0.0 + (float(cdiv(cdiv(K, tile.k_5), split.k_5)) *"
+        f" (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill * {FLOAT_46} * float(tile.k_5) *"
+        " float(launch.bytes_hopper_5) + (0.0 + fitted.gemm_hopper_gather * float(tile.n_5 * tile.k_5) *"
+        " float(launch.bytes_hopper_5) * 0.0 + fitted.gemm_hopper_gather * float(tile.row_5 * tile.k_5) *"
+        " float(launch.bytes_hopper_5) * 1.0) + fitted.gemm_hopper_load *"
+        f" float(tile.n_5 * tile.k_5 * bytes_of(T) + tile.row_5 * tile.k_5 * bytes_of(T)) * {MIN_76} * rate.clock /"
+        " rate.l2) if want_dgate else 0.0)"
+    ),
+    "estimate.gemm.computing_hopper_5": (
+        f"0.0 + ({PART_112} * (estimate.gemm.steps_hopper_5 * 1.0 * float(tile.row_5) * float(tile.n_5)) / rate.lanes"
+        " if bytes_of(T) == 4 else 0.0)"
+    ),
+    "estimate.gemm.tile_hopper_5": (
+        f"{OVERLAPPED_3} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_5 + {PART_142}) +"
+        " (estimate.gemm.turns_hopper_5 - 1.0) *"
+        f" max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_5 + {PART_142} - {OVERLAPPED_3} / 2.0,"
+        " 0.0)) / estimate.gemm.turns_hopper_5 if config.pingpong_5 == 'yes'"
+        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_5 + {PART_142})"
+    ),
+    "estimate.part0_hopper_5": "float(M * R) * float(K)",
+    "estimate.part1_hopper_5": "float(E * N) * float(K)",
+    "estimate.part2_hopper_5": "1.0 - exp(float(-(M * R)) / float(max(E, 1)))",
+    "estimate.part3_hopper_5": "1.0 * float(M * R * N * 4)",
+    "invariance.outgrows_plan": (
+        f"(M * R * N if want_dgate else 0) > 16 * {MAX_17}"
+        " or M * R + M * R + 1 + E + 1 + (M * R * K if want_dx else 0) +"
+        f" (M * R * N if want_dgate and given.bias else 0) + (M * R * N if want_dgate else 0) > 16 * {MAX_17}"
+    ),
+}
+PART_143 = "(M * R <= 4096 and next_power_of_2(max(M * R, 1)) <= 4096 and next_power_of_2(M * R) <= 32768)"
+VARIANT_1_KNOB_2 = runtime.Knob(
+    "variant_1",
+    ("row", "counting", "merged", "looped"),
+    (
+        "'row' if next_power_of_2(max(M * R, 1)) <= 4096 and next_power_of_2(M * R) <= 32768 else 'counting'"
+        " if max(-min(0, E) - -max(E - 1, E) + 1, 0) <= 2048 and -max(E - 1, E) > -1073741824"
+        " and -min(0, E) < 1073741824 and M * R <= 4194304"
+        " and M * R + max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2) *"
+        " cdiv(M * R, 512) + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1) * cdiv(M * R, 512) <= 16 *"
+        " max(M * R + M * R + M * R + 1, 262144) and M * R > 1024 else 'merged' if M * R <= 2147483136"
+        " and cdiv(M * R, 512) * 512 + cdiv(M * R, 512) * 512 <= 16 * max(M * R + M * R + M * R + 1, 262144)"
+        f" and M * R > 4096 else 'looped' if not {PART_143} else 'row' if next_power_of_2(max(M * R, 1)) <= 4096"
+        " else 'counting' if max(-min(0, E) - -max(E - 1, E) + 1, 0) <= 2048 and -max(E - 1, E) > -1073741824"
+        " and -min(0, E) < 1073741824 and M * R <= 4194304"
+        " and M * R + max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2) *"
+        " cdiv(M * R, 512) + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1) * cdiv(M * R, 512) <= 16 *"
+        " max(M * R + M * R + M * R + 1, 262144) else 'merged' if M * R <= 2147483136"
+        " and cdiv(M * R, 512) * 512 + cdiv(M * R, 512) * 512 <= 16 * max(M * R + M * R + M * R + 1, 262144)"
+        " else 'looped'"
+    ),
+    alternatives=(
+        (
+            "'row' if next_power_of_2(max(M * R, 1)) <= 4096 and next_power_of_2(M * R) <= 32768 else 'row'"
+            " if next_power_of_2(max(M * R, 1)) <= 4096 and next_power_of_2(M * R) <= 32768 else 'counting'"
+            " if max(-min(0, E) - -max(E - 1, E) + 1, 0) <= 2048 and -max(E - 1, E) > -1073741824"
+            " and -min(0, E) < 1073741824 and M * R <= 4194304"
+            " and M * R + max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
+            " * cdiv(M * R, 512) + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1) * cdiv(M * R, 512) <= 16 *"
+            " max(M * R + M * R + M * R + 1, 262144) and M * R > 1024 else 'merged' if M * R <= 2147483136"
+            " and cdiv(M * R, 512) * 512 + cdiv(M * R, 512) * 512 <= 16 * max(M * R + M * R + M * R + 1, 262144)"
+            f" and M * R > 4096 else 'looped' if not {PART_143} else 'row'"
+            " if next_power_of_2(max(M * R, 1)) <= 4096 else 'counting'"
+            " if max(-min(0, E) - -max(E - 1, E) + 1, 0) <= 2048 and -max(E - 1, E) > -1073741824"
+            " and -min(0, E) < 1073741824 and M * R <= 4194304"
+            " and M * R + max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
+            " * cdiv(M * R, 512) + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1) * cdiv(M * R, 512) <= 16 *"
+            " max(M * R + M * R + M * R + 1, 262144) else 'merged' if M * R <= 2147483136"
+            " and cdiv(M * R, 512) * 512 + cdiv(M * R, 512) * 512 <= 16 * max(M * R + M * R + M * R + 1, 262144)"
+            " else 'looped'"
+        ),
+        (
+            "'counting' if max(-min(0, E) - -max(E - 1, E) + 1, 0) <= 2048 and -max(E - 1, E) > -1073741824"
+            " and -min(0, E) < 1073741824 and M * R <= 4194304"
+            " and M * R + max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
+            " * cdiv(M * R, 512) + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1) * cdiv(M * R, 512) <= 16 *"
+            " max(M * R + M * R + M * R + 1, 262144) and M * R > 1024 else 'row'"
+            " if next_power_of_2(max(M * R, 1)) <= 4096 and next_power_of_2(M * R) <= 32768 else 'counting'"
+            " if max(-min(0, E) - -max(E - 1, E) + 1, 0) <= 2048 and -max(E - 1, E) > -1073741824"
+            " and -min(0, E) < 1073741824 and M * R <= 4194304"
+            " and M * R + max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
+            " * cdiv(M * R, 512) + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1) * cdiv(M * R, 512) <= 16 *"
+            " max(M * R + M * R + M * R + 1, 262144) and M * R > 1024 else 'merged' if M * R <= 2147483136"
+            " and cdiv(M * R, 512) * 512 + cdiv(M * R, 512) * 512 <= 16 * max(M * R + M * R + M * R + 1, 262144)"
+            f" and M * R > 4096 else 'looped' if not {PART_143} else 'row'"
+            " if next_power_of_2(max(M * R, 1)) <= 4096 else 'counting'"
+            " if max(-min(0, E) - -max(E - 1, E) + 1, 0) <= 2048 and -max(E - 1, E) > -1073741824"
+            " and -min(0, E) < 1073741824 and M * R <= 4194304"
+            " and M * R + max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
+            " * cdiv(M * R, 512) + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1) * cdiv(M * R, 512) <= 16 *"
+            " max(M * R + M * R + M * R + 1, 262144) else 'merged' if M * R <= 2147483136"
+            " and cdiv(M * R, 512) * 512 + cdiv(M * R, 512) * 512 <= 16 * max(M * R + M * R + M * R + 1, 262144)"
+            " else 'looped'"
+        ),
+        (
+            "'merged' if M * R <= 2147483136 and cdiv(M * R, 512) * 512 + cdiv(M * R, 512) * 512 <= 16 *"
+            " max(M * R + M * R + M * R + 1, 262144) and M * R > 4096 else 'row'"
+            " if next_power_of_2(max(M * R, 1)) <= 4096 and next_power_of_2(M * R) <= 32768 else 'counting'"
+            " if max(-min(0, E) - -max(E - 1, E) + 1, 0) <= 2048 and -max(E - 1, E) > -1073741824"
+            " and -min(0, E) < 1073741824 and M * R <= 4194304"
+            " and M * R + max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
+            " * cdiv(M * R, 512) + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1) * cdiv(M * R, 512) <= 16 *"
+            " max(M * R + M * R + M * R + 1, 262144) and M * R > 1024 else 'merged' if M * R <= 2147483136"
+            " and cdiv(M * R, 512) * 512 + cdiv(M * R, 512) * 512 <= 16 * max(M * R + M * R + M * R + 1, 262144)"
+            f" and M * R > 4096 else 'looped' if not {PART_143} else 'row'"
+            " if next_power_of_2(max(M * R, 1)) <= 4096 else 'counting'"
+            " if max(-min(0, E) - -max(E - 1, E) + 1, 0) <= 2048 and -max(E - 1, E) > -1073741824"
+            " and -min(0, E) < 1073741824 and M * R <= 4194304"
+            " and M * R + max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
+            " * cdiv(M * R, 512) + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1) * cdiv(M * R, 512) <= 16 *"
+            " max(M * R + M * R + M * R + 1, 262144) else 'merged' if M * R <= 2147483136"
+            " and cdiv(M * R, 512) * 512 + cdiv(M * R, 512) * 512 <= 16 * max(M * R + M * R + M * R + 1, 262144)"
+            " else 'looped'"
+        ),
+        (
+            f"'looped' if not {PART_143} else 'row' if next_power_of_2(max(M * R, 1)) <= 4096"
+            " and next_power_of_2(M * R) <= 32768 else 'counting'"
+            " if max(-min(0, E) - -max(E - 1, E) + 1, 0) <= 2048 and -max(E - 1, E) > -1073741824"
+            " and -min(0, E) < 1073741824 and M * R <= 4194304"
+            " and M * R + max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
+            " * cdiv(M * R, 512) + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1) * cdiv(M * R, 512) <= 16 *"
+            " max(M * R + M * R + M * R + 1, 262144) and M * R > 1024 else 'merged' if M * R <= 2147483136"
+            " and cdiv(M * R, 512) * 512 + cdiv(M * R, 512) * 512 <= 16 * max(M * R + M * R + M * R + 1, 262144)"
+            f" and M * R > 4096 else 'looped' if not {PART_143} else 'row'"
+            " if next_power_of_2(max(M * R, 1)) <= 4096 else 'counting'"
+            " if max(-min(0, E) - -max(E - 1, E) + 1, 0) <= 2048 and -max(E - 1, E) > -1073741824"
+            " and -min(0, E) < 1073741824 and M * R <= 4194304"
+            " and M * R + max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
+            " * cdiv(M * R, 512) + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1) * cdiv(M * R, 512) <= 16 *"
+            " max(M * R + M * R + M * R + 1, 262144) else 'merged' if M * R <= 2147483136"
+            " and cdiv(M * R, 512) * 512 + cdiv(M * R, 512) * 512 <= 16 * max(M * R + M * R + M * R + 1, 262144)"
+            " else 'looped'"
+        ),
+    ),
+    group="_1",
+)
+PART_144 = "('stream' if 0.0 + float(M * R * 4) + float(min(M * R, M * R + 1) * 4) <= rate.l2_bytes else 'default')"
+CACHE_1_KNOB_2 = runtime.Knob(
+    "cache_1",
+    ("default", "stream", "bypass"),
+    (
+        f"{PART_144} if config.variant_1 == 'row' else 'default' if config.variant_1 == 'counting' else {PART_144}"
+        " if config.variant_1 == 'merged' else 'default'"
+    ),
+    group="_1",
+)
+MIN_77 = (
+    "min(gpu.tile, max(512, (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2) * cdiv(M * R, 512) * 512 // (2 * gpu.sms)))"
+)
+NEXT_POWER_OF_2 = "next_power_of_2(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
+PART_145 = f"(({NEXT_POWER_OF_2} if max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2 <= 9 else 1) * next_power_of_2(512))"
+FIT_16 = f"fit(cdiv(M * R, 512), {MIN_77} // {PART_145})"
+TILE_POINT_TILE_1_KNOB = runtime.Knob(
+    "tile.point_tile_1",
+    TILE_N_VALUES,
+    f"1 if config.variant_1 == 'row' else {FIT_16} if config.variant_1 == 'counting' else 1",
+    alternatives=(
+        (
+            f"1 if config.variant_1 == 'row' else fit(cdiv(M * R, 512), min({MIN_77} // {PART_145}, 256))"
+            " if config.variant_1 == 'counting' else 1"
+        ),
+        (
+            f"1 if config.variant_1 == 'row' else fit(cdiv(M * R, 512), min({MIN_77} // {PART_145}, 64))"
+            " if config.variant_1 == 'counting' else 1"
+        ),
+        (
+            "1 if config.variant_1 == 'row' else"
+            f" fit(cdiv(M * R, 512), min({MIN_77} // {PART_145}, 64"
+            " if 8 * cdiv(M * R, 512) >= 448 * cdiv(cdiv(M * R, 512), 64) else 32"
+            " if 8 * cdiv(M * R, 512) >= 224 * cdiv(cdiv(M * R, 512), 32) else 16)"
+            f" if 5 * cdiv(M * R, 512) < 4 * {FIT_16} * cdiv(cdiv(M * R, 512), {FIT_16}) else {MIN_77} // {PART_145})"
+            " if config.variant_1 == 'counting' else 1"
+        ),
+    ),
+    group="_1",
+)
+MERGE_1_KNOB_2 = runtime.Knob(
+    "merge_1",
+    (8, 16, 32, 64, 128, 256),
+    "8 if config.variant_1 == 'row' else 32 if config.variant_1 == 'counting' else 8",
+    group="_1",
+)
+FIT_17 = "fit(M * R, min(gpu.tile, max(512, M * R // (2 * gpu.sms))))"
+TILE_RANK_1_KNOB = runtime.Knob(
+    "tile.rank_1",
+    TILE_N_VALUES,
+    (
+        f"1 if config.variant_1 == 'row' else {FIT_17} if config.variant_1 == 'counting' else {FIT_17}"
+        " if config.variant_1 == 'merged' else fit(M * R, 2 * gpu.tile)"
+    ),
+    alternatives=(
+        (
+            f"1 if config.variant_1 == 'row' else {FIT_17} if config.variant_1 == 'counting' else {FIT_17}"
+            " if config.variant_1 == 'merged' else fit(M * R, 8192 if M * R > 8192 else 2 * gpu.tile)"
+        ),
+        (
+            f"1 if config.variant_1 == 'row' else {FIT_17} if config.variant_1 == 'counting' else {FIT_17}"
+            " if config.variant_1 == 'merged' else"
+            " fit(M * R, min(2 * gpu.tile, 64 if 8 * M * R >= 448 * cdiv(M * R, 64) else 32"
+            " if 8 * M * R >= 224 * cdiv(M * R, 32) else 16)"
+            " if 5 * M * R < 4 * fit(M * R, 2 * gpu.tile) * cdiv(M * R, fit(M * R, 2 * gpu.tile)) else 2 * gpu.tile)"
+        ),
+    ),
+    group="_1",
+)
+TILE_EDGE_1_KNOB = runtime.Knob(
+    "tile.edge_1",
+    TILE_N_VALUES,
+    (
+        f"1 if config.variant_1 == 'row' else fit(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2, {MIN_77} //"
+        " (next_power_of_2(512) * tile.point_tile_1)) if config.variant_1 == 'counting' else 1"
+    ),
+    alternatives=(
+        (
+            "1 if config.variant_1 == 'row' else"
+            " fit(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2,"
+            f" min({MIN_77} // (next_power_of_2(512) * tile.point_tile_1), gpu.tile // 2 //"
+            " (next_power_of_2(512) * tile.point_tile_1))) if config.variant_1 == 'counting' else 1"
+        ),
+        (
+            "1 if config.variant_1 == 'row' else"
+            " fit(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2, 4 *"
+            f" ({MIN_77} // (next_power_of_2(512) * tile.point_tile_1))) if config.variant_1 == 'counting' else 1"
+        ),
+    ),
+    group="_1",
+)
+TILE_POINT_1_KNOB = runtime.Knob(
+    "tile.point_1",
+    TILE_N_VALUES,
+    (
+        "1 if config.variant_1 == 'row' else 1 if config.variant_1 == 'counting' else 1"
+        " if config.variant_1 == 'merged' else fit(M * R, 2 * gpu.tile // tile.rank_1)"
+    ),
+    alternatives=(
+        (
+            "1 if config.variant_1 == 'row' else 1 if config.variant_1 == 'counting' else 1"
+            " if config.variant_1 == 'merged' else"
+            " fit(M * R, min(2 * gpu.tile // tile.rank_1, gpu.tile // 2 // tile.rank_1))"
+        ),
+    ),
+    group="_1",
+)
+FIT_18 = "fit(16, max(launch.elements_counting_1 // 512, min(launch.elements_counting_1 // 128, 4)))"
+FIT_19 = "fit(16, max(launch.elements_merged_1 // 512, min(launch.elements_merged_1 // 128, 4)))"
+MAX_28 = f"max({FIT_18}, fit(16, launch.elements_counting_1 // 256))"
+WARPS_1_KNOB_2 = runtime.Knob(
+    "warps_1",
+    (1, 2, 4, 8, 16, 32),
+    (
+        f"{FIT_11} if config.variant_1 == 'row' else {FIT_18} if config.variant_1 == 'counting' else {FIT_19}"
+        " if config.variant_1 == 'merged' else fit(32, launch.elements_looped_1 // 1024)"
+        f" if gpu.tile < launch.elements_looped_1 else {FIT_12}"
+    ),
+    alternatives=(
+        (
+            f"fit(16, launch.elements_row_1 // 512) if config.variant_1 == 'row' else {MAX_28}"
+            f" if config.variant_1 == 'counting' else {FIT_19} if config.variant_1 == 'merged'"
+            " else fit(32, launch.elements_looped_1 // 1024)"
+        ),
+        (
+            f"fit(32, launch.elements_row_1 // 1024) if config.variant_1 == 'row' else {MAX_28}"
+            f" if config.variant_1 == 'counting' else {FIT_19} if config.variant_1 == 'merged'"
+            " else fit(32, launch.elements_looped_1 // 1024)"
+        ),
+        (
+            f"(fit(16, launch.elements_row_1 // 64) if M * R > 64 and launch.elements_row_1 >= 1024 else {FIT_11})"
+            f" if config.variant_1 == 'row' else {MAX_28} if config.variant_1 == 'counting' else {FIT_19}"
+            " if config.variant_1 == 'merged' else fit(32, launch.elements_looped_1 // 1024)"
+        ),
+    ),
+    group="_1",
+)
+STAGES_1_KNOB_2 = runtime.Knob(
+    "stages_1",
+    (1, 2, 3, 4),
+    (
+        "1 if config.variant_1 == 'row' else 1 if config.variant_1 == 'counting' else 1"
+        " if config.variant_1 == 'merged' else 3 if launch.elements_looped_1 <= 8192 else 1"
+    ),
+    group="_1",
+)
+CDIV_33 = f"cdiv(max(M * R, 1), {CDIV_24} if next_power_of_2(M * R) >= 128 else next_power_of_2(M * R))"
+PART_146 = f"({CDIV_24} if next_power_of_2(M * R) >= 128 else next_power_of_2(M * R))"
+MAX_29 = f"max({CDIV_33} * {PART_146}, next_power_of_2(M * R))"
+CDIV_34 = "cdiv(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2, tile.edge_1)"
+OVERLAP_1_KNOB_2 = runtime.Knob(
+    "overlap_1",
+    ("none", "late", "early", "prefetch", "within"),
+    (
+        f"(('late' if {MAX_29} > 16384 * gpu.sms and {MAX_29} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+        " else 'none') if config.variant_1 == 'row'"
+        f" else (('late' if {CDIV_34} * cdiv(cdiv(M * R, 512), tile.point_tile_1) * tile.edge_1 * next_power_of_2(512)"
+        " * tile.point_tile_1 > 16384 * gpu.sms"
+        f" and {CDIV_34} * cdiv(cdiv(M * R, 512), tile.point_tile_1) * tile.edge_1 * next_power_of_2(512) *"
+        " tile.point_tile_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
+        " if config.variant_1 == 'counting' else"
+        " (('late' if cdiv(M * R, tile.rank_1) * tile.rank_1 > 16384 * gpu.sms"
+        " and cdiv(M * R, tile.rank_1) * tile.rank_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
+        " if config.variant_1 == 'merged' else"
+        " ('late' if (tile.point_1 * tile.rank_1 > 16384 * gpu.sms or cdiv(M * R, tile.rank_1) > 2)"
+        " and tile.point_1 * tile.rank_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+    ),
+    group="_1",
+)
+TILE_EDGE_3_KNOB = runtime.Knob(
+    "tile.edge_3",
+    TILE_N_VALUES,
+    "fit(E + 1, min(gpu.tile, max(512, (E + 1) // (2 * gpu.sms))))",
+    group="_3",
+)
+CACHE_3_KNOB = runtime.Knob(
+    "cache_3",
+    ("default", "stream", "bypass"),
+    "'stream' if 0.0 + float((E + 1) * 4) <= rate.l2_bytes else 'default'",
+    group="_3",
+)
+WARPS_3_KNOB = runtime.Knob(
+    "warps_3",
+    (1, 2, 4, 8, 16, 32),
+    "fit(16, max(launch.elements_3 // 512, min(launch.elements_3 // 128, 4)))",
+    group="_3",
+)
+OVERLAP_3_KNOB = runtime.Knob(
+    "overlap_3",
+    ("none", "late", "early", "prefetch"),
+    (
+        "('late' if cdiv(E + 1, tile.edge_3) * tile.edge_3 > 16384 * gpu.sms"
+        " and cdiv(E + 1, tile.edge_3) * tile.edge_3 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+    ),
+    group="_3",
+)
+PART_147 = "(bytes_of(T) == 1 or bytes_of(T) == 2 or bytes_of(T) == 4)"
+PART_148 = f"((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_101} else stride1.w)"
+PART_149 = f"(bytes_of(T) == 2 or (True if bytes_of(T) == 4 else not (gpu.tma and {PART_148} == 1)))"
+PART_150 = f"((1 if cdiv(N, 16) * 16 > 1 else 0) if not {PART_100} else stride1.dy)"
+PART_151 = f"((cdiv(N, 16) * 16 if M > 1 else 0) if not {PART_100} else stride2.dy)"
+PART_152 = f"({PART_148} if {PART_148} == 1 else (cdiv(K, 16) * 16 if N > 1 else 0) if not {PART_101} else stride2.w)"
+DESCRIBABLE_5 = f"describable(E, (N * cdiv(K, 16) * 16 if E > 1 else 0) if not {PART_101} else stride3.w, bytes.w)"
+DESCRIBABLE_6 = (
+    f"describable(N if {PART_148} == 1 else K, ((cdiv(K, 16) * 16 if N > 1 else 0) if not {PART_101} else stride2.w)"
+    f" if {PART_148} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_101} else stride1.w, bytes.w)"
+)
+PART_153 = "(N * bytes_of(T) <= 512 and (E * cdiv(M * R, max(E, 1)) * K <= 24576 * gpu.sms or K % 16 > 0))"
+PART_154 = "(bytes_of(T) == 2 or (True if bytes_of(T) == 4 else not (gpu.tma and stride1.w == 1)))"
+DESCRIBABLE_7 = "describable(N if stride1.w == 1 else K, stride2.w if stride1.w == 1 else stride1.w, bytes.w)"
+TILE_ROW_4_VALUES = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
+FIT_20 = (
+    "fit(launch.width_product_4, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+    " and not launch.is_narrow_product_4 and not launch.needs_work_product_4 else 16384) //"
+    " launch.accumulators_product_4 // tile.row_4, 256 if tile.row_4 > 32 else 64))"
+)
+MIN_78 = (
+    f"min({FIT_20}, 128 if tile.row_4 > 64 and not launch.needs_work_product_4 and not launch.is_narrow_product_4"
+    " else 64)"
+)
+NEXT_POWER_OF_2_2 = (
+    "next_power_of_2(max(launch.width_hopper_4 - next_power_of_2(max(launch.width_hopper_4, 8)) // 2, 16))"
+)
+MIN_79 = (
+    "min(128, 128 if tile.row_4 > 128 or tile.row_4 > 64 and tile.row_4 < 128 and launch.height_hopper_4 > 256"
+    f" else 256, next_power_of_2(max(launch.width_hopper_4, 8)) // 2 + {NEXT_POWER_OF_2_2}"
+    " if next_power_of_2(max(launch.width_hopper_4, 8)) > 64 else next_power_of_2(max(launch.width_hopper_4, 8)), 256)"
+)
+MIN_80 = (
+    "min(256, 128 if tile.row_4 > 128 or tile.row_4 > 64 and tile.row_4 < 128 and launch.height_hopper_4 > 256"
+    f" else 256, next_power_of_2(max(launch.width_hopper_4, 8)) // 2 + {NEXT_POWER_OF_2_2}"
+    " if next_power_of_2(max(launch.width_hopper_4, 8)) > 64 else next_power_of_2(max(launch.width_hopper_4, 8)))"
+)
+MIN_81 = (
+    "min(192, 128 if tile.row_4 > 128 or tile.row_4 > 64 and tile.row_4 < 128 and launch.height_hopper_4 > 256"
+    f" else 256, next_power_of_2(max(launch.width_hopper_4, 8)) // 2 + {NEXT_POWER_OF_2_2}"
+    " if next_power_of_2(max(launch.width_hopper_4, 8)) > 64 else next_power_of_2(max(launch.width_hopper_4, 8)), 256)"
+)
+MAX_30 = f"max(fit({FIT_20}, {FIT_20} // 4), {MIN_78}, 16)"
+MAX_31 = "max(launch.batches_hopper_4 * cdiv(launch.height_hopper_4, tile.row_4), 1)"
+CDIV_35 = f"cdiv({MAX_31} * cdiv(launch.width_hopper_4, 256), gpu.sms)"
+MAX_32 = f"max(cdiv(launch.width_hopper_4, max({CDIV_35} * gpu.sms // {MAX_31}, 1)), 64)"
+NEXT_POWER_OF_2_3 = f"next_power_of_2(max(128 if {CDIV_35} > 3 else {MAX_32}, 128, 8))"
+MIN_82 = (
+    f"min({NEXT_POWER_OF_2_3} // 2 + next_power_of_2(max(max(128 if {CDIV_35} > 3 else {MAX_32}, 128) -"
+    f" {NEXT_POWER_OF_2_3} // 2, 16)) if {NEXT_POWER_OF_2_3} > 64 else {NEXT_POWER_OF_2_3}, 256, 128"
+    " if tile.row_4 > 128 or tile.row_4 > 64 and tile.row_4 < 128 and launch.height_hopper_4 > 256"
+    f" else 256, next_power_of_2(max(launch.width_hopper_4, 8)) // 2 + {NEXT_POWER_OF_2_2}"
+    " if next_power_of_2(max(launch.width_hopper_4, 8)) > 64 else next_power_of_2(max(launch.width_hopper_4, 8)))"
+)
+MAX_33 = f"max(cdiv(launch.width_hopper_4, max(({CDIV_35} + 1) * gpu.sms // {MAX_31}, 1)), 64)"
+NEXT_POWER_OF_2_4 = f"next_power_of_2(max(128 if {CDIV_35} > 3 else {MAX_33}, 128, 8))"
+MIN_83 = (
+    f"min({NEXT_POWER_OF_2_4} // 2 + next_power_of_2(max(max(128 if {CDIV_35} > 3 else {MAX_33}, 128) -"
+    f" {NEXT_POWER_OF_2_4} // 2, 16)) if {NEXT_POWER_OF_2_4} > 64 else {NEXT_POWER_OF_2_4}, 256, 128"
+    " if tile.row_4 > 128 or tile.row_4 > 64 and tile.row_4 < 128 and launch.height_hopper_4 > 256"
+    f" else 256, next_power_of_2(max(launch.width_hopper_4, 8)) // 2 + {NEXT_POWER_OF_2_2}"
+    " if next_power_of_2(max(launch.width_hopper_4, 8)) > 64 else next_power_of_2(max(launch.width_hopper_4, 8)))"
+)
+MIN_84 = (
+    "min(64 if bytes_of(T) == 4 else 128, 128 if tile.row_4 > 128 or tile.row_4 > 64 and tile.row_4 < 128"
+    " and launch.height_hopper_4 > 256 else 256, next_power_of_2(max(launch.width_hopper_4, 8)) // 2 +"
+    f" {NEXT_POWER_OF_2_2} if next_power_of_2(max(launch.width_hopper_4, 8)) > 64"
+    " else next_power_of_2(max(launch.width_hopper_4, 8)), 256)"
+)
+MIN_85 = (
+    "min(32 if bytes_of(T) == 4 else 128, 128 if tile.row_4 > 128 or tile.row_4 > 64 and tile.row_4 < 128"
+    " and launch.height_hopper_4 > 256 else 256, next_power_of_2(max(launch.width_hopper_4, 8)) // 2 +"
+    f" {NEXT_POWER_OF_2_2} if next_power_of_2(max(launch.width_hopper_4, 8)) > 64"
+    " else next_power_of_2(max(launch.width_hopper_4, 8)), 256)"
+)
+PART_155 = "(16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
+PART_156 = (
+    "(128 if tile.row_4 * tile.k_4 * max(launch.bytes_product_4 // 2, 1) >= 8192 or gpu.shared_bytes <= 160000"
+    " else 256)"
+)
+MIN_86 = "min(gpu.sms // max(launch.tiles_product_4, 1), launch.steps_product_4 // 4, 64)"
+MIN_87 = "min(gpu.sms // max(launch.tiles_hopper_4, 1), launch.steps_hopper_4 // 2, 64)"
+MAX_34 = (
+    f"max(fit({MIN_87}, {MIN_87}), 3 * fit({MIN_87} // 3, {MIN_87} // 3) * int(int({MIN_87} >= 3))"
+    f" if {MIN_87} < 16 else 1)"
+)
+MIN_88 = (
+    "min((2 if launch.stage_bytes_product_4 <= 16384 else 1) * gpu.sms // max(launch.tiles_product_4, 1),"
+    " launch.steps_product_4 // 4, 64)"
+)
+MIN_89 = (
+    "min((4 if launch.stage_bytes_product_4 <= 16384 else 1) * gpu.sms // max(launch.tiles_product_4, 1),"
+    " launch.steps_product_4 // 4, 64)"
+)
+MIN_90 = (
+    "min((8 if launch.stage_bytes_product_4 <= 16384 else 1) * gpu.sms // max(launch.tiles_product_4, 1),"
+    " launch.steps_product_4 // 4, 64)"
+)
+PART_157 = (
+    "(not want_dx or aligned.routed and stride1.routed == 1 and K % 16 == 0"
+    " and (stride3.routed if want_dx else 0) % 16 == 0 and (stride2.routed if want_dx else 0) % 16 == 0)"
+)
+MIN_91 = (
+    "min((hopper.room_hopper_4 - 128 * (min(hopper.main_hopper_4, hopper.main_hopper_4 // 4) +"
+    " min(hopper.rest_hopper_4, hopper.main_hopper_4 // 4)) * 4) // launch.stage_bytes_hopper_4, 5,"
+    " launch.steps_hopper_4 + 1)"
+)
+PART_158 = f"((cdiv(K, 16) * 16 if N > 1 else 0) if not {PART_117} else stride2.w)"
+PART_159 = f"(bytes_of(T) == 2 or (True if bytes_of(T) == 4 else not (gpu.tma and {PART_158} == 1)))"
+PART_160 = f"((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_116} else stride1.x)"
+PART_161 = f"((R * cdiv(K, 16) * 16 if M > 1 else 0) if not {PART_116} else stride3.x)"
+PART_162 = f"((cdiv(K, 16) * 16 if R > 1 else 0) if not {PART_116} else stride2.x)"
+PART_163 = f"({PART_158} if {PART_158} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_117} else stride1.w)"
+DESCRIBABLE_8 = f"describable(E, (N * cdiv(K, 16) * 16 if E > 1 else 0) if not {PART_117} else stride3.w, bytes.w)"
+DESCRIBABLE_9 = (
+    f"describable(K if {PART_158} == 1 else N, ((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_117} else stride1.w)"
+    f" if {PART_158} == 1 else (cdiv(K, 16) * 16 if N > 1 else 0) if not {PART_117} else stride2.w, bytes.w)"
+)
+ALTERNATIVES = (
+    (
+        f"'hopper' if gpu.capability == 90 and want_dgate and {PART_147} and {PART_159}"
+        f" and (1 if not {PART_116} else aligned.x) and {PART_160} == 1 and 0 % (16 // bytes_of(T)) == 0"
+        f" and K % (16 // bytes_of(T)) == 0 and {PART_161} % (16 // bytes_of(T)) == 0"
+        f" and {PART_162} % (16 // bytes_of(T)) == 0 and gpu.tma and (1 if not {PART_117} else aligned.w)"
+        f" and {PART_163} == 1 and (N if {PART_158} == 1 else K) > 0 and {DESCRIBABLE_8} and {DESCRIBABLE_9}"
+        " and E <= 2048 and cdiv(M * R, max(E, 1)) > 16"
+        " and not (K * bytes_of(T) <= 512 and (E * cdiv(M * R, max(E, 1)) * N <= 24576 * gpu.sms or N % 16 > 0))"
+        " else 'product'"
+    ),
+)
+PART_164 = "(bytes_of(T) == 2 or (True if bytes_of(T) == 4 else not (gpu.tma and stride2.w == 1)))"
+DESCRIBABLE_10 = "describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1 else stride2.w, bytes.w)"
+PART_165 = f"('aligned' if not {PART_116} or not {PART_117} else 'given' if E <= 16384 else 'aligned')"
+GROUP_5_KNOB = runtime.Knob("group_5", (1, 4, 8, 16), "8", group="_5")
+OVERLAP_5_KNOB = runtime.Knob("overlap_5", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_5")
+UNROLL_5_KNOB = runtime.Knob("unroll_5", (1, 2), "1", group="_5")
+TILE_ROW_5_KNOB = runtime.Knob(
+    "tile.row_5",
+    TILE_ROW_4_VALUES,
+    (
+        "max(fit(launch.height_product_5, 128), 16) if config.variant_5 == 'product'"
+        " else fit(max(launch.height_hopper_5, 8), 128)"
+    ),
+    alternatives=(
+        (
+            "max(fit(launch.height_product_5, 64), 16) if config.variant_5 == 'product'"
+            " else fit(max(launch.height_hopper_5, 8), 128 if launch.height_hopper_5 > 512 else 64)"
+        ),
+        (
+            "max(fit(launch.height_product_5, min(256 if launch.width_product_5 <= 128"
+            " or launch.needs_work_product_5 else 128, 256)), 16) if config.variant_5 == 'product'"
+            " else fit(max(launch.height_hopper_5, 8), 256)"
+        ),
+        (
+            "max(fit(2 * launch.height_product_5, 128), 16) if config.variant_5 == 'product'"
+            " else fit(max(2 * launch.height_hopper_5, 8), 128)"
+        ),
+        (
+            "max(16 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work_product_5"
+            " and not launch.is_narrow_product_5 and launch.bytes_product_5 == 2"
+            " and launch.batches_product_5 * launch.height_product_5 >= 12 * gpu.sms"
+            " and launch.height_product_5 > 32 and launch.length_product_5 >= 2048"
+            " and launch.width_product_5 <= 32 else fit(launch.height_product_5, 128), 16)"
+            " if config.variant_5 == 'product' else fit(max(2 * launch.height_hopper_5, 8), 128)"
+        ),
+    ),
+    group="_5",
+)
+TAIL_5_KNOB = runtime.Knob(
+    "tail_5",
+    ("whole", "halved"),
+    (
+        "('halved' if tile.row_5 >= 128 and launch.height_product_5 <= 256 and not launch.needs_work_product_5"
+        " else 'whole') if config.variant_5 == 'product' else 'whole'"
+    ),
+    group="_5",
+)
+FIT_21 = (
+    "fit(launch.width_product_5, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+    " and not launch.is_narrow_product_5 and not launch.needs_work_product_5 else 16384) //"
+    " launch.accumulators_product_5 // tile.row_5, 256 if tile.row_5 > 32 else 64))"
+)
+MIN_92 = (
+    f"min({FIT_21}, 128 if tile.row_5 > 64 and not launch.needs_work_product_5 and not launch.is_narrow_product_5"
+    " else 64)"
+)
+MAX_35 = (
+    f"max(fit({FIT_21}, 3 * launch.batches_product_5 * cdiv(launch.height_product_5, tile.row_5) *"
+    f" launch.width_product_5 // (2 * gpu.sms)), {MIN_92}, 16)"
+)
+NEXT_POWER_OF_2_5 = (
+    "next_power_of_2(max(launch.width_hopper_5 - next_power_of_2(max(launch.width_hopper_5, 8)) // 2, 16))"
+)
+MIN_93 = (
+    "min(128, 128 if tile.row_5 > 128 or tile.row_5 > 64 and tile.row_5 < 128 and launch.height_hopper_5 > 256"
+    f" else 256, next_power_of_2(max(launch.width_hopper_5, 8)) // 2 + {NEXT_POWER_OF_2_5}"
+    " if next_power_of_2(max(launch.width_hopper_5, 8)) > 64 else next_power_of_2(max(launch.width_hopper_5, 8)), 256)"
+)
+MIN_94 = (
+    "min(256, 128 if tile.row_5 > 128 or tile.row_5 > 64 and tile.row_5 < 128 and launch.height_hopper_5 > 256"
+    f" else 256, next_power_of_2(max(launch.width_hopper_5, 8)) // 2 + {NEXT_POWER_OF_2_5}"
+    " if next_power_of_2(max(launch.width_hopper_5, 8)) > 64 else next_power_of_2(max(launch.width_hopper_5, 8)))"
+)
+MAX_36 = f"max(fit({FIT_21}, {FIT_21} // 2), {MIN_92}, 16)"
+MIN_95 = (
+    "min(192, 128 if tile.row_5 > 128 or tile.row_5 > 64 and tile.row_5 < 128 and launch.height_hopper_5 > 256"
+    f" else 256, next_power_of_2(max(launch.width_hopper_5, 8)) // 2 + {NEXT_POWER_OF_2_5}"
+    " if next_power_of_2(max(launch.width_hopper_5, 8)) > 64 else next_power_of_2(max(launch.width_hopper_5, 8)), 256)"
+)
+MAX_37 = f"max(fit({FIT_21}, {FIT_21} // 4), {MIN_92}, 16)"
+MAX_38 = "max(launch.batches_hopper_5 * cdiv(launch.height_hopper_5, tile.row_5), 1)"
+CDIV_36 = f"cdiv({MAX_38} * cdiv(launch.width_hopper_5, 256), gpu.sms)"
+MAX_39 = f"max(cdiv(launch.width_hopper_5, max({CDIV_36} * gpu.sms // {MAX_38}, 1)), 64)"
+NEXT_POWER_OF_2_6 = f"next_power_of_2(max(128 if {CDIV_36} > 3 else {MAX_39}, 128, 8))"
+MIN_96 = (
+    f"min({NEXT_POWER_OF_2_6} // 2 + next_power_of_2(max(max(128 if {CDIV_36} > 3 else {MAX_39}, 128) -"
+    f" {NEXT_POWER_OF_2_6} // 2, 16)) if {NEXT_POWER_OF_2_6} > 64 else {NEXT_POWER_OF_2_6}, 256, 128"
+    " if tile.row_5 > 128 or tile.row_5 > 64 and tile.row_5 < 128 and launch.height_hopper_5 > 256"
+    f" else 256, next_power_of_2(max(launch.width_hopper_5, 8)) // 2 + {NEXT_POWER_OF_2_5}"
+    " if next_power_of_2(max(launch.width_hopper_5, 8)) > 64 else next_power_of_2(max(launch.width_hopper_5, 8)))"
+)
+MAX_40 = f"max(cdiv(launch.width_hopper_5, max(({CDIV_36} + 1) * gpu.sms // {MAX_38}, 1)), 64)"
+NEXT_POWER_OF_2_7 = f"next_power_of_2(max(128 if {CDIV_36} > 3 else {MAX_40}, 128, 8))"
+MIN_97 = (
+    f"min({NEXT_POWER_OF_2_7} // 2 + next_power_of_2(max(max(128 if {CDIV_36} > 3 else {MAX_40}, 128) -"
+    f" {NEXT_POWER_OF_2_7} // 2, 16)) if {NEXT_POWER_OF_2_7} > 64 else {NEXT_POWER_OF_2_7}, 256, 128"
+    " if tile.row_5 > 128 or tile.row_5 > 64 and tile.row_5 < 128 and launch.height_hopper_5 > 256"
+    f" else 256, next_power_of_2(max(launch.width_hopper_5, 8)) // 2 + {NEXT_POWER_OF_2_5}"
+    " if next_power_of_2(max(launch.width_hopper_5, 8)) > 64 else next_power_of_2(max(launch.width_hopper_5, 8)))"
+)
+MIN_98 = (
+    "min(64 if bytes_of(T) == 4 else 128, 128 if tile.row_5 > 128 or tile.row_5 > 64 and tile.row_5 < 128"
+    " and launch.height_hopper_5 > 256 else 256, next_power_of_2(max(launch.width_hopper_5, 8)) // 2 +"
+    f" {NEXT_POWER_OF_2_5} if next_power_of_2(max(launch.width_hopper_5, 8)) > 64"
+    " else next_power_of_2(max(launch.width_hopper_5, 8)), 256)"
+)
+MIN_99 = (
+    "min(32 if bytes_of(T) == 4 else 128, 128 if tile.row_5 > 128 or tile.row_5 > 64 and tile.row_5 < 128"
+    " and launch.height_hopper_5 > 256 else 256, next_power_of_2(max(launch.width_hopper_5, 8)) // 2 +"
+    f" {NEXT_POWER_OF_2_5} if next_power_of_2(max(launch.width_hopper_5, 8)) > 64"
+    " else next_power_of_2(max(launch.width_hopper_5, 8)), 256)"
+)
+PART_166 = (
+    "(128 if tile.row_5 * tile.n_5 * max(launch.bytes_product_5 // 2, 1) >= 8192 or gpu.shared_bytes <= 160000"
+    " else 256)"
+)
+MIN_100 = "min(gpu.sms // max(launch.tiles_product_5, 1), launch.steps_product_5 // 4, 64)"
+SPLIT_K_5_DEFAULT = (
+    f"max(fit({MIN_100}, {MIN_100}), 3 * fit({MIN_100} // 3, {MIN_100} // 3) * int(int({MIN_100} >= 3))"
+    f" if {MIN_100} < 16 else 1) if config.variant_5 == 'product' else 1"
+)
+MIN_101 = "min(gpu.sms // max(launch.tiles_hopper_5, 1), launch.steps_hopper_5 // 2, 64)"
+MAX_41 = (
+    f"max(fit({MIN_101}, {MIN_101}), 3 * fit({MIN_101} // 3, {MIN_101} // 3) * int(int({MIN_101} >= 3))"
+    f" if {MIN_101} < 16 else 1)"
+)
+MIN_102 = (
+    "min((2 if launch.stage_bytes_product_5 <= 16384 else 1) * gpu.sms // max(launch.tiles_product_5, 1),"
+    " launch.steps_product_5 // 4, 64)"
+)
+MIN_103 = (
+    "min((4 if launch.stage_bytes_product_5 <= 16384 else 1) * gpu.sms // max(launch.tiles_product_5, 1),"
+    " launch.steps_product_5 // 4, 64)"
+)
+MIN_104 = (
+    "min((8 if launch.stage_bytes_product_5 <= 16384 else 1) * gpu.sms // max(launch.tiles_product_5, 1),"
+    " launch.steps_product_5 // 4, 64)"
+)
+ALTERNATIVES_2 = (
+    f"1 if config.variant_5 == 'product' else {MAX_41}",
+    (
+        f"max(fit({MIN_102}, {MIN_102}), 3 * fit({MIN_102} // 3, {MIN_102} // 3) * int(int({MIN_102} >= 3))"
+        f" if {MIN_102} < 16 else 1) if config.variant_5 == 'product' else {MAX_41}"
+    ),
+    (
+        f"max(fit({MIN_103}, {MIN_103}), 3 * fit({MIN_103} // 3, {MIN_103} // 3) * int(int({MIN_103} >= 3))"
+        f" if {MIN_103} < 16 else 1) if config.variant_5 == 'product' else {MAX_41}"
+    ),
+    (
+        f"max(fit({MIN_104}, {MIN_104}), 3 * fit({MIN_104} // 3, {MIN_104} // 3) * int(int({MIN_104} >= 3))"
+        f" if {MIN_104} < 16 else 1) if config.variant_5 == 'product' else {MAX_41}"
+    ),
+)
+PART_167 = (
+    "(not (not (want_dgate and given.bias) or aligned.routed_2 and stride1.routed_2 == 1 and N % 16 == 0"
+    f" and {PART_127} % 16 == 0 and {PART_128} % 16 == 0)"
+    " or not (not want_dgate or aligned.routed_3 and stride1.routed_3 == 1 and N % 16 == 0"
+    " and (stride3.routed_3 if want_dgate else 0) % 16 == 0 and (stride2.routed_3 if want_dgate else 0) % 16 == 0))"
+)
+PART_168 = "(hopper.main_hopper_5 + min(hopper.rest_hopper_5, hopper.main_hopper_5))"
+PART_169 = (
+    "(min(hopper.main_hopper_5, hopper.main_hopper_5 // 4) + min(hopper.rest_hopper_5, hopper.main_hopper_5 // 4))"
+)
+MIN_105 = (
+    f"min((hopper.room_hopper_5 - 128 * {PART_169} * 8) // launch.stage_bytes_hopper_5, 5, launch.steps_hopper_5 + 1)"
+)
+PART_170 = (
+    "(min(hopper.main_hopper_5, hopper.main_hopper_5 // 2) + min(hopper.rest_hopper_5, hopper.main_hopper_5 // 2))"
+)
+MAX_42 = "max(hopper.main_hopper_5 // (32 if launch.width_hopper_5 % 16 == 0 or launch.swap_hopper_5 else 64), 1)"
+PART_171 = "(3 * launch.stage_bytes_product_5 + launch.other_bytes_product_5)"
+MAX_43 = "max((hopper.room_hopper_5 - launch.result_bytes_hopper_5) // launch.stage_bytes_hopper_5, 2)"
+OPERANDS_KNOB = runtime.Knob(
+    "operands",
+    ("given", "aligned"),
+    "'given'",
+    alternatives=(
+        f"'aligned' if not {PART_95} else 'given'",
+    ),
+)
+TILE_N_KNOB_4 = runtime.Knob(
+    "tile.n",
+    (16, 32, 64, 128, 256),
+    "max(fit(launch.height, 128), 16)",
+    alternatives=(
+        "max(fit(launch.height, 64), 16)",
+        "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work else 128, 256)), 16)",
+        (
+            "max(16 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+            " and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+            " and launch.length >= 2048 and launch.width <= 32 else fit(launch.height, 128), 16)"
+        ),
+    ),
+)
+FIT_22 = (
+    "fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow"
+    " and not launch.needs_work else 16384) // launch.accumulators // tile.n, 256 if tile.n > 32 else 64))"
+)
+MIN_106 = f"min({FIT_22}, 128 if tile.n > 64 and not launch.needs_work and not launch.is_narrow else 64)"
+TILE_K_KNOB_4 = runtime.Knob(
+    "tile.k",
+    (16, 32, 64, 128, 256),
+    (
+        f"max(fit({FIT_22}, 3 * launch.batches * cdiv(launch.height, tile.n) * launch.width // (2 * gpu.sms)),"
+        f" {MIN_106}, 16)"
+    ),
+    alternatives=(
+        f"max(fit({FIT_22}, {FIT_22}), {MIN_106}, 16)",
+        f"max(fit({FIT_22}, {FIT_22} // 2), {MIN_106}, 16)",
+        f"max(fit({FIT_22}, {FIT_22} // 4), {MIN_106}, 16)",
+    ),
+)
+PART_172 = "(128 if tile.n * tile.k * max(launch.bytes // 2, 1) >= 8192 or gpu.shared_bytes <= 160000 else 256)"
+TILE_ROW_KNOB = runtime.Knob(
+    "tile.row",
+    (16, 32, 64, 128, 256, 512),
+    (
+        "max(fit(launch.length, min(min(256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+        " and not launch.is_narrow and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms"
+        " and launch.height > 32 and launch.length >= 2048 and launch.width <= 32 and tile.n == 16"
+        f" else {PART_172} // launch.bytes, 32 if tile.n * tile.k >= 8192 else 64) if launch.is_narrow else 256"
+        " if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+        " and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+        " and launch.length >= 2048 and launch.width <= 32 and tile.n == 16"
+        f" else {PART_172} // launch.bytes, (gpu.shared_bytes - 16384) // (2 * (tile.n + tile.k) * launch.bytes))),"
+        " 16, 32 // max(bytes_of(T), 4))"
+    ),
+)
+MIN_107 = "min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_108 = "min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_109 = "min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_110 = "min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+SPLIT_ROW_KNOB = runtime.Knob(
+    "split.row",
+    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+    (
+        f"max(fit({MIN_107}, {MIN_107}), 3 * fit({MIN_107} // 3, {MIN_107} // 3) * int({MIN_107} >= 3)"
+        f" if {MIN_107} < 16 else 1)"
+    ),
+    alternatives=(
+        "1",
+        (
+            f"max(fit({MIN_108}, {MIN_108}), 3 * fit({MIN_108} // 3, {MIN_108} // 3) * int({MIN_108} >= 3)"
+            f" if {MIN_108} < 16 else 1)"
+        ),
+        (
+            f"max(fit({MIN_109}, {MIN_109}), 3 * fit({MIN_109} // 3, {MIN_109} // 3) * int({MIN_109} >= 3)"
+            f" if {MIN_109} < 16 else 1)"
+        ),
+        (
+            f"max(fit({MIN_110}, {MIN_110}), 3 * fit({MIN_110} // 3, {MIN_110} // 3) * int({MIN_110} >= 3)"
+            f" if {MIN_110} < 16 else 1)"
+        ),
+    ),
+)
+WARPS_KNOB_4 = runtime.Knob(
+    "warps",
+    (2, 4, 8),
+    (
+        f"8 if tile.n * tile.k * max(launch.bytes // 2, 1) > {PART_155}"
+        " or launch.accumulators * tile.n * tile.k > 16384 or launch.is_narrow and tile.n > 64 else 4"
+    ),
+)
+LOADS_KNOB = runtime.Knob(
+    "loads",
+    ("pointers", "tma"),
+    (
+        "'tma' if gpu.tma and (tile.n > 32 or not"
+        " (operands.aligned.dy and operands.stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
+        " and N % (16 // bytes_of(T)) == 0 and operands.stride2.dy % (16 // bytes_of(T)) == 0 and aligned.x"
+        " and stride1.x == 1 and K % (16 // bytes_of(T)) == 0 and stride3.x % (16 // bytes_of(T)) == 0"
+        " and stride2.x % (16 // bytes_of(T)) == 0)) else 'pointers'"
+    ),
+)
+SWAP_KNOB = runtime.Knob("swap", ("no", "yes"), "'yes' if gpu.capability == 90 and tile.k >= 64 else 'no'")
+GRID_KNOB = runtime.Knob("grid", ("tiles", "persistent", "paired"), "'tiles'")
+PIECES_KNOB = runtime.Knob(
+    "pieces",
+    (1, 2, 4),
+    (
+        "fit(tile.k // 16, min(launch.registers // 32, 4))"
+        " if not (launch.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw) or not want_dw"
+        f" or aligned.dw and {PART_98}) and split.row == 1 else 2 if launch.resident and tile.k > 128 else 1"
+    ),
+)
+STAGES_KNOB_2 = runtime.Knob(
+    "stages",
+    (1, 2, 3, 4, 5, 6, 7, 8),
+    (
+        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <= gpu.shared_bytes"
+        " and split.row * launch.tiles > gpu.sms and config.warps < 8 and tile.n > 32 else 1) - launch.other_bytes) //"
+        " launch.stage_bytes, 6 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+        " and not launch.is_narrow and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms"
+        " and launch.height > 32 and launch.length >= 2048 and launch.width <= 32 and tile.n == 16 else 8"
+        " if tile.n > 32 and split.row * launch.tiles <= gpu.sms else 3 if tile.n <= 32"
+        " and cdiv(split.row * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
+    ),
+)
+GROUP_KNOB = runtime.Knob("group", (1, 4, 8, 16), "8")
+OVERLAP_KNOB_5 = runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'")
+PART_173 = (
+    f"(0.0 + ({PART_72} / rate.clock + overlapped(fitted.nest_dram *"
+    " (0.0 + float(M * R * bytes_of(I)) + (0.0 + estimate.part0_row_1 *"
+    " max(1.0 - estimate.part1_row_1 / max(estimate.part0_row_1, 1.0), 0.0) + estimate.part2_row_1 *"
+    " max(1.0 - estimate.part1_row_1 / max(estimate.part2_row_1, 1.0), 0.0))) / rate.memory, estimate.part13_row_1,"
+    " estimate.part25_row_1, (estimate.part26_row_1 *"
+    " (estimate.part27_row_1 * fitted.nest_memory_latency +"
+    f" (0.0 + 1.0 * (0.0 + log2(float({MIN_68})) * estimate.part23_row_1)) * fitted.nest_shuffle_latency +"
+    f" estimate.part24_row_1 * {MAX_19} + estimate.part12_row_1) +"
+    " max(estimate.part26_row_1 * estimate.part27_row_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, 1.0 *"
+    " fitted.nest_dispatch / rate.clock) + fitted.nest_not_overlapped *"
+    " (estimate.part13_row_1 + estimate.part25_row_1 + 1.0 * fitted.nest_dispatch / rate.clock))"
+    " if config.variant_1 == 'row' else 0.0 +"
+    " (estimate.part0_counting_1 + overlapped(fitted.nest_dram *"
+    " (estimate.part2_counting_1 + (0.0 + estimate.part5_counting_1 *"
+    " max(1.0 - estimate.part6_counting_1 / max(estimate.part5_counting_1, 1.0), 0.0))) / rate.memory,"
+    " estimate.part20_counting_1, estimate.part30_counting_1,"
+    " (estimate.part31_counting_1 * (estimate.part33_counting_1 * fitted.nest_memory_latency +"
+    " (0.0 + 1.0 * (0.0 + log2(float(estimate.part14_counting_1)) * 1.0)) * fitted.nest_shuffle_latency +"
+    " estimate.part29_counting_1 * estimate.part34_counting_1 + estimate.part19_counting_1) +"
+    " max(estimate.part31_counting_1 * estimate.part33_counting_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part35_counting_1) + fitted.nest_not_overlapped *"
+    " (estimate.part20_counting_1 + estimate.part30_counting_1 + estimate.part35_counting_1)) +"
+    " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part37_counting_1) / rate.clock +"
+    " overlapped(fitted.nest_dram * (0.0 + estimate.part39_counting_1 *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39_counting_1, 1.0), 0.0) +"
+    " (0.0 + float(estimate.part38_counting_1 * 4) *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part38_counting_1 * 4), 1.0), 0.0) +"
+    " estimate.part40_counting_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+    " max(estimate.part40_counting_1, 1.0), 0.0))) / rate.memory, estimate.part63_counting_1,"
+    " estimate.part70_counting_1, (estimate.part71_counting_1 *"
+    " (estimate.part33_counting_1 * fitted.nest_memory_latency +"
+    f" (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part53_counting_1, {CDIV_25}))) * 1.0)) *"
+    " fitted.nest_shuffle_latency + estimate.part69_counting_1 *"
+    " max(estimate.part37_counting_1 / 4.0, fitted.nest_instruction_latency) + estimate.part62_counting_1) +"
+    " max(estimate.part71_counting_1 * estimate.part33_counting_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part72_counting_1) + fitted.nest_not_overlapped *"
+    " (estimate.part63_counting_1 + estimate.part70_counting_1 + estimate.part72_counting_1)) +"
+    " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part73_counting_1)) / rate.clock +"
+    " overlapped(fitted.nest_dram * (estimate.part2_counting_1 + estimate.part74_counting_1 *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part74_counting_1, 1.0), 0.0) +"
+    " (0.0 + estimate.part75_counting_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+    " max(estimate.part75_counting_1, 1.0), 0.0))) / rate.memory, estimate.part91_counting_1,"
+    " estimate.part100_counting_1, (estimate.part101_counting_1 *"
+    " (estimate.part102_counting_1 * fitted.nest_memory_latency +"
+    " (0.0 + 1.0 * (0.0 + log2(float(estimate.part81_counting_1)) * estimate.part98_counting_1)) *"
+    " fitted.nest_shuffle_latency + estimate.part99_counting_1 *"
+    " max(float(estimate.part73_counting_1) / 4.0, fitted.nest_instruction_latency) + estimate.part90_counting_1) +"
+    " max(estimate.part101_counting_1 * estimate.part102_counting_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part103_counting_1) + fitted.nest_not_overlapped *"
+    " (estimate.part91_counting_1 + estimate.part100_counting_1 + estimate.part103_counting_1)) +"
+    " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part104_counting_1)) / rate.clock +"
+    " overlapped(fitted.nest_dram * (0.0 + estimate.part105_counting_1 *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part105_counting_1, 1.0), 0.0) +"
+    " (0.0 + estimate.part106_counting_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+    " max(estimate.part106_counting_1, 1.0), 0.0))) / rate.memory, estimate.part111_counting_1,"
+    " estimate.part114_counting_1, (estimate.part115_counting_1 *"
+    " (estimate.part33_counting_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+    " estimate.part113_counting_1 * max(float(estimate.part104_counting_1) / 4.0, fitted.nest_instruction_latency) +"
+    " estimate.part110_counting_1) + max(estimate.part115_counting_1 * estimate.part33_counting_1 - 1.0, 0.0) *"
+    " fitted.nest_queueing) / rate.clock, estimate.part103_counting_1) + fitted.nest_not_overlapped *"
+    " (estimate.part111_counting_1 + estimate.part114_counting_1 + estimate.part103_counting_1)) +"
+    " (estimate.part0_counting_1 + overlapped(fitted.nest_dram *"
+    " (estimate.part117_counting_1 + estimate.part118_counting_1 *"
+    " max(1.0 - estimate.part6_counting_1 / max(estimate.part118_counting_1, 1.0), 0.0) +"
+    " (estimate.part117_counting_1 + estimate.part119_counting_1 *"
+    " max(1.0 - estimate.part6_counting_1 / max(estimate.part119_counting_1, 1.0), 0.0))) / rate.memory,"
+    " estimate.part130_counting_1, estimate.part135_counting_1,"
+    " (estimate.part136_counting_1 * (estimate.part102_counting_1 * fitted.nest_memory_latency + 0.0 *"
+    " fitted.nest_shuffle_latency + estimate.part134_counting_1 * estimate.part34_counting_1 +"
+    " estimate.part129_counting_1) + max(estimate.part136_counting_1 * estimate.part102_counting_1 - 1.0, 0.0) *"
+    " fitted.nest_queueing) / rate.clock, estimate.part137_counting_1) + fitted.nest_not_overlapped *"
+    " (estimate.part130_counting_1 + estimate.part135_counting_1 + estimate.part137_counting_1))"
+    " if config.variant_1 == 'counting' else 0.0 +"
+    " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part0_merged_1)) / rate.clock +"
+    " overlapped(fitted.nest_dram * (0.0 + float(min(estimate.part1_merged_1, M * R) * bytes_of(I)) +"
+    " (0.0 + float(estimate.part1_merged_1 * 8) *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part1_merged_1 * 8), 1.0), 0.0))) /"
+    " rate.memory, estimate.part14_merged_1, estimate.part21_merged_1,"
+    " (estimate.part22_merged_1 * (estimate.part23_merged_1 * fitted.nest_memory_latency +"
+    " (0.0 + 1.0 * (0.0 + log2(float(estimate.part6_merged_1)) * estimate.part19_merged_1)) *"
+    " fitted.nest_shuffle_latency + estimate.part20_merged_1 *"
+    " max(float(estimate.part0_merged_1) / 4.0, fitted.nest_instruction_latency) + estimate.part13_merged_1) +"
+    " max(estimate.part22_merged_1 * estimate.part23_merged_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part24_merged_1) + fitted.nest_not_overlapped *"
+    " (estimate.part14_merged_1 + estimate.part21_merged_1 + estimate.part24_merged_1)) +"
+    " (estimate.part25_merged_1 if M * R > 512 else 0.0) + (estimate.part25_merged_1 if M * R > 1024 else 0.0) +"
+    " (estimate.part25_merged_1 if M * R > 2048 else 0.0) + (estimate.part25_merged_1 if M * R > 4096 else 0.0) +"
+    " (estimate.part25_merged_1 if M * R > 8192 else 0.0) + (estimate.part25_merged_1 if M * R > 16384 else 0.0) +"
+    " (estimate.part25_merged_1 if M * R > 32768 else 0.0) + (estimate.part25_merged_1 if M * R > 65536 else 0.0) +"
+    " (estimate.part25_merged_1 if M * R > 131072 else 0.0) + (estimate.part25_merged_1 if M * R > 262144 else 0.0) +"
+    " (estimate.part25_merged_1 if M * R > 524288 else 0.0) + (estimate.part25_merged_1 if M * R > 1048576 else 0.0)"
+    " + (estimate.part25_merged_1 if M * R > 2097152 else 0.0) +"
+    " (estimate.part25_merged_1 if M * R > 4194304 else 0.0) + (estimate.part25_merged_1 if M * R > 8388608 else 0.0)"
+    " + (estimate.part25_merged_1 if M * R > 16777216 else 0.0) +"
+    " (estimate.part25_merged_1 if M * R > 33554432 else 0.0) +"
+    " (estimate.part25_merged_1 if M * R > 67108864 else 0.0) +"
+    " (estimate.part25_merged_1 if M * R > 134217728 else 0.0) +"
+    " (estimate.part25_merged_1 if M * R > 268435456 else 0.0) +"
+    " (estimate.part25_merged_1 if M * R > 536870912 else 0.0) +"
+    " (estimate.part25_merged_1 if M * R > 1073741824 else 0.0) +"
+    f" ({PART_72} / rate.clock + overlapped(fitted.nest_dram *"
+    " (0.0 + estimate.part28_merged_1 + estimate.part28_merged_1 +"
+    " (0.0 + estimate.part29_merged_1 * max(1.0 - estimate.part27_merged_1 / max(estimate.part29_merged_1, 1.0), 0.0)"
+    " + estimate.part30_merged_1 * max(1.0 - estimate.part27_merged_1 / max(estimate.part30_merged_1, 1.0), 0.0))) /"
+    " rate.memory, estimate.part42_merged_1, estimate.part47_merged_1,"
+    " (estimate.part48_merged_1 * (estimate.part23_merged_1 * fitted.nest_memory_latency + 0.0 *"
+    f" fitted.nest_shuffle_latency + estimate.part46_merged_1 * {MAX_19} + estimate.part41_merged_1) +"
+    " max(estimate.part48_merged_1 * estimate.part23_merged_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part49_merged_1) + fitted.nest_not_overlapped *"
+    " (estimate.part42_merged_1 + estimate.part47_merged_1 + estimate.part49_merged_1))"
+    " if config.variant_1 == 'merged' else 0.0 +"
+    f" ({PART_72} / rate.clock + overlapped(fitted.nest_dram *"
+    " (0.0 + float(M * R * bytes_of(I)) + (0.0 + estimate.part0_looped_1 *"
+    " max(1.0 - estimate.part1_looped_1 / max(estimate.part0_looped_1, 1.0), 0.0) + estimate.part2_looped_1 *"
+    " max(1.0 - estimate.part1_looped_1 / max(estimate.part2_looped_1, 1.0), 0.0))) / rate.memory,"
+    " estimate.part16_looped_1, estimate.part25_looped_1,"
+    " (estimate.part26_looped_1 * (estimate.part28_looped_1 * fitted.nest_memory_latency +"
+    " (0.0 + estimate.part7_looped_1 * (0.0 + log2(float(estimate.part10_looped_1)) *"
+    " (fitted.select_pass_crossings * 12.0)) + 0.0) * fitted.nest_shuffle_latency + estimate.part24_looped_1 *"
+    f" {MAX_19} + estimate.part15_looped_1) + max(estimate.part26_looped_1 * estimate.part28_looped_1 - 1.0, 0.0) *"
+    " fitted.nest_queueing) / rate.clock, 1.0 * fitted.nest_dispatch / rate.clock) + fitted.nest_not_overlapped *"
+    " (estimate.part16_looped_1 + estimate.part25_looped_1 + 1.0 * fitted.nest_dispatch / rate.clock)))"
+)
+PART_174 = (
+    "((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_3)) / rate.clock +"
+    " overlapped(fitted.nest_dram * (0.0 + estimate.part0_3 *"
+    " max(1.0 - estimate.part1_3 / max(estimate.part0_3, 1.0), 0.0) +"
+    " (0.0 + estimate.part2_3 * max(1.0 - estimate.part1_3 / max(estimate.part2_3, 1.0), 0.0))) / rate.memory,"
+    " estimate.part11_3, estimate.part15_3,"
+    " (estimate.part16_3 * (estimate.part17_3 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+    " estimate.part14_3 * max(float(config.warps_3) / 4.0, fitted.nest_instruction_latency) + estimate.part10_3) +"
+    " max(estimate.part16_3 * estimate.part17_3 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part18_3) +"
+    " fitted.nest_not_overlapped * (estimate.part11_3 + estimate.part15_3 + estimate.part18_3))"
+)
+PART_175 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * N) * float(bytes_of(T)) /"
+    f" rate.memory if config.operands_4 == 'aligned' and not {PART_100} else 0.0)"
+)
+PART_176 = "(1.0 * float(M * R * K * 4) if want_dx else 0.0)"
+PART_177 = (
+    "(0.0 + 1.0 * float(min(M * R * N, M * N) * bytes_of(T)) + (1.0 - exp(float(-(M * R)) / float(max(E, 1)))) *"
+    f" float(min(E * K * N, E * N * K) * bytes_of(T)) + {PART_176})"
+)
+PART_178 = (
+    "(0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * N) * float(bytes_of(T))"
+    f" / rate.memory if config.operands == 'aligned' and not {PART_95} else 0.0) +"
+    " (fitted.gemm_launch_cycles / rate.clock +"
+    " overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
+    " (0.0 + 1.0 * float(min(K * M * R, M * R * K) * bytes_of(T)) + 1.0 * float(min(N * M * R, M * N) * bytes_of(T))"
+    " + (1.0 * float(E * N * K * bytes_of(T)) if want_dw else 0.0)) / rate.memory) if want_dw else 0.0) +"
+    " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+    " float(4 * split.row * launch.batches * launch.height * launch.width) / rate.l2 if split.row > 1"
+    " and want_dw else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part3) / rate.clock +"
+    " overlapped(fitted.nest_dram * (0.0 + (estimate.part4 + 1.0 * estimate.part4 *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+    " max(estimate.part4 * min(estimate.part44 / float(cdiv(estimate.part45, gpu.sms)), 1.0), 1.0), 0.0)) +"
+    " (estimate.part47 if want_dgate and given.bias else 0.0) + (estimate.part47 if want_dgate else 0.0) +"
+    f" (estimate.part48 * {MAX_11} if want_dx else 0.0) + float(M * R * bytes_of(I)) + estimate.part49 +"
+    " (0.0 + (estimate.part50 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part50, 1.0), 0.0)"
+    " if given.bias and want_dbias else 0.0) + (float(M * R * K * bytes_of(T)) if want_dx else 0.0) +"
+    " (estimate.part49 if want_dgate else 0.0))) / rate.memory, estimate.part55, estimate.part71,"
+    " (estimate.part72 * (estimate.part74 * fitted.nest_memory_latency +"
+    " (0.0 + 1.0 * (0.0 + log2(float(estimate.part21)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part70 *"
+    " max(estimate.part3 / 4.0, fitted.nest_instruction_latency) + estimate.part54) +"
+    " max(estimate.part72 * estimate.part74 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part75) +"
+    " fitted.nest_not_overlapped * (estimate.part55 + estimate.part71 + estimate.part75) if given.bias"
+    " and want_dbias or want_dx or want_dgate else 0.0) +"
+    " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part77)) / rate.clock +"
+    " overlapped(fitted.nest_dram * (0.0 + (estimate.part78 *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part78, 1.0), 0.0) if given.bias"
+    f" and want_dbias else 0.0) + (0.0 + {PART_11})) / rate.memory, estimate.part91, estimate.part95,"
+    " (estimate.part96 * ((0.0 + 1.0 * estimate.part73) * fitted.nest_memory_latency + 0.0 *"
+    " fitted.nest_shuffle_latency + estimate.part94 *"
+    " max(float(estimate.part77) / 4.0, fitted.nest_instruction_latency) + estimate.part90) +"
+    " max(estimate.part96 * (0.0 + 1.0 * estimate.part73) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part97) + fitted.nest_not_overlapped * (estimate.part91 + estimate.part95 + estimate.part97)"
+    " if given.bias and want_dbias else 0.0))"
+)
+LEGAL_17 = "tile.row >= max(16, 32 // max(bytes_of(T), 4))"
+LEGAL_18 = "config.variant_5 != 'product' or launch.shared_bytes_product_5 <= gpu.shared_bytes"
+LEGAL_19 = "config.variant_5 != 'product' or launch.registers_product_5 <= 512"
+LEGAL_20 = "config.variant_5 != 'product' or gpu.tma or not launch.tma_product_5"
+LEGAL_21 = "config.variant_5 != 'product' or config.tail_5 != 'halved' or tile.row_5 >= 32"
+LEGAL_22 = "config.variant_5 != 'product' or gpu.pdl or config.overlap_5 == 'none'"
+LEGAL_23 = (
+    "config.variant_5 != 'product' or tile.row_5 == 16 or tile.row_5 == 32 or tile.row_5 == 64 or tile.row_5 == 128"
+    " or tile.row_5 == 256"
+)
+LEGAL_24 = (
+    "config.variant_5 != 'product' or config.grid_5 == 'tiles' or config.grid_5 == 'persistent'"
+    " or config.grid_5 == 'paired'"
+)
+LEGAL_25 = (
+    "config.variant_5 != 'hopper' or config.stages_5 * launch.stage_bytes_hopper_5 + launch.result_bytes_hopper_5 <="
+    " hopper.room_hopper_5"
+)
+LEGAL_26 = "config.variant_5 != 'hopper' or config.pingpong_5 == 'no' or bytes_of(T) != 4"
+LEGAL_27 = "config.variant_5 != 'hopper' or config.stages_5 > config.unroll_5"
+LEGAL_28 = "config.variant_5 != 'hopper' or launch.resident_hopper_5 == 1 or hopper.main_hopper_5 <= 64"
+LEGAL_29 = "config.variant_5 != 'hopper' or hopper.registers_hopper_5 <= (80 if launch.resident_hopper_5 > 1 else 176)"
+LEGAL_30 = "config.variant_5 != 'hopper' or hopper.main_hopper_5 >= 32 * (config.pieces_5 - 1)"
+LEGAL_31 = "config.variant_5 != 'hopper' or (0 if not launch.swap_hopper_5 else hopper.rest_hopper_5) == 0"
+PART_179 = "(1 + min(hopper.rest_hopper_5, 1) + min(hopper.rest_2_hopper_5, 1) + min(hopper.rest_3_hopper_5, 1))"
+LEGAL_32 = (
+    "config.variant_5 != 'hopper' or config.grid_5 == 'persistent' or config.grid_5 == 'paired'"
+    " or config.grid_5 == 'dynamic'"
+)
+LEGAL_33 = (
+    "config.variant_5 != 'hopper' or config.stages_5 == 2 or config.stages_5 == 3 or config.stages_5 == 4"
+    " or config.stages_5 == 5 or config.stages_5 == 6 or config.stages_5 == 7 or config.stages_5 == 8"
+)
+LEGAL_34 = "config.variant_1 != 'row' or next_power_of_2(max(M * R, 1)) <= 4096"
+LEGAL_35 = (
+    "config.variant_1 != 'counting' or max(-min(0, E) - -max(E - 1, E) + 1, 0) <= 2048"
+    " and -max(E - 1, E) > -1073741824 and -min(0, E) < 1073741824 and M * R <= 4194304"
+    " and M * R + max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2) *"
+    " cdiv(M * R, 512) + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1) * cdiv(M * R, 512) <= 16 *"
+    " max(M * R + M * R + M * R + 1, 262144)"
+)
+LEGAL_36 = (
+    "config.variant_1 != 'counting' or max(launch.elements_counting_1, next_power_of_2(cdiv(M * R, 512)),"
+    " next_power_of_2(512)) <= 65536"
+)
+LEGAL_37 = "config.variant_1 != 'counting' or config.warps_1 * gpu.warp_size <= 1024"
+LEGAL_38 = "config.variant_1 != 'counting' or gpu.pdl or config.overlap_1 == 'none'"
+LEGAL_39 = (
+    "config.variant_1 != 'merged' or M * R <= 2147483136"
+    " and cdiv(M * R, 512) * 512 + cdiv(M * R, 512) * 512 <= 16 * max(M * R + M * R + M * R + 1, 262144)"
+)
+LEGAL_40 = "config.variant_1 != 'merged' or max(launch.elements_merged_1, next_power_of_2(512)) <= 65536"
+LEGAL_41 = "config.variant_1 != 'merged' or config.warps_1 * gpu.warp_size <= 1024"
+LEGAL_42 = "config.variant_1 != 'merged' or gpu.pdl or config.overlap_1 == 'none'"
+SENSIBLE_33 = "tile.n <= max(next_power_of_2(launch.height), 16)"
+SENSIBLE_34 = "tile.n >= min(next_power_of_2(launch.height) // 2, 64)"
+SENSIBLE_35 = "tile.k <= max(next_power_of_2(launch.width), 16)"
+SENSIBLE_36 = "tile.k >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms"
+SENSIBLE_37 = "tile.row <= max(next_power_of_2(launch.length), 16, 32 // max(bytes_of(T), 4))"
+SENSIBLE_38 = "tile.row * launch.bytes >= min(64, launch.length)"
+SENSIBLE_39 = "split.row == 1 or split.row <= launch.steps // 2 and split.row * launch.tiles <= 8 * gpu.sms"
+SENSIBLE_40 = "not launch.resident or launch.resident * gpu.sms < split.row * launch.tiles"
+SENSIBLE_41 = "config.pieces == 1 or split.row == 1 and tile.n * tile.k >= 8192 * config.pieces"
+SENSIBLE_42 = "launch.resident * launch.shared_bytes <= gpu.shared_bytes"
+SENSIBLE_43 = "config.group == 8 or tiles(N, tile.n) > max(config.group // 2, 4)"
+SENSIBLE_44 = "config.variant_5 != 'product' or tile.row_5 <= max(next_power_of_2(2 * launch.height_product_5), 16)"
+SENSIBLE_45 = "config.variant_5 != 'product' or tile.row_5 >= min(next_power_of_2(launch.height_product_5) // 2, 64)"
+MAX_44 = "max(next_power_of_2(launch.width_product_5), 16)"
+MIN_111 = "min(next_power_of_2(launch.width_product_5), 64)"
+MAX_45 = "max(next_power_of_2(launch.length_product_5), 16, 32 // bytes_of(T))"
+SENSIBLE_46 = "config.variant_5 != 'product' or config.warps_5 == 4 or launch.registers_product_5 >= 4"
+SENSIBLE_47 = "config.variant_5 != 'product' or launch.registers_product_5 <= 128 * launch.accumulators_product_5"
+SENSIBLE_48 = (
+    "config.variant_5 != 'product' or launch.resident_product_5 * launch.shared_bytes_product_5 <= gpu.shared_bytes"
+)
+SENSIBLE_49 = "config.variant_5 != 'product' or config.stages_5 >= min(launch.steps_product_5, 2)"
+SENSIBLE_50 = (
+    "config.variant_5 != 'product' or config.tail_5 != 'halved' or tile.row_5 >= (64 if launch.swap_product_5 else 128)"
+)
+SENSIBLE_51 = (
+    "config.variant_5 != 'product' or config.group_5 == 8"
+    " or min(M * R // tile.row_5 + E, M * R) > max(config.group_5 // 2, 4)"
+)
+SENSIBLE_52 = "config.variant_5 != 'product' or config.unroll_5 == 1"
+SENSIBLE_53 = "config.variant_5 != 'product' or config.pingpong_5 == 'no'"
+SENSIBLE_54 = (
+    "config.variant_5 != 'hopper' or tile.row_5 < 2 * max(launch.height_hopper_5, 8 if launch.swap_hopper_5 else 128)"
+)
+MIN_112 = "min(launch.height_hopper_5 if launch.swap_hopper_5 else launch.width_hopper_5, 64)"
+SENSIBLE_55 = "config.variant_5 != 'hopper' or config.pieces_5 == 1 or hopper.main_hopper_5 >= 32 * config.pieces_5"
+SENSIBLE_56 = "config.variant_5 != 'hopper' or config.loads_5 == 'pointers'"
+SENSIBLE_57 = "config.variant_5 != 'hopper' or config.tail_5 == 'whole'"
+SENSIBLE_58 = "config.variant_5 != 'hopper' or config.warps_5 == 2"
+SENSIBLE_59 = "min(64, next_power_of_2(E + 1)) <= launch.elements_3"
+SENSIBLE_60 = "config.warps_3 == 1 or 2 * config.warps_3 * gpu.warp_size <= launch.elements_3"
+SENSIBLE_61 = "launch.elements_3 <= 128 * config.warps_3 * gpu.warp_size"
+SENSIBLE_62 = "config.variant_1 != 'row' or 1 <= launch.elements_row_1"
+SENSIBLE_63 = "config.variant_1 != 'row' or tile.point_tile_1 == 1"
+SENSIBLE_64 = "config.variant_1 != 'row' or tile.point_1 == 1"
+SENSIBLE_65 = "config.variant_1 != 'counting' or tile.point_tile_1 <= next_power_of_2(cdiv(M * R, 512))"
+SENSIBLE_66 = f"config.variant_1 != 'counting' or tile.edge_1 <= {NEXT_POWER_OF_2}"
+SENSIBLE_67 = "config.variant_1 != 'counting' or tile.rank_1 <= next_power_of_2(M * R)"
+SENSIBLE_68 = (
+    f"config.variant_1 != 'counting' or min(64, next_power_of_2(cdiv(M * R, 512)) * {NEXT_POWER_OF_2} *"
+    " next_power_of_2(M * R)) <= launch.elements_counting_1"
+)
+SENSIBLE_69 = (
+    "config.variant_1 != 'counting' or config.warps_1 == 1"
+    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_counting_1"
+)
+SENSIBLE_70 = "config.variant_1 != 'counting' or launch.elements_counting_1 <= 128 * config.warps_1 * gpu.warp_size"
+SENSIBLE_71 = "config.variant_1 != 'counting' or tile.point_1 == 1"
+SENSIBLE_72 = "config.variant_1 != 'counting' or config.stages_1 == 1"
+SENSIBLE_73 = "config.variant_1 != 'merged' or tile.rank_1 <= next_power_of_2(M * R)"
+SENSIBLE_74 = "config.variant_1 != 'merged' or min(64, next_power_of_2(M * R)) <= launch.elements_merged_1"
+SENSIBLE_75 = (
+    "config.variant_1 != 'merged' or config.warps_1 == 1"
+    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_merged_1"
+)
+SENSIBLE_76 = "config.variant_1 != 'merged' or launch.elements_merged_1 <= 128 * config.warps_1 * gpu.warp_size"
+SENSIBLE_77 = "config.variant_1 != 'merged' or tile.point_tile_1 == 1"
+SENSIBLE_78 = "config.variant_1 != 'merged' or config.merge_1 == 8"
+SENSIBLE_79 = "config.variant_1 != 'merged' or tile.edge_1 == 1"
+SENSIBLE_80 = "config.variant_1 != 'merged' or tile.point_1 == 1"
+SENSIBLE_81 = "config.variant_1 != 'merged' or config.stages_1 == 1"
+SENSIBLE_82 = "config.variant_1 != 'looped' or tile.rank_1 <= next_power_of_2(M * R)"
+SENSIBLE_83 = "config.variant_1 != 'looped' or tile.point_1 <= next_power_of_2(M * R)"
+SENSIBLE_84 = (
+    "config.variant_1 != 'looped' or min(64, next_power_of_2(M * R) * next_power_of_2(M * R)) <="
+    " launch.elements_looped_1"
+)
+SENSIBLE_85 = "config.variant_1 != 'looped' or tile.point_tile_1 == 1"
+SENSIBLE_86 = "config.variant_1 != 'looped' or tile.edge_1 == 1"
+IDS_ORDER_TENSOR = runtime.Tensor("ids_order", "call.int", ("M * R",), role="scratch")
+IDS_SORTED_TENSOR = runtime.Tensor("ids_sorted", "call.int", ("M * R + 1",), role="scratch")
+IDS_STARTS_TENSOR = runtime.Tensor("ids_starts", "call.int", ("E + 1",), role="scratch")
+STRIDES = ("R * cdiv(K, 16) * 16", "cdiv(K, 16) * 16", "1")
+ROUTED_TENSOR = runtime.Tensor("routed", "f32", ("M", "R", "K"), role="scratch", exists="want_dx", strides=STRIDES)
+STRIDES_2 = ("R * cdiv(N, 16) * 16", "cdiv(N, 16) * 16", "1")
+ROUTED_2_TENSOR = runtime.Tensor(
+    "routed_2",
+    "f32",
+    ("M", "R", "N"),
+    role="scratch",
+    exists="want_dgate and given.bias",
+    strides=STRIDES_2,
+)
+ROUTED_3_TENSOR = runtime.Tensor(
+    "routed_3",
+    "f32",
+    ("M", "R", "N"),
+    role="scratch",
+    exists="want_dgate",
+    strides=STRIDES_2,
+)
+ORDER_COUNTING_1_TENSOR = runtime.Tensor(
+    "order_counting_1",
+    "call.int",
+    ("M * R",),
+    role="scratch",
+    exists="config.variant_1 == 'counting'",
+)
+GREATER_COUNTING_1_TENSOR = runtime.Tensor(
+    "greater_counting_1",
+    "call.int",
+    ("max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1",),
+    role="scratch",
+    exists="config.variant_1 == 'counting'",
+)
+AHEAD_COUNTING_1_TENSOR = runtime.Tensor(
+    "ahead_counting_1",
+    "call.int",
+    ("max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2", "cdiv(M * R, 512)"),
+    role="scratch",
+    exists="config.variant_1 == 'counting'",
+)
+BUCKET_SHIFTS_COUNTING_1_TENSOR = runtime.Tensor(
+    "bucket_shifts_counting_1",
+    "call.int",
+    ("max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1", "cdiv(M * R, 512)"),
+    role="scratch",
+    exists="config.variant_1 == 'counting'",
+)
+RUNS_MERGED_1_TENSOR = runtime.Tensor(
+    "runs_merged_1",
+    "i64",
+    ("cdiv(M * R, 512) * 512",),
+    role="scratch",
+    exists="config.variant_1 == 'merged'",
+)
+MERGED_MERGED_1_TENSOR = runtime.Tensor(
+    "merged_merged_1",
+    "i64",
+    ("cdiv(M * R, 512) * 512",),
+    role="scratch",
+    exists="config.variant_1 == 'merged'",
+)
+STRIDES_3 = ("N * cdiv(K, 16) * 16", "cdiv(K, 16) * 16", "1")
+TILE_COUNTER_HOPPER_5_TENSOR = runtime.Tensor(
+    "tile_counter_hopper_5",
+    "i32",
+    ("1",),
+    role="scratch",
+    exists="config.variant_5 == 'hopper' and config.grid_5 == 'dynamic'",
+    cleared="True",
+)
+DBIAS_TOTAL_2_TENSOR = runtime.Tensor(
+    "dbias_total_2",
+    "f32",
+    ("E", "N"),
+    role="scratch",
+    exists="given.bias and want_dbias",
+    cleared="True",
+)
+DY_ALIGNED_TENSOR = runtime.Tensor(
+    "dy_aligned",
+    "T",
+    ("M", "cdiv(N, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_95}",
+    strides=("cdiv(N, 16) * 16", "1"),
+    otherwise="dy",
+)
+PARTIAL_TENSOR = runtime.Tensor(
+    "partial",
+    "f32",
+    ("1", "split.row", "E", "N", "K"),
+    role="scratch",
+    exists="split.row > 1",
+)
+VALUE_19 = (
+    "0 if stride1.ids_order == 1 and stride1.ids_sorted == 1 and M * R > 0 and M * R % 2 == 1 else gcd(16, M * R)"
+    " if gcd(16, M * R) < 16 else 1"
+)
+GATHERED_COMBINE_BACKWARD_IDS_ORDER_ROW_LAUNCH = runtime.Launch(
+    "gathered_combine_backward_ids_order_row",
+    programs="1 if config.variant_1 == 'row' else 0",
+    warps="config.warps_1",
+    pdl=PDL_2,
+    tensors=("ids", "ids_order", "ids_sorted"),
+    scalars=(),
+    values=(
+        "M", "E", "next_power_of_2(M * R)", "dtype(call.int)", "R", VALUE_19, f"divides({CDIV_33} * {PART_146}, M * R)",
+        f"{CDIV_33} * {PART_146} - {PART_146}", f"{CDIV_33} * {PART_146}", "next_power_of_2(M * R)",
+        "divides(next_power_of_2(M * R), M * R)", "config.overlap_1", "max(M * R, 1) if M * R <= 16 else 0",
+        "next_power_of_2(max(M * R, 1))", "next_power_of_2(M * R) == next_power_of_2(max(M * R, 1))",
+    ),
+)
+GATHERED_COMBINE_BACKWARD_IDS_ORDER_COUNTING_LAUNCH = runtime.Launch(
+    "gathered_combine_backward_ids_order_counting",
+    programs=(
+        "tiles(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2, tile.edge_1) * tiles(cdiv(M * R, 512), tile.point_tile_1)"
+        " if config.variant_1 == 'counting' else 0"
+    ),
+    warps="config.warps_1",
+    pdl=PDL_2,
+    tensors=("ids", "ahead_counting_1"),
+    scalars=(),
+    values=(
+        "tiles(cdiv(M * R, 512), tile.point_tile_1)",
+        "E",
+        "M",
+        "dtype(call.int)",
+        "tile.edge_1",
+        "tile.point_tile_1",
+        "R",
+        (
+            "0 if stride1.ahead_counting_1 == 1 and cdiv(M * R, 512) > 0 and cdiv(M * R, 512) % 2 == 1"
+            f" else {ESTIMATE_PART24_COUNTING_1} if {ESTIMATE_PART24_COUNTING_1} < 16 else 1"
+        ),
+        "divides(tile.point_tile_1, cdiv(M * R, 512))",
+        "next_power_of_2(512)",
+        "divides(next_power_of_2(512), 512)",
+        VALUE_16,
+    ),
+)
+CDIV_37 = (
+    "cdiv(next_power_of_2(cdiv(M * R, 512)), 8 if next_power_of_2(cdiv(M * R, 512)) >= 1024"
+    " and divides(64, cdiv(M * R, 512)) else 4)"
+)
+CDIV_38 = (
+    f"cdiv(max(cdiv(M * R, 512), 1), {CDIV_37} if next_power_of_2(cdiv(M * R, 512)) >= 128"
+    " else next_power_of_2(cdiv(M * R, 512)))"
+)
+PART_180 = f"({CDIV_37} if next_power_of_2(cdiv(M * R, 512)) >= 128 else next_power_of_2(cdiv(M * R, 512)))"
+GATHERED_COMBINE_BACKWARD_IDS_ORDER_COUNTING_2_LAUNCH = runtime.Launch(
+    "gathered_combine_backward_ids_order_counting_2",
+    programs="tiles(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1, 1) if config.variant_1 == 'counting' else 0",
+    warps="fit(8, next_power_of_2(cdiv(M * R, 512)) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("ahead_counting_1", "bucket_shifts_counting_1", "greater_counting_1"),
+    scalars=(),
+    values=(
+        "R",
+        "E",
+        "M",
+        "dtype(call.int)",
+        "1",
+        "next_power_of_2(cdiv(M * R, 512))",
+        (
+            "0 if stride1.ahead_counting_1 == 1 and stride1.bucket_shifts_counting_1 == 1"
+            f" and cdiv(M * R, 512) > 0 and cdiv(M * R, 512) % 2 == 1 else {ESTIMATE_PART47_COUNTING_1}"
+            f" if {ESTIMATE_PART47_COUNTING_1} < 16 else 1"
+        ),
+        f"divides({CDIV_38} * {PART_180}, cdiv(M * R, 512))",
+        f"{CDIV_38} * {PART_180} - {PART_180}",
+        f"{CDIV_38} * {PART_180}",
+        VALUE_16,
+    ),
+)
+PROGRAMS_6 = "tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'counting' else 0"
+CDIV_39 = f"cdiv(512, {CDIV_28} if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+PART_181 = f"({CDIV_28} if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+GATHERED_COMBINE_BACKWARD_IDS_ORDER_COUNTING_3_LAUNCH = runtime.Launch(
+    "gathered_combine_backward_ids_order_counting_3",
+    programs=PROGRAMS_6,
+    warps="fit(8, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("ids", "bucket_shifts_counting_1", "order_counting_1"),
+    scalars=(),
+    values=(
+        "M",
+        "E",
+        "dtype(call.int)",
+        "1",
+        "R",
+        f"{ESTIMATE_PART83_COUNTING_1} if {ESTIMATE_PART83_COUNTING_1} < 16 else 1",
+        "divides(1, cdiv(M * R, 512))",
+        "next_power_of_2(512)",
+        f"divides({CDIV_39} * {PART_181}, 512)",
+        f"{CDIV_39} * {PART_181} - {PART_181}",
+        f"{CDIV_39} * {PART_181}",
+        "next_power_of_2(512)",
+        "divides(next_power_of_2(512), 512)",
+        VALUE_16,
+        "0",
+        "next_power_of_2(512)",
+        "True",
+    ),
+)
+GATHERED_COMBINE_BACKWARD_IDS_ORDER_COUNTING_MERGE_LAUNCH = runtime.Launch(
+    "gathered_combine_backward_ids_order_counting_merge",
+    programs=PROGRAMS_6,
+    warps=ESTIMATE_PART104_COUNTING_1,
+    pdl="config.overlap_1 != 'none'",
+    tensors=("ids", "ahead_counting_1", "order_counting_1"),
+    scalars=(),
+    values=(
+        "M", "E", "dtype(call.int)", "next_power_of_2(512)", "divides(next_power_of_2(512), 512)", "config.overlap_1",
+        "R", "fit(128, 4096 // next_power_of_2(512))",
+    ),
+)
+GATHERED_COMBINE_BACKWARD_IDS_ORDER_COUNTING_4_LAUNCH = runtime.Launch(
+    "gathered_combine_backward_ids_order_counting_4",
+    programs="tiles(M * R, tile.rank_1) if config.variant_1 == 'counting' else 0",
+    warps="config.warps_1",
+    pdl=PDL_2,
+    tensors=("ids", "order_counting_1", "ids_order", "ids_sorted"),
+    scalars=(),
+    values=(
+        "M",
+        "E",
+        "dtype(call.int)",
+        "tile.rank_1",
+        "R",
+        (
+            "0 if stride1.order_counting_1 == 1 and stride1.ids_order == 1 and stride1.ids_sorted == 1"
+            " and M * R > 0 and M * R % 2 == 1 else gcd(16, M * R) if gcd(16, M * R) < 16 else 1"
+        ),
+        "divides(tile.rank_1, M * R)",
+        "config.overlap_1",
+        VALUE_18,
+    ),
+)
+GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_LAUNCH = runtime.Launch(
+    "gathered_combine_backward_ids_order_merged",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("ids", "runs_merged_1"),
+    scalars=(),
+    values=(
+        "M", "E", "dtype(call.int)", "1", "R", "next_power_of_2(512)", f"divides({CDIV_39} * {PART_181}, 512)",
+        f"{CDIV_39} * {PART_181} - {PART_181}", f"{CDIV_39} * {PART_181}", "next_power_of_2(512)",
+        "divides(next_power_of_2(512), 512)", VALUE_16, "0", "next_power_of_2(512)", "True",
+    ),
+)
+GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH = runtime.Launch(
+    "gathered_combine_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 512 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("runs_merged_1", "merged_merged_1"),
+    scalars=(),
+    values=(
+        "R", "9", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_39} * {PART_181}, 512)",
+        f"{CDIV_39} * {PART_181} - {PART_181}", f"{CDIV_39} * {PART_181}", "config.overlap_1",
+    ),
+)
+GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_2 = runtime.Launch(
+    "gathered_combine_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 1024 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("merged_merged_1", "runs_merged_1"),
+    scalars=(),
+    values=(
+        "R", "10", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_39} * {PART_181}, 512)",
+        f"{CDIV_39} * {PART_181} - {PART_181}", f"{CDIV_39} * {PART_181}", "config.overlap_1",
+    ),
+)
+GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_3 = runtime.Launch(
+    "gathered_combine_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 2048 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("runs_merged_1", "merged_merged_1"),
+    scalars=(),
+    values=(
+        "R", "11", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_39} * {PART_181}, 512)",
+        f"{CDIV_39} * {PART_181} - {PART_181}", f"{CDIV_39} * {PART_181}", "config.overlap_1",
+    ),
+)
+GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_4 = runtime.Launch(
+    "gathered_combine_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 4096 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("merged_merged_1", "runs_merged_1"),
+    scalars=(),
+    values=(
+        "R", "12", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_39} * {PART_181}, 512)",
+        f"{CDIV_39} * {PART_181} - {PART_181}", f"{CDIV_39} * {PART_181}", "config.overlap_1",
+    ),
+)
+GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_5 = runtime.Launch(
+    "gathered_combine_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 8192 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("runs_merged_1", "merged_merged_1"),
+    scalars=(),
+    values=(
+        "R", "13", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_39} * {PART_181}, 512)",
+        f"{CDIV_39} * {PART_181} - {PART_181}", f"{CDIV_39} * {PART_181}", "config.overlap_1",
+    ),
+)
+GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_6 = runtime.Launch(
+    "gathered_combine_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 16384 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("merged_merged_1", "runs_merged_1"),
+    scalars=(),
+    values=(
+        "R", "14", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_39} * {PART_181}, 512)",
+        f"{CDIV_39} * {PART_181} - {PART_181}", f"{CDIV_39} * {PART_181}", "config.overlap_1",
+    ),
+)
+GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_7 = runtime.Launch(
+    "gathered_combine_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 32768 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("runs_merged_1", "merged_merged_1"),
+    scalars=(),
+    values=(
+        "R", "15", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_39} * {PART_181}, 512)",
+        f"{CDIV_39} * {PART_181} - {PART_181}", f"{CDIV_39} * {PART_181}", "config.overlap_1",
+    ),
+)
+GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_8 = runtime.Launch(
+    "gathered_combine_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 65536 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("merged_merged_1", "runs_merged_1"),
+    scalars=(),
+    values=(
+        "R", "16", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_39} * {PART_181}, 512)",
+        f"{CDIV_39} * {PART_181} - {PART_181}", f"{CDIV_39} * {PART_181}", "config.overlap_1",
+    ),
+)
+GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_9 = runtime.Launch(
+    "gathered_combine_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 131072 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("runs_merged_1", "merged_merged_1"),
+    scalars=(),
+    values=(
+        "R", "17", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_39} * {PART_181}, 512)",
+        f"{CDIV_39} * {PART_181} - {PART_181}", f"{CDIV_39} * {PART_181}", "config.overlap_1",
+    ),
+)
+GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_10 = runtime.Launch(
+    "gathered_combine_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 262144 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("merged_merged_1", "runs_merged_1"),
+    scalars=(),
+    values=(
+        "R", "18", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_39} * {PART_181}, 512)",
+        f"{CDIV_39} * {PART_181} - {PART_181}", f"{CDIV_39} * {PART_181}", "config.overlap_1",
+    ),
+)
+GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_11 = runtime.Launch(
+    "gathered_combine_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 524288 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("runs_merged_1", "merged_merged_1"),
+    scalars=(),
+    values=(
+        "R", "19", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_39} * {PART_181}, 512)",
+        f"{CDIV_39} * {PART_181} - {PART_181}", f"{CDIV_39} * {PART_181}", "config.overlap_1",
+    ),
+)
+GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_12 = runtime.Launch(
+    "gathered_combine_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 1048576 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("merged_merged_1", "runs_merged_1"),
+    scalars=(),
+    values=(
+        "R", "20", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_39} * {PART_181}, 512)",
+        f"{CDIV_39} * {PART_181} - {PART_181}", f"{CDIV_39} * {PART_181}", "config.overlap_1",
+    ),
+)
+GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_13 = runtime.Launch(
+    "gathered_combine_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 2097152 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("runs_merged_1", "merged_merged_1"),
+    scalars=(),
+    values=(
+        "R", "21", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_39} * {PART_181}, 512)",
+        f"{CDIV_39} * {PART_181} - {PART_181}", f"{CDIV_39} * {PART_181}", "config.overlap_1",
+    ),
+)
+GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_14 = runtime.Launch(
+    "gathered_combine_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 4194304 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("merged_merged_1", "runs_merged_1"),
+    scalars=(),
+    values=(
+        "R", "22", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_39} * {PART_181}, 512)",
+        f"{CDIV_39} * {PART_181} - {PART_181}", f"{CDIV_39} * {PART_181}", "config.overlap_1",
+    ),
+)
+GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_15 = runtime.Launch(
+    "gathered_combine_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 8388608 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("runs_merged_1", "merged_merged_1"),
+    scalars=(),
+    values=(
+        "R", "23", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_39} * {PART_181}, 512)",
+        f"{CDIV_39} * {PART_181} - {PART_181}", f"{CDIV_39} * {PART_181}", "config.overlap_1",
+    ),
+)
+GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_16 = runtime.Launch(
+    "gathered_combine_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 16777216 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("merged_merged_1", "runs_merged_1"),
+    scalars=(),
+    values=(
+        "R", "24", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_39} * {PART_181}, 512)",
+        f"{CDIV_39} * {PART_181} - {PART_181}", f"{CDIV_39} * {PART_181}", "config.overlap_1",
+    ),
+)
+GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_17 = runtime.Launch(
+    "gathered_combine_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 33554432 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("runs_merged_1", "merged_merged_1"),
+    scalars=(),
+    values=(
+        "R", "25", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_39} * {PART_181}, 512)",
+        f"{CDIV_39} * {PART_181} - {PART_181}", f"{CDIV_39} * {PART_181}", "config.overlap_1",
+    ),
+)
+GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_18 = runtime.Launch(
+    "gathered_combine_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 67108864 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("merged_merged_1", "runs_merged_1"),
+    scalars=(),
+    values=(
+        "R", "26", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_39} * {PART_181}, 512)",
+        f"{CDIV_39} * {PART_181} - {PART_181}", f"{CDIV_39} * {PART_181}", "config.overlap_1",
+    ),
+)
+GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_19 = runtime.Launch(
+    "gathered_combine_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 134217728 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("runs_merged_1", "merged_merged_1"),
+    scalars=(),
+    values=(
+        "R", "27", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_39} * {PART_181}, 512)",
+        f"{CDIV_39} * {PART_181} - {PART_181}", f"{CDIV_39} * {PART_181}", "config.overlap_1",
+    ),
+)
+GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_20 = runtime.Launch(
+    "gathered_combine_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 268435456 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("merged_merged_1", "runs_merged_1"),
+    scalars=(),
+    values=(
+        "R", "28", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_39} * {PART_181}, 512)",
+        f"{CDIV_39} * {PART_181} - {PART_181}", f"{CDIV_39} * {PART_181}", "config.overlap_1",
+    ),
+)
+GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_21 = runtime.Launch(
+    "gathered_combine_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 536870912 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("runs_merged_1", "merged_merged_1"),
+    scalars=(),
+    values=(
+        "R", "29", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_39} * {PART_181}, 512)",
+        f"{CDIV_39} * {PART_181} - {PART_181}", f"{CDIV_39} * {PART_181}", "config.overlap_1",
+    ),
+)
+GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_22 = runtime.Launch(
+    "gathered_combine_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 1073741824 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("merged_merged_1", "runs_merged_1"),
+    scalars=(),
+    values=(
+        "R", "30", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_39} * {PART_181}, 512)",
+        f"{CDIV_39} * {PART_181} - {PART_181}", f"{CDIV_39} * {PART_181}", "config.overlap_1",
+    ),
+)
+GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_3_LAUNCH = runtime.Launch(
+    "gathered_combine_backward_ids_order_merged_3",
+    programs="tiles(M * R, tile.rank_1) if config.variant_1 == 'merged' else 0",
+    warps="config.warps_1",
+    pdl=PDL_2,
+    tensors=("runs_merged_1", "merged_merged_1", "ids_order", "ids_sorted"),
+    scalars=(),
+    values=(
+        "R",
+        "merges_merged_1",
+        "M",
+        "dtype(call.int)",
+        "tile.rank_1",
+        (
+            "0 if stride1.runs_merged_1 == 1 and stride1.merged_merged_1 == 1 and stride1.ids_order == 1"
+            " and stride1.ids_sorted == 1 and M * R > 0 and M * R % 2 == 1 else gcd(16, M * R)"
+            " if gcd(16, M * R) < 16 else 1"
+        ),
+        "divides(tile.rank_1, M * R)",
+        "config.overlap_1",
+    ),
+)
+GATHERED_COMBINE_BACKWARD_IDS_ORDER_LOOPED_LAUNCH = runtime.Launch(
+    "gathered_combine_backward_ids_order_looped",
+    programs="1 if config.variant_1 == 'looped' else 0",
+    warps="config.warps_1",
+    pdl=PDL_2,
+    tensors=("ids", "ids_order", "ids_sorted"),
+    scalars=(),
+    values=(
+        "M", "E", "config.overlap_1", "R", VALUE_19, "tile.rank_1", "dtype(call.int)", "divides(tile.rank_1, M * R)",
+        "tile.point_1", "config.stages_1",
+    ),
+)
+PART_182 = (
+    "(4 if gcd(16, E + 1) < 4 and tile.edge_3 >= 512 and E + 1 > 0 and stride1.ids_starts == 1"
+    " and aligned.ids_starts > 0 else 1)"
+)
+GATHERED_COMBINE_BACKWARD_IDS_STARTS_TILED_LAUNCH = runtime.Launch(
+    "gathered_combine_backward_ids_starts_tiled",
+    programs=f"tiles(E + 1 + ({PART_182} - 1), tile.edge_3)",
+    warps="config.warps_3",
+    pdl="config.overlap_3 != 'none' and config.overlap_3 != 'within'",
+    tensors=("ids_sorted", "ids_starts"),
+    scalars=(),
+    values=(
+        "R",
+        "M",
+        "E",
+        "dtype(call.int)",
+        "tile.edge_3",
+        "config.overlap_3",
+        (
+            f"1 if {PART_182} > 1 else 0 if stride1.ids_starts == 1 and E + 1 > 0 and (E + 1) % 2 == 1"
+            " else gcd(16, E + 1) if gcd(16, E + 1) < 16 else 1"
+        ),
+        "divides(tile.edge_3, E + 1)",
+        ESTIMATE_PART3_3,
+    ),
+)
+GATHERED_COMBINE_BACKWARD_ROUTED_PRODUCT_ALIGN_FUNCTION = "gathered_combine_backward_routed_product_align"
+FIT_23 = "fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64)"
+PDL_3 = "config.overlap_4 != 'none' and config.overlap_4 != 'within'"
+GCD_9 = "gcd(16, cdiv(N, 16) * 16, stride2.dy, stride2.dy_aligned_product_4)"
+GATHERED_COMBINE_BACKWARD_ROUTED_PRODUCT_ALIGN_2_FUNCTION = "gathered_combine_backward_routed_product_align_2"
+FIT_24 = "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)"
+FIT_25 = f"fit(E, 2048 // ({FIT_24} * fit(N, 2048 // {FIT_24})))"
+GCD_10 = "gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned_product_4, stride2.w_aligned_product_4)"
+VALUE_20 = "'early' if config.overlap_4 == 'late' and split.n_4 > 1 else config.overlap_4"
+GCD_11 = "gcd(16, N, K, operands.stride2.dy_product_4, operands.stride3.w_product_4, operands.stride2.w_product_4)"
+GCD_12 = "gcd(16, cdiv(N, 16) * 16, stride2.dy, stride2.dy_aligned_hopper_4)"
+GCD_13 = "gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned_hopper_4, stride2.w_aligned_hopper_4)"
+GCD_14 = "gcd(16, N, K, operands.stride2.dy_hopper_4, operands.stride3.w_hopper_4, operands.stride2.w_hopper_4)"
+PART_183 = f"({PART_111} if launch.swap_hopper_4 else hopper.main_hopper_4)"
+SHAPE = ("E", "N if operands.stride1.w_hopper_4 == 1 else K", "K if operands.stride1.w_hopper_4 == 1 else N")
+STRIDES_4 = (
+    "operands.stride3.w_hopper_4",
+    "operands.stride2.w_hopper_4 if operands.stride1.w_hopper_4 == 1 else operands.stride1.w_hopper_4",
+    "operands.stride1.w_hopper_4 if operands.stride1.w_hopper_4 == 1 else operands.stride2.w_hopper_4",
+)
+PART_184 = "(0 if launch.swap_hopper_4 else hopper.rest_hopper_4)"
+PART_185 = "(0 if launch.swap_hopper_4 else hopper.rest_2_hopper_4)"
+PART_186 = "(0 if launch.swap_hopper_4 else hopper.rest_3_hopper_4)"
+GATHERED_COMBINE_BACKWARD_ROUTED_2_PRODUCT_ALIGN_FUNCTION = "gathered_combine_backward_routed_2_product_align"
+FIT_26 = "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)"
+FIT_27 = f"fit(M, 2048 // ({FIT_26} * fit(R, 2048 // {FIT_26})))"
+PDL_4 = "config.overlap_5 != 'none' and config.overlap_5 != 'within'"
+GCD_15 = "gcd(16, cdiv(K, 16) * 16, stride3.x, stride2.x, stride3.x_aligned_product_5, stride2.x_aligned_product_5)"
+GCD_16 = "gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned_product_5, stride2.w_aligned_product_5)"
+VALUE_21 = "'early' if config.overlap_5 == 'late' and split.k_5 > 1 else config.overlap_5"
+GCD_17 = (
+    "gcd(16, K, operands.stride3.x_product_5, operands.stride2.x_product_5, operands.stride3.w_product_5,"
+    " operands.stride2.w_product_5)"
+)
+GATHERED_COMBINE_BACKWARD_ROUTED_2_PRODUCT_MERGE_FUNCTION = "gathered_combine_backward_routed_2_product_merge"
+GCD_18 = "gcd(16, cdiv(K, 16) * 16, stride3.x, stride2.x, stride3.x_aligned_hopper_5, stride2.x_aligned_hopper_5)"
+GCD_19 = "gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned_hopper_5, stride2.w_aligned_hopper_5)"
+VALUE_22 = "1 + min(hopper.rest_hopper_5, 1) + min(hopper.rest_2_hopper_5, 1) + min(hopper.rest_3_hopper_5, 1)"
+GCD_20 = (
+    "gcd(16, K, operands.stride3.x_hopper_5, operands.stride2.x_hopper_5, operands.stride3.w_hopper_5,"
+    " operands.stride2.w_hopper_5)"
+)
+VALUE_23 = "min(hopper.rest_2_hopper_5, hopper.main_hopper_5 // config.pieces_5)"
+VALUE_24 = "min(hopper.rest_3_hopper_5, hopper.main_hopper_5 // config.pieces_5)"
+PART_187 = f"({PART_132} if launch.swap_hopper_5 else hopper.main_hopper_5)"
+SHAPE_2 = ("E", "K if operands.stride2.w_hopper_5 == 1 else N", "N if operands.stride2.w_hopper_5 == 1 else K")
+STRIDES_5 = (
+    "operands.stride3.w_hopper_5",
+    "operands.stride1.w_hopper_5 if operands.stride2.w_hopper_5 == 1 else operands.stride2.w_hopper_5",
+    "operands.stride2.w_hopper_5 if operands.stride2.w_hopper_5 == 1 else operands.stride1.w_hopper_5",
+)
+PART_188 = "(0 if launch.swap_hopper_5 else hopper.rest_hopper_5)"
+PART_189 = "(0 if launch.swap_hopper_5 else hopper.rest_2_hopper_5)"
+PART_190 = "(0 if launch.swap_hopper_5 else hopper.rest_3_hopper_5)"
+OPTIONS = (
+    ("maxnreg", "80 if launch.resident_hopper_5 > 1 else 168"),
+)
+GATHERED_COMBINE_BACKWARD_ROUTED_2_HOPPER_MERGE_FUNCTION = "gathered_combine_backward_routed_2_hopper_merge"
+GCD_21 = "gcd(16, cdiv(N, 16) * 16, stride2.dy, stride2.dy_aligned)"
+GATHERED_COMBINE_BACKWARD_ROUTED_PRODUCT_ALIGN_LAUNCH = runtime.Launch(
+    GATHERED_COMBINE_BACKWARD_ROUTED_PRODUCT_ALIGN_FUNCTION,
+    programs=(
+        f"tiles(M, fit(M, 2048 // {FIT_23})) * tiles(cdiv(N, 16) * 16, {FIT_23}) if config.operands == 'aligned'"
+        f" and not {PART_95} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("dy", "dy_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(N, 16) * 16, {FIT_23})",
+        "N",
+        "M",
+        "dtype(call.int)",
+        f"fit(M, 2048 // {FIT_23})",
+        FIT_23,
+        (
+            "0 if stride1.dy == 1 and stride1.dy_aligned == 1 and cdiv(N, 16) * 16 > 0"
+            f" and cdiv(N, 16) * 16 % 2 == 1 else {GCD_21} if {GCD_21} < 16 else 1"
+        ),
+        f"divides({FIT_23}, cdiv(N, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_23}, 16)",
+    ),
+)
+GCD_22 = "gcd(16, N, K, operands.stride2.dy, stride3.x, stride2.x)"
+GATHERED_COMBINE_BACKWARD_STAGED_SORTED_PRODUCT_LAUNCH = runtime.Launch(
+    "gathered_combine_backward_staged_sorted_product",
+    programs=(
+        "(min(split.row * E * tiles(N, tile.n) * launch.column_tiles, launch.resident * gpu.sms)"
+        " if launch.resident else split.row * E * tiles(N, tile.n) * launch.column_tiles) if want_dw else 0"
+    ),
+    warps="config.warps",
+    pdl=PDL,
+    tensors=("dy_aligned", "x", "ids", "gate", "dw", "ids_starts", "ids_order", "partial"),
+    scalars=(),
+    values=(
+        "N",
+        "K",
+        "E",
+        "split.row",
+        "tiles(N, tile.n)",
+        "tiles(K, tile.k)",
+        "M",
+        "E",
+        "dtype(call.int)",
+        "'early' if config.overlap == 'late' and split.row > 1 else config.overlap",
+        "launch.resident > 0",
+        "split.row > 1",
+        "config.group",
+        "tile.n",
+        "tile.k",
+        f"{GCD_22} if {GCD_22} < 16 else 1",
+        "divides(tile.n, N)",
+        "divides(tile.k, K)",
+        "launch.swap",
+        "R",
+        "tile.row",
+        "want_dw",
+        "config.stages",
+        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+        "(True if launch.swap else bytes_of(T) < 4) and gpu.reuses_registers",
+        "config.pieces",
+        "dtype(T)",
+        "want_dw",
+    ),
+    descriptors=(
+        runtime.Descriptor(
+            "dw",
+            when=(
+                "launch.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
+            ),
+            shape=("E", "N", "K"),
+            strides=("stride3.dw", "stride2.dw", "stride1.dw"),
+            block=("1", "tile.n", "tile.k // config.pieces"),
+            offset="0",
+        ),
+    ),
+    options=(
+        ("num_stages", "config.stages"),
+    ),
+)
+GATHERED_COMBINE_BACKWARD_STAGED_SORTED_PRODUCT_MERGE_LAUNCH = runtime.Launch(
+    "gathered_combine_backward_staged_sorted_product_merge",
+    programs="E * tiles(N, 4) * tiles(K, fit(launch.width, 128)) if split.row > 1 and want_dw else 0",
+    warps="4",
+    pdl=PDL,
+    tensors=("dw", "partial"),
+    scalars=(),
+    values=(
+        "N", "K", "tiles(N, 4)", "tiles(K, fit(launch.width, 128))", "split.row", "dtype(call.int)", "config.overlap",
+        "4", "fit(launch.width, 128)", "want_dw", "dtype(T)",
+    ),
+)
+FIT_28 = (
+    "fit(M, 4096 // max(fit(R, 4096 // max(fit(N, 4096), fit(K, 4096))) * fit(N, 4096),"
+    " fit(R, 4096 // max(fit(N, 4096), fit(K, 4096))) * fit(K, 4096)))"
+)
+TILES = "tiles(R, fit(R, 4096 // max(fit(N, 4096), fit(K, 4096))))"
+GCD_23 = (
+    "gcd(16, N, K, operands.stride2.dy, stride3.routed if want_dx else 0, stride2.routed if want_dx"
+    " else 0, stride3.routed_2 if want_dgate and given.bias else 0, stride2.routed_2 if want_dgate and given.bias"
+    " else 0, stride3.routed_3 if want_dgate else 0, stride2.routed_3 if want_dgate else 0, stride2.dbias_total_2"
+    " if given.bias and want_dbias else 0, stride3.dx if want_dx else 0, stride2.dx if want_dx else 0)"
+)
+GATHERED_COMBINE_BACKWARD_STAGED_SORTED_PRODUCT_2_LAUNCH = runtime.Launch(
+    "gathered_combine_backward_staged_sorted_product_2",
+    programs=f"tiles(M, {FIT_28}) * {TILES} if given.bias and want_dbias or want_dx or want_dgate else 0",
+    warps=(
+        f"fit(8, max({FIT_28} * fit(R, 4096 // max(fit(N, 4096), fit(K, 4096))) * fit(N, 4096), {FIT_28} *"
+        " fit(R, 4096 // max(fit(N, 4096), fit(K, 4096))) * fit(K, 4096)) // 512)"
+    ),
+    pdl=PDL,
+    tensors=("dy_aligned", "ids", "gate", "dx", "dgate", "routed_2", "routed_3", "dbias_total_2", "routed"),
+    scalars=(),
+    values=(
+        TILES, "R", "K", "N", "M", "E", "dtype(call.int)", FIT_28, ESTIMATE_PART0, "config.overlap",
+        f"{GCD_23} if {GCD_23} < 16 else 1", "fit(K, 4096)", "divides(fit(K, 4096), K)", "want_dx", VALUE_15,
+        "dtype(T)", "want_dgate", "dtype(W)", "fit(N, 4096)", "divides(fit(N, 4096), N)", "want_dgate and given.bias",
+        "want_dgate", "given.bias", "given.bias and want_dbias", "want_dx",
+    ),
+)
+GCD_24 = (
+    "gcd(16, N, stride2.dbias_total_2 if given.bias and want_dbias else 0, stride2.dbias if given.bias"
+    " and want_dbias else 0)"
+)
+GATHERED_COMBINE_BACKWARD_STAGED_SORTED_PRODUCT_3_LAUNCH = runtime.Launch(
+    "gathered_combine_backward_staged_sorted_product_3",
+    programs="tiles(E, fit(E, 4096 // fit(N, 4096))) * tiles(N, fit(N, 4096)) if given.bias and want_dbias else 0",
+    warps="fit(8, fit(E, 4096 // fit(N, 4096)) * fit(N, 4096) // 512)",
+    pdl=PDL,
+    tensors=("dbias", "dbias_total_2"),
+    scalars=(),
+    values=(
+        "tiles(N, fit(N, 4096))",
+        "N",
+        "E",
+        "dtype(call.int)",
+        "fit(E, 4096 // fit(N, 4096))",
+        "fit(N, 4096)",
+        f"0 if {PART_99} and {PART_24} and N > 0 and N % 2 == 1 else {GCD_24} if {GCD_24} < 16 else 1",
+        "divides(fit(N, 4096), N)",
+        "config.overlap",
+        "given.bias and want_dbias",
+        "given.bias and want_dbias",
+        "dtype(T)",
+    ),
+)
+STAGED_SORTED_PRODUCT = runtime.Variant(
+    name="staged_sorted_product",
+    digest="d786844152f7",
+    applies=(
+        "0 < N and E > 0 and M * R > 0 and M * R < 536870912 and 0 < K and N > 0"
+        " and M * R + M * R + 1 + E + 1 + (M * R * K if want_dx else 0) +"
+        f" (M * R * N if want_dgate and given.bias else 0) + (M * R * N if want_dgate else 0) <= 16 * {MAX_17}"
+        " and E <= 16384"
+    ),
+    preferred="True",
+    knobs=(
+        VARIANT_1_KNOB_2,
+        CACHE_1_KNOB_2,
+        TILE_POINT_TILE_1_KNOB,
+        MERGE_1_KNOB_2,
+        TILE_RANK_1_KNOB,
+        TILE_EDGE_1_KNOB,
+        TILE_POINT_1_KNOB,
+        WARPS_1_KNOB_2,
+        STAGES_1_KNOB_2,
+        OVERLAP_1_KNOB_2,
+        TILE_EDGE_3_KNOB,
+        CACHE_3_KNOB,
+        WARPS_3_KNOB,
+        OVERLAP_3_KNOB,
+        runtime.Knob(
+            "variant_4",
+            ("product", "hopper"),
+            "'product'",
+            alternatives=(
+                (
+                    f"'hopper' if gpu.capability == 90 and want_dx and {PART_147} and {PART_149}"
+                    f" and (1 if not {PART_100} else aligned.dy) and {PART_150} == 1"
+                    " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+                    f" and {PART_151} % (16 // bytes_of(T)) == 0 and gpu.tma"
+                    f" and (1 if not {PART_101} else aligned.w) and {PART_152} == 1"
+                    f" and (K if {PART_148} == 1 else N) > 0 and {DESCRIBABLE_5} and {DESCRIBABLE_6} and E <= 2048"
+                    f" and cdiv(M * R, max(E, 1)) > 16 and not {PART_153} else 'product'"
+                ),
+            ),
+            group="_4",
+        ),
+        runtime.Knob(
+            "operands_4",
+            ("given", "aligned"),
+            (
+                "('given' if E <= 16384 else 'aligned') if config.variant_4 == 'product' else 'given'"
+                f" if gpu.capability == 90 and want_dx and {PART_147} and {PART_154} and aligned.dy"
+                " and stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+                " and stride2.dy % (16 // bytes_of(T)) == 0 and gpu.tma and aligned.w"
+                " and (stride1.w if stride1.w == 1 else stride2.w) == 1 and (K if stride1.w == 1 else N) > 0"
+                f" and describable(E, stride3.w, bytes.w) and {DESCRIBABLE_7} and E <= 2048 else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"('aligned' if not {PART_100} or not {PART_101} else 'given' if E <= 16384 else 'aligned')"
+                    f" if config.variant_4 == 'product' else 'aligned' if not {PART_100} or not {PART_101}"
+                    f" else 'given' if gpu.capability == 90 and want_dx and {PART_147} and {PART_154}"
+                    " and aligned.dy and stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
+                    " and N % (16 // bytes_of(T)) == 0 and stride2.dy % (16 // bytes_of(T)) == 0 and gpu.tma"
+                    " and aligned.w and (stride1.w if stride1.w == 1 else stride2.w) == 1"
+                    " and (K if stride1.w == 1 else N) > 0 and describable(E, stride3.w, bytes.w)"
+                    f" and {DESCRIBABLE_7} and E <= 2048 else 'aligned'"
+                ),
+            ),
+            group="_4",
+        ),
+        runtime.Knob("group_4", (1, 4, 8, 16), "8", group="_4"),
+        runtime.Knob("overlap_4", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_4"),
+        runtime.Knob("unroll_4", (1, 2), "1", group="_4"),
+        runtime.Knob(
+            "tile.row_4",
+            TILE_ROW_4_VALUES,
+            (
+                "max(fit(launch.height_product_4, 128), 16) if config.variant_4 == 'product'"
+                " else fit(max(launch.height_hopper_4, 8), 128)"
+            ),
+            alternatives=(
+                (
+                    "max(fit(launch.height_product_4, 64), 16) if config.variant_4 == 'product'"
+                    " else fit(max(launch.height_hopper_4, 8), 128 if launch.height_hopper_4 > 512 else 64)"
+                ),
+                (
+                    "max(fit(launch.height_product_4, min(256 if launch.width_product_4 <= 128"
+                    " or launch.needs_work_product_4 else 128, 256)), 16) if config.variant_4 == 'product'"
+                    " else fit(max(launch.height_hopper_4, 8), 256)"
+                ),
+                (
+                    "max(fit(2 * launch.height_product_4, 128), 16) if config.variant_4 == 'product'"
+                    " else fit(max(2 * launch.height_hopper_4, 8), 128)"
+                ),
+                (
+                    "max(16 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work_product_4"
+                    " and not launch.is_narrow_product_4 and launch.bytes_product_4 == 2"
+                    " and launch.batches_product_4 * launch.height_product_4 >= 12 * gpu.sms"
+                    " and launch.height_product_4 > 32 and launch.length_product_4 >= 2048"
+                    " and launch.width_product_4 <= 32 else fit(launch.height_product_4, 128), 16)"
+                    " if config.variant_4 == 'product' else fit(max(2 * launch.height_hopper_4, 8), 128)"
+                ),
+            ),
+            group="_4",
+        ),
+        runtime.Knob(
+            "loads_4",
+            ("pointers", "tma"),
+            (
+                "('tma' if gpu.tma and (tile.row_4 > 32"
+                " or not (operands.aligned.dy_product_4 and operands.stride1.dy_product_4 == 1"
+                " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+                " and operands.stride2.dy_product_4 % (16 // bytes_of(T)) == 0 and operands.aligned.w_product_4"
+                f" and {PART_103})) else 'pointers') if config.variant_4 == 'product' else 'pointers'"
+            ),
+            group="_4",
+        ),
+        runtime.Knob(
+            "tail_4",
+            ("whole", "halved"),
+            (
+                "('halved' if tile.row_4 >= 128 and launch.height_product_4 <= 256"
+                " and not launch.needs_work_product_4 else 'whole') if config.variant_4 == 'product' else 'whole'"
+            ),
+            group="_4",
+        ),
+        runtime.Knob(
+            "tile.k_4",
+            TILE_ROW_4_VALUES,
+            (
+                f"max(fit({FIT_20}, 3 * launch.batches_product_4 * cdiv(launch.height_product_4, tile.row_4) *"
+                f" launch.width_product_4 // (2 * gpu.sms)), {MIN_78}, 16) if config.variant_4 == 'product'"
+                f" else max(next_power_of_2({MIN_79}), 128) if not (tile.row_4 == 128 or tile.row_4 == 256)"
+                f" or bytes_of(T) == 4 and gpu.tma and operands.stride1.w_hopper_4 == 1 else {MIN_79}"
+            ),
+            alternatives=(
+                (
+                    f"max(fit({FIT_20}, {FIT_20}), {MIN_78}, 16) if config.variant_4 == 'product'"
+                    f" else max(next_power_of_2({MIN_80}), 128) if not (tile.row_4 == 128 or tile.row_4 == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride1.w_hopper_4 == 1 else {MIN_80}"
+                ),
+                (
+                    f"max(fit({FIT_20}, {FIT_20} // 2), {MIN_78}, 16) if config.variant_4 == 'product'"
+                    f" else max(next_power_of_2({MIN_81}), 128) if not (tile.row_4 == 128 or tile.row_4 == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride1.w_hopper_4 == 1 else {MIN_81}"
+                ),
+                (
+                    f"{MAX_30} if config.variant_4 == 'product' else max(next_power_of_2({MIN_82}), 128)"
+                    " if not (tile.row_4 == 128 or tile.row_4 == 256) or bytes_of(T) == 4 and gpu.tma"
+                    f" and operands.stride1.w_hopper_4 == 1 else {MIN_82}"
+                ),
+                (
+                    f"{MAX_30} if config.variant_4 == 'product' else max(next_power_of_2({MIN_83}), 128)"
+                    " if not (tile.row_4 == 128 or tile.row_4 == 256) or bytes_of(T) == 4 and gpu.tma"
+                    f" and operands.stride1.w_hopper_4 == 1 else {MIN_83}"
+                ),
+                (
+                    f"{MAX_30} if config.variant_4 == 'product' else max(next_power_of_2({MIN_84}), 128)"
+                    " if not (tile.row_4 == 128 or tile.row_4 == 256) or bytes_of(T) == 4 and gpu.tma"
+                    f" and operands.stride1.w_hopper_4 == 1 else {MIN_84}"
+                ),
+                (
+                    f"{MAX_30} if config.variant_4 == 'product' else max(next_power_of_2({MIN_85}), 128)"
+                    " if not (tile.row_4 == 128 or tile.row_4 == 256) or bytes_of(T) == 4 and gpu.tma"
+                    f" and operands.stride1.w_hopper_4 == 1 else {MIN_85}"
+                ),
+            ),
+            group="_4",
+        ),
+        runtime.Knob(
+            "warps_4",
+            (2, 4, 8),
+            (
+                f"(8 if tile.row_4 * tile.k_4 * max(launch.bytes_product_4 // 2, 1) > {PART_155}"
+                " or launch.accumulators_product_4 * tile.row_4 * tile.k_4 > 16384 or launch.is_narrow_product_4"
+                " and tile.row_4 > 64 else 4) if config.variant_4 == 'product' else 2"
+            ),
+            group="_4",
+        ),
+        runtime.Knob(
+            "swap_4",
+            ("no", "yes"),
+            (
+                "('yes' if gpu.capability == 90 and tile.k_4 >= 64"
+                " and (tile.row_4 < 64 or bytes_of(T) == 4 and launch.tma_product_4"
+                " and operands.stride1.w_product_4 == 1) else 'no') if config.variant_4 == 'product' else 'yes'"
+                " if not (tile.row_4 == 128 or tile.row_4 == 256) or bytes_of(T) == 4 and gpu.tma"
+                " and operands.stride1.w_hopper_4 == 1 else 'no'"
+            ),
+            group="_4",
+        ),
+        runtime.Knob(
+            "pingpong_4",
+            ("no", "yes"),
+            f"'no' if config.variant_4 == 'product' else 'yes' if {PART_111} == 64 else 'no'",
+            group="_4",
+        ),
+        runtime.Knob(
+            "tile.n_4",
+            (16, 32, 64, 128, 256, 512),
+            (
+                "max(fit(launch.length_product_4, min(min(256 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work_product_4 and not launch.is_narrow_product_4"
+                " and launch.bytes_product_4 == 2 and launch.batches_product_4 * launch.height_product_4 >= 12 *"
+                " gpu.sms and launch.height_product_4 > 32 and launch.length_product_4 >= 2048"
+                " and launch.width_product_4 <= 32 and tile.row_4 == 16"
+                f" else {PART_156} // launch.bytes_product_4, 32 if tile.row_4 * tile.k_4 >= 8192 else 64)"
+                " if launch.is_narrow_product_4 else 256 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work_product_4 and not launch.is_narrow_product_4"
+                " and launch.bytes_product_4 == 2 and launch.batches_product_4 * launch.height_product_4 >= 12 *"
+                " gpu.sms and launch.height_product_4 > 32 and launch.length_product_4 >= 2048"
+                " and launch.width_product_4 <= 32 and tile.row_4 == 16"
+                f" else {PART_156} // launch.bytes_product_4, (gpu.shared_bytes - 16384) //"
+                " (2 * (tile.row_4 + tile.k_4) * launch.bytes_product_4))), 16, 32 // bytes_of(T))"
+                " if config.variant_4 == 'product' else"
+                f" (2 if {PART_110} * {PART_113} <= 32 and launch.length_hopper_4 >= 512 and bytes_of(T) != 4 else 1)"
+                " * 128 // launch.bytes_hopper_4"
+            ),
+            group="_4",
+        ),
+        runtime.Knob(
+            "split.n_4",
+            (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+            (
+                f"max(fit({MIN_86}, {MIN_86}), 3 * fit({MIN_86} // 3, {MIN_86} // 3) * int(int({MIN_86} >= 3))"
+                f" if {MIN_86} < 16 else 1) if config.variant_4 == 'product' else 1"
+            ),
+            alternatives=(
+                f"1 if config.variant_4 == 'product' else {MAX_34}",
+                (
+                    f"max(fit({MIN_88}, {MIN_88}), 3 * fit({MIN_88} // 3, {MIN_88} // 3) * int(int({MIN_88} >= 3))"
+                    f" if {MIN_88} < 16 else 1) if config.variant_4 == 'product' else {MAX_34}"
+                ),
+                (
+                    f"max(fit({MIN_89}, {MIN_89}), 3 * fit({MIN_89} // 3, {MIN_89} // 3) * int(int({MIN_89} >= 3))"
+                    f" if {MIN_89} < 16 else 1) if config.variant_4 == 'product' else {MAX_34}"
+                ),
+                (
+                    f"max(fit({MIN_90}, {MIN_90}), 3 * fit({MIN_90} // 3, {MIN_90} // 3) * int(int({MIN_90} >= 3))"
+                    f" if {MIN_90} < 16 else 1) if config.variant_4 == 'product' else {MAX_34}"
+                ),
+            ),
+            group="_4",
+        ),
+        runtime.Knob(
+            "grid_4",
+            ("tiles", "persistent", "paired", "dynamic"),
+            (
+                "'tiles' if config.variant_4 == 'product' else 'dynamic'"
+                " if split.n_4 * launch.tiles_hopper_4 > gpu.sms and launch.steps_hopper_4 >= 32 else 'persistent'"
+            ),
+            group="_4",
+        ),
+        runtime.Knob(
+            "pieces_4",
+            (1, 2, 4),
+            (
+                f"(fit(tile.k_4 // 16, min(launch.registers_product_4 // 32, 4)) if not {PART_157}"
+                " and split.n_4 == 1 else 2 if launch.resident_product_4 and tile.k_4 > 128 else 1)"
+                " if config.variant_4 == 'product' else"
+                " min(1 if (hopper.room_hopper_4 - 128 *"
+                " (hopper.main_hopper_4 + min(hopper.rest_hopper_4, hopper.main_hopper_4)) * 4) //"
+                f" launch.stage_bytes_hopper_4 >= {MIN_91} else 2"
+                " if (hopper.room_hopper_4 - 128 * (min(hopper.main_hopper_4, hopper.main_hopper_4 // 2) +"
+                " min(hopper.rest_hopper_4, hopper.main_hopper_4 // 2)) * 4) // launch.stage_bytes_hopper_4 >="
+                f" {MIN_91} else 4, max(hopper.main_hopper_4 //"
+                " (32 if launch.width_hopper_4 % 16 == 0 or launch.swap_hopper_4 else 64), 1))"
+            ),
+            group="_4",
+        ),
+        runtime.Knob(
+            "stages_4",
+            (1, 2, 3, 4, 5, 6, 7, 8),
+            (
+                "max(min((gpu.shared_bytes // (2 if 2 *"
+                " (3 * launch.stage_bytes_product_4 + launch.other_bytes_product_4) <= gpu.shared_bytes"
+                " and split.n_4 * launch.tiles_product_4 > gpu.sms and config.warps_4 < 8 and tile.row_4 > 32 else 1)"
+                " - launch.other_bytes_product_4 - (16384 if launch.resident_product_4 else 0)) //"
+                " launch.stage_bytes_product_4, 6 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work_product_4 and not launch.is_narrow_product_4"
+                " and launch.bytes_product_4 == 2 and launch.batches_product_4 * launch.height_product_4 >= 12 *"
+                " gpu.sms and launch.height_product_4 > 32 and launch.length_product_4 >= 2048"
+                " and launch.width_product_4 <= 32 and tile.row_4 == 16 else 8 if tile.row_4 > 32"
+                " and split.n_4 * launch.tiles_product_4 <= gpu.sms else 3 if tile.row_4 <= 32"
+                " and cdiv(split.n_4 * launch.tiles_product_4, gpu.sms) == 3"
+                " and launch.stage_bytes_product_4 > 16384 else 4, launch.steps_product_4 + 1), 1)"
+                " if config.variant_4 == 'product' else"
+                " max((hopper.room_hopper_4 - launch.result_bytes_hopper_4) // launch.stage_bytes_hopper_4, 2)"
+            ),
+            group="_4",
+        ),
+        runtime.Knob("variant_5", ("product", "hopper"), "'product'", alternatives=ALTERNATIVES, group="_5"),
+        runtime.Knob(
+            "operands_5",
+            ("given", "aligned"),
+            (
+                "('given' if E <= 16384 else 'aligned') if config.variant_5 == 'product' else 'given'"
+                f" if gpu.capability == 90 and want_dgate and {PART_147} and {PART_164} and aligned.x"
+                " and stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+                " and stride3.x % (16 // bytes_of(T)) == 0 and stride2.x % (16 // bytes_of(T)) == 0 and gpu.tma"
+                " and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                " and (N if stride2.w == 1 else K) > 0 and describable(E, stride3.w, bytes.w)"
+                f" and {DESCRIBABLE_10} and E <= 2048 else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"{PART_165} if config.variant_5 == 'product' else 'aligned' if not {PART_116}"
+                    f" or not {PART_117} else 'given' if gpu.capability == 90 and want_dgate and {PART_147}"
+                    f" and {PART_164} and aligned.x and stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
+                    " and K % (16 // bytes_of(T)) == 0 and stride3.x % (16 // bytes_of(T)) == 0"
+                    " and stride2.x % (16 // bytes_of(T)) == 0 and gpu.tma and aligned.w"
+                    " and (stride2.w if stride2.w == 1 else stride1.w) == 1 and (N if stride2.w == 1 else K) > 0"
+                    f" and describable(E, stride3.w, bytes.w) and {DESCRIBABLE_10} and E <= 2048 else 'aligned'"
+                ),
+            ),
+            group="_5",
+        ),
+        GROUP_5_KNOB,
+        OVERLAP_5_KNOB,
+        UNROLL_5_KNOB,
+        TILE_ROW_5_KNOB,
+        runtime.Knob(
+            "loads_5",
+            ("pointers", "tma"),
+            (
+                "('tma' if gpu.tma and (tile.row_5 > 32"
+                " or not (operands.aligned.x_product_5 and operands.stride1.x_product_5 == 1"
+                " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+                " and operands.stride3.x_product_5 % (16 // bytes_of(T)) == 0"
+                " and operands.stride2.x_product_5 % (16 // bytes_of(T)) == 0 and operands.aligned.w_product_5"
+                f" and {PART_119})) else 'pointers') if config.variant_5 == 'product' else 'pointers'"
+            ),
+            group="_5",
+        ),
+        TAIL_5_KNOB,
+        runtime.Knob(
+            "tile.n_5",
+            TILE_ROW_4_VALUES,
+            (
+                f"{MAX_35} if config.variant_5 == 'product' else max(next_power_of_2({MIN_93}), 128)"
+                " if not (tile.row_5 == 128 or tile.row_5 == 256) or bytes_of(T) == 4 and gpu.tma"
+                f" and operands.stride2.w_hopper_5 == 1 else {MIN_93}"
+            ),
+            alternatives=(
+                (
+                    f"max(fit({FIT_21}, {FIT_21}), {MIN_92}, 16) if config.variant_5 == 'product'"
+                    f" else max(next_power_of_2({MIN_94}), 128) if not (tile.row_5 == 128 or tile.row_5 == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride2.w_hopper_5 == 1 else {MIN_94}"
+                ),
+                (
+                    f"{MAX_36} if config.variant_5 == 'product' else max(next_power_of_2({MIN_95}), 128)"
+                    " if not (tile.row_5 == 128 or tile.row_5 == 256) or bytes_of(T) == 4 and gpu.tma"
+                    f" and operands.stride2.w_hopper_5 == 1 else {MIN_95}"
+                ),
+                (
+                    f"{MAX_37} if config.variant_5 == 'product' else max(next_power_of_2({MIN_96}), 128)"
+                    " if not (tile.row_5 == 128 or tile.row_5 == 256) or bytes_of(T) == 4 and gpu.tma"
+                    f" and operands.stride2.w_hopper_5 == 1 else {MIN_96}"
+                ),
+                (
+                    f"{MAX_37} if config.variant_5 == 'product' else max(next_power_of_2({MIN_97}), 128)"
+                    " if not (tile.row_5 == 128 or tile.row_5 == 256) or bytes_of(T) == 4 and gpu.tma"
+                    f" and operands.stride2.w_hopper_5 == 1 else {MIN_97}"
+                ),
+                (
+                    f"{MAX_37} if config.variant_5 == 'product' else max(next_power_of_2({MIN_98}), 128)"
+                    " if not (tile.row_5 == 128 or tile.row_5 == 256) or bytes_of(T) == 4 and gpu.tma"
+                    f" and operands.stride2.w_hopper_5 == 1 else {MIN_98}"
+                ),
+                (
+                    f"{MAX_37} if config.variant_5 == 'product' else max(next_power_of_2({MIN_99}), 128)"
+                    " if not (tile.row_5 == 128 or tile.row_5 == 256) or bytes_of(T) == 4 and gpu.tma"
+                    f" and operands.stride2.w_hopper_5 == 1 else {MIN_99}"
+                ),
+            ),
+            group="_5",
+        ),
+        runtime.Knob(
+            "warps_5",
+            (2, 4, 8),
+            (
+                f"(8 if tile.row_5 * tile.n_5 * max(launch.bytes_product_5 // 2, 1) > {PART_155}"
+                " or launch.accumulators_product_5 * tile.row_5 * tile.n_5 > 16384 or launch.is_narrow_product_5"
+                " and tile.row_5 > 64 else 4) if config.variant_5 == 'product' else 2"
+            ),
+            group="_5",
+        ),
+        runtime.Knob(
+            "swap_5",
+            ("no", "yes"),
+            (
+                "('yes' if gpu.capability == 90 and tile.n_5 >= 64"
+                " and (tile.row_5 < 64 or bytes_of(T) == 4 and launch.tma_product_5"
+                " and operands.stride2.w_product_5 == 1) else 'no') if config.variant_5 == 'product' else 'yes'"
+                " if not (tile.row_5 == 128 or tile.row_5 == 256) or bytes_of(T) == 4 and gpu.tma"
+                " and operands.stride2.w_hopper_5 == 1 else 'no'"
+            ),
+            group="_5",
+        ),
+        runtime.Knob(
+            "pingpong_5",
+            ("no", "yes"),
+            f"'no' if config.variant_5 == 'product' else 'yes' if {PART_132} == 64 else 'no'",
+            group="_5",
+        ),
+        runtime.Knob(
+            "tile.k_5",
+            (16, 32, 64, 128, 256, 512),
+            (
+                "max(fit(launch.length_product_5, min(min(256 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work_product_5 and not launch.is_narrow_product_5"
+                " and launch.bytes_product_5 == 2 and launch.batches_product_5 * launch.height_product_5 >= 12 *"
+                " gpu.sms and launch.height_product_5 > 32 and launch.length_product_5 >= 2048"
+                " and launch.width_product_5 <= 32 and tile.row_5 == 16"
+                f" else {PART_166} // launch.bytes_product_5, 32 if tile.row_5 * tile.n_5 >= 8192 else 64)"
+                " if launch.is_narrow_product_5 else 256 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work_product_5 and not launch.is_narrow_product_5"
+                " and launch.bytes_product_5 == 2 and launch.batches_product_5 * launch.height_product_5 >= 12 *"
+                " gpu.sms and launch.height_product_5 > 32 and launch.length_product_5 >= 2048"
+                " and launch.width_product_5 <= 32 and tile.row_5 == 16"
+                f" else {PART_166} // launch.bytes_product_5, (gpu.shared_bytes - 16384) //"
+                " (2 * (tile.row_5 + tile.n_5) * launch.bytes_product_5))), 16, 32 // bytes_of(T))"
+                " if config.variant_5 == 'product' else"
+                f" (2 if {PART_131} * {PART_140} <= 32 and launch.length_hopper_5 >= 512 and bytes_of(T) != 4 else 1)"
+                " * 128 // launch.bytes_hopper_5"
+            ),
+            group="_5",
+        ),
+        runtime.Knob(
+            "split.k_5",
+            (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+            SPLIT_K_5_DEFAULT,
+            alternatives=ALTERNATIVES_2,
+            group="_5",
+        ),
+        runtime.Knob(
+            "grid_5",
+            ("tiles", "persistent", "paired", "dynamic"),
+            (
+                "'tiles' if config.variant_5 == 'product' else 'dynamic'"
+                " if split.k_5 * launch.tiles_hopper_5 > gpu.sms and launch.steps_hopper_5 >= 32 else 'persistent'"
+            ),
+            group="_5",
+        ),
+        runtime.Knob(
+            "pieces_5",
+            (1, 2, 4),
+            (
+                f"(fit(tile.n_5 // 16, min(launch.registers_product_5 // 32, 4)) if {PART_167} and split.k_5 == 1"
+                " else 2 if launch.resident_product_5 and tile.n_5 > 128 else 1)"
+                " if config.variant_5 == 'product' else"
+                f" min(1 if (hopper.room_hopper_5 - 128 * {PART_168} * 8) // launch.stage_bytes_hopper_5 >= {MIN_105}"
+                f" else 2 if (hopper.room_hopper_5 - 128 * {PART_170} * 8) // launch.stage_bytes_hopper_5 >= {MIN_105}"
+                f" else 4, {MAX_42})"
+            ),
+            group="_5",
+        ),
+        runtime.Knob(
+            "stages_5",
+            (1, 2, 3, 4, 5, 6, 7, 8),
+            (
+                f"max(min((gpu.shared_bytes // (2 if 2 * {PART_171} <= gpu.shared_bytes"
+                " and split.k_5 * launch.tiles_product_5 > gpu.sms and config.warps_5 < 8 and tile.row_5 > 32 else 1)"
+                " - launch.other_bytes_product_5 - (16384 if launch.resident_product_5 else 0)) //"
+                " launch.stage_bytes_product_5, 6 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work_product_5 and not launch.is_narrow_product_5"
+                " and launch.bytes_product_5 == 2 and launch.batches_product_5 * launch.height_product_5 >= 12 *"
+                " gpu.sms and launch.height_product_5 > 32 and launch.length_product_5 >= 2048"
+                " and launch.width_product_5 <= 32 and tile.row_5 == 16 else 8 if tile.row_5 > 32"
+                " and split.k_5 * launch.tiles_product_5 <= gpu.sms else 3 if tile.row_5 <= 32"
+                " and cdiv(split.k_5 * launch.tiles_product_5, gpu.sms) == 3"
+                " and launch.stage_bytes_product_5 > 16384 else 4, launch.steps_product_5 + 1), 1)"
+                f" if config.variant_5 == 'product' else {MAX_43}"
+            ),
+            group="_5",
+        ),
+        OPERANDS_KNOB,
+        TILE_N_KNOB_4,
+        TILE_K_KNOB_4,
+        TILE_ROW_KNOB,
+        SPLIT_ROW_KNOB,
+        WARPS_KNOB_4,
+        LOADS_KNOB,
+        SWAP_KNOB,
+        GRID_KNOB,
+        PIECES_KNOB,
+        STAGES_KNOB_2,
+        GROUP_KNOB,
+        OVERLAP_KNOB_5,
+    ),
+    estimate=(
+        f"{PART_173} + (0.0 + {PART_174} + ((0.0 + {PART_175} +"
+        " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part0_product_4 if abs(estimate.part0_product_4) >= 4.611686018427388e+18 else float(E * N * K))"
+        f" * float(bytes_of(T)) / rate.memory if config.operands_4 == 'aligned' and not {PART_101} else 0.0) +"
+        " (fitted.gemm_launch_cycles / rate.clock +"
+        " overlapped(estimate.gemm.turns_product_4 * estimate.gemm.tile_product_4 / rate.clock, fitted.gemm_memory *"
+        f" {PART_177} / rate.memory) if want_dx else 0.0) +"
+        " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+        " float(4 * split.n_4 * launch.batches_product_4 * launch.height_product_4 * launch.width_product_4) /"
+        " rate.l2 if split.n_4 > 1 and want_dx else 0.0) if config.variant_4 == 'product'"
+        f" else 0.0 + {PART_175} + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part0_hopper_4 if abs(estimate.part0_hopper_4) >= 4.611686018427388e+18 else float(E * N * K)) *"
+        f" float(bytes_of(T)) / rate.memory if config.operands_4 == 'aligned' and not {PART_101} else 0.0) +"
+        " (fitted.gemm_launch_cycles / rate.clock +"
+        " overlapped((fitted.gemm_hopper_start_cycles * 2.0 +"
+        " (estimate.gemm.turns_hopper_4 - fitted.gemm_hopper_idle *"
+        " (estimate.gemm.turns_hopper_4 - estimate.gemm.tiles_hopper_4 * float(split.n_4) / float(gpu.sms))) *"
+        f" estimate.gemm.tile_hopper_4) / rate.clock, fitted.gemm_hopper_memory * {PART_177} / rate.memory)"
+        " if want_dx else 0.0) + (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+        " float(4 * split.n_4 * launch.batches_hopper_4 * launch.height_hopper_4 * launch.width_hopper_4) / rate.l2"
+        " if split.n_4 > 1 and want_dx else 0.0)) +"
+        " ((0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part0_product_5 if abs(estimate.part0_product_5) >= 4.611686018427388e+18 else float(M * R * K))"
+        f" * float(bytes_of(T)) / rate.memory if config.operands_5 == 'aligned' and not {PART_116} else 0.0) +"
+        " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part1_product_5 if abs(estimate.part1_product_5) >= 4.611686018427388e+18 else float(E * N * K))"
+        f" * float(bytes_of(T)) / rate.memory if config.operands_5 == 'aligned' and not {PART_117} else 0.0) +"
+        " (fitted.gemm_launch_cycles / rate.clock +"
+        " overlapped(estimate.gemm.turns_product_5 * estimate.gemm.tile_product_5 / rate.clock, fitted.gemm_memory *"
+        " (0.0 + 1.0 * float(M * R * K * bytes_of(T)) + estimate.part2_product_5 * float(E * N * K * bytes_of(T)) +"
+        " (estimate.part2_product_5 * float(E * N * bytes_of(T)) if given.bias else 0.0) +"
+        " (estimate.part3_product_5 if want_dgate and given.bias else 0.0) +"
+        " (estimate.part3_product_5 if want_dgate else 0.0)) / rate.memory) if want_dgate and given.bias"
+        " or want_dgate else 0.0) + (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+        " float(4 * split.k_5 * launch.batches_product_5 * launch.height_product_5 * launch.width_product_5) /"
+        " rate.l2 if split.k_5 > 1 and (want_dgate and given.bias or want_dgate) else 0.0)"
+        " if config.variant_5 == 'product' else 0.0 +"
+        " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part0_hopper_5 if abs(estimate.part0_hopper_5) >= 4.611686018427388e+18 else float(M * R * K)) *"
+        f" float(bytes_of(T)) / rate.memory if config.operands_5 == 'aligned' and not {PART_116} else 0.0) +"
+        " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part1_hopper_5 if abs(estimate.part1_hopper_5) >= 4.611686018427388e+18 else float(E * N * K)) *"
+        f" float(bytes_of(T)) / rate.memory if config.operands_5 == 'aligned' and not {PART_117} else 0.0) +"
+        " (fitted.gemm_launch_cycles / rate.clock +"
+        " overlapped((fitted.gemm_hopper_start_cycles * 2.0 +"
+        " (estimate.gemm.turns_hopper_5 - fitted.gemm_hopper_idle *"
+        " (estimate.gemm.turns_hopper_5 - estimate.gemm.tiles_hopper_5 * float(split.k_5) / float(gpu.sms))) *"
+        " estimate.gemm.tile_hopper_5) / rate.clock, fitted.gemm_hopper_memory *"
+        " (0.0 + 1.0 * float(M * R * K * bytes_of(T)) + estimate.part2_hopper_5 * float(E * N * K * bytes_of(T)) +"
+        " (estimate.part2_hopper_5 * float(E * N * bytes_of(T)) if given.bias else 0.0) +"
+        " (estimate.part3_hopper_5 if want_dgate and given.bias else 0.0) +"
+        " (estimate.part3_hopper_5 if want_dgate else 0.0)) / rate.memory) if want_dgate and given.bias"
+        " or want_dgate else 0.0) + (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+        " float(4 * split.k_5 * launch.batches_hopper_5 * launch.height_hopper_5 * launch.width_hopper_5) / rate.l2"
+        f" if split.k_5 > 1 and (want_dgate and given.bias or want_dgate) else 0.0)) + {PART_178})))"
+    ),
+    terms=(
+        *SHARED_TERMS_4.items(), *SHARED_TERMS_11.items(), *SHARED_TERMS_12.items(), *SHARED_TERMS_27.items(),
+        *STAGED_SORTED_PRODUCT_TERMS.items(),
+    ),
+    legal=(
+        "launch.shared_bytes <= gpu.shared_bytes",
+        "launch.registers <= 512",
+        LEGAL_17,
+        "gpu.tma or not launch.tma",
+        "tile.k >= 16 * config.pieces",
+        "gpu.pdl or config.overlap == 'none'",
+        "config.variant_5 != 'product' or E <= 16384",
+        LEGAL_18,
+        LEGAL_19,
+        "config.variant_5 != 'product' or tile.k_5 >= max(16, 32 // bytes_of(T))",
+        LEGAL_20,
+        "config.variant_5 != 'product' or tile.n_5 >= 16 * config.pieces_5",
+        LEGAL_21,
+        LEGAL_22,
+        LEGAL_23,
+        (
+            "config.variant_5 != 'product' or tile.n_5 == 16 or tile.n_5 == 32 or tile.n_5 == 64 or tile.n_5 == 128"
+            " or tile.n_5 == 256"
+        ),
+        LEGAL_24,
+        (
+            f"config.variant_5 != 'hopper' or gpu.capability == 90 and want_dgate and {PART_147} and {PART_159}"
+            f" and (1 if not {PART_116} else aligned.x) and {PART_160} == 1 and 0 % (16 // bytes_of(T)) == 0"
+            f" and K % (16 // bytes_of(T)) == 0 and {PART_161} % (16 // bytes_of(T)) == 0"
+            f" and {PART_162} % (16 // bytes_of(T)) == 0 and gpu.tma and (1 if not {PART_117} else aligned.w)"
+            f" and {PART_163} == 1 and (N if {PART_158} == 1 else K) > 0 and {DESCRIBABLE_8} and {DESCRIBABLE_9}"
+            " and E <= 2048"
+        ),
+        LEGAL_25,
+        (
+            f"config.variant_5 != 'hopper' or {PART_132} == 128 or {PART_132} == 256 or config.pingpong_5 == 'yes'"
+            f" and {PART_132} == 64"
+        ),
+        LEGAL_26,
+        LEGAL_27,
+        (
+            "config.variant_5 != 'hopper' or hopper.is_joined_hopper_5 > 0"
+            f" or hopper.main_hopper_5 + hopper.rest_hopper_5 == {PART_131}"
+        ),
+        LEGAL_28,
+        LEGAL_29,
+        (
+            f"config.variant_5 != 'hopper' or {PART_132} // ((1 if config.pingpong_5 == 'yes' else 2) * 64) *"
+            f" {PART_131} // 2 <= 128"
+        ),
+        "config.variant_5 != 'hopper' or tile.k_5 * launch.bytes_hopper_5 >= 128",
+        LEGAL_30,
+        (
+            f"config.variant_5 != 'hopper' or (({PART_132} if launch.swap_hopper_5"
+            f" else min({PART_131} & -{PART_131}, hopper.main_hopper_5)) if gpu.tma"
+            " and operands.stride2.w_hopper_5 == 1 else tile.k_5) * bytes_of(T) >= 32"
+        ),
+        "config.variant_5 != 'hopper' or tile.k_5 * bytes_of(T) >= 32",
+        LEGAL_31,
+        (
+            "config.variant_5 != 'hopper' or bytes_of(T) != 4"
+            f" or {PART_132} // ((1 if config.pingpong_5 == 'yes' else 2) * 64) * {PART_179} * config.unroll_5 *"
+            " launch.resident_hopper_5 == 1 and tile.k_5 * 4 == 128"
+            " and not (False if launch.swap_hopper_5 else gpu.tma and operands.stride2.w_hopper_5 == 1)"
+        ),
+        (
+            f"config.variant_5 != 'hopper' or gpu.capability == 90 and want_dgate and {PART_147}"
+            " and (bytes_of(T) == 2 or (True if bytes_of(T) == 4"
+            " else not (gpu.tma and operands.stride2.w_hopper_5 == 1))) and operands.aligned.x_hopper_5"
+            " and operands.stride1.x_hopper_5 == 1 and 0 % (16 // bytes_of(T)) == 0"
+            " and K % (16 // bytes_of(T)) == 0 and operands.stride3.x_hopper_5 % (16 // bytes_of(T)) == 0"
+            " and operands.stride2.x_hopper_5 % (16 // bytes_of(T)) == 0 and gpu.tma"
+            " and operands.aligned.w_hopper_5 and"
+            " (operands.stride2.w_hopper_5 if operands.stride2.w_hopper_5 == 1 else operands.stride1.w_hopper_5) == 1"
+            " and (N if operands.stride2.w_hopper_5 == 1 else K) > 0"
+            " and describable(E, operands.stride3.w_hopper_5, bytes.w)"
+            " and describable(K if operands.stride2.w_hopper_5 == 1 else N, operands.stride1.w_hopper_5"
+            " if operands.stride2.w_hopper_5 == 1 else operands.stride2.w_hopper_5, bytes.w) and E <= 2048"
+        ),
+        "config.variant_5 != 'hopper' or tile.k_5 == 32 or tile.k_5 == 64 or tile.k_5 == 128 or tile.k_5 == 256",
+        LEGAL_32,
+        LEGAL_33,
+        "config.variant_4 != 'product' or E <= 16384",
+        "config.variant_4 != 'product' or launch.shared_bytes_product_4 <= gpu.shared_bytes",
+        "config.variant_4 != 'product' or launch.registers_product_4 <= 512",
+        "config.variant_4 != 'product' or tile.n_4 >= max(16, 32 // bytes_of(T))",
+        "config.variant_4 != 'product' or gpu.tma or not launch.tma_product_4",
+        "config.variant_4 != 'product' or tile.k_4 >= 16 * config.pieces_4",
+        "config.variant_4 != 'product' or config.tail_4 != 'halved' or tile.row_4 >= 32",
+        "config.variant_4 != 'product' or gpu.pdl or config.overlap_4 == 'none'",
+        (
+            "config.variant_4 != 'product' or tile.row_4 == 16 or tile.row_4 == 32 or tile.row_4 == 64"
+            " or tile.row_4 == 128 or tile.row_4 == 256"
+        ),
+        (
+            "config.variant_4 != 'product' or tile.k_4 == 16 or tile.k_4 == 32 or tile.k_4 == 64 or tile.k_4 == 128"
+            " or tile.k_4 == 256"
+        ),
+        (
+            "config.variant_4 != 'product' or config.grid_4 == 'tiles' or config.grid_4 == 'persistent'"
+            " or config.grid_4 == 'paired'"
+        ),
+        (
+            f"config.variant_4 != 'hopper' or gpu.capability == 90 and want_dx and {PART_147} and {PART_149}"
+            f" and (1 if not {PART_100} else aligned.dy) and {PART_150} == 1 and 0 % (16 // bytes_of(T)) == 0"
+            f" and N % (16 // bytes_of(T)) == 0 and {PART_151} % (16 // bytes_of(T)) == 0 and gpu.tma"
+            f" and (1 if not {PART_101} else aligned.w) and {PART_152} == 1 and (K if {PART_148} == 1 else N) > 0"
+            f" and {DESCRIBABLE_5} and {DESCRIBABLE_6} and E <= 2048"
+        ),
+        (
+            "config.variant_4 != 'hopper' or config.stages_4 * launch.stage_bytes_hopper_4 +"
+            " launch.result_bytes_hopper_4 <= hopper.room_hopper_4"
+        ),
+        (
+            f"config.variant_4 != 'hopper' or {PART_111} == 128 or {PART_111} == 256 or config.pingpong_4 == 'yes'"
+            f" and {PART_111} == 64"
+        ),
+        "config.variant_4 != 'hopper' or config.pingpong_4 == 'no' or bytes_of(T) != 4",
+        "config.variant_4 != 'hopper' or config.stages_4 > config.unroll_4",
+        (
+            "config.variant_4 != 'hopper' or hopper.is_joined_hopper_4 > 0"
+            f" or hopper.main_hopper_4 + hopper.rest_hopper_4 == {PART_110}"
+        ),
+        "config.variant_4 != 'hopper' or launch.resident_hopper_4 == 1 or hopper.main_hopper_4 <= 64",
+        "config.variant_4 != 'hopper' or hopper.registers_hopper_4 <= (80 if launch.resident_hopper_4 > 1 else 176)",
+        (
+            f"config.variant_4 != 'hopper' or {PART_111} // ((1 if config.pingpong_4 == 'yes' else 2) * 64) *"
+            f" {PART_110} // 2 <= 128"
+        ),
+        "config.variant_4 != 'hopper' or tile.n_4 * launch.bytes_hopper_4 >= 128",
+        "config.variant_4 != 'hopper' or hopper.main_hopper_4 >= 32 * (config.pieces_4 - 1)",
+        (
+            f"config.variant_4 != 'hopper' or (({PART_111} if launch.swap_hopper_4"
+            f" else min({PART_110} & -{PART_110}, hopper.main_hopper_4)) if gpu.tma"
+            " and operands.stride1.w_hopper_4 == 1 else tile.n_4) * bytes_of(T) >= 32"
+        ),
+        "config.variant_4 != 'hopper' or tile.n_4 * bytes_of(T) >= 32",
+        "config.variant_4 != 'hopper' or (0 if not launch.swap_hopper_4 else hopper.rest_hopper_4) == 0",
+        (
+            "config.variant_4 != 'hopper' or bytes_of(T) != 4"
+            f" or {PART_111} // ((1 if config.pingpong_4 == 'yes' else 2) * 64) *"
+            " (1 + min(hopper.rest_hopper_4, 1) + min(hopper.rest_2_hopper_4, 1) + min(hopper.rest_3_hopper_4, 1)) *"
+            " config.unroll_4 * launch.resident_hopper_4 == 1 and tile.n_4 * 4 == 128"
+            " and not (False if launch.swap_hopper_4 else gpu.tma and operands.stride1.w_hopper_4 == 1)"
+        ),
+        (
+            f"config.variant_4 != 'hopper' or gpu.capability == 90 and want_dx and {PART_147}"
+            " and (bytes_of(T) == 2 or (True if bytes_of(T) == 4"
+            " else not (gpu.tma and operands.stride1.w_hopper_4 == 1))) and operands.aligned.dy_hopper_4"
+            " and operands.stride1.dy_hopper_4 == 1 and 0 % (16 // bytes_of(T)) == 0"
+            " and N % (16 // bytes_of(T)) == 0 and operands.stride2.dy_hopper_4 % (16 // bytes_of(T)) == 0"
+            " and gpu.tma and operands.aligned.w_hopper_4"
+            " and (operands.stride1.w_hopper_4 if operands.stride1.w_hopper_4 == 1 else operands.stride2.w_hopper_4)"
+            " == 1 and (K if operands.stride1.w_hopper_4 == 1 else N) > 0"
+            " and describable(E, operands.stride3.w_hopper_4, bytes.w)"
+            " and describable(N if operands.stride1.w_hopper_4 == 1 else K, operands.stride2.w_hopper_4"
+            " if operands.stride1.w_hopper_4 == 1 else operands.stride1.w_hopper_4, bytes.w) and E <= 2048"
+        ),
+        "config.variant_4 != 'hopper' or tile.n_4 == 32 or tile.n_4 == 64 or tile.n_4 == 128 or tile.n_4 == 256",
+        (
+            "config.variant_4 != 'hopper' or config.grid_4 == 'persistent' or config.grid_4 == 'paired'"
+            " or config.grid_4 == 'dynamic'"
+        ),
+        (
+            "config.variant_4 != 'hopper' or config.stages_4 == 2 or config.stages_4 == 3 or config.stages_4 == 4"
+            " or config.stages_4 == 5 or config.stages_4 == 6 or config.stages_4 == 7 or config.stages_4 == 8"
+        ),
+        "max(launch.elements_3, 1) <= 65536",
+        "config.warps_3 * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap_3 == 'none'",
+        LEGAL_34,
+        LEGAL_7,
+        LEGAL_8,
+        LEGAL_9,
+        LEGAL_10,
+        LEGAL_35,
+        LEGAL_36,
+        LEGAL_37,
+        LEGAL_38,
+        LEGAL_39,
+        LEGAL_40,
+        LEGAL_41,
+        LEGAL_42,
+        LEGAL_11,
+        LEGAL_12,
+        LEGAL_13,
+        LEGAL_14,
+    ),
+    sensible=(
+        SENSIBLE_33,
+        SENSIBLE_34,
+        SENSIBLE_35,
+        SENSIBLE_36,
+        SENSIBLE_37,
+        SENSIBLE_38,
+        SENSIBLE_39,
+        "config.warps == 4 or launch.registers >= 4",
+        "launch.registers <= 128 * launch.accumulators",
+        SENSIBLE_40,
+        SENSIBLE_41,
+        SENSIBLE_42,
+        "config.stages >= min(launch.steps, 2)",
+        SENSIBLE_43,
+        f"config.operands == 'given' or not {PART_95}",
+        SENSIBLE_44,
+        SENSIBLE_45,
+        f"config.variant_5 != 'product' or tile.n_5 <= {MAX_44}",
+        f"config.variant_5 != 'product' or tile.n_5 >= {MIN_111} or launch.tiles_product_5 <= 8 * gpu.sms",
+        f"config.variant_5 != 'product' or tile.k_5 <= {MAX_45}",
+        "config.variant_5 != 'product' or tile.k_5 * launch.bytes_product_5 >= min(64, launch.length_product_5)",
+        (
+            "config.variant_5 != 'product' or split.k_5 == 1 or split.k_5 <= launch.steps_product_5 // 2"
+            " and split.k_5 * launch.tiles_product_5 <= 8 * gpu.sms"
+        ),
+        SENSIBLE_46,
+        SENSIBLE_47,
+        (
+            "config.variant_5 != 'product' or not launch.resident_product_5"
+            " or launch.resident_product_5 * gpu.sms < split.k_5 * launch.tiles_product_5"
+        ),
+        (
+            "config.variant_5 != 'product' or config.pieces_5 == 1 or split.k_5 == 1"
+            " and tile.row_5 * tile.n_5 >= 8192 * config.pieces_5"
+        ),
+        SENSIBLE_48,
+        SENSIBLE_49,
+        SENSIBLE_50,
+        SENSIBLE_51,
+        f"config.variant_5 != 'product' or config.operands_5 == 'given' or not {PART_116} or not {PART_117}",
+        SENSIBLE_52,
+        SENSIBLE_53,
+        SENSIBLE_54,
+        f"config.variant_5 != 'hopper' or {PART_131} >= {MIN_112} or launch.tiles_hopper_5 <= 2 * gpu.sms",
+        (
+            "config.variant_5 != 'hopper' or split.k_5 == 1 or split.k_5 <= launch.steps_hopper_5 // 2"
+            " and split.k_5 * launch.tiles_hopper_5 <= 4 * gpu.sms"
+        ),
+        SENSIBLE_55,
+        f"config.variant_5 != 'hopper' or config.operands_5 == 'given' or not {PART_116} or not {PART_117}",
+        SENSIBLE_56,
+        SENSIBLE_57,
+        SENSIBLE_58,
+        "config.variant_4 != 'product' or tile.row_4 <= max(next_power_of_2(2 * launch.height_product_4), 16)",
+        "config.variant_4 != 'product' or tile.row_4 >= min(next_power_of_2(launch.height_product_4) // 2, 64)",
+        "config.variant_4 != 'product' or tile.k_4 <= max(next_power_of_2(launch.width_product_4), 16)",
+        (
+            "config.variant_4 != 'product' or tile.k_4 >= min(next_power_of_2(launch.width_product_4), 64)"
+            " or launch.tiles_product_4 <= 8 * gpu.sms"
+        ),
+        (
+            "config.variant_4 != 'product' or tile.n_4 <="
+            " max(next_power_of_2(launch.length_product_4), 16, 32 // bytes_of(T))"
+        ),
+        "config.variant_4 != 'product' or tile.n_4 * launch.bytes_product_4 >= min(64, launch.length_product_4)",
+        (
+            "config.variant_4 != 'product' or split.n_4 == 1 or split.n_4 <= launch.steps_product_4 // 2"
+            " and split.n_4 * launch.tiles_product_4 <= 8 * gpu.sms"
+        ),
+        "config.variant_4 != 'product' or config.warps_4 == 4 or launch.registers_product_4 >= 4",
+        "config.variant_4 != 'product' or launch.registers_product_4 <= 128 * launch.accumulators_product_4",
+        (
+            "config.variant_4 != 'product' or not launch.resident_product_4"
+            " or launch.resident_product_4 * gpu.sms < split.n_4 * launch.tiles_product_4"
+        ),
+        (
+            "config.variant_4 != 'product' or config.pieces_4 == 1 or split.n_4 == 1"
+            " and tile.row_4 * tile.k_4 >= 8192 * config.pieces_4"
+        ),
+        (
+            "config.variant_4 != 'product' or launch.resident_product_4 * launch.shared_bytes_product_4 <="
+            " gpu.shared_bytes"
+        ),
+        "config.variant_4 != 'product' or config.stages_4 >= min(launch.steps_product_4, 2)",
+        (
+            "config.variant_4 != 'product' or config.tail_4 != 'halved'"
+            " or tile.row_4 >= (64 if launch.swap_product_4 else 128)"
+        ),
+        (
+            "config.variant_4 != 'product' or config.group_4 == 8"
+            " or min(M * R // tile.row_4 + E, M * R) > max(config.group_4 // 2, 4)"
+        ),
+        f"config.variant_4 != 'product' or config.operands_4 == 'given' or not {PART_100} or not {PART_101}",
+        "config.variant_4 != 'product' or config.unroll_4 == 1",
+        "config.variant_4 != 'product' or config.pingpong_4 == 'no'",
+        (
+            "config.variant_4 != 'hopper' or tile.row_4 < 2 *"
+            " max(launch.height_hopper_4, 8 if launch.swap_hopper_4 else 128)"
+        ),
+        (
+            f"config.variant_4 != 'hopper' or {PART_110} >="
+            " min(launch.height_hopper_4 if launch.swap_hopper_4 else launch.width_hopper_4, 64)"
+            " or launch.tiles_hopper_4 <= 2 * gpu.sms"
+        ),
+        (
+            "config.variant_4 != 'hopper' or split.n_4 == 1 or split.n_4 <= launch.steps_hopper_4 // 2"
+            " and split.n_4 * launch.tiles_hopper_4 <= 4 * gpu.sms"
+        ),
+        "config.variant_4 != 'hopper' or config.pieces_4 == 1 or hopper.main_hopper_4 >= 32 * config.pieces_4",
+        f"config.variant_4 != 'hopper' or config.operands_4 == 'given' or not {PART_100} or not {PART_101}",
+        "config.variant_4 != 'hopper' or config.loads_4 == 'pointers'",
+        "config.variant_4 != 'hopper' or config.tail_4 == 'whole'",
+        "config.variant_4 != 'hopper' or config.warps_4 == 2",
+        "tile.edge_3 <= next_power_of_2(E + 1)",
+        SENSIBLE_59,
+        SENSIBLE_60,
+        SENSIBLE_61,
+        SENSIBLE_62,
+        SENSIBLE_20,
+        SENSIBLE_21,
+        SENSIBLE_63,
+        SENSIBLE_22,
+        "config.variant_1 != 'row' or tile.rank_1 == 1",
+        "config.variant_1 != 'row' or tile.edge_1 == 1",
+        SENSIBLE_64,
+        SENSIBLE_23,
+        SENSIBLE_65,
+        SENSIBLE_66,
+        SENSIBLE_67,
+        SENSIBLE_68,
+        SENSIBLE_69,
+        SENSIBLE_70,
+        SENSIBLE_71,
+        SENSIBLE_72,
+        SENSIBLE_73,
+        SENSIBLE_74,
+        SENSIBLE_75,
+        SENSIBLE_76,
+        SENSIBLE_77,
+        SENSIBLE_78,
+        SENSIBLE_79,
+        SENSIBLE_80,
+        SENSIBLE_81,
+        SENSIBLE_82,
+        SENSIBLE_83,
+        SENSIBLE_84,
+        SENSIBLE_29,
+        SENSIBLE_30,
+        SENSIBLE_85,
+        SENSIBLE_31,
+        SENSIBLE_86,
+    ),
+    scratch=(
+        IDS_ORDER_TENSOR,
+        IDS_SORTED_TENSOR,
+        IDS_STARTS_TENSOR,
+        ROUTED_TENSOR,
+        ROUTED_2_TENSOR,
+        ROUTED_3_TENSOR,
+        ORDER_COUNTING_1_TENSOR,
+        GREATER_COUNTING_1_TENSOR,
+        AHEAD_COUNTING_1_TENSOR,
+        BUCKET_SHIFTS_COUNTING_1_TENSOR,
+        RUNS_MERGED_1_TENSOR,
+        MERGED_MERGED_1_TENSOR,
+        runtime.Tensor(
+            "dy_aligned_product_4",
+            "T",
+            ("M", "cdiv(N, 16) * 16"),
+            role="scratch",
+            exists=f"config.variant_4 == 'product' and config.operands_4 == 'aligned' and not {PART_100}",
+            strides=("cdiv(N, 16) * 16", "1"),
+            otherwise="dy",
+        ),
+        runtime.Tensor(
+            "w_aligned_product_4",
+            "T",
+            ("E", "N", "cdiv(K, 16) * 16"),
+            role="scratch",
+            exists=f"config.variant_4 == 'product' and config.operands_4 == 'aligned' and not {PART_101}",
+            strides=STRIDES_3,
+            otherwise="w",
+        ),
+        runtime.Tensor(
+            "partial_product_4",
+            "f32",
+            ("1", "split.n_4", "M * R", "K"),
+            role="scratch",
+            exists="config.variant_4 == 'product' and split.n_4 > 1",
+        ),
+        runtime.Tensor(
+            "dy_aligned_hopper_4",
+            "T",
+            ("M", "cdiv(N, 16) * 16"),
+            role="scratch",
+            exists=f"config.variant_4 == 'hopper' and config.operands_4 == 'aligned' and not {PART_100}",
+            strides=("cdiv(N, 16) * 16", "1"),
+            otherwise="dy",
+        ),
+        runtime.Tensor(
+            "w_aligned_hopper_4",
+            "T",
+            ("E", "N", "cdiv(K, 16) * 16"),
+            role="scratch",
+            exists=f"config.variant_4 == 'hopper' and config.operands_4 == 'aligned' and not {PART_101}",
+            strides=STRIDES_3,
+            otherwise="w",
+        ),
+        runtime.Tensor(
+            "partial_hopper_4",
+            "f32",
+            ("1", "split.n_4", "M * R", "K"),
+            role="scratch",
+            exists="config.variant_4 == 'hopper' and split.n_4 > 1",
+        ),
+        runtime.Tensor(
+            "tile_counter_hopper_4",
+            "i32",
+            ("1",),
+            role="scratch",
+            exists="config.variant_4 == 'hopper' and config.grid_4 == 'dynamic'",
+            cleared="True",
+        ),
+        runtime.Tensor(
+            "x_aligned_product_5",
+            "T",
+            ("M", "R", "cdiv(K, 16) * 16"),
+            role="scratch",
+            exists=f"config.variant_5 == 'product' and config.operands_5 == 'aligned' and not {PART_116}",
+            strides=STRIDES,
+            otherwise="x",
+        ),
+        runtime.Tensor(
+            "w_aligned_product_5",
+            "T",
+            ("E", "N", "cdiv(K, 16) * 16"),
+            role="scratch",
+            exists=f"config.variant_5 == 'product' and config.operands_5 == 'aligned' and not {PART_117}",
+            strides=STRIDES_3,
+            otherwise="w",
+        ),
+        runtime.Tensor(
+            "partial_product_5",
+            "f32",
+            ("1", "split.k_5", "M * R", "N"),
+            role="scratch",
+            exists="config.variant_5 == 'product' and split.k_5 > 1",
+        ),
+        runtime.Tensor(
+            "x_aligned_hopper_5",
+            "T",
+            ("M", "R", "cdiv(K, 16) * 16"),
+            role="scratch",
+            exists=f"config.variant_5 == 'hopper' and config.operands_5 == 'aligned' and not {PART_116}",
+            strides=STRIDES,
+            otherwise="x",
+        ),
+        runtime.Tensor(
+            "w_aligned_hopper_5",
+            "T",
+            ("E", "N", "cdiv(K, 16) * 16"),
+            role="scratch",
+            exists=f"config.variant_5 == 'hopper' and config.operands_5 == 'aligned' and not {PART_117}",
+            strides=STRIDES_3,
+            otherwise="w",
+        ),
+        runtime.Tensor(
+            "partial_hopper_5",
+            "f32",
+            ("1", "split.k_5", "M * R", "N"),
+            role="scratch",
+            exists="config.variant_5 == 'hopper' and split.k_5 > 1",
+        ),
+        TILE_COUNTER_HOPPER_5_TENSOR,
+        DBIAS_TOTAL_2_TENSOR,
+        DY_ALIGNED_TENSOR,
+        PARTIAL_TENSOR,
+    ),
+    launches=(
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_ROW_LAUNCH,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_COUNTING_LAUNCH,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_COUNTING_2_LAUNCH,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_COUNTING_3_LAUNCH,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_COUNTING_MERGE_LAUNCH,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_COUNTING_4_LAUNCH,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_LAUNCH,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_2,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_3,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_4,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_5,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_6,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_7,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_8,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_9,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_10,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_11,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_12,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_13,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_14,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_15,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_16,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_17,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_18,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_19,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_20,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_21,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_22,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_3_LAUNCH,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_LOOPED_LAUNCH,
+        GATHERED_COMBINE_BACKWARD_IDS_STARTS_TILED_LAUNCH,
+        runtime.Launch(
+            GATHERED_COMBINE_BACKWARD_ROUTED_PRODUCT_ALIGN_FUNCTION,
+            programs=(
+                f"tiles(M, fit(M, 2048 // {FIT_23})) * tiles(cdiv(N, 16) * 16, {FIT_23})"
+                f" if config.variant_4 == 'product' and config.operands_4 == 'aligned' and not {PART_100} else 0"
+            ),
+            warps="4",
+            pdl=PDL_3,
+            tensors=("dy", "dy_aligned_product_4"),
+            scalars=(),
+            values=(
+                f"tiles(cdiv(N, 16) * 16, {FIT_23})",
+                "N",
+                "M",
+                "dtype(call.int)",
+                f"fit(M, 2048 // {FIT_23})",
+                FIT_23,
+                (
+                    "0 if stride1.dy == 1 and stride1.dy_aligned_product_4 == 1 and cdiv(N, 16) * 16 > 0"
+                    f" and cdiv(N, 16) * 16 % 2 == 1 else {GCD_9} if {GCD_9} < 16 else 1"
+                ),
+                f"divides({FIT_23}, cdiv(N, 16) * 16)",
+                "config.overlap_4",
+                "gpu.sms * 16",
+                f"cdiv({FIT_23}, 16)",
+            ),
+        ),
+        runtime.Launch(
+            GATHERED_COMBINE_BACKWARD_ROUTED_PRODUCT_ALIGN_2_FUNCTION,
+            programs=(
+                f"tiles(E, {FIT_25}) * tiles(N, fit(N, 2048 // {FIT_24})) * tiles(cdiv(K, 16) * 16, {FIT_24})"
+                f" if config.variant_4 == 'product' and config.operands_4 == 'aligned' and not {PART_101} else 0"
+            ),
+            warps="4",
+            pdl=PDL_3,
+            tensors=("w", "w_aligned_product_4"),
+            scalars=(),
+            values=(
+                f"tiles(cdiv(K, 16) * 16, {FIT_24})",
+                f"tiles(N, fit(N, 2048 // {FIT_24}))",
+                "N",
+                "K",
+                "E",
+                "dtype(call.int)",
+                FIT_25,
+                f"fit(N, 2048 // {FIT_24})",
+                FIT_24,
+                (
+                    "0 if stride1.w == 1 and stride1.w_aligned_product_4 == 1 and cdiv(K, 16) * 16 > 0"
+                    f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD_10} if {GCD_10} < 16 else 1"
+                ),
+                f"divides({FIT_24}, cdiv(K, 16) * 16)",
+                "config.overlap_4",
+                "gpu.sms * 16",
+                f"cdiv({FIT_24}, 16)",
+            ),
+        ),
+        runtime.Launch(
+            "gathered_combine_backward_routed_product",
+            programs=(
+                "(min(split.n_4 * min(M * R // tile.row_4 + E, M * R) * launch.column_tiles_product_4,"
+                " launch.resident_product_4 * gpu.sms) if launch.resident_product_4"
+                " else split.n_4 * min(M * R // tile.row_4 + E, M * R) * launch.column_tiles_product_4)"
+                " if config.variant_4 == 'product' and want_dx else 0"
+            ),
+            warps="config.warps_4",
+            pdl=PDL_3,
+            tensors=(
+                "dy_aligned_product_4", "w_aligned_product_4", "gate", "ids_starts", "ids_order", "partial_product_4",
+                "routed",
+            ),
+            scalars=(),
+            values=(
+                "K", "N", "E", "M", "split.n_4", "tiles(K, tile.k_4)", "dtype(call.int)", VALUE_20,
+                "next_power_of_2(E)", "R", "tile.row_4", "split.n_4 > 1", "config.group_4", "tile.k_4",
+                "config.tail_4 == 'halved'", f"{GCD_11} if {GCD_11} < 16 else 1", "divides(tile.k_4, K)",
+                "launch.swap_product_4", "tile.n_4", "want_dx", "config.stages_4", "divides(tile.n_4, N)",
+                "launch.tma_product_4 and operands.stride1.w_product_4 == 1",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'", "config.pieces_4", "want_dx",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "w_aligned_product_4",
+                    when=(
+                        f"launch.tma_product_4 and operands.aligned.w_product_4 and {PART_102} == 1"
+                        f" and (K if operands.stride1.w_product_4 == 1 else N) > 0 and {DESCRIBABLE}"
+                        f" and {DESCRIBABLE_2}"
+                    ),
+                    shape=(
+                        "E", "N if operands.stride1.w_product_4 == 1 else K",
+                        "K if operands.stride1.w_product_4 == 1 else N",
+                    ),
+                    strides=(
+                        "operands.stride3.w_product_4",
+                        (
+                            "operands.stride2.w_product_4 if operands.stride1.w_product_4 == 1"
+                            " else operands.stride1.w_product_4"
+                        ),
+                        (
+                            "operands.stride1.w_product_4 if operands.stride1.w_product_4 == 1"
+                            " else operands.stride2.w_product_4"
+                        ),
+                    ),
+                    block=(
+                        "1",
+                        "tile.n_4 if operands.stride1.w_product_4 == 1 else tile.k_4",
+                        "tile.k_4 if operands.stride1.w_product_4 == 1 else tile.n_4",
+                    ),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("num_stages", "config.stages_4"),
+            ),
+        ),
+        runtime.Launch(
+            "gathered_combine_backward_routed_product_merge",
+            programs=(
+                "min(M * R // 4 + E, M * R) * tiles(K, fit(launch.width_product_4, 128))"
+                " if config.variant_4 == 'product' and split.n_4 > 1 and want_dx else 0"
+            ),
+            warps="4",
+            pdl=PDL_3,
+            tensors=("gate", "ids_starts", "ids_order", "partial_product_4", "routed"),
+            scalars=(),
+            values=(
+                "K", "E", "M", "tiles(K, fit(launch.width_product_4, 128))", "split.n_4", "dtype(call.int)",
+                "config.overlap_4", "next_power_of_2(E)", "R", "4", "fit(launch.width_product_4, 128)", "want_dx",
+            ),
+        ),
+        runtime.Launch(
+            GATHERED_COMBINE_BACKWARD_ROUTED_PRODUCT_ALIGN_FUNCTION,
+            programs=(
+                f"tiles(M, fit(M, 2048 // {FIT_23})) * tiles(cdiv(N, 16) * 16, {FIT_23})"
+                f" if config.variant_4 == 'hopper' and config.operands_4 == 'aligned' and not {PART_100} else 0"
+            ),
+            warps="4",
+            pdl=PDL_3,
+            tensors=("dy", "dy_aligned_hopper_4"),
+            scalars=(),
+            values=(
+                f"tiles(cdiv(N, 16) * 16, {FIT_23})",
+                "N",
+                "M",
+                "dtype(call.int)",
+                f"fit(M, 2048 // {FIT_23})",
+                FIT_23,
+                (
+                    "0 if stride1.dy == 1 and stride1.dy_aligned_hopper_4 == 1 and cdiv(N, 16) * 16 > 0"
+                    f" and cdiv(N, 16) * 16 % 2 == 1 else {GCD_12} if {GCD_12} < 16 else 1"
+                ),
+                f"divides({FIT_23}, cdiv(N, 16) * 16)",
+                "config.overlap_4",
+                "gpu.sms * 16",
+                f"cdiv({FIT_23}, 16)",
+            ),
+        ),
+        runtime.Launch(
+            GATHERED_COMBINE_BACKWARD_ROUTED_PRODUCT_ALIGN_2_FUNCTION,
+            programs=(
+                f"tiles(E, {FIT_25}) * tiles(N, fit(N, 2048 // {FIT_24})) * tiles(cdiv(K, 16) * 16, {FIT_24})"
+                f" if config.variant_4 == 'hopper' and config.operands_4 == 'aligned' and not {PART_101} else 0"
+            ),
+            warps="4",
+            pdl=PDL_3,
+            tensors=("w", "w_aligned_hopper_4"),
+            scalars=(),
+            values=(
+                f"tiles(cdiv(K, 16) * 16, {FIT_24})",
+                f"tiles(N, fit(N, 2048 // {FIT_24}))",
+                "N",
+                "K",
+                "E",
+                "dtype(call.int)",
+                FIT_25,
+                f"fit(N, 2048 // {FIT_24})",
+                FIT_24,
+                (
+                    "0 if stride1.w == 1 and stride1.w_aligned_hopper_4 == 1 and cdiv(K, 16) * 16 > 0"
+                    f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD_13} if {GCD_13} < 16 else 1"
+                ),
+                f"divides({FIT_24}, cdiv(K, 16) * 16)",
+                "config.overlap_4",
+                "gpu.sms * 16",
+                f"cdiv({FIT_24}, 16)",
+            ),
+        ),
+        runtime.Launch(
+            "gathered_combine_backward_routed_hopper",
+            programs=(
+                "(min(split.n_4 * min(M * R // tile.row_4 + E, M * R) * launch.column_tiles_hopper_4,"
+                " launch.resident_hopper_4 * gpu.sms) if launch.resident_hopper_4"
+                " else split.n_4 * min(M * R // tile.row_4 + E, M * R) * launch.column_tiles_hopper_4)"
+                " if config.variant_4 == 'hopper' and want_dx else 0"
+            ),
+            warps="4",
+            pdl=PDL_3,
+            tensors=(
+                "dy_aligned_hopper_4", "w_aligned_hopper_4", "gate", "ids_starts", "ids_order", "tile_counter_hopper_4",
+                "partial_hopper_4", "routed",
+            ),
+            scalars=(),
+            values=(
+                "N",
+                "K",
+                "E",
+                "M",
+                "split.n_4",
+                "tiles(K, tile.k_4)",
+                "dtype(T)",
+                "config.stages_4",
+                "launch.swap_hopper_4",
+                "tile.k_4",
+                "hopper.main_hopper_4",
+                "hopper.rest_hopper_4",
+                "hopper.rest_2_hopper_4",
+                "hopper.rest_3_hopper_4",
+                "1 + min(hopper.rest_hopper_4, 1) + min(hopper.rest_2_hopper_4, 1) + min(hopper.rest_3_hopper_4, 1)",
+                "tile.n_4",
+                "gpu.tma and operands.stride1.w_hopper_4 == 1",
+                "hopper.is_joined_hopper_4 > 0",
+                "tile.row_4",
+                "config.pingpong_4 == 'yes'",
+                "bytes_of(T) == 4",
+                "config.grid_4 == 'dynamic'",
+                "dtype(call.int)",
+                VALUE_20,
+                "96 if launch.resident_hopper_4 > 1 else 216",
+                "next_power_of_2(E)",
+                "R",
+                "split.n_4 > 1",
+                "config.group_4",
+                f"{GCD_14} if {GCD_14} < 16 else 1",
+                "divides(tile.n_4, N)",
+                MIN_71,
+                MIN_72,
+                "min(hopper.rest_2_hopper_4, hopper.main_hopper_4 // config.pieces_4)",
+                "min(hopper.rest_3_hopper_4, hopper.main_hopper_4 // config.pieces_4)",
+                f"{PART_111} // ((1 if config.pingpong_4 == 'yes' else 2) * 64)",
+                "config.pieces_4",
+                "config.unroll_4",
+                "want_dx",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "w_aligned_hopper_4",
+                    when=f"{PART_183} > 0",
+                    shape=SHAPE,
+                    strides=STRIDES_4,
+                    block=(
+                        "1",
+                        (
+                            f"tile.n_4 if operands.stride1.w_hopper_4 == 1 else {PART_111}"
+                            " if launch.swap_hopper_4 else hopper.main_hopper_4"
+                        ),
+                        f"{PART_183} if operands.stride1.w_hopper_4 == 1 else tile.n_4",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned_hopper_4",
+                    when=f"{PART_184} > 0",
+                    shape=SHAPE,
+                    strides=STRIDES_4,
+                    block=(
+                        "1",
+                        (
+                            "tile.n_4 if operands.stride1.w_hopper_4 == 1 else 0 if launch.swap_hopper_4"
+                            " else hopper.rest_hopper_4"
+                        ),
+                        f"{PART_184} if operands.stride1.w_hopper_4 == 1 else tile.n_4",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned_hopper_4",
+                    when=f"{PART_185} > 0",
+                    shape=SHAPE,
+                    strides=STRIDES_4,
+                    block=(
+                        "1",
+                        (
+                            "tile.n_4 if operands.stride1.w_hopper_4 == 1 else 0 if launch.swap_hopper_4"
+                            " else hopper.rest_2_hopper_4"
+                        ),
+                        f"{PART_185} if operands.stride1.w_hopper_4 == 1 else tile.n_4",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned_hopper_4",
+                    when=f"{PART_186} > 0",
+                    shape=SHAPE,
+                    strides=STRIDES_4,
+                    block=(
+                        "1",
+                        (
+                            "tile.n_4 if operands.stride1.w_hopper_4 == 1 else 0 if launch.swap_hopper_4"
+                            " else hopper.rest_3_hopper_4"
+                        ),
+                        f"{PART_186} if operands.stride1.w_hopper_4 == 1 else tile.n_4",
+                    ),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "80 if launch.resident_hopper_4 > 1 else 168"),
+            ),
+        ),
+        runtime.Launch(
+            "gathered_combine_backward_routed_hopper_merge",
+            programs=(
+                "min(M * R // 4 + E, M * R) * tiles(K, fit(launch.width_hopper_4, 128))"
+                " if config.variant_4 == 'hopper' and split.n_4 > 1 and want_dx else 0"
+            ),
+            warps="4",
+            pdl=PDL_3,
+            tensors=("gate", "ids_starts", "ids_order", "partial_hopper_4", "routed"),
+            scalars=(),
+            values=(
+                "K", "E", "M", "tiles(K, fit(launch.width_hopper_4, 128))", "split.n_4", "dtype(call.int)",
+                "config.overlap_4", "next_power_of_2(E)", "R", "4", "fit(launch.width_hopper_4, 128)", "want_dx",
+            ),
+        ),
+        runtime.Launch(
+            GATHERED_COMBINE_BACKWARD_ROUTED_2_PRODUCT_ALIGN_FUNCTION,
+            programs=(
+                f"tiles(M, {FIT_27}) * tiles(R, fit(R, 2048 // {FIT_26})) * tiles(cdiv(K, 16) * 16, {FIT_26})"
+                f" if config.variant_5 == 'product' and config.operands_5 == 'aligned' and not {PART_116} else 0"
+            ),
+            warps="4",
+            pdl=PDL_4,
+            tensors=("x", "x_aligned_product_5"),
+            scalars=(),
+            values=(
+                f"tiles(cdiv(K, 16) * 16, {FIT_26})",
+                f"tiles(R, fit(R, 2048 // {FIT_26}))",
+                "R",
+                "K",
+                "M",
+                "dtype(call.int)",
+                FIT_27,
+                f"fit(R, 2048 // {FIT_26})",
+                FIT_26,
+                (
+                    "0 if stride1.x == 1 and stride1.x_aligned_product_5 == 1 and cdiv(K, 16) * 16 > 0"
+                    f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD_15} if {GCD_15} < 16 else 1"
+                ),
+                f"divides({FIT_26}, cdiv(K, 16) * 16)",
+                "config.overlap_5",
+                "gpu.sms * 16",
+                f"cdiv({FIT_26}, 16)",
+            ),
+        ),
+        runtime.Launch(
+            GATHERED_COMBINE_BACKWARD_ROUTED_PRODUCT_ALIGN_2_FUNCTION,
+            programs=(
+                f"tiles(E, {FIT_25}) * tiles(N, fit(N, 2048 // {FIT_24})) * tiles(cdiv(K, 16) * 16, {FIT_24})"
+                f" if config.variant_5 == 'product' and config.operands_5 == 'aligned' and not {PART_117} else 0"
+            ),
+            warps="4",
+            pdl=PDL_4,
+            tensors=("w", "w_aligned_product_5"),
+            scalars=(),
+            values=(
+                f"tiles(cdiv(K, 16) * 16, {FIT_24})",
+                f"tiles(N, fit(N, 2048 // {FIT_24}))",
+                "N",
+                "K",
+                "E",
+                "dtype(call.int)",
+                FIT_25,
+                f"fit(N, 2048 // {FIT_24})",
+                FIT_24,
+                (
+                    "0 if stride1.w == 1 and stride1.w_aligned_product_5 == 1 and cdiv(K, 16) * 16 > 0"
+                    f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD_16} if {GCD_16} < 16 else 1"
+                ),
+                f"divides({FIT_24}, cdiv(K, 16) * 16)",
+                "config.overlap_5",
+                "gpu.sms * 16",
+                f"cdiv({FIT_24}, 16)",
+            ),
+        ),
+        runtime.Launch(
+            "gathered_combine_backward_routed_2_product",
+            programs=(
+                "(min(split.k_5 * min(M * R // tile.row_5 + E, M * R) * launch.column_tiles_product_5,"
+                " launch.resident_product_5 * gpu.sms) if launch.resident_product_5"
+                " else split.k_5 * min(M * R // tile.row_5 + E, M * R) * launch.column_tiles_product_5)"
+                " if config.variant_5 == 'product' and (want_dgate and given.bias or want_dgate) else 0"
+            ),
+            warps="config.warps_5",
+            pdl=PDL_4,
+            tensors=(
+                "x_aligned_product_5", "w_aligned_product_5", "bias", "ids_starts", "ids_order", "partial_product_5",
+                "routed_2", "routed_3",
+            ),
+            scalars=(),
+            values=(
+                "N", "K", "E", "M", "split.k_5", "tiles(N, tile.n_5)", "dtype(call.int)", VALUE_21,
+                "next_power_of_2(E)", "R", "tile.row_5", "split.k_5 > 1", "config.group_5", "tile.n_5",
+                "config.tail_5 == 'halved'", "divides(tile.n_5, N)", "launch.swap_product_5",
+                f"{GCD_17} if {GCD_17} < 16 else 1", "tile.k_5", "want_dgate", "config.stages_5",
+                "divides(tile.k_5, K)", "launch.tma_product_5 and operands.stride2.w_product_5 == 1",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'", "config.pieces_5", "given.bias",
+                "want_dgate and given.bias", "want_dgate",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "w_aligned_product_5",
+                    when=(
+                        f"launch.tma_product_5 and operands.aligned.w_product_5 and {PART_118} == 1"
+                        f" and (N if operands.stride2.w_product_5 == 1 else K) > 0 and {DESCRIBABLE_3}"
+                        f" and {DESCRIBABLE_4}"
+                    ),
+                    shape=(
+                        "E", "K if operands.stride2.w_product_5 == 1 else N",
+                        "N if operands.stride2.w_product_5 == 1 else K",
+                    ),
+                    strides=(
+                        "operands.stride3.w_product_5",
+                        (
+                            "operands.stride1.w_product_5 if operands.stride2.w_product_5 == 1"
+                            " else operands.stride2.w_product_5"
+                        ),
+                        (
+                            "operands.stride2.w_product_5 if operands.stride2.w_product_5 == 1"
+                            " else operands.stride1.w_product_5"
+                        ),
+                    ),
+                    block=(
+                        "1",
+                        "tile.k_5 if operands.stride2.w_product_5 == 1 else tile.n_5",
+                        "tile.n_5 if operands.stride2.w_product_5 == 1 else tile.k_5",
+                    ),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("num_stages", "config.stages_5"),
+            ),
+        ),
+        runtime.Launch(
+            GATHERED_COMBINE_BACKWARD_ROUTED_2_PRODUCT_MERGE_FUNCTION,
+            programs=(
+                "min(M * R // 4 + E, M * R) * tiles(N, fit(launch.width_product_5, 128))"
+                " if config.variant_5 == 'product' and split.k_5 > 1"
+                " and (want_dgate and given.bias or want_dgate) else 0"
+            ),
+            warps="4",
+            pdl=PDL_4,
+            tensors=("bias", "ids_starts", "ids_order", "partial_product_5", "routed_2", "routed_3"),
+            scalars=(),
+            values=(
+                "N", "E", "M", "tiles(N, fit(launch.width_product_5, 128))", "split.k_5", "dtype(call.int)",
+                "config.overlap_5", "next_power_of_2(E)", "R", "4", "fit(launch.width_product_5, 128)", "given.bias",
+                "want_dgate and given.bias", "want_dgate",
+            ),
+        ),
+        runtime.Launch(
+            GATHERED_COMBINE_BACKWARD_ROUTED_2_PRODUCT_ALIGN_FUNCTION,
+            programs=(
+                f"tiles(M, {FIT_27}) * tiles(R, fit(R, 2048 // {FIT_26})) * tiles(cdiv(K, 16) * 16, {FIT_26})"
+                f" if config.variant_5 == 'hopper' and config.operands_5 == 'aligned' and not {PART_116} else 0"
+            ),
+            warps="4",
+            pdl=PDL_4,
+            tensors=("x", "x_aligned_hopper_5"),
+            scalars=(),
+            values=(
+                f"tiles(cdiv(K, 16) * 16, {FIT_26})",
+                f"tiles(R, fit(R, 2048 // {FIT_26}))",
+                "R",
+                "K",
+                "M",
+                "dtype(call.int)",
+                FIT_27,
+                f"fit(R, 2048 // {FIT_26})",
+                FIT_26,
+                (
+                    "0 if stride1.x == 1 and stride1.x_aligned_hopper_5 == 1 and cdiv(K, 16) * 16 > 0"
+                    f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD_18} if {GCD_18} < 16 else 1"
+                ),
+                f"divides({FIT_26}, cdiv(K, 16) * 16)",
+                "config.overlap_5",
+                "gpu.sms * 16",
+                f"cdiv({FIT_26}, 16)",
+            ),
+        ),
+        runtime.Launch(
+            GATHERED_COMBINE_BACKWARD_ROUTED_PRODUCT_ALIGN_2_FUNCTION,
+            programs=(
+                f"tiles(E, {FIT_25}) * tiles(N, fit(N, 2048 // {FIT_24})) * tiles(cdiv(K, 16) * 16, {FIT_24})"
+                f" if config.variant_5 == 'hopper' and config.operands_5 == 'aligned' and not {PART_117} else 0"
+            ),
+            warps="4",
+            pdl=PDL_4,
+            tensors=("w", "w_aligned_hopper_5"),
+            scalars=(),
+            values=(
+                f"tiles(cdiv(K, 16) * 16, {FIT_24})",
+                f"tiles(N, fit(N, 2048 // {FIT_24}))",
+                "N",
+                "K",
+                "E",
+                "dtype(call.int)",
+                FIT_25,
+                f"fit(N, 2048 // {FIT_24})",
+                FIT_24,
+                (
+                    "0 if stride1.w == 1 and stride1.w_aligned_hopper_5 == 1 and cdiv(K, 16) * 16 > 0"
+                    f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD_19} if {GCD_19} < 16 else 1"
+                ),
+                f"divides({FIT_24}, cdiv(K, 16) * 16)",
+                "config.overlap_5",
+                "gpu.sms * 16",
+                f"cdiv({FIT_24}, 16)",
+            ),
+        ),
+        runtime.Launch(
+            "gathered_combine_backward_routed_2_hopper",
+            programs=(
+                "(min(split.k_5 * min(M * R // tile.row_5 + E, M * R) * launch.column_tiles_hopper_5,"
+                " launch.resident_hopper_5 * gpu.sms) if launch.resident_hopper_5"
+                " else split.k_5 * min(M * R // tile.row_5 + E, M * R) * launch.column_tiles_hopper_5)"
+                " if config.variant_5 == 'hopper' and (want_dgate and given.bias or want_dgate) else 0"
+            ),
+            warps="4",
+            pdl=PDL_4,
+            tensors=(
+                "x_aligned_hopper_5", "w_aligned_hopper_5", "bias", "ids_starts", "ids_order", "tile_counter_hopper_5",
+                "partial_hopper_5", "routed_2", "routed_3",
+            ),
+            scalars=(),
+            values=(
+                "K",
+                "N",
+                "E",
+                "M",
+                "split.k_5",
+                "tiles(N, tile.n_5)",
+                "dtype(T)",
+                "config.stages_5",
+                "launch.swap_hopper_5",
+                "tile.n_5",
+                "hopper.main_hopper_5",
+                "hopper.rest_hopper_5",
+                "hopper.rest_2_hopper_5",
+                "hopper.rest_3_hopper_5",
+                VALUE_22,
+                "tile.k_5",
+                "gpu.tma and operands.stride2.w_hopper_5 == 1",
+                "hopper.is_joined_hopper_5 > 0",
+                "tile.row_5",
+                "config.pingpong_5 == 'yes'",
+                "bytes_of(T) == 4",
+                "config.grid_5 == 'dynamic'",
+                "dtype(call.int)",
+                VALUE_21,
+                "96 if launch.resident_hopper_5 > 1 else 216",
+                "next_power_of_2(E)",
+                "R",
+                "split.k_5 > 1",
+                "config.group_5",
+                f"{GCD_20} if {GCD_20} < 16 else 1",
+                "divides(tile.k_5, K)",
+                MIN_74,
+                MIN_75,
+                VALUE_23,
+                VALUE_24,
+                f"{PART_132} // ((1 if config.pingpong_5 == 'yes' else 2) * 64)",
+                "config.pieces_5",
+                "given.bias",
+                "config.unroll_5",
+                "want_dgate and given.bias",
+                "want_dgate",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "w_aligned_hopper_5",
+                    when=f"{PART_187} > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_5,
+                    block=(
+                        "1",
+                        (
+                            f"tile.k_5 if operands.stride2.w_hopper_5 == 1 else {PART_132}"
+                            " if launch.swap_hopper_5 else hopper.main_hopper_5"
+                        ),
+                        f"{PART_187} if operands.stride2.w_hopper_5 == 1 else tile.k_5",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned_hopper_5",
+                    when=f"{PART_188} > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_5,
+                    block=(
+                        "1",
+                        (
+                            "tile.k_5 if operands.stride2.w_hopper_5 == 1 else 0 if launch.swap_hopper_5"
+                            " else hopper.rest_hopper_5"
+                        ),
+                        f"{PART_188} if operands.stride2.w_hopper_5 == 1 else tile.k_5",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned_hopper_5",
+                    when=f"{PART_189} > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_5,
+                    block=(
+                        "1",
+                        (
+                            "tile.k_5 if operands.stride2.w_hopper_5 == 1 else 0 if launch.swap_hopper_5"
+                            " else hopper.rest_2_hopper_5"
+                        ),
+                        f"{PART_189} if operands.stride2.w_hopper_5 == 1 else tile.k_5",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned_hopper_5",
+                    when=f"{PART_190} > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_5,
+                    block=(
+                        "1",
+                        (
+                            "tile.k_5 if operands.stride2.w_hopper_5 == 1 else 0 if launch.swap_hopper_5"
+                            " else hopper.rest_3_hopper_5"
+                        ),
+                        f"{PART_190} if operands.stride2.w_hopper_5 == 1 else tile.k_5",
+                    ),
+                    offset="0",
+                ),
+            ),
+            options=OPTIONS,
+        ),
+        runtime.Launch(
+            GATHERED_COMBINE_BACKWARD_ROUTED_2_HOPPER_MERGE_FUNCTION,
+            programs=(
+                "min(M * R // 4 + E, M * R) * tiles(N, fit(launch.width_hopper_5, 128))"
+                " if config.variant_5 == 'hopper' and split.k_5 > 1 and (want_dgate and given.bias or want_dgate)"
+                " else 0"
+            ),
+            warps="4",
+            pdl=PDL_4,
+            tensors=("bias", "ids_starts", "ids_order", "partial_hopper_5", "routed_2", "routed_3"),
+            scalars=(),
+            values=(
+                "N", "E", "M", "tiles(N, fit(launch.width_hopper_5, 128))", "split.k_5", "dtype(call.int)",
+                "config.overlap_5", "next_power_of_2(E)", "R", "4", "fit(launch.width_hopper_5, 128)", "given.bias",
+                "want_dgate and given.bias", "want_dgate",
+            ),
+        ),
+        GATHERED_COMBINE_BACKWARD_ROUTED_PRODUCT_ALIGN_LAUNCH,
+        GATHERED_COMBINE_BACKWARD_STAGED_SORTED_PRODUCT_LAUNCH,
+        GATHERED_COMBINE_BACKWARD_STAGED_SORTED_PRODUCT_MERGE_LAUNCH,
+        GATHERED_COMBINE_BACKWARD_STAGED_SORTED_PRODUCT_2_LAUNCH,
+        GATHERED_COMBINE_BACKWARD_STAGED_SORTED_PRODUCT_3_LAUNCH,
+    ),
+)
+ESTIMATE_PART6_4 = (
+    "gcd(16, K, N, stride3.w, stride2.w, stride3.w_copy if want_dx else 0, stride2.w_copy if want_dx else 0)"
+)
+OPERANDS_ALIGNED_DY_PRODUCT_5 = f"1 if config.operands_5 == 'aligned' and not {PART_100} else aligned.dy"
+OPERANDS_SPAN_DY_PRODUCT_5 = f"M * cdiv(N, 16) * 16 if config.operands_5 == 'aligned' and not {PART_100} else span.dy"
+OPERANDS_STRIDE2_DY_PRODUCT_5 = (
+    f"(cdiv(N, 16) * 16 if M > 1 else 0) if config.operands_5 == 'aligned' and not {PART_100} else stride2.dy"
+)
+OPERANDS_STRIDE1_DY_PRODUCT_5 = (
+    f"(1 if cdiv(N, 16) * 16 > 1 else 0) if config.operands_5 == 'aligned' and not {PART_100} else stride1.dy"
+)
+PART_191 = "(stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy)"
+DESCRIBABLE_11 = (
+    "describable(N if stride2.w_copy == 1 else K, stride1.w_copy if stride2.w_copy == 1"
+    " else stride2.w_copy, bytes.w_copy)"
+)
+PART_192 = (
+    "(stride1.w_copy == 1 and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+    " and (stride3.w_copy if want_dx else 0) % (16 // bytes_of(T)) == 0"
+    " and (stride2.w_copy if want_dx else 0) % (16 // bytes_of(T)) == 0 or stride2.w_copy == 1 and K % 16 == 0"
+    " and (stride3.w_copy if want_dx else 0) % 16 == 0 and (stride1.w_copy if want_dx else 0) % 16 == 0)"
+)
+LAUNCH_TILES_PRODUCT_5_2 = "min(M * R // tile.row_5 + E, M * R) * tiles(K, tile.k_5)"
+PART_193 = "(tile.row_5 * tile.n_5 * 8 * bytes_of(T) + tile.k_5 * tile.n_5 * 8 * bytes_of(T))"
+ESTIMATE_GEMM_STEPS_PRODUCT_5_2 = "cdiv(cdiv(N, tile.n_5), split.n_5) if want_dx else 0"
+PART_194 = "(tile.k_5 if launch.swap_product_5 else tile.row_5)"
+FLOAT_47 = "float(tile.row_5 if launch.swap_product_5 else tile.k_5)"
+FLOAT_48 = "float(tile.n_5 * bytes_of(T) * (3 if bytes_of(T) > 2 else 1))"
+PART_195 = (
+    f"(((fitted.gemm_split_f32 if {PART_194} >= 64 and config.warps_5 >= 4 else fitted.gemm_split_f32_by_warps)"
+    " if bytes_of(T) > 2 else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)"
+)
+PART_196 = f"(4.0 * fitted.gemm_store * 1.0 if split.n_5 > 1 else (1.0 if want_dx else 0.0) / rate.lanes + {PART_108})"
+PART_197 = "(tile.row_5 if launch.swap_hopper_5 else tile.k_5)"
+PART_198 = "(tile.k_5 if launch.swap_hopper_5 else tile.row_5)"
+MIN_113 = "min(estimate.gemm.tiles_hopper_5 * float(split.n_5), float(gpu.sms))"
+PART_199 = f"({PART_198} // ((1 if config.pingpong_5 == 'yes' else 2) * 64))"
+PART_200 = f"(float((1 if want_dx else 0) * {PART_199} * {PART_197}) / 2.0)"
+PART_201 = (
+    f"(fitted.gemm_hopper_partials * (float(tile.row_5 * tile.k_5) * {PART_196}) if split.n_5 > 1"
+    f" else float({PART_198} * {PART_139}) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+    f" max(fitted.gemm_hopper_epilogue * (float(tile.row_5 * tile.k_5) * {PART_196}), 4.0 * {PART_200} *"
+    f" (1.0 if config.pingpong_5 == 'yes' else 2.0) if 2.0 * {PART_200} > 5000.0 else 0.0) +"
+    f" max(fitted.gemm_hopper_pointers * float(4 * tile.row_5 * tile.k_5) * {MIN_113} * rate.clock / rate.memory -"
+    f" {OVERLAPPED_3}, 0.0))"
+)
+OPERANDS_ALIGNED_X_PRODUCT_6 = f"1 if config.operands_6 == 'aligned' and not {PART_116} else aligned.x"
+OPERANDS_SPAN_X_PRODUCT_6 = f"M * R * cdiv(K, 16) * 16 if config.operands_6 == 'aligned' and not {PART_116} else span.x"
+OPERANDS_STRIDE3_X_PRODUCT_6 = (
+    f"(R * cdiv(K, 16) * 16 if M > 1 else 0) if config.operands_6 == 'aligned' and not {PART_116} else stride3.x"
+)
+OPERANDS_STRIDE2_X_PRODUCT_6 = (
+    f"(cdiv(K, 16) * 16 if R > 1 else 0) if config.operands_6 == 'aligned' and not {PART_116} else stride2.x"
+)
+OPERANDS_STRIDE1_X_PRODUCT_6 = (
+    f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands_6 == 'aligned' and not {PART_116} else stride1.x"
+)
+OPERANDS_ALIGNED_W_PRODUCT_6 = f"1 if config.operands_6 == 'aligned' and not {PART_117} else aligned.w"
+OPERANDS_SPAN_W_PRODUCT_6 = f"E * N * cdiv(K, 16) * 16 if config.operands_6 == 'aligned' and not {PART_117} else span.w"
+OPERANDS_STRIDE3_W_PRODUCT_6 = (
+    f"(N * cdiv(K, 16) * 16 if E > 1 else 0) if config.operands_6 == 'aligned' and not {PART_117} else stride3.w"
+)
+OPERANDS_STRIDE2_W_PRODUCT_6 = (
+    f"(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands_6 == 'aligned' and not {PART_117} else stride2.w"
+)
+OPERANDS_STRIDE1_W_PRODUCT_6 = (
+    f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands_6 == 'aligned' and not {PART_117} else stride1.w"
+)
+PART_202 = "(operands.stride2.w_product_6 if operands.stride2.w_product_6 == 1 else operands.stride1.w_product_6)"
+DESCRIBABLE_12 = "describable(E, operands.stride3.w_product_6, bytes.w)"
+DESCRIBABLE_13 = (
+    "describable(K if operands.stride2.w_product_6 == 1 else N, operands.stride1.w_product_6"
+    " if operands.stride2.w_product_6 == 1 else operands.stride2.w_product_6, bytes.w)"
+)
+PART_203 = (
+    "(operands.stride1.w_product_6 == 1 and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+    " and operands.stride3.w_product_6 % (16 // bytes_of(T)) == 0"
+    " and operands.stride2.w_product_6 % (16 // bytes_of(T)) == 0 or operands.stride2.w_product_6 == 1"
+    " and N % 16 == 0 and operands.stride3.w_product_6 % 16 == 0 and operands.stride1.w_product_6 % 16 == 0)"
+)
+LAUNCH_TILES_PRODUCT_6 = "min(M * R // tile.row_6 + E, M * R) * tiles(N, tile.n_6)"
+PART_204 = "(tile.row_6 * tile.k_6 * 8 * bytes_of(T) + tile.n_6 * tile.k_6 * 8 * bytes_of(T))"
+ESTIMATE_GEMM_STEPS_PRODUCT_6 = "cdiv(cdiv(K, tile.k_6), split.k_6) if want_dgate else 0"
+PART_205 = "(tile.n_6 if launch.swap_product_6 else tile.row_6)"
+FLOAT_49 = "float(tile.row_6 if launch.swap_product_6 else tile.n_6)"
+FLOAT_50 = "float(tile.k_6 * bytes_of(T) * (3 if bytes_of(T) > 2 else 1))"
+PART_206 = (
+    f"(((fitted.gemm_split_f32 if {PART_205} >= 64 and config.warps_6 >= 4 else fitted.gemm_split_f32_by_warps)"
+    " if bytes_of(T) > 2 else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)"
+)
+PART_207 = (
+    "(4.0 * fitted.gemm_store * 1.0 if split.k_6 > 1"
+    f" else (1.0 if want_dgate and given.bias else 0.0) / rate.lanes + {PART_129})"
+)
+PART_208 = "(tile.row_6 if launch.swap_hopper_6 else tile.n_6)"
+PART_209 = "(tile.n_6 if launch.swap_hopper_6 else tile.row_6)"
+MIN_114 = "min(hopper.main_hopper_6, hopper.main_hopper_6 // config.pieces_6)"
+MIN_115 = "min(hopper.rest_hopper_6, hopper.main_hopper_6 // config.pieces_6)"
+MIN_116 = "min(estimate.gemm.tiles_hopper_6 * float(split.k_6), float(gpu.sms))"
+OVERLAPPED_4 = (
+    "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_6 + fitted.gemm_hopper_load_power *"
+    " estimate.gemm.loading_hopper_6 + fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_6,"
+    " estimate.gemm.loading_hopper_6, estimate.gemm.computing_hopper_6,"
+    " (((estimate.gemm.multiplying_hopper_6 + estimate.gemm.computing_hopper_6) /"
+    " (1.0 if config.pingpong_6 == 'yes' else 2.0) if bytes_of(T) == 4 else 0.0) + estimate.gemm.steps_hopper_6 *"
+    " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+    " (2.0 if bytes_of(T) == 4 else 0.0 / float(config.unroll_6)))) / estimate.gemm.occupancy_hopper_6,"
+    " estimate.gemm.steps_hopper_6 * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching_hopper_6)"
+)
+PART_210 = f"({PART_209} // ((1 if config.pingpong_6 == 'yes' else 2) * 64))"
+PART_211 = f"(float((1 if want_dgate and given.bias else 0) * {PART_210} * {PART_208}) / 2.0)"
+PART_212 = (
+    f"(fitted.gemm_hopper_partials * (float(tile.row_6 * tile.n_6) * {PART_207}) if split.k_6 > 1"
+    f" else float({PART_209} * (config.pieces_6 + 1 + min(hopper.rest_hopper_6, 1) + min(hopper.rest_2_hopper_6, 1) +"
+    " min(hopper.rest_3_hopper_6, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+    f" max(fitted.gemm_hopper_epilogue * (float(tile.row_6 * tile.n_6) * {PART_207}), 4.0 * {PART_211} *"
+    f" (1.0 if config.pingpong_6 == 'yes' else 2.0) if 2.0 * {PART_211} > 5000.0 else 0.0) +"
+    f" max(fitted.gemm_hopper_pointers * float(8 * tile.row_6 * tile.n_6) * {MIN_116} * rate.clock / rate.memory -"
+    f" {OVERLAPPED_4}, 0.0))"
+)
+STAGED_SORTED_ALL_PRODUCT_TERMS = {
+    "aligned.w_copy": "True",
+    "bytes.w_copy": "bytes_of(T)",
+    "stride3.w_copy": "K * cdiv(N, 16) * 16 if E > 1 else 0",
+    "stride2.w_copy": "cdiv(N, 16) * 16 if K > 1 else 0",
+    "stride1.w_copy": "1 if N > 1 else 0",
+    "span.w_copy": "E * K * cdiv(N, 16) * 16",
+    "launch.elements_4": "tile.m_group_4 * tile.k_4 * tile.n_4",
+    "estimate.part0_4": "float(E * K * N * bytes_of(T))",
+    "estimate.part1_4": "tiles(E, tile.m_group_4) * tiles(K, tile.k_4) * tiles(N, tile.n_4)",
+    "estimate.part2_4": "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_4))",
+    "estimate.part3_4": "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_4))",
+    "estimate.part4_4": "float(max(E, 1)) / float(cdiv(max(E, 1), tile.m_group_4))",
+    "estimate.part5_4": "1.0 * estimate.part2_4 * estimate.part3_4 * estimate.part4_4 * float(bytes_of(T))",
+    "estimate.part6_4": ESTIMATE_PART6_4,
+    "estimate.part7_4": "max(estimate.part6_4 if estimate.part6_4 < 16 else 1, 1)",
+    "estimate.part8_4": (
+        "max(min(min(estimate.part7_4 if gcd(16, stride2.w, stride1.w, E) < 16"
+        " else gcd(16, stride2.w, stride1.w, E), 16, 16 // bytes_of(T)) if stride3.w == 1 else 1, tile.m_group_4),"
+        " min(min(estimate.part7_4 if gcd(16, stride3.w, stride1.w, N) < 16"
+        " else gcd(16, stride3.w, stride1.w, N), 16, 16 // bytes_of(T)) if stride2.w == 1 else 1, tile.n_4),"
+        " min(min(estimate.part7_4 if gcd(16, stride3.w, stride2.w, K) < 16"
+        " else gcd(16, stride3.w, stride2.w, K), 16, 16 // bytes_of(T)) if stride1.w == 1 else 1, tile.k_4))"
+    ),
+    "estimate.part9_4": (
+        "max(min(estimate.part8_4, tile.m_group_4 * tile.k_4 * tile.n_4 // (config.warps_4 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part10_4": (
+        "cdiv(tile.n_4, min(config.warps_4 * gpu.warp_size, cdiv(tile.n_4, estimate.part9_4))) *"
+        " cdiv(tile.k_4, min(tile.k_4, cdiv(config.warps_4 * gpu.warp_size * estimate.part9_4, tile.n_4))) *"
+        " cdiv(tile.m_group_4, min(tile.m_group_4,"
+        " cdiv(config.warps_4 * gpu.warp_size * estimate.part9_4, tile.k_4 * tile.n_4)))"
+    ),
+    "estimate.part11_4": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part8_4 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part10_4) + 0.0 + fitted.nest_registers * float(estimate.part10_4)) + 1.0"
+    ),
+    "estimate.part12_4": "min(min(estimate.part11_4, 255.0), rate.registers / float(config.warps_4 * gpu.warp_size))",
+    "estimate.part13_4": (
+        "(0.0 + 1.0 * (0.0 + estimate.part5_4 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part4_4 if stride3.w == 1 else 1.0),"
+        " estimate.part2_4 * (estimate.part4_4 if estimate.part2_4 >= float(stride3.w) else 1.0)"
+        " if stride2.w == 1 else 1.0), estimate.part3_4 *"
+        " (estimate.part2_4 if estimate.part3_4 >= float(stride2.w) else 1.0) if stride1.w == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + (estimate.part5_4 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part4_4 if stride3.w_copy == 1 else 1.0),"
+        " estimate.part3_4 * (estimate.part4_4 if estimate.part3_4 >= float(stride3.w_copy) else 1.0)"
+        " if stride2.w_copy == 1 else 1.0), estimate.part2_4 *"
+        " (estimate.part3_4 if estimate.part2_4 >= float(stride2.w_copy) else 1.0) if stride1.w_copy == 1 else 1.0) *"
+        " float(bytes_of(T)))) if want_dx else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part11_4 - estimate.part12_4) * float(config.warps_4 * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part14_4": "float(cdiv(estimate.part1_4, gpu.sms)) * estimate.part13_4 / rate.clock",
+    "estimate.part15_4": "gcd(16, stride2.w_copy if want_dx else 0, stride1.w_copy if want_dx else 0, E)",
+    "estimate.part16_4": "gcd(16, stride3.w_copy if want_dx else 0, stride1.w_copy if want_dx else 0, K)",
+    "estimate.part17_4": "gcd(16, stride3.w_copy if want_dx else 0, stride2.w_copy if want_dx else 0, N)",
+    "estimate.part18_4": (
+        "max(min(min(estimate.part7_4 if estimate.part15_4 < 16 else estimate.part15_4, 16, 16 // bytes_of(T))"
+        " if stride3.w_copy == 1 else 1, tile.m_group_4),"
+        " min(min(estimate.part7_4 if estimate.part16_4 < 16 else estimate.part16_4, 16, 16 // bytes_of(T))"
+        " if stride2.w_copy == 1 else 1, tile.k_4),"
+        " min(min(estimate.part7_4 if estimate.part17_4 < 16 else estimate.part17_4, 16, 16 // bytes_of(T))"
+        " if stride1.w_copy == 1 else 1, tile.n_4))"
+    ),
+    "estimate.part19_4": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part10_4) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part10_4, estimate.part8_4)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part10_4, estimate.part18_4)) +"
+        " (0.0 if min(estimate.part18_4, cdiv(tile.n_4 * tile.k_4 * tile.m_group_4, config.warps_4 * gpu.warp_size))"
+        " == estimate.part9_4 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part10_4))) / 1.0"
+        " if want_dx else 0.0)) + 0.0 + 0.0))"
+    ),
+    "estimate.part20_4": (
+        "float(cdiv(estimate.part1_4, gpu.sms) * config.warps_4 * gpu.warp_size) * estimate.part19_4 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part21_4": (
+        "max(float(cdiv(estimate.part1_4, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part12_4, rate.threads) / float(config.warps_4 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part5_4), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part22_4": f"0.0 + 1.0 * {PART_6}",
+    "estimate.part23_4": "float(estimate.part1_4) * fitted.nest_dispatch / rate.clock",
+    "aligned.dy_aligned_product_5": "True",
+    "bytes.dy_aligned_product_5": "bytes_of(T)",
+    "stride2.dy_aligned_product_5": "cdiv(N, 16) * 16 if M > 1 else 0",
+    "stride1.dy_aligned_product_5": "1 if cdiv(N, 16) * 16 > 1 else 0",
+    "operands.aligned.dy_product_5": OPERANDS_ALIGNED_DY_PRODUCT_5,
+    "operands.span.dy_product_5": OPERANDS_SPAN_DY_PRODUCT_5,
+    "operands.stride2.dy_product_5": OPERANDS_STRIDE2_DY_PRODUCT_5,
+    "operands.stride1.dy_product_5": OPERANDS_STRIDE1_DY_PRODUCT_5,
+    "launch.width_product_5": "K",
+    "launch.length_product_5": "N",
+    "launch.is_narrow_product_5": (
+        "not (operands.aligned.dy_product_5 and operands.stride1.dy_product_5 == 1"
+        " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+        " and operands.stride2.dy_product_5 % (16 // bytes_of(T)) == 0) and N == launch.length_product_5"
+        f" or not (gpu.tma and want_dx and aligned.w_copy and {PART_191} == 1"
+        " and (K if stride2.w_copy == 1 else N) > 0 and describable(E, stride3.w_copy, bytes.w_copy)"
+        f" and {DESCRIBABLE_11} or not want_dx or aligned.w_copy and {PART_192}) and N == launch.length_product_5"
+    ),
+    "launch.registers_product_5": (
+        "launch.accumulators_product_5 * tile.row_5 * tile.k_5 // (config.warps_5 * gpu.warp_size)"
+    ),
+    "launch.tiles_product_5": LAUNCH_TILES_PRODUCT_5_2,
+    "launch.steps_product_5": "cdiv(launch.length_product_5, tile.n_5)",
+    "launch.column_tiles_product_5": "tiles(launch.width_product_5, tile.k_5)",
+    "launch.stage_bytes_product_5": f"max({PART_193} // 8, 1)",
+    "launch.result_bytes_product_5": "4 * tile.row_5 * tile.k_5 // config.pieces_5",
+    "launch.other_bytes_product_5": (
+        "(tile.row_5 * tile.n_5 * (64 if bytes_of(T) > 2 else 0) + tile.k_5 * tile.n_5 *"
+        f" (64 if bytes_of(T) > 2 else 0)) // 8 + 2048 + {PART_121}"
+    ),
+    "estimate.gemm.tiles_product_5": f"{MAX_26} * float(cdiv(K, tile.k_5))",
+    "estimate.gemm.turns_product_5": "ceil(estimate.gemm.tiles_product_5 * float(split.n_5) / float(gpu.sms))",
+    "estimate.gemm.registers_product_5": (
+        "float(launch.registers_product_5 + 56) +"
+        " float(3 * ((tile.row_5 * tile.n_5 * (0 if operands.aligned.dy_product_5"
+        " and operands.stride1.dy_product_5 == 1 and 0 % (16 // bytes_of(T)) == 0"
+        " and N % (16 // bytes_of(T)) == 0 and operands.stride2.dy_product_5 % (16 // bytes_of(T)) == 0 else 1)"
+        " if want_dx else 0) + tile.k_5 * tile.n_5 *"
+        f" (0 if launch.tma_product_5 and want_dx and aligned.w_copy and {PART_191} == 1"
+        " and (K if stride2.w_copy == 1 else N) > 0 and describable(E, stride3.w_copy, bytes.w_copy)"
+        f" and {DESCRIBABLE_11} or not want_dx or aligned.w_copy and {PART_192} else 1))) /"
+        " float(config.warps_5 * gpu.warp_size)"
+    ),
+    "estimate.gemm.steps_product_5": ESTIMATE_GEMM_STEPS_PRODUCT_5_2,
+    "estimate.gemm.multiplying_product_5": (
+        "0.0 + (float(cdiv(cdiv(N, tile.n_5), split.n_5)) *"
+        " (0.0 + float(tile.k_5 if launch.swap_product_5 else tile.row_5) *"
+        " ((float(max(tile.row_5 if launch.swap_product_5"
+        f" else tile.k_5, 32 + (tile.row_5 if launch.swap_product_5 else tile.k_5) // 2)) if {PART_194} >= 64"
+        f" and config.warps_5 >= 4 else 1.5 * {FLOAT_47}) if gpu.capability >= 90 else {FLOAT_47}) *"
+        f" ({FLOAT_48} / rate.mma)) if want_dx else 0.0)"
+    ),
+    "estimate.gemm.narrow_product_5": (
+        "0.0 + (float(cdiv(cdiv(N, tile.n_5), split.n_5)) *"
+        " (0.0 + (float(tile.row_5 * tile.n_5) *"
+        " (0.0 if operands.aligned.dy_product_5 and operands.stride1.dy_product_5 == 1"
+        " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+        " and operands.stride2.dy_product_5 % (16 // bytes_of(T)) == 0"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(N, 16) if operands.stride1.dy_product_5 == 1 else 1)) if want_dx else 0.0) +"
+        " float(tile.k_5 * tile.n_5) * (0.0 if launch.tma_product_5 and want_dx and aligned.w_copy"
+        f" and {PART_191} == 1 and (K if stride2.w_copy == 1 else N) > 0"
+        f" and describable(E, stride3.w_copy, bytes.w_copy) and {DESCRIBABLE_11} or not want_dx or aligned.w_copy"
+        f" and {PART_192} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(N, 16) if stride1.w_copy == 1 else 16 if stride2.w_copy == 1 else 1))) if want_dx else 0.0)"
+    ),
+    "estimate.gemm.loading_product_5": (
+        "0.0 + (float(cdiv(cdiv(N, tile.n_5), split.n_5)) *"
+        f" (fitted.gemm_load * (float({PART_193} // 8) + fitted.gemm_zero_fill * 0.0) /"
+        " (rate.l2 / (rate.clock * float(gpu.sms)))) if want_dx else 0.0) + estimate.gemm.narrow_product_5"
+    ),
+    "estimate.gemm.computing_product_5": (
+        "(0.0 + (float(cdiv(cdiv(N, tile.n_5), split.n_5)) *"
+        " (0.0 + (float(tile.row_5 * tile.n_5) * fitted.gemm_gathered_address if want_dx else 0.0) +"
+        " float(tile.k_5 * tile.n_5) * (0.0 if launch.tma_product_5 and want_dx and aligned.w_copy"
+        f" and {PART_191} == 1 and (K if stride2.w_copy == 1 else N) > 0"
+        f" and describable(E, stride3.w_copy, bytes.w_copy) and {DESCRIBABLE_11} else fitted.gemm_address) +"
+        f" (0.0 + float(tile.row_5 * tile.n_5) * {PART_195} + float(tile.k_5 * tile.n_5) * {PART_195}) +"
+        " float(tile.row_5 * tile.k_5) * (float((launch.accumulators_product_5 - 1) * tile.n_5) / 128.0))"
+        " if want_dx else 0.0) + 0.0) / rate.lanes"
+    ),
+    "estimate.gemm.tile_product_5": (
+        f"({OVERLAPPED_2} + (fitted.gemm_sum_wait_cycles *"
+        " float((cdiv(cdiv(N, tile.n_5), split.n_5) * cdiv(tile.n_5, 128) if want_dx else 0)"
+        " if launch.accumulators_product_5 > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
+        f" {PART_124}) / estimate.gemm.occupancy_product_5) * {PART_125} + {PART_107} /"
+        f" estimate.gemm.occupancy_product_5 + float(tile.row_5 * tile.k_5) * {PART_196}"
+    ),
+    "aligned.dy_aligned_hopper_5": "True",
+    "bytes.dy_aligned_hopper_5": "bytes_of(T)",
+    "stride2.dy_aligned_hopper_5": "cdiv(N, 16) * 16 if M > 1 else 0",
+    "stride1.dy_aligned_hopper_5": "1 if cdiv(N, 16) * 16 > 1 else 0",
+    "operands.aligned.dy_hopper_5": OPERANDS_ALIGNED_DY_PRODUCT_5,
+    "operands.span.dy_hopper_5": OPERANDS_SPAN_DY_PRODUCT_5,
+    "operands.stride2.dy_hopper_5": OPERANDS_STRIDE2_DY_PRODUCT_5,
+    "operands.stride1.dy_hopper_5": OPERANDS_STRIDE1_DY_PRODUCT_5,
+    "launch.width_hopper_5": "K",
+    "launch.length_hopper_5": "N",
+    "launch.tiles_hopper_5": LAUNCH_TILES_PRODUCT_5_2,
+    "launch.steps_hopper_5": "cdiv(launch.length_hopper_5, tile.n_5)",
+    "launch.column_tiles_hopper_5": "tiles(launch.width_hopper_5, tile.k_5)",
+    "hopper.main_hopper_5": (
+        "fit(tile.row_5 if launch.swap_hopper_5 else tile.k_5, tile.row_5 if launch.swap_hopper_5 else tile.k_5)"
+        f" if {PART_197} > 0 else 0"
+    ),
+    "hopper.rest_hopper_5": (
+        f"fit({PART_197} - hopper.main_hopper_5, {PART_197} - hopper.main_hopper_5)"
+        f" if {PART_197} - hopper.main_hopper_5 > 0 else 0"
+    ),
+    "hopper.rest_2_hopper_5": (
+        f"fit({PART_197} - hopper.main_hopper_5 - hopper.rest_hopper_5, {PART_197} - hopper.main_hopper_5 -"
+        f" hopper.rest_hopper_5) if {PART_197} - hopper.main_hopper_5 - hopper.rest_hopper_5 > 0 else 0"
+    ),
+    "hopper.rest_3_hopper_5": (
+        f"fit({PART_197} - hopper.main_hopper_5 - hopper.rest_hopper_5 - hopper.rest_2_hopper_5, {PART_197} -"
+        " hopper.main_hopper_5 - hopper.rest_hopper_5 - hopper.rest_2_hopper_5)"
+        f" if {PART_197} - hopper.main_hopper_5 - hopper.rest_hopper_5 - hopper.rest_2_hopper_5 > 0 else 0"
+    ),
+    "hopper.is_joined_hopper_5": (
+        "gpu.joins_tiles and bytes_of(T) != 4 and 1 + min(hopper.rest_hopper_5, 1) + min(hopper.rest_2_hopper_5, 1) +"
+        " min(hopper.rest_3_hopper_5, 1) > 1 and tile.n_5 * launch.bytes_hopper_5 == 128"
+        " and not (not launch.swap_hopper_5 and gpu.tma and want_dx and stride2.w_copy == 1)"
+    ),
+    "hopper.is_eager_hopper_5": (
+        f"{PART_198} // ((1 if config.pingpong_5 == 'yes' else 2) * 64) * {PART_197} // 2 + config.unroll_5 *"
+        f" ({PART_198} // ((1 if config.pingpong_5 == 'yes' else 2) * 64) * {PART_197} // 2) <= 192"
+    ),
+    "hopper.registers_hopper_5": (
+        f"{PART_198} // ((1 if config.pingpong_5 == 'yes' else 2) * 64) * {PART_197} // 2 +"
+        " (hopper.main_hopper_5 // 2 + tile.n_5 if bytes_of(T) == 4 else 0)"
+    ),
+    "launch.stage_bytes_hopper_5": (
+        f"tile.k_5 * tile.n_5 * bytes_of(T) * {PART_133} + tile.row_5 * tile.n_5 * bytes_of(T) * {PART_134}"
+    ),
+    "launch.result_bytes_hopper_5": f"128 * ({MIN_74} + {MIN_75}) * 4",
+    "estimate.gemm.tiles_hopper_5": f"{MAX_27} * float(cdiv(K, tile.k_5))",
+    "estimate.gemm.turns_hopper_5": "ceil(estimate.gemm.tiles_hopper_5 * float(split.n_5) / float(gpu.sms))",
+    "estimate.gemm.steps_hopper_5": ESTIMATE_GEMM_STEPS_PRODUCT_5_2,
+    "estimate.gemm.multiplying_hopper_5": (
+        "0.0 + (float(cdiv(cdiv(N, tile.n_5), split.n_5)) *"
+        f" (float({PART_198} * (max(tile.row_5 if launch.swap_hopper_5 else tile.k_5, 32 + {PART_197} // 2)"
+        f" if hopper.is_joined_hopper_5 > 0 else {PART_135} + {PART_136} + {PART_137} + {PART_138})) *"
+        f" (0.0 + {FLOAT_48} / rate.mma)) if want_dx else 0.0)"
+    ),
+    "estimate.gemm.loading_hopper_5": (
+        "0.0 + (float(cdiv(cdiv(N, tile.n_5), split.n_5)) *"
+        f" (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill * {FLOAT_46} * float(tile.n_5) *"
+        " float(launch.bytes_hopper_5) + (0.0 + fitted.gemm_hopper_gather * float(tile.k_5 * tile.n_5) *"
+        " float(launch.bytes_hopper_5) * 0.0 + fitted.gemm_hopper_gather * float(tile.row_5 * tile.n_5) *"
+        " float(launch.bytes_hopper_5) * 1.0) + fitted.gemm_hopper_load *"
+        f" float(tile.k_5 * tile.n_5 * bytes_of(T) + tile.row_5 * tile.n_5 * bytes_of(T)) * {MIN_113} * rate.clock /"
+        " rate.l2) if want_dx else 0.0)"
+    ),
+    "estimate.gemm.computing_hopper_5": (
+        f"0.0 + ({PART_112} * (estimate.gemm.steps_hopper_5 * 1.0 * float(tile.row_5) * float(tile.k_5)) / rate.lanes"
+        " if bytes_of(T) == 4 else 0.0)"
+    ),
+    "estimate.gemm.tile_hopper_5": (
+        f"{OVERLAPPED_3} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_5 + {PART_201}) +"
+        " (estimate.gemm.turns_hopper_5 - 1.0) *"
+        f" max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_5 + {PART_201} - {OVERLAPPED_3} / 2.0,"
+        " 0.0)) / estimate.gemm.turns_hopper_5 if config.pingpong_5 == 'yes'"
+        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_5 + {PART_201})"
+    ),
+    "aligned.x_aligned_product_6": "True",
+    "bytes.x_aligned_product_6": "bytes_of(T)",
+    "stride3.x_aligned_product_6": "R * cdiv(K, 16) * 16 if M > 1 else 0",
+    "stride2.x_aligned_product_6": "cdiv(K, 16) * 16 if R > 1 else 0",
+    "stride1.x_aligned_product_6": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "aligned.w_aligned_product_6": "True",
+    "bytes.w_aligned_product_6": "bytes_of(T)",
+    "stride3.w_aligned_product_6": "N * cdiv(K, 16) * 16 if E > 1 else 0",
+    "stride2.w_aligned_product_6": "cdiv(K, 16) * 16 if N > 1 else 0",
+    "stride1.w_aligned_product_6": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "operands.aligned.x_product_6": OPERANDS_ALIGNED_X_PRODUCT_6,
+    "operands.span.x_product_6": OPERANDS_SPAN_X_PRODUCT_6,
+    "operands.stride3.x_product_6": OPERANDS_STRIDE3_X_PRODUCT_6,
+    "operands.stride2.x_product_6": OPERANDS_STRIDE2_X_PRODUCT_6,
+    "operands.stride1.x_product_6": OPERANDS_STRIDE1_X_PRODUCT_6,
+    "operands.aligned.w_product_6": OPERANDS_ALIGNED_W_PRODUCT_6,
+    "operands.span.w_product_6": OPERANDS_SPAN_W_PRODUCT_6,
+    "operands.stride3.w_product_6": OPERANDS_STRIDE3_W_PRODUCT_6,
+    "operands.stride2.w_product_6": OPERANDS_STRIDE2_W_PRODUCT_6,
+    "operands.stride1.w_product_6": OPERANDS_STRIDE1_W_PRODUCT_6,
+    "launch.tma_product_6": "config.loads_6 == 'tma'",
+    "launch.swap_product_6": "config.swap_6 == 'yes'",
+    "launch.resident_product_6": "0 if config.grid_6 == 'tiles' else 1 if config.grid_6 == 'persistent' else 2",
+    "launch.height_product_6": "cdiv(M * R, max(E, 1))",
+    "launch.width_product_6": "N",
+    "launch.length_product_6": "K",
+    "launch.batches_product_6": "E",
+    "launch.bytes_product_6": "bytes_of(T)",
+    "launch.needs_work_product_6": "False",
+    "launch.is_narrow_product_6": (
+        "not (operands.aligned.x_product_6 and operands.stride1.x_product_6 == 1 and 0 % (16 // bytes_of(T)) == 0"
+        " and K % (16 // bytes_of(T)) == 0 and operands.stride3.x_product_6 % (16 // bytes_of(T)) == 0"
+        " and operands.stride2.x_product_6 % (16 // bytes_of(T)) == 0) and K == launch.length_product_6"
+        f" or not (gpu.tma and operands.aligned.w_product_6 and {PART_202} == 1"
+        f" and (N if operands.stride2.w_product_6 == 1 else K) > 0 and {DESCRIBABLE_12} and {DESCRIBABLE_13}"
+        f" or operands.aligned.w_product_6 and {PART_203}) and K == launch.length_product_6"
+    ),
+    "launch.accumulators_product_6": "1 if bytes_of(T) == 2 else 2",
+    "launch.registers_product_6": (
+        "launch.accumulators_product_6 * tile.row_6 * tile.n_6 // (config.warps_6 * gpu.warp_size)"
+    ),
+    "launch.tiles_product_6": LAUNCH_TILES_PRODUCT_6,
+    "launch.steps_product_6": "cdiv(launch.length_product_6, tile.k_6)",
+    "launch.first_tile_product_6": "0",
+    "launch.column_tiles_product_6": "tiles(launch.width_product_6, tile.n_6)",
+    "launch.stage_bytes_product_6": f"max({PART_204} // 8, 1)",
+    "launch.result_bytes_product_6": "8 * tile.row_6 * tile.n_6 // config.pieces_6",
+    "launch.other_bytes_product_6": (
+        "(tile.row_6 * tile.k_6 * (64 if bytes_of(T) > 2 else 0) + tile.n_6 * tile.k_6 *"
+        " (64 if bytes_of(T) > 2 else 0)) // 8 + 2048 +"
+        " (launch.result_bytes_product_6 if launch.resident_product_6 else 0)"
+    ),
+    "launch.shared_bytes_product_6": (
+        "max(config.stages_6 * launch.stage_bytes_product_6 + launch.other_bytes_product_6,"
+        " launch.result_bytes_product_6)"
+    ),
+    "estimate.gemm.tiles_product_6": (
+        "max((1.0 - exp(float(-(M * R)) / float(max(E, 1)))) * float(E), float(M * R) / float(tile.row_6) +"
+        " (1.0 - exp(float(-(M * R)) / float(max(E, 1)))) * float(E) * 0.5) * float(cdiv(N, tile.n_6))"
+    ),
+    "estimate.gemm.turns_product_6": "ceil(estimate.gemm.tiles_product_6 * float(split.k_6) / float(gpu.sms))",
+    "estimate.gemm.registers_product_6": (
+        "float(launch.registers_product_6 + 56) +"
+        " float(3 * ((tile.row_6 * tile.k_6 * (0 if operands.aligned.x_product_6"
+        " and operands.stride1.x_product_6 == 1 and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+        " and operands.stride3.x_product_6 % (16 // bytes_of(T)) == 0"
+        " and operands.stride2.x_product_6 % (16 // bytes_of(T)) == 0 else 1) if want_dgate else 0) + tile.n_6 *"
+        f" tile.k_6 * (0 if launch.tma_product_6 and operands.aligned.w_product_6 and {PART_202} == 1"
+        f" and (N if operands.stride2.w_product_6 == 1 else K) > 0 and {DESCRIBABLE_12} and {DESCRIBABLE_13}"
+        f" or operands.aligned.w_product_6 and {PART_203} else 1))) / float(config.warps_6 * gpu.warp_size)"
+    ),
+    "estimate.gemm.occupancy_product_6": (
+        "estimate.gemm.turns_product_6 / ceil(estimate.gemm.turns_product_6 /"
+        " (float(launch.resident_product_6) if launch.resident_product_6 > 0"
+        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes_product_6), rate.registers /"
+        " (float(config.warps_6 * gpu.warp_size) * min(estimate.gemm.registers_product_6, 255.0))), 1.0))))"
+    ),
+    "estimate.gemm.steps_product_6": ESTIMATE_GEMM_STEPS_PRODUCT_6,
+    "estimate.gemm.multiplying_product_6": (
+        "0.0 + (float(cdiv(cdiv(K, tile.k_6), split.k_6)) *"
+        " (0.0 + float(tile.n_6 if launch.swap_product_6 else tile.row_6) *"
+        " ((float(max(tile.row_6 if launch.swap_product_6"
+        f" else tile.n_6, 32 + (tile.row_6 if launch.swap_product_6 else tile.n_6) // 2)) if {PART_205} >= 64"
+        f" and config.warps_6 >= 4 else 1.5 * {FLOAT_49}) if gpu.capability >= 90 else {FLOAT_49}) *"
+        f" ({FLOAT_50} / rate.mma)) if want_dgate else 0.0)"
+    ),
+    "estimate.gemm.narrow_product_6": (
+        "0.0 + (float(cdiv(cdiv(K, tile.k_6), split.k_6)) *"
+        " (0.0 + (float(tile.row_6 * tile.k_6) *"
+        " (0.0 if operands.aligned.x_product_6 and operands.stride1.x_product_6 == 1"
+        " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+        " and operands.stride3.x_product_6 % (16 // bytes_of(T)) == 0"
+        " and operands.stride2.x_product_6 % (16 // bytes_of(T)) == 0"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(K, 16) if operands.stride1.x_product_6 == 1 else 1)) if want_dgate else 0.0) +"
+        " float(tile.n_6 * tile.k_6) * (0.0 if launch.tma_product_6 and operands.aligned.w_product_6"
+        f" and {PART_202} == 1 and (N if operands.stride2.w_product_6 == 1 else K) > 0 and {DESCRIBABLE_12}"
+        f" and {DESCRIBABLE_13} or operands.aligned.w_product_6 and {PART_203}"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(K, 16) if operands.stride1.w_product_6 == 1 else 16 if operands.stride2.w_product_6 == 1"
+        " else 1))) if want_dgate else 0.0)"
+    ),
+    "estimate.gemm.loading_product_6": (
+        "0.0 + (float(cdiv(cdiv(K, tile.k_6), split.k_6)) *"
+        f" (fitted.gemm_load * (float({PART_204} // 8) + fitted.gemm_zero_fill * 0.0) /"
+        " (rate.l2 / (rate.clock * float(gpu.sms)))) if want_dgate else 0.0) + estimate.gemm.narrow_product_6"
+    ),
+    "estimate.gemm.computing_product_6": (
+        "(0.0 + (float(cdiv(cdiv(K, tile.k_6), split.k_6)) *"
+        " (0.0 + (float(tile.row_6 * tile.k_6) * fitted.gemm_gathered_address if want_dgate else 0.0) +"
+        " float(tile.n_6 * tile.k_6) * (0.0 if launch.tma_product_6 and operands.aligned.w_product_6"
+        f" and {PART_202} == 1 and (N if operands.stride2.w_product_6 == 1 else K) > 0 and {DESCRIBABLE_12}"
+        f" and {DESCRIBABLE_13} else fitted.gemm_address) +"
+        f" (0.0 + float(tile.row_6 * tile.k_6) * {PART_206} + float(tile.n_6 * tile.k_6) * {PART_206}) +"
+        " float(tile.row_6 * tile.n_6) * (float((launch.accumulators_product_6 - 1) * tile.k_6) / 128.0))"
+        " if want_dgate else 0.0) + 0.0) / rate.lanes"
+    ),
+    "estimate.gemm.fetching_product_6": (
+        "estimate.gemm.steps_product_6 * fitted.gemm_latency_cycles /"
+        " (estimate.gemm.occupancy_product_6 * float(max(config.stages_6 - 1, 1)))"
+    ),
+    "estimate.gemm.tile_product_6": (
+        "(overlapped(estimate.gemm.multiplying_product_6 + estimate.gemm.computing_product_6,"
+        " estimate.gemm.loading_product_6, estimate.gemm.fetching_product_6) +"
+        " (fitted.gemm_sum_wait_cycles * float((cdiv(cdiv(K, tile.k_6), split.k_6) * cdiv(tile.k_6, 128)"
+        " if want_dgate else 0) if launch.accumulators_product_6 > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles +"
+        " fitted.gemm_stalls * (estimate.gemm.computing_product_6 + estimate.gemm.narrow_product_6)) /"
+        " estimate.gemm.occupancy_product_6) * (1.0 + 0.01 * max(estimate.gemm.registers_product_6 - 255.0, 0.0)) +"
+        f" {PART_126} / estimate.gemm.occupancy_product_6 + float(tile.row_6 * tile.n_6) * {PART_207}"
+    ),
+    "estimate.part0_product_6": "float(M * R) * float(K)",
+    "estimate.part1_product_6": "float(E * N) * float(K)",
+    "estimate.part2_product_6": "1.0 - exp(float(-(M * R)) / float(max(E, 1)))",
+    "estimate.part3_product_6": "1.0 * float(M * R * N * 4)",
+    "aligned.x_aligned_hopper_6": "True",
+    "bytes.x_aligned_hopper_6": "bytes_of(T)",
+    "stride3.x_aligned_hopper_6": "R * cdiv(K, 16) * 16 if M > 1 else 0",
+    "stride2.x_aligned_hopper_6": "cdiv(K, 16) * 16 if R > 1 else 0",
+    "stride1.x_aligned_hopper_6": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "aligned.w_aligned_hopper_6": "True",
+    "bytes.w_aligned_hopper_6": "bytes_of(T)",
+    "stride3.w_aligned_hopper_6": "N * cdiv(K, 16) * 16 if E > 1 else 0",
+    "stride2.w_aligned_hopper_6": "cdiv(K, 16) * 16 if N > 1 else 0",
+    "stride1.w_aligned_hopper_6": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "operands.aligned.x_hopper_6": OPERANDS_ALIGNED_X_PRODUCT_6,
+    "operands.span.x_hopper_6": OPERANDS_SPAN_X_PRODUCT_6,
+    "operands.stride3.x_hopper_6": OPERANDS_STRIDE3_X_PRODUCT_6,
+    "operands.stride2.x_hopper_6": OPERANDS_STRIDE2_X_PRODUCT_6,
+    "operands.stride1.x_hopper_6": OPERANDS_STRIDE1_X_PRODUCT_6,
+    "operands.aligned.w_hopper_6": OPERANDS_ALIGNED_W_PRODUCT_6,
+    "operands.span.w_hopper_6": OPERANDS_SPAN_W_PRODUCT_6,
+    "operands.stride3.w_hopper_6": OPERANDS_STRIDE3_W_PRODUCT_6,
+    "operands.stride2.w_hopper_6": OPERANDS_STRIDE2_W_PRODUCT_6,
+    "operands.stride1.w_hopper_6": OPERANDS_STRIDE1_W_PRODUCT_6,
+    "launch.swap_hopper_6": "config.swap_6 == 'yes'",
+    "launch.resident_hopper_6": "2 if config.grid_6 == 'paired' else 1",
+    "launch.height_hopper_6": "cdiv(M * R, max(E, 1))",
+    "launch.width_hopper_6": "N",
+    "launch.length_hopper_6": "K",
+    "launch.batches_hopper_6": "E",
+    "launch.bytes_hopper_6": "bytes_of(T)",
+    "launch.tiles_hopper_6": LAUNCH_TILES_PRODUCT_6,
+    "launch.steps_hopper_6": "cdiv(launch.length_hopper_6, tile.k_6)",
+    "launch.column_tiles_hopper_6": "tiles(launch.width_hopper_6, tile.n_6)",
+    "hopper.main_hopper_6": (
+        "fit(tile.row_6 if launch.swap_hopper_6 else tile.n_6, tile.row_6 if launch.swap_hopper_6 else tile.n_6)"
+        f" if {PART_208} > 0 else 0"
+    ),
+    "hopper.rest_hopper_6": (
+        f"fit({PART_208} - hopper.main_hopper_6, {PART_208} - hopper.main_hopper_6)"
+        f" if {PART_208} - hopper.main_hopper_6 > 0 else 0"
+    ),
+    "hopper.rest_2_hopper_6": (
+        f"fit({PART_208} - hopper.main_hopper_6 - hopper.rest_hopper_6, {PART_208} - hopper.main_hopper_6 -"
+        f" hopper.rest_hopper_6) if {PART_208} - hopper.main_hopper_6 - hopper.rest_hopper_6 > 0 else 0"
+    ),
+    "hopper.rest_3_hopper_6": (
+        f"fit({PART_208} - hopper.main_hopper_6 - hopper.rest_hopper_6 - hopper.rest_2_hopper_6, {PART_208} -"
+        " hopper.main_hopper_6 - hopper.rest_hopper_6 - hopper.rest_2_hopper_6)"
+        f" if {PART_208} - hopper.main_hopper_6 - hopper.rest_hopper_6 - hopper.rest_2_hopper_6 > 0 else 0"
+    ),
+    "hopper.is_joined_hopper_6": (
+        "gpu.joins_tiles and bytes_of(T) != 4 and 1 + min(hopper.rest_hopper_6, 1) + min(hopper.rest_2_hopper_6, 1) +"
+        " min(hopper.rest_3_hopper_6, 1) > 1 and tile.k_6 * launch.bytes_hopper_6 == 128"
+        " and not (not launch.swap_hopper_6 and gpu.tma and operands.stride2.w_hopper_6 == 1)"
+    ),
+    "hopper.is_eager_hopper_6": (
+        f"{PART_209} // ((1 if config.pingpong_6 == 'yes' else 2) * 64) * {PART_208} // 2 + config.unroll_6 *"
+        f" ({PART_209} // ((1 if config.pingpong_6 == 'yes' else 2) * 64) * {PART_208} // 2) <= 192"
+    ),
+    "hopper.registers_hopper_6": (
+        f"{PART_209} // ((1 if config.pingpong_6 == 'yes' else 2) * 64) * {PART_208} // 2 +"
+        " (hopper.main_hopper_6 // 2 + tile.k_6 if bytes_of(T) == 4 else 0)"
+    ),
+    "launch.stage_bytes_hopper_6": (
+        "tile.n_6 * tile.k_6 * bytes_of(T) * (2 if bytes_of(T) == 4 and not launch.swap_hopper_6 else 1) + tile.row_6"
+        " * tile.k_6 * bytes_of(T) * (2 if bytes_of(T) == 4 and launch.swap_hopper_6 else 1)"
+    ),
+    "hopper.room_hopper_6": (
+        "gpu.shared_bytes // launch.resident_hopper_6 - (3072 + 1024 * (launch.resident_hopper_6 - 1))"
+    ),
+    "launch.result_bytes_hopper_6": f"128 * ({MIN_114} + {MIN_115}) * 8",
+    "estimate.gemm.tiles_hopper_6": (
+        "max((1.0 - exp(float(-(M * R)) / float(max(E, 1)))) * float(E), float(M * R) / float(tile.row_6) +"
+        " (1.0 - exp(float(-(M * R)) / float(max(E, 1)))) * float(E) *"
+        " (0.5 if launch.swap_hopper_6 or config.pingpong_6 == 'yes' else 0.3)) * float(cdiv(N, tile.n_6))"
+    ),
+    "estimate.gemm.turns_hopper_6": "ceil(estimate.gemm.tiles_hopper_6 * float(split.k_6) / float(gpu.sms))",
+    "estimate.gemm.occupancy_hopper_6": "min(estimate.gemm.turns_hopper_6, float(launch.resident_hopper_6))",
+    "estimate.gemm.steps_hopper_6": ESTIMATE_GEMM_STEPS_PRODUCT_6,
+    "estimate.gemm.multiplying_hopper_6": (
+        "0.0 + (float(cdiv(cdiv(K, tile.k_6), split.k_6)) *"
+        f" (float({PART_209} * (max(tile.row_6 if launch.swap_hopper_6 else tile.n_6, 32 + {PART_208} // 2)"
+        " if hopper.is_joined_hopper_6 > 0 else"
+        " (max(hopper.main_hopper_6, 32 + hopper.main_hopper_6 // 2) if hopper.main_hopper_6 > 0 else 0) +"
+        " (max(hopper.rest_hopper_6, 32 + hopper.rest_hopper_6 // 2) if hopper.rest_hopper_6 > 0 else 0) +"
+        " (max(hopper.rest_2_hopper_6, 32 + hopper.rest_2_hopper_6 // 2) if hopper.rest_2_hopper_6 > 0 else 0) +"
+        " (max(hopper.rest_3_hopper_6, 32 + hopper.rest_3_hopper_6 // 2) if hopper.rest_3_hopper_6 > 0 else 0))) *"
+        f" (0.0 + {FLOAT_50} / rate.mma)) if want_dgate else 0.0)"
+    ),
+    "estimate.gemm.narrow_hopper_6": "0",
+    "estimate.gemm.loading_hopper_6": (
+        "0.0 + (float(cdiv(cdiv(K, tile.k_6), split.k_6)) *"
+        " (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
+        " float(max(tile.row_6 - cdiv(M * R, max(E, 1)), 0) * 0) * float(tile.k_6) * float(launch.bytes_hopper_6) +"
+        " (0.0 + fitted.gemm_hopper_gather * float(tile.n_6 * tile.k_6) * float(launch.bytes_hopper_6) * 0.0 +"
+        " fitted.gemm_hopper_gather * float(tile.row_6 * tile.k_6) * float(launch.bytes_hopper_6) * 1.0) +"
+        " fitted.gemm_hopper_load * float(tile.n_6 * tile.k_6 * bytes_of(T) + tile.row_6 * tile.k_6 * bytes_of(T)) *"
+        f" {MIN_116} * rate.clock / rate.l2) if want_dgate else 0.0)"
+    ),
+    "estimate.gemm.computing_hopper_6": (
+        f"0.0 + ({PART_112} * (estimate.gemm.steps_hopper_6 * 1.0 * float(tile.row_6) * float(tile.n_6)) / rate.lanes"
+        " if bytes_of(T) == 4 else 0.0)"
+    ),
+    "estimate.gemm.fetching_hopper_6": (
+        "estimate.gemm.steps_hopper_6 * fitted.gemm_hopper_latency_cycles /"
+        " (estimate.gemm.occupancy_hopper_6 * float(config.stages_6 - 1))"
+    ),
+    "estimate.gemm.tile_hopper_6": (
+        f"{OVERLAPPED_4} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_6 + {PART_212}) +"
+        " (estimate.gemm.turns_hopper_6 - 1.0) *"
+        f" max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_6 + {PART_212} - {OVERLAPPED_4} / 2.0,"
+        " 0.0)) / estimate.gemm.turns_hopper_6 if config.pingpong_6 == 'yes'"
+        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_6 + {PART_212})"
+    ),
+    "hopper.promotes_hopper_6": "False",
+    "estimate.part0_hopper_6": "float(M * R) * float(K)",
+    "estimate.part1_hopper_6": "float(E * N) * float(K)",
+    "estimate.part2_hopper_6": "1.0 - exp(float(-(M * R)) / float(max(E, 1)))",
+    "estimate.part3_hopper_6": "1.0 * float(M * R * N * 4)",
+    "invariance.outgrows_plan": (
+        f"(M * R * N if want_dgate else 0) > 16 * {MAX_17}"
+        " or M * R + M * R + 1 + E + 1 + (M * R * K if want_dx else 0) +"
+        f" (M * R * N if want_dgate and given.bias else 0) + (M * R * N if want_dgate else 0) > 16 * {MAX_17}"
+        " or M * R + M * R + 1 + E + 1 + (E * K * N if want_dx else 0) + (M * R * K if want_dx else 0) +"
+        f" (M * R * N if want_dgate and given.bias else 0) + (M * R * N if want_dgate else 0) > 16 * {MAX_17}"
+    ),
+}
+MIN_117 = "min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64)"
+MIN_118 = "min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)))"
+PART_213 = "(bytes_of(T) == 2 or (True if bytes_of(T) == 4 else not (gpu.tma and want_dx and stride2.w_copy == 1)))"
+PART_214 = (
+    "(128 if tile.row_5 * tile.k_5 * max(launch.bytes_product_5 // 2, 1) >= 8192 or gpu.shared_bytes <= 160000"
+    " else 256)"
+)
+MIN_119 = (
+    f"min((hopper.room_hopper_5 - 128 * {PART_169} * 4) // launch.stage_bytes_hopper_5, 5, launch.steps_hopper_5 + 1)"
+)
+FIT_29 = (
+    "fit(launch.width_product_6, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+    " and not launch.is_narrow_product_6 and not launch.needs_work_product_6 else 16384) //"
+    " launch.accumulators_product_6 // tile.row_6, 256 if tile.row_6 > 32 else 64))"
+)
+MIN_120 = (
+    f"min({FIT_29}, 128 if tile.row_6 > 64 and not launch.needs_work_product_6 and not launch.is_narrow_product_6"
+    " else 64)"
+)
+NEXT_POWER_OF_2_8 = (
+    "next_power_of_2(max(launch.width_hopper_6 - next_power_of_2(max(launch.width_hopper_6, 8)) // 2, 16))"
+)
+MIN_121 = (
+    "min(128, 128 if tile.row_6 > 128 or tile.row_6 > 64 and tile.row_6 < 128 and launch.height_hopper_6 > 256"
+    f" else 256, next_power_of_2(max(launch.width_hopper_6, 8)) // 2 + {NEXT_POWER_OF_2_8}"
+    " if next_power_of_2(max(launch.width_hopper_6, 8)) > 64 else next_power_of_2(max(launch.width_hopper_6, 8)), 256)"
+)
+MIN_122 = (
+    "min(256, 128 if tile.row_6 > 128 or tile.row_6 > 64 and tile.row_6 < 128 and launch.height_hopper_6 > 256"
+    f" else 256, next_power_of_2(max(launch.width_hopper_6, 8)) // 2 + {NEXT_POWER_OF_2_8}"
+    " if next_power_of_2(max(launch.width_hopper_6, 8)) > 64 else next_power_of_2(max(launch.width_hopper_6, 8)))"
+)
+MIN_123 = (
+    "min(192, 128 if tile.row_6 > 128 or tile.row_6 > 64 and tile.row_6 < 128 and launch.height_hopper_6 > 256"
+    f" else 256, next_power_of_2(max(launch.width_hopper_6, 8)) // 2 + {NEXT_POWER_OF_2_8}"
+    " if next_power_of_2(max(launch.width_hopper_6, 8)) > 64 else next_power_of_2(max(launch.width_hopper_6, 8)), 256)"
+)
+MAX_46 = f"max(fit({FIT_29}, {FIT_29} // 4), {MIN_120}, 16)"
+MAX_47 = "max(launch.batches_hopper_6 * cdiv(launch.height_hopper_6, tile.row_6), 1)"
+CDIV_40 = f"cdiv({MAX_47} * cdiv(launch.width_hopper_6, 256), gpu.sms)"
+MAX_48 = f"max(cdiv(launch.width_hopper_6, max({CDIV_40} * gpu.sms // {MAX_47}, 1)), 64)"
+NEXT_POWER_OF_2_9 = f"next_power_of_2(max(128 if {CDIV_40} > 3 else {MAX_48}, 128, 8))"
+MIN_124 = (
+    f"min({NEXT_POWER_OF_2_9} // 2 + next_power_of_2(max(max(128 if {CDIV_40} > 3 else {MAX_48}, 128) -"
+    f" {NEXT_POWER_OF_2_9} // 2, 16)) if {NEXT_POWER_OF_2_9} > 64 else {NEXT_POWER_OF_2_9}, 256, 128"
+    " if tile.row_6 > 128 or tile.row_6 > 64 and tile.row_6 < 128 and launch.height_hopper_6 > 256"
+    f" else 256, next_power_of_2(max(launch.width_hopper_6, 8)) // 2 + {NEXT_POWER_OF_2_8}"
+    " if next_power_of_2(max(launch.width_hopper_6, 8)) > 64 else next_power_of_2(max(launch.width_hopper_6, 8)))"
+)
+MAX_49 = f"max(cdiv(launch.width_hopper_6, max(({CDIV_40} + 1) * gpu.sms // {MAX_47}, 1)), 64)"
+NEXT_POWER_OF_2_10 = f"next_power_of_2(max(128 if {CDIV_40} > 3 else {MAX_49}, 128, 8))"
+MIN_125 = (
+    f"min({NEXT_POWER_OF_2_10} // 2 + next_power_of_2(max(max(128 if {CDIV_40} > 3 else {MAX_49}, 128) -"
+    f" {NEXT_POWER_OF_2_10} // 2, 16)) if {NEXT_POWER_OF_2_10} > 64 else {NEXT_POWER_OF_2_10}, 256, 128"
+    " if tile.row_6 > 128 or tile.row_6 > 64 and tile.row_6 < 128 and launch.height_hopper_6 > 256"
+    f" else 256, next_power_of_2(max(launch.width_hopper_6, 8)) // 2 + {NEXT_POWER_OF_2_8}"
+    " if next_power_of_2(max(launch.width_hopper_6, 8)) > 64 else next_power_of_2(max(launch.width_hopper_6, 8)))"
+)
+MIN_126 = (
+    "min(64 if bytes_of(T) == 4 else 128, 128 if tile.row_6 > 128 or tile.row_6 > 64 and tile.row_6 < 128"
+    " and launch.height_hopper_6 > 256 else 256, next_power_of_2(max(launch.width_hopper_6, 8)) // 2 +"
+    f" {NEXT_POWER_OF_2_8} if next_power_of_2(max(launch.width_hopper_6, 8)) > 64"
+    " else next_power_of_2(max(launch.width_hopper_6, 8)), 256)"
+)
+MIN_127 = (
+    "min(32 if bytes_of(T) == 4 else 128, 128 if tile.row_6 > 128 or tile.row_6 > 64 and tile.row_6 < 128"
+    " and launch.height_hopper_6 > 256 else 256, next_power_of_2(max(launch.width_hopper_6, 8)) // 2 +"
+    f" {NEXT_POWER_OF_2_8} if next_power_of_2(max(launch.width_hopper_6, 8)) > 64"
+    " else next_power_of_2(max(launch.width_hopper_6, 8)), 256)"
+)
+PART_215 = (
+    "(128 if tile.row_6 * tile.n_6 * max(launch.bytes_product_6 // 2, 1) >= 8192 or gpu.shared_bytes <= 160000"
+    " else 256)"
+)
+MIN_128 = "min(gpu.sms // max(launch.tiles_product_6, 1), launch.steps_product_6 // 4, 64)"
+MIN_129 = "min(gpu.sms // max(launch.tiles_hopper_6, 1), launch.steps_hopper_6 // 2, 64)"
+MAX_50 = (
+    f"max(fit({MIN_129}, {MIN_129}), 3 * fit({MIN_129} // 3, {MIN_129} // 3) * int(int({MIN_129} >= 3))"
+    f" if {MIN_129} < 16 else 1)"
+)
+MIN_130 = (
+    "min((2 if launch.stage_bytes_product_6 <= 16384 else 1) * gpu.sms // max(launch.tiles_product_6, 1),"
+    " launch.steps_product_6 // 4, 64)"
+)
+MIN_131 = (
+    "min((4 if launch.stage_bytes_product_6 <= 16384 else 1) * gpu.sms // max(launch.tiles_product_6, 1),"
+    " launch.steps_product_6 // 4, 64)"
+)
+MIN_132 = (
+    "min((8 if launch.stage_bytes_product_6 <= 16384 else 1) * gpu.sms // max(launch.tiles_product_6, 1),"
+    " launch.steps_product_6 // 4, 64)"
+)
+MIN_133 = (
+    "min((hopper.room_hopper_6 - 128 * (min(hopper.main_hopper_6, hopper.main_hopper_6 // 4) +"
+    " min(hopper.rest_hopper_6, hopper.main_hopper_6 // 4)) * 8) // launch.stage_bytes_hopper_6, 5,"
+    " launch.steps_hopper_6 + 1)"
+)
+PART_216 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * N) * float(bytes_of(T)) /"
+    f" rate.memory if config.operands_5 == 'aligned' and not {PART_100} else 0.0)"
+)
+PART_217 = (
+    "(0.0 + 1.0 * float(min(M * R * N, M * N) * bytes_of(T)) +"
+    " ((1.0 - exp(float(-(M * R)) / float(max(E, 1)))) * float(E * K * N * bytes_of(T)) if want_dx else 0.0) +"
+    f" {PART_176})"
+)
+GCD_25 = "gcd(16, cdiv(N, 16) * 16, stride2.dy, stride2.dy_aligned_product_5)"
+VALUE_25 = "'early' if config.overlap_5 == 'late' and split.n_5 > 1 else config.overlap_5"
+GCD_26 = "gcd(16, N, operands.stride2.dy_product_5, stride3.w_copy if want_dx else 0, stride2.w_copy if want_dx else 0)"
+SHAPE_3 = ("E", "N if stride2.w_copy == 1 else K", "K if stride2.w_copy == 1 else N")
+STRIDES_6 = (
+    "stride3.w_copy", "stride1.w_copy if stride2.w_copy == 1 else stride2.w_copy",
+    "stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy",
+)
+GCD_27 = "gcd(16, cdiv(N, 16) * 16, stride2.dy, stride2.dy_aligned_hopper_5)"
+GCD_28 = "gcd(16, N, operands.stride2.dy_hopper_5, stride3.w_copy if want_dx else 0, stride2.w_copy if want_dx else 0)"
+PART_218 = f"({PART_198} if launch.swap_hopper_5 else hopper.main_hopper_5)"
+PDL_5 = "config.overlap_6 != 'none' and config.overlap_6 != 'within'"
+GCD_29 = "gcd(16, cdiv(K, 16) * 16, stride3.x, stride2.x, stride3.x_aligned_product_6, stride2.x_aligned_product_6)"
+GCD_30 = "gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned_product_6, stride2.w_aligned_product_6)"
+VALUE_26 = "'early' if config.overlap_6 == 'late' and split.k_6 > 1 else config.overlap_6"
+GCD_31 = (
+    "gcd(16, K, operands.stride3.x_product_6, operands.stride2.x_product_6, operands.stride3.w_product_6,"
+    " operands.stride2.w_product_6)"
+)
+GCD_32 = "gcd(16, cdiv(K, 16) * 16, stride3.x, stride2.x, stride3.x_aligned_hopper_6, stride2.x_aligned_hopper_6)"
+GCD_33 = "gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned_hopper_6, stride2.w_aligned_hopper_6)"
+GCD_34 = (
+    "gcd(16, K, operands.stride3.x_hopper_6, operands.stride2.x_hopper_6, operands.stride3.w_hopper_6,"
+    " operands.stride2.w_hopper_6)"
+)
+PART_219 = f"({PART_209} if launch.swap_hopper_6 else hopper.main_hopper_6)"
+SHAPE_4 = ("E", "K if operands.stride2.w_hopper_6 == 1 else N", "N if operands.stride2.w_hopper_6 == 1 else K")
+STRIDES_7 = (
+    "operands.stride3.w_hopper_6",
+    "operands.stride1.w_hopper_6 if operands.stride2.w_hopper_6 == 1 else operands.stride2.w_hopper_6",
+    "operands.stride2.w_hopper_6 if operands.stride2.w_hopper_6 == 1 else operands.stride1.w_hopper_6",
+)
+PART_220 = "(0 if launch.swap_hopper_6 else hopper.rest_hopper_6)"
+PART_221 = "(0 if launch.swap_hopper_6 else hopper.rest_2_hopper_6)"
+PART_222 = "(0 if launch.swap_hopper_6 else hopper.rest_3_hopper_6)"
+STAGED_SORTED_ALL_PRODUCT = runtime.Variant(
+    name="staged_sorted_all_product",
+    digest="54277614efb9",
+    applies=(
+        "0 < N and E > 0 and M * R > 0 and M * R < 536870912 and 0 < K and N > 0"
+        " and M * R + M * R + 1 + E + 1 + (E * K * N if want_dx else 0) + (M * R * K if want_dx else 0) +"
+        f" (M * R * N if want_dgate and given.bias else 0) + (M * R * N if want_dgate else 0) <= 16 * {MAX_17}"
+        " and E <= 16384"
+    ),
+    preferred="True",
+    knobs=(
+        VARIANT_1_KNOB_2,
+        CACHE_1_KNOB_2,
+        TILE_POINT_TILE_1_KNOB,
+        MERGE_1_KNOB_2,
+        TILE_RANK_1_KNOB,
+        TILE_EDGE_1_KNOB,
+        TILE_POINT_1_KNOB,
+        WARPS_1_KNOB_2,
+        STAGES_1_KNOB_2,
+        OVERLAP_1_KNOB_2,
+        TILE_EDGE_3_KNOB,
+        CACHE_3_KNOB,
+        WARPS_3_KNOB,
+        OVERLAP_3_KNOB,
+        runtime.Knob(
+            "tile.n_4",
+            TILE_N_VALUES,
+            f"fit(N, {MIN_117})",
+            alternatives=(
+                (
+                    "fit(N, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64 if 8 * N >= 448 * cdiv(N, 64)"
+                    " else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                    f" if 5 * N < 4 * fit(N, {MIN_117}) * cdiv(N, fit(N, {MIN_117})) else {MIN_117})"
+                ),
+            ),
+            group="_4",
+        ),
+        runtime.Knob(
+            "cache_4",
+            ("default", "stream", "bypass"),
+            "'stream' if 0.0 + float(E * K * N * bytes_of(T)) <= rate.l2_bytes else 'default'",
+            group="_4",
+        ),
+        runtime.Knob("order_4", ("inner", "outer"), "'inner'", group="_4"),
+        runtime.Knob(
+            "tile.k_4",
+            TILE_N_VALUES,
+            f"fit(K, {MIN_118} // tile.n_4)",
+            alternatives=(
+                (
+                    f"fit(K, min({MIN_118} // tile.n_4, 64) if stride1.w > 1"
+                    f" or 5 * K < 4 * fit(K, {MIN_118} // tile.n_4) * cdiv(K, fit(K, {MIN_118} // tile.n_4))"
+                    f" else {MIN_118} // tile.n_4)"
+                ),
+                (
+                    f"fit(K, min({MIN_118} // tile.n_4, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                    " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                    f" if 5 * K < 4 * fit(K, {MIN_118} // tile.n_4) * cdiv(K, fit(K, {MIN_118} // tile.n_4))"
+                    f" else {MIN_118} // tile.n_4)"
+                ),
+            ),
+            group="_4",
+        ),
+        runtime.Knob("tile.m_group_4", TILE_N_VALUES, f"fit(E, {MIN_118} // (tile.k_4 * tile.n_4))", group="_4"),
+        runtime.Knob(
+            "warps_4",
+            (1, 2, 4, 8, 16, 32),
+            "fit(16, max(launch.elements_4 // 512, min(launch.elements_4 // 128, 4)))",
+            group="_4",
+        ),
+        runtime.Knob(
+            "overlap_4",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if cdiv(E, tile.m_group_4) * cdiv(K, tile.k_4) * cdiv(N, tile.n_4) * tile.m_group_4 *"
+                " tile.k_4 * tile.n_4 > 16384 * gpu.sms"
+                " and cdiv(E, tile.m_group_4) * cdiv(K, tile.k_4) * cdiv(N, tile.n_4) * tile.m_group_4 * tile.k_4 *"
+                " tile.n_4 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+            group="_4",
+        ),
+        runtime.Knob(
+            "variant_5",
+            ("product", "hopper"),
+            "'product'",
+            alternatives=(
+                (
+                    f"'hopper' if gpu.capability == 90 and want_dx and {PART_147} and {PART_213}"
+                    f" and (1 if not {PART_100} else aligned.dy) and {PART_150} == 1"
+                    " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+                    f" and {PART_151} % (16 // bytes_of(T)) == 0 and gpu.tma and aligned.w_copy"
+                    f" and {PART_191} == 1 and (K if stride2.w_copy == 1 else N) > 0"
+                    f" and describable(E, stride3.w_copy, bytes.w_copy) and {DESCRIBABLE_11} and E <= 2048"
+                    f" and cdiv(M * R, max(E, 1)) > 16 and not {PART_153} else 'product'"
+                ),
+            ),
+            group="_5",
+        ),
+        runtime.Knob(
+            "operands_5",
+            ("given", "aligned"),
+            (
+                "('given' if E <= 16384 else 'aligned') if config.variant_5 == 'product' else 'given'"
+                f" if gpu.capability == 90 and want_dx and {PART_147} and {PART_213} and aligned.dy"
+                " and stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+                f" and stride2.dy % (16 // bytes_of(T)) == 0 and gpu.tma and aligned.w_copy and {PART_191} == 1"
+                " and (K if stride2.w_copy == 1 else N) > 0 and describable(E, stride3.w_copy, bytes.w_copy)"
+                f" and {DESCRIBABLE_11} and E <= 2048 else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"('aligned' if not {PART_100} else 'given' if E <= 16384 else 'aligned')"
+                    f" if config.variant_5 == 'product' else 'aligned' if not {PART_100} else 'given'"
+                    f" if gpu.capability == 90 and want_dx and {PART_147} and {PART_213} and aligned.dy"
+                    " and stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+                    " and stride2.dy % (16 // bytes_of(T)) == 0 and gpu.tma and aligned.w_copy"
+                    f" and {PART_191} == 1 and (K if stride2.w_copy == 1 else N) > 0"
+                    f" and describable(E, stride3.w_copy, bytes.w_copy) and {DESCRIBABLE_11} and E <= 2048"
+                    " else 'aligned'"
+                ),
+            ),
+            group="_5",
+        ),
+        GROUP_5_KNOB,
+        OVERLAP_5_KNOB,
+        UNROLL_5_KNOB,
+        TILE_ROW_5_KNOB,
+        runtime.Knob(
+            "loads_5",
+            ("pointers", "tma"),
+            (
+                "('tma' if gpu.tma and (tile.row_5 > 32"
+                " or not (operands.aligned.dy_product_5 and operands.stride1.dy_product_5 == 1"
+                " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+                " and operands.stride2.dy_product_5 % (16 // bytes_of(T)) == 0"
+                f" and (not want_dx or aligned.w_copy and {PART_192}))) else 'pointers')"
+                " if config.variant_5 == 'product' else 'pointers'"
+            ),
+            group="_5",
+        ),
+        TAIL_5_KNOB,
+        runtime.Knob(
+            "tile.k_5",
+            TILE_ROW_4_VALUES,
+            (
+                f"{MAX_35} if config.variant_5 == 'product' else max(next_power_of_2({MIN_93}), 128)"
+                " if not (tile.row_5 == 128 or tile.row_5 == 256) or bytes_of(T) == 4 and gpu.tma and want_dx"
+                f" and stride2.w_copy == 1 else {MIN_93}"
+            ),
+            alternatives=(
+                (
+                    f"max(fit({FIT_21}, {FIT_21}), {MIN_92}, 16) if config.variant_5 == 'product'"
+                    f" else max(next_power_of_2({MIN_94}), 128) if not (tile.row_5 == 128 or tile.row_5 == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and want_dx and stride2.w_copy == 1 else {MIN_94}"
+                ),
+                (
+                    f"{MAX_36} if config.variant_5 == 'product' else max(next_power_of_2({MIN_95}), 128)"
+                    " if not (tile.row_5 == 128 or tile.row_5 == 256) or bytes_of(T) == 4 and gpu.tma and want_dx"
+                    f" and stride2.w_copy == 1 else {MIN_95}"
+                ),
+                (
+                    f"{MAX_37} if config.variant_5 == 'product' else max(next_power_of_2({MIN_96}), 128)"
+                    " if not (tile.row_5 == 128 or tile.row_5 == 256) or bytes_of(T) == 4 and gpu.tma and want_dx"
+                    f" and stride2.w_copy == 1 else {MIN_96}"
+                ),
+                (
+                    f"{MAX_37} if config.variant_5 == 'product' else max(next_power_of_2({MIN_97}), 128)"
+                    " if not (tile.row_5 == 128 or tile.row_5 == 256) or bytes_of(T) == 4 and gpu.tma and want_dx"
+                    f" and stride2.w_copy == 1 else {MIN_97}"
+                ),
+                (
+                    f"{MAX_37} if config.variant_5 == 'product' else max(next_power_of_2({MIN_98}), 128)"
+                    " if not (tile.row_5 == 128 or tile.row_5 == 256) or bytes_of(T) == 4 and gpu.tma and want_dx"
+                    f" and stride2.w_copy == 1 else {MIN_98}"
+                ),
+                (
+                    f"{MAX_37} if config.variant_5 == 'product' else max(next_power_of_2({MIN_99}), 128)"
+                    " if not (tile.row_5 == 128 or tile.row_5 == 256) or bytes_of(T) == 4 and gpu.tma and want_dx"
+                    f" and stride2.w_copy == 1 else {MIN_99}"
+                ),
+            ),
+            group="_5",
+        ),
+        runtime.Knob(
+            "warps_5",
+            (2, 4, 8),
+            (
+                f"(8 if tile.row_5 * tile.k_5 * max(launch.bytes_product_5 // 2, 1) > {PART_155}"
+                " or launch.accumulators_product_5 * tile.row_5 * tile.k_5 > 16384 or launch.is_narrow_product_5"
+                " and tile.row_5 > 64 else 4) if config.variant_5 == 'product' else 2"
+            ),
+            group="_5",
+        ),
+        runtime.Knob(
+            "swap_5",
+            ("no", "yes"),
+            (
+                "('yes' if gpu.capability == 90 and tile.k_5 >= 64"
+                " and (tile.row_5 < 64 or bytes_of(T) == 4 and launch.tma_product_5 and want_dx"
+                " and stride2.w_copy == 1) else 'no') if config.variant_5 == 'product' else 'yes'"
+                " if not (tile.row_5 == 128 or tile.row_5 == 256) or bytes_of(T) == 4 and gpu.tma and want_dx"
+                " and stride2.w_copy == 1 else 'no'"
+            ),
+            group="_5",
+        ),
+        runtime.Knob(
+            "pingpong_5",
+            ("no", "yes"),
+            f"'no' if config.variant_5 == 'product' else 'yes' if {PART_198} == 64 else 'no'",
+            group="_5",
+        ),
+        runtime.Knob(
+            "tile.n_5",
+            (16, 32, 64, 128, 256, 512),
+            (
+                "max(fit(launch.length_product_5, min(min(256 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work_product_5 and not launch.is_narrow_product_5"
+                " and launch.bytes_product_5 == 2 and launch.batches_product_5 * launch.height_product_5 >= 12 *"
+                " gpu.sms and launch.height_product_5 > 32 and launch.length_product_5 >= 2048"
+                " and launch.width_product_5 <= 32 and tile.row_5 == 16"
+                f" else {PART_214} // launch.bytes_product_5, 32 if tile.row_5 * tile.k_5 >= 8192 else 64)"
+                " if launch.is_narrow_product_5 else 256 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work_product_5 and not launch.is_narrow_product_5"
+                " and launch.bytes_product_5 == 2 and launch.batches_product_5 * launch.height_product_5 >= 12 *"
+                " gpu.sms and launch.height_product_5 > 32 and launch.length_product_5 >= 2048"
+                " and launch.width_product_5 <= 32 and tile.row_5 == 16"
+                f" else {PART_214} // launch.bytes_product_5, (gpu.shared_bytes - 16384) //"
+                " (2 * (tile.row_5 + tile.k_5) * launch.bytes_product_5))), 16, 32 // bytes_of(T))"
+                " if config.variant_5 == 'product' else"
+                f" (2 if {PART_197} * {PART_199} <= 32 and launch.length_hopper_5 >= 512 and bytes_of(T) != 4 else 1)"
+                " * 128 // launch.bytes_hopper_5"
+            ),
+            group="_5",
+        ),
+        runtime.Knob(
+            "split.n_5",
+            (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+            SPLIT_K_5_DEFAULT,
+            alternatives=ALTERNATIVES_2,
+            group="_5",
+        ),
+        runtime.Knob(
+            "grid_5",
+            ("tiles", "persistent", "paired", "dynamic"),
+            (
+                "'tiles' if config.variant_5 == 'product' else 'dynamic'"
+                " if split.n_5 * launch.tiles_hopper_5 > gpu.sms and launch.steps_hopper_5 >= 32 else 'persistent'"
+            ),
+            group="_5",
+        ),
+        runtime.Knob(
+            "pieces_5",
+            (1, 2, 4),
+            (
+                f"(fit(tile.k_5 // 16, min(launch.registers_product_5 // 32, 4)) if not {PART_157}"
+                " and split.n_5 == 1 else 2 if launch.resident_product_5 and tile.k_5 > 128 else 1)"
+                " if config.variant_5 == 'product' else"
+                f" min(1 if (hopper.room_hopper_5 - 128 * {PART_168} * 4) // launch.stage_bytes_hopper_5 >= {MIN_119}"
+                f" else 2 if (hopper.room_hopper_5 - 128 * {PART_170} * 4) // launch.stage_bytes_hopper_5 >= {MIN_119}"
+                f" else 4, {MAX_42})"
+            ),
+            group="_5",
+        ),
+        runtime.Knob(
+            "stages_5",
+            (1, 2, 3, 4, 5, 6, 7, 8),
+            (
+                f"max(min((gpu.shared_bytes // (2 if 2 * {PART_171} <= gpu.shared_bytes"
+                " and split.n_5 * launch.tiles_product_5 > gpu.sms and config.warps_5 < 8 and tile.row_5 > 32 else 1)"
+                " - launch.other_bytes_product_5 - (16384 if launch.resident_product_5 else 0)) //"
+                " launch.stage_bytes_product_5, 6 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work_product_5 and not launch.is_narrow_product_5"
+                " and launch.bytes_product_5 == 2 and launch.batches_product_5 * launch.height_product_5 >= 12 *"
+                " gpu.sms and launch.height_product_5 > 32 and launch.length_product_5 >= 2048"
+                " and launch.width_product_5 <= 32 and tile.row_5 == 16 else 8 if tile.row_5 > 32"
+                " and split.n_5 * launch.tiles_product_5 <= gpu.sms else 3 if tile.row_5 <= 32"
+                " and cdiv(split.n_5 * launch.tiles_product_5, gpu.sms) == 3"
+                " and launch.stage_bytes_product_5 > 16384 else 4, launch.steps_product_5 + 1), 1)"
+                f" if config.variant_5 == 'product' else {MAX_43}"
+            ),
+            group="_5",
+        ),
+        runtime.Knob("variant_6", ("product", "hopper"), "'product'", alternatives=ALTERNATIVES, group="_6"),
+        runtime.Knob(
+            "operands_6",
+            ("given", "aligned"),
+            (
+                "('given' if E <= 16384 else 'aligned') if config.variant_6 == 'product' else 'given'"
+                f" if gpu.capability == 90 and want_dgate and {PART_147} and {PART_164} and aligned.x"
+                " and stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+                " and stride3.x % (16 // bytes_of(T)) == 0 and stride2.x % (16 // bytes_of(T)) == 0 and gpu.tma"
+                " and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                " and (N if stride2.w == 1 else K) > 0 and describable(E, stride3.w, bytes.w)"
+                f" and {DESCRIBABLE_10} and E <= 2048 else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"{PART_165} if config.variant_6 == 'product' else 'aligned' if not {PART_116}"
+                    f" or not {PART_117} else 'given' if gpu.capability == 90 and want_dgate and {PART_147}"
+                    f" and {PART_164} and aligned.x and stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
+                    " and K % (16 // bytes_of(T)) == 0 and stride3.x % (16 // bytes_of(T)) == 0"
+                    " and stride2.x % (16 // bytes_of(T)) == 0 and gpu.tma and aligned.w"
+                    " and (stride2.w if stride2.w == 1 else stride1.w) == 1 and (N if stride2.w == 1 else K) > 0"
+                    f" and describable(E, stride3.w, bytes.w) and {DESCRIBABLE_10} and E <= 2048 else 'aligned'"
+                ),
+            ),
+            group="_6",
+        ),
+        runtime.Knob("group_6", (1, 4, 8, 16), "8", group="_6"),
+        runtime.Knob("overlap_6", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_6"),
+        runtime.Knob("unroll_6", (1, 2), "1", group="_6"),
+        runtime.Knob(
+            "tile.row_6",
+            TILE_ROW_4_VALUES,
+            (
+                "max(fit(launch.height_product_6, 128), 16) if config.variant_6 == 'product'"
+                " else fit(max(launch.height_hopper_6, 8), 128)"
+            ),
+            alternatives=(
+                (
+                    "max(fit(launch.height_product_6, 64), 16) if config.variant_6 == 'product'"
+                    " else fit(max(launch.height_hopper_6, 8), 128 if launch.height_hopper_6 > 512 else 64)"
+                ),
+                (
+                    "max(fit(launch.height_product_6, min(256 if launch.width_product_6 <= 128"
+                    " or launch.needs_work_product_6 else 128, 256)), 16) if config.variant_6 == 'product'"
+                    " else fit(max(launch.height_hopper_6, 8), 256)"
+                ),
+                (
+                    "max(fit(2 * launch.height_product_6, 128), 16) if config.variant_6 == 'product'"
+                    " else fit(max(2 * launch.height_hopper_6, 8), 128)"
+                ),
+                (
+                    "max(16 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work_product_6"
+                    " and not launch.is_narrow_product_6 and launch.bytes_product_6 == 2"
+                    " and launch.batches_product_6 * launch.height_product_6 >= 12 * gpu.sms"
+                    " and launch.height_product_6 > 32 and launch.length_product_6 >= 2048"
+                    " and launch.width_product_6 <= 32 else fit(launch.height_product_6, 128), 16)"
+                    " if config.variant_6 == 'product' else fit(max(2 * launch.height_hopper_6, 8), 128)"
+                ),
+            ),
+            group="_6",
+        ),
+        runtime.Knob(
+            "loads_6",
+            ("pointers", "tma"),
+            (
+                "('tma' if gpu.tma and (tile.row_6 > 32"
+                " or not (operands.aligned.x_product_6 and operands.stride1.x_product_6 == 1"
+                " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+                " and operands.stride3.x_product_6 % (16 // bytes_of(T)) == 0"
+                " and operands.stride2.x_product_6 % (16 // bytes_of(T)) == 0 and operands.aligned.w_product_6"
+                f" and {PART_203})) else 'pointers') if config.variant_6 == 'product' else 'pointers'"
+            ),
+            group="_6",
+        ),
+        runtime.Knob(
+            "tail_6",
+            ("whole", "halved"),
+            (
+                "('halved' if tile.row_6 >= 128 and launch.height_product_6 <= 256"
+                " and not launch.needs_work_product_6 else 'whole') if config.variant_6 == 'product' else 'whole'"
+            ),
+            group="_6",
+        ),
+        runtime.Knob(
+            "tile.n_6",
+            TILE_ROW_4_VALUES,
+            (
+                f"max(fit({FIT_29}, 3 * launch.batches_product_6 * cdiv(launch.height_product_6, tile.row_6) *"
+                f" launch.width_product_6 // (2 * gpu.sms)), {MIN_120}, 16) if config.variant_6 == 'product'"
+                f" else max(next_power_of_2({MIN_121}), 128) if not (tile.row_6 == 128 or tile.row_6 == 256)"
+                f" or bytes_of(T) == 4 and gpu.tma and operands.stride2.w_hopper_6 == 1 else {MIN_121}"
+            ),
+            alternatives=(
+                (
+                    f"max(fit({FIT_29}, {FIT_29}), {MIN_120}, 16) if config.variant_6 == 'product'"
+                    f" else max(next_power_of_2({MIN_122}), 128) if not (tile.row_6 == 128 or tile.row_6 == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride2.w_hopper_6 == 1 else {MIN_122}"
+                ),
+                (
+                    f"max(fit({FIT_29}, {FIT_29} // 2), {MIN_120}, 16) if config.variant_6 == 'product'"
+                    f" else max(next_power_of_2({MIN_123}), 128) if not (tile.row_6 == 128 or tile.row_6 == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride2.w_hopper_6 == 1 else {MIN_123}"
+                ),
+                (
+                    f"{MAX_46} if config.variant_6 == 'product' else max(next_power_of_2({MIN_124}), 128)"
+                    " if not (tile.row_6 == 128 or tile.row_6 == 256) or bytes_of(T) == 4 and gpu.tma"
+                    f" and operands.stride2.w_hopper_6 == 1 else {MIN_124}"
+                ),
+                (
+                    f"{MAX_46} if config.variant_6 == 'product' else max(next_power_of_2({MIN_125}), 128)"
+                    " if not (tile.row_6 == 128 or tile.row_6 == 256) or bytes_of(T) == 4 and gpu.tma"
+                    f" and operands.stride2.w_hopper_6 == 1 else {MIN_125}"
+                ),
+                (
+                    f"{MAX_46} if config.variant_6 == 'product' else max(next_power_of_2({MIN_126}), 128)"
+                    " if not (tile.row_6 == 128 or tile.row_6 == 256) or bytes_of(T) == 4 and gpu.tma"
+                    f" and operands.stride2.w_hopper_6 == 1 else {MIN_126}"
+                ),
+                (
+                    f"{MAX_46} if config.variant_6 == 'product' else max(next_power_of_2({MIN_127}), 128)"
+                    " if not (tile.row_6 == 128 or tile.row_6 == 256) or bytes_of(T) == 4 and gpu.tma"
+                    f" and operands.stride2.w_hopper_6 == 1 else {MIN_127}"
+                ),
+            ),
+            group="_6",
+        ),
+        runtime.Knob(
+            "warps_6",
+            (2, 4, 8),
+            (
+                f"(8 if tile.row_6 * tile.n_6 * max(launch.bytes_product_6 // 2, 1) > {PART_155}"
+                " or launch.accumulators_product_6 * tile.row_6 * tile.n_6 > 16384 or launch.is_narrow_product_6"
+                " and tile.row_6 > 64 else 4) if config.variant_6 == 'product' else 2"
+            ),
+            group="_6",
+        ),
+        runtime.Knob(
+            "swap_6",
+            ("no", "yes"),
+            (
+                "('yes' if gpu.capability == 90 and tile.n_6 >= 64"
+                " and (tile.row_6 < 64 or bytes_of(T) == 4 and launch.tma_product_6"
+                " and operands.stride2.w_product_6 == 1) else 'no') if config.variant_6 == 'product' else 'yes'"
+                " if not (tile.row_6 == 128 or tile.row_6 == 256) or bytes_of(T) == 4 and gpu.tma"
+                " and operands.stride2.w_hopper_6 == 1 else 'no'"
+            ),
+            group="_6",
+        ),
+        runtime.Knob(
+            "pingpong_6",
+            ("no", "yes"),
+            f"'no' if config.variant_6 == 'product' else 'yes' if {PART_209} == 64 else 'no'",
+            group="_6",
+        ),
+        runtime.Knob(
+            "tile.k_6",
+            (16, 32, 64, 128, 256, 512),
+            (
+                "max(fit(launch.length_product_6, min(min(256 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work_product_6 and not launch.is_narrow_product_6"
+                " and launch.bytes_product_6 == 2 and launch.batches_product_6 * launch.height_product_6 >= 12 *"
+                " gpu.sms and launch.height_product_6 > 32 and launch.length_product_6 >= 2048"
+                " and launch.width_product_6 <= 32 and tile.row_6 == 16"
+                f" else {PART_215} // launch.bytes_product_6, 32 if tile.row_6 * tile.n_6 >= 8192 else 64)"
+                " if launch.is_narrow_product_6 else 256 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work_product_6 and not launch.is_narrow_product_6"
+                " and launch.bytes_product_6 == 2 and launch.batches_product_6 * launch.height_product_6 >= 12 *"
+                " gpu.sms and launch.height_product_6 > 32 and launch.length_product_6 >= 2048"
+                " and launch.width_product_6 <= 32 and tile.row_6 == 16"
+                f" else {PART_215} // launch.bytes_product_6, (gpu.shared_bytes - 16384) //"
+                " (2 * (tile.row_6 + tile.n_6) * launch.bytes_product_6))), 16, 32 // bytes_of(T))"
+                " if config.variant_6 == 'product' else"
+                f" (2 if {PART_208} * {PART_210} <= 32 and launch.length_hopper_6 >= 512 and bytes_of(T) != 4 else 1)"
+                " * 128 // launch.bytes_hopper_6"
+            ),
+            group="_6",
+        ),
+        runtime.Knob(
+            "split.k_6",
+            (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+            (
+                f"max(fit({MIN_128}, {MIN_128}), 3 * fit({MIN_128} // 3, {MIN_128} // 3) * int(int({MIN_128} >= 3))"
+                f" if {MIN_128} < 16 else 1) if config.variant_6 == 'product' else 1"
+            ),
+            alternatives=(
+                f"1 if config.variant_6 == 'product' else {MAX_50}",
+                (
+                    f"max(fit({MIN_130}, {MIN_130}), 3 * fit({MIN_130} // 3, {MIN_130} // 3) *"
+                    f" int(int({MIN_130} >= 3)) if {MIN_130} < 16 else 1) if config.variant_6 == 'product'"
+                    f" else {MAX_50}"
+                ),
+                (
+                    f"max(fit({MIN_131}, {MIN_131}), 3 * fit({MIN_131} // 3, {MIN_131} // 3) *"
+                    f" int(int({MIN_131} >= 3)) if {MIN_131} < 16 else 1) if config.variant_6 == 'product'"
+                    f" else {MAX_50}"
+                ),
+                (
+                    f"max(fit({MIN_132}, {MIN_132}), 3 * fit({MIN_132} // 3, {MIN_132} // 3) *"
+                    f" int(int({MIN_132} >= 3)) if {MIN_132} < 16 else 1) if config.variant_6 == 'product'"
+                    f" else {MAX_50}"
+                ),
+            ),
+            group="_6",
+        ),
+        runtime.Knob(
+            "grid_6",
+            ("tiles", "persistent", "paired", "dynamic"),
+            (
+                "'tiles' if config.variant_6 == 'product' else 'dynamic'"
+                " if split.k_6 * launch.tiles_hopper_6 > gpu.sms and launch.steps_hopper_6 >= 32 else 'persistent'"
+            ),
+            group="_6",
+        ),
+        runtime.Knob(
+            "pieces_6",
+            (1, 2, 4),
+            (
+                f"(fit(tile.n_6 // 16, min(launch.registers_product_6 // 32, 4)) if {PART_167} and split.k_6 == 1"
+                " else 2 if launch.resident_product_6 and tile.n_6 > 128 else 1)"
+                " if config.variant_6 == 'product' else"
+                " min(1 if (hopper.room_hopper_6 - 128 *"
+                " (hopper.main_hopper_6 + min(hopper.rest_hopper_6, hopper.main_hopper_6)) * 8) //"
+                f" launch.stage_bytes_hopper_6 >= {MIN_133} else 2"
+                " if (hopper.room_hopper_6 - 128 * (min(hopper.main_hopper_6, hopper.main_hopper_6 // 2) +"
+                " min(hopper.rest_hopper_6, hopper.main_hopper_6 // 2)) * 8) // launch.stage_bytes_hopper_6 >="
+                f" {MIN_133} else 4, max(hopper.main_hopper_6 //"
+                " (32 if launch.width_hopper_6 % 16 == 0 or launch.swap_hopper_6 else 64), 1))"
+            ),
+            group="_6",
+        ),
+        runtime.Knob(
+            "stages_6",
+            (1, 2, 3, 4, 5, 6, 7, 8),
+            (
+                "max(min((gpu.shared_bytes // (2 if 2 *"
+                " (3 * launch.stage_bytes_product_6 + launch.other_bytes_product_6) <= gpu.shared_bytes"
+                " and split.k_6 * launch.tiles_product_6 > gpu.sms and config.warps_6 < 8 and tile.row_6 > 32 else 1)"
+                " - launch.other_bytes_product_6 - (16384 if launch.resident_product_6 else 0)) //"
+                " launch.stage_bytes_product_6, 6 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work_product_6 and not launch.is_narrow_product_6"
+                " and launch.bytes_product_6 == 2 and launch.batches_product_6 * launch.height_product_6 >= 12 *"
+                " gpu.sms and launch.height_product_6 > 32 and launch.length_product_6 >= 2048"
+                " and launch.width_product_6 <= 32 and tile.row_6 == 16 else 8 if tile.row_6 > 32"
+                " and split.k_6 * launch.tiles_product_6 <= gpu.sms else 3 if tile.row_6 <= 32"
+                " and cdiv(split.k_6 * launch.tiles_product_6, gpu.sms) == 3"
+                " and launch.stage_bytes_product_6 > 16384 else 4, launch.steps_product_6 + 1), 1)"
+                " if config.variant_6 == 'product' else"
+                " max((hopper.room_hopper_6 - launch.result_bytes_hopper_6) // launch.stage_bytes_hopper_6, 2)"
+            ),
+            group="_6",
+        ),
+        OPERANDS_KNOB,
+        TILE_N_KNOB_4,
+        TILE_K_KNOB_4,
+        TILE_ROW_KNOB,
+        SPLIT_ROW_KNOB,
+        WARPS_KNOB_4,
+        LOADS_KNOB,
+        SWAP_KNOB,
+        GRID_KNOB,
+        PIECES_KNOB,
+        STAGES_KNOB_2,
+        GROUP_KNOB,
+        OVERLAP_KNOB_5,
+    ),
+    estimate=(
+        f"{PART_173} + (0.0 + {PART_174} + (0.0 +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_4)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + float(min(E * K * N, E * N * K) * bytes_of(T)) +"
+        " (0.0 + (estimate.part0_4 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+        " (fitted.nest_l2_bypassed if config.cache_4 == 'bypass' else 1.0) / max(estimate.part0_4, 1.0), 0.0)"
+        " if want_dx else 0.0))) / rate.memory, estimate.part14_4, estimate.part20_4,"
+        " (estimate.part21_4 * (estimate.part22_4 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+        " estimate.part19_4 * max(float(config.warps_4) / 4.0, fitted.nest_instruction_latency) + estimate.part13_4)"
+        " + max(estimate.part21_4 * estimate.part22_4 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+        " estimate.part23_4) + fitted.nest_not_overlapped *"
+        " (estimate.part14_4 + estimate.part20_4 + estimate.part23_4) if want_dx else 0.0) +"
+        f" ((0.0 + {PART_216} + (fitted.gemm_launch_cycles / rate.clock +"
+        " overlapped(estimate.gemm.turns_product_5 * estimate.gemm.tile_product_5 / rate.clock, fitted.gemm_memory *"
+        f" {PART_217} / rate.memory) if want_dx else 0.0) +"
+        " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+        " float(4 * split.n_5 * launch.batches_product_5 * launch.height_product_5 * launch.width_product_5) /"
+        " rate.l2 if split.n_5 > 1 and want_dx else 0.0) if config.variant_5 == 'product'"
+        f" else 0.0 + {PART_216} + (fitted.gemm_launch_cycles / rate.clock +"
+        " overlapped((fitted.gemm_hopper_start_cycles * 2.0 +"
+        " (estimate.gemm.turns_hopper_5 - fitted.gemm_hopper_idle *"
+        " (estimate.gemm.turns_hopper_5 - estimate.gemm.tiles_hopper_5 * float(split.n_5) / float(gpu.sms))) *"
+        f" estimate.gemm.tile_hopper_5) / rate.clock, fitted.gemm_hopper_memory * {PART_217} / rate.memory)"
+        " if want_dx else 0.0) + (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+        " float(4 * split.n_5 * launch.batches_hopper_5 * launch.height_hopper_5 * launch.width_hopper_5) / rate.l2"
+        " if split.n_5 > 1 and want_dx else 0.0)) +"
+        " ((0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part0_product_6 if abs(estimate.part0_product_6) >= 4.611686018427388e+18 else float(M * R * K))"
+        f" * float(bytes_of(T)) / rate.memory if config.operands_6 == 'aligned' and not {PART_116} else 0.0) +"
+        " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part1_product_6 if abs(estimate.part1_product_6) >= 4.611686018427388e+18 else float(E * N * K))"
+        f" * float(bytes_of(T)) / rate.memory if config.operands_6 == 'aligned' and not {PART_117} else 0.0) +"
+        " (fitted.gemm_launch_cycles / rate.clock +"
+        " overlapped(estimate.gemm.turns_product_6 * estimate.gemm.tile_product_6 / rate.clock, fitted.gemm_memory *"
+        " (0.0 + 1.0 * float(M * R * K * bytes_of(T)) + estimate.part2_product_6 * float(E * N * K * bytes_of(T)) +"
+        " (estimate.part2_product_6 * float(E * N * bytes_of(T)) if given.bias else 0.0) +"
+        " (estimate.part3_product_6 if want_dgate and given.bias else 0.0) +"
+        " (estimate.part3_product_6 if want_dgate else 0.0)) / rate.memory) if want_dgate and given.bias"
+        " or want_dgate else 0.0) + (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+        " float(4 * split.k_6 * launch.batches_product_6 * launch.height_product_6 * launch.width_product_6) /"
+        " rate.l2 if split.k_6 > 1 and (want_dgate and given.bias or want_dgate) else 0.0)"
+        " if config.variant_6 == 'product' else 0.0 +"
+        " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part0_hopper_6 if abs(estimate.part0_hopper_6) >= 4.611686018427388e+18 else float(M * R * K)) *"
+        f" float(bytes_of(T)) / rate.memory if config.operands_6 == 'aligned' and not {PART_116} else 0.0) +"
+        " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part1_hopper_6 if abs(estimate.part1_hopper_6) >= 4.611686018427388e+18 else float(E * N * K)) *"
+        f" float(bytes_of(T)) / rate.memory if config.operands_6 == 'aligned' and not {PART_117} else 0.0) +"
+        " (fitted.gemm_launch_cycles / rate.clock +"
+        " overlapped((fitted.gemm_hopper_start_cycles * 2.0 +"
+        " (estimate.gemm.turns_hopper_6 - fitted.gemm_hopper_idle *"
+        " (estimate.gemm.turns_hopper_6 - estimate.gemm.tiles_hopper_6 * float(split.k_6) / float(gpu.sms))) *"
+        " estimate.gemm.tile_hopper_6) / rate.clock, fitted.gemm_hopper_memory *"
+        " (0.0 + 1.0 * float(M * R * K * bytes_of(T)) + estimate.part2_hopper_6 * float(E * N * K * bytes_of(T)) +"
+        " (estimate.part2_hopper_6 * float(E * N * bytes_of(T)) if given.bias else 0.0) +"
+        " (estimate.part3_hopper_6 if want_dgate and given.bias else 0.0) +"
+        " (estimate.part3_hopper_6 if want_dgate else 0.0)) / rate.memory) if want_dgate and given.bias"
+        " or want_dgate else 0.0) + (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+        " float(4 * split.k_6 * launch.batches_hopper_6 * launch.height_hopper_6 * launch.width_hopper_6) / rate.l2"
+        f" if split.k_6 > 1 and (want_dgate and given.bias or want_dgate) else 0.0)) + {PART_178}))))"
+    ),
+    terms=(
+        *SHARED_TERMS_4.items(), *SHARED_TERMS_11.items(), *SHARED_TERMS_12.items(), *SHARED_TERMS_27.items(),
+        *STAGED_SORTED_ALL_PRODUCT_TERMS.items(),
+    ),
+    legal=(
+        "launch.shared_bytes <= gpu.shared_bytes",
+        "launch.registers <= 512",
+        LEGAL_17,
+        "gpu.tma or not launch.tma",
+        "tile.k >= 16 * config.pieces",
+        "gpu.pdl or config.overlap == 'none'",
+        "config.variant_6 != 'product' or E <= 16384",
+        "config.variant_6 != 'product' or launch.shared_bytes_product_6 <= gpu.shared_bytes",
+        "config.variant_6 != 'product' or launch.registers_product_6 <= 512",
+        "config.variant_6 != 'product' or tile.k_6 >= max(16, 32 // bytes_of(T))",
+        "config.variant_6 != 'product' or gpu.tma or not launch.tma_product_6",
+        "config.variant_6 != 'product' or tile.n_6 >= 16 * config.pieces_6",
+        "config.variant_6 != 'product' or config.tail_6 != 'halved' or tile.row_6 >= 32",
+        "config.variant_6 != 'product' or gpu.pdl or config.overlap_6 == 'none'",
+        (
+            "config.variant_6 != 'product' or tile.row_6 == 16 or tile.row_6 == 32 or tile.row_6 == 64"
+            " or tile.row_6 == 128 or tile.row_6 == 256"
+        ),
+        (
+            "config.variant_6 != 'product' or tile.n_6 == 16 or tile.n_6 == 32 or tile.n_6 == 64 or tile.n_6 == 128"
+            " or tile.n_6 == 256"
+        ),
+        (
+            "config.variant_6 != 'product' or config.grid_6 == 'tiles' or config.grid_6 == 'persistent'"
+            " or config.grid_6 == 'paired'"
+        ),
+        (
+            f"config.variant_6 != 'hopper' or gpu.capability == 90 and want_dgate and {PART_147} and {PART_159}"
+            f" and (1 if not {PART_116} else aligned.x) and {PART_160} == 1 and 0 % (16 // bytes_of(T)) == 0"
+            f" and K % (16 // bytes_of(T)) == 0 and {PART_161} % (16 // bytes_of(T)) == 0"
+            f" and {PART_162} % (16 // bytes_of(T)) == 0 and gpu.tma and (1 if not {PART_117} else aligned.w)"
+            f" and {PART_163} == 1 and (N if {PART_158} == 1 else K) > 0 and {DESCRIBABLE_8} and {DESCRIBABLE_9}"
+            " and E <= 2048"
+        ),
+        (
+            "config.variant_6 != 'hopper' or config.stages_6 * launch.stage_bytes_hopper_6 +"
+            " launch.result_bytes_hopper_6 <= hopper.room_hopper_6"
+        ),
+        (
+            f"config.variant_6 != 'hopper' or {PART_209} == 128 or {PART_209} == 256 or config.pingpong_6 == 'yes'"
+            f" and {PART_209} == 64"
+        ),
+        "config.variant_6 != 'hopper' or config.pingpong_6 == 'no' or bytes_of(T) != 4",
+        "config.variant_6 != 'hopper' or config.stages_6 > config.unroll_6",
+        (
+            "config.variant_6 != 'hopper' or hopper.is_joined_hopper_6 > 0"
+            f" or hopper.main_hopper_6 + hopper.rest_hopper_6 == {PART_208}"
+        ),
+        "config.variant_6 != 'hopper' or launch.resident_hopper_6 == 1 or hopper.main_hopper_6 <= 64",
+        "config.variant_6 != 'hopper' or hopper.registers_hopper_6 <= (80 if launch.resident_hopper_6 > 1 else 176)",
+        (
+            f"config.variant_6 != 'hopper' or {PART_209} // ((1 if config.pingpong_6 == 'yes' else 2) * 64) *"
+            f" {PART_208} // 2 <= 128"
+        ),
+        "config.variant_6 != 'hopper' or tile.k_6 * launch.bytes_hopper_6 >= 128",
+        "config.variant_6 != 'hopper' or hopper.main_hopper_6 >= 32 * (config.pieces_6 - 1)",
+        (
+            f"config.variant_6 != 'hopper' or (({PART_209} if launch.swap_hopper_6"
+            f" else min({PART_208} & -{PART_208}, hopper.main_hopper_6)) if gpu.tma"
+            " and operands.stride2.w_hopper_6 == 1 else tile.k_6) * bytes_of(T) >= 32"
+        ),
+        "config.variant_6 != 'hopper' or tile.k_6 * bytes_of(T) >= 32",
+        "config.variant_6 != 'hopper' or (0 if not launch.swap_hopper_6 else hopper.rest_hopper_6) == 0",
+        (
+            "config.variant_6 != 'hopper' or bytes_of(T) != 4"
+            f" or {PART_209} // ((1 if config.pingpong_6 == 'yes' else 2) * 64) *"
+            " (1 + min(hopper.rest_hopper_6, 1) + min(hopper.rest_2_hopper_6, 1) + min(hopper.rest_3_hopper_6, 1)) *"
+            " config.unroll_6 * launch.resident_hopper_6 == 1 and tile.k_6 * 4 == 128"
+            " and not (False if launch.swap_hopper_6 else gpu.tma and operands.stride2.w_hopper_6 == 1)"
+        ),
+        (
+            f"config.variant_6 != 'hopper' or gpu.capability == 90 and want_dgate and {PART_147}"
+            " and (bytes_of(T) == 2 or (True if bytes_of(T) == 4"
+            " else not (gpu.tma and operands.stride2.w_hopper_6 == 1))) and operands.aligned.x_hopper_6"
+            " and operands.stride1.x_hopper_6 == 1 and 0 % (16 // bytes_of(T)) == 0"
+            " and K % (16 // bytes_of(T)) == 0 and operands.stride3.x_hopper_6 % (16 // bytes_of(T)) == 0"
+            " and operands.stride2.x_hopper_6 % (16 // bytes_of(T)) == 0 and gpu.tma"
+            " and operands.aligned.w_hopper_6 and"
+            " (operands.stride2.w_hopper_6 if operands.stride2.w_hopper_6 == 1 else operands.stride1.w_hopper_6) == 1"
+            " and (N if operands.stride2.w_hopper_6 == 1 else K) > 0"
+            " and describable(E, operands.stride3.w_hopper_6, bytes.w)"
+            " and describable(K if operands.stride2.w_hopper_6 == 1 else N, operands.stride1.w_hopper_6"
+            " if operands.stride2.w_hopper_6 == 1 else operands.stride2.w_hopper_6, bytes.w) and E <= 2048"
+        ),
+        "config.variant_6 != 'hopper' or tile.k_6 == 32 or tile.k_6 == 64 or tile.k_6 == 128 or tile.k_6 == 256",
+        (
+            "config.variant_6 != 'hopper' or config.grid_6 == 'persistent' or config.grid_6 == 'paired'"
+            " or config.grid_6 == 'dynamic'"
+        ),
+        (
+            "config.variant_6 != 'hopper' or config.stages_6 == 2 or config.stages_6 == 3 or config.stages_6 == 4"
+            " or config.stages_6 == 5 or config.stages_6 == 6 or config.stages_6 == 7 or config.stages_6 == 8"
+        ),
+        "config.variant_5 != 'product' or E <= 16384",
+        LEGAL_18,
+        LEGAL_19,
+        "config.variant_5 != 'product' or tile.n_5 >= max(16, 32 // bytes_of(T))",
+        LEGAL_20,
+        "config.variant_5 != 'product' or tile.k_5 >= 16 * config.pieces_5",
+        LEGAL_21,
+        LEGAL_22,
+        LEGAL_23,
+        (
+            "config.variant_5 != 'product' or tile.k_5 == 16 or tile.k_5 == 32 or tile.k_5 == 64 or tile.k_5 == 128"
+            " or tile.k_5 == 256"
+        ),
+        LEGAL_24,
+        (
+            f"config.variant_5 != 'hopper' or gpu.capability == 90 and want_dx and {PART_147} and {PART_213}"
+            f" and (1 if not {PART_100} else aligned.dy) and {PART_150} == 1 and 0 % (16 // bytes_of(T)) == 0"
+            f" and N % (16 // bytes_of(T)) == 0 and {PART_151} % (16 // bytes_of(T)) == 0 and gpu.tma"
+            f" and aligned.w_copy and {PART_191} == 1 and (K if stride2.w_copy == 1 else N) > 0"
+            f" and describable(E, stride3.w_copy, bytes.w_copy) and {DESCRIBABLE_11} and E <= 2048"
+        ),
+        LEGAL_25,
+        (
+            f"config.variant_5 != 'hopper' or {PART_198} == 128 or {PART_198} == 256 or config.pingpong_5 == 'yes'"
+            f" and {PART_198} == 64"
+        ),
+        LEGAL_26,
+        LEGAL_27,
+        (
+            "config.variant_5 != 'hopper' or hopper.is_joined_hopper_5 > 0"
+            f" or hopper.main_hopper_5 + hopper.rest_hopper_5 == {PART_197}"
+        ),
+        LEGAL_28,
+        LEGAL_29,
+        (
+            f"config.variant_5 != 'hopper' or {PART_198} // ((1 if config.pingpong_5 == 'yes' else 2) * 64) *"
+            f" {PART_197} // 2 <= 128"
+        ),
+        "config.variant_5 != 'hopper' or tile.n_5 * launch.bytes_hopper_5 >= 128",
+        LEGAL_30,
+        (
+            f"config.variant_5 != 'hopper' or (({PART_198} if launch.swap_hopper_5"
+            f" else min({PART_197} & -{PART_197}, hopper.main_hopper_5)) if gpu.tma and want_dx"
+            " and stride2.w_copy == 1 else tile.n_5) * bytes_of(T) >= 32"
+        ),
+        "config.variant_5 != 'hopper' or tile.n_5 * bytes_of(T) >= 32",
+        LEGAL_31,
+        (
+            "config.variant_5 != 'hopper' or bytes_of(T) != 4"
+            f" or {PART_198} // ((1 if config.pingpong_5 == 'yes' else 2) * 64) * {PART_179} * config.unroll_5 *"
+            " launch.resident_hopper_5 == 1 and tile.n_5 * 4 == 128"
+            " and not (False if launch.swap_hopper_5 else gpu.tma and want_dx and stride2.w_copy == 1)"
+        ),
+        (
+            f"config.variant_5 != 'hopper' or gpu.capability == 90 and want_dx and {PART_147} and {PART_213}"
+            " and operands.aligned.dy_hopper_5 and operands.stride1.dy_hopper_5 == 1"
+            " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+            " and operands.stride2.dy_hopper_5 % (16 // bytes_of(T)) == 0 and gpu.tma and aligned.w_copy"
+            f" and {PART_191} == 1 and (K if stride2.w_copy == 1 else N) > 0"
+            f" and describable(E, stride3.w_copy, bytes.w_copy) and {DESCRIBABLE_11} and E <= 2048"
+        ),
+        "config.variant_5 != 'hopper' or tile.n_5 == 32 or tile.n_5 == 64 or tile.n_5 == 128 or tile.n_5 == 256",
+        LEGAL_32,
+        LEGAL_33,
+        "max(launch.elements_4, 1) <= 65536",
+        "config.warps_4 * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap_4 == 'none'",
+        "max(launch.elements_3, 1) <= 65536",
+        "config.warps_3 * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap_3 == 'none'",
+        LEGAL_34,
+        LEGAL_7,
+        LEGAL_8,
+        LEGAL_9,
+        LEGAL_10,
+        LEGAL_35,
+        LEGAL_36,
+        LEGAL_37,
+        LEGAL_38,
+        LEGAL_39,
+        LEGAL_40,
+        LEGAL_41,
+        LEGAL_42,
+        LEGAL_11,
+        LEGAL_12,
+        LEGAL_13,
+        LEGAL_14,
+    ),
+    sensible=(
+        SENSIBLE_33,
+        SENSIBLE_34,
+        SENSIBLE_35,
+        SENSIBLE_36,
+        SENSIBLE_37,
+        SENSIBLE_38,
+        SENSIBLE_39,
+        "config.warps == 4 or launch.registers >= 4",
+        "launch.registers <= 128 * launch.accumulators",
+        SENSIBLE_40,
+        SENSIBLE_41,
+        SENSIBLE_42,
+        "config.stages >= min(launch.steps, 2)",
+        SENSIBLE_43,
+        f"config.operands == 'given' or not {PART_95}",
+        "config.variant_6 != 'product' or tile.row_6 <= max(next_power_of_2(2 * launch.height_product_6), 16)",
+        "config.variant_6 != 'product' or tile.row_6 >= min(next_power_of_2(launch.height_product_6) // 2, 64)",
+        "config.variant_6 != 'product' or tile.n_6 <= max(next_power_of_2(launch.width_product_6), 16)",
+        (
+            "config.variant_6 != 'product' or tile.n_6 >= min(next_power_of_2(launch.width_product_6), 64)"
+            " or launch.tiles_product_6 <= 8 * gpu.sms"
+        ),
+        (
+            "config.variant_6 != 'product' or tile.k_6 <="
+            " max(next_power_of_2(launch.length_product_6), 16, 32 // bytes_of(T))"
+        ),
+        "config.variant_6 != 'product' or tile.k_6 * launch.bytes_product_6 >= min(64, launch.length_product_6)",
+        (
+            "config.variant_6 != 'product' or split.k_6 == 1 or split.k_6 <= launch.steps_product_6 // 2"
+            " and split.k_6 * launch.tiles_product_6 <= 8 * gpu.sms"
+        ),
+        "config.variant_6 != 'product' or config.warps_6 == 4 or launch.registers_product_6 >= 4",
+        "config.variant_6 != 'product' or launch.registers_product_6 <= 128 * launch.accumulators_product_6",
+        (
+            "config.variant_6 != 'product' or not launch.resident_product_6"
+            " or launch.resident_product_6 * gpu.sms < split.k_6 * launch.tiles_product_6"
+        ),
+        (
+            "config.variant_6 != 'product' or config.pieces_6 == 1 or split.k_6 == 1"
+            " and tile.row_6 * tile.n_6 >= 8192 * config.pieces_6"
+        ),
+        (
+            "config.variant_6 != 'product' or launch.resident_product_6 * launch.shared_bytes_product_6 <="
+            " gpu.shared_bytes"
+        ),
+        "config.variant_6 != 'product' or config.stages_6 >= min(launch.steps_product_6, 2)",
+        (
+            "config.variant_6 != 'product' or config.tail_6 != 'halved'"
+            " or tile.row_6 >= (64 if launch.swap_product_6 else 128)"
+        ),
+        (
+            "config.variant_6 != 'product' or config.group_6 == 8"
+            " or min(M * R // tile.row_6 + E, M * R) > max(config.group_6 // 2, 4)"
+        ),
+        f"config.variant_6 != 'product' or config.operands_6 == 'given' or not {PART_116} or not {PART_117}",
+        "config.variant_6 != 'product' or config.unroll_6 == 1",
+        "config.variant_6 != 'product' or config.pingpong_6 == 'no'",
+        (
+            "config.variant_6 != 'hopper' or tile.row_6 < 2 *"
+            " max(launch.height_hopper_6, 8 if launch.swap_hopper_6 else 128)"
+        ),
+        (
+            f"config.variant_6 != 'hopper' or {PART_208} >="
+            " min(launch.height_hopper_6 if launch.swap_hopper_6 else launch.width_hopper_6, 64)"
+            " or launch.tiles_hopper_6 <= 2 * gpu.sms"
+        ),
+        (
+            "config.variant_6 != 'hopper' or split.k_6 == 1 or split.k_6 <= launch.steps_hopper_6 // 2"
+            " and split.k_6 * launch.tiles_hopper_6 <= 4 * gpu.sms"
+        ),
+        "config.variant_6 != 'hopper' or config.pieces_6 == 1 or hopper.main_hopper_6 >= 32 * config.pieces_6",
+        f"config.variant_6 != 'hopper' or config.operands_6 == 'given' or not {PART_116} or not {PART_117}",
+        "config.variant_6 != 'hopper' or config.loads_6 == 'pointers'",
+        "config.variant_6 != 'hopper' or config.tail_6 == 'whole'",
+        "config.variant_6 != 'hopper' or config.warps_6 == 2",
+        SENSIBLE_44,
+        SENSIBLE_45,
+        f"config.variant_5 != 'product' or tile.k_5 <= {MAX_44}",
+        f"config.variant_5 != 'product' or tile.k_5 >= {MIN_111} or launch.tiles_product_5 <= 8 * gpu.sms",
+        f"config.variant_5 != 'product' or tile.n_5 <= {MAX_45}",
+        "config.variant_5 != 'product' or tile.n_5 * launch.bytes_product_5 >= min(64, launch.length_product_5)",
+        (
+            "config.variant_5 != 'product' or split.n_5 == 1 or split.n_5 <= launch.steps_product_5 // 2"
+            " and split.n_5 * launch.tiles_product_5 <= 8 * gpu.sms"
+        ),
+        SENSIBLE_46,
+        SENSIBLE_47,
+        (
+            "config.variant_5 != 'product' or not launch.resident_product_5"
+            " or launch.resident_product_5 * gpu.sms < split.n_5 * launch.tiles_product_5"
+        ),
+        (
+            "config.variant_5 != 'product' or config.pieces_5 == 1 or split.n_5 == 1"
+            " and tile.row_5 * tile.k_5 >= 8192 * config.pieces_5"
+        ),
+        SENSIBLE_48,
+        SENSIBLE_49,
+        SENSIBLE_50,
+        SENSIBLE_51,
+        f"config.variant_5 != 'product' or config.operands_5 == 'given' or not {PART_100}",
+        SENSIBLE_52,
+        SENSIBLE_53,
+        SENSIBLE_54,
+        f"config.variant_5 != 'hopper' or {PART_197} >= {MIN_112} or launch.tiles_hopper_5 <= 2 * gpu.sms",
+        (
+            "config.variant_5 != 'hopper' or split.n_5 == 1 or split.n_5 <= launch.steps_hopper_5 // 2"
+            " and split.n_5 * launch.tiles_hopper_5 <= 4 * gpu.sms"
+        ),
+        SENSIBLE_55,
+        f"config.variant_5 != 'hopper' or config.operands_5 == 'given' or not {PART_100}",
+        SENSIBLE_56,
+        SENSIBLE_57,
+        SENSIBLE_58,
+        "tile.n_4 <= next_power_of_2(N)",
+        "tile.k_4 <= next_power_of_2(K)",
+        "tile.m_group_4 <= next_power_of_2(E)",
+        "min(64, next_power_of_2(N) * next_power_of_2(K) * next_power_of_2(E)) <= launch.elements_4",
+        "config.warps_4 == 1 or 2 * config.warps_4 * gpu.warp_size <= launch.elements_4",
+        "launch.elements_4 <= 128 * config.warps_4 * gpu.warp_size",
+        "tile.edge_3 <= next_power_of_2(E + 1)",
+        SENSIBLE_59,
+        SENSIBLE_60,
+        SENSIBLE_61,
+        SENSIBLE_62,
+        SENSIBLE_20,
+        SENSIBLE_21,
+        SENSIBLE_63,
+        SENSIBLE_22,
+        "config.variant_1 != 'row' or tile.rank_1 == 1",
+        "config.variant_1 != 'row' or tile.edge_1 == 1",
+        SENSIBLE_64,
+        SENSIBLE_23,
+        SENSIBLE_65,
+        SENSIBLE_66,
+        SENSIBLE_67,
+        SENSIBLE_68,
+        SENSIBLE_69,
+        SENSIBLE_70,
+        SENSIBLE_71,
+        SENSIBLE_72,
+        SENSIBLE_73,
+        SENSIBLE_74,
+        SENSIBLE_75,
+        SENSIBLE_76,
+        SENSIBLE_77,
+        SENSIBLE_78,
+        SENSIBLE_79,
+        SENSIBLE_80,
+        SENSIBLE_81,
+        SENSIBLE_82,
+        SENSIBLE_83,
+        SENSIBLE_84,
+        SENSIBLE_29,
+        SENSIBLE_30,
+        SENSIBLE_85,
+        SENSIBLE_31,
+        SENSIBLE_86,
+    ),
+    scratch=(
+        IDS_ORDER_TENSOR,
+        IDS_SORTED_TENSOR,
+        IDS_STARTS_TENSOR,
+        runtime.Tensor(
+            "w_copy",
+            "T",
+            ("E", "K", "N"),
+            role="scratch",
+            exists="want_dx",
+            strides=("K * cdiv(N, 16) * 16", "cdiv(N, 16) * 16", "1"),
+        ),
+        ROUTED_TENSOR,
+        ROUTED_2_TENSOR,
+        ROUTED_3_TENSOR,
+        ORDER_COUNTING_1_TENSOR,
+        GREATER_COUNTING_1_TENSOR,
+        AHEAD_COUNTING_1_TENSOR,
+        BUCKET_SHIFTS_COUNTING_1_TENSOR,
+        RUNS_MERGED_1_TENSOR,
+        MERGED_MERGED_1_TENSOR,
+        runtime.Tensor(
+            "dy_aligned_product_5",
+            "T",
+            ("M", "cdiv(N, 16) * 16"),
+            role="scratch",
+            exists=f"config.variant_5 == 'product' and config.operands_5 == 'aligned' and not {PART_100}",
+            strides=("cdiv(N, 16) * 16", "1"),
+            otherwise="dy",
+        ),
+        runtime.Tensor(
+            "partial_product_5",
+            "f32",
+            ("1", "split.n_5", "M * R", "K"),
+            role="scratch",
+            exists="config.variant_5 == 'product' and split.n_5 > 1",
+        ),
+        runtime.Tensor(
+            "dy_aligned_hopper_5",
+            "T",
+            ("M", "cdiv(N, 16) * 16"),
+            role="scratch",
+            exists=f"config.variant_5 == 'hopper' and config.operands_5 == 'aligned' and not {PART_100}",
+            strides=("cdiv(N, 16) * 16", "1"),
+            otherwise="dy",
+        ),
+        runtime.Tensor(
+            "partial_hopper_5",
+            "f32",
+            ("1", "split.n_5", "M * R", "K"),
+            role="scratch",
+            exists="config.variant_5 == 'hopper' and split.n_5 > 1",
+        ),
+        TILE_COUNTER_HOPPER_5_TENSOR,
+        runtime.Tensor(
+            "x_aligned_product_6",
+            "T",
+            ("M", "R", "cdiv(K, 16) * 16"),
+            role="scratch",
+            exists=f"config.variant_6 == 'product' and config.operands_6 == 'aligned' and not {PART_116}",
+            strides=STRIDES,
+            otherwise="x",
+        ),
+        runtime.Tensor(
+            "w_aligned_product_6",
+            "T",
+            ("E", "N", "cdiv(K, 16) * 16"),
+            role="scratch",
+            exists=f"config.variant_6 == 'product' and config.operands_6 == 'aligned' and not {PART_117}",
+            strides=STRIDES_3,
+            otherwise="w",
+        ),
+        runtime.Tensor(
+            "partial_product_6",
+            "f32",
+            ("1", "split.k_6", "M * R", "N"),
+            role="scratch",
+            exists="config.variant_6 == 'product' and split.k_6 > 1",
+        ),
+        runtime.Tensor(
+            "x_aligned_hopper_6",
+            "T",
+            ("M", "R", "cdiv(K, 16) * 16"),
+            role="scratch",
+            exists=f"config.variant_6 == 'hopper' and config.operands_6 == 'aligned' and not {PART_116}",
+            strides=STRIDES,
+            otherwise="x",
+        ),
+        runtime.Tensor(
+            "w_aligned_hopper_6",
+            "T",
+            ("E", "N", "cdiv(K, 16) * 16"),
+            role="scratch",
+            exists=f"config.variant_6 == 'hopper' and config.operands_6 == 'aligned' and not {PART_117}",
+            strides=STRIDES_3,
+            otherwise="w",
+        ),
+        runtime.Tensor(
+            "partial_hopper_6",
+            "f32",
+            ("1", "split.k_6", "M * R", "N"),
+            role="scratch",
+            exists="config.variant_6 == 'hopper' and split.k_6 > 1",
+        ),
+        runtime.Tensor(
+            "tile_counter_hopper_6",
+            "i32",
+            ("1",),
+            role="scratch",
+            exists="config.variant_6 == 'hopper' and config.grid_6 == 'dynamic'",
+            cleared="True",
+        ),
+        DBIAS_TOTAL_2_TENSOR,
+        DY_ALIGNED_TENSOR,
+        PARTIAL_TENSOR,
+    ),
+    launches=(
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_ROW_LAUNCH,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_COUNTING_LAUNCH,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_COUNTING_2_LAUNCH,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_COUNTING_3_LAUNCH,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_COUNTING_MERGE_LAUNCH,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_COUNTING_4_LAUNCH,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_LAUNCH,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_2,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_3,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_4,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_5,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_6,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_7,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_8,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_9,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_10,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_11,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_12,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_13,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_14,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_15,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_16,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_17,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_18,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_19,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_20,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_21,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_22,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_MERGED_3_LAUNCH,
+        GATHERED_COMBINE_BACKWARD_IDS_ORDER_LOOPED_LAUNCH,
+        GATHERED_COMBINE_BACKWARD_IDS_STARTS_TILED_LAUNCH,
+        runtime.Launch(
+            "gathered_combine_backward_w_copy_tiled",
+            programs="tiles(E, tile.m_group_4) * tiles(K, tile.k_4) * tiles(N, tile.n_4) if want_dx else 0",
+            warps="config.warps_4",
+            pdl=PDL_3,
+            tensors=("w", "w_copy"),
+            scalars=(),
+            values=(
+                "tiles(E, tile.m_group_4)", "tiles(N, tile.n_4)", "tiles(K, tile.k_4)", "K", "N", "E",
+                "config.order_4 == 'outer'", "dtype(call.int)", "tile.m_group_4", "tile.k_4",
+                f"{ESTIMATE_PART6_4} if {ESTIMATE_PART6_4} < 16 else 1", "divides(tile.k_4, K)", "tile.n_4",
+                "divides(tile.n_4, N)", "config.overlap_4", "gpu.sms * (64 // config.warps_4)", "want_dx",
+                "cdiv(tile.k_4, 16)", "want_dx",
+            ),
+        ),
+        runtime.Launch(
+            GATHERED_COMBINE_BACKWARD_ROUTED_PRODUCT_ALIGN_FUNCTION,
+            programs=(
+                f"tiles(M, fit(M, 2048 // {FIT_23})) * tiles(cdiv(N, 16) * 16, {FIT_23})"
+                f" if config.variant_5 == 'product' and config.operands_5 == 'aligned' and not {PART_100} else 0"
+            ),
+            warps="4",
+            pdl=PDL_4,
+            tensors=("dy", "dy_aligned_product_5"),
+            scalars=(),
+            values=(
+                f"tiles(cdiv(N, 16) * 16, {FIT_23})",
+                "N",
+                "M",
+                "dtype(call.int)",
+                f"fit(M, 2048 // {FIT_23})",
+                FIT_23,
+                (
+                    "0 if stride1.dy == 1 and stride1.dy_aligned_product_5 == 1 and cdiv(N, 16) * 16 > 0"
+                    f" and cdiv(N, 16) * 16 % 2 == 1 else {GCD_25} if {GCD_25} < 16 else 1"
+                ),
+                f"divides({FIT_23}, cdiv(N, 16) * 16)",
+                "config.overlap_5",
+                "gpu.sms * 16",
+                f"cdiv({FIT_23}, 16)",
+            ),
+        ),
+        runtime.Launch(
+            "gathered_combine_backward_routed_product_2",
+            programs=(
+                "(min(split.n_5 * min(M * R // tile.row_5 + E, M * R) * launch.column_tiles_product_5,"
+                " launch.resident_product_5 * gpu.sms) if launch.resident_product_5"
+                " else split.n_5 * min(M * R // tile.row_5 + E, M * R) * launch.column_tiles_product_5)"
+                " if config.variant_5 == 'product' and want_dx else 0"
+            ),
+            warps="config.warps_5",
+            pdl=PDL_4,
+            tensors=(
+                "dy_aligned_product_5", "gate", "ids_starts", "ids_order", "w_copy", "partial_product_5", "routed",
+            ),
+            scalars=(),
+            values=(
+                "K", "N", "E", "M", "split.n_5", "tiles(K, tile.k_5)", "dtype(call.int)", VALUE_25,
+                "next_power_of_2(E)", "R", "tile.row_5", "split.n_5 > 1", "config.group_5", "tile.k_5",
+                "config.tail_5 == 'halved'", "divides(tile.k_5, K)", "launch.swap_product_5",
+                f"{GCD_26} if {GCD_26} < 16 else 1", "tile.n_5", "want_dx", "config.stages_5", "divides(tile.n_5, N)",
+                "want_dx", "launch.tma_product_5 and want_dx and stride2.w_copy == 1",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'", "config.pieces_5", "want_dx",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "w_copy",
+                    when=(
+                        f"launch.tma_product_5 and want_dx and aligned.w_copy and {PART_191} == 1"
+                        " and (K if stride2.w_copy == 1 else N) > 0"
+                        f" and describable(E, stride3.w_copy, bytes.w_copy) and {DESCRIBABLE_11}"
+                    ),
+                    shape=SHAPE_3,
+                    strides=STRIDES_6,
+                    block=(
+                        "1", "tile.n_5 if stride2.w_copy == 1 else tile.k_5",
+                        "tile.k_5 if stride2.w_copy == 1 else tile.n_5",
+                    ),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("num_stages", "config.stages_5"),
+            ),
+        ),
+        runtime.Launch(
+            "gathered_combine_backward_routed_product_merge_2",
+            programs=(
+                "min(M * R // 4 + E, M * R) * tiles(K, fit(launch.width_product_5, 128))"
+                " if config.variant_5 == 'product' and split.n_5 > 1 and want_dx else 0"
+            ),
+            warps="4",
+            pdl=PDL_4,
+            tensors=("gate", "ids_starts", "ids_order", "partial_product_5", "routed"),
+            scalars=(),
+            values=(
+                "K", "E", "M", "tiles(K, fit(launch.width_product_5, 128))", "split.n_5", "dtype(call.int)",
+                "config.overlap_5", "next_power_of_2(E)", "R", "4", "fit(launch.width_product_5, 128)", "want_dx",
+            ),
+        ),
+        runtime.Launch(
+            GATHERED_COMBINE_BACKWARD_ROUTED_PRODUCT_ALIGN_FUNCTION,
+            programs=(
+                f"tiles(M, fit(M, 2048 // {FIT_23})) * tiles(cdiv(N, 16) * 16, {FIT_23})"
+                f" if config.variant_5 == 'hopper' and config.operands_5 == 'aligned' and not {PART_100} else 0"
+            ),
+            warps="4",
+            pdl=PDL_4,
+            tensors=("dy", "dy_aligned_hopper_5"),
+            scalars=(),
+            values=(
+                f"tiles(cdiv(N, 16) * 16, {FIT_23})",
+                "N",
+                "M",
+                "dtype(call.int)",
+                f"fit(M, 2048 // {FIT_23})",
+                FIT_23,
+                (
+                    "0 if stride1.dy == 1 and stride1.dy_aligned_hopper_5 == 1 and cdiv(N, 16) * 16 > 0"
+                    f" and cdiv(N, 16) * 16 % 2 == 1 else {GCD_27} if {GCD_27} < 16 else 1"
+                ),
+                f"divides({FIT_23}, cdiv(N, 16) * 16)",
+                "config.overlap_5",
+                "gpu.sms * 16",
+                f"cdiv({FIT_23}, 16)",
+            ),
+        ),
+        runtime.Launch(
+            "gathered_combine_backward_routed_hopper_2",
+            programs=(
+                "(min(split.n_5 * min(M * R // tile.row_5 + E, M * R) * launch.column_tiles_hopper_5,"
+                " launch.resident_hopper_5 * gpu.sms) if launch.resident_hopper_5"
+                " else split.n_5 * min(M * R // tile.row_5 + E, M * R) * launch.column_tiles_hopper_5)"
+                " if config.variant_5 == 'hopper' and want_dx else 0"
+            ),
+            warps="4",
+            pdl=PDL_4,
+            tensors=(
+                "dy_aligned_hopper_5", "gate", "ids_starts", "ids_order", "tile_counter_hopper_5", "partial_hopper_5",
+                "routed", "w_copy",
+            ),
+            scalars=(),
+            values=(
+                "N",
+                "K",
+                "E",
+                "M",
+                "split.n_5",
+                "tiles(K, tile.k_5)",
+                "dtype(T)",
+                "config.stages_5",
+                "launch.swap_hopper_5",
+                "tile.k_5",
+                "hopper.main_hopper_5",
+                "hopper.rest_hopper_5",
+                "hopper.rest_2_hopper_5",
+                "hopper.rest_3_hopper_5",
+                VALUE_22,
+                "tile.n_5",
+                "gpu.tma and want_dx and stride2.w_copy == 1",
+                "hopper.is_joined_hopper_5 > 0",
+                "tile.row_5",
+                "config.pingpong_5 == 'yes'",
+                "bytes_of(T) == 4",
+                "config.grid_5 == 'dynamic'",
+                "dtype(call.int)",
+                VALUE_25,
+                "96 if launch.resident_hopper_5 > 1 else 216",
+                "next_power_of_2(E)",
+                "R",
+                "split.n_5 > 1",
+                "config.group_5",
+                f"{GCD_28} if {GCD_28} < 16 else 1",
+                "divides(tile.n_5, N)",
+                MIN_74,
+                MIN_75,
+                VALUE_23,
+                VALUE_24,
+                f"{PART_198} // ((1 if config.pingpong_5 == 'yes' else 2) * 64)",
+                "config.pieces_5",
+                "config.unroll_5",
+                "want_dx",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "w_copy",
+                    when=f"{PART_218} > 0",
+                    shape=SHAPE_3,
+                    strides=STRIDES_6,
+                    block=(
+                        "1",
+                        (
+                            f"tile.n_5 if stride2.w_copy == 1 else {PART_198} if launch.swap_hopper_5"
+                            " else hopper.main_hopper_5"
+                        ),
+                        f"{PART_218} if stride2.w_copy == 1 else tile.n_5",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_copy",
+                    when=f"{PART_188} > 0",
+                    shape=SHAPE_3,
+                    strides=STRIDES_6,
+                    block=(
+                        "1",
+                        "tile.n_5 if stride2.w_copy == 1 else 0 if launch.swap_hopper_5 else hopper.rest_hopper_5",
+                        f"{PART_188} if stride2.w_copy == 1 else tile.n_5",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_copy",
+                    when=f"{PART_189} > 0",
+                    shape=SHAPE_3,
+                    strides=STRIDES_6,
+                    block=(
+                        "1",
+                        "tile.n_5 if stride2.w_copy == 1 else 0 if launch.swap_hopper_5 else hopper.rest_2_hopper_5",
+                        f"{PART_189} if stride2.w_copy == 1 else tile.n_5",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_copy",
+                    when=f"{PART_190} > 0",
+                    shape=SHAPE_3,
+                    strides=STRIDES_6,
+                    block=(
+                        "1",
+                        "tile.n_5 if stride2.w_copy == 1 else 0 if launch.swap_hopper_5 else hopper.rest_3_hopper_5",
+                        f"{PART_190} if stride2.w_copy == 1 else tile.n_5",
+                    ),
+                    offset="0",
+                ),
+            ),
+            options=OPTIONS,
+        ),
+        runtime.Launch(
+            "gathered_combine_backward_routed_hopper_merge_2",
+            programs=(
+                "min(M * R // 4 + E, M * R) * tiles(K, fit(launch.width_hopper_5, 128))"
+                " if config.variant_5 == 'hopper' and split.n_5 > 1 and want_dx else 0"
+            ),
+            warps="4",
+            pdl=PDL_4,
+            tensors=("gate", "ids_starts", "ids_order", "partial_hopper_5", "routed"),
+            scalars=(),
+            values=(
+                "K", "E", "M", "tiles(K, fit(launch.width_hopper_5, 128))", "split.n_5", "dtype(call.int)",
+                "config.overlap_5", "next_power_of_2(E)", "R", "4", "fit(launch.width_hopper_5, 128)", "want_dx",
+            ),
+        ),
+        runtime.Launch(
+            GATHERED_COMBINE_BACKWARD_ROUTED_2_PRODUCT_ALIGN_FUNCTION,
+            programs=(
+                f"tiles(M, {FIT_27}) * tiles(R, fit(R, 2048 // {FIT_26})) * tiles(cdiv(K, 16) * 16, {FIT_26})"
+                f" if config.variant_6 == 'product' and config.operands_6 == 'aligned' and not {PART_116} else 0"
+            ),
+            warps="4",
+            pdl=PDL_5,
+            tensors=("x", "x_aligned_product_6"),
+            scalars=(),
+            values=(
+                f"tiles(cdiv(K, 16) * 16, {FIT_26})",
+                f"tiles(R, fit(R, 2048 // {FIT_26}))",
+                "R",
+                "K",
+                "M",
+                "dtype(call.int)",
+                FIT_27,
+                f"fit(R, 2048 // {FIT_26})",
+                FIT_26,
+                (
+                    "0 if stride1.x == 1 and stride1.x_aligned_product_6 == 1 and cdiv(K, 16) * 16 > 0"
+                    f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD_29} if {GCD_29} < 16 else 1"
+                ),
+                f"divides({FIT_26}, cdiv(K, 16) * 16)",
+                "config.overlap_6",
+                "gpu.sms * 16",
+                f"cdiv({FIT_26}, 16)",
+            ),
+        ),
+        runtime.Launch(
+            GATHERED_COMBINE_BACKWARD_ROUTED_PRODUCT_ALIGN_2_FUNCTION,
+            programs=(
+                f"tiles(E, {FIT_25}) * tiles(N, fit(N, 2048 // {FIT_24})) * tiles(cdiv(K, 16) * 16, {FIT_24})"
+                f" if config.variant_6 == 'product' and config.operands_6 == 'aligned' and not {PART_117} else 0"
+            ),
+            warps="4",
+            pdl=PDL_5,
+            tensors=("w", "w_aligned_product_6"),
+            scalars=(),
+            values=(
+                f"tiles(cdiv(K, 16) * 16, {FIT_24})",
+                f"tiles(N, fit(N, 2048 // {FIT_24}))",
+                "N",
+                "K",
+                "E",
+                "dtype(call.int)",
+                FIT_25,
+                f"fit(N, 2048 // {FIT_24})",
+                FIT_24,
+                (
+                    "0 if stride1.w == 1 and stride1.w_aligned_product_6 == 1 and cdiv(K, 16) * 16 > 0"
+                    f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD_30} if {GCD_30} < 16 else 1"
+                ),
+                f"divides({FIT_24}, cdiv(K, 16) * 16)",
+                "config.overlap_6",
+                "gpu.sms * 16",
+                f"cdiv({FIT_24}, 16)",
+            ),
+        ),
+        runtime.Launch(
+            "gathered_combine_backward_routed_2_product",
+            programs=(
+                "(min(split.k_6 * min(M * R // tile.row_6 + E, M * R) * launch.column_tiles_product_6,"
+                " launch.resident_product_6 * gpu.sms) if launch.resident_product_6"
+                " else split.k_6 * min(M * R // tile.row_6 + E, M * R) * launch.column_tiles_product_6)"
+                " if config.variant_6 == 'product' and (want_dgate and given.bias or want_dgate) else 0"
+            ),
+            warps="config.warps_6",
+            pdl=PDL_5,
+            tensors=(
+                "x_aligned_product_6", "w_aligned_product_6", "bias", "ids_starts", "ids_order", "partial_product_6",
+                "routed_2", "routed_3",
+            ),
+            scalars=(),
+            values=(
+                "N", "K", "E", "M", "split.k_6", "tiles(N, tile.n_6)", "dtype(call.int)", VALUE_26,
+                "next_power_of_2(E)", "R", "tile.row_6", "split.k_6 > 1", "config.group_6", "tile.n_6",
+                "config.tail_6 == 'halved'", "divides(tile.n_6, N)", "launch.swap_product_6",
+                f"{GCD_31} if {GCD_31} < 16 else 1", "tile.k_6", "want_dgate", "config.stages_6",
+                "divides(tile.k_6, K)", "launch.tma_product_6 and operands.stride2.w_product_6 == 1",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'", "config.pieces_6", "given.bias",
+                "want_dgate and given.bias", "want_dgate",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "w_aligned_product_6",
+                    when=(
+                        f"launch.tma_product_6 and operands.aligned.w_product_6 and {PART_202} == 1"
+                        f" and (N if operands.stride2.w_product_6 == 1 else K) > 0 and {DESCRIBABLE_12}"
+                        f" and {DESCRIBABLE_13}"
+                    ),
+                    shape=(
+                        "E", "K if operands.stride2.w_product_6 == 1 else N",
+                        "N if operands.stride2.w_product_6 == 1 else K",
+                    ),
+                    strides=(
+                        "operands.stride3.w_product_6",
+                        (
+                            "operands.stride1.w_product_6 if operands.stride2.w_product_6 == 1"
+                            " else operands.stride2.w_product_6"
+                        ),
+                        (
+                            "operands.stride2.w_product_6 if operands.stride2.w_product_6 == 1"
+                            " else operands.stride1.w_product_6"
+                        ),
+                    ),
+                    block=(
+                        "1",
+                        "tile.k_6 if operands.stride2.w_product_6 == 1 else tile.n_6",
+                        "tile.n_6 if operands.stride2.w_product_6 == 1 else tile.k_6",
+                    ),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("num_stages", "config.stages_6"),
+            ),
+        ),
+        runtime.Launch(
+            GATHERED_COMBINE_BACKWARD_ROUTED_2_PRODUCT_MERGE_FUNCTION,
+            programs=(
+                "min(M * R // 4 + E, M * R) * tiles(N, fit(launch.width_product_6, 128))"
+                " if config.variant_6 == 'product' and split.k_6 > 1"
+                " and (want_dgate and given.bias or want_dgate) else 0"
+            ),
+            warps="4",
+            pdl=PDL_5,
+            tensors=("bias", "ids_starts", "ids_order", "partial_product_6", "routed_2", "routed_3"),
+            scalars=(),
+            values=(
+                "N", "E", "M", "tiles(N, fit(launch.width_product_6, 128))", "split.k_6", "dtype(call.int)",
+                "config.overlap_6", "next_power_of_2(E)", "R", "4", "fit(launch.width_product_6, 128)", "given.bias",
+                "want_dgate and given.bias", "want_dgate",
+            ),
+        ),
+        runtime.Launch(
+            GATHERED_COMBINE_BACKWARD_ROUTED_2_PRODUCT_ALIGN_FUNCTION,
+            programs=(
+                f"tiles(M, {FIT_27}) * tiles(R, fit(R, 2048 // {FIT_26})) * tiles(cdiv(K, 16) * 16, {FIT_26})"
+                f" if config.variant_6 == 'hopper' and config.operands_6 == 'aligned' and not {PART_116} else 0"
+            ),
+            warps="4",
+            pdl=PDL_5,
+            tensors=("x", "x_aligned_hopper_6"),
+            scalars=(),
+            values=(
+                f"tiles(cdiv(K, 16) * 16, {FIT_26})",
+                f"tiles(R, fit(R, 2048 // {FIT_26}))",
+                "R",
+                "K",
+                "M",
+                "dtype(call.int)",
+                FIT_27,
+                f"fit(R, 2048 // {FIT_26})",
+                FIT_26,
+                (
+                    "0 if stride1.x == 1 and stride1.x_aligned_hopper_6 == 1 and cdiv(K, 16) * 16 > 0"
+                    f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD_32} if {GCD_32} < 16 else 1"
+                ),
+                f"divides({FIT_26}, cdiv(K, 16) * 16)",
+                "config.overlap_6",
+                "gpu.sms * 16",
+                f"cdiv({FIT_26}, 16)",
+            ),
+        ),
+        runtime.Launch(
+            GATHERED_COMBINE_BACKWARD_ROUTED_PRODUCT_ALIGN_2_FUNCTION,
+            programs=(
+                f"tiles(E, {FIT_25}) * tiles(N, fit(N, 2048 // {FIT_24})) * tiles(cdiv(K, 16) * 16, {FIT_24})"
+                f" if config.variant_6 == 'hopper' and config.operands_6 == 'aligned' and not {PART_117} else 0"
+            ),
+            warps="4",
+            pdl=PDL_5,
+            tensors=("w", "w_aligned_hopper_6"),
+            scalars=(),
+            values=(
+                f"tiles(cdiv(K, 16) * 16, {FIT_24})",
+                f"tiles(N, fit(N, 2048 // {FIT_24}))",
+                "N",
+                "K",
+                "E",
+                "dtype(call.int)",
+                FIT_25,
+                f"fit(N, 2048 // {FIT_24})",
+                FIT_24,
+                (
+                    "0 if stride1.w == 1 and stride1.w_aligned_hopper_6 == 1 and cdiv(K, 16) * 16 > 0"
+                    f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD_33} if {GCD_33} < 16 else 1"
+                ),
+                f"divides({FIT_24}, cdiv(K, 16) * 16)",
+                "config.overlap_6",
+                "gpu.sms * 16",
+                f"cdiv({FIT_24}, 16)",
+            ),
+        ),
+        runtime.Launch(
+            "gathered_combine_backward_routed_2_hopper",
+            programs=(
+                "(min(split.k_6 * min(M * R // tile.row_6 + E, M * R) * launch.column_tiles_hopper_6,"
+                " launch.resident_hopper_6 * gpu.sms) if launch.resident_hopper_6"
+                " else split.k_6 * min(M * R // tile.row_6 + E, M * R) * launch.column_tiles_hopper_6)"
+                " if config.variant_6 == 'hopper' and (want_dgate and given.bias or want_dgate) else 0"
+            ),
+            warps="4",
+            pdl=PDL_5,
+            tensors=(
+                "x_aligned_hopper_6", "w_aligned_hopper_6", "bias", "ids_starts", "ids_order", "tile_counter_hopper_6",
+                "partial_hopper_6", "routed_2", "routed_3",
+            ),
+            scalars=(),
+            values=(
+                "K",
+                "N",
+                "E",
+                "M",
+                "split.k_6",
+                "tiles(N, tile.n_6)",
+                "dtype(T)",
+                "config.stages_6",
+                "launch.swap_hopper_6",
+                "tile.n_6",
+                "hopper.main_hopper_6",
+                "hopper.rest_hopper_6",
+                "hopper.rest_2_hopper_6",
+                "hopper.rest_3_hopper_6",
+                "1 + min(hopper.rest_hopper_6, 1) + min(hopper.rest_2_hopper_6, 1) + min(hopper.rest_3_hopper_6, 1)",
+                "tile.k_6",
+                "gpu.tma and operands.stride2.w_hopper_6 == 1",
+                "hopper.is_joined_hopper_6 > 0",
+                "tile.row_6",
+                "config.pingpong_6 == 'yes'",
+                "bytes_of(T) == 4",
+                "config.grid_6 == 'dynamic'",
+                "dtype(call.int)",
+                VALUE_26,
+                "96 if launch.resident_hopper_6 > 1 else 216",
+                "next_power_of_2(E)",
+                "R",
+                "split.k_6 > 1",
+                "config.group_6",
+                f"{GCD_34} if {GCD_34} < 16 else 1",
+                "divides(tile.k_6, K)",
+                MIN_114,
+                MIN_115,
+                "min(hopper.rest_2_hopper_6, hopper.main_hopper_6 // config.pieces_6)",
+                "min(hopper.rest_3_hopper_6, hopper.main_hopper_6 // config.pieces_6)",
+                f"{PART_209} // ((1 if config.pingpong_6 == 'yes' else 2) * 64)",
+                "config.pieces_6",
+                "given.bias",
+                "config.unroll_6",
+                "want_dgate and given.bias",
+                "want_dgate",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "w_aligned_hopper_6",
+                    when=f"{PART_219} > 0",
+                    shape=SHAPE_4,
+                    strides=STRIDES_7,
+                    block=(
+                        "1",
+                        (
+                            f"tile.k_6 if operands.stride2.w_hopper_6 == 1 else {PART_209}"
+                            " if launch.swap_hopper_6 else hopper.main_hopper_6"
+                        ),
+                        f"{PART_219} if operands.stride2.w_hopper_6 == 1 else tile.k_6",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned_hopper_6",
+                    when=f"{PART_220} > 0",
+                    shape=SHAPE_4,
+                    strides=STRIDES_7,
+                    block=(
+                        "1",
+                        (
+                            "tile.k_6 if operands.stride2.w_hopper_6 == 1 else 0 if launch.swap_hopper_6"
+                            " else hopper.rest_hopper_6"
+                        ),
+                        f"{PART_220} if operands.stride2.w_hopper_6 == 1 else tile.k_6",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned_hopper_6",
+                    when=f"{PART_221} > 0",
+                    shape=SHAPE_4,
+                    strides=STRIDES_7,
+                    block=(
+                        "1",
+                        (
+                            "tile.k_6 if operands.stride2.w_hopper_6 == 1 else 0 if launch.swap_hopper_6"
+                            " else hopper.rest_2_hopper_6"
+                        ),
+                        f"{PART_221} if operands.stride2.w_hopper_6 == 1 else tile.k_6",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned_hopper_6",
+                    when=f"{PART_222} > 0",
+                    shape=SHAPE_4,
+                    strides=STRIDES_7,
+                    block=(
+                        "1",
+                        (
+                            "tile.k_6 if operands.stride2.w_hopper_6 == 1 else 0 if launch.swap_hopper_6"
+                            " else hopper.rest_3_hopper_6"
+                        ),
+                        f"{PART_222} if operands.stride2.w_hopper_6 == 1 else tile.k_6",
+                    ),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "80 if launch.resident_hopper_6 > 1 else 168"),
+            ),
+        ),
+        runtime.Launch(
+            GATHERED_COMBINE_BACKWARD_ROUTED_2_HOPPER_MERGE_FUNCTION,
+            programs=(
+                "min(M * R // 4 + E, M * R) * tiles(N, fit(launch.width_hopper_6, 128))"
+                " if config.variant_6 == 'hopper' and split.k_6 > 1 and (want_dgate and given.bias or want_dgate)"
+                " else 0"
+            ),
+            warps="4",
+            pdl=PDL_5,
+            tensors=("bias", "ids_starts", "ids_order", "partial_hopper_6", "routed_2", "routed_3"),
+            scalars=(),
+            values=(
+                "N", "E", "M", "tiles(N, fit(launch.width_hopper_6, 128))", "split.k_6", "dtype(call.int)",
+                "config.overlap_6", "next_power_of_2(E)", "R", "4", "fit(launch.width_hopper_6, 128)", "given.bias",
+                "want_dgate and given.bias", "want_dgate",
+            ),
+        ),
+        GATHERED_COMBINE_BACKWARD_ROUTED_PRODUCT_ALIGN_LAUNCH,
+        GATHERED_COMBINE_BACKWARD_STAGED_SORTED_PRODUCT_LAUNCH,
+        GATHERED_COMBINE_BACKWARD_STAGED_SORTED_PRODUCT_MERGE_LAUNCH,
+        GATHERED_COMBINE_BACKWARD_STAGED_SORTED_PRODUCT_2_LAUNCH,
+        GATHERED_COMBINE_BACKWARD_STAGED_SORTED_PRODUCT_3_LAUNCH,
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="gathered_combine_backward",
-    digest="b404ac847c5a",
+    digest="95b787cb32f0",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -8655,6 +16732,6 @@ DESCRIPTION = runtime.Description(
     ),
     variants=(
         ROW, COLUMNS_FLAT, SPLIT_FLAT, COLUMNS, SPLIT, LOOPED, STAGED_ROW, STAGED_COLUMNS_FLAT, STAGED_SPLIT_FLAT,
-        STAGED_COLUMNS, STAGED_SPLIT, STAGED_LOOPED,
+        STAGED_COLUMNS, STAGED_SPLIT, STAGED_LOOPED, STAGED_SORTED_PRODUCT, STAGED_SORTED_ALL_PRODUCT,
     ),
 )

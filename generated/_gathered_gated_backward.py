@@ -2,10 +2,13 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 from triton.language.extra import libdevice
 
 from kdsl import runtime
 
+from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
 from ._gathered_gated_backward_launches import DESCRIPTION
 
@@ -1980,4 +1983,3901 @@ def gathered_gated_backward_split(
         kl.store_row(dx_ptrs, total.to(T), m_mask, k_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(gathered_gated_backward, DESCRIPTION, digest="dd8fb08847c5")
+@triton.jit(do_not_specialize=["M", "E"])
+def gathered_gated_backward_ids_order_row(
+    ids_ptr, ids_order_ptr, ids_sorted_ptr,
+    ids_stride_0, ids_stride_1, ids_order_stride_0, ids_sorted_stride_0,
+    M, E,
+    BLOCK_RANK: tl.constexpr, INT: tl.constexpr, R: tl.constexpr, ALIGN: tl.constexpr, EVEN_RANK: tl.constexpr,
+    FULL_RANK: tl.constexpr, USED_RANK: tl.constexpr, BLOCK_POINT: tl.constexpr, EVEN_POINT: tl.constexpr,
+    OVERLAP: tl.constexpr, RANKS: tl.constexpr, BEST: tl.constexpr, ALL_RANKS: tl.constexpr,
+):
+    """Each row is read once and held in registers. Writes ids_order, ids_sorted."""
+    rank = tl.arange(0, BLOCK_RANK).to(INT)
+    rank_mask = (rank < kl.multiple_of(M * R, ALIGN)) | EVEN_RANK | (rank < FULL_RANK)
+    rank_mask &= rank < USED_RANK
+    point = tl.arange(0, BLOCK_POINT).to(INT)
+    point_mask = (point < kl.multiple_of(M * R, ALIGN)) | EVEN_POINT
+    if OVERLAP == "prefetch":
+        ids_ptrs = ids_ptr + point // R * ids_stride_0 + point % R * ids_stride_1
+        kl.prefetch(ids_ptrs, point_mask)
+    kl.pdl_wait(OVERLAP)
+
+    # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 * w[ids[m, r], n,
+    # k])
+    ids_ptrs = ids_ptr + point // R * ids_stride_0 + point % R * ids_stride_1
+    ids = kl.widen(tl.load(ids_ptrs, point_mask, other=0), INT)
+    keys = -kl.narrow(tl.where((0 <= ids) & (ids < E), ids, E), INT).to(INT)
+    keys = tl.cast(tl.cast(keys, tl.int64) << 31 | 2147483647 - point, tl.int64)
+    keys = tl.where(point_mask, keys, kl.lowest(tl.int64))
+    keys_best_of = kl.best_of(keys, 0, (BEST,), 0)
+    if RANKS > 0:
+        selected = kl.extract(keys, None, rank, 0, RANKS)
+    else:
+        selected = kl.at_rank(keys_best_of, None if ALL_RANKS else rank, 0, (BLOCK_RANK,))
+    selected_test = selected == tl.full((), -9223372036854775808, tl.int64)
+    ids_order_out = tl.where(selected_test, -1, (~selected & 2147483647).to(INT).to(INT)).to(INT)
+    tl.store(ids_order_ptr + rank * ids_order_stride_0, ids_order_out, rank_mask)
+    ids_sorted = tl.where(selected_test, tl.full((), -9223372036854775808, tl.int64), selected >> 31)
+    selected_test = ids_sorted == tl.full((), -9223372036854775808, tl.int64)
+    ids_sorted_out = (-tl.where(selected_test, -2147483648, ids_sorted).to(INT).to(INT)).to(INT)
+    tl.store(ids_sorted_ptr + (rank + 1) * ids_sorted_stride_0, ids_sorted_out, rank_mask)
+
+
+@triton.jit(do_not_specialize=["E", "M"])
+def gathered_gated_backward_ids_order_counting(
+    ids_ptr, ahead_ptr,
+    ids_stride_0, ids_stride_1, ahead_stride_0, ahead_stride_1,
+    point_tile_tiles, E, M,
+    INT: tl.constexpr, BLOCK_EDGE: tl.constexpr, BLOCK_POINT_TILE: tl.constexpr, R: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_POINT_TILE: tl.constexpr, BLOCK_POINT_IN_TILE: tl.constexpr, EVEN_POINT_IN_TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """Programs count the keys of each value, and then place them. Writes ahead."""
+    pid = tl.program_id(0).to(INT)
+    pid_edge = pid // point_tile_tiles
+    edge = pid_edge * BLOCK_EDGE + tl.arange(0, BLOCK_EDGE).to(INT)[:, None, None]
+    edge_mask = edge < tl.maximum(-tl.minimum(0, E) - -tl.maximum(E - 1, E) + 1, 0) + 2
+    pid_point_tile = pid % point_tile_tiles
+    pid_point_tile_term = pid_point_tile * BLOCK_POINT_TILE
+    point_tile = pid_point_tile_term + tl.arange(0, BLOCK_POINT_TILE).to(INT)[None, None, :]
+    point_tile_mask = (point_tile < kl.multiple_of(tl.cdiv(M * R, 512), ALIGN)) | EVEN_POINT_TILE
+    point_in_tile = tl.arange(0, BLOCK_POINT_IN_TILE).to(INT)[None, :, None]
+    point_in_tile_mask = (point_in_tile < 512) | EVEN_POINT_IN_TILE
+    kl.pdl_wait(OVERLAP)
+    point_tile_plus_point_in_tile = point_tile * 512 + point_in_tile
+    ids_index = point_tile_plus_point_in_tile // R
+
+    # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 * w[ids[m, r], n,
+    # k])
+    ids_ptrs = ids_ptr + ids_index * ids_stride_0 + point_tile_plus_point_in_tile % R * ids_stride_1
+    ids_mask = point_in_tile_mask & point_tile_mask & (ids_index < M) & (R != 0)
+    ids = kl.widen(tl.load(ids_ptrs, ids_mask, other=0), INT)
+    mask = point_in_tile_mask & (point_tile_plus_point_in_tile < M * R)
+    ids_neg = -kl.narrow(tl.where((0 <= ids) & (ids < E), ids, E), INT).to(INT)
+    edge_test = edge > tl.maximum(-tl.minimum(0, E) - -tl.maximum(E - 1, E) + 1, 0)
+    mask &= (ids_neg > -tl.minimum(0, E) - edge) | edge_test
+    total = tl.sum(tl.where(mask, tl.cast(1, INT), 0), 1, keep_dims=True)
+    ahead_ptrs = ahead_ptr + kl.multiple_of(edge * ahead_stride_0, ALIGN) + point_tile * ahead_stride_1
+    tl.store(ahead_ptrs, total.to(INT), edge_mask & point_tile_mask)
+
+
+@triton.jit(do_not_specialize=["E", "M"])
+def gathered_gated_backward_ids_order_counting_2(
+    ahead_ptr, bucket_shifts_ptr, greater_ptr,
+    ahead_stride_0, ahead_stride_1, bucket_shifts_stride_0, bucket_shifts_stride_1, greater_stride_0,
+    R, E, M,
+    INT: tl.constexpr, BLOCK_BUCKET: tl.constexpr, BLOCK_POINT_TILES: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_POINT_TILES: tl.constexpr, FULL_POINT_TILES: tl.constexpr, USED_POINT_TILES: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """Programs count the keys of each value, and then place them. Writes bucket_shifts, greater."""
+    pid_bucket = tl.program_id(0).to(INT)
+    bucket = pid_bucket * BLOCK_BUCKET + tl.arange(0, BLOCK_BUCKET).to(INT)[:, None]
+    bucket_mask = bucket < tl.maximum(-tl.minimum(0, E) - -tl.maximum(E - 1, E) + 1, 0) + 1
+    point_tiles = tl.arange(0, BLOCK_POINT_TILES).to(INT)[None, :]
+    point_tiles_mask = (point_tiles < kl.multiple_of(tl.cdiv(M * R, 512), ALIGN)) | EVEN_POINT_TILES
+    point_tiles_mask |= point_tiles < FULL_POINT_TILES
+    point_tiles_mask &= point_tiles < USED_POINT_TILES
+    kl.pdl_wait(OVERLAP)
+    ahead_offset = point_tiles * ahead_stride_1
+    ahead_ptrs = ahead_ptr + kl.multiple_of(bucket * ahead_stride_0, ALIGN) + ahead_offset
+    ahead = tl.load(ahead_ptrs, bucket_mask & point_tiles_mask, other=0).to(INT)
+    ahead_next_ptrs = ahead_ptr + kl.multiple_of((bucket + 1) * ahead_stride_0, ALIGN) + ahead_offset
+    ahead_next = tl.load(ahead_next_ptrs, bucket_mask & point_tiles_mask, other=0).to(INT)
+    ahead_2 = tl.load(ahead_ptr + ahead_offset, point_tiles_mask, other=0).to(INT)
+    total = tl.sum(tl.where(point_tiles_mask, tl.cast(ahead, INT), 0), 1, keep_dims=True)
+    bucket_shifts_ptrs = (
+        bucket_shifts_ptr + kl.multiple_of(bucket * bucket_shifts_stride_0, ALIGN)
+        + point_tiles * bucket_shifts_stride_1
+    )
+    bucket_shifts_out = (total + kl.sum_before(ahead_next - ahead, point_tiles) - (ahead - ahead_2)).to(INT)
+    tl.store(bucket_shifts_ptrs, bucket_shifts_out, bucket_mask & point_tiles_mask)
+    tl.store(greater_ptr + bucket * greater_stride_0, total.to(INT), bucket_mask)
+
+
+@triton.jit(do_not_specialize=["M", "E"])
+def gathered_gated_backward_ids_order_counting_3(
+    ids_ptr, bucket_shifts_ptr, order_ptr,
+    ids_stride_0, ids_stride_1, bucket_shifts_stride_0, bucket_shifts_stride_1, order_stride_0,
+    M, E,
+    INT: tl.constexpr, BLOCK_POINT_TILE: tl.constexpr, R: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_POINT_TILE: tl.constexpr, BLOCK_RANK_IN_TILE: tl.constexpr, EVEN_RANK_IN_TILE: tl.constexpr,
+    FULL_RANK_IN_TILE: tl.constexpr, USED_RANK_IN_TILE: tl.constexpr, BLOCK_POINT_IN_TILE: tl.constexpr,
+    EVEN_POINT_IN_TILE: tl.constexpr, OVERLAP: tl.constexpr, RANKS: tl.constexpr, BEST: tl.constexpr,
+    ALL_RANKS: tl.constexpr,
+):
+    """Programs count the keys of each value, and then place them. Writes order."""
+    pid_point_tile = tl.program_id(0).to(INT)
+    point_tile = pid_point_tile * BLOCK_POINT_TILE + tl.arange(0, BLOCK_POINT_TILE).to(INT)[:, None]
+    point_tile_mask = (point_tile < kl.multiple_of(tl.cdiv(M * R, 512), ALIGN)) | EVEN_POINT_TILE
+    rank_in_tile = tl.arange(0, BLOCK_RANK_IN_TILE).to(INT)[None, :]
+    rank_in_tile_mask = (rank_in_tile < 512) | EVEN_RANK_IN_TILE | (rank_in_tile < FULL_RANK_IN_TILE)
+    rank_in_tile_mask &= rank_in_tile < USED_RANK_IN_TILE
+    point_in_tile = tl.arange(0, BLOCK_POINT_IN_TILE).to(INT)[None, :]
+    point_in_tile_mask = (point_in_tile < 512) | EVEN_POINT_IN_TILE
+    kl.pdl_wait(OVERLAP)
+    point_tile_plus_point_in_tile = point_tile * 512 + point_in_tile
+    ids_index = point_tile_plus_point_in_tile // R
+
+    # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 * w[ids[m, r], n,
+    # k])
+    ids_ptrs = ids_ptr + ids_index * ids_stride_0 + point_tile_plus_point_in_tile % R * ids_stride_1
+    ids_mask = point_tile_mask & point_in_tile_mask & (ids_index < M) & (R != 0)
+    ids = kl.widen(tl.load(ids_ptrs, ids_mask, other=0), INT)
+    mask = point_in_tile_mask & (point_tile_plus_point_in_tile < M * R)
+    keys = -kl.narrow(tl.where((0 <= ids) & (ids < E), ids, E), INT).to(INT)
+    ids_test = keys > -tl.minimum(0, E) - tl.maximum(-tl.minimum(0, E) - -tl.maximum(E - 1, E) + 1, 0)
+    mask = mask & (keys <= -tl.minimum(0, E)) & ids_test
+    keys = keys - -tl.minimum(0, E) + tl.maximum(-tl.minimum(0, E) - -tl.maximum(E - 1, E) + 1, 0) - 1
+    keys = tl.cast(keys.to(INT).to(INT) * 512 + (511 - point_in_tile), INT)
+    keys = tl.where(mask, keys, kl.lowest(INT))
+    keys_best_of = kl.best_of(keys, 1, (BLOCK_POINT_TILE, BEST), 1)
+    selected_if_all_ranks = None if ALL_RANKS else rank_in_tile
+    if RANKS > 0:
+        selected = kl.extract(keys, None, rank_in_tile, 1, RANKS)
+    else:
+        selected = kl.at_rank(keys_best_of, selected_if_all_ranks, 1, (BLOCK_POINT_TILE, BLOCK_RANK_IN_TILE))
+    bucket_shifts_index = kl.floor_div(selected, 512)
+    bucket_shifts_index = tl.maximum(-tl.minimum(0, E) - -tl.maximum(E - 1, E) + 1, 0) - 1 - bucket_shifts_index
+    bucket_shifts_ptrs = (
+        bucket_shifts_ptr + kl.multiple_of(bucket_shifts_index * bucket_shifts_stride_0, ALIGN)
+        + point_tile * bucket_shifts_stride_1
+    )
+    bucket_shifts_mask = bucket_shifts_index < tl.maximum(-tl.minimum(0, E) - -tl.maximum(E - 1, E) + 1, 0) + 1
+    bucket_shifts_mask = point_tile_mask & rank_in_tile_mask & (bucket_shifts_index >= 0) & bucket_shifts_mask
+    bucket_shifts = tl.load(bucket_shifts_ptrs, bucket_shifts_mask, other=0).to(INT)
+    order_index = bucket_shifts + rank_in_tile
+    order_ptrs = order_ptr + order_index * order_stride_0
+    order_out = (point_tile * 512 + (511 - kl.floor_mod(selected, 512))).to(INT)
+    order_mask = point_tile_mask & rank_in_tile_mask & (selected >= 0) & (order_index >= 0)
+    tl.store(order_ptrs, order_out, order_mask & (order_index < M * R))
+
+
+@triton.jit(do_not_specialize=["M", "E"])
+def gathered_gated_backward_ids_order_counting_merge(
+    ids_ptr, ahead_ptr, order_ptr,
+    ids_stride_0, ids_stride_1, ahead_stride_0, ahead_stride_1, order_stride_0,
+    M, E,
+    INT: tl.constexpr, BLOCK_POINT_IN_TILE: tl.constexpr, EVEN_POINT_IN_TILE: tl.constexpr, OVERLAP: tl.constexpr,
+    R: tl.constexpr, BLOCK_POINT_OTHER: tl.constexpr,
+):
+    """Merges the partial results. Writes order."""
+    point_tile = tl.program_id(0).to(INT)
+    point_in_tile = tl.arange(0, BLOCK_POINT_IN_TILE).to(INT)[:, None]
+    point_in_tile_test = point_in_tile < 512
+    point_in_tile_mask = point_in_tile_test | EVEN_POINT_IN_TILE
+    if OVERLAP == "prefetch":
+        order = point_tile * 512 + point_in_tile
+        ids_index = order // R
+        ids_ptrs_2 = ids_ptr + ids_index * ids_stride_0 + order % R * ids_stride_1
+        ids_mask = point_in_tile_mask & (ids_index < M) & (R != 0)
+        kl.prefetch(ids_ptrs_2, ids_mask)
+    kl.pdl_wait(OVERLAP)
+    order = point_tile * 512 + point_in_tile
+    ids_index = order // R
+
+    # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 * w[ids[m, r], n,
+    # k])
+    ids_ptrs_2 = ids_ptr + ids_index * ids_stride_0 + order % R * ids_stride_1
+    ids_mask = point_in_tile_mask & (ids_index < M) & (R != 0)
+    ids_2 = kl.widen(tl.load(ids_ptrs_2, ids_mask, other=0), INT)
+    ahead_offset = point_tile * ahead_stride_1
+    ahead = tl.load(ahead_ptr + ahead_offset).to(INT)
+    ahead_next_ptrs = (
+        ahead_ptr + (tl.maximum(-tl.minimum(0, E) - -tl.maximum(E - 1, E) + 1, 0) + 1) * ahead_stride_0 + ahead_offset
+    )
+    ahead_next = tl.load(ahead_next_ptrs).to(INT)
+    ahead_ptrs = (
+        ahead_ptr + tl.maximum(-tl.minimum(0, E) - -tl.maximum(E - 1, E) + 1, 0) * ahead_stride_0 + ahead_offset
+    )
+    ahead_2 = tl.load(ahead_ptrs).to(INT)
+    point_other_hi = tl.where(ahead + ahead_next - ahead_2 > 0, M * R, 0)
+    point_other_end = kl.loop_end(0, point_other_hi, point_in_tile_test, INT)
+    total_acc = tl.zeros((BLOCK_POINT_IN_TILE, BLOCK_POINT_OTHER), INT)
+    ids_neg_2 = -kl.narrow(tl.where((0 <= ids_2) & (ids_2 < E), ids_2, E), INT).to(INT)
+    for point_other_start in range(0, point_other_end, BLOCK_POINT_OTHER):
+        point_other = point_other_start + tl.arange(0, BLOCK_POINT_OTHER).to(INT)[None, :]
+        point_other_mask = point_other < point_other_hi
+
+        # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 * w[ids[m, r],
+        # n, k])
+        ids_ptrs = ids_ptr + point_other // R * ids_stride_0 + point_other % R * ids_stride_1
+        ids = kl.widen(tl.load(ids_ptrs, point_other_mask & (R != 0), other=0), INT)
+        ids_neg = -kl.narrow(tl.where((0 <= ids) & (ids < E), ids, E), INT).to(INT)
+        mask = (ids_neg > ids_neg_2) | (ids_neg == ids_neg_2) & (point_other < order)
+        mask = point_other_mask & (point_other < M * R) & mask
+        total_acc = tl.where(mask, total_acc + tl.cast(1, INT), total_acc)
+    total = tl.sum(total_acc, 1, keep_dims=True)
+    order_mask = (ids_neg_2 < -tl.maximum(E - 1, E)) | (ids_neg_2 > -tl.minimum(0, E))
+    order_mask = point_in_tile_mask & (order < M * R) & order_mask & (total >= 0) & (total < M * R)
+    tl.store(order_ptr + total * order_stride_0, order.to(INT), order_mask)
+
+
+@triton.jit(do_not_specialize=["M", "E"])
+def gathered_gated_backward_ids_order_counting_4(
+    ids_ptr, order_ptr, ids_order_ptr, ids_sorted_ptr,
+    ids_stride_0, ids_stride_1, order_stride_0, ids_order_stride_0, ids_sorted_stride_0,
+    M, E,
+    INT: tl.constexpr, BLOCK_RANK: tl.constexpr, R: tl.constexpr, ALIGN: tl.constexpr, EVEN_RANK: tl.constexpr,
+    OVERLAP: tl.constexpr, EVICT: tl.constexpr,
+):
+    """Programs count the keys of each value, and then place them. Writes ids_order, ids_sorted."""
+    pid_rank = tl.program_id(0).to(INT)
+    rank = pid_rank * BLOCK_RANK + tl.arange(0, BLOCK_RANK).to(INT)
+    rank_mask = (rank < kl.multiple_of(M * R, ALIGN)) | EVEN_RANK
+    kl.pdl_wait(OVERLAP)
+    order_ptrs = order_ptr + rank * order_stride_0
+    order = tl.load(order_ptrs, rank_mask, other=0).to(INT)
+    ids_index = kl.floor_div(order, R)
+
+    # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 * w[ids[m, r], n,
+    # k])
+    ids_ptrs = ids_ptr + ids_index * ids_stride_0 + kl.floor_mod(order, R) * ids_stride_1
+    ids_mask = rank_mask & (ids_index >= 0) & (ids_index < M)
+    ids = kl.widen(tl.load(ids_ptrs, ids_mask, other=0, eviction_policy=EVICT), INT)
+    ids_order_ptrs = ids_order_ptr + rank * ids_order_stride_0
+    tl.store(ids_order_ptrs, tl.load(order_ptrs, rank_mask, other=0.0), rank_mask)
+    ids_sorted = tl.cast(-kl.narrow(tl.where((0 <= ids) & (ids < E), ids, E), INT).to(INT), tl.int64)
+    ids_test = ids_sorted == tl.full((), -9223372036854775808, tl.int64)
+    ids_sorted_out = (-tl.where(ids_test, -2147483648, ids_sorted).to(INT).to(INT)).to(INT)
+    tl.store(ids_sorted_ptr + (rank + 1) * ids_sorted_stride_0, ids_sorted_out, rank_mask)
+
+
+@triton.jit(do_not_specialize=["M", "E"])
+def gathered_gated_backward_ids_order_merged(
+    ids_ptr, runs_ptr,
+    ids_stride_0, ids_stride_1, runs_stride_0,
+    M, E,
+    INT: tl.constexpr, BLOCK_RUN: tl.constexpr, R: tl.constexpr, BLOCK_RANK_IN_RUN: tl.constexpr,
+    EVEN_RANK_IN_RUN: tl.constexpr, FULL_RANK_IN_RUN: tl.constexpr, USED_RANK_IN_RUN: tl.constexpr,
+    BLOCK_IN_RUN: tl.constexpr, EVEN_IN_RUN: tl.constexpr, OVERLAP: tl.constexpr, RANKS: tl.constexpr,
+    BEST: tl.constexpr, ALL_RANKS: tl.constexpr,
+):
+    """Programs sort runs of each row, which are then merged. Writes runs."""
+    pid_run = tl.program_id(0).to(INT)
+    run = pid_run * BLOCK_RUN + tl.arange(0, BLOCK_RUN).to(INT)[:, None]
+    run_mask = run < tl.cdiv(M * R, 512)
+    rank_in_run = tl.arange(0, BLOCK_RANK_IN_RUN).to(INT)[None, :]
+    rank_in_run_mask = (rank_in_run < 512) | EVEN_RANK_IN_RUN | (rank_in_run < FULL_RANK_IN_RUN)
+    rank_in_run_mask &= rank_in_run < USED_RANK_IN_RUN
+    in_run = tl.arange(0, BLOCK_IN_RUN).to(INT)[None, :]
+    in_run_mask = (in_run < 512) | EVEN_IN_RUN
+    if OVERLAP == "prefetch":
+        ids_index = (run * 512 + in_run) // R
+        ids_ptrs = ids_ptr + ids_index * ids_stride_0 + (run * 512 + in_run) % R * ids_stride_1
+        ids_mask = run_mask & in_run_mask & (ids_index < M) & (R != 0)
+        kl.prefetch(ids_ptrs, ids_mask)
+    kl.pdl_wait(OVERLAP)
+    ids_index = (run * 512 + in_run) // R
+
+    # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 * w[ids[m, r], n,
+    # k])
+    ids_ptrs = ids_ptr + ids_index * ids_stride_0 + (run * 512 + in_run) % R * ids_stride_1
+    ids_mask = run_mask & in_run_mask & (ids_index < M) & (R != 0)
+    ids = kl.widen(tl.load(ids_ptrs, ids_mask, other=0), INT)
+    mask = in_run_mask & (run * 512 + in_run < M * R)
+    keys = -kl.narrow(tl.where((0 <= ids) & (ids < E), ids, E), INT).to(INT)
+    keys = tl.cast(tl.cast(keys, tl.int64) << 31 | 2147483647 - (run * 512 + in_run), tl.int64)
+    keys = tl.where(mask, keys, kl.lowest(tl.int64))
+    keys_best_of = kl.best_of(keys, 1, (BLOCK_RUN, BEST), 1)
+    selected_if_all_ranks = None if ALL_RANKS else rank_in_run
+    if RANKS > 0:
+        selected = kl.extract(keys, None, rank_in_run, 1, RANKS)
+    else:
+        selected = kl.at_rank(keys_best_of, selected_if_all_ranks, 1, (BLOCK_RUN, BLOCK_RANK_IN_RUN))
+    runs_ptrs = runs_ptr + (run * 512 + rank_in_run) * runs_stride_0
+    tl.store(runs_ptrs, selected.to(tl.int64), run_mask & rank_in_run_mask)
+
+
+@triton.jit(do_not_specialize=["M"])
+def gathered_gated_backward_ids_order_merged_2(
+    runs_ptr, merged_ptr,
+    runs_stride_0, merged_stride_0,
+    R, run_bits, M,
+    INT: tl.constexpr, BLOCK_PIECE: tl.constexpr, BLOCK_IN_PIECE: tl.constexpr, EVEN_IN_PIECE: tl.constexpr,
+    FULL_IN_PIECE: tl.constexpr, USED_IN_PIECE: tl.constexpr, OVERLAP: tl.constexpr,
+):
+    """Programs sort runs of each row, which are then merged. Writes merged."""
+    pid_piece = tl.program_id(0).to(INT)
+    piece = pid_piece * BLOCK_PIECE + tl.arange(0, BLOCK_PIECE).to(INT)[:, None]
+    piece_mask = piece < tl.cdiv(M * R, 512)
+    in_piece = tl.arange(0, BLOCK_IN_PIECE).to(INT)[None, :]
+    in_piece_mask = (in_piece < 512) | EVEN_IN_PIECE | (in_piece < FULL_IN_PIECE)
+    in_piece_mask &= in_piece < USED_IN_PIECE
+    kl.pdl_wait(OVERLAP)
+    piece_term = (piece * 512 | 1 << run_bits) & -(1 << run_bits)
+    merged = kl.merged_key(
+        runs_ptr, piece * 512, in_piece, piece_term, tl.cast(1 << run_bits, INT), tl.cast(0, INT).to(INT).to(INT),
+        tl.cast(M * R, INT).to(INT).to(INT)
+    )
+    piece_plus_in_piece = piece * 512 + in_piece
+    merged_mask = piece_mask & in_piece_mask & (piece_plus_in_piece < M * R)
+    tl.store(merged_ptr + piece_plus_in_piece * merged_stride_0, merged.to(tl.int64), merged_mask)
+
+
+@triton.jit(do_not_specialize=["M"])
+def gathered_gated_backward_ids_order_merged_3(
+    runs_ptr, merged_ptr, ids_order_ptr, ids_sorted_ptr,
+    runs_stride_0, merged_stride_0, ids_order_stride_0, ids_sorted_stride_0,
+    R, merges, M,
+    INT: tl.constexpr, BLOCK_RANK: tl.constexpr, ALIGN: tl.constexpr, EVEN_RANK: tl.constexpr, OVERLAP: tl.constexpr,
+):
+    """Programs sort runs of each row, which are then merged. Writes ids_order, ids_sorted."""
+    pid_rank = tl.program_id(0).to(INT)
+    rank = pid_rank * BLOCK_RANK + tl.arange(0, BLOCK_RANK).to(INT)
+    rank_mask = (rank < kl.multiple_of(M * R, ALIGN)) | EVEN_RANK
+    kl.pdl_wait(OVERLAP)
+    runs = tl.load(runs_ptr + rank * runs_stride_0, rank_mask, other=0)
+    merged = tl.load(merged_ptr + rank * merged_stride_0, rank_mask, other=0)
+    ids_sorted = tl.cast(tl.where(merges & 1 == 0, runs, merged), tl.int64)
+    runs_test = ids_sorted == tl.full((), -9223372036854775808, tl.int64)
+    ids_order_out = tl.where(runs_test, -1, (~ids_sorted & 2147483647).to(INT).to(INT)).to(INT)
+    tl.store(ids_order_ptr + rank * ids_order_stride_0, ids_order_out, rank_mask)
+    ids_sorted = tl.where(runs_test, tl.full((), -9223372036854775808, tl.int64), ids_sorted >> 31)
+    runs_test = ids_sorted == tl.full((), -9223372036854775808, tl.int64)
+    ids_sorted_out = (-tl.where(runs_test, -2147483648, ids_sorted).to(INT).to(INT)).to(INT)
+    tl.store(ids_sorted_ptr + (rank + 1) * ids_sorted_stride_0, ids_sorted_out, rank_mask)
+
+
+@triton.jit(do_not_specialize=["M", "E"])
+def gathered_gated_backward_ids_order_looped(
+    ids_ptr, ids_order_ptr, ids_sorted_ptr,
+    ids_stride_0, ids_stride_1, ids_order_stride_0, ids_sorted_stride_0,
+    M, E,
+    OVERLAP: tl.constexpr, R: tl.constexpr, ALIGN: tl.constexpr, BLOCK_RANK: tl.constexpr, INT: tl.constexpr,
+    EVEN_RANK: tl.constexpr, BLOCK_POINT: tl.constexpr, STAGES: tl.constexpr,
+):
+    """Each program loops along its rows. Writes ids_order, ids_sorted."""
+    kl.pdl_wait(OVERLAP)
+    for rank_start in range(0, kl.multiple_of(M * R, ALIGN), BLOCK_RANK):
+        rank = rank_start + tl.arange(0, BLOCK_RANK).to(INT)[None, :]
+        rank_mask = (rank < kl.multiple_of(M * R, ALIGN)) | EVEN_RANK
+
+        # The key that is wanted lies between low and high.
+        low, high, surplus, deficit = kl.whole_range(rank, (1, BLOCK_RANK), tl.int64)
+        while kl.any(low < high):
+            pivot = kl.next_pivot(low, high, surplus, deficit)
+            weight = tl.zeros((BLOCK_POINT, BLOCK_RANK), INT)
+            above = tl.full((BLOCK_POINT, BLOCK_RANK), kl.highest(tl.int64), tl.int64)
+            below = tl.full((BLOCK_POINT, BLOCK_RANK), kl.lowest(tl.int64), tl.int64)
+            for point_start in tl.range(0, kl.multiple_of(M * R, ALIGN), BLOCK_POINT, num_stages=STAGES):
+                point = point_start + tl.arange(0, BLOCK_POINT).to(INT)[:, None]
+                point_mask = point < kl.multiple_of(M * R, ALIGN)
+
+                # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 *
+                # w[ids[m, r], n, k])
+                ids_ptrs = ids_ptr + point // R * ids_stride_0 + point % R * ids_stride_1
+                ids = kl.widen(tl.load(ids_ptrs, point_mask, other=0), INT)
+                keys = -kl.narrow(tl.where((0 <= ids) & (ids < E), ids, E), INT).to(INT)
+                keys = tl.cast(tl.cast(keys, tl.int64) << 31 | 2147483647 - point, tl.int64)
+                keys = tl.where(point_mask, keys, kl.lowest(tl.int64))
+                weight, above, below = kl.add_sides(weight, above, below, keys, 1, pivot)
+            weight_sum = tl.sum(weight, 0, keep_dims=True)
+            above_min = tl.min(above, 0, keep_dims=True)
+            below_max = tl.max(below, 0, keep_dims=True)
+            low, high, surplus, deficit = kl.narrowed_range(
+                low, high, surplus, deficit, weight_sum, rank, above_min, below_max
+            )
+        low_test = low == tl.full((), -9223372036854775808, tl.int64)
+        ids_order_out = tl.where(low_test, -1, (~low & 2147483647).to(INT).to(INT)).to(INT)
+        tl.store(ids_order_ptr + rank * ids_order_stride_0, ids_order_out, rank_mask)
+        ids_sorted = tl.where(low_test, tl.full((), -9223372036854775808, tl.int64), low >> 31)
+        low_test = ids_sorted == tl.full((), -9223372036854775808, tl.int64)
+        ids_sorted_out = (-tl.where(low_test, -2147483648, ids_sorted).to(INT).to(INT)).to(INT)
+        tl.store(ids_sorted_ptr + (rank + 1) * ids_sorted_stride_0, ids_sorted_out, rank_mask)
+
+
+@triton.jit(do_not_specialize=["M", "E"])
+def gathered_gated_backward_ids_starts_tiled(
+    ids_sorted_ptr, ids_starts_ptr,
+    ids_sorted_stride_0, ids_starts_stride_0,
+    R, M, E,
+    INT: tl.constexpr, BLOCK_EDGE: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, EVEN_EDGE: tl.constexpr,
+    PEEL: tl.constexpr,
+):
+    """Each program computes one tile. Writes ids_starts."""
+    pid_edge = tl.program_id(0).to(INT)
+    edge = pid_edge * BLOCK_EDGE + tl.arange(0, BLOCK_EDGE).to(INT)
+    kl.pdl_wait(OVERLAP)
+    segment = kl.segment_of(ids_sorted_ptr, ids_sorted_stride_0, M * R, edge - 1)
+    edge_test = (edge < kl.multiple_of(E + 1, ALIGN)) | EVEN_EDGE
+    edge_lanes = tl.arange(0, BLOCK_EDGE).to(INT)
+    _, edge_tile = kl.peel(edge_test, pid_edge * BLOCK_EDGE, edge_lanes, 0, kl.multiple_of(E + 1, ALIGN), PEEL)
+    ids_starts_ptrs = ids_starts_ptr + edge * ids_starts_stride_0
+    kl.store_row(ids_starts_ptrs, segment.to(INT), True, edge_tile, "")
+
+
+@triton.jit(do_not_specialize=["M"])
+def gathered_gated_backward_routed_9_product_align(
+    x_ptr, x_aligned_ptr,
+    x_stride_0, x_stride_1, x_aligned_stride_0, x_aligned_stride_1,
+    i1_tiles, K, M,
+    INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, ALIGN: tl.constexpr, EVEN_I1: tl.constexpr,
+    OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I1_SECTORS: tl.constexpr,
+):
+    """Copies an operand, so that its rows are contiguous and aligned. Writes x_aligned."""
+    pid = tl.program_id(0).to(INT)
+    pid_i0 = pid // i1_tiles
+    i0 = pid_i0 * BLOCK_I0 + tl.arange(0, BLOCK_I0).to(INT)[:, None]
+    i0_mask = i0 < M
+    pid_i1 = pid % i1_tiles
+    i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[None, :]
+    i1_mask = (i1 < kl.multiple_of(tl.cdiv(K, 16) * 16, ALIGN)) | EVEN_I1
+    if OVERLAP == "prefetch":
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i1_sector = pid_i1 * BLOCK_I1 + tl.arange(0, I1_SECTORS).to(INT)[None, :] * 16
+            x_ptrs = x_ptr + kl.multiple_of(i0 * x_stride_0, ALIGN) + i1_sector * x_stride_1
+            x_mask = i0_mask & (i1_sector < kl.multiple_of(tl.cdiv(K, 16) * 16, ALIGN)) & (i1_sector < K)
+            kl.prefetch(x_ptrs, x_mask)
+    kl.pdl_wait(OVERLAP)
+    x_aligned_ptrs = x_aligned_ptr + kl.multiple_of(i0 * x_aligned_stride_0, ALIGN) + i1 * x_aligned_stride_1
+    x_ptrs = x_ptr + kl.multiple_of(i0 * x_stride_0, ALIGN) + i1 * x_stride_1
+    x = tl.load(x_ptrs, i0_mask & i1_mask & (i1 < K), other=0.0)
+    tl.store(x_aligned_ptrs, x, i0_mask & i1_mask)
+
+
+@triton.jit(do_not_specialize=["E"])
+def gathered_gated_backward_routed_9_product_align_2(
+    w_ptr, w_aligned_ptr,
+    w_stride_0, w_stride_1, w_stride_2,
+    w_aligned_stride_0, w_aligned_stride_1, w_aligned_stride_2,
+    i2_tiles, i1_tiles, N, K, E,
+    INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I2_SECTORS: tl.constexpr,
+):
+    """Copies an operand, so that its rows are contiguous and aligned. Writes w_aligned."""
+    pid = tl.program_id(0).to(INT)
+    pid_i0 = pid // i2_tiles // i1_tiles
+    i0 = pid_i0 * BLOCK_I0 + tl.arange(0, BLOCK_I0).to(INT)[:, None, None]
+    i0_mask = i0 < E
+    pid_i1 = pid // i2_tiles % i1_tiles
+    i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[None, :, None]
+    i1_mask = i1 < 2 * N
+    pid_i2 = pid % i2_tiles
+    i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, None, :]
+    i2_mask = (i2 < kl.multiple_of(tl.cdiv(K, 16) * 16, ALIGN)) | EVEN_I2
+    if OVERLAP == "prefetch":
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
+            w_ptrs = w_ptr + kl.multiple_of(i0 * w_stride_0 + i1 * w_stride_1, ALIGN) + i2_sector * w_stride_2
+            w_mask = i0_mask & i1_mask & (i2_sector < kl.multiple_of(tl.cdiv(K, 16) * 16, ALIGN))
+            kl.prefetch(w_ptrs, w_mask & (i2_sector < K))
+    kl.pdl_wait(OVERLAP)
+    w_aligned_ptrs = (
+        w_aligned_ptr + kl.multiple_of(i0 * w_aligned_stride_0 + i1 * w_aligned_stride_1, ALIGN)
+        + i2 * w_aligned_stride_2
+    )
+    w_ptrs = w_ptr + kl.multiple_of(i0 * w_stride_0 + i1 * w_stride_1, ALIGN) + i2 * w_stride_2
+    w = tl.load(w_ptrs, i0_mask & i1_mask & i2_mask & (i2 < K), other=0.0)
+    tl.store(w_aligned_ptrs, w, i0_mask & i1_mask & i2_mask)
+
+
+@triton.jit(do_not_specialize=["E", "M", "splits", "n_tiles"])
+def gathered_gated_backward_routed_9_product(
+    dy_ptr, x_ptr, w_ptr, ids_starts_ptr, ids_order_ptr, partial_ptr, routed_9_ptr, routed_10_ptr, routed_11_ptr,
+    routed_12_ptr, routed_13_ptr, routed_14_ptr, routed_15_ptr, t10_2_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2,
+    x_stride_0, x_stride_1,
+    w_stride_0, w_stride_1, w_stride_2,
+    ids_starts_stride_0, ids_order_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    routed_9_stride_0, routed_9_stride_1, routed_9_stride_2,
+    routed_10_stride_0, routed_10_stride_1, routed_10_stride_2,
+    routed_11_stride_0, routed_11_stride_1, routed_11_stride_2,
+    routed_12_stride_0, routed_12_stride_1, routed_12_stride_2,
+    routed_13_stride_0, routed_13_stride_1, routed_13_stride_2,
+    routed_14_stride_0, routed_14_stride_1, routed_14_stride_2,
+    routed_15_stride_0, routed_15_stride_1, routed_15_stride_2,
+    t10_2_stride_0, t10_2_stride_1, t10_2_stride_2,
+    N, K, E, M, splits, n_tiles,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, M_GROUP_LANES: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr,
+    SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr, HALVED_TAIL: tl.constexpr, EVEN_N: tl.constexpr,
+    SWAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_K: tl.constexpr, want_dx: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_K: tl.constexpr, PRECISION: tl.constexpr, PIECES: tl.constexpr, HAS_ROUTED_9: tl.constexpr,
+    HAS_ROUTED_10: tl.constexpr, HAS_ROUTED_11: tl.constexpr, HAS_ROUTED_12: tl.constexpr, HAS_ROUTED_13: tl.constexpr,
+    HAS_ROUTED_14: tl.constexpr, HAS_ROUTED_15: tl.constexpr, HAS_T10_2: tl.constexpr,
+    w_desc,
+):
+    """Each program multiplies tiles on the tensor cores. Writes routed_9, routed_10, routed_11, routed_12, routed_13,
+    routed_14, routed_15, t10_2."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    every_m_group = tl.arange(0, M_GROUP_LANES).to(INT)
+    ids_starts_ptrs_2 = ids_starts_ptr + every_m_group * ids_starts_stride_0
+    every_m_group_mask = every_m_group < E
+    ids_starts_2 = kl.clamp_offset(tl.load(ids_starts_ptrs_2, every_m_group_mask, other=0).to(INT), M * R)
+    ids_starts_next_ptrs_2 = ids_starts_ptr + (every_m_group + 1) * ids_starts_stride_0
+    ids_starts_next_ptrs_load = tl.load(ids_starts_next_ptrs_2, every_m_group_mask, other=0)
+    ids_starts_next_2 = kl.clamp_offset(ids_starts_next_ptrs_load.to(INT), M * R)
+    tile_counts = kl.count_tiles(ids_starts_2, ids_starts_next_2, every_m_group_mask, BLOCK_ROW, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    row_tiles = tl.sum(tile_counts, 0)
+    parts = splits if SPLIT else 1
+    lanes = tl.arange(0, 2 * BLOCK_N).to(INT)[:, None]
+    half = lanes // BLOCK_N
+    for tile in range(pid, parts * row_tiles * n_tiles, tl.num_programs(0)):
+        batch, row_tile, n_tile = kl.grouped_order(tile, row_tiles, n_tiles, GROUP)
+        split = batch % parts
+        m_group, row_tile = kl.find_group(row_tile, tile_ends)
+        ids_starts_ptrs = ids_starts_ptr + m_group * ids_starts_stride_0
+        ids_starts = kl.clamp_offset(tl.load(ids_starts_ptrs).to(INT), M * R)
+        row_start = ids_starts + row_tile * BLOCK_ROW
+        n_start = n_tile * BLOCK_N
+        ids_starts_next_ptrs = ids_starts_ptr + (m_group + 1) * ids_starts_stride_0
+        ids_starts_next = kl.clamp_offset(tl.load(ids_starts_next_ptrs).to(INT), M * R)
+        row_left = ids_starts_next - row_start
+        for IS_SHORT in tl.static_range(2 if HALVED_TAIL else 1):
+            # A group's last tile is half as high, if that holds it.
+            if not HALVED_TAIL or (row_left <= BLOCK_ROW // 2) == IS_SHORT:
+                HEIGHT: tl.constexpr = BLOCK_ROW >> IS_SHORT
+                row = row_start + tl.arange(0, HEIGHT).to(INT)[:, None]
+                row_mask = row < ids_starts_next
+                n = n_start + lanes % BLOCK_N
+                n_mask = (n < N) | EVEN_N
+                if SWAP:
+                    acc = tl.zeros((2 * BLOCK_N, HEIGHT), tl.float32)
+                else:
+                    acc = tl.zeros((HEIGHT, 2 * BLOCK_N), tl.float32)
+                k_first, k_end = kl.split_k_range(0, kl.multiple_of(K, ALIGN), split, splits, BLOCK_K, SPLIT)
+                if want_dx:
+                    if k_first < k_end:
+                        ids_order = tl.load(ids_order_ptr + row * ids_order_stride_0, row_mask, other=0).to(INT)
+                        x_index = kl.floor_div(ids_order, R)
+                        for k_start in tl.range(k_first, k_end, BLOCK_K, num_stages=STAGES):
+                            k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+                            k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+                            x_ptrs = x_ptr + kl.multiple_of(x_index * x_stride_0, ALIGN) + k * x_stride_1
+                            x = tl.load(x_ptrs, row_mask & k_mask & (x_index >= 0) & (x_index < M), other=0.0)
+                            w_ptrs = (
+                                w_ptr + kl.multiple_of(m_group * w_stride_0 + (n + N * half) * w_stride_1, ALIGN)
+                                + k * w_stride_2
+                            )
+                            if w_desc is not None:
+                                w = kl.tma_load(w_desc, (m_group, 0, n_start, k_start), False)
+                            else:
+                                w = tl.load(w_ptrs, n_mask & k_mask, other=0.0)
+                            if SWAP:
+                                acc = tl.dot(w, x.T, acc, input_precision=PRECISION)
+                            else:
+                                acc = tl.dot(x, w.T, acc, input_precision=PRECISION)
+                if SWAP:
+                    acc = acc.T
+                total_acc, total_acc_2 = kl.split_columns(acc)
+                if SPLIT:
+                    row_out = row_start + tl.arange(0, HEIGHT).to(INT)[:, None]
+                    row_out_mask = row_out < ids_starts_next
+                    n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+                    n_out_mask = (n_out < N) | EVEN_N
+                    partial_offset = row_out * partial_stride_2
+                    partial_offset_2 = n_out * partial_stride_3
+                    partial_ptrs = partial_ptr + split * partial_stride_1 + partial_offset + partial_offset_2
+                    partial_mask = row_out_mask & n_out_mask
+                    tl.store(partial_ptrs, total_acc, partial_mask)
+                    partial_ptrs = (
+                        partial_ptr + partial_stride_0 + split * partial_stride_1 + partial_offset + partial_offset_2
+                    )
+                    tl.store(partial_ptrs, total_acc_2, partial_mask)
+                else:
+                    for piece in tl.static_range(PIECES):
+                        piece_start = n_start + piece * (BLOCK_N // PIECES)
+                        row_out = row_start + tl.arange(0, HEIGHT).to(INT)[:, None]
+                        row_out_mask = row_out < ids_starts_next
+                        n_out = piece_start + tl.arange(0, BLOCK_N // PIECES).to(INT)[None, :]
+                        n_out_mask = (n_out < N) | EVEN_N
+                        ids_order_2 = tl.load(
+                            ids_order_ptr + row_out * ids_order_stride_0, row_out_mask, other=0
+                        ).to(INT)
+                        routed_9_index = kl.floor_div(ids_order_2, R)
+                        total = kl.subtile(total_acc, piece, PIECES)
+                        routed_12 = kl.fast_sigmoid(total)
+                        routed_9 = total * routed_12
+                        routed_15 = total * 0.7071067811865476
+                        routed_13 = 1.0 + tl.erf(routed_15)
+                        routed_10 = 0.5 * total * routed_13
+                        t10_2 = libdevice.tanh(0.7978845608028654 * (total + 0.044715 * (total * total * total)))
+                        routed_11 = 0.5 * total * (1.0 + t10_2)
+
+                        # let t8 = dy[m, r, n] * (t * t2 if act == silu else t3 * t5 if act == gelu else t3 * t7)
+                        ids_order_floor_mod = kl.floor_mod(ids_order_2, R)
+                        dy_ptrs = (
+                            dy_ptr + routed_9_index * dy_stride_0 + ids_order_floor_mod * dy_stride_1
+                            + n_out * dy_stride_2
+                        )
+                        dy_mask = row_out_mask & n_out_mask & (routed_9_index >= 0) & (routed_9_index < M) & (R != 0)
+                        dy = tl.load(dy_ptrs, dy_mask).to(tl.float32)
+                        total_2 = kl.subtile(total_acc_2, piece, PIECES)
+                        routed_12 = dy * total_2 * routed_12 * (1.0 + total * (1.0 - routed_12))
+                        routed_13 = dy * total_2 * routed_13
+                        routed_14 = dy * total_2 * (1.0 + t10_2)
+                        routed_15 = (
+                            1.1283791670955126 * (dy * total_2 * (0.5 * total)) * tl.exp(-(routed_15 * routed_15))
+                        )
+                        routed_15 *= 0.7071067811865476
+                        total_term = 0.3989422804014327 + 0.053516112204450184 * (total * total)
+                        t10_2 = dy * total_2 * total * (1.0 - t10_2 * t10_2) * total_term
+                        if HAS_ROUTED_9:
+                            routed_9_ptrs = (
+                                routed_9_ptr + routed_9_index * routed_9_stride_0
+                                + ids_order_floor_mod * routed_9_stride_1 + n_out * routed_9_stride_2
+                            )
+                            routed_9_mask = (
+                                row_out_mask & n_out_mask & (routed_9_index >= 0) & (routed_9_index < M) & (R != 0)
+                            )
+                            tl.store(routed_9_ptrs, routed_9, routed_9_mask)
+                        if HAS_ROUTED_10:
+                            routed_10_ptrs = (
+                                routed_10_ptr + routed_9_index * routed_10_stride_0
+                                + ids_order_floor_mod * routed_10_stride_1 + n_out * routed_10_stride_2
+                            )
+                            routed_10_mask = (
+                                row_out_mask & n_out_mask & (routed_9_index >= 0) & (routed_9_index < M) & (R != 0)
+                            )
+                            tl.store(routed_10_ptrs, routed_10, routed_10_mask)
+                        if HAS_ROUTED_11:
+                            routed_11_ptrs = (
+                                routed_11_ptr + routed_9_index * routed_11_stride_0
+                                + ids_order_floor_mod * routed_11_stride_1 + n_out * routed_11_stride_2
+                            )
+                            routed_11_mask = (
+                                row_out_mask & n_out_mask & (routed_9_index >= 0) & (routed_9_index < M) & (R != 0)
+                            )
+                            tl.store(routed_11_ptrs, routed_11, routed_11_mask)
+                        if HAS_ROUTED_12:
+                            routed_12_ptrs = (
+                                routed_12_ptr + routed_9_index * routed_12_stride_0
+                                + ids_order_floor_mod * routed_12_stride_1 + n_out * routed_12_stride_2
+                            )
+                            routed_12_mask = (
+                                row_out_mask & n_out_mask & (routed_9_index >= 0) & (routed_9_index < M) & (R != 0)
+                            )
+                            tl.store(routed_12_ptrs, routed_12, routed_12_mask)
+                        if HAS_ROUTED_13:
+                            routed_13_ptrs = (
+                                routed_13_ptr + routed_9_index * routed_13_stride_0
+                                + ids_order_floor_mod * routed_13_stride_1 + n_out * routed_13_stride_2
+                            )
+                            routed_13_mask = (
+                                row_out_mask & n_out_mask & (routed_9_index >= 0) & (routed_9_index < M) & (R != 0)
+                            )
+                            tl.store(routed_13_ptrs, routed_13, routed_13_mask)
+                        if HAS_ROUTED_14:
+                            routed_14_ptrs = (
+                                routed_14_ptr + routed_9_index * routed_14_stride_0
+                                + ids_order_floor_mod * routed_14_stride_1 + n_out * routed_14_stride_2
+                            )
+                            routed_14_mask = (
+                                row_out_mask & n_out_mask & (routed_9_index >= 0) & (routed_9_index < M) & (R != 0)
+                            )
+                            tl.store(routed_14_ptrs, routed_14, routed_14_mask)
+                        if HAS_ROUTED_15:
+                            routed_15_ptrs = (
+                                routed_15_ptr + routed_9_index * routed_15_stride_0
+                                + ids_order_floor_mod * routed_15_stride_1 + n_out * routed_15_stride_2
+                            )
+                            routed_15_mask = (
+                                row_out_mask & n_out_mask & (routed_9_index >= 0) & (routed_9_index < M) & (R != 0)
+                            )
+                            tl.store(routed_15_ptrs, routed_15, routed_15_mask)
+                        if HAS_T10_2:
+                            t10_2_ptrs = (
+                                t10_2_ptr + routed_9_index * t10_2_stride_0 + ids_order_floor_mod * t10_2_stride_1
+                                + n_out * t10_2_stride_2
+                            )
+                            t10_2_mask = (
+                                row_out_mask & n_out_mask & (routed_9_index >= 0) & (routed_9_index < M) & (R != 0)
+                            )
+                            tl.store(t10_2_ptrs, t10_2, t10_2_mask)
+
+
+@triton.jit(do_not_specialize=["E", "M", "n_tiles", "splits"])
+def gathered_gated_backward_routed_9_product_merge(
+    dy_ptr, ids_starts_ptr, ids_order_ptr, partial_ptr, routed_9_ptr, routed_10_ptr, routed_11_ptr, routed_12_ptr,
+    routed_13_ptr, routed_14_ptr, routed_15_ptr, t10_2_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2,
+    ids_starts_stride_0, ids_order_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    routed_9_stride_0, routed_9_stride_1, routed_9_stride_2,
+    routed_10_stride_0, routed_10_stride_1, routed_10_stride_2,
+    routed_11_stride_0, routed_11_stride_1, routed_11_stride_2,
+    routed_12_stride_0, routed_12_stride_1, routed_12_stride_2,
+    routed_13_stride_0, routed_13_stride_1, routed_13_stride_2,
+    routed_14_stride_0, routed_14_stride_1, routed_14_stride_2,
+    routed_15_stride_0, routed_15_stride_1, routed_15_stride_2,
+    t10_2_stride_0, t10_2_stride_1, t10_2_stride_2,
+    N, E, M, n_tiles, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, M_GROUP_LANES: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr,
+    BLOCK_N: tl.constexpr, HAS_ROUTED_9: tl.constexpr, HAS_ROUTED_10: tl.constexpr, HAS_ROUTED_11: tl.constexpr,
+    HAS_ROUTED_12: tl.constexpr, HAS_ROUTED_13: tl.constexpr, HAS_ROUTED_14: tl.constexpr, HAS_ROUTED_15: tl.constexpr,
+    HAS_T10_2: tl.constexpr,
+):
+    """Merges the partial results. Writes routed_9, routed_10, routed_11, routed_12, routed_13, routed_14, routed_15,
+    t10_2."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    every_m_group = tl.arange(0, M_GROUP_LANES).to(INT)
+    ids_starts_ptrs_2 = ids_starts_ptr + every_m_group * ids_starts_stride_0
+    every_m_group_mask = every_m_group < E
+    ids_starts_2 = kl.clamp_offset(tl.load(ids_starts_ptrs_2, every_m_group_mask, other=0).to(INT), M * R)
+    ids_starts_next_ptrs_2 = ids_starts_ptr + (every_m_group + 1) * ids_starts_stride_0
+    ids_starts_next_ptrs_load = tl.load(ids_starts_next_ptrs_2, every_m_group_mask, other=0)
+    ids_starts_next_2 = kl.clamp_offset(ids_starts_next_ptrs_load.to(INT), M * R)
+    tile_counts = kl.count_tiles(ids_starts_2, ids_starts_next_2, every_m_group_mask, BLOCK_ROW, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    row_tiles = tl.sum(tile_counts, 0)
+    for tile in range(pid, row_tiles * n_tiles, tl.num_programs(0)):
+        _, row_tile, n_tile = kl.grouped_order(tile, row_tiles, n_tiles, 1)
+        m_group, row_tile = kl.find_group(row_tile, tile_ends)
+        ids_starts_ptrs = ids_starts_ptr + m_group * ids_starts_stride_0
+        ids_starts = kl.clamp_offset(tl.load(ids_starts_ptrs).to(INT), M * R)
+        row_start = ids_starts + row_tile * BLOCK_ROW
+        n_start = n_tile * BLOCK_N
+        row = row_start + tl.arange(0, BLOCK_ROW).to(INT)[:, None]
+        ids_starts_next_ptrs = ids_starts_ptr + (m_group + 1) * ids_starts_stride_0
+        ids_starts_next = kl.clamp_offset(tl.load(ids_starts_next_ptrs).to(INT), M * R)
+        row_mask = row < ids_starts_next
+        n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_mask = n < N
+        ids_order = tl.load(ids_order_ptr + row * ids_order_stride_0, row_mask, other=0).to(INT)
+        routed_9_index = kl.floor_div(ids_order, R)
+        partial_offset = row * partial_stride_2
+        partial_offset_2 = n * partial_stride_3
+        partial_ptrs = partial_ptr + partial_offset + partial_offset_2
+        total = kl.sum_partials(partial_ptrs, partial_stride_1, row_mask & n_mask, splits, tl.float32)
+        routed_12 = kl.fast_sigmoid(total)
+        routed_9 = total * routed_12
+        routed_15 = total * 0.7071067811865476
+        routed_13 = 1.0 + tl.erf(routed_15)
+        routed_10 = 0.5 * total * routed_13
+        t10_2 = libdevice.tanh(0.7978845608028654 * (total + 0.044715 * (total * total * total)))
+        routed_11 = 0.5 * total * (1.0 + t10_2)
+
+        # let t8 = dy[m, r, n] * (t * t2 if act == silu else t3 * t5 if act == gelu else t3 * t7)
+        ids_order_floor_mod = kl.floor_mod(ids_order, R)
+        dy_ptrs = dy_ptr + routed_9_index * dy_stride_0 + ids_order_floor_mod * dy_stride_1 + n * dy_stride_2
+        dy_mask = row_mask & n_mask & (routed_9_index >= 0) & (routed_9_index < M) & (R != 0)
+        dy = tl.load(dy_ptrs, dy_mask).to(tl.float32)
+        partial_ptrs = partial_ptr + partial_stride_0 + partial_offset + partial_offset_2
+        total_2 = kl.sum_partials(partial_ptrs, partial_stride_1, row_mask & n_mask, splits, tl.float32)
+        routed_12 = dy * total_2 * routed_12 * (1.0 + total * (1.0 - routed_12))
+        routed_13 = dy * total_2 * routed_13
+        routed_14 = dy * total_2 * (1.0 + t10_2)
+        routed_15 = 1.1283791670955126 * (dy * total_2 * (0.5 * total)) * tl.exp(-(routed_15 * routed_15))
+        routed_15 *= 0.7071067811865476
+        total_term = 0.3989422804014327 + 0.053516112204450184 * (total * total)
+        t10_2 = dy * total_2 * total * (1.0 - t10_2 * t10_2) * total_term
+        if HAS_ROUTED_9:
+            routed_9_ptrs = (
+                routed_9_ptr + routed_9_index * routed_9_stride_0 + ids_order_floor_mod * routed_9_stride_1
+                + n * routed_9_stride_2
+            )
+            routed_9_mask = row_mask & n_mask & (routed_9_index >= 0) & (routed_9_index < M) & (R != 0)
+            tl.store(routed_9_ptrs, routed_9, routed_9_mask)
+        if HAS_ROUTED_10:
+            routed_10_ptrs = (
+                routed_10_ptr + routed_9_index * routed_10_stride_0 + ids_order_floor_mod * routed_10_stride_1
+                + n * routed_10_stride_2
+            )
+            routed_10_mask = row_mask & n_mask & (routed_9_index >= 0) & (routed_9_index < M) & (R != 0)
+            tl.store(routed_10_ptrs, routed_10, routed_10_mask)
+        if HAS_ROUTED_11:
+            routed_11_ptrs = (
+                routed_11_ptr + routed_9_index * routed_11_stride_0 + ids_order_floor_mod * routed_11_stride_1
+                + n * routed_11_stride_2
+            )
+            routed_11_mask = row_mask & n_mask & (routed_9_index >= 0) & (routed_9_index < M) & (R != 0)
+            tl.store(routed_11_ptrs, routed_11, routed_11_mask)
+        if HAS_ROUTED_12:
+            routed_12_ptrs = (
+                routed_12_ptr + routed_9_index * routed_12_stride_0 + ids_order_floor_mod * routed_12_stride_1
+                + n * routed_12_stride_2
+            )
+            routed_12_mask = row_mask & n_mask & (routed_9_index >= 0) & (routed_9_index < M) & (R != 0)
+            tl.store(routed_12_ptrs, routed_12, routed_12_mask)
+        if HAS_ROUTED_13:
+            routed_13_ptrs = (
+                routed_13_ptr + routed_9_index * routed_13_stride_0 + ids_order_floor_mod * routed_13_stride_1
+                + n * routed_13_stride_2
+            )
+            routed_13_mask = row_mask & n_mask & (routed_9_index >= 0) & (routed_9_index < M) & (R != 0)
+            tl.store(routed_13_ptrs, routed_13, routed_13_mask)
+        if HAS_ROUTED_14:
+            routed_14_ptrs = (
+                routed_14_ptr + routed_9_index * routed_14_stride_0 + ids_order_floor_mod * routed_14_stride_1
+                + n * routed_14_stride_2
+            )
+            routed_14_mask = row_mask & n_mask & (routed_9_index >= 0) & (routed_9_index < M) & (R != 0)
+            tl.store(routed_14_ptrs, routed_14, routed_14_mask)
+        if HAS_ROUTED_15:
+            routed_15_ptrs = (
+                routed_15_ptr + routed_9_index * routed_15_stride_0 + ids_order_floor_mod * routed_15_stride_1
+                + n * routed_15_stride_2
+            )
+            routed_15_mask = row_mask & n_mask & (routed_9_index >= 0) & (routed_9_index < M) & (R != 0)
+            tl.store(routed_15_ptrs, routed_15, routed_15_mask)
+        if HAS_T10_2:
+            t10_2_ptrs = (
+                t10_2_ptr + routed_9_index * t10_2_stride_0 + ids_order_floor_mod * t10_2_stride_1 + n * t10_2_stride_2
+            )
+            t10_2_mask = row_mask & n_mask & (routed_9_index >= 0) & (routed_9_index < M) & (R != 0)
+            tl.store(t10_2_ptrs, t10_2, t10_2_mask)
+
+
+@gluon.jit(do_not_specialize=["E", "M", "splits", "n_tiles"])
+def gathered_gated_backward_routed_9_hopper(
+    dy_ptr, x_ptr, w_ptr, ids_starts_ptr, ids_order_ptr, tile_counter_ptr, partial_ptr, routed_9_ptr, routed_10_ptr,
+    routed_11_ptr, routed_12_ptr, routed_13_ptr, routed_14_ptr, routed_15_ptr, t10_2_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2,
+    x_stride_0, x_stride_1,
+    w_stride_0, w_stride_1, w_stride_2,
+    ids_starts_stride_0, ids_order_stride_0, tile_counter_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    routed_9_stride_0, routed_9_stride_1, routed_9_stride_2,
+    routed_10_stride_0, routed_10_stride_1, routed_10_stride_2,
+    routed_11_stride_0, routed_11_stride_1, routed_11_stride_2,
+    routed_12_stride_0, routed_12_stride_1, routed_12_stride_2,
+    routed_13_stride_0, routed_13_stride_1, routed_13_stride_2,
+    routed_14_stride_0, routed_14_stride_1, routed_14_stride_2,
+    routed_15_stride_0, routed_15_stride_1, routed_15_stride_2,
+    t10_2_stride_0, t10_2_stride_1, t10_2_stride_2,
+    K, N, E, M, splits, n_tiles,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_N: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_ROW: tl.constexpr, PINGPONG: tl.constexpr,
+    SPLITS_F32: tl.constexpr, HAS_TILE_COUNTER: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr,
+    REGISTERS: tl.constexpr, M_GROUP_LANES: tl.constexpr, R: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_K: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
+    REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr, PIECES: tl.constexpr,
+    UNROLL: tl.constexpr, HAS_ROUTED_9: tl.constexpr, HAS_ROUTED_10: tl.constexpr, HAS_ROUTED_11: tl.constexpr,
+    HAS_ROUTED_12: tl.constexpr, HAS_ROUTED_13: tl.constexpr, HAS_ROUTED_14: tl.constexpr, HAS_ROUTED_15: tl.constexpr,
+    HAS_T10_2: tl.constexpr,
+    w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, w_desc_2, w_rest_desc_2, w_rest_2_desc_2, w_rest_3_desc_2,
+):
+    """One warp group loads, and two multiply. Writes routed_9, routed_10, routed_11, routed_12, routed_13, routed_14,
+    routed_15, t10_2."""
+    w_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_K, W_TRANSPOSED,
+        JOINED and not SWAP
+    )
+    w_tiles_2 = hopper.allocate_parts(
+        T, STAGES, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_K, W_TRANSPOSED,
+        JOINED and not SWAP
+    )
+    x_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_ROW,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_K, False, JOINED and SWAP
+    )
+    ring = hopper.make_operand_ring(w_tiles + w_tiles_2 + x_tiles, STAGES, True, True, 1 if PINGPONG else 2)
+    errors = hopper.make_error_ring(x_tiles if SWAP else w_tiles + w_tiles_2) if SPLITS_F32 else ()
+    queue = hopper.make_tile_queue(INT, 2) if HAS_TILE_COUNTER else ()
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                gathered_gated_backward_routed_9_hopper_producer,
+                (
+                    ring, w_tiles, w_tiles_2, x_tiles, errors, queue, x_ptr, ids_starts_ptr, ids_order_ptr,
+                    tile_counter_ptr, x_stride_0, x_stride_1, ids_starts_stride_0, ids_order_stride_0, K, E, M, splits,
+                    n_tiles, M_GROUP_LANES, INT, R, BLOCK_ROW, SPLIT, GROUP, BLOCK_N, ALIGN, BLOCK_K, SWAP, PARTS, MAIN,
+                    REST, REST_2, REST_3, W_TRANSPOSED, T, EVEN_K, SPLITS_F32, w_desc, w_rest_desc, w_rest_2_desc,
+                    w_rest_3_desc, w_desc_2, w_rest_desc_2, w_rest_2_desc_2, w_rest_3_desc_2
+                )
+            ),
+            (
+                gathered_gated_backward_routed_9_hopper_consumer,
+                (
+                    0, ring, errors, w_tiles, x_tiles, w_tiles_2, queue, dy_ptr, ids_starts_ptr, ids_order_ptr,
+                    partial_ptr, routed_9_ptr, routed_10_ptr, routed_11_ptr, routed_12_ptr, routed_13_ptr,
+                    routed_14_ptr, routed_15_ptr, t10_2_ptr, dy_stride_0, dy_stride_1, dy_stride_2, ids_starts_stride_0,
+                    ids_order_stride_0, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+                    routed_9_stride_0, routed_9_stride_1, routed_9_stride_2, routed_10_stride_0, routed_10_stride_1,
+                    routed_10_stride_2, routed_11_stride_0, routed_11_stride_1, routed_11_stride_2, routed_12_stride_0,
+                    routed_12_stride_1, routed_12_stride_2, routed_13_stride_0, routed_13_stride_1, routed_13_stride_2,
+                    routed_14_stride_0, routed_14_stride_1, routed_14_stride_2, routed_15_stride_0, routed_15_stride_1,
+                    routed_15_stride_2, t10_2_stride_0, t10_2_stride_1, t10_2_stride_2, K, N, E, M, splits, n_tiles,
+                    PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE,
+                    REST_3, M_GROUP_LANES, INT, R, BLOCK_ROW, SPLIT, GROUP, BLOCK_N, ALIGN, BLOCK_K, STACKED, PIECES,
+                    UNROLL, SPLITS_F32, W_TRANSPOSED, JOINED, T, HAS_ROUTED_9, HAS_ROUTED_10, HAS_ROUTED_11,
+                    HAS_ROUTED_12, HAS_ROUTED_13, HAS_ROUTED_14, HAS_ROUTED_15, HAS_T10_2
+                )
+            ),
+            (
+                gathered_gated_backward_routed_9_hopper_consumer,
+                (
+                    1, ring, errors, w_tiles, x_tiles, w_tiles_2, queue, dy_ptr, ids_starts_ptr, ids_order_ptr,
+                    partial_ptr, routed_9_ptr, routed_10_ptr, routed_11_ptr, routed_12_ptr, routed_13_ptr,
+                    routed_14_ptr, routed_15_ptr, t10_2_ptr, dy_stride_0, dy_stride_1, dy_stride_2, ids_starts_stride_0,
+                    ids_order_stride_0, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+                    routed_9_stride_0, routed_9_stride_1, routed_9_stride_2, routed_10_stride_0, routed_10_stride_1,
+                    routed_10_stride_2, routed_11_stride_0, routed_11_stride_1, routed_11_stride_2, routed_12_stride_0,
+                    routed_12_stride_1, routed_12_stride_2, routed_13_stride_0, routed_13_stride_1, routed_13_stride_2,
+                    routed_14_stride_0, routed_14_stride_1, routed_14_stride_2, routed_15_stride_0, routed_15_stride_1,
+                    routed_15_stride_2, t10_2_stride_0, t10_2_stride_1, t10_2_stride_2, K, N, E, M, splits, n_tiles,
+                    PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE,
+                    REST_3, M_GROUP_LANES, INT, R, BLOCK_ROW, SPLIT, GROUP, BLOCK_N, ALIGN, BLOCK_K, STACKED, PIECES,
+                    UNROLL, SPLITS_F32, W_TRANSPOSED, JOINED, T, HAS_ROUTED_9, HAS_ROUTED_10, HAS_ROUTED_11,
+                    HAS_ROUTED_12, HAS_ROUTED_13, HAS_ROUTED_14, HAS_ROUTED_15, HAS_T10_2
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def gathered_gated_backward_routed_9_hopper_producer(
+    ring, w_tiles, w_tiles_2, x_tiles, errors, queue,
+    x_ptr, ids_starts_ptr, ids_order_ptr, tile_counter_ptr,
+    x_stride_0, x_stride_1, ids_starts_stride_0, ids_order_stride_0,
+    K, E, M, splits, n_tiles,
+    M_GROUP_LANES: tl.constexpr, INT: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr, SPLIT: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, BLOCK_K: tl.constexpr, SWAP: tl.constexpr,
+    PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, T: tl.constexpr, EVEN_K: tl.constexpr, SPLITS_F32: tl.constexpr,
+    w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, w_desc_2, w_rest_desc_2, w_rest_2_desc_2, w_rest_3_desc_2,
+):
+    """Keeps the ring full."""
+    every_m_group = gl.arange(0, M_GROUP_LANES, hopper.FLAT_LAYOUT).to(INT)
+    ids_starts_ptrs_2 = ids_starts_ptr + every_m_group * ids_starts_stride_0
+    every_m_group_mask = every_m_group < E
+    ids_starts_2 = kl.clamp_offset(tl.load(ids_starts_ptrs_2, every_m_group_mask, other=0).to(INT), M * R)
+    ids_starts_next_ptrs_2 = ids_starts_ptr + (every_m_group + 1) * ids_starts_stride_0
+    ids_starts_next_ptrs_load = tl.load(ids_starts_next_ptrs_2, every_m_group_mask, other=0)
+    ids_starts_next_2 = kl.clamp_offset(ids_starts_next_ptrs_load.to(INT), M * R)
+    tile_counts = kl.count_tiles(ids_starts_2, ids_starts_next_2, every_m_group_mask, BLOCK_ROW, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    row_tiles = tl.sum(tile_counts, 0)
+    step = 0
+    parts = splits if SPLIT else 1
+    tiles = hopper.uniform(parts * row_tiles * n_tiles)
+    tile = tl.program_id(0).to(INT)
+    taken = 0
+    while tile < tiles:
+        batch, row_tile, n_tile = kl.grouped_order(tile, row_tiles, n_tiles, GROUP)
+        split = batch % parts
+        m_group, row_tile = kl.find_group(row_tile, tile_ends)
+        ids_starts_ptrs = ids_starts_ptr + m_group * ids_starts_stride_0
+        ids_starts = kl.clamp_offset(tl.load(ids_starts_ptrs).to(INT), M * R)
+        row_start = ids_starts + row_tile * BLOCK_ROW
+        n_start = n_tile * BLOCK_N
+        k_first, k_end = kl.split_k_range(0, kl.multiple_of(K, ALIGN), split, splits, BLOCK_K, SPLIT)
+        k_hi = hopper.uniform(k_end)
+        row = row_start + hopper.lanes(BLOCK_ROW, 0, hopper.vector_layout(BLOCK_K, T), INT)
+        ids_starts_next_ptrs = ids_starts_ptr + (m_group + 1) * ids_starts_stride_0
+        ids_starts_next = kl.clamp_offset(tl.load(ids_starts_next_ptrs).to(INT), M * R)
+        row_mask = row < ids_starts_next
+        ids_order = tl.load(ids_order_ptr + row * ids_order_stride_0, row_mask, other=0).to(INT)
+        x_index = kl.floor_div(ids_order, R)
+        for k_tile in range(k_first, k_hi, BLOCK_K):
+            w_at = hopper.part_coordinates(
+                (m_group,), n_start, k_tile, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], W_TRANSPOSED
+            )
+            w_parts = hopper.parts_in_slot(
+                ring, step, w_tiles, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            w_parts_2 = hopper.parts_in_slot(
+                ring, step, w_tiles_2, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
+                ring, step,
+                (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:1 if SWAP else PARTS]
+                + (w_desc_2, w_rest_desc_2, w_rest_2_desc_2, w_rest_3_desc_2)[:1 if SWAP else PARTS],
+                w_at + w_at, w_parts + w_parts_2
+            )
+            k = k_tile + hopper.lanes(BLOCK_K, 1, hopper.vector_layout(BLOCK_K, T), INT)
+            k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+            x_ptrs = x_ptr + kl.multiple_of(x_index * x_stride_0, ALIGN) + k * x_stride_1
+            x_mask = row_mask & k_mask & (x_index >= 0) & (x_index < M)
+            hopper.gather(hopper.in_slot(ring, step, x_tiles), x_ptrs, x_mask)
+            hopper.commit_gathers(ring, step)
+            if SPLITS_F32:
+                if k_tile > k_first:
+                    hopper.store_errors(ring, step - 1, x_tiles if SWAP else w_tiles + w_tiles_2, errors)
+            step += 1
+        if SPLITS_F32:
+            if k_hi > k_first:
+                hopper.store_errors(ring, step - 1, x_tiles if SWAP else w_tiles + w_tiles_2, errors)
+        tile = hopper.take_tile(queue, taken, tile, tile_counter_ptr)
+        taken += 1
+
+
+@gluon.jit
+def gathered_gated_backward_routed_9_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, errors, w_tiles, x_tiles, w_tiles_2, queue,
+    dy_ptr, ids_starts_ptr, ids_order_ptr, partial_ptr, routed_9_ptr, routed_10_ptr, routed_11_ptr, routed_12_ptr,
+    routed_13_ptr, routed_14_ptr, routed_15_ptr, t10_2_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2, ids_starts_stride_0, ids_order_stride_0, partial_stride_0, partial_stride_1,
+    partial_stride_2, partial_stride_3, routed_9_stride_0, routed_9_stride_1, routed_9_stride_2, routed_10_stride_0,
+    routed_10_stride_1, routed_10_stride_2, routed_11_stride_0, routed_11_stride_1, routed_11_stride_2,
+    routed_12_stride_0, routed_12_stride_1, routed_12_stride_2, routed_13_stride_0, routed_13_stride_1,
+    routed_13_stride_2, routed_14_stride_0, routed_14_stride_1, routed_14_stride_2, routed_15_stride_0,
+    routed_15_stride_1, routed_15_stride_2, t10_2_stride_0, t10_2_stride_1, t10_2_stride_2,
+    K, N, E, M, splits, n_tiles,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, M_GROUP_LANES: tl.constexpr, INT: tl.constexpr, R: tl.constexpr,
+    BLOCK_ROW: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr,
+    BLOCK_K: tl.constexpr, STACKED: tl.constexpr, PIECES: tl.constexpr, UNROLL: tl.constexpr, SPLITS_F32: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, T: tl.constexpr, HAS_ROUTED_9: tl.constexpr,
+    HAS_ROUTED_10: tl.constexpr, HAS_ROUTED_11: tl.constexpr, HAS_ROUTED_12: tl.constexpr, HAS_ROUTED_13: tl.constexpr,
+    HAS_ROUTED_14: tl.constexpr, HAS_ROUTED_15: tl.constexpr, HAS_T10_2: tl.constexpr,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
+    )
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    every_m_group = gl.arange(0, M_GROUP_LANES, hopper.FLAT_LAYOUT).to(INT)
+    ids_starts_ptrs_2 = ids_starts_ptr + every_m_group * ids_starts_stride_0
+    every_m_group_mask = every_m_group < E
+    ids_starts_2 = kl.clamp_offset(tl.load(ids_starts_ptrs_2, every_m_group_mask, other=0).to(INT), M * R)
+    ids_starts_next_ptrs_2 = ids_starts_ptr + (every_m_group + 1) * ids_starts_stride_0
+    ids_starts_next_ptrs_load = tl.load(ids_starts_next_ptrs_2, every_m_group_mask, other=0)
+    ids_starts_next_2 = kl.clamp_offset(ids_starts_next_ptrs_load.to(INT), M * R)
+    tile_counts = kl.count_tiles(ids_starts_2, ids_starts_next_2, every_m_group_mask, BLOCK_ROW, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    row_tiles = tl.sum(tile_counts, 0)
+    step = 0
+    parts = splits if SPLIT else 1
+    tiles = hopper.uniform(parts * row_tiles * n_tiles)
+    tile = tl.program_id(0).to(INT)
+    taken = 0
+    while tile < tiles:
+        batch, row_tile, n_tile = kl.grouped_order(tile, row_tiles, n_tiles, GROUP)
+        split = batch % parts
+        m_group, row_tile = kl.find_group(row_tile, tile_ends)
+        ids_starts_ptrs = ids_starts_ptr + m_group * ids_starts_stride_0
+        ids_starts = kl.clamp_offset(tl.load(ids_starts_ptrs).to(INT), M * R)
+        row_start = ids_starts + row_tile * BLOCK_ROW
+        n_start = n_tile * BLOCK_N
+        k_first, k_end = kl.split_k_range(0, kl.multiple_of(K, ALIGN), split, splits, BLOCK_K, SPLIT)
+        k_hi = hopper.uniform(k_end)
+        ids_starts_next_ptrs = ids_starts_ptr + (m_group + 1) * ids_starts_stride_0
+        ids_starts_next = kl.clamp_offset(tl.load(ids_starts_next_ptrs).to(INT), M * R)
+        rows_left = hopper.uniform(ids_starts_next - row_start)
+        if turn % 2 == CONSUMER if PINGPONG else (0 if SWAP else HALF * STACKED * 64) < rows_left:
+            for ahead in tl.static_range(STACKED * PARTS * PIECES):
+                first_row = (
+                    row_start
+                    + (
+                        STARTS[ahead // PIECES % PARTS] + ahead % PIECES * MAIN_PIECE if SWAP
+                        else (HALF * STACKED + ahead // PIECES // PARTS) * 64
+                    )
+                )
+                row_line = (
+                    first_row + hopper.lanes(PIECE_HEIGHTS[ahead // PIECES % PARTS], 0, hopper.COLUMN_LAYOUT, INT)
+                )
+                row_line_mask = row_line < ids_starts_next
+                ids_order = tl.load(ids_order_ptr + row_line * ids_order_stride_0, row_line_mask, other=0).to(INT)
+                dy_index = kl.floor_div(ids_order, R)
+                first_column = (
+                    n_start
+                    + (
+                        (HALF * STACKED + ahead // PIECES // PARTS) * 64 if SWAP
+                        else STARTS[ahead // PIECES % PARTS] + ahead % PIECES * MAIN_PIECE
+                    )
+                )
+                n_line = (
+                    hopper.lanes((PIECE_WIDTHS[ahead // PIECES % PARTS] + 31) // 32, 1, hopper.COLUMN_LAYOUT, INT) * 32
+                )
+                n_line = first_column + n_line
+                dy_ptrs = (
+                    dy_ptr + dy_index * dy_stride_0 + kl.floor_mod(ids_order, R) * dy_stride_1 + n_line * dy_stride_2
+                )
+                n_line_mask = n_line < N
+                dy_mask = row_line_mask & n_line_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+                kl.prefetch(dy_ptrs, dy_mask)
+            vectors_ahead = ()
+            for ahead in tl.static_range(STACKED * PARTS * PIECES):
+                first_row = (
+                    row_start
+                    + (
+                        STARTS[ahead // PIECES % PARTS] + ahead % PIECES * MAIN_PIECE if SWAP
+                        else (HALF * STACKED + ahead // PIECES // PARTS) * 64
+                    )
+                )
+                row_ahead = gl.arange(0, PIECE_HEIGHTS[ahead // PIECES % PARTS], hopper.FLAT_LAYOUT)
+                row_ahead = first_row + row_ahead.to(INT)
+                row_ahead_mask = row_ahead < ids_starts_next
+                ids_order = tl.load(ids_order_ptr + row_ahead * ids_order_stride_0, row_ahead_mask)
+                vectors_ahead += (ids_order,)
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
+            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(k_first, k_hi, BLOCK_K, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_K):
+                        hopper.wait_full(ring, step, False)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, w_tiles, HALF * STACKED * 64, W_TRANSPOSED)
+                        else:
+                            a = hopper.first_operand(ring, step, x_tiles, HALF * STACKED * 64, False)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, x_tiles,
+                                    (BLOCK_ROW,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                False
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, w_tiles, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                W_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        total_acc = hopper.add_3xtf32(total_acc, a, b, b_error, SWAP)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, w_tiles_2, HALF * STACKED * 64, W_TRANSPOSED)
+                        else:
+                            a = hopper.first_operand(ring, step, x_tiles, HALF * STACKED * 64, False)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, x_tiles,
+                                    (BLOCK_ROW,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                False
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, w_tiles_2, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                W_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0 if SWAP else 1)
+                        total_acc_2 = hopper.add_3xtf32(total_acc_2, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                else:
+                    first, end = hopper.steps_in_groups(k_first, k_hi, BLOCK_K, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_K):
+                        hopper.wait_full(ring, step, False)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, False)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, x_tiles, (HALF * STACKED + stack) * 64, False
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, x_tiles,
+                                            (BLOCK_ROW,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        False
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, w_tiles,
+                                            (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        W_TRANSPOSED
+                                    )
+                                total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack * 2 + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile + chunk > first)
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, w_tiles_2, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, x_tiles, (HALF * STACKED + stack) * 64, False
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, x_tiles,
+                                            (BLOCK_ROW,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        False
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, w_tiles_2,
+                                            (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        W_TRANSPOSED
+                                    )
+                                total_acc_2 = hopper.multiply_into(
+                                    total_acc_2, stack, a, b, SWAP, stack * 2 + 2, JOINED
+                                )
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    total_acc = hopper.finished(total_acc, SWAP)
+                    total_acc_2 = hopper.finished(total_acc_2, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
+                    if SPLIT:
+                        first_row = (
+                            row_start
+                            + (
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        row_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        row_out_mask = row_out < ids_starts_next
+                        first_column = (
+                            n_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
+                            )
+                        )
+                        n_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        n_out = first_column + n_out
+                        n_out_mask = n_out < N
+                        partial_offset = row_out * partial_stride_2
+                        partial_offset_2 = n_out * partial_stride_3
+                        partial_ptrs = partial_ptr + split * partial_stride_1 + partial_offset + partial_offset_2
+                        partial_mask = row_out_mask & n_out_mask
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
+                            partial_mask
+                        )
+                        partial_ptrs = (
+                            partial_ptr + partial_stride_0 + split * partial_stride_1 + partial_offset
+                            + partial_offset_2
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
+                            partial_mask
+                        )
+                    else:
+                        first_row = (
+                            row_start
+                            + (
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        row_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
+                            )
+                        )
+                        ids_order_ptrs = ids_order_ptr + row_moved * ids_order_stride_0
+                        row_moved_mask = row_moved < ids_starts_next
+                        ids_order = tl.load(ids_order_ptrs, row_moved_mask, other=0).to(INT)
+                        routed_9_index = kl.floor_div(ids_order, R)
+                        first_column = (
+                            n_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
+                            )
+                        )
+                        n_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1,
+                            hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
+                        )
+                        n_moved = first_column + n_moved
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
+                        routed_12 = kl.fast_sigmoid(total)
+                        routed_9 = total * routed_12
+                        n_moved_mask = n_moved < N
+                        routed_10_index = kl.floor_div(ids_order, R)
+                        routed_15 = total * 0.7071067811865476
+                        routed_13 = 1.0 + tl.erf(routed_15)
+                        routed_10 = 0.5 * total * routed_13
+                        routed_11_index = kl.floor_div(ids_order, R)
+                        t10_2 = libdevice.tanh(0.7978845608028654 * (total + 0.044715 * (total * total * total)))
+                        routed_11 = 0.5 * total * (1.0 + t10_2)
+                        routed_12_index = kl.floor_div(ids_order, R)
+                        row_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T), INT
+                            )
+                        )
+                        ids_order_ptrs = ids_order_ptr + row_moved * ids_order_stride_0
+                        row_moved_mask_2 = row_moved < ids_starts_next
+                        ids_order_2 = tl.load(ids_order_ptrs, row_moved_mask_2, other=0).to(INT)
+                        dy_index = kl.floor_div(ids_order_2, R)
+                        subtile_lanes = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T),
+                            INT
+                        )
+                        n_moved_2 = first_column + subtile_lanes
+                        dy_ptrs = (
+                            dy_ptr + dy_index * dy_stride_0 + kl.floor_mod(ids_order_2, R) * dy_stride_1
+                            + n_moved_2 * dy_stride_2
+                        )
+                        n_moved_mask_2 = n_moved_2 < N
+                        dy_mask = row_moved_mask_2 & n_moved_mask_2 & (dy_index >= 0) & (dy_index < M) & (R != 0)
+                        dy_ptrs_load = tl.load(dy_ptrs, dy_mask, other=0.0)
+                        dy_ptrs_float32 = gl.convert_layout(dy_ptrs_load, PIECE_LAYOUTS[subtile % PARTS]).to(tl.float32)
+                        ids_order_2 = hopper.along_axis(
+                            vectors_ahead[subtile * PIECES + piece], 0, PIECE_LAYOUTS[subtile % PARTS]
+                        ).to(INT)
+                        dy_index = kl.floor_div(ids_order_2, R)
+                        n_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        n_out = first_column + n_out
+                        dy_ptrs = (
+                            dy_ptr + dy_index * dy_stride_0 + kl.floor_mod(ids_order_2, R) * dy_stride_1
+                            + n_out * dy_stride_2
+                        )
+                        row_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        row_out_mask = row_out < ids_starts_next
+                        n_out_mask = n_out < N
+
+                        # let t8 = dy[m, r, n] * (t * t2 if act == silu else t3 * t5 if act == gelu else t3 * t7)
+                        dy_mask = row_out_mask & n_out_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+                        dy = tl.load(dy_ptrs, dy_mask).to(tl.float32)
+                        total_2 = hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
+                        dy_times_total = (dy_ptrs_float32 if SWAP or PINGPONG else dy) * total_2
+                        routed_12 = dy_times_total * routed_12 * (1.0 + total * (1.0 - routed_12))
+                        routed_13_index = kl.floor_div(ids_order, R)
+                        routed_13 = dy_times_total * routed_13
+                        routed_14_index = kl.floor_div(ids_order, R)
+                        routed_14 = dy_times_total * (1.0 + t10_2)
+                        routed_15_index = kl.floor_div(ids_order, R)
+                        routed_15 = (
+                            1.1283791670955126 * (dy_times_total * (0.5 * total)) * tl.exp(-(routed_15 * routed_15))
+                        )
+                        routed_15 *= 0.7071067811865476
+                        t10_2_index = kl.floor_div(ids_order, R)
+                        total_term = 0.3989422804014327 + 0.053516112204450184 * (total * total)
+                        t10_2 = dy_times_total * total * (1.0 - t10_2 * t10_2) * total_term
+                        if HAS_ROUTED_9:
+                            ids_order_floor_mod = kl.floor_mod(ids_order, R)
+                            routed_9_ptrs = (
+                                routed_9_ptr + routed_9_index * routed_9_stride_0
+                                + ids_order_floor_mod * routed_9_stride_1 + n_moved * routed_9_stride_2
+                            )
+                            routed_9_mask = row_moved_mask & n_moved_mask & (routed_9_index >= 0)
+                            routed_9_mask = routed_9_mask & (routed_9_index < M) & (R != 0)
+                            tl.store(
+                                routed_9_ptrs,
+                                gl.convert_layout(
+                                    routed_9, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32)
+                                ),
+                                routed_9_mask
+                            )
+                        if HAS_ROUTED_10:
+                            ids_order_floor_mod = kl.floor_mod(ids_order, R)
+                            routed_10_ptrs = (
+                                routed_10_ptr + routed_10_index * routed_10_stride_0
+                                + ids_order_floor_mod * routed_10_stride_1 + n_moved * routed_10_stride_2
+                            )
+                            routed_10_mask = row_moved_mask & n_moved_mask & (routed_10_index >= 0)
+                            routed_10_mask = routed_10_mask & (routed_10_index < M) & (R != 0)
+                            tl.store(
+                                routed_10_ptrs,
+                                gl.convert_layout(
+                                    routed_10, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32)
+                                ),
+                                routed_10_mask
+                            )
+                        if HAS_ROUTED_11:
+                            ids_order_floor_mod = kl.floor_mod(ids_order, R)
+                            routed_11_ptrs = (
+                                routed_11_ptr + routed_11_index * routed_11_stride_0
+                                + ids_order_floor_mod * routed_11_stride_1 + n_moved * routed_11_stride_2
+                            )
+                            routed_11_mask = row_moved_mask & n_moved_mask & (routed_11_index >= 0)
+                            routed_11_mask = routed_11_mask & (routed_11_index < M) & (R != 0)
+                            tl.store(
+                                routed_11_ptrs,
+                                gl.convert_layout(
+                                    routed_11, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32)
+                                ),
+                                routed_11_mask
+                            )
+                        if HAS_ROUTED_12:
+                            ids_order_floor_mod = kl.floor_mod(ids_order, R)
+                            routed_12_ptrs = (
+                                routed_12_ptr + routed_12_index * routed_12_stride_0
+                                + ids_order_floor_mod * routed_12_stride_1 + n_moved * routed_12_stride_2
+                            )
+                            routed_12_mask = row_moved_mask & n_moved_mask & (routed_12_index >= 0)
+                            routed_12_mask = routed_12_mask & (routed_12_index < M) & (R != 0)
+                            tl.store(
+                                routed_12_ptrs,
+                                gl.convert_layout(
+                                    routed_12, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32)
+                                ),
+                                routed_12_mask
+                            )
+                        if HAS_ROUTED_13:
+                            ids_order_floor_mod = kl.floor_mod(ids_order, R)
+                            routed_13_ptrs = (
+                                routed_13_ptr + routed_13_index * routed_13_stride_0
+                                + ids_order_floor_mod * routed_13_stride_1 + n_moved * routed_13_stride_2
+                            )
+                            routed_13_mask = row_moved_mask & n_moved_mask & (routed_13_index >= 0)
+                            routed_13_mask = routed_13_mask & (routed_13_index < M) & (R != 0)
+                            tl.store(
+                                routed_13_ptrs,
+                                gl.convert_layout(
+                                    routed_13, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32)
+                                ),
+                                routed_13_mask
+                            )
+                        if HAS_ROUTED_14:
+                            ids_order_floor_mod = kl.floor_mod(ids_order, R)
+                            routed_14_ptrs = (
+                                routed_14_ptr + routed_14_index * routed_14_stride_0
+                                + ids_order_floor_mod * routed_14_stride_1 + n_moved * routed_14_stride_2
+                            )
+                            routed_14_mask = row_moved_mask & n_moved_mask & (routed_14_index >= 0)
+                            routed_14_mask = routed_14_mask & (routed_14_index < M) & (R != 0)
+                            tl.store(
+                                routed_14_ptrs,
+                                gl.convert_layout(
+                                    routed_14, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32)
+                                ),
+                                routed_14_mask
+                            )
+                        if HAS_ROUTED_15:
+                            ids_order_floor_mod = kl.floor_mod(ids_order, R)
+                            routed_15_ptrs = (
+                                routed_15_ptr + routed_15_index * routed_15_stride_0
+                                + ids_order_floor_mod * routed_15_stride_1 + n_moved * routed_15_stride_2
+                            )
+                            routed_15_mask = row_moved_mask & n_moved_mask & (routed_15_index >= 0)
+                            routed_15_mask = routed_15_mask & (routed_15_index < M) & (R != 0)
+                            tl.store(
+                                routed_15_ptrs,
+                                gl.convert_layout(
+                                    routed_15, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32)
+                                ),
+                                routed_15_mask
+                            )
+                        if HAS_T10_2:
+                            ids_order_floor_mod = kl.floor_mod(ids_order, R)
+                            t10_2_ptrs = (
+                                t10_2_ptr + t10_2_index * t10_2_stride_0 + ids_order_floor_mod * t10_2_stride_1
+                                + n_moved * t10_2_stride_2
+                            )
+                            t10_2_mask = (
+                                row_moved_mask & n_moved_mask & (t10_2_index >= 0) & (t10_2_index < M) & (R != 0)
+                            )
+                            tl.store(
+                                t10_2_ptrs,
+                                gl.convert_layout(
+                                    t10_2, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32)
+                                ),
+                                t10_2_mask
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_hi, BLOCK_K)
+        else:
+            for k_tile_2 in range(k_first, k_hi, BLOCK_K):
+                hopper.wait_full(ring, step, False)
+                hopper.release(ring, step)
+                step += 1
+        turn += 1
+        tile = hopper.follow_tile(queue, taken, tile)
+        taken += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["E", "M", "n_tiles", "splits"])
+def gathered_gated_backward_routed_9_hopper_merge(
+    dy_ptr, ids_starts_ptr, ids_order_ptr, partial_ptr, routed_9_ptr, routed_10_ptr, routed_11_ptr, routed_12_ptr,
+    routed_13_ptr, routed_14_ptr, routed_15_ptr, t10_2_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2,
+    ids_starts_stride_0, ids_order_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    routed_9_stride_0, routed_9_stride_1, routed_9_stride_2,
+    routed_10_stride_0, routed_10_stride_1, routed_10_stride_2,
+    routed_11_stride_0, routed_11_stride_1, routed_11_stride_2,
+    routed_12_stride_0, routed_12_stride_1, routed_12_stride_2,
+    routed_13_stride_0, routed_13_stride_1, routed_13_stride_2,
+    routed_14_stride_0, routed_14_stride_1, routed_14_stride_2,
+    routed_15_stride_0, routed_15_stride_1, routed_15_stride_2,
+    t10_2_stride_0, t10_2_stride_1, t10_2_stride_2,
+    N, E, M, n_tiles, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, M_GROUP_LANES: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr,
+    BLOCK_N: tl.constexpr, HAS_ROUTED_9: tl.constexpr, HAS_ROUTED_10: tl.constexpr, HAS_ROUTED_11: tl.constexpr,
+    HAS_ROUTED_12: tl.constexpr, HAS_ROUTED_13: tl.constexpr, HAS_ROUTED_14: tl.constexpr, HAS_ROUTED_15: tl.constexpr,
+    HAS_T10_2: tl.constexpr,
+):
+    """Merges the partial results. Writes routed_9, routed_10, routed_11, routed_12, routed_13, routed_14, routed_15,
+    t10_2."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    every_m_group = tl.arange(0, M_GROUP_LANES).to(INT)
+    ids_starts_ptrs_2 = ids_starts_ptr + every_m_group * ids_starts_stride_0
+    every_m_group_mask = every_m_group < E
+    ids_starts_2 = kl.clamp_offset(tl.load(ids_starts_ptrs_2, every_m_group_mask, other=0).to(INT), M * R)
+    ids_starts_next_ptrs_2 = ids_starts_ptr + (every_m_group + 1) * ids_starts_stride_0
+    ids_starts_next_ptrs_load = tl.load(ids_starts_next_ptrs_2, every_m_group_mask, other=0)
+    ids_starts_next_2 = kl.clamp_offset(ids_starts_next_ptrs_load.to(INT), M * R)
+    tile_counts = kl.count_tiles(ids_starts_2, ids_starts_next_2, every_m_group_mask, BLOCK_ROW, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    row_tiles = tl.sum(tile_counts, 0)
+    for tile in range(pid, row_tiles * n_tiles, tl.num_programs(0)):
+        _, row_tile, n_tile = kl.grouped_order(tile, row_tiles, n_tiles, 1)
+        m_group, row_tile = kl.find_group(row_tile, tile_ends)
+        ids_starts_ptrs = ids_starts_ptr + m_group * ids_starts_stride_0
+        ids_starts = kl.clamp_offset(tl.load(ids_starts_ptrs).to(INT), M * R)
+        row_start = ids_starts + row_tile * BLOCK_ROW
+        n_start = n_tile * BLOCK_N
+        row = row_start + tl.arange(0, BLOCK_ROW).to(INT)[:, None]
+        ids_starts_next_ptrs = ids_starts_ptr + (m_group + 1) * ids_starts_stride_0
+        ids_starts_next = kl.clamp_offset(tl.load(ids_starts_next_ptrs).to(INT), M * R)
+        row_mask = row < ids_starts_next
+        n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_mask = n < N
+        ids_order = tl.load(ids_order_ptr + row * ids_order_stride_0, row_mask, other=0).to(INT)
+        routed_9_index = kl.floor_div(ids_order, R)
+        partial_offset = row * partial_stride_2
+        partial_offset_2 = n * partial_stride_3
+        partial_ptrs = partial_ptr + partial_offset + partial_offset_2
+        total = kl.sum_partials(partial_ptrs, partial_stride_1, row_mask & n_mask, splits, tl.float32)
+        routed_12 = kl.fast_sigmoid(total)
+        routed_9 = total * routed_12
+        routed_15 = total * 0.7071067811865476
+        routed_13 = 1.0 + tl.erf(routed_15)
+        routed_10 = 0.5 * total * routed_13
+        t10_2 = libdevice.tanh(0.7978845608028654 * (total + 0.044715 * (total * total * total)))
+        routed_11 = 0.5 * total * (1.0 + t10_2)
+
+        # let t8 = dy[m, r, n] * (t * t2 if act == silu else t3 * t5 if act == gelu else t3 * t7)
+        ids_order_floor_mod = kl.floor_mod(ids_order, R)
+        dy_ptrs = dy_ptr + routed_9_index * dy_stride_0 + ids_order_floor_mod * dy_stride_1 + n * dy_stride_2
+        dy_mask = row_mask & n_mask & (routed_9_index >= 0) & (routed_9_index < M) & (R != 0)
+        dy = tl.load(dy_ptrs, dy_mask).to(tl.float32)
+        partial_ptrs = partial_ptr + partial_stride_0 + partial_offset + partial_offset_2
+        total_2 = kl.sum_partials(partial_ptrs, partial_stride_1, row_mask & n_mask, splits, tl.float32)
+        routed_12 = dy * total_2 * routed_12 * (1.0 + total * (1.0 - routed_12))
+        routed_13 = dy * total_2 * routed_13
+        routed_14 = dy * total_2 * (1.0 + t10_2)
+        routed_15 = 1.1283791670955126 * (dy * total_2 * (0.5 * total)) * tl.exp(-(routed_15 * routed_15))
+        routed_15 *= 0.7071067811865476
+        total_term = 0.3989422804014327 + 0.053516112204450184 * (total * total)
+        t10_2 = dy * total_2 * total * (1.0 - t10_2 * t10_2) * total_term
+        if HAS_ROUTED_9:
+            routed_9_ptrs = (
+                routed_9_ptr + routed_9_index * routed_9_stride_0 + ids_order_floor_mod * routed_9_stride_1
+                + n * routed_9_stride_2
+            )
+            routed_9_mask = row_mask & n_mask & (routed_9_index >= 0) & (routed_9_index < M) & (R != 0)
+            tl.store(routed_9_ptrs, routed_9, routed_9_mask)
+        if HAS_ROUTED_10:
+            routed_10_ptrs = (
+                routed_10_ptr + routed_9_index * routed_10_stride_0 + ids_order_floor_mod * routed_10_stride_1
+                + n * routed_10_stride_2
+            )
+            routed_10_mask = row_mask & n_mask & (routed_9_index >= 0) & (routed_9_index < M) & (R != 0)
+            tl.store(routed_10_ptrs, routed_10, routed_10_mask)
+        if HAS_ROUTED_11:
+            routed_11_ptrs = (
+                routed_11_ptr + routed_9_index * routed_11_stride_0 + ids_order_floor_mod * routed_11_stride_1
+                + n * routed_11_stride_2
+            )
+            routed_11_mask = row_mask & n_mask & (routed_9_index >= 0) & (routed_9_index < M) & (R != 0)
+            tl.store(routed_11_ptrs, routed_11, routed_11_mask)
+        if HAS_ROUTED_12:
+            routed_12_ptrs = (
+                routed_12_ptr + routed_9_index * routed_12_stride_0 + ids_order_floor_mod * routed_12_stride_1
+                + n * routed_12_stride_2
+            )
+            routed_12_mask = row_mask & n_mask & (routed_9_index >= 0) & (routed_9_index < M) & (R != 0)
+            tl.store(routed_12_ptrs, routed_12, routed_12_mask)
+        if HAS_ROUTED_13:
+            routed_13_ptrs = (
+                routed_13_ptr + routed_9_index * routed_13_stride_0 + ids_order_floor_mod * routed_13_stride_1
+                + n * routed_13_stride_2
+            )
+            routed_13_mask = row_mask & n_mask & (routed_9_index >= 0) & (routed_9_index < M) & (R != 0)
+            tl.store(routed_13_ptrs, routed_13, routed_13_mask)
+        if HAS_ROUTED_14:
+            routed_14_ptrs = (
+                routed_14_ptr + routed_9_index * routed_14_stride_0 + ids_order_floor_mod * routed_14_stride_1
+                + n * routed_14_stride_2
+            )
+            routed_14_mask = row_mask & n_mask & (routed_9_index >= 0) & (routed_9_index < M) & (R != 0)
+            tl.store(routed_14_ptrs, routed_14, routed_14_mask)
+        if HAS_ROUTED_15:
+            routed_15_ptrs = (
+                routed_15_ptr + routed_9_index * routed_15_stride_0 + ids_order_floor_mod * routed_15_stride_1
+                + n * routed_15_stride_2
+            )
+            routed_15_mask = row_mask & n_mask & (routed_9_index >= 0) & (routed_9_index < M) & (R != 0)
+            tl.store(routed_15_ptrs, routed_15, routed_15_mask)
+        if HAS_T10_2:
+            t10_2_ptrs = (
+                t10_2_ptr + routed_9_index * t10_2_stride_0 + ids_order_floor_mod * t10_2_stride_1 + n * t10_2_stride_2
+            )
+            t10_2_mask = row_mask & n_mask & (routed_9_index >= 0) & (routed_9_index < M) & (R != 0)
+            tl.store(t10_2_ptrs, t10_2, t10_2_mask)
+
+
+@triton.jit(do_not_specialize=["E"])
+def gathered_gated_backward_routed_product_align(
+    w_ptr, w_aligned_ptr,
+    w_stride_0, w_stride_1, w_stride_2,
+    w_aligned_stride_0, w_aligned_stride_1, w_aligned_stride_2,
+    i2_tiles, i1_tiles, N, K, E,
+    INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I2_SECTORS: tl.constexpr,
+):
+    """Copies an operand, so that its rows are contiguous and aligned. Writes w_aligned."""
+    pid = tl.program_id(0).to(INT)
+    pid_i0 = pid // i2_tiles // i1_tiles
+    i0 = pid_i0 * BLOCK_I0 + tl.arange(0, BLOCK_I0).to(INT)[:, None, None]
+    i0_mask = i0 < E
+    pid_i1 = pid // i2_tiles % i1_tiles
+    i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[None, :, None]
+    i1_mask = i1 < 2 * N
+    pid_i2 = pid % i2_tiles
+    i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, None, :]
+    i2_mask = (i2 < kl.multiple_of(tl.cdiv(K, 16) * 16, ALIGN)) | EVEN_I2
+    if OVERLAP == "prefetch":
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
+            w_ptrs = w_ptr + kl.multiple_of(i0 * w_stride_0 + i1 * w_stride_1, ALIGN) + i2_sector * w_stride_2
+            w_mask = i0_mask & i1_mask & (i2_sector < kl.multiple_of(tl.cdiv(K, 16) * 16, ALIGN))
+            kl.prefetch(w_ptrs, w_mask & (i2_sector < K))
+    kl.pdl_wait(OVERLAP)
+    w_aligned_ptrs = (
+        w_aligned_ptr + kl.multiple_of(i0 * w_aligned_stride_0 + i1 * w_aligned_stride_1, ALIGN)
+        + i2 * w_aligned_stride_2
+    )
+    w_ptrs = w_ptr + kl.multiple_of(i0 * w_stride_0 + i1 * w_stride_1, ALIGN) + i2 * w_stride_2
+    w = tl.load(w_ptrs, i0_mask & i1_mask & i2_mask & (i2 < K), other=0.0)
+    tl.store(w_aligned_ptrs, w, i0_mask & i1_mask & i2_mask)
+
+
+@triton.jit(do_not_specialize=["E", "M", "splits", "k_tiles"])
+def gathered_gated_backward_routed_product(
+    dy_ptr, w_ptr, ids_starts_ptr, routed_12_ptr, ids_order_ptr, routed_13_ptr, routed_14_ptr, routed_15_ptr, t10_2_ptr,
+    routed_9_ptr, routed_10_ptr, routed_11_ptr, partial_ptr, routed_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2,
+    w_stride_0, w_stride_1, w_stride_2,
+    ids_starts_stride_0,
+    routed_12_stride_0, routed_12_stride_1, routed_12_stride_2,
+    ids_order_stride_0,
+    routed_13_stride_0, routed_13_stride_1, routed_13_stride_2,
+    routed_14_stride_0, routed_14_stride_1, routed_14_stride_2,
+    routed_15_stride_0, routed_15_stride_1, routed_15_stride_2,
+    t10_2_stride_0, t10_2_stride_1, t10_2_stride_2,
+    routed_9_stride_0, routed_9_stride_1, routed_9_stride_2,
+    routed_10_stride_0, routed_10_stride_1, routed_10_stride_2,
+    routed_11_stride_0, routed_11_stride_1, routed_11_stride_2,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    routed_stride_0, routed_stride_1, routed_stride_2,
+    K, N, E, M, splits, k_tiles,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, M_GROUP_LANES: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr,
+    SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr, HALVED_TAIL: tl.constexpr, EVEN_K: tl.constexpr,
+    SWAP: tl.constexpr, BLOCK_N_2: tl.constexpr, want_dx: tl.constexpr, STAGES: tl.constexpr, EVEN_N_2: tl.constexpr,
+    act: tl.constexpr, HAS_ROUTED_12: tl.constexpr, HAS_ROUTED_13: tl.constexpr, HAS_ROUTED_14: tl.constexpr,
+    HAS_ROUTED_15: tl.constexpr, HAS_T10_2: tl.constexpr, W_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
+    WAIT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, HAS_ROUTED_9: tl.constexpr,
+    HAS_ROUTED_10: tl.constexpr, HAS_ROUTED_11: tl.constexpr, PIECES: tl.constexpr, HAS_ROUTED: tl.constexpr,
+    w_desc, w_desc_2,
+):
+    """Each program multiplies tiles on the tensor cores. Writes routed."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    every_m_group = tl.arange(0, M_GROUP_LANES).to(INT)
+    ids_starts_ptrs_2 = ids_starts_ptr + every_m_group * ids_starts_stride_0
+    every_m_group_mask = every_m_group < E
+    ids_starts_2 = kl.clamp_offset(tl.load(ids_starts_ptrs_2, every_m_group_mask, other=0).to(INT), M * R)
+    ids_starts_next_ptrs_2 = ids_starts_ptr + (every_m_group + 1) * ids_starts_stride_0
+    ids_starts_next_ptrs_load = tl.load(ids_starts_next_ptrs_2, every_m_group_mask, other=0)
+    ids_starts_next_2 = kl.clamp_offset(ids_starts_next_ptrs_load.to(INT), M * R)
+    tile_counts = kl.count_tiles(ids_starts_2, ids_starts_next_2, every_m_group_mask, BLOCK_ROW, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    row_tiles = tl.sum(tile_counts, 0)
+    parts = splits if SPLIT else 1
+    for tile in range(pid, parts * row_tiles * k_tiles, tl.num_programs(0)):
+        batch, row_tile, k_tile = kl.grouped_order(tile, row_tiles, k_tiles, GROUP)
+        split = batch % parts
+        m_group, row_tile = kl.find_group(row_tile, tile_ends)
+        ids_starts_ptrs = ids_starts_ptr + m_group * ids_starts_stride_0
+        ids_starts = kl.clamp_offset(tl.load(ids_starts_ptrs).to(INT), M * R)
+        row_start = ids_starts + row_tile * BLOCK_ROW
+        k_start = k_tile * BLOCK_K
+        ids_starts_next_ptrs = ids_starts_ptr + (m_group + 1) * ids_starts_stride_0
+        ids_starts_next = kl.clamp_offset(tl.load(ids_starts_next_ptrs).to(INT), M * R)
+        row_left = ids_starts_next - row_start
+        for IS_SHORT in tl.static_range(2 if HALVED_TAIL else 1):
+            # A group's last tile is half as high, if that holds it.
+            if not HALVED_TAIL or (row_left <= BLOCK_ROW // 2) == IS_SHORT:
+                HEIGHT: tl.constexpr = BLOCK_ROW >> IS_SHORT
+                row = row_start + tl.arange(0, HEIGHT).to(INT)[:, None]
+                row_mask = row < ids_starts_next
+                k = k_start + tl.arange(0, BLOCK_K).to(INT)[:, None]
+                k_mask = (k < K) | EVEN_K
+                height_zeros = tl.zeros((HEIGHT, BLOCK_K), tl.float32)
+                acc = tl.zeros((BLOCK_K, HEIGHT), tl.float32) if SWAP else height_zeros
+                n_2_first, n_2_end = kl.split_k_range(0, N, split, splits, BLOCK_N_2, SPLIT)
+                if want_dx:
+                    if n_2_first < n_2_end:
+                        ids_order = tl.load(ids_order_ptr + row * ids_order_stride_0, row_mask, other=0).to(INT)
+                        routed_12_index = kl.floor_div(ids_order, R)
+                        routed_12_offset = routed_12_index * routed_12_stride_0
+                        ids_order_floor_mod = kl.floor_mod(ids_order, R)
+                        routed_12_offset_2 = ids_order_floor_mod * routed_12_stride_1
+                        routed_13_index = kl.floor_div(ids_order, R)
+                        routed_13_offset = routed_13_index * routed_13_stride_0
+                        routed_13_offset_2 = ids_order_floor_mod * routed_13_stride_1
+                        routed_14_offset = routed_13_index * routed_14_stride_0
+                        routed_14_offset_2 = ids_order_floor_mod * routed_14_stride_1
+                        routed_15_offset = routed_13_index * routed_15_stride_0
+                        routed_15_offset_2 = ids_order_floor_mod * routed_15_stride_1
+                        t10_2_offset = routed_13_index * t10_2_stride_0
+                        t10_2_offset_2 = ids_order_floor_mod * t10_2_stride_1
+                        for n_2_start in tl.range(n_2_first, n_2_end, BLOCK_N_2, num_stages=STAGES):
+                            n_2 = n_2_start + tl.arange(0, BLOCK_N_2).to(INT)[None, :]
+                            n_2_mask = (n_2 < N) | EVEN_N_2
+
+                            # let t12 = t9 * t2 * (1.0 + t * (1.0 - t2)) if act == silu else (t9 * t5 if act == gelu
+                            # else t9 * t7) * 0.5 + t11
+                            routed_12_mask = (
+                                row_mask & n_2_mask & (routed_12_index >= 0) & (routed_12_index < M) & (R != 0)
+                            )
+                            routed_13_mask = (
+                                row_mask & n_2_mask & (routed_13_index >= 0) & (routed_13_index < M) & (R != 0)
+                            )
+                            if HAS_ROUTED_13:
+                                routed_13 = tl.load(
+                                    routed_13_ptr + routed_13_offset + routed_13_offset_2 + n_2 * routed_13_stride_2,
+                                    routed_13_mask
+                                )
+                            else:
+                                routed_13 = 0.0
+                            routed_14_mask = (
+                                row_mask & n_2_mask & (routed_13_index >= 0) & (routed_13_index < M) & (R != 0)
+                            )
+                            if HAS_ROUTED_14:
+                                routed_14 = tl.load(
+                                    routed_14_ptr + routed_14_offset + routed_14_offset_2 + n_2 * routed_14_stride_2,
+                                    routed_14_mask
+                                )
+                            else:
+                                routed_14 = 0.0
+
+                            # let t11 = 1.1283791670955126 * (t9 * t3) * exp(-(t4 * t4)) * 0.7071067811865476 if act ==
+                            # gelu else t10
+                            routed_15_mask = (
+                                row_mask & n_2_mask & (routed_13_index >= 0) & (routed_13_index < M) & (R != 0)
+                            )
+                            if HAS_ROUTED_15:
+                                routed_15 = tl.load(
+                                    routed_15_ptr + routed_15_offset + routed_15_offset_2 + n_2 * routed_15_stride_2,
+                                    routed_15_mask
+                                )
+                            else:
+                                routed_15 = 0.0
+
+                            # let t10 = t9 * t * (1.0 - t6 * t6) * (0.3989422804014327 + 0.053516112204450184 * t ** 2)
+                            t10_2_mask = row_mask & n_2_mask & (routed_13_index >= 0) & (routed_13_index < M) & (R != 0)
+                            if HAS_T10_2:
+                                t10 = tl.load(
+                                    t10_2_ptr + t10_2_offset + t10_2_offset_2 + n_2 * t10_2_stride_2, t10_2_mask
+                                )
+                            else:
+                                t10 = 0.0
+
+                            # let t11 = 1.1283791670955126 * (t9 * t3) * exp(-(t4 * t4)) * 0.7071067811865476 if act ==
+                            # gelu else t10
+                            t11 = routed_15 if act == "gelu" else t10
+                            routed_13_plus_t11 = (routed_13 if act == "gelu" else routed_14) * 0.5 + t11
+                            if act == "silu":
+                                routed_12 = (
+                                    tl.load(
+                                        routed_12_ptr + routed_12_offset + routed_12_offset_2
+                                        + n_2 * routed_12_stride_2,
+                                        routed_12_mask, other=0.0
+                                    )
+                                    if HAS_ROUTED_12 else None
+                                )
+                            else:
+                                routed_12 = tl.where(
+                                    n_2_mask, tl.broadcast_to(routed_13_plus_t11, (HEIGHT, BLOCK_N_2)), 0
+                                )
+                            w_ptrs = w_ptr + m_group * w_stride_0 + n_2 * w_stride_1 + k * w_stride_2
+                            if w_desc is not None:
+                                w = kl.tma_load(w_desc, (m_group, k_start, n_2_start), W_TRANSPOSED)
+                            else:
+                                w = tl.load(w_ptrs, k_mask & n_2_mask, other=0.0)
+                            routed_12, w = kl.promote(routed_12, w)
+                            if SWAP:
+                                acc = tl.dot(w, routed_12.T, acc, input_precision=PRECISION)
+                            else:
+                                acc = tl.dot(routed_12, w.T, acc, input_precision=PRECISION)
+                            acc = kl.wait_for_dot(acc, WAIT)
+                if SWAP:
+                    acc = acc.T
+                acc = height_zeros + acc
+                if SWAP:
+                    acc = acc.T
+                n_first, n_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+                if want_dx:
+                    if n_first < n_end:
+                        ids_order = tl.load(ids_order_ptr + row * ids_order_stride_0, row_mask, other=0).to(INT)
+                        dy_index = kl.floor_div(ids_order, R)
+                        ids_order_floor_mod = kl.floor_mod(ids_order, R)
+                        routed_9_offset = dy_index * routed_9_stride_0
+                        routed_9_offset_2 = ids_order_floor_mod * routed_9_stride_1
+                        routed_10_offset = dy_index * routed_10_stride_0
+                        routed_10_offset_2 = ids_order_floor_mod * routed_10_stride_1
+                        routed_11_offset = dy_index * routed_11_stride_0
+                        routed_11_offset_2 = ids_order_floor_mod * routed_11_stride_1
+                        for n_start in tl.range(n_first, n_end, BLOCK_N, num_stages=STAGES):
+                            n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+                            n_mask = (n < N) | EVEN_N
+
+                            # let t8 = dy[m, r, n] * (t * t2 if act == silu else t3 * t5 if act == gelu else t3 * t7)
+                            dy_ptrs = (
+                                dy_ptr + dy_index * dy_stride_0 + ids_order_floor_mod * dy_stride_1 + n * dy_stride_2
+                            )
+                            dy_mask = row_mask & n_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+                            dy = tl.load(dy_ptrs, dy_mask).to(tl.float32)
+                            routed_9_mask = row_mask & n_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+                            if HAS_ROUTED_9:
+                                routed_9 = tl.load(
+                                    routed_9_ptr + routed_9_offset + routed_9_offset_2 + n * routed_9_stride_2,
+                                    routed_9_mask
+                                )
+                            else:
+                                routed_9 = 0.0
+                            routed_10_mask = row_mask & n_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+                            if HAS_ROUTED_10:
+                                routed_10 = tl.load(
+                                    routed_10_ptr + routed_10_offset + routed_10_offset_2 + n * routed_10_stride_2,
+                                    routed_10_mask
+                                )
+                            else:
+                                routed_10 = 0.0
+                            routed_11_mask = row_mask & n_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+                            if HAS_ROUTED_11:
+                                routed_11 = tl.load(
+                                    routed_11_ptr + routed_11_offset + routed_11_offset_2 + n * routed_11_stride_2,
+                                    routed_11_mask
+                                )
+                            else:
+                                routed_11 = 0.0
+                            t8 = dy * (routed_9 if act == "silu" else routed_10 if act == "gelu" else routed_11)
+                            dy = tl.where(n_mask, t8, 0)
+                            w_ptrs = w_ptr + m_group * w_stride_0 + (N + n) * w_stride_1 + k * w_stride_2
+                            if w_desc_2 is not None:
+                                w = kl.tma_load(w_desc_2, (m_group, k_start, n_start), W_TRANSPOSED)
+                            else:
+                                w = tl.load(w_ptrs, k_mask & n_mask, other=0.0)
+                            dy, w = kl.promote(dy, w)
+                            if SWAP:
+                                acc = tl.dot(w, dy.T, acc, input_precision=PRECISION)
+                            else:
+                                acc = tl.dot(dy, w.T, acc, input_precision=PRECISION)
+                            acc = kl.wait_for_dot(acc, WAIT)
+                if SWAP:
+                    acc = acc.T
+                if SPLIT:
+                    row_out = row_start + tl.arange(0, HEIGHT).to(INT)[:, None]
+                    row_out_mask = row_out < ids_starts_next
+                    k_out = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+                    k_out_mask = (k_out < K) | EVEN_K
+                    partial_ptrs = (
+                        partial_ptr + split * partial_stride_1 + row_out * partial_stride_2 + k_out * partial_stride_3
+                    )
+                    tl.store(partial_ptrs, acc, row_out_mask & k_out_mask)
+                else:
+                    for piece in tl.static_range(PIECES):
+                        piece_start = k_start + piece * (BLOCK_K // PIECES)
+                        row_out = row_start + tl.arange(0, HEIGHT).to(INT)[:, None]
+                        row_out_mask = row_out < ids_starts_next
+                        k_out = piece_start + tl.arange(0, BLOCK_K // PIECES).to(INT)[None, :]
+                        k_out_mask = (k_out < K) | EVEN_K
+                        ids_order_2 = tl.load(
+                            ids_order_ptr + row_out * ids_order_stride_0, row_out_mask, other=0
+                        ).to(INT)
+                        routed_index = kl.floor_div(ids_order_2, R)
+                        total = kl.subtile(acc, piece, PIECES)
+                        routed = 0.0 + total
+                        if HAS_ROUTED:
+                            routed_ptrs = (
+                                routed_ptr + routed_index * routed_stride_0
+                                + kl.floor_mod(ids_order_2, R) * routed_stride_1 + k_out * routed_stride_2
+                            )
+                            routed_mask = (
+                                row_out_mask & k_out_mask & (routed_index >= 0) & (routed_index < M) & (R != 0)
+                            )
+                            tl.store(routed_ptrs, routed, routed_mask)
+
+
+@triton.jit(do_not_specialize=["E", "M", "k_tiles", "splits"])
+def gathered_gated_backward_routed_product_merge(
+    ids_starts_ptr, ids_order_ptr, partial_ptr, routed_ptr,
+    ids_starts_stride_0, ids_order_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    routed_stride_0, routed_stride_1, routed_stride_2,
+    K, E, M, k_tiles, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, M_GROUP_LANES: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr,
+    BLOCK_K: tl.constexpr, HAS_ROUTED: tl.constexpr,
+):
+    """Merges the partial results. Writes routed."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    every_m_group = tl.arange(0, M_GROUP_LANES).to(INT)
+    ids_starts_ptrs_2 = ids_starts_ptr + every_m_group * ids_starts_stride_0
+    every_m_group_mask = every_m_group < E
+    ids_starts_2 = kl.clamp_offset(tl.load(ids_starts_ptrs_2, every_m_group_mask, other=0).to(INT), M * R)
+    ids_starts_next_ptrs_2 = ids_starts_ptr + (every_m_group + 1) * ids_starts_stride_0
+    ids_starts_next_ptrs_load = tl.load(ids_starts_next_ptrs_2, every_m_group_mask, other=0)
+    ids_starts_next_2 = kl.clamp_offset(ids_starts_next_ptrs_load.to(INT), M * R)
+    tile_counts = kl.count_tiles(ids_starts_2, ids_starts_next_2, every_m_group_mask, BLOCK_ROW, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    row_tiles = tl.sum(tile_counts, 0)
+    for tile in range(pid, row_tiles * k_tiles, tl.num_programs(0)):
+        _, row_tile, k_tile = kl.grouped_order(tile, row_tiles, k_tiles, 1)
+        m_group, row_tile = kl.find_group(row_tile, tile_ends)
+        ids_starts_ptrs = ids_starts_ptr + m_group * ids_starts_stride_0
+        ids_starts = kl.clamp_offset(tl.load(ids_starts_ptrs).to(INT), M * R)
+        row_start = ids_starts + row_tile * BLOCK_ROW
+        k_start = k_tile * BLOCK_K
+        row = row_start + tl.arange(0, BLOCK_ROW).to(INT)[:, None]
+        ids_starts_next_ptrs = ids_starts_ptr + (m_group + 1) * ids_starts_stride_0
+        ids_starts_next = kl.clamp_offset(tl.load(ids_starts_next_ptrs).to(INT), M * R)
+        row_mask = row < ids_starts_next
+        k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+        k_mask = k < K
+        ids_order = tl.load(ids_order_ptr + row * ids_order_stride_0, row_mask, other=0).to(INT)
+        routed_index = kl.floor_div(ids_order, R)
+        partial_ptrs = partial_ptr + row * partial_stride_2 + k * partial_stride_3
+        total = kl.sum_partials(partial_ptrs, partial_stride_1, row_mask & k_mask, splits, tl.float32)
+        routed = 0.0 + total
+        if HAS_ROUTED:
+            routed_ptrs = (
+                routed_ptr + routed_index * routed_stride_0 + kl.floor_mod(ids_order, R) * routed_stride_1
+                + k * routed_stride_2
+            )
+            routed_mask = row_mask & k_mask & (routed_index >= 0) & (routed_index < M) & (R != 0)
+            tl.store(routed_ptrs, routed, routed_mask)
+
+
+@triton.jit(do_not_specialize=["M"])
+def gathered_gated_backward_routed_2_product_align(
+    x_ptr, x_aligned_ptr,
+    x_stride_0, x_stride_1, x_aligned_stride_0, x_aligned_stride_1,
+    i1_tiles, K, M,
+    INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, ALIGN: tl.constexpr, EVEN_I1: tl.constexpr,
+    OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I1_SECTORS: tl.constexpr,
+):
+    """Copies an operand, so that its rows are contiguous and aligned. Writes x_aligned."""
+    pid = tl.program_id(0).to(INT)
+    pid_i0 = pid // i1_tiles
+    i0 = pid_i0 * BLOCK_I0 + tl.arange(0, BLOCK_I0).to(INT)[:, None]
+    i0_mask = i0 < M
+    pid_i1 = pid % i1_tiles
+    i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[None, :]
+    i1_mask = (i1 < kl.multiple_of(tl.cdiv(K, 16) * 16, ALIGN)) | EVEN_I1
+    if OVERLAP == "prefetch":
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i1_sector = pid_i1 * BLOCK_I1 + tl.arange(0, I1_SECTORS).to(INT)[None, :] * 16
+            x_ptrs = x_ptr + kl.multiple_of(i0 * x_stride_0, ALIGN) + i1_sector * x_stride_1
+            x_mask = i0_mask & (i1_sector < kl.multiple_of(tl.cdiv(K, 16) * 16, ALIGN)) & (i1_sector < K)
+            kl.prefetch(x_ptrs, x_mask)
+    kl.pdl_wait(OVERLAP)
+    x_aligned_ptrs = x_aligned_ptr + kl.multiple_of(i0 * x_aligned_stride_0, ALIGN) + i1 * x_aligned_stride_1
+    x_ptrs = x_ptr + kl.multiple_of(i0 * x_stride_0, ALIGN) + i1 * x_stride_1
+    x = tl.load(x_ptrs, i0_mask & i1_mask & (i1 < K), other=0.0)
+    tl.store(x_aligned_ptrs, x, i0_mask & i1_mask)
+
+
+@triton.jit(do_not_specialize=["E"])
+def gathered_gated_backward_routed_2_product_align_2(
+    w_ptr, w_aligned_ptr,
+    w_stride_0, w_stride_1, w_stride_2,
+    w_aligned_stride_0, w_aligned_stride_1, w_aligned_stride_2,
+    i2_tiles, i1_tiles, N, K, E,
+    INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I2_SECTORS: tl.constexpr,
+):
+    """Copies an operand, so that its rows are contiguous and aligned. Writes w_aligned."""
+    pid = tl.program_id(0).to(INT)
+    pid_i0 = pid // i2_tiles // i1_tiles
+    i0 = pid_i0 * BLOCK_I0 + tl.arange(0, BLOCK_I0).to(INT)[:, None, None]
+    i0_mask = i0 < E
+    pid_i1 = pid // i2_tiles % i1_tiles
+    i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[None, :, None]
+    i1_mask = i1 < 2 * N
+    pid_i2 = pid % i2_tiles
+    i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, None, :]
+    i2_mask = (i2 < kl.multiple_of(tl.cdiv(K, 16) * 16, ALIGN)) | EVEN_I2
+    if OVERLAP == "prefetch":
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
+            w_ptrs = w_ptr + kl.multiple_of(i0 * w_stride_0 + i1 * w_stride_1, ALIGN) + i2_sector * w_stride_2
+            w_mask = i0_mask & i1_mask & (i2_sector < kl.multiple_of(tl.cdiv(K, 16) * 16, ALIGN))
+            kl.prefetch(w_ptrs, w_mask & (i2_sector < K))
+    kl.pdl_wait(OVERLAP)
+    w_aligned_ptrs = (
+        w_aligned_ptr + kl.multiple_of(i0 * w_aligned_stride_0 + i1 * w_aligned_stride_1, ALIGN)
+        + i2 * w_aligned_stride_2
+    )
+    w_ptrs = w_ptr + kl.multiple_of(i0 * w_stride_0 + i1 * w_stride_1, ALIGN) + i2 * w_stride_2
+    w = tl.load(w_ptrs, i0_mask & i1_mask & i2_mask & (i2 < K), other=0.0)
+    tl.store(w_aligned_ptrs, w, i0_mask & i1_mask & i2_mask)
+
+
+@triton.jit(do_not_specialize=["E", "M", "splits", "n_tiles"])
+def gathered_gated_backward_routed_2_product(
+    dy_ptr, x_ptr, w_ptr, ids_starts_ptr, ids_order_ptr, partial_ptr, routed_2_ptr, routed_3_ptr, routed_4_ptr,
+    routed_5_ptr, t10_ptr, routed_6_ptr, routed_7_ptr, routed_8_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2,
+    x_stride_0, x_stride_1,
+    w_stride_0, w_stride_1, w_stride_2,
+    ids_starts_stride_0, ids_order_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    routed_2_stride_0, routed_2_stride_1, routed_2_stride_2,
+    routed_3_stride_0, routed_3_stride_1, routed_3_stride_2,
+    routed_4_stride_0, routed_4_stride_1, routed_4_stride_2,
+    routed_5_stride_0, routed_5_stride_1, routed_5_stride_2,
+    t10_stride_0, t10_stride_1, t10_stride_2,
+    routed_6_stride_0, routed_6_stride_1, routed_6_stride_2,
+    routed_7_stride_0, routed_7_stride_1, routed_7_stride_2,
+    routed_8_stride_0, routed_8_stride_1, routed_8_stride_2,
+    N, K, E, M, splits, n_tiles,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, M_GROUP_LANES: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr,
+    SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr, HALVED_TAIL: tl.constexpr, EVEN_N: tl.constexpr,
+    SWAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr,
+    PRECISION: tl.constexpr, PIECES: tl.constexpr, HAS_ROUTED_2: tl.constexpr, HAS_ROUTED_3: tl.constexpr,
+    HAS_ROUTED_4: tl.constexpr, HAS_ROUTED_5: tl.constexpr, HAS_T10: tl.constexpr, HAS_ROUTED_6: tl.constexpr,
+    HAS_ROUTED_7: tl.constexpr, HAS_ROUTED_8: tl.constexpr,
+    w_desc,
+):
+    """Each program multiplies tiles on the tensor cores. Writes routed_2, routed_3, routed_4, routed_5, t10, routed_6,
+    routed_7, routed_8."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    every_m_group = tl.arange(0, M_GROUP_LANES).to(INT)
+    ids_starts_ptrs_2 = ids_starts_ptr + every_m_group * ids_starts_stride_0
+    every_m_group_mask = every_m_group < E
+    ids_starts_2 = kl.clamp_offset(tl.load(ids_starts_ptrs_2, every_m_group_mask, other=0).to(INT), M * R)
+    ids_starts_next_ptrs_2 = ids_starts_ptr + (every_m_group + 1) * ids_starts_stride_0
+    ids_starts_next_ptrs_load = tl.load(ids_starts_next_ptrs_2, every_m_group_mask, other=0)
+    ids_starts_next_2 = kl.clamp_offset(ids_starts_next_ptrs_load.to(INT), M * R)
+    tile_counts = kl.count_tiles(ids_starts_2, ids_starts_next_2, every_m_group_mask, BLOCK_ROW, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    row_tiles = tl.sum(tile_counts, 0)
+    parts = splits if SPLIT else 1
+    lanes = tl.arange(0, 2 * BLOCK_N).to(INT)[:, None]
+    half = lanes // BLOCK_N
+    for tile in range(pid, parts * row_tiles * n_tiles, tl.num_programs(0)):
+        batch, row_tile, n_tile = kl.grouped_order(tile, row_tiles, n_tiles, GROUP)
+        split = batch % parts
+        m_group, row_tile = kl.find_group(row_tile, tile_ends)
+        ids_starts_ptrs = ids_starts_ptr + m_group * ids_starts_stride_0
+        ids_starts = kl.clamp_offset(tl.load(ids_starts_ptrs).to(INT), M * R)
+        row_start = ids_starts + row_tile * BLOCK_ROW
+        n_start = n_tile * BLOCK_N
+        ids_starts_next_ptrs = ids_starts_ptr + (m_group + 1) * ids_starts_stride_0
+        ids_starts_next = kl.clamp_offset(tl.load(ids_starts_next_ptrs).to(INT), M * R)
+        row_left = ids_starts_next - row_start
+        for IS_SHORT in tl.static_range(2 if HALVED_TAIL else 1):
+            # A group's last tile is half as high, if that holds it.
+            if not HALVED_TAIL or (row_left <= BLOCK_ROW // 2) == IS_SHORT:
+                HEIGHT: tl.constexpr = BLOCK_ROW >> IS_SHORT
+                row = row_start + tl.arange(0, HEIGHT).to(INT)[:, None]
+                row_mask = row < ids_starts_next
+                n = n_start + lanes % BLOCK_N
+                n_mask = (n < N) | EVEN_N
+                if SWAP:
+                    acc = tl.zeros((2 * BLOCK_N, HEIGHT), tl.float32)
+                else:
+                    acc = tl.zeros((HEIGHT, 2 * BLOCK_N), tl.float32)
+                k_first, k_end = kl.split_k_range(0, kl.multiple_of(K, ALIGN), split, splits, BLOCK_K, SPLIT)
+                if k_first < k_end:
+                    ids_order = tl.load(ids_order_ptr + row * ids_order_stride_0, row_mask, other=0).to(INT)
+                    x_index = kl.floor_div(ids_order, R)
+                    for k_start in tl.range(k_first, k_end, BLOCK_K, num_stages=STAGES):
+                        k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+                        k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+                        x_ptrs = x_ptr + kl.multiple_of(x_index * x_stride_0, ALIGN) + k * x_stride_1
+                        x = tl.load(x_ptrs, row_mask & k_mask & (x_index >= 0) & (x_index < M), other=0.0)
+                        w_ptrs = (
+                            w_ptr + kl.multiple_of(m_group * w_stride_0 + (N + n + (0 - N) * half) * w_stride_1, ALIGN)
+                            + k * w_stride_2
+                        )
+                        if w_desc is not None:
+                            w = kl.tma_load(w_desc, (m_group, 0, n_start, k_start), False)
+                        else:
+                            w = tl.load(w_ptrs, n_mask & k_mask, other=0.0)
+                        if SWAP:
+                            acc = tl.dot(w, x.T, acc, input_precision=PRECISION)
+                        else:
+                            acc = tl.dot(x, w.T, acc, input_precision=PRECISION)
+                if SWAP:
+                    acc = acc.T
+                total_acc, total_acc_2 = kl.split_columns(acc)
+                if SPLIT:
+                    row_out = row_start + tl.arange(0, HEIGHT).to(INT)[:, None]
+                    row_out_mask = row_out < ids_starts_next
+                    n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+                    n_out_mask = (n_out < N) | EVEN_N
+                    partial_offset = row_out * partial_stride_2
+                    partial_offset_2 = n_out * partial_stride_3
+                    partial_ptrs = partial_ptr + split * partial_stride_1 + partial_offset + partial_offset_2
+                    partial_mask = row_out_mask & n_out_mask
+                    tl.store(partial_ptrs, total_acc, partial_mask)
+                    partial_ptrs = (
+                        partial_ptr + partial_stride_0 + split * partial_stride_1 + partial_offset + partial_offset_2
+                    )
+                    tl.store(partial_ptrs, total_acc_2, partial_mask)
+                else:
+                    for piece in tl.static_range(PIECES):
+                        piece_start = n_start + piece * (BLOCK_N // PIECES)
+                        row_out = row_start + tl.arange(0, HEIGHT).to(INT)[:, None]
+                        row_out_mask = row_out < ids_starts_next
+                        n_out = piece_start + tl.arange(0, BLOCK_N // PIECES).to(INT)[None, :]
+                        n_out_mask = (n_out < N) | EVEN_N
+                        ids_order_2 = tl.load(
+                            ids_order_ptr + row_out * ids_order_stride_0, row_out_mask, other=0
+                        ).to(INT)
+                        dy_index = kl.floor_div(ids_order_2, R)
+
+                        # let t8 = dy[m, r, n] * (t * t2 if act == silu else t3 * t5 if act == gelu else t3 * t7)
+                        ids_order_floor_mod = kl.floor_mod(ids_order_2, R)
+                        dy_ptrs = (
+                            dy_ptr + dy_index * dy_stride_0 + ids_order_floor_mod * dy_stride_1 + n_out * dy_stride_2
+                        )
+                        dy_mask = row_out_mask & n_out_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+                        dy = tl.load(dy_ptrs, dy_mask).to(tl.float32)
+                        total = kl.subtile(total_acc, piece, PIECES)
+                        total_2 = kl.subtile(total_acc_2, piece, PIECES)
+                        routed_6 = kl.fast_sigmoid(total_2)
+                        routed_2 = dy * total * routed_6 * (1.0 + total_2 * (1.0 - routed_6))
+                        routed_5 = total_2 * 0.7071067811865476
+                        routed_7 = 1.0 + tl.erf(routed_5)
+                        routed_3 = dy * total * routed_7
+                        total_tanh = libdevice.tanh(
+                            0.7978845608028654 * (total_2 + 0.044715 * (total_2 * total_2 * total_2))
+                        )
+                        routed_4 = dy * total * (1.0 + total_tanh)
+                        routed_5 = 1.1283791670955126 * (dy * total * (0.5 * total_2)) * tl.exp(-(routed_5 * routed_5))
+                        routed_5 *= 0.7071067811865476
+                        t10 = 0.3989422804014327 + 0.053516112204450184 * (total_2 * total_2)
+                        t10 = dy * total * total_2 * (1.0 - total_tanh * total_tanh) * t10
+                        routed_6 = total_2 * routed_6
+                        routed_7 = 0.5 * total_2 * routed_7
+                        routed_8 = 0.5 * total_2 * (1.0 + total_tanh)
+                        if HAS_ROUTED_2:
+                            routed_2_ptrs = (
+                                routed_2_ptr + dy_index * routed_2_stride_0 + ids_order_floor_mod * routed_2_stride_1
+                                + n_out * routed_2_stride_2
+                            )
+                            routed_2_mask = row_out_mask & n_out_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+                            tl.store(routed_2_ptrs, routed_2, routed_2_mask)
+                        if HAS_ROUTED_3:
+                            routed_3_ptrs = (
+                                routed_3_ptr + dy_index * routed_3_stride_0 + ids_order_floor_mod * routed_3_stride_1
+                                + n_out * routed_3_stride_2
+                            )
+                            routed_3_mask = row_out_mask & n_out_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+                            tl.store(routed_3_ptrs, routed_3, routed_3_mask)
+                        if HAS_ROUTED_4:
+                            routed_4_ptrs = (
+                                routed_4_ptr + dy_index * routed_4_stride_0 + ids_order_floor_mod * routed_4_stride_1
+                                + n_out * routed_4_stride_2
+                            )
+                            routed_4_mask = row_out_mask & n_out_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+                            tl.store(routed_4_ptrs, routed_4, routed_4_mask)
+                        if HAS_ROUTED_5:
+                            routed_5_ptrs = (
+                                routed_5_ptr + dy_index * routed_5_stride_0 + ids_order_floor_mod * routed_5_stride_1
+                                + n_out * routed_5_stride_2
+                            )
+                            routed_5_mask = row_out_mask & n_out_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+                            tl.store(routed_5_ptrs, routed_5, routed_5_mask)
+                        if HAS_T10:
+                            t10_ptrs = (
+                                t10_ptr + dy_index * t10_stride_0 + ids_order_floor_mod * t10_stride_1
+                                + n_out * t10_stride_2
+                            )
+                            tl.store(
+                                t10_ptrs, t10, row_out_mask & n_out_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+                            )
+                        if HAS_ROUTED_6:
+                            routed_6_ptrs = (
+                                routed_6_ptr + dy_index * routed_6_stride_0 + ids_order_floor_mod * routed_6_stride_1
+                                + n_out * routed_6_stride_2
+                            )
+                            routed_6_mask = row_out_mask & n_out_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+                            tl.store(routed_6_ptrs, routed_6, routed_6_mask)
+                        if HAS_ROUTED_7:
+                            routed_7_ptrs = (
+                                routed_7_ptr + dy_index * routed_7_stride_0 + ids_order_floor_mod * routed_7_stride_1
+                                + n_out * routed_7_stride_2
+                            )
+                            routed_7_mask = row_out_mask & n_out_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+                            tl.store(routed_7_ptrs, routed_7, routed_7_mask)
+                        if HAS_ROUTED_8:
+                            routed_8_ptrs = (
+                                routed_8_ptr + dy_index * routed_8_stride_0 + ids_order_floor_mod * routed_8_stride_1
+                                + n_out * routed_8_stride_2
+                            )
+                            routed_8_mask = row_out_mask & n_out_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+                            tl.store(routed_8_ptrs, routed_8, routed_8_mask)
+
+
+@triton.jit(do_not_specialize=["E", "M", "n_tiles", "splits"])
+def gathered_gated_backward_routed_2_product_merge(
+    dy_ptr, ids_starts_ptr, ids_order_ptr, partial_ptr, routed_2_ptr, routed_3_ptr, routed_4_ptr, routed_5_ptr, t10_ptr,
+    routed_6_ptr, routed_7_ptr, routed_8_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2,
+    ids_starts_stride_0, ids_order_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    routed_2_stride_0, routed_2_stride_1, routed_2_stride_2,
+    routed_3_stride_0, routed_3_stride_1, routed_3_stride_2,
+    routed_4_stride_0, routed_4_stride_1, routed_4_stride_2,
+    routed_5_stride_0, routed_5_stride_1, routed_5_stride_2,
+    t10_stride_0, t10_stride_1, t10_stride_2,
+    routed_6_stride_0, routed_6_stride_1, routed_6_stride_2,
+    routed_7_stride_0, routed_7_stride_1, routed_7_stride_2,
+    routed_8_stride_0, routed_8_stride_1, routed_8_stride_2,
+    N, E, M, n_tiles, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, M_GROUP_LANES: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr,
+    BLOCK_N: tl.constexpr, HAS_ROUTED_2: tl.constexpr, HAS_ROUTED_3: tl.constexpr, HAS_ROUTED_4: tl.constexpr,
+    HAS_ROUTED_5: tl.constexpr, HAS_T10: tl.constexpr, HAS_ROUTED_6: tl.constexpr, HAS_ROUTED_7: tl.constexpr,
+    HAS_ROUTED_8: tl.constexpr,
+):
+    """Merges the partial results. Writes routed_2, routed_3, routed_4, routed_5, t10, routed_6, routed_7, routed_8."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    every_m_group = tl.arange(0, M_GROUP_LANES).to(INT)
+    ids_starts_ptrs_2 = ids_starts_ptr + every_m_group * ids_starts_stride_0
+    every_m_group_mask = every_m_group < E
+    ids_starts_2 = kl.clamp_offset(tl.load(ids_starts_ptrs_2, every_m_group_mask, other=0).to(INT), M * R)
+    ids_starts_next_ptrs_2 = ids_starts_ptr + (every_m_group + 1) * ids_starts_stride_0
+    ids_starts_next_ptrs_load = tl.load(ids_starts_next_ptrs_2, every_m_group_mask, other=0)
+    ids_starts_next_2 = kl.clamp_offset(ids_starts_next_ptrs_load.to(INT), M * R)
+    tile_counts = kl.count_tiles(ids_starts_2, ids_starts_next_2, every_m_group_mask, BLOCK_ROW, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    row_tiles = tl.sum(tile_counts, 0)
+    for tile in range(pid, row_tiles * n_tiles, tl.num_programs(0)):
+        _, row_tile, n_tile = kl.grouped_order(tile, row_tiles, n_tiles, 1)
+        m_group, row_tile = kl.find_group(row_tile, tile_ends)
+        ids_starts_ptrs = ids_starts_ptr + m_group * ids_starts_stride_0
+        ids_starts = kl.clamp_offset(tl.load(ids_starts_ptrs).to(INT), M * R)
+        row_start = ids_starts + row_tile * BLOCK_ROW
+        n_start = n_tile * BLOCK_N
+        row = row_start + tl.arange(0, BLOCK_ROW).to(INT)[:, None]
+        ids_starts_next_ptrs = ids_starts_ptr + (m_group + 1) * ids_starts_stride_0
+        ids_starts_next = kl.clamp_offset(tl.load(ids_starts_next_ptrs).to(INT), M * R)
+        row_mask = row < ids_starts_next
+        n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_mask = n < N
+        ids_order = tl.load(ids_order_ptr + row * ids_order_stride_0, row_mask, other=0).to(INT)
+        dy_index = kl.floor_div(ids_order, R)
+
+        # let t8 = dy[m, r, n] * (t * t2 if act == silu else t3 * t5 if act == gelu else t3 * t7)
+        ids_order_floor_mod = kl.floor_mod(ids_order, R)
+        dy_ptrs = dy_ptr + dy_index * dy_stride_0 + ids_order_floor_mod * dy_stride_1 + n * dy_stride_2
+        dy_mask = row_mask & n_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+        dy = tl.load(dy_ptrs, dy_mask).to(tl.float32)
+        partial_offset = row * partial_stride_2
+        partial_offset_2 = n * partial_stride_3
+        partial_ptrs = partial_ptr + partial_offset + partial_offset_2
+        total = kl.sum_partials(partial_ptrs, partial_stride_1, row_mask & n_mask, splits, tl.float32)
+        partial_ptrs = partial_ptr + partial_stride_0 + partial_offset + partial_offset_2
+        total_2 = kl.sum_partials(partial_ptrs, partial_stride_1, row_mask & n_mask, splits, tl.float32)
+        routed_6 = kl.fast_sigmoid(total_2)
+        routed_2 = dy * total * routed_6 * (1.0 + total_2 * (1.0 - routed_6))
+        routed_5 = total_2 * 0.7071067811865476
+        routed_7 = 1.0 + tl.erf(routed_5)
+        routed_3 = dy * total * routed_7
+        total_tanh = libdevice.tanh(0.7978845608028654 * (total_2 + 0.044715 * (total_2 * total_2 * total_2)))
+        routed_4 = dy * total * (1.0 + total_tanh)
+        routed_5 = 1.1283791670955126 * (dy * total * (0.5 * total_2)) * tl.exp(-(routed_5 * routed_5))
+        routed_5 *= 0.7071067811865476
+        t10 = 0.3989422804014327 + 0.053516112204450184 * (total_2 * total_2)
+        t10 = dy * total * total_2 * (1.0 - total_tanh * total_tanh) * t10
+        routed_6 = total_2 * routed_6
+        routed_7 = 0.5 * total_2 * routed_7
+        routed_8 = 0.5 * total_2 * (1.0 + total_tanh)
+        if HAS_ROUTED_2:
+            routed_2_ptrs = (
+                routed_2_ptr + dy_index * routed_2_stride_0 + ids_order_floor_mod * routed_2_stride_1
+                + n * routed_2_stride_2
+            )
+            routed_2_mask = row_mask & n_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+            tl.store(routed_2_ptrs, routed_2, routed_2_mask)
+        if HAS_ROUTED_3:
+            routed_3_ptrs = (
+                routed_3_ptr + dy_index * routed_3_stride_0 + ids_order_floor_mod * routed_3_stride_1
+                + n * routed_3_stride_2
+            )
+            routed_3_mask = row_mask & n_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+            tl.store(routed_3_ptrs, routed_3, routed_3_mask)
+        if HAS_ROUTED_4:
+            routed_4_ptrs = (
+                routed_4_ptr + dy_index * routed_4_stride_0 + ids_order_floor_mod * routed_4_stride_1
+                + n * routed_4_stride_2
+            )
+            routed_4_mask = row_mask & n_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+            tl.store(routed_4_ptrs, routed_4, routed_4_mask)
+        if HAS_ROUTED_5:
+            routed_5_ptrs = (
+                routed_5_ptr + dy_index * routed_5_stride_0 + ids_order_floor_mod * routed_5_stride_1
+                + n * routed_5_stride_2
+            )
+            routed_5_mask = row_mask & n_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+            tl.store(routed_5_ptrs, routed_5, routed_5_mask)
+        if HAS_T10:
+            t10_ptrs = t10_ptr + dy_index * t10_stride_0 + ids_order_floor_mod * t10_stride_1 + n * t10_stride_2
+            tl.store(t10_ptrs, t10, row_mask & n_mask & (dy_index >= 0) & (dy_index < M) & (R != 0))
+        if HAS_ROUTED_6:
+            routed_6_ptrs = (
+                routed_6_ptr + dy_index * routed_6_stride_0 + ids_order_floor_mod * routed_6_stride_1
+                + n * routed_6_stride_2
+            )
+            routed_6_mask = row_mask & n_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+            tl.store(routed_6_ptrs, routed_6, routed_6_mask)
+        if HAS_ROUTED_7:
+            routed_7_ptrs = (
+                routed_7_ptr + dy_index * routed_7_stride_0 + ids_order_floor_mod * routed_7_stride_1
+                + n * routed_7_stride_2
+            )
+            routed_7_mask = row_mask & n_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+            tl.store(routed_7_ptrs, routed_7, routed_7_mask)
+        if HAS_ROUTED_8:
+            routed_8_ptrs = (
+                routed_8_ptr + dy_index * routed_8_stride_0 + ids_order_floor_mod * routed_8_stride_1
+                + n * routed_8_stride_2
+            )
+            routed_8_mask = row_mask & n_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+            tl.store(routed_8_ptrs, routed_8, routed_8_mask)
+
+
+@gluon.jit(do_not_specialize=["E", "M", "splits", "n_tiles"])
+def gathered_gated_backward_routed_2_hopper(
+    dy_ptr, x_ptr, w_ptr, ids_starts_ptr, ids_order_ptr, tile_counter_ptr, partial_ptr, routed_2_ptr, routed_3_ptr,
+    routed_4_ptr, routed_5_ptr, t10_ptr, routed_6_ptr, routed_7_ptr, routed_8_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2,
+    x_stride_0, x_stride_1,
+    w_stride_0, w_stride_1, w_stride_2,
+    ids_starts_stride_0, ids_order_stride_0, tile_counter_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    routed_2_stride_0, routed_2_stride_1, routed_2_stride_2,
+    routed_3_stride_0, routed_3_stride_1, routed_3_stride_2,
+    routed_4_stride_0, routed_4_stride_1, routed_4_stride_2,
+    routed_5_stride_0, routed_5_stride_1, routed_5_stride_2,
+    t10_stride_0, t10_stride_1, t10_stride_2,
+    routed_6_stride_0, routed_6_stride_1, routed_6_stride_2,
+    routed_7_stride_0, routed_7_stride_1, routed_7_stride_2,
+    routed_8_stride_0, routed_8_stride_1, routed_8_stride_2,
+    K, N, E, M, splits, n_tiles,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_N: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_ROW: tl.constexpr, PINGPONG: tl.constexpr,
+    SPLITS_F32: tl.constexpr, HAS_TILE_COUNTER: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr,
+    REGISTERS: tl.constexpr, M_GROUP_LANES: tl.constexpr, R: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_K: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
+    REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr, PIECES: tl.constexpr,
+    UNROLL: tl.constexpr, HAS_ROUTED_2: tl.constexpr, HAS_ROUTED_3: tl.constexpr, HAS_ROUTED_4: tl.constexpr,
+    HAS_ROUTED_5: tl.constexpr, HAS_T10: tl.constexpr, HAS_ROUTED_6: tl.constexpr, HAS_ROUTED_7: tl.constexpr,
+    HAS_ROUTED_8: tl.constexpr,
+    w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, w_desc_2, w_rest_desc_2, w_rest_2_desc_2, w_rest_3_desc_2,
+):
+    """One warp group loads, and two multiply. Writes routed_2, routed_3, routed_4, routed_5, t10, routed_6, routed_7,
+    routed_8."""
+    w_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_K, W_TRANSPOSED,
+        JOINED and not SWAP
+    )
+    w_tiles_2 = hopper.allocate_parts(
+        T, STAGES, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_K, W_TRANSPOSED,
+        JOINED and not SWAP
+    )
+    x_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_ROW,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_K, False, JOINED and SWAP
+    )
+    ring = hopper.make_operand_ring(w_tiles + w_tiles_2 + x_tiles, STAGES, True, True, 1 if PINGPONG else 2)
+    errors = hopper.make_error_ring(x_tiles if SWAP else w_tiles + w_tiles_2) if SPLITS_F32 else ()
+    queue = hopper.make_tile_queue(INT, 2) if HAS_TILE_COUNTER else ()
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                gathered_gated_backward_routed_2_hopper_producer,
+                (
+                    ring, w_tiles, w_tiles_2, x_tiles, errors, queue, x_ptr, ids_starts_ptr, ids_order_ptr,
+                    tile_counter_ptr, x_stride_0, x_stride_1, ids_starts_stride_0, ids_order_stride_0, K, E, M, splits,
+                    n_tiles, M_GROUP_LANES, INT, R, BLOCK_ROW, SPLIT, GROUP, BLOCK_N, ALIGN, BLOCK_K, SWAP, PARTS, MAIN,
+                    REST, REST_2, REST_3, W_TRANSPOSED, T, EVEN_K, SPLITS_F32, w_desc, w_rest_desc, w_rest_2_desc,
+                    w_rest_3_desc, w_desc_2, w_rest_desc_2, w_rest_2_desc_2, w_rest_3_desc_2
+                )
+            ),
+            (
+                gathered_gated_backward_routed_2_hopper_consumer,
+                (
+                    0, ring, errors, w_tiles, x_tiles, w_tiles_2, queue, dy_ptr, ids_starts_ptr, ids_order_ptr,
+                    partial_ptr, routed_2_ptr, routed_3_ptr, routed_4_ptr, routed_5_ptr, t10_ptr, routed_6_ptr,
+                    routed_7_ptr, routed_8_ptr, dy_stride_0, dy_stride_1, dy_stride_2, ids_starts_stride_0,
+                    ids_order_stride_0, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+                    routed_2_stride_0, routed_2_stride_1, routed_2_stride_2, routed_3_stride_0, routed_3_stride_1,
+                    routed_3_stride_2, routed_4_stride_0, routed_4_stride_1, routed_4_stride_2, routed_5_stride_0,
+                    routed_5_stride_1, routed_5_stride_2, t10_stride_0, t10_stride_1, t10_stride_2, routed_6_stride_0,
+                    routed_6_stride_1, routed_6_stride_2, routed_7_stride_0, routed_7_stride_1, routed_7_stride_2,
+                    routed_8_stride_0, routed_8_stride_1, routed_8_stride_2, K, N, E, M, splits, n_tiles, PINGPONG,
+                    MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3,
+                    M_GROUP_LANES, INT, R, BLOCK_ROW, SPLIT, GROUP, BLOCK_N, ALIGN, BLOCK_K, STACKED, PIECES, UNROLL,
+                    SPLITS_F32, W_TRANSPOSED, JOINED, T, HAS_ROUTED_2, HAS_ROUTED_3, HAS_ROUTED_4, HAS_ROUTED_5,
+                    HAS_T10, HAS_ROUTED_6, HAS_ROUTED_7, HAS_ROUTED_8
+                )
+            ),
+            (
+                gathered_gated_backward_routed_2_hopper_consumer,
+                (
+                    1, ring, errors, w_tiles, x_tiles, w_tiles_2, queue, dy_ptr, ids_starts_ptr, ids_order_ptr,
+                    partial_ptr, routed_2_ptr, routed_3_ptr, routed_4_ptr, routed_5_ptr, t10_ptr, routed_6_ptr,
+                    routed_7_ptr, routed_8_ptr, dy_stride_0, dy_stride_1, dy_stride_2, ids_starts_stride_0,
+                    ids_order_stride_0, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+                    routed_2_stride_0, routed_2_stride_1, routed_2_stride_2, routed_3_stride_0, routed_3_stride_1,
+                    routed_3_stride_2, routed_4_stride_0, routed_4_stride_1, routed_4_stride_2, routed_5_stride_0,
+                    routed_5_stride_1, routed_5_stride_2, t10_stride_0, t10_stride_1, t10_stride_2, routed_6_stride_0,
+                    routed_6_stride_1, routed_6_stride_2, routed_7_stride_0, routed_7_stride_1, routed_7_stride_2,
+                    routed_8_stride_0, routed_8_stride_1, routed_8_stride_2, K, N, E, M, splits, n_tiles, PINGPONG,
+                    MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3,
+                    M_GROUP_LANES, INT, R, BLOCK_ROW, SPLIT, GROUP, BLOCK_N, ALIGN, BLOCK_K, STACKED, PIECES, UNROLL,
+                    SPLITS_F32, W_TRANSPOSED, JOINED, T, HAS_ROUTED_2, HAS_ROUTED_3, HAS_ROUTED_4, HAS_ROUTED_5,
+                    HAS_T10, HAS_ROUTED_6, HAS_ROUTED_7, HAS_ROUTED_8
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def gathered_gated_backward_routed_2_hopper_producer(
+    ring, w_tiles, w_tiles_2, x_tiles, errors, queue,
+    x_ptr, ids_starts_ptr, ids_order_ptr, tile_counter_ptr,
+    x_stride_0, x_stride_1, ids_starts_stride_0, ids_order_stride_0,
+    K, E, M, splits, n_tiles,
+    M_GROUP_LANES: tl.constexpr, INT: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr, SPLIT: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, BLOCK_K: tl.constexpr, SWAP: tl.constexpr,
+    PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, T: tl.constexpr, EVEN_K: tl.constexpr, SPLITS_F32: tl.constexpr,
+    w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, w_desc_2, w_rest_desc_2, w_rest_2_desc_2, w_rest_3_desc_2,
+):
+    """Keeps the ring full."""
+    every_m_group = gl.arange(0, M_GROUP_LANES, hopper.FLAT_LAYOUT).to(INT)
+    ids_starts_ptrs_2 = ids_starts_ptr + every_m_group * ids_starts_stride_0
+    every_m_group_mask = every_m_group < E
+    ids_starts_2 = kl.clamp_offset(tl.load(ids_starts_ptrs_2, every_m_group_mask, other=0).to(INT), M * R)
+    ids_starts_next_ptrs_2 = ids_starts_ptr + (every_m_group + 1) * ids_starts_stride_0
+    ids_starts_next_ptrs_load = tl.load(ids_starts_next_ptrs_2, every_m_group_mask, other=0)
+    ids_starts_next_2 = kl.clamp_offset(ids_starts_next_ptrs_load.to(INT), M * R)
+    tile_counts = kl.count_tiles(ids_starts_2, ids_starts_next_2, every_m_group_mask, BLOCK_ROW, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    row_tiles = tl.sum(tile_counts, 0)
+    step = 0
+    parts = splits if SPLIT else 1
+    tiles = hopper.uniform(parts * row_tiles * n_tiles)
+    tile = tl.program_id(0).to(INT)
+    taken = 0
+    while tile < tiles:
+        batch, row_tile, n_tile = kl.grouped_order(tile, row_tiles, n_tiles, GROUP)
+        split = batch % parts
+        m_group, row_tile = kl.find_group(row_tile, tile_ends)
+        ids_starts_ptrs = ids_starts_ptr + m_group * ids_starts_stride_0
+        ids_starts = kl.clamp_offset(tl.load(ids_starts_ptrs).to(INT), M * R)
+        row_start = ids_starts + row_tile * BLOCK_ROW
+        n_start = n_tile * BLOCK_N
+        k_first, k_end = kl.split_k_range(0, kl.multiple_of(K, ALIGN), split, splits, BLOCK_K, SPLIT)
+        k_hi = hopper.uniform(k_end)
+        row = row_start + hopper.lanes(BLOCK_ROW, 0, hopper.vector_layout(BLOCK_K, T), INT)
+        ids_starts_next_ptrs = ids_starts_ptr + (m_group + 1) * ids_starts_stride_0
+        ids_starts_next = kl.clamp_offset(tl.load(ids_starts_next_ptrs).to(INT), M * R)
+        row_mask = row < ids_starts_next
+        ids_order = tl.load(ids_order_ptr + row * ids_order_stride_0, row_mask, other=0).to(INT)
+        x_index = kl.floor_div(ids_order, R)
+        for k_tile in range(k_first, k_hi, BLOCK_K):
+            w_at = hopper.part_coordinates(
+                (m_group,), n_start, k_tile, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], W_TRANSPOSED
+            )
+            w_parts = hopper.parts_in_slot(
+                ring, step, w_tiles, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            w_parts_2 = hopper.parts_in_slot(
+                ring, step, w_tiles_2, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
+                ring, step,
+                (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:1 if SWAP else PARTS]
+                + (w_desc_2, w_rest_desc_2, w_rest_2_desc_2, w_rest_3_desc_2)[:1 if SWAP else PARTS],
+                w_at + w_at, w_parts + w_parts_2
+            )
+            k = k_tile + hopper.lanes(BLOCK_K, 1, hopper.vector_layout(BLOCK_K, T), INT)
+            k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+            x_ptrs = x_ptr + kl.multiple_of(x_index * x_stride_0, ALIGN) + k * x_stride_1
+            x_mask = row_mask & k_mask & (x_index >= 0) & (x_index < M)
+            hopper.gather(hopper.in_slot(ring, step, x_tiles), x_ptrs, x_mask)
+            hopper.commit_gathers(ring, step)
+            if SPLITS_F32:
+                if k_tile > k_first:
+                    hopper.store_errors(ring, step - 1, x_tiles if SWAP else w_tiles + w_tiles_2, errors)
+            step += 1
+        if SPLITS_F32:
+            if k_hi > k_first:
+                hopper.store_errors(ring, step - 1, x_tiles if SWAP else w_tiles + w_tiles_2, errors)
+        tile = hopper.take_tile(queue, taken, tile, tile_counter_ptr)
+        taken += 1
+
+
+@gluon.jit
+def gathered_gated_backward_routed_2_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, errors, w_tiles, x_tiles, w_tiles_2, queue,
+    dy_ptr, ids_starts_ptr, ids_order_ptr, partial_ptr, routed_2_ptr, routed_3_ptr, routed_4_ptr, routed_5_ptr, t10_ptr,
+    routed_6_ptr, routed_7_ptr, routed_8_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2, ids_starts_stride_0, ids_order_stride_0, partial_stride_0, partial_stride_1,
+    partial_stride_2, partial_stride_3, routed_2_stride_0, routed_2_stride_1, routed_2_stride_2, routed_3_stride_0,
+    routed_3_stride_1, routed_3_stride_2, routed_4_stride_0, routed_4_stride_1, routed_4_stride_2, routed_5_stride_0,
+    routed_5_stride_1, routed_5_stride_2, t10_stride_0, t10_stride_1, t10_stride_2, routed_6_stride_0,
+    routed_6_stride_1, routed_6_stride_2, routed_7_stride_0, routed_7_stride_1, routed_7_stride_2, routed_8_stride_0,
+    routed_8_stride_1, routed_8_stride_2,
+    K, N, E, M, splits, n_tiles,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, M_GROUP_LANES: tl.constexpr, INT: tl.constexpr, R: tl.constexpr,
+    BLOCK_ROW: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr,
+    BLOCK_K: tl.constexpr, STACKED: tl.constexpr, PIECES: tl.constexpr, UNROLL: tl.constexpr, SPLITS_F32: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, T: tl.constexpr, HAS_ROUTED_2: tl.constexpr,
+    HAS_ROUTED_3: tl.constexpr, HAS_ROUTED_4: tl.constexpr, HAS_ROUTED_5: tl.constexpr, HAS_T10: tl.constexpr,
+    HAS_ROUTED_6: tl.constexpr, HAS_ROUTED_7: tl.constexpr, HAS_ROUTED_8: tl.constexpr,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
+    )
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    every_m_group = gl.arange(0, M_GROUP_LANES, hopper.FLAT_LAYOUT).to(INT)
+    ids_starts_ptrs_2 = ids_starts_ptr + every_m_group * ids_starts_stride_0
+    every_m_group_mask = every_m_group < E
+    ids_starts_2 = kl.clamp_offset(tl.load(ids_starts_ptrs_2, every_m_group_mask, other=0).to(INT), M * R)
+    ids_starts_next_ptrs_2 = ids_starts_ptr + (every_m_group + 1) * ids_starts_stride_0
+    ids_starts_next_ptrs_load = tl.load(ids_starts_next_ptrs_2, every_m_group_mask, other=0)
+    ids_starts_next_2 = kl.clamp_offset(ids_starts_next_ptrs_load.to(INT), M * R)
+    tile_counts = kl.count_tiles(ids_starts_2, ids_starts_next_2, every_m_group_mask, BLOCK_ROW, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    row_tiles = tl.sum(tile_counts, 0)
+    step = 0
+    parts = splits if SPLIT else 1
+    tiles = hopper.uniform(parts * row_tiles * n_tiles)
+    tile = tl.program_id(0).to(INT)
+    taken = 0
+    while tile < tiles:
+        batch, row_tile, n_tile = kl.grouped_order(tile, row_tiles, n_tiles, GROUP)
+        split = batch % parts
+        m_group, row_tile = kl.find_group(row_tile, tile_ends)
+        ids_starts_ptrs = ids_starts_ptr + m_group * ids_starts_stride_0
+        ids_starts = kl.clamp_offset(tl.load(ids_starts_ptrs).to(INT), M * R)
+        row_start = ids_starts + row_tile * BLOCK_ROW
+        n_start = n_tile * BLOCK_N
+        k_first, k_end = kl.split_k_range(0, kl.multiple_of(K, ALIGN), split, splits, BLOCK_K, SPLIT)
+        k_hi = hopper.uniform(k_end)
+        ids_starts_next_ptrs = ids_starts_ptr + (m_group + 1) * ids_starts_stride_0
+        ids_starts_next = kl.clamp_offset(tl.load(ids_starts_next_ptrs).to(INT), M * R)
+        rows_left = hopper.uniform(ids_starts_next - row_start)
+        if turn % 2 == CONSUMER if PINGPONG else (0 if SWAP else HALF * STACKED * 64) < rows_left:
+            for ahead in tl.static_range(STACKED * PARTS * PIECES):
+                first_row = (
+                    row_start
+                    + (
+                        STARTS[ahead // PIECES % PARTS] + ahead % PIECES * MAIN_PIECE if SWAP
+                        else (HALF * STACKED + ahead // PIECES // PARTS) * 64
+                    )
+                )
+                row_line = (
+                    first_row + hopper.lanes(PIECE_HEIGHTS[ahead // PIECES % PARTS], 0, hopper.COLUMN_LAYOUT, INT)
+                )
+                row_line_mask = row_line < ids_starts_next
+                ids_order = tl.load(ids_order_ptr + row_line * ids_order_stride_0, row_line_mask, other=0).to(INT)
+                dy_index = kl.floor_div(ids_order, R)
+                first_column = (
+                    n_start
+                    + (
+                        (HALF * STACKED + ahead // PIECES // PARTS) * 64 if SWAP
+                        else STARTS[ahead // PIECES % PARTS] + ahead % PIECES * MAIN_PIECE
+                    )
+                )
+                n_line = (
+                    hopper.lanes((PIECE_WIDTHS[ahead // PIECES % PARTS] + 31) // 32, 1, hopper.COLUMN_LAYOUT, INT) * 32
+                )
+                n_line = first_column + n_line
+                dy_ptrs = (
+                    dy_ptr + dy_index * dy_stride_0 + kl.floor_mod(ids_order, R) * dy_stride_1 + n_line * dy_stride_2
+                )
+                n_line_mask = n_line < N
+                dy_mask = row_line_mask & n_line_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+                kl.prefetch(dy_ptrs, dy_mask)
+            vectors_ahead = ()
+            for ahead in tl.static_range(STACKED * PARTS * PIECES):
+                first_row = (
+                    row_start
+                    + (
+                        STARTS[ahead // PIECES % PARTS] + ahead % PIECES * MAIN_PIECE if SWAP
+                        else (HALF * STACKED + ahead // PIECES // PARTS) * 64
+                    )
+                )
+                row_ahead = gl.arange(0, PIECE_HEIGHTS[ahead // PIECES % PARTS], hopper.FLAT_LAYOUT)
+                row_ahead = first_row + row_ahead.to(INT)
+                row_ahead_mask = row_ahead < ids_starts_next
+                ids_order = tl.load(ids_order_ptr + row_ahead * ids_order_stride_0, row_ahead_mask)
+                vectors_ahead += (ids_order,)
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
+            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(k_first, k_hi, BLOCK_K, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_K):
+                        hopper.wait_full(ring, step, False)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, w_tiles, HALF * STACKED * 64, W_TRANSPOSED)
+                        else:
+                            a = hopper.first_operand(ring, step, x_tiles, HALF * STACKED * 64, False)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, x_tiles,
+                                    (BLOCK_ROW,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                False
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, w_tiles, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                W_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        total_acc = hopper.add_3xtf32(total_acc, a, b, b_error, SWAP)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, w_tiles_2, HALF * STACKED * 64, W_TRANSPOSED)
+                        else:
+                            a = hopper.first_operand(ring, step, x_tiles, HALF * STACKED * 64, False)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, x_tiles,
+                                    (BLOCK_ROW,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                False
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, w_tiles_2, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                W_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0 if SWAP else 1)
+                        total_acc_2 = hopper.add_3xtf32(total_acc_2, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                else:
+                    first, end = hopper.steps_in_groups(k_first, k_hi, BLOCK_K, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_K):
+                        hopper.wait_full(ring, step, False)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, False)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, x_tiles, (HALF * STACKED + stack) * 64, False
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, x_tiles,
+                                            (BLOCK_ROW,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        False
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, w_tiles,
+                                            (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        W_TRANSPOSED
+                                    )
+                                total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack * 2 + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile + chunk > first)
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, w_tiles_2, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, x_tiles, (HALF * STACKED + stack) * 64, False
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, x_tiles,
+                                            (BLOCK_ROW,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        False
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, w_tiles_2,
+                                            (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        W_TRANSPOSED
+                                    )
+                                total_acc_2 = hopper.multiply_into(
+                                    total_acc_2, stack, a, b, SWAP, stack * 2 + 2, JOINED
+                                )
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    total_acc = hopper.finished(total_acc, SWAP)
+                    total_acc_2 = hopper.finished(total_acc_2, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
+                    if SPLIT:
+                        first_row = (
+                            row_start
+                            + (
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        row_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        row_out_mask = row_out < ids_starts_next
+                        first_column = (
+                            n_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
+                            )
+                        )
+                        n_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        n_out = first_column + n_out
+                        n_out_mask = n_out < N
+                        partial_offset = row_out * partial_stride_2
+                        partial_offset_2 = n_out * partial_stride_3
+                        partial_ptrs = partial_ptr + split * partial_stride_1 + partial_offset + partial_offset_2
+                        partial_mask = row_out_mask & n_out_mask
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
+                            partial_mask
+                        )
+                        partial_ptrs = (
+                            partial_ptr + partial_stride_0 + split * partial_stride_1 + partial_offset
+                            + partial_offset_2
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
+                            partial_mask
+                        )
+                    else:
+                        first_row = (
+                            row_start
+                            + (
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        row_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
+                            )
+                        )
+                        ids_order_ptrs = ids_order_ptr + row_moved * ids_order_stride_0
+                        row_moved_mask = row_moved < ids_starts_next
+                        ids_order = tl.load(ids_order_ptrs, row_moved_mask, other=0).to(INT)
+                        routed_2_index = kl.floor_div(ids_order, R)
+                        first_column = (
+                            n_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
+                            )
+                        )
+                        n_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1,
+                            hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
+                        )
+                        n_moved = first_column + n_moved
+                        row_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T), INT
+                            )
+                        )
+                        ids_order_ptrs = ids_order_ptr + row_moved * ids_order_stride_0
+                        row_moved_mask_2 = row_moved < ids_starts_next
+                        ids_order_2 = tl.load(ids_order_ptrs, row_moved_mask_2, other=0).to(INT)
+                        dy_index = kl.floor_div(ids_order_2, R)
+                        subtile_lanes = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T),
+                            INT
+                        )
+                        n_moved_2 = first_column + subtile_lanes
+                        dy_ptrs = (
+                            dy_ptr + dy_index * dy_stride_0 + kl.floor_mod(ids_order_2, R) * dy_stride_1
+                            + n_moved_2 * dy_stride_2
+                        )
+                        n_moved_mask = n_moved_2 < N
+                        dy_mask = row_moved_mask_2 & n_moved_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+                        t10 = tl.load(dy_ptrs, dy_mask, other=0.0)
+                        t10 = gl.convert_layout(t10, PIECE_LAYOUTS[subtile % PARTS]).to(tl.float32)
+                        ids_order_2 = hopper.along_axis(
+                            vectors_ahead[subtile * PIECES + piece], 0, PIECE_LAYOUTS[subtile % PARTS]
+                        ).to(INT)
+                        dy_index = kl.floor_div(ids_order_2, R)
+                        n_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        n_out = first_column + n_out
+                        dy_ptrs = (
+                            dy_ptr + dy_index * dy_stride_0 + kl.floor_mod(ids_order_2, R) * dy_stride_1
+                            + n_out * dy_stride_2
+                        )
+                        row_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        row_out_mask = row_out < ids_starts_next
+                        n_out_mask = n_out < N
+
+                        # let t8 = dy[m, r, n] * (t * t2 if act == silu else t3 * t5 if act == gelu else t3 * t7)
+                        dy_mask = row_out_mask & n_out_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+                        dy = tl.load(dy_ptrs, dy_mask).to(tl.float32)
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
+                        t10 = (t10 if SWAP or PINGPONG else dy) * total
+                        total = hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
+                        routed_6 = kl.fast_sigmoid(total)
+                        routed_2 = t10 * routed_6 * (1.0 + total * (1.0 - routed_6))
+                        n_moved_mask = n_moved < N
+                        routed_3_index = kl.floor_div(ids_order, R)
+                        routed_5 = total * 0.7071067811865476
+                        routed_7 = 1.0 + tl.erf(routed_5)
+                        routed_3 = t10 * routed_7
+                        routed_4_index = kl.floor_div(ids_order, R)
+                        total_tanh = libdevice.tanh(0.7978845608028654 * (total + 0.044715 * (total * total * total)))
+                        routed_4 = t10 * (1.0 + total_tanh)
+                        routed_5_index = kl.floor_div(ids_order, R)
+                        routed_5 = 1.1283791670955126 * (t10 * (0.5 * total)) * tl.exp(-(routed_5 * routed_5))
+                        routed_5 *= 0.7071067811865476
+                        t10_index = kl.floor_div(ids_order, R)
+                        total_term = 0.3989422804014327 + 0.053516112204450184 * (total * total)
+                        t10 = t10 * total * (1.0 - total_tanh * total_tanh) * total_term
+                        routed_6_index = kl.floor_div(ids_order, R)
+                        routed_6 = total * routed_6
+                        routed_7_index = kl.floor_div(ids_order, R)
+                        routed_7 = 0.5 * total * routed_7
+                        routed_8_index = kl.floor_div(ids_order, R)
+                        routed_8 = 0.5 * total * (1.0 + total_tanh)
+                        if HAS_ROUTED_2:
+                            ids_order_floor_mod = kl.floor_mod(ids_order, R)
+                            routed_2_ptrs = (
+                                routed_2_ptr + routed_2_index * routed_2_stride_0
+                                + ids_order_floor_mod * routed_2_stride_1 + n_moved * routed_2_stride_2
+                            )
+                            routed_2_mask = row_moved_mask & n_moved_mask & (routed_2_index >= 0)
+                            routed_2_mask = routed_2_mask & (routed_2_index < M) & (R != 0)
+                            tl.store(
+                                routed_2_ptrs,
+                                gl.convert_layout(
+                                    routed_2, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32)
+                                ),
+                                routed_2_mask
+                            )
+                        if HAS_ROUTED_3:
+                            ids_order_floor_mod = kl.floor_mod(ids_order, R)
+                            routed_3_ptrs = (
+                                routed_3_ptr + routed_3_index * routed_3_stride_0
+                                + ids_order_floor_mod * routed_3_stride_1 + n_moved * routed_3_stride_2
+                            )
+                            routed_3_mask = row_moved_mask & n_moved_mask & (routed_3_index >= 0)
+                            routed_3_mask = routed_3_mask & (routed_3_index < M) & (R != 0)
+                            tl.store(
+                                routed_3_ptrs,
+                                gl.convert_layout(
+                                    routed_3, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32)
+                                ),
+                                routed_3_mask
+                            )
+                        if HAS_ROUTED_4:
+                            ids_order_floor_mod = kl.floor_mod(ids_order, R)
+                            routed_4_ptrs = (
+                                routed_4_ptr + routed_4_index * routed_4_stride_0
+                                + ids_order_floor_mod * routed_4_stride_1 + n_moved * routed_4_stride_2
+                            )
+                            routed_4_mask = row_moved_mask & n_moved_mask & (routed_4_index >= 0)
+                            routed_4_mask = routed_4_mask & (routed_4_index < M) & (R != 0)
+                            tl.store(
+                                routed_4_ptrs,
+                                gl.convert_layout(
+                                    routed_4, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32)
+                                ),
+                                routed_4_mask
+                            )
+                        if HAS_ROUTED_5:
+                            ids_order_floor_mod = kl.floor_mod(ids_order, R)
+                            routed_5_ptrs = (
+                                routed_5_ptr + routed_5_index * routed_5_stride_0
+                                + ids_order_floor_mod * routed_5_stride_1 + n_moved * routed_5_stride_2
+                            )
+                            routed_5_mask = row_moved_mask & n_moved_mask & (routed_5_index >= 0)
+                            routed_5_mask = routed_5_mask & (routed_5_index < M) & (R != 0)
+                            tl.store(
+                                routed_5_ptrs,
+                                gl.convert_layout(
+                                    routed_5, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32)
+                                ),
+                                routed_5_mask
+                            )
+                        if HAS_T10:
+                            ids_order_floor_mod = kl.floor_mod(ids_order, R)
+                            t10_ptrs = (
+                                t10_ptr + t10_index * t10_stride_0 + ids_order_floor_mod * t10_stride_1
+                                + n_moved * t10_stride_2
+                            )
+                            t10_mask = row_moved_mask & n_moved_mask & (t10_index >= 0) & (t10_index < M) & (R != 0)
+                            tl.store(
+                                t10_ptrs,
+                                gl.convert_layout(t10, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32)),
+                                t10_mask
+                            )
+                        if HAS_ROUTED_6:
+                            ids_order_floor_mod = kl.floor_mod(ids_order, R)
+                            routed_6_ptrs = (
+                                routed_6_ptr + routed_6_index * routed_6_stride_0
+                                + ids_order_floor_mod * routed_6_stride_1 + n_moved * routed_6_stride_2
+                            )
+                            routed_6_mask = row_moved_mask & n_moved_mask & (routed_6_index >= 0)
+                            routed_6_mask = routed_6_mask & (routed_6_index < M) & (R != 0)
+                            tl.store(
+                                routed_6_ptrs,
+                                gl.convert_layout(
+                                    routed_6, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32)
+                                ),
+                                routed_6_mask
+                            )
+                        if HAS_ROUTED_7:
+                            ids_order_floor_mod = kl.floor_mod(ids_order, R)
+                            routed_7_ptrs = (
+                                routed_7_ptr + routed_7_index * routed_7_stride_0
+                                + ids_order_floor_mod * routed_7_stride_1 + n_moved * routed_7_stride_2
+                            )
+                            routed_7_mask = row_moved_mask & n_moved_mask & (routed_7_index >= 0)
+                            routed_7_mask = routed_7_mask & (routed_7_index < M) & (R != 0)
+                            tl.store(
+                                routed_7_ptrs,
+                                gl.convert_layout(
+                                    routed_7, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32)
+                                ),
+                                routed_7_mask
+                            )
+                        if HAS_ROUTED_8:
+                            ids_order_floor_mod = kl.floor_mod(ids_order, R)
+                            routed_8_ptrs = (
+                                routed_8_ptr + routed_8_index * routed_8_stride_0
+                                + ids_order_floor_mod * routed_8_stride_1 + n_moved * routed_8_stride_2
+                            )
+                            routed_8_mask = row_moved_mask & n_moved_mask & (routed_8_index >= 0)
+                            routed_8_mask = routed_8_mask & (routed_8_index < M) & (R != 0)
+                            tl.store(
+                                routed_8_ptrs,
+                                gl.convert_layout(
+                                    routed_8, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32)
+                                ),
+                                routed_8_mask
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_hi, BLOCK_K)
+        else:
+            for k_tile_2 in range(k_first, k_hi, BLOCK_K):
+                hopper.wait_full(ring, step, False)
+                hopper.release(ring, step)
+                step += 1
+        turn += 1
+        tile = hopper.follow_tile(queue, taken, tile)
+        taken += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["E", "M", "n_tiles", "splits"])
+def gathered_gated_backward_routed_2_hopper_merge(
+    dy_ptr, ids_starts_ptr, ids_order_ptr, partial_ptr, routed_2_ptr, routed_3_ptr, routed_4_ptr, routed_5_ptr, t10_ptr,
+    routed_6_ptr, routed_7_ptr, routed_8_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2,
+    ids_starts_stride_0, ids_order_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    routed_2_stride_0, routed_2_stride_1, routed_2_stride_2,
+    routed_3_stride_0, routed_3_stride_1, routed_3_stride_2,
+    routed_4_stride_0, routed_4_stride_1, routed_4_stride_2,
+    routed_5_stride_0, routed_5_stride_1, routed_5_stride_2,
+    t10_stride_0, t10_stride_1, t10_stride_2,
+    routed_6_stride_0, routed_6_stride_1, routed_6_stride_2,
+    routed_7_stride_0, routed_7_stride_1, routed_7_stride_2,
+    routed_8_stride_0, routed_8_stride_1, routed_8_stride_2,
+    N, E, M, n_tiles, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, M_GROUP_LANES: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr,
+    BLOCK_N: tl.constexpr, HAS_ROUTED_2: tl.constexpr, HAS_ROUTED_3: tl.constexpr, HAS_ROUTED_4: tl.constexpr,
+    HAS_ROUTED_5: tl.constexpr, HAS_T10: tl.constexpr, HAS_ROUTED_6: tl.constexpr, HAS_ROUTED_7: tl.constexpr,
+    HAS_ROUTED_8: tl.constexpr,
+):
+    """Merges the partial results. Writes routed_2, routed_3, routed_4, routed_5, t10, routed_6, routed_7, routed_8."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    every_m_group = tl.arange(0, M_GROUP_LANES).to(INT)
+    ids_starts_ptrs_2 = ids_starts_ptr + every_m_group * ids_starts_stride_0
+    every_m_group_mask = every_m_group < E
+    ids_starts_2 = kl.clamp_offset(tl.load(ids_starts_ptrs_2, every_m_group_mask, other=0).to(INT), M * R)
+    ids_starts_next_ptrs_2 = ids_starts_ptr + (every_m_group + 1) * ids_starts_stride_0
+    ids_starts_next_ptrs_load = tl.load(ids_starts_next_ptrs_2, every_m_group_mask, other=0)
+    ids_starts_next_2 = kl.clamp_offset(ids_starts_next_ptrs_load.to(INT), M * R)
+    tile_counts = kl.count_tiles(ids_starts_2, ids_starts_next_2, every_m_group_mask, BLOCK_ROW, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    row_tiles = tl.sum(tile_counts, 0)
+    for tile in range(pid, row_tiles * n_tiles, tl.num_programs(0)):
+        _, row_tile, n_tile = kl.grouped_order(tile, row_tiles, n_tiles, 1)
+        m_group, row_tile = kl.find_group(row_tile, tile_ends)
+        ids_starts_ptrs = ids_starts_ptr + m_group * ids_starts_stride_0
+        ids_starts = kl.clamp_offset(tl.load(ids_starts_ptrs).to(INT), M * R)
+        row_start = ids_starts + row_tile * BLOCK_ROW
+        n_start = n_tile * BLOCK_N
+        row = row_start + tl.arange(0, BLOCK_ROW).to(INT)[:, None]
+        ids_starts_next_ptrs = ids_starts_ptr + (m_group + 1) * ids_starts_stride_0
+        ids_starts_next = kl.clamp_offset(tl.load(ids_starts_next_ptrs).to(INT), M * R)
+        row_mask = row < ids_starts_next
+        n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_mask = n < N
+        ids_order = tl.load(ids_order_ptr + row * ids_order_stride_0, row_mask, other=0).to(INT)
+        dy_index = kl.floor_div(ids_order, R)
+
+        # let t8 = dy[m, r, n] * (t * t2 if act == silu else t3 * t5 if act == gelu else t3 * t7)
+        ids_order_floor_mod = kl.floor_mod(ids_order, R)
+        dy_ptrs = dy_ptr + dy_index * dy_stride_0 + ids_order_floor_mod * dy_stride_1 + n * dy_stride_2
+        dy_mask = row_mask & n_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+        dy = tl.load(dy_ptrs, dy_mask).to(tl.float32)
+        partial_offset = row * partial_stride_2
+        partial_offset_2 = n * partial_stride_3
+        partial_ptrs = partial_ptr + partial_offset + partial_offset_2
+        total = kl.sum_partials(partial_ptrs, partial_stride_1, row_mask & n_mask, splits, tl.float32)
+        partial_ptrs = partial_ptr + partial_stride_0 + partial_offset + partial_offset_2
+        total_2 = kl.sum_partials(partial_ptrs, partial_stride_1, row_mask & n_mask, splits, tl.float32)
+        routed_6 = kl.fast_sigmoid(total_2)
+        routed_2 = dy * total * routed_6 * (1.0 + total_2 * (1.0 - routed_6))
+        routed_5 = total_2 * 0.7071067811865476
+        routed_7 = 1.0 + tl.erf(routed_5)
+        routed_3 = dy * total * routed_7
+        total_tanh = libdevice.tanh(0.7978845608028654 * (total_2 + 0.044715 * (total_2 * total_2 * total_2)))
+        routed_4 = dy * total * (1.0 + total_tanh)
+        routed_5 = 1.1283791670955126 * (dy * total * (0.5 * total_2)) * tl.exp(-(routed_5 * routed_5))
+        routed_5 *= 0.7071067811865476
+        t10 = 0.3989422804014327 + 0.053516112204450184 * (total_2 * total_2)
+        t10 = dy * total * total_2 * (1.0 - total_tanh * total_tanh) * t10
+        routed_6 = total_2 * routed_6
+        routed_7 = 0.5 * total_2 * routed_7
+        routed_8 = 0.5 * total_2 * (1.0 + total_tanh)
+        if HAS_ROUTED_2:
+            routed_2_ptrs = (
+                routed_2_ptr + dy_index * routed_2_stride_0 + ids_order_floor_mod * routed_2_stride_1
+                + n * routed_2_stride_2
+            )
+            routed_2_mask = row_mask & n_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+            tl.store(routed_2_ptrs, routed_2, routed_2_mask)
+        if HAS_ROUTED_3:
+            routed_3_ptrs = (
+                routed_3_ptr + dy_index * routed_3_stride_0 + ids_order_floor_mod * routed_3_stride_1
+                + n * routed_3_stride_2
+            )
+            routed_3_mask = row_mask & n_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+            tl.store(routed_3_ptrs, routed_3, routed_3_mask)
+        if HAS_ROUTED_4:
+            routed_4_ptrs = (
+                routed_4_ptr + dy_index * routed_4_stride_0 + ids_order_floor_mod * routed_4_stride_1
+                + n * routed_4_stride_2
+            )
+            routed_4_mask = row_mask & n_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+            tl.store(routed_4_ptrs, routed_4, routed_4_mask)
+        if HAS_ROUTED_5:
+            routed_5_ptrs = (
+                routed_5_ptr + dy_index * routed_5_stride_0 + ids_order_floor_mod * routed_5_stride_1
+                + n * routed_5_stride_2
+            )
+            routed_5_mask = row_mask & n_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+            tl.store(routed_5_ptrs, routed_5, routed_5_mask)
+        if HAS_T10:
+            t10_ptrs = t10_ptr + dy_index * t10_stride_0 + ids_order_floor_mod * t10_stride_1 + n * t10_stride_2
+            tl.store(t10_ptrs, t10, row_mask & n_mask & (dy_index >= 0) & (dy_index < M) & (R != 0))
+        if HAS_ROUTED_6:
+            routed_6_ptrs = (
+                routed_6_ptr + dy_index * routed_6_stride_0 + ids_order_floor_mod * routed_6_stride_1
+                + n * routed_6_stride_2
+            )
+            routed_6_mask = row_mask & n_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+            tl.store(routed_6_ptrs, routed_6, routed_6_mask)
+        if HAS_ROUTED_7:
+            routed_7_ptrs = (
+                routed_7_ptr + dy_index * routed_7_stride_0 + ids_order_floor_mod * routed_7_stride_1
+                + n * routed_7_stride_2
+            )
+            routed_7_mask = row_mask & n_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+            tl.store(routed_7_ptrs, routed_7, routed_7_mask)
+        if HAS_ROUTED_8:
+            routed_8_ptrs = (
+                routed_8_ptr + dy_index * routed_8_stride_0 + ids_order_floor_mod * routed_8_stride_1
+                + n * routed_8_stride_2
+            )
+            routed_8_mask = row_mask & n_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+            tl.store(routed_8_ptrs, routed_8, routed_8_mask)
+
+
+@triton.jit(do_not_specialize=["M"])
+def gathered_gated_backward_staged_sorted_product_align(
+    x_ptr, x_aligned_ptr,
+    x_stride_0, x_stride_1, x_aligned_stride_0, x_aligned_stride_1,
+    i1_tiles, K, M,
+    INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, ALIGN: tl.constexpr, EVEN_I1: tl.constexpr,
+    OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I1_SECTORS: tl.constexpr,
+):
+    """Copies an operand, so that its rows are contiguous and aligned. Writes x_aligned."""
+    pid = tl.program_id(0).to(INT)
+    pid_i0 = pid // i1_tiles
+    i0 = pid_i0 * BLOCK_I0 + tl.arange(0, BLOCK_I0).to(INT)[:, None]
+    i0_mask = i0 < M
+    pid_i1 = pid % i1_tiles
+    i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[None, :]
+    i1_mask = (i1 < kl.multiple_of(tl.cdiv(K, 16) * 16, ALIGN)) | EVEN_I1
+    if OVERLAP == "prefetch":
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            i1_sector = pid_i1 * BLOCK_I1 + tl.arange(0, I1_SECTORS).to(INT)[None, :] * 16
+            x_ptrs = x_ptr + kl.multiple_of(i0 * x_stride_0, ALIGN) + i1_sector * x_stride_1
+            x_mask = i0_mask & (i1_sector < kl.multiple_of(tl.cdiv(K, 16) * 16, ALIGN)) & (i1_sector < K)
+            kl.prefetch(x_ptrs, x_mask)
+    kl.pdl_wait(OVERLAP)
+    x_aligned_ptrs = x_aligned_ptr + kl.multiple_of(i0 * x_aligned_stride_0, ALIGN) + i1 * x_aligned_stride_1
+    x_ptrs = x_ptr + kl.multiple_of(i0 * x_stride_0, ALIGN) + i1 * x_stride_1
+    x = tl.load(x_ptrs, i0_mask & i1_mask & (i1 < K), other=0.0)
+    tl.store(x_aligned_ptrs, x, i0_mask & i1_mask)
+
+
+@triton.jit(do_not_specialize=["batches", "splits", "n_tiles", "k_tiles", "M", "E"])
+def gathered_gated_backward_staged_sorted_product(
+    dy_ptr, x_ptr, ids_ptr, dw_ptr, ids_starts_ptr, routed_2_ptr, ids_order_ptr, routed_3_ptr, routed_4_ptr,
+    routed_5_ptr, t10_ptr, routed_6_ptr, routed_7_ptr, routed_8_ptr, partial_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2,
+    x_stride_0, x_stride_1, ids_stride_0, ids_stride_1,
+    dw_stride_0, dw_stride_1, dw_stride_2,
+    ids_starts_stride_0,
+    routed_2_stride_0, routed_2_stride_1, routed_2_stride_2,
+    ids_order_stride_0,
+    routed_3_stride_0, routed_3_stride_1, routed_3_stride_2,
+    routed_4_stride_0, routed_4_stride_1, routed_4_stride_2,
+    routed_5_stride_0, routed_5_stride_1, routed_5_stride_2,
+    t10_stride_0, t10_stride_1, t10_stride_2,
+    routed_6_stride_0, routed_6_stride_1, routed_6_stride_2,
+    routed_7_stride_0, routed_7_stride_1, routed_7_stride_2,
+    routed_8_stride_0, routed_8_stride_1, routed_8_stride_2,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4,
+    N, K, batches, splits, n_tiles, k_tiles, M, E,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr, EVEN_K: tl.constexpr,
+    SWAP: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr, want_dw: tl.constexpr, STAGES: tl.constexpr,
+    act: tl.constexpr, HAS_ROUTED_2: tl.constexpr, HAS_ROUTED_3: tl.constexpr, HAS_ROUTED_4: tl.constexpr,
+    HAS_ROUTED_5: tl.constexpr, HAS_T10: tl.constexpr, PRECISION: tl.constexpr, WAIT: tl.constexpr,
+    HAS_ROUTED_6: tl.constexpr, HAS_ROUTED_7: tl.constexpr, HAS_ROUTED_8: tl.constexpr, PIECES: tl.constexpr,
+    T: tl.constexpr, HAS_DW: tl.constexpr,
+    dw_desc, dw_desc_2,
+):
+    """With ids_order, ids_sorted, ids_starts, routed_9, routed_10, routed_11, routed_12, routed_13, routed_14,
+    routed_15, t10_2, routed, routed_2, routed_3, routed_4, routed_5, t10, routed_6, routed_7 and routed_8 in scratch
+    from earlier launches, each program multiplies tiles on the tensor cores. Writes dw."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    parts = splits if SPLIT else 1
+    turns = tl.cdiv(batches * parts * n_tiles * k_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
+    for turn in tl.range(turns, flatten=False):
+        tile = pid + turn * tl.num_programs(0)
+        batch, n_tile, k_tile = kl.grouped_order(tile, n_tiles, k_tiles, GROUP)
+        split = batch % parts
+        m_group = batch // parts
+        n_start = n_tile * BLOCK_N
+        k_start = k_tile * BLOCK_K
+        n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
+        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        k = k_start + tl.arange(0, BLOCK_K).to(INT)[:, None]
+        k_mask = (k < kl.multiple_of(kl.multiple_of(K, ALIGN), ALIGN)) | EVEN_K
+        acc = tl.zeros((BLOCK_K, BLOCK_N), tl.float32) if SWAP else tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
+        acc_2 = tl.zeros((BLOCK_K, BLOCK_N), tl.float32) if SWAP else tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
+        ids_starts_ptrs = ids_starts_ptr + m_group * ids_starts_stride_0
+        ids_starts = kl.clamp_offset(tl.load(ids_starts_ptrs).to(INT), M * R)
+        ids_starts_next_ptrs = ids_starts_ptr + (m_group + 1) * ids_starts_stride_0
+        ids_starts_next = kl.clamp_offset(tl.load(ids_starts_next_ptrs).to(INT), M * R)
+        row_first, row_end = kl.split_k_range(ids_starts, ids_starts_next, split, splits, BLOCK_ROW, SPLIT)
+        if want_dw:
+            if row_first < row_end:
+                for row_start in tl.range(row_first, row_end, BLOCK_ROW, num_stages=STAGES):
+                    row = row_start + tl.arange(0, BLOCK_ROW).to(INT)[None, :]
+                    row_mask = row < ids_starts_next
+                    ids_order = tl.load(ids_order_ptr + row * ids_order_stride_0, row_mask, other=0).to(INT)
+                    routed_2_index = kl.floor_div(ids_order, R)
+
+                    # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 *
+                    # w[ids[m, r], n, k])
+                    ids_order_floor_mod = kl.floor_mod(ids_order, R)
+                    routed_2_offset = ids_order_floor_mod * routed_2_stride_1
+                    routed_2_index_multiple_of = kl.multiple_of(
+                        routed_2_index * routed_2_stride_0 + routed_2_offset, ALIGN
+                    )
+                    ids_offset = ids_order_floor_mod * ids_stride_1
+                    ids_ptrs = ids_ptr + routed_2_index * ids_stride_0 + ids_offset
+                    routed_2_index_test = routed_2_index >= 0
+                    ids_mask = row_mask & routed_2_index_test & (routed_2_index < M) & (R != 0)
+                    ids = kl.widen(tl.load(ids_ptrs, ids_mask, other=0), INT)
+                    routed_2_mask = n_mask & row_mask & (0 <= ids) & (ids < E) & routed_2_index_test
+                    routed_2_mask = routed_2_mask & (routed_2_index < M) & (R != 0)
+                    routed_3_index = kl.floor_div(ids_order, R)
+                    ids_ptrs = ids_ptr + routed_3_index * ids_stride_0 + ids_offset
+                    routed_3_index_test = routed_3_index >= 0
+                    ids_mask = row_mask & routed_3_index_test & (routed_3_index < M) & (R != 0)
+                    ids = kl.widen(tl.load(ids_ptrs, ids_mask, other=0), INT)
+
+                    # let t12 = t9 * t2 * (1.0 + t * (1.0 - t2)) if act == silu else (t9 * t5 if act == gelu else t9 *
+                    # t7) * 0.5 + t11
+                    mask = row_mask & (0 <= ids) & (ids < E)
+                    routed_3_offset = ids_order_floor_mod * routed_3_stride_1
+                    routed_3_index_multiple_of = kl.multiple_of(
+                        routed_3_index * routed_3_stride_0 + routed_3_offset, ALIGN
+                    )
+                    routed_3_mask = n_mask & row_mask & routed_3_index_test & (routed_3_index < M) & (R != 0)
+                    if HAS_ROUTED_3:
+                        routed_3 = tl.load(
+                            routed_3_ptr + routed_3_index_multiple_of + n * routed_3_stride_2, routed_3_mask
+                        )
+                    else:
+                        routed_3 = 0.0
+                    routed_4_offset = ids_order_floor_mod * routed_4_stride_1
+                    routed_3_index_multiple_of = kl.multiple_of(
+                        routed_3_index * routed_4_stride_0 + routed_4_offset, ALIGN
+                    )
+                    routed_4_mask = n_mask & row_mask & routed_3_index_test & (routed_3_index < M) & (R != 0)
+                    if HAS_ROUTED_4:
+                        routed_4 = tl.load(
+                            routed_4_ptr + routed_3_index_multiple_of + n * routed_4_stride_2, routed_4_mask
+                        )
+                    else:
+                        routed_4 = 0.0
+
+                    # let t11 = 1.1283791670955126 * (t9 * t3) * exp(-(t4 * t4)) * 0.7071067811865476 if act == gelu
+                    # else t10
+                    routed_5_offset = ids_order_floor_mod * routed_5_stride_1
+                    routed_3_index_multiple_of = kl.multiple_of(
+                        routed_3_index * routed_5_stride_0 + routed_5_offset, ALIGN
+                    )
+                    routed_5_mask = n_mask & row_mask & routed_3_index_test & (routed_3_index < M) & (R != 0)
+                    if HAS_ROUTED_5:
+                        routed_5 = tl.load(
+                            routed_5_ptr + routed_3_index_multiple_of + n * routed_5_stride_2, routed_5_mask
+                        )
+                    else:
+                        routed_5 = 0.0
+
+                    # let t10 = t9 * t * (1.0 - t6 * t6) * (0.3989422804014327 + 0.053516112204450184 * t ** 2)
+                    t10_offset = ids_order_floor_mod * t10_stride_1
+                    routed_3_index_multiple_of = kl.multiple_of(routed_3_index * t10_stride_0 + t10_offset, ALIGN)
+                    t10_mask = n_mask & row_mask & routed_3_index_test & (routed_3_index < M) & (R != 0)
+                    t10 = tl.load(t10_ptr + routed_3_index_multiple_of + n * t10_stride_2, t10_mask) if HAS_T10 else 0.0
+
+                    # let t11 = 1.1283791670955126 * (t9 * t3) * exp(-(t4 * t4)) * 0.7071067811865476 if act == gelu
+                    # else t10
+                    t11 = routed_5 if act == "gelu" else t10
+                    routed_3_plus_t11 = (routed_3 if act == "gelu" else routed_4) * 0.5 + t11
+                    if act == "silu":
+                        routed_2 = (
+                            tl.load(
+                                routed_2_ptr + routed_2_index_multiple_of + n * routed_2_stride_2, routed_2_mask,
+                                other=0.0
+                            )
+                            if HAS_ROUTED_2 else None
+                        )
+                    else:
+                        routed_2 = tl.where(mask, tl.broadcast_to(routed_3_plus_t11, (BLOCK_N, BLOCK_ROW)), 0)
+                    x_ptrs = x_ptr + kl.multiple_of(routed_3_index * x_stride_0, ALIGN) + k * x_stride_1
+                    x_mask = k_mask & row_mask & (0 <= ids) & (ids < E) & routed_3_index_test
+                    x = tl.load(x_ptrs, x_mask & (routed_3_index < M), other=0.0)
+                    routed_2, x_2 = kl.promote(routed_2, x)
+                    if SWAP:
+                        acc = tl.dot(x_2, routed_2.T, acc, input_precision=PRECISION)
+                    else:
+                        acc = tl.dot(routed_2, x_2.T, acc, input_precision=PRECISION)
+                    acc = kl.wait_for_dot(acc, WAIT)
+
+                    # let t8 = dy[m, r, n] * (t * t2 if act == silu else t3 * t5 if act == gelu else t3 * t7)
+                    dy_offset = ids_order_floor_mod * dy_stride_1
+                    dy_ptrs = dy_ptr + kl.multiple_of(routed_3_index * dy_stride_0 + dy_offset, ALIGN) + n * dy_stride_2
+                    dy_mask = n_mask & row_mask & routed_3_index_test & (routed_3_index < M) & (R != 0)
+                    dy = tl.load(dy_ptrs, dy_mask).to(tl.float32)
+                    routed_6_offset = ids_order_floor_mod * routed_6_stride_1
+                    routed_3_index_multiple_of = kl.multiple_of(
+                        routed_3_index * routed_6_stride_0 + routed_6_offset, ALIGN
+                    )
+                    routed_6_mask = n_mask & row_mask & routed_3_index_test & (routed_3_index < M) & (R != 0)
+                    if HAS_ROUTED_6:
+                        routed_6 = tl.load(
+                            routed_6_ptr + routed_3_index_multiple_of + n * routed_6_stride_2, routed_6_mask
+                        )
+                    else:
+                        routed_6 = 0.0
+                    routed_7_offset = ids_order_floor_mod * routed_7_stride_1
+                    routed_3_index_multiple_of = kl.multiple_of(
+                        routed_3_index * routed_7_stride_0 + routed_7_offset, ALIGN
+                    )
+                    routed_7_mask = n_mask & row_mask & routed_3_index_test & (routed_3_index < M) & (R != 0)
+                    if HAS_ROUTED_7:
+                        routed_7 = tl.load(
+                            routed_7_ptr + routed_3_index_multiple_of + n * routed_7_stride_2, routed_7_mask
+                        )
+                    else:
+                        routed_7 = 0.0
+                    routed_8_offset = ids_order_floor_mod * routed_8_stride_1
+                    routed_3_index_multiple_of = kl.multiple_of(
+                        routed_3_index * routed_8_stride_0 + routed_8_offset, ALIGN
+                    )
+                    routed_8_mask = n_mask & row_mask & routed_3_index_test & (routed_3_index < M) & (R != 0)
+                    if HAS_ROUTED_8:
+                        routed_8 = tl.load(
+                            routed_8_ptr + routed_3_index_multiple_of + n * routed_8_stride_2, routed_8_mask
+                        )
+                    else:
+                        routed_8 = 0.0
+                    t8 = dy * (routed_6 if act == "silu" else routed_7 if act == "gelu" else routed_8)
+                    dy = tl.where(mask, t8, 0)
+                    dy, x = kl.promote(dy, x)
+                    if SWAP:
+                        acc_2 = tl.dot(x, dy.T, acc_2, input_precision=PRECISION)
+                    else:
+                        acc_2 = tl.dot(dy, x.T, acc_2, input_precision=PRECISION)
+                    acc_2 = kl.wait_for_dot(acc_2, WAIT)
+        if SWAP:
+            acc = acc.T
+        if SWAP:
+            acc_2 = acc_2.T
+        if SPLIT:
+            n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
+            n_out_mask = n_out < kl.multiple_of(N, ALIGN)
+            k_out = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+            k_out_mask = (k_out < kl.multiple_of(kl.multiple_of(K, ALIGN), ALIGN)) | EVEN_K
+            partial_offset = n_out * partial_stride_3
+            partial_offset_2 = k_out * partial_stride_4
+            partial_ptrs = (
+                partial_ptr + split * partial_stride_1 + m_group * partial_stride_2 + partial_offset + partial_offset_2
+            )
+            partial_mask = n_out_mask & k_out_mask
+            tl.store(partial_ptrs, acc, partial_mask)
+            partial_ptrs = (
+                partial_ptr + partial_stride_0 + split * partial_stride_1 + m_group * partial_stride_2 + partial_offset
+                + partial_offset_2
+            )
+            tl.store(partial_ptrs, acc_2, partial_mask)
+        else:
+            for piece in tl.static_range(PIECES):
+                piece_start = k_start + piece * (BLOCK_K // PIECES)
+                n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
+                n_out_mask = n_out < kl.multiple_of(N, ALIGN)
+                k_out = piece_start + tl.arange(0, BLOCK_K // PIECES).to(INT)[None, :]
+                k_out_mask = (k_out < kl.multiple_of(kl.multiple_of(K, ALIGN), ALIGN)) | EVEN_K
+                total = kl.subtile(acc, piece, PIECES)
+                total_2 = kl.subtile(acc_2, piece, PIECES)
+
+                # dw[ids[m, r], n, k] += t12 * x[m, k]
+                if dw_desc is not None:
+                    kl.tma_store(dw_desc, (m_group, n_start, piece_start), total.to(T))
+                elif HAS_DW:
+                    # dw[ids[m, r], n, k] += t12 * x[m, k]
+                    dw_offset = k_out * dw_stride_2
+                    dw_mask = n_out_mask & k_out_mask
+                    tl.store(dw_ptr + m_group * dw_stride_0 + n_out * dw_stride_1 + dw_offset, total.to(T), dw_mask)
+
+                # dw[ids[m, r], N + n, k] += t8 * x[m, k]
+                if dw_desc_2 is not None:
+                    kl.tma_store(dw_desc_2, (m_group, n_start, piece_start), total_2.to(T))
+                elif HAS_DW:
+                    # dw[ids[m, r], N + n, k] += t8 * x[m, k]
+                    dw_offset = k_out * dw_stride_2
+                    dw_ptrs = (
+                        dw_ptr + m_group * dw_stride_0 + (kl.multiple_of(N, ALIGN) + n_out) * dw_stride_1 + dw_offset
+                    )
+                    dw_mask = n_out_mask & k_out_mask
+                    tl.store(dw_ptrs, total_2.to(T), dw_mask)
+
+
+@triton.jit(do_not_specialize=["n_tiles", "k_tiles", "splits"])
+def gathered_gated_backward_staged_sorted_product_merge(
+    dw_ptr, partial_ptr,
+    dw_stride_0, dw_stride_1, dw_stride_2,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4,
+    N, K, n_tiles, k_tiles, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, HAS_DW: tl.constexpr,
+    T: tl.constexpr,
+):
+    """Merges the partial results. Writes dw."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    batch, n_tile, k_tile = kl.grouped_order(pid, n_tiles, k_tiles, 1)
+    n_start = n_tile * BLOCK_N
+    k_start = k_tile * BLOCK_K
+    n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
+    n_mask = n < N
+    k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+    k_mask = k < K
+    partial_offset = n * partial_stride_3
+    partial_offset_2 = k * partial_stride_4
+    partial_ptrs = partial_ptr + batch * partial_stride_2 + partial_offset + partial_offset_2
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, n_mask & k_mask, splits, tl.float32)
+    partial_ptrs = partial_ptr + partial_stride_0 + batch * partial_stride_2 + partial_offset + partial_offset_2
+    total_2 = kl.sum_partials(partial_ptrs, partial_stride_1, n_mask & k_mask, splits, tl.float32)
+    if HAS_DW:
+        # dw[ids[m, r], n, k] += t12 * x[m, k]
+        dw_ptrs = dw_ptr + batch * dw_stride_0 + n * dw_stride_1 + k * dw_stride_2
+        tl.store(dw_ptrs, total.to(T), n_mask & k_mask)
+    if HAS_DW:
+        # dw[ids[m, r], N + n, k] += t8 * x[m, k]
+        dw_ptrs = dw_ptr + batch * dw_stride_0 + (N + n) * dw_stride_1 + k * dw_stride_2
+        tl.store(dw_ptrs, total_2.to(T), n_mask & k_mask)
+
+
+@triton.jit(do_not_specialize=["M", "E"])
+def gathered_gated_backward_staged_sorted_product_2(
+    ids_ptr, dx_ptr, routed_ptr,
+    ids_stride_0, ids_stride_1, dx_stride_0, dx_stride_1,
+    routed_stride_0, routed_stride_1, routed_stride_2,
+    k_tiles, K, R, M, E,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, ALIGN: tl.constexpr, EVEN_K: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_R: tl.constexpr, want_dx: tl.constexpr, HAS_ROUTED: tl.constexpr, HAS_DX: tl.constexpr,
+    T: tl.constexpr,
+):
+    """Writes dx."""
+    pid = tl.program_id(0).to(INT)
+    pid_m = pid // k_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
+    m_mask = m < M
+    pid_k = pid % k_tiles
+    k = pid_k * BLOCK_K + tl.arange(0, BLOCK_K).to(INT)[None, None, :]
+    k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+    if OVERLAP == "prefetch":
+        r_2 = tl.arange(0, BLOCK_R).to(INT)[None, :, None]
+        r_mask_2 = r_2 < R
+        if want_dx:
+            kl.prefetch(ids_ptr + m * ids_stride_0 + r_2 * ids_stride_1, m_mask & r_mask_2)
+    kl.pdl_wait(OVERLAP)
+    total_acc = tl.zeros((BLOCK_M, BLOCK_R, BLOCK_K), tl.float32)
+    for r_start in range(0, R, BLOCK_R):
+        r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, :, None]
+        r_mask = r < R
+
+        # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 * w[ids[m, r],
+        # n, k])
+        ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
+        ids = kl.widen(tl.load(ids_ptrs, m_mask & r_mask, other=0), INT)
+        m_multiple_of = kl.multiple_of(m * routed_stride_0 + r * routed_stride_1, ALIGN)
+        if HAS_ROUTED:
+            routed = tl.load(routed_ptr + m_multiple_of + k * routed_stride_2, m_mask & r_mask & k_mask)
+        else:
+            routed = 0.0
+        total_acc = tl.where(r_mask & (0 <= ids) & (ids < E), total_acc + routed, total_acc)
+    total = tl.sum(total_acc, 1, keep_dims=True)
+    if HAS_DX:
+        # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 * w[ids[m, r],
+        # n, k])
+        dx_ptrs = dx_ptr + kl.multiple_of(m * dx_stride_0, ALIGN) + k * dx_stride_1
+        tl.store(dx_ptrs, total.to(T), m_mask & k_mask)
+
+
+@triton.jit(do_not_specialize=["M"])
+def gathered_gated_backward_t12_tiled(
+    ids_order_ptr, routed_2_ptr, routed_3_ptr, routed_4_ptr, routed_5_ptr, t10_ptr, t12_ptr,
+    ids_order_stride_0,
+    routed_2_stride_0, routed_2_stride_1, routed_2_stride_2,
+    routed_3_stride_0, routed_3_stride_1, routed_3_stride_2,
+    routed_4_stride_0, routed_4_stride_1, routed_4_stride_2,
+    routed_5_stride_0, routed_5_stride_1, routed_5_stride_2,
+    t10_stride_0, t10_stride_1, t10_stride_2,
+    t12_stride_0, t12_stride_1,
+    n_tiles, N, M,
+    INT: tl.constexpr, BLOCK_ROW: tl.constexpr, R: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_N: tl.constexpr, OVERLAP: tl.constexpr, HAS_ROUTED_2: tl.constexpr, HAS_ROUTED_3: tl.constexpr,
+    HAS_ROUTED_4: tl.constexpr, HAS_ROUTED_5: tl.constexpr, HAS_T10: tl.constexpr, act: tl.constexpr,
+    HAS_T12: tl.constexpr,
+):
+    """Each program computes one tile. Writes t12."""
+    pid = tl.program_id(0).to(INT)
+    pid_row = pid // n_tiles
+    row = pid_row * BLOCK_ROW + tl.arange(0, BLOCK_ROW).to(INT)[:, None]
+    row_mask = row < M * R
+    pid_n = pid % n_tiles
+    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
+    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+    kl.pdl_wait(OVERLAP)
+    ids_order = tl.load(ids_order_ptr + row * ids_order_stride_0, row_mask, other=0).to(INT)
+    routed_2_index = kl.floor_div(ids_order, R)
+
+    # let t12 = t9 * t2 * (1.0 + t * (1.0 - t2)) if act == silu else (t9 * t5 if act == gelu else t9 * t7) * 0.5 + t11
+    ids_order_floor_mod = kl.floor_mod(ids_order, R)
+    routed_2_offset = ids_order_floor_mod * routed_2_stride_1
+    routed_2_index_multiple_of = kl.multiple_of(routed_2_index * routed_2_stride_0 + routed_2_offset, ALIGN)
+    routed_2_mask = row_mask & n_mask & (routed_2_index >= 0) & (routed_2_index < M)
+    if HAS_ROUTED_2:
+        routed_2 = tl.load(routed_2_ptr + routed_2_index_multiple_of + n * routed_2_stride_2, routed_2_mask)
+    else:
+        routed_2 = 0.0
+    routed_3_offset = ids_order_floor_mod * routed_3_stride_1
+    routed_2_index_multiple_of = kl.multiple_of(routed_2_index * routed_3_stride_0 + routed_3_offset, ALIGN)
+    routed_3_mask = row_mask & n_mask & (routed_2_index >= 0) & (routed_2_index < M)
+    if HAS_ROUTED_3:
+        routed_3 = tl.load(routed_3_ptr + routed_2_index_multiple_of + n * routed_3_stride_2, routed_3_mask)
+    else:
+        routed_3 = 0.0
+    routed_4_offset = ids_order_floor_mod * routed_4_stride_1
+    routed_2_index_multiple_of = kl.multiple_of(routed_2_index * routed_4_stride_0 + routed_4_offset, ALIGN)
+    routed_4_mask = row_mask & n_mask & (routed_2_index >= 0) & (routed_2_index < M)
+    if HAS_ROUTED_4:
+        routed_4 = tl.load(routed_4_ptr + routed_2_index_multiple_of + n * routed_4_stride_2, routed_4_mask)
+    else:
+        routed_4 = 0.0
+
+    # let t11 = 1.1283791670955126 * (t9 * t3) * exp(-(t4 * t4)) * 0.7071067811865476 if act == gelu else t10
+    routed_5_offset = ids_order_floor_mod * routed_5_stride_1
+    routed_2_index_multiple_of = kl.multiple_of(routed_2_index * routed_5_stride_0 + routed_5_offset, ALIGN)
+    routed_5_mask = row_mask & n_mask & (routed_2_index >= 0) & (routed_2_index < M)
+    if HAS_ROUTED_5:
+        routed_5 = tl.load(routed_5_ptr + routed_2_index_multiple_of + n * routed_5_stride_2, routed_5_mask)
+    else:
+        routed_5 = 0.0
+
+    # let t10 = t9 * t * (1.0 - t6 * t6) * (0.3989422804014327 + 0.053516112204450184 * t ** 2)
+    t10_offset = ids_order_floor_mod * t10_stride_1
+    routed_2_index_multiple_of = kl.multiple_of(routed_2_index * t10_stride_0 + t10_offset, ALIGN)
+    t10_mask = row_mask & n_mask & (routed_2_index >= 0) & (routed_2_index < M)
+    t10 = tl.load(t10_ptr + routed_2_index_multiple_of + n * t10_stride_2, t10_mask) if HAS_T10 else 0.0
+
+    # let t11 = 1.1283791670955126 * (t9 * t3) * exp(-(t4 * t4)) * 0.7071067811865476 if act == gelu else t10
+    t11 = routed_5 if act == "gelu" else t10
+
+    # let t12 = t9 * t2 * (1.0 + t * (1.0 - t2)) if act == silu else (t9 * t5 if act == gelu else t9 * t7) * 0.5 + t11
+    t12 = routed_2 if act == "silu" else (routed_3 if act == "gelu" else routed_4) * 0.5 + t11
+    if HAS_T12:
+        t12_ptrs = t12_ptr + kl.multiple_of(row * t12_stride_0, ALIGN) + n * t12_stride_1
+        tl.store(t12_ptrs, t12, row_mask & n_mask)
+
+
+@triton.jit(do_not_specialize=["batches", "splits", "n_tiles", "k_tiles", "M", "E"])
+def gathered_gated_backward_staged_sorted_all_product(
+    dy_ptr, x_ptr, ids_ptr, dw_ptr, ids_starts_ptr, t12_ptr, ids_order_ptr, routed_6_ptr, routed_7_ptr, routed_8_ptr,
+    partial_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2,
+    x_stride_0, x_stride_1, ids_stride_0, ids_stride_1,
+    dw_stride_0, dw_stride_1, dw_stride_2,
+    ids_starts_stride_0, t12_stride_0, t12_stride_1, ids_order_stride_0,
+    routed_6_stride_0, routed_6_stride_1, routed_6_stride_2,
+    routed_7_stride_0, routed_7_stride_1, routed_7_stride_2,
+    routed_8_stride_0, routed_8_stride_1, routed_8_stride_2,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4,
+    N, K, batches, splits, n_tiles, k_tiles, M, E,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr, EVEN_K: tl.constexpr,
+    SWAP: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr, want_dw: tl.constexpr, STAGES: tl.constexpr,
+    HAS_T12: tl.constexpr, PRECISION: tl.constexpr, WAIT: tl.constexpr, act: tl.constexpr, HAS_ROUTED_6: tl.constexpr,
+    HAS_ROUTED_7: tl.constexpr, HAS_ROUTED_8: tl.constexpr, WAIT_2: tl.constexpr, PIECES: tl.constexpr, T: tl.constexpr,
+    HAS_DW: tl.constexpr,
+    dw_desc, dw_desc_2,
+):
+    """With ids_order, ids_sorted, ids_starts, routed_9, routed_10, routed_11, routed_12, routed_13, routed_14,
+    routed_15, t10_2, routed, routed_2, routed_3, routed_4, routed_5, t10, routed_6, routed_7, routed_8 and t12 in
+    scratch from earlier launches, each program multiplies tiles on the tensor cores. Writes dw."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    parts = splits if SPLIT else 1
+    turns = tl.cdiv(batches * parts * n_tiles * k_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
+    for turn in tl.range(turns, flatten=False):
+        tile = pid + turn * tl.num_programs(0)
+        batch, n_tile, k_tile = kl.grouped_order(tile, n_tiles, k_tiles, GROUP)
+        split = batch % parts
+        m_group = batch // parts
+        n_start = n_tile * BLOCK_N
+        k_start = k_tile * BLOCK_K
+        n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
+        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        k = k_start + tl.arange(0, BLOCK_K).to(INT)[:, None]
+        k_mask = (k < kl.multiple_of(kl.multiple_of(K, ALIGN), ALIGN)) | EVEN_K
+        acc = tl.zeros((BLOCK_K, BLOCK_N), tl.float32) if SWAP else tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
+        acc_2 = tl.zeros((BLOCK_K, BLOCK_N), tl.float32) if SWAP else tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
+        ids_starts_ptrs = ids_starts_ptr + m_group * ids_starts_stride_0
+        ids_starts = kl.clamp_offset(tl.load(ids_starts_ptrs).to(INT), M * R)
+        ids_starts_next_ptrs = ids_starts_ptr + (m_group + 1) * ids_starts_stride_0
+        ids_starts_next = kl.clamp_offset(tl.load(ids_starts_next_ptrs).to(INT), M * R)
+        row_first, row_end = kl.split_k_range(ids_starts, ids_starts_next, split, splits, BLOCK_ROW, SPLIT)
+        if want_dw:
+            if row_first < row_end:
+                for row_start in tl.range(row_first, row_end, BLOCK_ROW, num_stages=STAGES):
+                    row = row_start + tl.arange(0, BLOCK_ROW).to(INT)[None, :]
+                    row_mask = row < ids_starts_next
+                    row_multiple_of = kl.multiple_of(row * t12_stride_0, ALIGN)
+                    ids_order = tl.load(ids_order_ptr + row * ids_order_stride_0, row_mask, other=0).to(INT)
+                    ids_index = kl.floor_div(ids_order, R)
+
+                    # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 *
+                    # w[ids[m, r], n, k])
+                    ids_order_floor_mod = kl.floor_mod(ids_order, R)
+                    ids_offset = ids_order_floor_mod * ids_stride_1
+                    ids_ptrs = ids_ptr + ids_index * ids_stride_0 + ids_offset
+                    ids_mask = row_mask & (ids_index >= 0) & (ids_index < M) & (R != 0)
+                    ids = kl.widen(tl.load(ids_ptrs, ids_mask, other=0), INT)
+                    t12_mask = n_mask & row_mask & (0 <= ids) & (ids < E)
+                    if HAS_T12:
+                        t12 = tl.load(t12_ptr + row_multiple_of + n * t12_stride_1, t12_mask, other=0.0)
+                    else:
+                        t12 = None
+                    x_index = kl.floor_div(ids_order, R)
+                    x_ptrs = x_ptr + kl.multiple_of(x_index * x_stride_0, ALIGN) + k * x_stride_1
+                    ids_ptrs = ids_ptr + x_index * ids_stride_0 + ids_offset
+                    ids_mask = row_mask & (x_index >= 0) & (x_index < M) & (R != 0)
+                    ids = kl.widen(tl.load(ids_ptrs, ids_mask, other=0), INT)
+                    x_mask = k_mask & row_mask & (0 <= ids) & (ids < E) & (x_index >= 0) & (x_index < M)
+                    x = tl.load(x_ptrs, x_mask, other=0.0)
+                    t12, x = kl.promote(t12, x)
+                    if SWAP:
+                        acc = tl.dot(x, t12.T, acc, input_precision=PRECISION)
+                    else:
+                        acc = tl.dot(t12, x.T, acc, input_precision=PRECISION)
+                    acc = kl.wait_for_dot(acc, WAIT)
+                    dy_index = kl.floor_div(ids_order, R)
+                    ids_ptrs = ids_ptr + dy_index * ids_stride_0 + ids_offset
+                    ids_mask = row_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+                    ids = kl.widen(tl.load(ids_ptrs, ids_mask, other=0), INT)
+
+                    # let t8 = dy[m, r, n] * (t * t2 if act == silu else t3 * t5 if act == gelu else t3 * t7)
+                    dy_ptrs = (
+                        dy_ptr + kl.multiple_of(dy_index * dy_stride_0 + ids_order_floor_mod * dy_stride_1, ALIGN)
+                        + n * dy_stride_2
+                    )
+                    dy_mask = n_mask & row_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+                    dy = tl.load(dy_ptrs, dy_mask).to(tl.float32)
+                    routed_6_offset = ids_order_floor_mod * routed_6_stride_1
+                    dy_index_multiple_of = kl.multiple_of(dy_index * routed_6_stride_0 + routed_6_offset, ALIGN)
+                    routed_6_mask = n_mask & row_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+                    if HAS_ROUTED_6:
+                        routed_6 = tl.load(routed_6_ptr + dy_index_multiple_of + n * routed_6_stride_2, routed_6_mask)
+                    else:
+                        routed_6 = 0.0
+                    routed_7_offset = ids_order_floor_mod * routed_7_stride_1
+                    dy_index_multiple_of = kl.multiple_of(dy_index * routed_7_stride_0 + routed_7_offset, ALIGN)
+                    routed_7_mask = n_mask & row_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+                    if HAS_ROUTED_7:
+                        routed_7 = tl.load(routed_7_ptr + dy_index_multiple_of + n * routed_7_stride_2, routed_7_mask)
+                    else:
+                        routed_7 = 0.0
+                    routed_8_offset = ids_order_floor_mod * routed_8_stride_1
+                    dy_index_multiple_of = kl.multiple_of(dy_index * routed_8_stride_0 + routed_8_offset, ALIGN)
+                    routed_8_mask = n_mask & row_mask & (dy_index >= 0) & (dy_index < M) & (R != 0)
+                    if HAS_ROUTED_8:
+                        routed_8 = tl.load(routed_8_ptr + dy_index_multiple_of + n * routed_8_stride_2, routed_8_mask)
+                    else:
+                        routed_8 = 0.0
+                    t8 = dy * (routed_6 if act == "silu" else routed_7 if act == "gelu" else routed_8)
+                    dy = tl.where(row_mask & (0 <= ids) & (ids < E), t8, 0)
+                    x_ptrs = x_ptr + kl.multiple_of(dy_index * x_stride_0, ALIGN) + k * x_stride_1
+                    x_mask = k_mask & row_mask & (0 <= ids) & (ids < E) & (dy_index >= 0) & (dy_index < M)
+                    x = tl.load(x_ptrs, x_mask, other=0.0)
+                    dy, x = kl.promote(dy, x)
+                    if SWAP:
+                        acc_2 = tl.dot(x, dy.T, acc_2, input_precision=PRECISION)
+                    else:
+                        acc_2 = tl.dot(dy, x.T, acc_2, input_precision=PRECISION)
+                    acc_2 = kl.wait_for_dot(acc_2, WAIT_2)
+        if SWAP:
+            acc = acc.T
+        if SWAP:
+            acc_2 = acc_2.T
+        if SPLIT:
+            n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
+            n_out_mask = n_out < kl.multiple_of(N, ALIGN)
+            k_out = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+            k_out_mask = (k_out < kl.multiple_of(kl.multiple_of(K, ALIGN), ALIGN)) | EVEN_K
+            partial_offset = n_out * partial_stride_3
+            partial_offset_2 = k_out * partial_stride_4
+            partial_ptrs = (
+                partial_ptr + split * partial_stride_1 + m_group * partial_stride_2 + partial_offset + partial_offset_2
+            )
+            partial_mask = n_out_mask & k_out_mask
+            tl.store(partial_ptrs, acc, partial_mask)
+            partial_ptrs = (
+                partial_ptr + partial_stride_0 + split * partial_stride_1 + m_group * partial_stride_2 + partial_offset
+                + partial_offset_2
+            )
+            tl.store(partial_ptrs, acc_2, partial_mask)
+        else:
+            for piece in tl.static_range(PIECES):
+                piece_start = k_start + piece * (BLOCK_K // PIECES)
+                n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
+                n_out_mask = n_out < kl.multiple_of(N, ALIGN)
+                k_out = piece_start + tl.arange(0, BLOCK_K // PIECES).to(INT)[None, :]
+                k_out_mask = (k_out < kl.multiple_of(kl.multiple_of(K, ALIGN), ALIGN)) | EVEN_K
+                total = kl.subtile(acc, piece, PIECES)
+                total_2 = kl.subtile(acc_2, piece, PIECES)
+
+                # dw[ids[m, r], n, k] += t12 * x[m, k]
+                if dw_desc is not None:
+                    kl.tma_store(dw_desc, (m_group, n_start, piece_start), total.to(T))
+                elif HAS_DW:
+                    # dw[ids[m, r], n, k] += t12 * x[m, k]
+                    dw_offset = k_out * dw_stride_2
+                    dw_mask = n_out_mask & k_out_mask
+                    tl.store(dw_ptr + m_group * dw_stride_0 + n_out * dw_stride_1 + dw_offset, total.to(T), dw_mask)
+
+                # dw[ids[m, r], N + n, k] += t8 * x[m, k]
+                if dw_desc_2 is not None:
+                    kl.tma_store(dw_desc_2, (m_group, n_start, piece_start), total_2.to(T))
+                elif HAS_DW:
+                    # dw[ids[m, r], N + n, k] += t8 * x[m, k]
+                    dw_offset = k_out * dw_stride_2
+                    dw_ptrs = (
+                        dw_ptr + m_group * dw_stride_0 + (kl.multiple_of(N, ALIGN) + n_out) * dw_stride_1 + dw_offset
+                    )
+                    dw_mask = n_out_mask & k_out_mask
+                    tl.store(dw_ptrs, total_2.to(T), dw_mask)
+
+
+@triton.jit(do_not_specialize=["n_tiles", "k_tiles", "splits"])
+def gathered_gated_backward_staged_sorted_all_product_merge(
+    dw_ptr, partial_ptr,
+    dw_stride_0, dw_stride_1, dw_stride_2,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4,
+    N, K, n_tiles, k_tiles, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, HAS_DW: tl.constexpr,
+    T: tl.constexpr,
+):
+    """Merges the partial results. Writes dw."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    batch, n_tile, k_tile = kl.grouped_order(pid, n_tiles, k_tiles, 1)
+    n_start = n_tile * BLOCK_N
+    k_start = k_tile * BLOCK_K
+    n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
+    n_mask = n < N
+    k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+    k_mask = k < K
+    partial_offset = n * partial_stride_3
+    partial_offset_2 = k * partial_stride_4
+    partial_ptrs = partial_ptr + batch * partial_stride_2 + partial_offset + partial_offset_2
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, n_mask & k_mask, splits, tl.float32)
+    partial_ptrs = partial_ptr + partial_stride_0 + batch * partial_stride_2 + partial_offset + partial_offset_2
+    total_2 = kl.sum_partials(partial_ptrs, partial_stride_1, n_mask & k_mask, splits, tl.float32)
+    if HAS_DW:
+        # dw[ids[m, r], n, k] += t12 * x[m, k]
+        dw_ptrs = dw_ptr + batch * dw_stride_0 + n * dw_stride_1 + k * dw_stride_2
+        tl.store(dw_ptrs, total.to(T), n_mask & k_mask)
+    if HAS_DW:
+        # dw[ids[m, r], N + n, k] += t8 * x[m, k]
+        dw_ptrs = dw_ptr + batch * dw_stride_0 + (N + n) * dw_stride_1 + k * dw_stride_2
+        tl.store(dw_ptrs, total_2.to(T), n_mask & k_mask)
+
+
+KERNEL = runtime.Kernel(gathered_gated_backward, DESCRIPTION, digest="452f211ac3f5")

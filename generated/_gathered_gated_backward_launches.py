@@ -53,6 +53,7 @@ ESTIMATE_PART39_ROW_1 = (
     f"max(min({MIN_10} if stride3.t == 1 else 1, tile.m_1), min({MIN_11} if stride2.t == 1 else 1, tile.r_1),"
     f" min({MIN_12} if stride1.t == 1 else 1, tile.n_1))"
 )
+ESTIMATE_PART45_ROW_1 = "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
 FLOAT_4 = "float(estimate.part10_looped_1 * estimate.part11_looped_1)"
 MIN_13 = "min(gpu.warp_size, cdiv(tile.k_1, estimate.part8_looped_1))"
 ESTIMATE_PART3 = "fitted.nest_l2_share * rate.l2_bytes * (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
@@ -636,11 +637,10 @@ SHARED_TERMS = {
         " max(0.0 * (0.0 + estimate.part9_row_1 * float(bytes_of(T)) + estimate.part11_row_1 + estimate.part12_row_1 +"
         " estimate.part14_row_1 + estimate.part12_row_1), 1.0)), 32.0), 1.0), 1.0)"
     ),
-    "estimate.part45_row_1": "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part45_row_1": ESTIMATE_PART45_ROW_1,
     "estimate.part46_row_1": "float(estimate.part5_row_1) * fitted.nest_dispatch / rate.clock",
     "launch.elements_looped_1": "tile.m_1 * tile.r_1 * tile.n_1 * tile.k_1",
     "estimate.part0_looped_1": "float(M * K * bytes_of(T))",
-    "estimate.part1_looped_1": f"fitted.nest_l2_share * rate.l2_bytes * {PART}",
     "estimate.part2_looped_1": ESTIMATE_PART15_ROW_1,
     "estimate.part3_looped_1": "gcd(16, K, stride2.x, stride3.w, stride2.w)",
     "estimate.part4_looped_1": (
@@ -867,16 +867,9 @@ SHARED_TERMS_2 = {
     "fitted.nest_converted": "1.04",
     "fitted.nest_pipelined": "0.837",
     "fitted.nest_dispatch": "1.96",
-    "aligned.dw_total": "True",
-    "stride3.dw_total": "2 * N * K if E > 1 else 0",
-    "stride2.dw_total": "K if 2 * N > 1 else 0",
-    "stride1.dw_total": "1 if K > 1 else 0",
-    "bytes.dw_total": "4",
-    "estimate.part0": "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock",
     "fitted.nest_peeled": "6.42",
     "invariance.batch": "M + R + E",
     "invariance.is_requested": "False",
-    "invariance.has_atomics": "True",
 }
 SHARED_TERMS_3 = {
     "fitted.nest_l1_hit": "0.235",
@@ -884,6 +877,19 @@ SHARED_TERMS_3 = {
 SHARED_TERMS_4 = {
     "fitted.nest_step": "24.6",
     "fitted.nest_staged": "21.1",
+}
+ESTIMATE_PART1_LOOPED_1 = f"fitted.nest_l2_share * rate.l2_bytes * {PART}"
+SHARED_TERMS_5 = {
+    "estimate.part1_looped_1": ESTIMATE_PART1_LOOPED_1,
+}
+SHARED_TERMS_6 = {
+    "aligned.dw_total": "True",
+    "stride3.dw_total": "2 * N * K if E > 1 else 0",
+    "stride2.dw_total": "K if 2 * N > 1 else 0",
+    "stride1.dw_total": "1 if K > 1 else 0",
+    "bytes.dw_total": "4",
+    "estimate.part0": "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock",
+    "invariance.has_atomics": "True",
 }
 ESTIMATE_PART10 = "tiles(M, 1) * tiles(R, tile.r) * tiles(N, tile.n) * tiles(K, tile.k)"
 ESTIMATE_PART15 = "fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0"
@@ -897,26 +903,27 @@ MIN_17 = f"min({MIN_12} if stride1.t == 1 else 1, tile.n)"
 ESTIMATE_PART27 = "gcd(16, K, stride2.x, stride3.dw_total if want_dw else 0, stride2.dw_total if want_dw else 0)"
 MIN_18 = f"min({MIN_5} if stride2.dy == 1 else 1, tile.r)"
 MIN_19 = f"min({MIN_6} if stride1.dy == 1 else 1, tile.n)"
-PART_3 = "(float(bytes_of(T)) / 4.0 if estimate.part29 > 1 else fitted.nest_scalar_registers)"
-PART_4 = "(float(bytes_of(T)) / 4.0 if estimate.part31 > 1 else fitted.nest_scalar_registers)"
+PART_3 = "(1.0 if estimate.part21 > 1 else fitted.nest_scalar_registers)"
+PART_4 = "(float(bytes_of(T)) / 4.0 if estimate.part29 > 1 else fitted.nest_scalar_registers)"
+PART_5 = "(float(bytes_of(T)) / 4.0 if estimate.part31 > 1 else fitted.nest_scalar_registers)"
 ESTIMATE_PART33 = "rate.registers / float(config.warps * gpu.warp_size)"
-PART_5 = "(fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0)"
+PART_6 = "(fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0)"
 MIN_20 = "min(min(estimate.part32, 255.0), estimate.part33)"
 ESTIMATE_PART36 = "cdiv(tile.n * tile.r, config.warps * gpu.warp_size)"
 ESTIMATE_PART38 = "gcd(16, stride3.dw_total if want_dw else 0, stride1.dw_total if want_dw else 0, N)"
 ESTIMATE_PART40 = "gcd(16, stride3.dw_total if want_dw else 0, stride2.dw_total if want_dw else 0, K)"
 ESTIMATE_PART43 = "cdiv(tile.k * tile.n * tile.r, config.warps * gpu.warp_size)"
-PART_6 = "(38 if want_dw and act != 'silu' and act == 'gelu' else 0)"
-PART_7 = "(32 if want_dw and act != 'silu' and act != 'gelu' else 0)"
-PART_8 = (
+PART_7 = "(38 if want_dw and act != 'silu' and act == 'gelu' else 0)"
+PART_8 = "(32 if want_dw and act != 'silu' and act != 'gelu' else 0)"
+PART_9 = (
     "((3 if want_dw else 0) + (22 if want_dw and act == 'silu' else 0) + 13 + (5 if want_dw and act != 'silu' else 0)"
-    f" + {PART_6} + {PART_7})"
+    f" + {PART_7} + {PART_8})"
 )
 FLOAT_5 = "float(cdiv(estimate.part10, gpu.sms) * config.warps * gpu.warp_size)"
 ESTIMATE_PART51 = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
 ESTIMATE_PART52 = "float(estimate.part10) * fitted.nest_dispatch / rate.clock"
 GCD = "gcd(16, K, stride3.dw_total if want_dw else 0, stride2.dw_total if want_dw else 0)"
-PART_9 = (
+PART_10 = (
     "(not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0 and (stride3.dw_total if want_dw else 0) >= 0"
     " and (stride2.dw_total if want_dw else 0) >= 0)"
 )
@@ -975,18 +982,17 @@ STAGED_TILED_TERMS = {
     "estimate.part31": f"max({MIN_18}, {MIN_19})",
     "estimate.part32": (
         "16.0 + (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
-        " float(estimate.part23) + (1.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) *"
-        " float(estimate.part24 * estimate.part23) + (1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) *"
-        f" float(estimate.part24 * estimate.part23) + {PART_3} * float(estimate.part30) + {PART_4} *"
-        " float(estimate.part24 * estimate.part23) + 0.0 + fitted.nest_registers *"
-        " float(max(estimate.part23, estimate.part24 * estimate.part23, estimate.part30, estimate.part30 *"
-        " estimate.part24 * estimate.part23))) + 1.0"
+        f" float(estimate.part23) + {PART_3} * float(estimate.part24 * estimate.part23) +"
+        " (1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) * float(estimate.part24 * estimate.part23) +"
+        f" {PART_4} * float(estimate.part30) + {PART_5} * float(estimate.part24 * estimate.part23) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part23, estimate.part24 * estimate.part23, estimate.part30,"
+        " estimate.part30 * estimate.part24 * estimate.part23))) + 1.0"
     ),
     "estimate.part33": ESTIMATE_PART33,
     "estimate.part34": (
         "(0.0 + 1.0 * (0.0 + estimate.part12 *"
         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part11 if stride1.ids == 1 else 1.0) *"
-        f" float(bytes_of(I)))) * {PART_5} / 1.0 + estimate.part14 *"
+        f" float(bytes_of(I)))) * {PART_6} / 1.0 + estimate.part14 *"
         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part11 if stride2.t9 == 1 else 1.0), estimate.part13 *"
         " (estimate.part11 if estimate.part13 >= float(stride2.t9) else 1.0) if stride1.t9 == 1 else 1.0) * 4.0)) *"
         " estimate.part15 / 1.0 + estimate.part14 *"
@@ -1022,7 +1028,7 @@ STAGED_TILED_TERMS = {
     "estimate.part46": (
         "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
         " float(estimate.part23 * 4 + estimate.part24 + estimate.part30 + estimate.part30 * estimate.part24 *"
-        f" estimate.part23 * (2 if want_dw else 0) + estimate.part24 * estimate.part23 * {PART_8}) +"
+        f" estimate.part23 * (2 if want_dw else 0) + estimate.part24 * estimate.part23 * {PART_9}) +"
         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part20)) +"
         " (0.0 if min(estimate.part20, cdiv(tile.r, config.warps * gpu.warp_size)) == 0"
         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part23))) / 1.0 + fitted.nest_access *"
@@ -1054,7 +1060,7 @@ STAGED_TILED_TERMS = {
     "estimate.part52": ESTIMATE_PART52,
     "estimate.part53": "16 // min(4, bytes_of(T))",
     "estimate.part54": (
-        f"estimate.part53 if want_dw and {GCD} < estimate.part53 and tile.k >= 512 and K > 0 and {PART_9}"
+        f"estimate.part53 if want_dw and {GCD} < estimate.part53 and tile.k >= 512 and K > 0 and {PART_10}"
         " and (not want_dw or stride1.dw == 1 and aligned.dw > 0 and (stride3.dw if want_dw else 0) >= 0"
         " and (stride3.dw if want_dw else 0) % estimate.part53 == (stride3.dw_total if want_dw else 0) %"
         " estimate.part53 and (stride2.dw if want_dw else 0) >= 0"
@@ -1139,15 +1145,15 @@ STAGED_TILED_TERMS = {
     ),
     "estimate.part77": "float(estimate.part55) * fitted.nest_dispatch / rate.clock",
 }
-SHARED_TERMS_5 = {
+SHARED_TERMS_7 = {
     "estimate.part1": "float(M * R * bytes_of(I))",
 }
 ESTIMATE_PART11 = "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r))"
-SHARED_TERMS_6 = {
+SHARED_TERMS_8 = {
     "estimate.part11": ESTIMATE_PART11,
 }
 ESTIMATE_PART13 = "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"
-SHARED_TERMS_7 = {
+SHARED_TERMS_9 = {
     "estimate.part13": ESTIMATE_PART13,
 }
 VARIANT_1_KNOB = runtime.Knob(
@@ -1286,6 +1292,7 @@ SPLIT_K_1_KNOB = runtime.Knob(
     group="_1",
 )
 FIT_5 = "fit(16, max(launch.elements_row_1 // 512, min(launch.elements_row_1 // 128, 4)))"
+FIT_6 = "fit(16, max(launch.elements_looped_1 // 512, min(launch.elements_looped_1 // 128, 4)))"
 WARPS_1_KNOB = runtime.Knob(
     "warps_1",
     (1, 2, 4, 8, 16, 32),
@@ -1293,8 +1300,7 @@ WARPS_1_KNOB = runtime.Knob(
         "(fit(32, launch.elements_split_1 // 1024) if gpu.tile < launch.elements_split_1"
         " else fit(16, max(launch.elements_split_1 // 512, min(launch.elements_split_1 // 128, 4))))"
         f" if config.variant_1 == 'split' else {FIT_5} if config.variant_1 == 'row'"
-        " else fit(32, launch.elements_looped_1 // 1024) if gpu.tile < launch.elements_looped_1"
-        " else fit(16, max(launch.elements_looped_1 // 512, min(launch.elements_looped_1 // 128, 4)))"
+        f" else fit(32, launch.elements_looped_1 // 1024) if gpu.tile < launch.elements_looped_1 else {FIT_6}"
     ),
     alternatives=(
         (
@@ -1321,7 +1327,7 @@ CACHE_1_KNOB = runtime.Knob(
     group="_1",
 )
 CDIV_6 = f"cdiv(max(K, 1), {CDIV_4} if next_power_of_2(K) >= 128 else next_power_of_2(K))"
-PART_10 = f"({CDIV_4} if next_power_of_2(K) >= 128 else next_power_of_2(K))"
+PART_11 = f"({CDIV_4} if next_power_of_2(K) >= 128 else next_power_of_2(K))"
 OVERLAP_1_KNOB = runtime.Knob(
     "overlap_1",
     ("none", "within", "late", "early", "prefetch"),
@@ -1331,9 +1337,9 @@ OVERLAP_1_KNOB = runtime.Knob(
         " and cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1) * split.k_1 * tile.m_1 * tile.r_1 * tile.n_1"
         " * tile.k_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none') if config.variant_1 == 'split'"
         " else (('late' if cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1) * tile.m_1 * tile.r_1 * tile.n_1"
-        f" * {CDIV_6} * {PART_10} > 16384 * gpu.sms"
+        f" * {CDIV_6} * {PART_11} > 16384 * gpu.sms"
         f" and cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1) * tile.m_1 * tile.r_1 * tile.n_1 * {CDIV_6} *"
-        f" {PART_10} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none') if config.variant_1 == 'row'"
+        f" {PART_11} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none') if config.variant_1 == 'row'"
         " else ('late' if (cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1) * tile.m_1 * tile.r_1 * tile.n_1"
         " * tile.k_1 > 16384 * gpu.sms or cdiv(K, tile.k_1) > 2)"
         " and cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1) * tile.m_1 * tile.r_1 * tile.n_1 * tile.k_1"
@@ -1341,17 +1347,17 @@ OVERLAP_1_KNOB = runtime.Knob(
     ),
     group="_1",
 )
-PART_11 = "((next_power_of_2(R) if R <= 9 else 1) * (next_power_of_2(N) if N <= 9 else 1))"
-PART_12 = "((next_power_of_2(R) if R <= 9 else 1) * tile.k)"
+PART_12 = "((next_power_of_2(R) if R <= 9 else 1) * (next_power_of_2(N) if N <= 9 else 1))"
+PART_13 = "((next_power_of_2(R) if R <= 9 else 1) * tile.k)"
 MIN_25 = "min(gpu.tile, max(512, E * 2 * N * K // (2 * gpu.sms)))"
 TILE_I1_KNOB = runtime.Knob("tile.i1", TILE_K_1_VALUES, f"fit(2 * N, {MIN_25} // tile.k)")
 TILE_I0_KNOB = runtime.Knob("tile.i0", TILE_K_1_VALUES, f"fit(E, {MIN_25} // (tile.i1 * tile.k))")
 WARPS_DEFAULT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
 CACHE_KNOB = runtime.Knob("cache", ("default", "stream", "bypass"), "'default'")
-PART_13 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1))"
+PART_14 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1))"
 MAX_3 = "max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency)"
-PART_14 = (
-    f"(0.0 + ({PART_13} / rate.clock + overlapped(fitted.nest_dram *"
+PART_15 = (
+    f"(0.0 + ({PART_14} / rate.clock + overlapped(fitted.nest_dram *"
     " (0.0 + estimate.part0_split_1 + float(min(estimate.part1_split_1 + estimate.part1_split_1, E * 2 * N * K) *"
     " bytes_of(T)) + estimate.part2_split_1 + (0.0 + estimate.part4_split_1 + estimate.part4_split_1)) / rate.memory,"
     " estimate.part34_split_1, estimate.part54_split_1,"
@@ -1373,7 +1379,7 @@ PART_14 = (
     " estimate.part97_split_1) + fitted.nest_not_overlapped *"
     " (estimate.part87_split_1 + estimate.part95_split_1 + estimate.part97_split_1))"
     " if config.variant_1 == 'split' else 0.0 +"
-    f" ({PART_13} / rate.clock + overlapped(fitted.nest_dram *"
+    f" ({PART_14} / rate.clock + overlapped(fitted.nest_dram *"
     " (0.0 + float(M * R * N * bytes_of(T)) + estimate.part0_row_1 +"
     " float(min(estimate.part1_row_1 + estimate.part1_row_1, E * 2 * N * K) * bytes_of(T)) + estimate.part2_row_1 +"
     " (0.0 + estimate.part4_row_1 + estimate.part4_row_1)) / rate.memory, estimate.part36_row_1,"
@@ -1384,7 +1390,7 @@ PART_14 = (
     " max(estimate.part44_row_1 * estimate.part45_row_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
     " estimate.part46_row_1) + fitted.nest_not_overlapped *"
     " (estimate.part36_row_1 + estimate.part43_row_1 + estimate.part46_row_1)) if config.variant_1 == 'row'"
-    f" else 0.0 + ({PART_13} / rate.clock + overlapped(fitted.nest_dram *"
+    f" else 0.0 + ({PART_14} / rate.clock + overlapped(fitted.nest_dram *"
     " (0.0 + (estimate.part0_looped_1 + 1.0 * estimate.part0_looped_1 *"
     " max(1.0 - estimate.part1_looped_1 / max(estimate.part0_looped_1 *"
     " min(estimate.part32_looped_1 / float(cdiv(estimate.part33_looped_1, gpu.sms)), 1.0), 1.0), 0.0)) +"
@@ -1399,7 +1405,7 @@ PART_14 = (
     " estimate.part53_looped_1) + fitted.nest_not_overlapped *"
     " (estimate.part40_looped_1 + estimate.part49_looped_1 + estimate.part53_looped_1)))"
 )
-PART_15 = "(estimate.part9 * max(1.0 - estimate.part3 / max(estimate.part9, 1.0), 0.0) if want_dw else 0.0)"
+PART_16 = "(estimate.part9 * max(1.0 - estimate.part3 / max(estimate.part9, 1.0), 0.0) if want_dw else 0.0)"
 MAX_4 = "max(1.0 - estimate.part3 / max(float(estimate.part8 * 4), 1.0), 0.0)"
 LEGAL = "config.variant_1 != 'split' or max(launch.elements_split_1, next_power_of_2(split.k_1)) <= 65536"
 LEGAL_2 = "config.variant_1 != 'split' or config.warps_1 * gpu.warp_size <= 1024"
@@ -1506,11 +1512,12 @@ SCRATCH = (
     DW_TOTAL_TENSOR,
 )
 PDL = "config.overlap_1 != 'none' and config.overlap_1 != 'within'"
-VALUE = (
+VALUE = "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1"
+VALUE_2 = (
     "0 if stride1.x == 1 and stride1.w == 1 and K > 0 and K % 2 == 1"
     " else gcd(16, K, stride2.x, stride3.w, stride2.w) if gcd(16, K, stride2.x, stride3.w, stride2.w) < 16 else 1"
 )
-VALUE_2 = "'' if config.cache_1 == 'default' else 'evict_first'"
+VALUE_3 = "'' if config.cache_1 == 'default' else 'evict_first'"
 GATHERED_GATED_BACKWARD_T9_SPLIT_PARTIALS_LAUNCH = runtime.Launch(
     "gathered_gated_backward_t9_split_partials",
     programs=(
@@ -1522,44 +1529,26 @@ GATHERED_GATED_BACKWARD_T9_SPLIT_PARTIALS_LAUNCH = runtime.Launch(
     tensors=("x", "w", "ids", "partial_sum_split_1", "partial_sum_2_split_1"),
     scalars=(),
     values=(
-        "tiles(split.k_1, 1)",
-        "tiles(N, tile.n_1)",
-        "tiles(R, tile.r_1)",
-        "R",
-        "N",
-        "K",
-        "M",
-        "split.k_1",
-        "E",
-        "dtype(call.int)",
-        "tile.m_1",
-        "tile.r_1",
-        "tile.n_1",
-        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
-        VALUE,
-        "tile.k_1",
-        "cdiv(tile.k_1, 16)",
-        "tiles(K, tile.k_1) == split.k_1",
-        "config.stages_1",
-        "divides(tile.k_1, K)",
-        VALUE_2,
+        "tiles(split.k_1, 1)", "tiles(N, tile.n_1)", "tiles(R, tile.r_1)", "R", "N", "K", "M", "split.k_1", "E",
+        "dtype(call.int)", "tile.m_1", "tile.r_1", "tile.n_1", VALUE, VALUE_2, "tile.k_1", "cdiv(tile.k_1, 16)",
+        "tiles(K, tile.k_1) == split.k_1", "config.stages_1", "divides(tile.k_1, K)", VALUE_3,
     ),
 )
-FIT_6 = f"fit(R, 4096 // (next_power_of_2(split.k_1) * {ESTIMATE_PART59_SPLIT_1}))"
-FIT_7 = f"fit(M, 4096 // (next_power_of_2(split.k_1) * {FIT_6} * {ESTIMATE_PART59_SPLIT_1}))"
+FIT_7 = f"fit(R, 4096 // (next_power_of_2(split.k_1) * {ESTIMATE_PART59_SPLIT_1}))"
+FIT_8 = f"fit(M, 4096 // (next_power_of_2(split.k_1) * {FIT_7} * {ESTIMATE_PART59_SPLIT_1}))"
 GATHERED_GATED_BACKWARD_T9_SPLIT_MERGE_LAUNCH = runtime.Launch(
     "gathered_gated_backward_t9_split_merge",
     programs=(
-        f"tiles(M, {FIT_7}) * tiles(R, {FIT_6}) * tiles(N, {ESTIMATE_PART59_SPLIT_1})"
+        f"tiles(M, {FIT_8}) * tiles(R, {FIT_7}) * tiles(N, {ESTIMATE_PART59_SPLIT_1})"
         " if config.variant_1 == 'split' else 0"
     ),
-    warps=f"fit(8, next_power_of_2(split.k_1) * {FIT_7} * {FIT_6} * {ESTIMATE_PART59_SPLIT_1} // 512)",
+    warps=f"fit(8, next_power_of_2(split.k_1) * {FIT_8} * {FIT_7} * {ESTIMATE_PART59_SPLIT_1} // 512)",
     pdl="config.overlap_1 != 'none'",
     tensors=("dy", "partial_sum_split_1", "partial_sum_2_split_1", "t9", "t"),
     scalars=(),
     values=(
-        f"tiles(N, {ESTIMATE_PART59_SPLIT_1})", f"tiles(R, {FIT_6})", "R", "N", "M", "split.k_1", "dtype(call.int)",
-        FIT_7, FIT_6, ESTIMATE_PART59_SPLIT_1, f"divides({ESTIMATE_PART59_SPLIT_1}, N)", "next_power_of_2(split.k_1)",
+        f"tiles(N, {ESTIMATE_PART59_SPLIT_1})", f"tiles(R, {FIT_7})", "R", "N", "M", "split.k_1", "dtype(call.int)",
+        FIT_8, FIT_7, ESTIMATE_PART59_SPLIT_1, f"divides({ESTIMATE_PART59_SPLIT_1}, N)", "next_power_of_2(split.k_1)",
         "config.overlap_1",
     ),
 )
@@ -1572,9 +1561,9 @@ GATHERED_GATED_BACKWARD_T9_ROW_LAUNCH = runtime.Launch(
     scalars=(),
     values=(
         "tiles(N, tile.n_1)", "tiles(R, tile.r_1)", "R", "N", "K", "M", "E", "dtype(call.int)", "tile.m_1", "tile.r_1",
-        "tile.n_1", "next_power_of_2(K)", VALUE, f"divides({CDIV_6} * {PART_10}, K)",
-        f"{CDIV_6} * {PART_10} - {PART_10}", f"{CDIV_6} * {PART_10}", "config.overlap_1",
-        "cdiv(next_power_of_2(K), 16)", VALUE_2,
+        "tile.n_1", "next_power_of_2(K)", VALUE_2, f"divides({CDIV_6} * {PART_11}, K)",
+        f"{CDIV_6} * {PART_11} - {PART_11}", f"{CDIV_6} * {PART_11}", "config.overlap_1",
+        "cdiv(next_power_of_2(K), 16)", VALUE_3,
     ),
 )
 GATHERED_GATED_BACKWARD_T9_LOOPED_LAUNCH = runtime.Launch(
@@ -1586,42 +1575,42 @@ GATHERED_GATED_BACKWARD_T9_LOOPED_LAUNCH = runtime.Launch(
     scalars=(),
     values=(
         "tiles(N, tile.n_1)", "tiles(R, tile.r_1)", "R", "N", "K", "M", "E", "dtype(call.int)", "tile.m_1", "tile.r_1",
-        "tile.n_1", "config.overlap_1", VALUE, "cdiv(tile.k_1, 16)", VALUE_2, "tile.k_1", "config.stages_1",
+        "tile.n_1", "config.overlap_1", VALUE_2, "cdiv(tile.k_1, 16)", VALUE_3, "tile.k_1", "config.stages_1",
         "divides(tile.k_1, K)",
     ),
 )
 PROGRAMS = "tiles(M, 1) * tiles(R, tile.r) * tiles(N, tile.n) * tiles(K, tile.k) if want_dw else 0"
 PDL_2 = "config.overlap != 'none' and config.overlap != 'within'"
-VALUE_3 = (
+VALUE_4 = (
     "0 if stride1.x == 1 and (not want_dw or stride1.dw_total == 1) and K > 0 and K % 2 == 1"
     f" else {ESTIMATE_PART27} if {ESTIMATE_PART27} < 16 else 1"
 )
-PART_16 = (
+PART_17 = (
     "(not want_dw or stride1.dw == 1 and aligned.dw > 0 and (stride3.dw if want_dw else 0) >= 0"
     " and (stride3.dw if want_dw else 0) % (16 // min(4, bytes_of(T))) == (stride3.dw_total if want_dw else 0) %"
     " (16 // min(4, bytes_of(T))) and (stride2.dw if want_dw else 0) >= 0"
     " and (stride2.dw if want_dw else 0) % (16 // min(4, bytes_of(T))) == (stride2.dw_total if want_dw else 0) %"
     " (16 // min(4, bytes_of(T))))"
 )
-PART_17 = (
+PART_18 = (
     f"(16 // min(4, bytes_of(T)) if want_dw and {GCD} < 16 // min(4, bytes_of(T)) and tile.k >= 512 and K > 0"
-    f" and {PART_9} and {PART_16} else 1)"
+    f" and {PART_10} and {PART_17} else 1)"
 )
-PROGRAMS_2 = f"tiles(E, tile.i0) * tiles(2 * N, tile.i1) * tiles(K + ({PART_17} - 1), tile.k) if want_dw else 0"
-VALUE_4 = (
-    f"{PART_17} if {PART_17} > 1 else 1 if {PART_17} > 1 else 0 if (not want_dw or stride1.dw_total == 1)"
+PROGRAMS_2 = f"tiles(E, tile.i0) * tiles(2 * N, tile.i1) * tiles(K + ({PART_18} - 1), tile.k) if want_dw else 0"
+VALUE_5 = (
+    f"{PART_18} if {PART_18} > 1 else 1 if {PART_18} > 1 else 0 if (not want_dw or stride1.dw_total == 1)"
     f" and (not want_dw or stride1.dw == 1) and K > 0 and K % 2 == 1 else {ESTIMATE_PART60}"
     f" if {ESTIMATE_PART60} < 16 else 1"
 )
-VALUE_5 = (
-    f"1 if {PART_17} > 1 else 0 if (not want_dw or stride1.dw_total == 1) and (not want_dw or stride1.dw == 1)"
+VALUE_6 = (
+    f"1 if {PART_18} > 1 else 0 if (not want_dw or stride1.dw_total == 1) and (not want_dw or stride1.dw == 1)"
     f" and K > 0 and K % 2 == 1 else {ESTIMATE_PART60} if {ESTIMATE_PART60} < 16 else 1"
 )
-VALUE_6 = (
+VALUE_7 = (
     f"16 // min(4, bytes_of(T)) if want_dw and {GCD} < 16 // min(4, bytes_of(T)) and tile.k >= 512 and K > 0"
-    f" and {PART_9} and {PART_16} else 1"
+    f" and {PART_10} and {PART_17} else 1"
 )
-VALUE_7 = "'evict_first' if config.cache == 'bypass' else ''"
+VALUE_8 = "'evict_first' if config.cache == 'bypass' else ''"
 GATHERED_GATED_BACKWARD_STAGED_TILED_2_LAUNCH = runtime.Launch(
     "gathered_gated_backward_staged_tiled_2",
     programs=PROGRAMS_2,
@@ -1630,9 +1619,9 @@ GATHERED_GATED_BACKWARD_STAGED_TILED_2_LAUNCH = runtime.Launch(
     tensors=("dw", "dw_total"),
     scalars=(),
     values=(
-        f"tiles(K + ({PART_17} - 1), tile.k)", "tiles(2 * N, tile.i1)", "N", "K", "E", "dtype(call.int)", "tile.i0",
-        "tile.i1", "config.overlap", "want_dw", VALUE_4, "tile.k", VALUE_5, "divides(tile.k, K)", VALUE_6, "want_dw",
-        "dtype(T)", VALUE_7,
+        f"tiles(K + ({PART_18} - 1), tile.k)", "tiles(2 * N, tile.i1)", "N", "K", "E", "dtype(call.int)", "tile.i0",
+        "tile.i1", "config.overlap", "want_dw", VALUE_5, "tile.k", VALUE_6, "divides(tile.k, K)", VALUE_7, "want_dw",
+        "dtype(T)", VALUE_8,
     ),
 )
 STAGED_TILED = runtime.Variant(
@@ -1655,24 +1644,24 @@ STAGED_TILED = runtime.Variant(
         runtime.Knob(
             "tile.k",
             TILE_K_1_VALUES,
-            f"fit(K, {MIN_22} // {PART_11})",
+            f"fit(K, {MIN_22} // {PART_12})",
             alternatives=(
-                f"fit(K, min({MIN_22} // {PART_11}, 256))",
-                f"fit(K, min({MIN_22} // {PART_11}, 64))",
+                f"fit(K, min({MIN_22} // {PART_12}, 256))",
+                f"fit(K, min({MIN_22} // {PART_12}, 64))",
                 (
-                    f"fit(K, min({MIN_22} // {PART_11}, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                    f"fit(K, min({MIN_22} // {PART_12}, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
                     " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                    f" if 5 * K < 4 * fit(K, {MIN_22} // {PART_11}) * cdiv(K, fit(K, {MIN_22} // {PART_11}))"
-                    f" else {MIN_22} // {PART_11})"
+                    f" if 5 * K < 4 * fit(K, {MIN_22} // {PART_12}) * cdiv(K, fit(K, {MIN_22} // {PART_12}))"
+                    f" else {MIN_22} // {PART_12})"
                 ),
             ),
         ),
         runtime.Knob(
             "tile.n",
             TILE_K_1_VALUES,
-            f"fit(N, {MIN_22} // {PART_12})",
+            f"fit(N, {MIN_22} // {PART_13})",
             alternatives=(
-                f"fit(N, 4 * ({MIN_22} // {PART_12}))",
+                f"fit(N, 4 * ({MIN_22} // {PART_13}))",
             ),
         ),
         runtime.Knob(
@@ -1698,9 +1687,9 @@ STAGED_TILED = runtime.Variant(
         ),
     ),
     estimate=(
-        f"{PART_14} + (0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+        f"{PART_15} + (0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
         " (0.0 + estimate.part1 + estimate.part4 + estimate.part4 + estimate.part5 + estimate.part6 +"
-        f" (0.0 + {PART_15})) / rate.memory, estimate.part35, estimate.part47,"
+        f" (0.0 + {PART_16})) / rate.memory, estimate.part35, estimate.part47,"
         " (estimate.part48 * (estimate.part50 + estimate.part46 * estimate.part51 + estimate.part34) +"
         " max(estimate.part48 * estimate.part49 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part52) +"
         " fitted.nest_not_overlapped * (estimate.part35 + estimate.part47 + estimate.part52) if want_dw else 0.0) +"
@@ -1713,7 +1702,8 @@ STAGED_TILED = runtime.Variant(
     ),
     terms=(
         *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(),
-        *STAGED_TILED_TERMS.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_6.items(), *SHARED_TERMS_7.items(),
+        *SHARED_TERMS_5.items(), *SHARED_TERMS_6.items(), *STAGED_TILED_TERMS.items(), *SHARED_TERMS_7.items(),
+        *SHARED_TERMS_8.items(), *SHARED_TERMS_9.items(),
     ),
     legal=LEGAL_12,
     sensible=(
@@ -1771,21 +1761,21 @@ STAGED_TILED = runtime.Variant(
             scalars=(),
             values=(
                 "tiles(K, tile.k)", "tiles(N, tile.n)", "tiles(R, tile.r)", "R", "N", "K", "E", "dtype(call.int)",
-                "tile.r", "tile.n", "tile.k", VALUE_3, "divides(tile.k, K)", "config.overlap",
+                "tile.r", "tile.n", "tile.k", VALUE_4, "divides(tile.k, K)", "config.overlap",
                 "gpu.sms * (64 // config.warps)", "want_dw", "cdiv(tile.k, 16)", "act", "want_dw",
             ),
         ),
         GATHERED_GATED_BACKWARD_STAGED_TILED_2_LAUNCH,
     ),
 )
-SHARED_TERMS_8 = {
+SHARED_TERMS_10 = {
     "stride4.partial_sum": "split.n * M * K if split.r > 1 else 0",
     "stride3.partial_sum": "M * K if split.n > 1 else 0",
     "stride2.partial_sum": "K if M > 1 else 0",
     "stride1.partial_sum": "1 if K > 1 else 0",
 }
-PART_18 = "(not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0)"
-PART_19 = "(not want_dw or stride1.dw == 1 and aligned.dw > 0)"
+PART_19 = "(not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0)"
+PART_20 = "(not want_dw or stride1.dw == 1 and aligned.dw > 0)"
 FLOAT_6 = "float(cdiv(max(estimate.part6, 1), tile.i0_i1_k))"
 MIN_27 = "min(min(estimate.part82, 255.0), estimate.part46)"
 CDIV_7 = "cdiv(tile.i0_i1_k, config.warps * gpu.warp_size)"
@@ -1807,7 +1797,7 @@ STAGED_COLUMNS_FLAT_TERMS = {
     "launch.elements": "max(tile.m * tile.r * tile.n * tile.k, tile.i0_i1_k)",
     "estimate.part74": (
         "estimate.part73 if want_dw and gcd(16, estimate.part6) < estimate.part73 and tile.i0_i1_k >= 512"
-        f" and estimate.part6 > 0 and {PART_18} and {PART_19} else 1"
+        f" and estimate.part6 > 0 and {PART_19} and {PART_20} else 1"
     ),
     "estimate.part75": "tiles(estimate.part6 + (estimate.part74 - 1), tile.i0_i1_k)",
     "estimate.part76": "max(float(E * 2 * N) * float(K), 1.0)",
@@ -1944,19 +1934,21 @@ STAGED_COLUMNS_FLAT_TERMS = {
     ),
     "estimate.part122": "float(estimate.part97) * fitted.nest_dispatch / rate.clock",
 }
-SHARED_TERMS_9 = {
+SHARED_TERMS_11 = {
     "estimate.part1": "float(M * R * N * bytes_of(T))",
     "estimate.part6": "E * 2 * N * K",
-    "estimate.part7": "float(M * R * bytes_of(I))",
 }
 MIN_30 = "min(estimate.part5 + estimate.part5, estimate.part6)"
 ESTIMATE_PART50 = "fitted.nest_conversion + fitted.nest_converted * float(estimate.part38)"
-SHARED_TERMS_10 = {
+SHARED_TERMS_12 = {
     "estimate.part5": "M * R * N * K",
     "estimate.part8": "float(M * K * bytes_of(T))",
     "estimate.part9": f"float({MIN_30} * 4)",
     "estimate.part14": ESTIMATE_PART11,
     "estimate.part50": ESTIMATE_PART50,
+}
+SHARED_TERMS_13 = {
+    "estimate.part7": "float(M * R * bytes_of(I))",
 }
 ESTIMATE_PART11_2 = "tiles(M, tile.m) * tiles(K, tile.k) * tiles(split.r, 1) * tiles(split.n, 1)"
 ESTIMATE_PART12 = "cdiv(cdiv(R, tile.r), split.r) * cdiv(cdiv(N, tile.n), split.n)"
@@ -1974,9 +1966,9 @@ ESTIMATE_PART42 = (
     "max(min(min(estimate.part29, 16, 16 // bytes_of(T)) if stride2.w == 1 else 1, tile.n), estimate.part30)"
 )
 MIN_34 = f"min({MIN} if stride2.ids == 1 else 1, tile.m)"
-PART_20 = "(float(bytes_of(T)) / 4.0 if estimate.part28 > 1 else fitted.nest_scalar_registers)"
-PART_21 = "(1.0 if estimate.part39 > 1 else fitted.nest_scalar_registers)"
-PART_22 = "(fitted.nest_l1_hit if estimate.part7 <= float(gpu.shared_bytes // 2) else 1.0)"
+PART_21 = "(float(bytes_of(T)) / 4.0 if estimate.part28 > 1 else fitted.nest_scalar_registers)"
+PART_22 = "(1.0 if estimate.part39 > 1 else fitted.nest_scalar_registers)"
+PART_23 = "(fitted.nest_l1_hit if estimate.part7 <= float(gpu.shared_bytes // 2) else 1.0)"
 MIN_35 = "min(min(estimate.part45, 255.0), estimate.part46)"
 ESTIMATE_PART49 = "cdiv(tile.n * tile.r * tile.m, config.warps * gpu.warp_size)"
 ESTIMATE_PART51_2 = "cdiv(tile.k * tile.n * tile.r * tile.m, config.warps * gpu.warp_size)"
@@ -1988,13 +1980,13 @@ ESTIMATE_PART65 = (
     "min(tile.n, cdiv(gpu.warp_size * estimate.part32, tile.k)) *"
     " min(tile.r, cdiv(gpu.warp_size * estimate.part32, tile.n * tile.k))"
 )
-PART_23 = (
+PART_24 = (
     "(16 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) + (38 if act != 'silu' and act == 'gelu' else 0)"
     " + (32 if act != 'silu' and act != 'gelu' else 0))"
 )
 CDIV_8 = "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"
 ESTIMATE_PART69 = "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"
-SHARED_TERMS_11 = {
+SHARED_TERMS_14 = {
     "estimate.part10": "split.r * split.n * M * K",
     "estimate.part11": ESTIMATE_PART11_2,
     "estimate.part12": ESTIMATE_PART12,
@@ -2046,10 +2038,10 @@ SHARED_TERMS_11 = {
     "estimate.part43": f"max({MIN_34}, {ESTIMATE_PART20})",
     "estimate.part44": "float(cdiv(tile.r, estimate.part37) * estimate.part34)",
     "estimate.part45": (
-        f"16.0 + (0.0 + {PART_20} * float(estimate.part33 * estimate.part34) + 0.0 + fitted.nest_registers *"
+        f"16.0 + (0.0 + {PART_21} * float(estimate.part33 * estimate.part34) + 0.0 + fitted.nest_registers *"
         " float(estimate.part33 * estimate.part34)) +"
         " max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part35 > 1 else fitted.nest_scalar_registers) *"
-        f" float(estimate.part38) + {PART_21} * float(estimate.part38) + {PART_4} * float(estimate.part40) +"
+        f" float(estimate.part38) + {PART_22} * float(estimate.part38) + {PART_5} * float(estimate.part40) +"
         " (1.0 if estimate.part41 > 1 else fitted.nest_scalar_registers) * float(estimate.part38) +"
         " (float(bytes_of(T)) / 4.0 if estimate.part42 > 1 else fitted.nest_scalar_registers) *"
         " float(estimate.part40) + float(estimate.part40) + fitted.nest_registers *"
@@ -2064,7 +2056,7 @@ SHARED_TERMS_11 = {
         " estimate.part14 * (estimate.part15 if estimate.part14 >= float(stride3.dy) else 1.0)"
         " if stride2.dy == 1 else 1.0), estimate.part13 *"
         " (estimate.part14 if estimate.part13 >= float(stride2.dy) else 1.0) if stride1.dy == 1 else 1.0) *"
-        f" float(bytes_of(T)))) * {PART_5} / 1.0 + estimate.part16 * 4.0 *"
+        f" float(bytes_of(T)))) * {PART_6} / 1.0 + estimate.part16 * 4.0 *"
         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part15 if stride3.t == 1 else 1.0),"
         " estimate.part14 * (estimate.part15 if estimate.part14 >= float(stride3.t) else 1.0) if stride2.t == 1"
         " else 1.0), estimate.part13 * (estimate.part14 if estimate.part13 >= float(stride2.t) else 1.0)"
@@ -2077,7 +2069,7 @@ SHARED_TERMS_11 = {
         " (0.0 + estimate.part23 * (1.0 + fitted.nest_load_run /"
         " (max(max(1.0, estimate.part15 if stride2.ids == 1 else 1.0), estimate.part14 *"
         " (estimate.part15 if estimate.part14 >= float(stride2.ids) else 1.0) if stride1.ids == 1 else 1.0) *"
-        f" float(bytes_of(I)))) * {PART_22} / 1.0) + 1.0 *"
+        f" float(bytes_of(I)))) * {PART_23} / 1.0) + 1.0 *"
         " (0.0 + estimate.part24 * (1.0 + fitted.nest_load_run /"
         " (max(max(1.0, estimate.part15 if stride2.x == 1 else 1.0), estimate.part18 *"
         " (estimate.part15 if estimate.part18 >= float(stride2.x) else 1.0) if stride1.x == 1 else 1.0) *"
@@ -2119,7 +2111,7 @@ SHARED_TERMS_11 = {
     "estimate.part66": (
         "fitted.nest_prologue + (0.0 + float(estimate.part12) *"
         " (fitted.nest_issue * float(cdiv(tile.n, estimate.part36) + estimate.part40 * (7 + (2 if want_dw else 0)) +"
-        f" estimate.part38 * {PART_23}) + (0.0 +"
+        f" estimate.part38 * {PART_24}) + (0.0 +"
         " (fitted.nest_access * float(cdiv(estimate.part38, estimate.part35)) +"
         " (0.0 if min(estimate.part35, estimate.part49) == 0 else estimate.part50)) / 1.0 +"
         " (fitted.nest_access * float(cdiv(estimate.part38, estimate.part39)) +"
@@ -2170,7 +2162,7 @@ SHARED_TERMS_11 = {
     "estimate.part72": "float(estimate.part11) * fitted.nest_dispatch / rate.clock",
     "estimate.part73": "16 // min(4, bytes_of(T))",
 }
-SHARED_TERMS_12 = {
+SHARED_TERMS_15 = {
     "estimate.part31": (
         "max(min(min(estimate.part29, gcd(16, N), 16 // bytes_of(T)) if stride2.w == 1 else 1, tile.n),"
         " estimate.part30)"
@@ -2183,8 +2175,8 @@ SHARED_TERMS_12 = {
         "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part32, tile.r * tile.n * tile.k)))"
     ),
 }
-PART_24 = "(stride3.dw == stride1.dw * 2 * N * K or E == 1)"
-APPLIES = f"not want_dw or {PART_24} and (stride2.dw == stride1.dw * K or 2 * N == 1)"
+PART_25 = "(stride3.dw == stride1.dw * 2 * N * K or E == 1)"
+APPLIES = f"not want_dw or {PART_25} and (stride2.dw == stride1.dw * K or 2 * N == 1)"
 PREFERRED = "want_dx and not divides(fit(64, max(16, 2 * K - 1)), K)"
 TILE_K_KNOB = runtime.Knob(
     "tile.k",
@@ -2226,14 +2218,14 @@ TILE_M_KNOB = runtime.Knob(
         ),
     ),
 )
-PART_25 = "(cdiv(N, tile.n) if cdiv(N, tile.n) == 2 or cdiv(N, tile.n) == 4 else 1)"
-SPLIT_R_DEFAULT = f"fit(cdiv(R, tile.r), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K, tile.k), 1) // {PART_25})"
+PART_26 = "(cdiv(N, tile.n) if cdiv(N, tile.n) == 2 or cdiv(N, tile.n) == 4 else 1)"
+SPLIT_R_DEFAULT = f"fit(cdiv(R, tile.r), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K, tile.k), 1) // {PART_26})"
 SPLIT_R_KNOB = runtime.Knob(
     "split.r",
     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
     SPLIT_R_DEFAULT,
     alternatives=(
-        f"fit(cdiv(R, tile.r), min(4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K, tile.k), 1) // {PART_25}, gpu.sms))",
+        f"fit(cdiv(R, tile.r), min(4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K, tile.k), 1) // {PART_26}, gpu.sms))",
     ),
     splits_batch=True,
 )
@@ -2268,10 +2260,10 @@ OVERLAP_KNOB = runtime.Knob(
         " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
     ),
 )
-PART_26 = (
+PART_27 = (
     "(estimate.part0 + overlapped(fitted.nest_dram *"
     f" (0.0 + estimate.part1 + estimate.part4 + float({MIN_30} * bytes_of(T)) + estimate.part4 + estimate.part7 +"
-    f" estimate.part8 + (0.0 + {PART_15} + float(estimate.part10 * 4) *"
+    f" estimate.part8 + (0.0 + {PART_16} + float(estimate.part10 * 4) *"
     " max(1.0 - estimate.part3 / max(float(estimate.part10 * 4), 1.0), 0.0))) / rate.memory, estimate.part48,"
     " estimate.part67, (estimate.part68 * (estimate.part70 * fitted.nest_memory_latency +"
     " (0.0 + 1.0 * (0.0 + log2(float(estimate.part36 * estimate.part37)) * 1.0)) * fitted.nest_shuffle_latency +"
@@ -2279,7 +2271,7 @@ PART_26 = (
     " fitted.nest_queueing) / rate.clock, estimate.part72) + fitted.nest_not_overlapped *"
     " (estimate.part48 + estimate.part67 + estimate.part72))"
 )
-PART_27 = (
+PART_28 = (
     "(0.0 + (float(estimate.part6 * 4) * max(1.0 - estimate.part3 / max(float(estimate.part6 * 4), 1.0), 0.0)"
     " if want_dw else 0.0) + (0.0 + (float(estimate.part6 * bytes_of(T)) if want_dw else 0.0)))"
 )
@@ -2352,11 +2344,11 @@ SCRATCH_2 = (
     DW_TOTAL_TENSOR,
     PARTIAL_SUM_TENSOR,
 )
-VALUE_8 = (
+VALUE_9 = (
     "0 if stride1.x == 1 and stride1.w == 1 and (not want_dw or stride1.dw_total == 1)"
     f" and stride1.partial_sum == 1 and K > 0 and K % 2 == 1 else {ESTIMATE_PART26} if {ESTIMATE_PART26} < 16 else 1"
 )
-VALUE_9 = "'' if config.cache == 'default' else 'evict_first'"
+VALUE_10 = "'' if config.cache == 'default' else 'evict_first'"
 GATHERED_GATED_BACKWARD_STAGED_COLUMNS_FLAT_PARTIALS_LAUNCH = runtime.Launch(
     "gathered_gated_backward_staged_columns_flat_partials",
     programs=ESTIMATE_PART11_2,
@@ -2366,24 +2358,24 @@ GATHERED_GATED_BACKWARD_STAGED_COLUMNS_FLAT_PARTIALS_LAUNCH = runtime.Launch(
     scalars=(),
     values=(
         "tiles(split.n, 1)", "tiles(split.r, 1)", "tiles(K, tile.k)", "K", "R", "N", "M", "split.r", "split.n", "E",
-        "dtype(call.int)", "tile.m", "tile.k", VALUE_8, "divides(tile.k, K)", "config.overlap", "tile.r",
-        "tiles(R, tile.r) == split.r", "tile.n", "config.stages", "tiles(N, tile.n) == split.n", VALUE_9, "act",
+        "dtype(call.int)", "tile.m", "tile.k", VALUE_9, "divides(tile.k, K)", "config.overlap", "tile.r",
+        "tiles(R, tile.r) == split.r", "tile.n", "config.stages", "tiles(N, tile.n) == split.n", VALUE_10, "act",
         "want_dw",
     ),
 )
-PART_28 = (
+PART_29 = (
     "(16 // min(4, bytes_of(T)) if want_dw and gcd(16, E * 2 * N * K) < 16 // min(4, bytes_of(T))"
-    f" and tile.i0_i1_k >= 512 and E * 2 * N * K > 0 and {PART_18} and {PART_19} else 1)"
+    f" and tile.i0_i1_k >= 512 and E * 2 * N * K > 0 and {PART_19} and {PART_20} else 1)"
 )
-PROGRAMS_3 = f"tiles(E * 2 * N * K + ({PART_28} - 1), tile.i0_i1_k) if want_dw else 0"
-VALUE_10 = "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
-VALUE_11 = (
-    f"1 if {PART_28} > 1 else 0 if (not want_dw or stride1.dw_total == 1) and (not want_dw or stride1.dw == 1)"
+PROGRAMS_3 = f"tiles(E * 2 * N * K + ({PART_29} - 1), tile.i0_i1_k) if want_dw else 0"
+VALUE_11 = "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+VALUE_12 = (
+    f"1 if {PART_29} > 1 else 0 if (not want_dw or stride1.dw_total == 1) and (not want_dw or stride1.dw == 1)"
     " and E * 2 * N * K > 0 and E * 2 * N * K % 2 == 1 else gcd(16, E * 2 * N * K)"
 )
-VALUE_12 = (
+VALUE_13 = (
     "16 // min(4, bytes_of(T)) if want_dw and gcd(16, E * 2 * N * K) < 16 // min(4, bytes_of(T))"
-    f" and tile.i0_i1_k >= 512 and E * 2 * N * K > 0 and {PART_18} and {PART_19} else 1"
+    f" and tile.i0_i1_k >= 512 and E * 2 * N * K > 0 and {PART_19} and {PART_20} else 1"
 )
 GATHERED_GATED_BACKWARD_STAGED_COLUMNS_FLAT_LAUNCH = runtime.Launch(
     "gathered_gated_backward_staged_columns_flat",
@@ -2393,21 +2385,21 @@ GATHERED_GATED_BACKWARD_STAGED_COLUMNS_FLAT_LAUNCH = runtime.Launch(
     tensors=("dw", "dw_total"),
     scalars=(),
     values=(
-        "N", "K", "E", "dtype(call.int)", "tile.i0_i1_k", VALUE_10, "want_dw", VALUE_11,
-        "divides(tile.i0_i1_k, E * 2 * N * K)", VALUE_12, "want_dw", "dtype(T)", VALUE_7,
+        "N", "K", "E", "dtype(call.int)", "tile.i0_i1_k", VALUE_11, "want_dw", VALUE_12,
+        "divides(tile.i0_i1_k, E * 2 * N * K)", VALUE_13, "want_dw", "dtype(T)", VALUE_8,
     ),
 )
-FIT_8 = f"fit(M, 4096 // (next_power_of_2(split.r) * next_power_of_2(split.n) * {ESTIMATE_PART92}))"
-WARPS = f"fit(8, next_power_of_2(split.r) * next_power_of_2(split.n) * {FIT_8} * {ESTIMATE_PART92} // 512)"
+FIT_9 = f"fit(M, 4096 // (next_power_of_2(split.r) * next_power_of_2(split.n) * {ESTIMATE_PART92}))"
+WARPS = f"fit(8, next_power_of_2(split.r) * next_power_of_2(split.n) * {FIT_9} * {ESTIMATE_PART92} // 512)"
 GATHERED_GATED_BACKWARD_STAGED_COLUMNS_FLAT_MERGE_LAUNCH = runtime.Launch(
     "gathered_gated_backward_staged_columns_flat_merge",
-    programs=f"tiles(M, {FIT_8}) * tiles(K, {ESTIMATE_PART92}) if want_dx else 0",
+    programs=f"tiles(M, {FIT_9}) * tiles(K, {ESTIMATE_PART92}) if want_dx else 0",
     warps=WARPS,
     pdl="config.overlap != 'none'",
     tensors=("dx", "partial_sum"),
     scalars=(),
     values=(
-        f"tiles(K, {ESTIMATE_PART92})", "K", "M", "split.r", "split.n", "dtype(call.int)", FIT_8, ESTIMATE_PART92,
+        f"tiles(K, {ESTIMATE_PART92})", "K", "M", "split.r", "split.n", "dtype(call.int)", FIT_9, ESTIMATE_PART92,
         f"divides({ESTIMATE_PART92}, K)", "next_power_of_2(split.r)", "next_power_of_2(split.n)", "config.overlap",
         "want_dx", "dtype(T)",
     ),
@@ -2443,8 +2435,8 @@ STAGED_COLUMNS_FLAT = runtime.Variant(
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"{PART_14} + (0.0 + {PART_26} + (estimate.part0 +"
-        f" overlapped(fitted.nest_dram * {PART_27} / rate.memory, estimate.part84, estimate.part88,"
+        f"{PART_15} + (0.0 + {PART_27} + (estimate.part0 +"
+        f" overlapped(fitted.nest_dram * {PART_28} / rate.memory, estimate.part84, estimate.part88,"
         " (estimate.part89 * (estimate.part90 + 0.0 * fitted.nest_shuffle_latency + estimate.part87 * estimate.part71"
         " + estimate.part83) + max(estimate.part89 * (0.0 + 1.0 * estimate.part69) - 1.0, 0.0) *"
         " fitted.nest_queueing) / rate.clock, estimate.part91) + fitted.nest_not_overlapped *"
@@ -2462,8 +2454,9 @@ STAGED_COLUMNS_FLAT = runtime.Variant(
     ),
     terms=(
         *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(),
-        *SHARED_TERMS_7.items(), *SHARED_TERMS_8.items(), *STAGED_COLUMNS_FLAT_TERMS.items(), *SHARED_TERMS_9.items(),
-        *SHARED_TERMS_10.items(), *SHARED_TERMS_11.items(), *SHARED_TERMS_12.items(),
+        *SHARED_TERMS_5.items(), *SHARED_TERMS_6.items(), *SHARED_TERMS_9.items(), *SHARED_TERMS_10.items(),
+        *STAGED_COLUMNS_FLAT_TERMS.items(), *SHARED_TERMS_11.items(), *SHARED_TERMS_12.items(),
+        *SHARED_TERMS_13.items(), *SHARED_TERMS_14.items(), *SHARED_TERMS_15.items(),
     ),
     legal=LEGAL_14,
     sensible=SENSIBLE_29,
@@ -2485,7 +2478,7 @@ STAGED_SPLIT_FLAT_TERMS = {
     "launch.elements": "max(tile.m * tile.r * tile.n * tile.k, tile.r * tile.n * tile.k, tile.i0_i1_k)",
     "estimate.part138": (
         "estimate.part137 if want_dw and gcd(16, estimate.part6) < estimate.part137 and tile.i0_i1_k >= 512"
-        f" and estimate.part6 > 0 and {PART_18} and {PART_19} else 1"
+        f" and estimate.part6 > 0 and {PART_19} and {PART_20} else 1"
     ),
     "estimate.part139": "tiles(estimate.part6 + (estimate.part138 - 1), tile.i0_i1_k)",
     "estimate.part140": "max(float(E * 2 * N) * float(K), 1.0)",
@@ -2543,21 +2536,22 @@ STAGED_SPLIT_FLAT_TERMS = {
 ESTIMATE_PART16_2 = "fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0"
 MAX_6 = "max(1.0, estimate.part11 if stride2.w == 1 else 1.0)"
 ESTIMATE_PART27_2 = "gcd(16, K, stride3.w, stride2.w, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum)"
-PART_29 = "(float(bytes_of(T)) / 4.0 if estimate.part37 > 1 else fitted.nest_scalar_registers)"
+PART_30 = "(float(bytes_of(T)) / 4.0 if estimate.part37 > 1 else fitted.nest_scalar_registers)"
 MAX_7 = "max(1.0, estimate.part13 if stride3.dy == 1 else 1.0)"
 MAX_8 = "max(1.0, estimate.part13 if stride3.t == 1 else 1.0)"
 MAX_9 = "max(1.0, estimate.part13 if stride3.t9 == 1 else 1.0)"
 MAX_10 = "max(1.0, estimate.part13 if stride2.ids == 1 else 1.0)"
 MIN_37 = "min(min(estimate.part52, 255.0), estimate.part53)"
-PART_30 = "(fitted.nest_staged * 5.0 if estimate.part58 > 1 else 0.0)"
-PART_31 = "(1.0 + fitted.nest_pipelined * float(estimate.part58 - 1))"
+PART_31 = "(fitted.nest_staged * 5.0 if estimate.part58 > 1 else 0.0)"
+PART_32 = "(1.0 + fitted.nest_pipelined * float(estimate.part58 - 1))"
+ESTIMATE_PART69_2 = "float(estimate.part9) * fitted.nest_dispatch / rate.clock"
 MAX_11 = "max(1.0, estimate.part11 if stride2.dw_total == 1 else 1.0)"
 MIN_38 = "min(min(estimate.part87, 255.0), estimate.part53)"
 MIN_39 = "min(1 if estimate.part115 < 16 else estimate.part115, 16, 4)"
 MIN_40 = "min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
 MIN_41 = "min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
-PART_32 = "(1.0 if estimate.part117 > 1 else fitted.nest_scalar_registers)"
-SHARED_TERMS_13 = {
+PART_33 = "(1.0 if estimate.part117 > 1 else fitted.nest_scalar_registers)"
+SHARED_TERMS_16 = {
     "estimate.part5": "M * K * R * N",
     "estimate.part8": "split.r * split.n * M * K",
     "estimate.part9": ESTIMATE_PART11_2,
@@ -2619,8 +2613,8 @@ SHARED_TERMS_13 = {
     "estimate.part51": "float(cdiv(tile.r, estimate.part39) * estimate.part34)",
     "estimate.part52": (
         "16.0 + (0.0 + fitted.nest_registers * float(estimate.part33 * estimate.part34)) +"
-        f" max(0.0 + {PART_29} * float(estimate.part40) +"
-        f" (1.0 if estimate.part43 > 1 else fitted.nest_scalar_registers) * float(estimate.part40) + {PART_4} *"
+        f" max(0.0 + {PART_30} * float(estimate.part40) +"
+        f" (1.0 if estimate.part43 > 1 else fitted.nest_scalar_registers) * float(estimate.part40) + {PART_5} *"
         " float(estimate.part44) + (1.0 if estimate.part47 > 1 else fitted.nest_scalar_registers) *"
         " float(estimate.part40) + (float(bytes_of(T)) / 4.0 if estimate.part48 > 1"
         " else fitted.nest_scalar_registers) * float(estimate.part44) + float(estimate.part44) +"
@@ -2666,7 +2660,7 @@ SHARED_TERMS_13 = {
     "estimate.part63": (
         "fitted.nest_prologue + (0.0 + float(estimate.part10) *"
         " (fitted.nest_issue * float(cdiv(tile.n, estimate.part38) + estimate.part44 * 7 + estimate.part40 *"
-        f" {PART_23}) + (0.0 + (fitted.nest_access * float(cdiv(estimate.part40, estimate.part37)) +"
+        f" {PART_24}) + (0.0 + (fitted.nest_access * float(cdiv(estimate.part40, estimate.part37)) +"
         " (0.0 if min(estimate.part37, estimate.part56) == 0 else estimate.part57)) / 1.0 +"
         " (fitted.nest_access * float(cdiv(estimate.part40, estimate.part43)) +"
         " (0.0 if min(estimate.part43, estimate.part56) == 0 else estimate.part57)) / 1.0 + fitted.nest_access *"
@@ -2676,7 +2670,7 @@ SHARED_TERMS_13 = {
         " (fitted.nest_access * float(cdiv(estimate.part44, estimate.part48)) +"
         f" (0.0 if min(estimate.part48, {ESTIMATE_PART51_2}) == estimate.part32"
         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44))) / 1.0) + 0.0 +"
-        f" (fitted.nest_step / 1.0 + {PART_30})) + estimate.part24 *"
+        f" (fitted.nest_step / 1.0 + {PART_31})) + estimate.part24 *"
         " (fitted.nest_issue * float(cdiv(tile.r, estimate.part39) * estimate.part34 * 4) +"
         " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part39) * estimate.part34, estimate.part50))"
         f" + (0.0 if min(estimate.part50, {CDIV_8}) == 0"
@@ -2703,11 +2697,11 @@ SHARED_TERMS_13 = {
     ),
     "estimate.part66": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
     "estimate.part67": (
-        f"0.0 + float(estimate.part10) * (2.0 / (1.0 * {PART_31})) + estimate.part24 * (1.0 / estimate.part66) + 1.0 *"
+        f"0.0 + float(estimate.part10) * (2.0 / (1.0 * {PART_32})) + estimate.part24 * (1.0 / estimate.part66) + 1.0 *"
         " (0.0 / estimate.part66)"
     ),
     "estimate.part68": ESTIMATE_PART51,
-    "estimate.part69": "float(estimate.part9) * fitted.nest_dispatch / rate.clock",
+    "estimate.part69": ESTIMATE_PART69_2,
     "estimate.part70": "float(M * K * bytes_of(T))",
     "estimate.part71": "M * R * N * K",
     "estimate.part72": "float(min(estimate.part71 + estimate.part71, estimate.part6) * 4)",
@@ -2787,7 +2781,7 @@ SHARED_TERMS_13 = {
     "estimate.part100": (
         "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
         " float(estimate.part80 * 4 + estimate.part81 + estimate.part86 + estimate.part86 * estimate.part81 *"
-        f" estimate.part80 * (2 if want_dw else 0) + estimate.part81 * estimate.part80 * {PART_8}) +"
+        f" estimate.part80 * (2 if want_dw else 0) + estimate.part81 * estimate.part80 * {PART_9}) +"
         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part80, estimate.part49)) +"
         " (0.0 if min(estimate.part49, cdiv(tile.r, config.warps * gpu.warp_size)) == 0"
         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part80))) / 1.0 + fitted.nest_access *"
@@ -2854,7 +2848,7 @@ SHARED_TERMS_13 = {
         " cdiv(next_power_of_2(split.r), estimate.part123)"
     ),
     "estimate.part125": (
-        f"16.0 + (0.0 + {PART_32} * float(estimate.part124) + 0.0 + fitted.nest_registers *"
+        f"16.0 + (0.0 + {PART_33} * float(estimate.part124) + 0.0 + fitted.nest_registers *"
         " float(max(estimate.part124, estimate.part120))) + 1.0"
     ),
     "estimate.part126": "min(min(estimate.part125, 255.0), rate.registers / float(estimate.part118))",
@@ -2904,10 +2898,10 @@ SHARED_TERMS_13 = {
     "estimate.part136": "float(estimate.part111) * fitted.nest_dispatch / rate.clock",
     "estimate.part137": "16 // min(4, bytes_of(T))",
 }
-SHARED_TERMS_14 = {
+SHARED_TERMS_17 = {
     "estimate.part11": ESTIMATE_PART13,
 }
-SHARED_TERMS_15 = {
+SHARED_TERMS_18 = {
     "estimate.part13": ESTIMATE_PART15_2,
 }
 TILE_N_KNOB_2 = runtime.Knob(
@@ -2931,12 +2925,12 @@ SPLIT_R_KNOB_2 = runtime.Knob(
     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
     SPLIT_R_DEFAULT,
     alternatives=(
-        f"fit(cdiv(R, tile.r), 4 * (4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K, tile.k), 1) // {PART_25}))",
+        f"fit(cdiv(R, tile.r), 4 * (4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K, tile.k), 1) // {PART_26}))",
     ),
 )
 SPLIT_N_KNOB_2 = runtime.Knob("split.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), SPLIT_N_DEFAULT)
 MERGE_KNOB_2 = runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32")
-PART_33 = (
+PART_34 = (
     "(estimate.part0 + overlapped(fitted.nest_dram *"
     f" (0.0 + estimate.part1 + estimate.part4 + float({MIN_30} * bytes_of(T)) + estimate.part4 + estimate.part7 +"
     f" (0.0 + float(estimate.part8 * 4) * {MAX_4})) / rate.memory, estimate.part55, estimate.part64,"
@@ -2946,7 +2940,7 @@ PART_33 = (
     " fitted.nest_queueing) / rate.clock, estimate.part69) + fitted.nest_not_overlapped *"
     " (estimate.part55 + estimate.part64 + estimate.part69))"
 )
-PART_34 = (
+PART_35 = (
     "(estimate.part0 + overlapped(fitted.nest_dram *"
     " (0.0 + estimate.part7 * max(1.0 - estimate.part3 / max(estimate.part7, 1.0), 0.0) + estimate.part4 +"
     " estimate.part4 + estimate.part70 + estimate.part1 * max(1.0 - estimate.part3 / max(estimate.part1, 1.0), 0.0) +"
@@ -2956,7 +2950,7 @@ PART_34 = (
     " max(estimate.part102 * estimate.part103 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part105) +"
     " fitted.nest_not_overlapped * (estimate.part89 + estimate.part101 + estimate.part105) if want_dw else 0.0)"
 )
-PART_35 = (
+PART_36 = (
     "((fitted.nest_launch + fitted.nest_warp_start * estimate.part109) / rate.clock +"
     " overlapped(fitted.nest_dram * (0.0 + estimate.part110 *"
     " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part110, 1.0), 0.0) +"
@@ -2999,7 +2993,7 @@ GATHERED_GATED_BACKWARD_STAGED_SPLIT_FLAT_PARTIALS_LAUNCH = runtime.Launch(
         "tile.n",
         "config.stages",
         "tiles(N, tile.n) == split.n",
-        VALUE_9,
+        VALUE_10,
         "act",
     ),
 )
@@ -3012,7 +3006,7 @@ GATHERED_GATED_BACKWARD_STAGED_SPLIT_FLAT_LAUNCH = runtime.Launch(
     scalars=(),
     values=(
         "tiles(K, tile.k)", "tiles(N, tile.n)", "tiles(R, tile.r)", "R", "N", "K", "E", "dtype(call.int)", "tile.r",
-        "tile.n", "tile.k", VALUE_3, "divides(tile.k, K)", VALUE_10, "gpu.sms * (64 // config.warps)", "want_dw",
+        "tile.n", "tile.k", VALUE_4, "divides(tile.k, K)", VALUE_11, "gpu.sms * (64 // config.warps)", "want_dw",
         "cdiv(tile.k, 16)", "act", "want_dw",
     ),
 )
@@ -3024,8 +3018,8 @@ GATHERED_GATED_BACKWARD_STAGED_SPLIT_FLAT_2_LAUNCH = runtime.Launch(
     tensors=("dw", "dw_total"),
     scalars=(),
     values=(
-        "N", "K", "E", "dtype(call.int)", "tile.i0_i1_k", "config.overlap", "want_dw", VALUE_11,
-        "divides(tile.i0_i1_k, E * 2 * N * K)", VALUE_12, "want_dw", "dtype(T)", VALUE_7,
+        "N", "K", "E", "dtype(call.int)", "tile.i0_i1_k", "config.overlap", "want_dw", VALUE_12,
+        "divides(tile.i0_i1_k, E * 2 * N * K)", VALUE_13, "want_dw", "dtype(T)", VALUE_8,
     ),
 )
 STAGED_SPLIT_FLAT = runtime.Variant(
@@ -3059,8 +3053,8 @@ STAGED_SPLIT_FLAT = runtime.Variant(
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"{PART_14} + (0.0 + {PART_33} + {PART_34} + {PART_35} +"
-        f" (estimate.part0 + overlapped(fitted.nest_dram * {PART_27} / rate.memory, estimate.part148,"
+        f"{PART_15} + (0.0 + {PART_34} + {PART_35} + {PART_36} +"
+        f" (estimate.part0 + overlapped(fitted.nest_dram * {PART_28} / rate.memory, estimate.part148,"
         " estimate.part152, (estimate.part153 *"
         " (estimate.part104 + estimate.part151 * estimate.part68 + estimate.part147) +"
         " max(estimate.part153 * estimate.part103 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part154)"
@@ -3069,8 +3063,9 @@ STAGED_SPLIT_FLAT = runtime.Variant(
     ),
     terms=(
         *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(),
-        *SHARED_TERMS_8.items(), *SHARED_TERMS_9.items(), *SHARED_TERMS_12.items(), *STAGED_SPLIT_FLAT_TERMS.items(),
-        *SHARED_TERMS_13.items(), *SHARED_TERMS_14.items(), *SHARED_TERMS_15.items(),
+        *SHARED_TERMS_5.items(), *SHARED_TERMS_6.items(), *SHARED_TERMS_10.items(), *SHARED_TERMS_11.items(),
+        *SHARED_TERMS_13.items(), *SHARED_TERMS_15.items(), *STAGED_SPLIT_FLAT_TERMS.items(), *SHARED_TERMS_16.items(),
+        *SHARED_TERMS_17.items(), *SHARED_TERMS_18.items(),
     ),
     legal=LEGAL_14,
     sensible=SENSIBLE_29,
@@ -3086,21 +3081,22 @@ STAGED_SPLIT_FLAT = runtime.Variant(
         GATHERED_GATED_BACKWARD_STAGED_SPLIT_FLAT_2_LAUNCH,
     ),
 )
-SHARED_TERMS_16 = {
+SHARED_TERMS_19 = {
     "launch.elements": "max(tile.r * tile.m * tile.n * tile.k, tile.i0_i1_k)",
 }
+ESTIMATE_PART21 = "1.0 * estimate.part13 * estimate.part14 * float(bytes_of(I))"
 ESTIMATE_PART24 = (
     "gcd(16, K, stride2.x, stride3.w, stride2.w, stride3.dw_total if want_dw else 0, stride2.dw_total if want_dw"
     " else 0, stride2.dx if want_dx else 0)"
 )
-PART_36 = "(float(bytes_of(T)) / 4.0 if estimate.part33 > 1 else fitted.nest_scalar_registers)"
+PART_37 = "(float(bytes_of(T)) / 4.0 if estimate.part33 > 1 else fitted.nest_scalar_registers)"
 MIN_42 = "min(min(estimate.part43, 255.0), estimate.part44)"
 ESTIMATE_PART47 = "cdiv(tile.n * tile.m * tile.r, config.warps * gpu.warp_size)"
 ESTIMATE_PART49_2 = "cdiv(tile.k * tile.n * tile.m * tile.r, config.warps * gpu.warp_size)"
 ESTIMATE_PART57_2 = "float(R if tile.r == 1 and R > 0 and R <= 16 and R <= 9 else 1)"
 ESTIMATE_PART60_3 = "fitted.nest_conversion + fitted.nest_converted * float(estimate.part31 * estimate.part32)"
 CDIV_9 = "cdiv(tile.m * tile.r, config.warps * gpu.warp_size)"
-SHARED_TERMS_17 = {
+SHARED_TERMS_20 = {
     "estimate.part10": "tiles(M, tile.m) * tiles(K, tile.k)",
     "estimate.part11": "cdiv(R, tile.r) * cdiv(N, tile.n)",
     "estimate.part12": ESTIMATE_PART13,
@@ -3120,7 +3116,7 @@ SHARED_TERMS_17 = {
         " (estimate.part12 if estimate.part17 >= float(stride2.dw_total) else 1.0) if stride1.dw_total == 1 else 1.0)"
         " * 4.0)) if want_dw else 0.0"
     ),
-    "estimate.part21": "1.0 * estimate.part13 * estimate.part14 * float(bytes_of(I))",
+    "estimate.part21": ESTIMATE_PART21,
     "estimate.part22": "1.0 * estimate.part17 * estimate.part13 * float(bytes_of(T))",
     "estimate.part23": "not want_dw or stride1.dw_total == 1",
     "estimate.part24": ESTIMATE_PART24,
@@ -3166,9 +3162,9 @@ SHARED_TERMS_17 = {
         "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) *"
         " float(estimate.part31 * estimate.part32) + 0.0 + fitted.nest_registers *"
         " float(estimate.part31 * estimate.part32)) +"
-        f" max(0.0 + {PART_36} * float(estimate.part36) +"
-        f" (1.0 if estimate.part37 > 1 else fitted.nest_scalar_registers) * float(estimate.part36) + {PART_3} *"
-        f" float(estimate.part38) + {PART_21} * float(estimate.part36) +"
+        f" max(0.0 + {PART_37} * float(estimate.part36) +"
+        f" (1.0 if estimate.part37 > 1 else fitted.nest_scalar_registers) * float(estimate.part36) + {PART_4} *"
+        f" float(estimate.part38) + {PART_22} * float(estimate.part36) +"
         " (float(bytes_of(T)) / 4.0 if estimate.part40 > 1 else fitted.nest_scalar_registers) *"
         " float(estimate.part38) + float(estimate.part38) + fitted.nest_registers *"
         " float(max(estimate.part36, estimate.part38)), 0.0 +"
@@ -3181,7 +3177,7 @@ SHARED_TERMS_17 = {
         f" (1.0 + fitted.nest_load_run / (max(max({MAX_7}, estimate.part14 *"
         " (estimate.part13 if estimate.part14 >= float(stride3.dy) else 1.0) if stride2.dy == 1 else 1.0),"
         " estimate.part12 * (estimate.part14 if estimate.part12 >= float(stride2.dy) else 1.0)"
-        f" if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * {PART_5} / 1.0 + estimate.part15 * 4.0 *"
+        f" if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * {PART_6} / 1.0 + estimate.part15 * 4.0 *"
         f" (1.0 + fitted.nest_load_run / (max(max({MAX_8}, estimate.part14 *"
         " (estimate.part13 if estimate.part14 >= float(stride3.t) else 1.0) if stride2.t == 1 else 1.0),"
         " estimate.part12 * (estimate.part14 if estimate.part12 >= float(stride2.t) else 1.0) if stride1.t == 1"
@@ -3193,7 +3189,7 @@ SHARED_TERMS_17 = {
         " estimate.part20) + float(cdiv(R, tile.r)) *"
         " (0.0 + estimate.part21 * (1.0 + fitted.nest_load_run /"
         f" (max({MAX_10}, estimate.part14 * (estimate.part13 if estimate.part14 >= float(stride2.ids) else 1.0)"
-        f" if stride1.ids == 1 else 1.0) * float(bytes_of(I)))) * {PART_22} / 1.0) + 1.0 *"
+        f" if stride1.ids == 1 else 1.0) * float(bytes_of(I)))) * {PART_23} / 1.0) + 1.0 *"
         " (0.0 + estimate.part22 * (1.0 + fitted.nest_load_run /"
         " (max(max(1.0, estimate.part13 if stride2.x == 1 else 1.0), estimate.part17 *"
         " (estimate.part13 if estimate.part17 >= float(stride2.x) else 1.0) if stride1.x == 1 else 1.0) *"
@@ -3237,7 +3233,7 @@ SHARED_TERMS_17 = {
     "estimate.part65": (
         "fitted.nest_prologue + (0.0 + float(estimate.part11) *"
         " (fitted.nest_issue * float(cdiv(tile.n, estimate.part34) + estimate.part38 *"
-        f" ((5 if want_dx else 0) + 2 + (2 if want_dw else 0)) + estimate.part36 * {PART_23}) +"
+        f" ((5 if want_dx else 0) + 2 + (2 if want_dw else 0)) + estimate.part36 * {PART_24}) +"
         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part36, estimate.part33)) +"
         " (0.0 if min(estimate.part33, estimate.part47) == 0 else estimate.part48)) / 1.0 +"
         " (fitted.nest_access * float(cdiv(estimate.part36, estimate.part37)) +"
@@ -3251,7 +3247,7 @@ SHARED_TERMS_17 = {
         " (0.0 if min(estimate.part55, estimate.part49) == estimate.part30 else estimate.part50)) / 1.0"
         " if want_dw else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part38, estimate.part56)) +"
         " (0.0 if min(estimate.part56, estimate.part49) == estimate.part30 else estimate.part50)) / 1.0"
-        f" if want_dw else 0.0)) + 0.0 + (fitted.nest_step / estimate.part57 + {PART_30})) + float(cdiv(R, tile.r)) *"
+        f" if want_dw else 0.0)) + 0.0 + (fitted.nest_step / estimate.part57 + {PART_31})) + float(cdiv(R, tile.r)) *"
         " (fitted.nest_issue * float(estimate.part32 * cdiv(tile.r, estimate.part35) * 4) +"
         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part32 * cdiv(tile.r, estimate.part35), estimate.part41))"
         f" + (0.0 if min(estimate.part41, {CDIV_9}) == 0"
@@ -3277,14 +3273,14 @@ SHARED_TERMS_17 = {
     ),
     "estimate.part68": f"1.0 * {PART_2}",
     "estimate.part69": (
-        f"0.0 + float(estimate.part11) * (2.0 / (estimate.part57 * {PART_31})) + float(cdiv(R, tile.r)) *"
+        f"0.0 + float(estimate.part11) * (2.0 / (estimate.part57 * {PART_32})) + float(cdiv(R, tile.r)) *"
         " (1.0 / (estimate.part57 * (1.0 + fitted.nest_pipelined * 0.0))) + estimate.part68"
     ),
     "estimate.part70": ESTIMATE_PART51,
     "estimate.part71": ESTIMATE_PART52,
     "estimate.part72": "16 // min(4, bytes_of(T))",
 }
-SHARED_TERMS_18 = {
+SHARED_TERMS_21 = {
     "estimate.part33": f"max({MIN_31}, {MIN_18}, {MIN_19})",
 }
 MIN_43 = "min(min(estimate.part81, 255.0), estimate.part44)"
@@ -3293,7 +3289,7 @@ ESTIMATE_PART89 = "float(estimate.part74) * fitted.nest_dispatch / rate.clock"
 STAGED_LOOPED_FLAT_TERMS = {
     "estimate.part73": (
         "estimate.part72 if want_dw and gcd(16, estimate.part6) < estimate.part72 and tile.i0_i1_k >= 512"
-        f" and estimate.part6 > 0 and {PART_18} and {PART_19} else 1"
+        f" and estimate.part6 > 0 and {PART_19} and {PART_20} else 1"
     ),
     "estimate.part74": "tiles(estimate.part6 + (estimate.part73 - 1), tile.i0_i1_k)",
     "estimate.part75": "max(float(E * 2 * N) * float(K), 1.0)",
@@ -3405,12 +3401,12 @@ OVERLAP_KNOB_2 = runtime.Knob(
         " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
     ),
 )
-PART_37 = "(0.0 + log2(float(estimate.part34 * estimate.part35)) * 1.0)"
-PART_38 = (
+PART_38 = "(0.0 + log2(float(estimate.part34 * estimate.part35)) * 1.0)"
+PART_39 = (
     "(estimate.part0 + overlapped(fitted.nest_dram *"
     f" (0.0 + estimate.part1 + estimate.part4 + float({MIN_30} * bytes_of(T)) + estimate.part4 + estimate.part7 +"
-    f" estimate.part8 + (0.0 + {PART_15} + (estimate.part8 if want_dx else 0.0))) / rate.memory, estimate.part46,"
-    f" estimate.part66, (estimate.part67 * (estimate.part69 * fitted.nest_memory_latency + (0.0 + 1.0 * {PART_37}) *"
+    f" estimate.part8 + (0.0 + {PART_16} + (estimate.part8 if want_dx else 0.0))) / rate.memory, estimate.part46,"
+    f" estimate.part66, (estimate.part67 * (estimate.part69 * fitted.nest_memory_latency + (0.0 + 1.0 * {PART_38}) *"
     " fitted.nest_shuffle_latency + estimate.part65 * estimate.part70 + estimate.part45) +"
     " max(estimate.part67 * estimate.part69 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part71) +"
     " fitted.nest_not_overlapped * (estimate.part46 + estimate.part66 + estimate.part71) if want_dw or want_dx"
@@ -3420,12 +3416,12 @@ SENSIBLE_30 = (
     "min(64, next_power_of_2(K) * next_power_of_2(N) * next_power_of_2(M) * next_power_of_2(R) *"
     " next_power_of_2(E * 2 * N * K)) <= launch.elements"
 )
-VALUE_13 = (
+VALUE_14 = (
     "0 if stride1.x == 1 and stride1.w == 1 and (not want_dw or stride1.dw_total == 1)"
     f" and (not want_dx or stride1.dx == 1) and K > 0 and K % 2 == 1 else {ESTIMATE_PART24}"
     f" if {ESTIMATE_PART24} < 16 else 1"
 )
-VALUE_14 = "R if tile.r == 1 and R > 0 and R <= 16 and R <= 9 else 1"
+VALUE_15 = "R if tile.r == 1 and R > 0 and R <= 16 and R <= 9 else 1"
 GATHERED_GATED_BACKWARD_STAGED_LOOPED_FLAT_LAUNCH = runtime.Launch(
     "gathered_gated_backward_staged_looped_flat",
     programs="tiles(M, tile.m) * tiles(K, tile.k) if want_dw or want_dx else 0",
@@ -3434,9 +3430,9 @@ GATHERED_GATED_BACKWARD_STAGED_LOOPED_FLAT_LAUNCH = runtime.Launch(
     tensors=("dy", "x", "w", "ids", "dx", "t", "t9", "dw_total"),
     scalars=(),
     values=(
-        "tiles(K, tile.k)", "K", "R", "N", "M", "E", "dtype(call.int)", "tile.m", "tile.k", VALUE_13,
-        "divides(tile.k, K)", "config.overlap", "tile.r", "tile.n", VALUE_14, "config.stages", VALUE_9, "act",
-        "want_dw", "want_dx", "dtype(T)", VALUE_7,
+        "tiles(K, tile.k)", "K", "R", "N", "M", "E", "dtype(call.int)", "tile.m", "tile.k", VALUE_14,
+        "divides(tile.k, K)", "config.overlap", "tile.r", "tile.n", VALUE_15, "config.stages", VALUE_10, "act",
+        "want_dw", "want_dx", "dtype(T)", VALUE_8,
     ),
 )
 STAGED_LOOPED_FLAT = runtime.Variant(
@@ -3467,8 +3463,8 @@ STAGED_LOOPED_FLAT = runtime.Variant(
         OVERLAP_KNOB_2,
     ),
     estimate=(
-        f"{PART_14} + (0.0 + {PART_38} + (estimate.part0 +"
-        f" overlapped(fitted.nest_dram * {PART_27} / rate.memory, estimate.part83, estimate.part87,"
+        f"{PART_15} + (0.0 + {PART_39} + (estimate.part0 +"
+        f" overlapped(fitted.nest_dram * {PART_28} / rate.memory, estimate.part83, estimate.part87,"
         " (estimate.part88 * ((0.0 + estimate.part68) * fitted.nest_memory_latency + 0.0 *"
         " fitted.nest_shuffle_latency + estimate.part86 * estimate.part70 + estimate.part82) +"
         " max(estimate.part88 * (0.0 + estimate.part68) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
@@ -3477,8 +3473,9 @@ STAGED_LOOPED_FLAT = runtime.Variant(
     ),
     terms=(
         *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(),
-        *SHARED_TERMS_9.items(), *SHARED_TERMS_10.items(), *SHARED_TERMS_15.items(), *SHARED_TERMS_16.items(),
-        *SHARED_TERMS_17.items(), *SHARED_TERMS_18.items(), *STAGED_LOOPED_FLAT_TERMS.items(),
+        *SHARED_TERMS_5.items(), *SHARED_TERMS_6.items(), *SHARED_TERMS_11.items(), *SHARED_TERMS_12.items(),
+        *SHARED_TERMS_13.items(), *SHARED_TERMS_18.items(), *SHARED_TERMS_19.items(), *SHARED_TERMS_20.items(),
+        *SHARED_TERMS_21.items(), *STAGED_LOOPED_FLAT_TERMS.items(),
     ),
     legal=LEGAL_12,
     sensible=(
@@ -3532,7 +3529,7 @@ MIN_45 = "min(min(estimate.part86, 255.0), estimate.part46)"
 STAGED_COLUMNS_TERMS = {
     "launch.elements": "max(tile.m * tile.r * tile.n * tile.k, tile.i0 * tile.i1 * tile.k)",
     "estimate.part74": (
-        f"estimate.part73 if want_dw and {GCD} < estimate.part73 and tile.k >= 512 and K > 0 and {PART_9}"
+        f"estimate.part73 if want_dw and {GCD} < estimate.part73 and tile.k >= 512 and K > 0 and {PART_10}"
         " and (not want_dw or stride1.dw == 1 and aligned.dw > 0 and (stride3.dw if want_dw else 0) >= 0"
         " and (stride3.dw if want_dw else 0) % estimate.part73 == (stride3.dw_total if want_dw else 0) %"
         " estimate.part73 and (stride2.dw if want_dw else 0) >= 0"
@@ -3699,8 +3696,8 @@ STAGED_COLUMNS_TERMS = {
     ),
     "estimate.part129": "float(estimate.part104) * fitted.nest_dispatch / rate.clock",
 }
-PART_39 = f"(not want_dw or {PART_24} and (stride2.dw == stride1.dw * K or 2 * N == 1))"
-PART_40 = f"({PART_39} and not divides(fit(64, max(16, 2 * K - 1)), K))"
+PART_40 = f"(not want_dw or {PART_25} and (stride2.dw == stride1.dw * K or 2 * N == 1))"
+PART_41 = f"({PART_40} and not divides(fit(64, max(16, 2 * K - 1)), K))"
 SENSIBLE_31 = (
     "min(64, next_power_of_2(K) * next_power_of_2(N) * next_power_of_2(R) * next_power_of_2(M) *"
     " next_power_of_2(2 * N) * next_power_of_2(E)) <= launch.elements"
@@ -3753,15 +3750,15 @@ GATHERED_GATED_BACKWARD_STAGED_COLUMNS_LAUNCH = runtime.Launch(
     tensors=("dw", "dw_total"),
     scalars=(),
     values=(
-        f"tiles(K + ({PART_17} - 1), tile.k)", "tiles(2 * N, tile.i1)", "N", "K", "E", "dtype(call.int)", "tile.i0",
-        "tile.i1", VALUE_10, "want_dw", VALUE_4, "tile.k", VALUE_5, "divides(tile.k, K)", VALUE_6, "want_dw",
-        "dtype(T)", VALUE_7,
+        f"tiles(K + ({PART_18} - 1), tile.k)", "tiles(2 * N, tile.i1)", "N", "K", "E", "dtype(call.int)", "tile.i0",
+        "tile.i1", VALUE_11, "want_dw", VALUE_5, "tile.k", VALUE_6, "divides(tile.k, K)", VALUE_7, "want_dw",
+        "dtype(T)", VALUE_8,
     ),
 )
 STAGED_COLUMNS = runtime.Variant(
     name="staged_columns",
     digest="f0deced99c01",
-    preferred=f"want_dx and not {PART_40}",
+    preferred=f"want_dx and not {PART_41}",
     knobs=(
         VARIANT_1_KNOB,
         TILE_K_1_KNOB,
@@ -3789,8 +3786,8 @@ STAGED_COLUMNS = runtime.Variant(
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"{PART_14} + (0.0 + {PART_26} + (estimate.part0 +"
-        f" overlapped(fitted.nest_dram * {PART_27} / rate.memory, estimate.part88, estimate.part95,"
+        f"{PART_15} + (0.0 + {PART_27} + (estimate.part0 +"
+        f" overlapped(fitted.nest_dram * {PART_28} / rate.memory, estimate.part88, estimate.part95,"
         " (estimate.part96 * (estimate.part97 + 0.0 * fitted.nest_shuffle_latency + estimate.part94 * estimate.part71"
         " + estimate.part87) + max(estimate.part96 * (0.0 + 1.0 * estimate.part69) - 1.0, 0.0) *"
         " fitted.nest_queueing) / rate.clock, estimate.part98) + fitted.nest_not_overlapped *"
@@ -3808,8 +3805,9 @@ STAGED_COLUMNS = runtime.Variant(
     ),
     terms=(
         *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(),
-        *SHARED_TERMS_7.items(), *SHARED_TERMS_8.items(), *SHARED_TERMS_9.items(), *SHARED_TERMS_10.items(),
-        *SHARED_TERMS_11.items(), *SHARED_TERMS_12.items(), *STAGED_COLUMNS_TERMS.items(),
+        *SHARED_TERMS_5.items(), *SHARED_TERMS_6.items(), *SHARED_TERMS_9.items(), *SHARED_TERMS_10.items(),
+        *SHARED_TERMS_11.items(), *SHARED_TERMS_12.items(), *SHARED_TERMS_13.items(), *SHARED_TERMS_14.items(),
+        *SHARED_TERMS_15.items(), *STAGED_COLUMNS_TERMS.items(),
     ),
     legal=LEGAL_14,
     sensible=SENSIBLE_32,
@@ -3824,12 +3822,12 @@ STAGED_COLUMNS = runtime.Variant(
         GATHERED_GATED_BACKWARD_STAGED_COLUMNS_FLAT_MERGE_LAUNCH,
     ),
 )
-PART_41 = "(1.0 if estimate.part147 > 1 else fitted.nest_scalar_registers)"
+PART_42 = "(1.0 if estimate.part147 > 1 else fitted.nest_scalar_registers)"
 MIN_46 = "min(min(estimate.part150, 255.0), estimate.part53)"
 STAGED_SPLIT_TERMS = {
     "launch.elements": "max(tile.m * tile.r * tile.n * tile.k, tile.r * tile.n * tile.k, tile.i0 * tile.i1 * tile.k)",
     "estimate.part138": (
-        f"estimate.part137 if want_dw and {GCD} < estimate.part137 and tile.k >= 512 and K > 0 and {PART_9}"
+        f"estimate.part137 if want_dw and {GCD} < estimate.part137 and tile.k >= 512 and K > 0 and {PART_10}"
         " and (not want_dw or stride1.dw == 1 and aligned.dw > 0 and (stride3.dw if want_dw else 0) >= 0"
         " and (stride3.dw if want_dw else 0) % estimate.part137 == (stride3.dw_total if want_dw else 0) %"
         " estimate.part137 and (stride2.dw if want_dw else 0) >= 0"
@@ -3864,7 +3862,7 @@ STAGED_SPLIT_TERMS = {
         " cdiv(tile.i0, min(tile.i0, cdiv(config.warps * gpu.warp_size * estimate.part148, tile.i1 * tile.k)))"
     ),
     "estimate.part150": (
-        f"16.0 + (0.0 + ({PART_41} * float(estimate.part149) if want_dw else 0.0) + 0.0 + fitted.nest_registers *"
+        f"16.0 + (0.0 + ({PART_42} * float(estimate.part149) if want_dw else 0.0) + 0.0 + fitted.nest_registers *"
         " float(estimate.part149)) + 1.0"
     ),
     "estimate.part151": (
@@ -3915,7 +3913,7 @@ STAGED_SPLIT_TERMS = {
 STAGED_SPLIT = runtime.Variant(
     name="staged_split",
     digest="820790219168",
-    preferred=f"want_dx and not {PART_40}",
+    preferred=f"want_dx and not {PART_41}",
     knobs=(
         VARIANT_1_KNOB,
         TILE_K_1_KNOB,
@@ -3943,8 +3941,8 @@ STAGED_SPLIT = runtime.Variant(
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"{PART_14} + (0.0 + {PART_33} + {PART_34} + {PART_35} +"
-        f" (estimate.part0 + overlapped(fitted.nest_dram * {PART_27} / rate.memory, estimate.part152,"
+        f"{PART_15} + (0.0 + {PART_34} + {PART_35} + {PART_36} +"
+        f" (estimate.part0 + overlapped(fitted.nest_dram * {PART_28} / rate.memory, estimate.part152,"
         " estimate.part159, (estimate.part160 *"
         " (estimate.part104 + estimate.part158 * estimate.part68 + estimate.part151) +"
         " max(estimate.part160 * estimate.part103 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part161)"
@@ -3953,8 +3951,9 @@ STAGED_SPLIT = runtime.Variant(
     ),
     terms=(
         *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(),
-        *SHARED_TERMS_8.items(), *SHARED_TERMS_9.items(), *SHARED_TERMS_12.items(), *SHARED_TERMS_13.items(),
-        *SHARED_TERMS_14.items(), *SHARED_TERMS_15.items(), *STAGED_SPLIT_TERMS.items(),
+        *SHARED_TERMS_5.items(), *SHARED_TERMS_6.items(), *SHARED_TERMS_10.items(), *SHARED_TERMS_11.items(),
+        *SHARED_TERMS_13.items(), *SHARED_TERMS_15.items(), *SHARED_TERMS_16.items(), *SHARED_TERMS_17.items(),
+        *SHARED_TERMS_18.items(), *STAGED_SPLIT_TERMS.items(),
     ),
     legal=LEGAL_14,
     sensible=SENSIBLE_32,
@@ -3970,13 +3969,13 @@ STAGED_SPLIT = runtime.Variant(
         GATHERED_GATED_BACKWARD_STAGED_TILED_2_LAUNCH,
     ),
 )
-SHARED_TERMS_19 = {
+SHARED_TERMS_22 = {
     "launch.elements": "max(tile.r * tile.m * tile.n * tile.k, tile.i0 * tile.i1 * tile.k)",
 }
 MIN_47 = "min(min(estimate.part85, 255.0), estimate.part44)"
 STAGED_LOOPED_TERMS = {
     "estimate.part73": (
-        f"estimate.part72 if want_dw and {GCD} < estimate.part72 and tile.k >= 512 and K > 0 and {PART_9}"
+        f"estimate.part72 if want_dw and {GCD} < estimate.part72 and tile.k >= 512 and K > 0 and {PART_10}"
         " and (not want_dw or stride1.dw == 1 and aligned.dw > 0 and (stride3.dw if want_dw else 0) >= 0"
         " and (stride3.dw if want_dw else 0) % estimate.part72 == (stride3.dw_total if want_dw else 0) %"
         " estimate.part72 and (stride2.dw if want_dw else 0) >= 0"
@@ -4065,7 +4064,7 @@ SENSIBLE_33 = (
 STAGED_LOOPED = runtime.Variant(
     name="staged_looped",
     digest="25096cf48cf4",
-    preferred=f"want_dx and not {PART_40}",
+    preferred=f"want_dx and not {PART_41}",
     knobs=(
         VARIANT_1_KNOB,
         TILE_K_1_KNOB,
@@ -4090,8 +4089,8 @@ STAGED_LOOPED = runtime.Variant(
         OVERLAP_KNOB_2,
     ),
     estimate=(
-        f"{PART_14} + (0.0 + {PART_38} + (estimate.part0 +"
-        f" overlapped(fitted.nest_dram * {PART_27} / rate.memory, estimate.part87, estimate.part94,"
+        f"{PART_15} + (0.0 + {PART_39} + (estimate.part0 +"
+        f" overlapped(fitted.nest_dram * {PART_28} / rate.memory, estimate.part87, estimate.part94,"
         " (estimate.part95 * ((0.0 + estimate.part68) * fitted.nest_memory_latency + 0.0 *"
         " fitted.nest_shuffle_latency + estimate.part93 * estimate.part70 + estimate.part86) +"
         " max(estimate.part95 * (0.0 + estimate.part68) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
@@ -4100,8 +4099,9 @@ STAGED_LOOPED = runtime.Variant(
     ),
     terms=(
         *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(),
-        *SHARED_TERMS_9.items(), *SHARED_TERMS_10.items(), *SHARED_TERMS_15.items(), *SHARED_TERMS_17.items(),
-        *SHARED_TERMS_18.items(), *SHARED_TERMS_19.items(), *STAGED_LOOPED_TERMS.items(),
+        *SHARED_TERMS_5.items(), *SHARED_TERMS_6.items(), *SHARED_TERMS_11.items(), *SHARED_TERMS_12.items(),
+        *SHARED_TERMS_13.items(), *SHARED_TERMS_18.items(), *SHARED_TERMS_20.items(), *SHARED_TERMS_21.items(),
+        *SHARED_TERMS_22.items(), *STAGED_LOOPED_TERMS.items(),
     ),
     legal=LEGAL_12,
     sensible=(
@@ -4152,7 +4152,7 @@ STAGED_LOOPED = runtime.Variant(
         GATHERED_GATED_BACKWARD_STAGED_TILED_2_LAUNCH,
     ),
 )
-SHARED_TERMS_20 = {
+SHARED_TERMS_23 = {
     "launch.elements": "max(tile.m * tile.r * tile.n * next_power_of_2(K), tile.i0 * tile.i1 * tile.k)",
 }
 MIN_48 = "min(estimate.part3 + estimate.part3, estimate.part4)"
@@ -4160,13 +4160,13 @@ ESTIMATE_PART20_2 = (
     "gcd(16, K, stride2.x, stride3.w, stride2.w, stride3.dw_total if want_dw else 0, stride2.dw_total if want_dw"
     " else 0)"
 )
-PART_42 = "(float(bytes_of(T)) / 4.0 if estimate.part24 > 1 else fitted.nest_scalar_registers)"
-PART_43 = "(float(bytes_of(T)) / 4.0 if estimate.part36 > 1 else fitted.nest_scalar_registers)"
+PART_43 = "(float(bytes_of(T)) / 4.0 if estimate.part24 > 1 else fitted.nest_scalar_registers)"
+PART_44 = "(float(bytes_of(T)) / 4.0 if estimate.part36 > 1 else fitted.nest_scalar_registers)"
 MIN_49 = "min(min(estimate.part37, 255.0), estimate.part38)"
 ESTIMATE_PART41 = "cdiv(next_power_of_2(K) * tile.n * tile.r * tile.m, config.warps * gpu.warp_size)"
-PART_44 = (
+PART_45 = (
     "((3 if want_dw else 0) + (22 if want_dw and act == 'silu' else 0) + 12 + (5 if want_dw and act != 'silu' else 0)"
-    f" + {PART_6} + {PART_7})"
+    f" + {PART_7} + {PART_8})"
 )
 CDIV_10 = "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"
 MIN_50 = "min(min(estimate.part72, 255.0), estimate.part38)"
@@ -4239,8 +4239,8 @@ ROW_TERMS = {
     ),
     "estimate.part37": (
         "16.0 + (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
-        f" float(estimate.part26 * estimate.part27) + {PART_20} * estimate.part30 + {PART_4} *"
-        f" float(estimate.part34 * estimate.part27) + {PART_42} * float(estimate.part35) + {PART_43} *"
+        f" float(estimate.part26 * estimate.part27) + {PART_21} * estimate.part30 + {PART_5} *"
+        f" float(estimate.part34 * estimate.part27) + {PART_43} * float(estimate.part35) + {PART_44} *"
         " float(estimate.part35) + 0.0 + fitted.nest_registers *"
         " float(max(estimate.part26 * estimate.part27, estimate.part29 * estimate.part26 * estimate.part27,"
         " estimate.part34 * estimate.part27, estimate.part35))) + 1.0"
@@ -4250,7 +4250,7 @@ ROW_TERMS = {
         "(0.0 + 1.0 * (0.0 + estimate.part10 *"
         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.ids == 1 else 1.0), estimate.part8 *"
         " (estimate.part9 if estimate.part8 >= float(stride2.ids) else 1.0) if stride1.ids == 1 else 1.0) *"
-        f" float(bytes_of(I)))) * {PART_5} / 1.0 + estimate.part12 *"
+        f" float(bytes_of(I)))) * {PART_6} / 1.0 + estimate.part12 *"
         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9 if stride3.dy == 1 else 1.0), estimate.part8"
         " * (estimate.part9 if estimate.part8 >= float(stride3.dy) else 1.0) if stride2.dy == 1 else 1.0),"
         " estimate.part11 * (estimate.part8 if estimate.part11 >= float(stride2.dy) else 1.0) if stride1.dy == 1"
@@ -4283,7 +4283,7 @@ ROW_TERMS = {
     "estimate.part51": (
         "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
         " float(estimate.part29 + estimate.part26 * estimate.part27 * 4 + estimate.part35 *"
-        f" ((2 if want_dw else 0) + 8) + estimate.part29 * estimate.part26 * estimate.part27 * {PART_44} +"
+        f" ((2 if want_dw else 0) + 8) + estimate.part29 * estimate.part26 * estimate.part27 * {PART_45} +"
         " estimate.part34 * estimate.part27) +"
         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part26 * estimate.part27, estimate.part18)) +"
         f" (0.0 if min(estimate.part18, {CDIV_8}) == 0"
@@ -4319,7 +4319,7 @@ ROW_TERMS = {
     "estimate.part57": "float(estimate.part7) * fitted.nest_dispatch / rate.clock",
     "estimate.part58": "16 // min(4, bytes_of(T))",
     "estimate.part59": (
-        f"estimate.part58 if want_dw and {GCD} < estimate.part58 and tile.k >= 512 and K > 0 and {PART_9}"
+        f"estimate.part58 if want_dw and {GCD} < estimate.part58 and tile.k >= 512 and K > 0 and {PART_10}"
         " and (not want_dw or stride1.dw == 1 and aligned.dw > 0 and (stride3.dw if want_dw else 0) >= 0"
         " and (stride3.dw if want_dw else 0) % estimate.part58 == (stride3.dw_total if want_dw else 0) %"
         " estimate.part58 and (stride2.dw if want_dw else 0) >= 0"
@@ -4406,7 +4406,7 @@ ROW_TERMS = {
     "estimate.part83": "0.0 + 1.0 * (1.0 / estimate.part54)",
     "estimate.part84": "float(estimate.part60) * fitted.nest_dispatch / rate.clock",
 }
-SHARED_TERMS_21 = {
+SHARED_TERMS_24 = {
     "estimate.part6": ESTIMATE_PART3,
 }
 TILE_K_KNOB_3 = runtime.Knob(
@@ -4425,7 +4425,7 @@ TILE_K_KNOB_3 = runtime.Knob(
         ),
     ),
 )
-PART_45 = "(estimate.part5 * max(1.0 - estimate.part6 / max(estimate.part5, 1.0), 0.0) if want_dw else 0.0)"
+PART_46 = "(estimate.part5 * max(1.0 - estimate.part6 / max(estimate.part5, 1.0), 0.0) if want_dw else 0.0)"
 LEGAL_15 = (
     "max(launch.elements, 1) <= 65536",
     "config.warps * gpu.warp_size <= 1024",
@@ -4496,15 +4496,15 @@ ROW = runtime.Variant(
             ("none", "late", "early", "prefetch"),
             (
                 f"('late' if cdiv(M, tile.m) * cdiv(R, tile.r) * cdiv(N, tile.n) * tile.m * tile.r * tile.n * {CDIV_6}"
-                f" * {PART_10} > 16384 * gpu.sms and cdiv(M, tile.m) * cdiv(R, tile.r) * cdiv(N, tile.n) * tile.m *"
-                f" tile.r * tile.n * {CDIV_6} * {PART_10} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                f" * {PART_11} > 16384 * gpu.sms and cdiv(M, tile.m) * cdiv(R, tile.r) * cdiv(N, tile.n) * tile.m *"
+                f" tile.r * tile.n * {CDIV_6} * {PART_11} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
             ),
         ),
     ),
     estimate=(
         "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
         f" (0.0 + estimate.part1 + float(M * R * N * bytes_of(T)) + estimate.part2 + float({MIN_48} * bytes_of(T)) +"
-        f" (0.0 + {PART_45})) / rate.memory, estimate.part40, estimate.part52,"
+        f" (0.0 + {PART_46})) / rate.memory, estimate.part40, estimate.part52,"
         " (estimate.part53 * (estimate.part55 * fitted.nest_memory_latency +"
         " (0.0 + 1.0 * (0.0 + log2(float(estimate.part33)) * 1.0 + log2(float(estimate.part33)) * 1.0)) *"
         " fitted.nest_shuffle_latency + estimate.part51 * estimate.part56 + estimate.part39) +"
@@ -4520,8 +4520,8 @@ ROW = runtime.Variant(
         " (estimate.part74 + estimate.part81 + estimate.part84) if want_dw else 0.0)"
     ),
     terms=(
-        *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_14.items(),
-        *SHARED_TERMS_20.items(), *ROW_TERMS.items(), *SHARED_TERMS_21.items(),
+        *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_6.items(), *SHARED_TERMS_7.items(),
+        *SHARED_TERMS_17.items(), *SHARED_TERMS_23.items(), *ROW_TERMS.items(), *SHARED_TERMS_24.items(),
     ),
     legal=LEGAL_15,
     sensible=(
@@ -4563,11 +4563,11 @@ ROW = runtime.Variant(
                     "0 if stride1.x == 1 and stride1.w == 1 and (not want_dw or stride1.dw_total == 1) and K > 0"
                     f" and K % 2 == 1 else {ESTIMATE_PART20_2} if {ESTIMATE_PART20_2} < 16 else 1"
                 ),
-                f"divides({CDIV_6} * {PART_10}, K)",
-                f"{CDIV_6} * {PART_10} - {PART_10}",
-                f"{CDIV_6} * {PART_10}",
+                f"divides({CDIV_6} * {PART_11}, K)",
+                f"{CDIV_6} * {PART_11} - {PART_11}",
+                f"{CDIV_6} * {PART_11}",
                 "config.overlap",
-                VALUE_9,
+                VALUE_10,
                 "act",
                 "want_dw",
             ),
@@ -4581,12 +4581,12 @@ ESTIMATE_PART86 = "(0.0 + 1.0 * estimate.part65) * fitted.nest_memory_latency"
 ESTIMATE_PART87 = "float(estimate.part71) * fitted.nest_dispatch / rate.clock"
 ESTIMATE_PART92_2 = "float(min(M * K * split.r * split.n, estimate.part7) * 4)"
 MIN_52 = "min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
-PART_46 = "(1.0 if estimate.part99 > 1 else fitted.nest_scalar_registers)"
+PART_47 = "(1.0 if estimate.part99 > 1 else fitted.nest_scalar_registers)"
 COLUMNS_FLAT_TERMS = {
     "launch.elements": "max(tile.m * tile.r * tile.n * next_power_of_2(K), tile.i0_i1_k)",
     "estimate.part70": (
         "estimate.part69 if want_dw and gcd(16, estimate.part2) < estimate.part69 and tile.i0_i1_k >= 512"
-        f" and estimate.part2 > 0 and {PART_18} and {PART_19} else 1"
+        f" and estimate.part2 > 0 and {PART_19} and {PART_20} else 1"
     ),
     "estimate.part71": "tiles(estimate.part2 + (estimate.part70 - 1), tile.i0_i1_k)",
     "estimate.part72": "max(float(E * 2 * N) * float(K), 1.0)",
@@ -4675,7 +4675,7 @@ COLUMNS_FLAT_TERMS = {
         " cdiv(next_power_of_2(split.r), estimate.part105)"
     ),
     "estimate.part107": (
-        f"16.0 + (0.0 + {PART_46} * float(estimate.part106) + 0.0 + fitted.nest_registers *"
+        f"16.0 + (0.0 + {PART_47} * float(estimate.part106) + 0.0 + fitted.nest_registers *"
         " float(max(estimate.part106, estimate.part102))) + 1.0"
     ),
     "estimate.part108": "min(min(estimate.part107, 255.0), rate.registers / float(estimate.part100))",
@@ -4726,13 +4726,13 @@ COLUMNS_FLAT_TERMS = {
 MIN_53 = "min(estimate.part1 + estimate.part1, estimate.part2)"
 ESTIMATE_PART8 = "tiles(M, tile.m) * tiles(split.r, 1) * tiles(split.n, 1)"
 MIN_54 = "min(min(estimate.part41, 255.0), estimate.part42)"
-PART_47 = (
+PART_48 = (
     "(15 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) + (38 if act != 'silu' and act == 'gelu' else 0)"
     " + (32 if act != 'silu' and act != 'gelu' else 0))"
 )
 FLOAT_11 = "float(cdiv(estimate.part8, gpu.sms) * config.warps * gpu.warp_size)"
 ESTIMATE_PART68 = "float(estimate.part8) * fitted.nest_dispatch / rate.clock"
-SHARED_TERMS_22 = {
+SHARED_TERMS_25 = {
     "estimate.part1": "M * R * N * K",
     "estimate.part2": "E * 2 * N * K",
     "estimate.part3": "float(M * R * bytes_of(I))",
@@ -4803,9 +4803,9 @@ SHARED_TERMS_22 = {
     "estimate.part39": f"max({MIN_34}, {ESTIMATE_PART20})",
     "estimate.part40": "float(cdiv(tile.r, estimate.part35) * estimate.part32)",
     "estimate.part41": (
-        f"16.0 + (0.0 + {PART_42} * float(estimate.part31 * estimate.part32) + 0.0 + fitted.nest_registers *"
+        f"16.0 + (0.0 + {PART_43} * float(estimate.part31 * estimate.part32) + 0.0 + fitted.nest_registers *"
         " float(estimate.part31 * estimate.part32)) +"
-        f" max(0.0 + {PART_36} * float(estimate.part36) + {PART_29} * float(estimate.part38) + {PART_20} *"
+        f" max(0.0 + {PART_37} * float(estimate.part36) + {PART_30} * float(estimate.part38) + {PART_21} *"
         " float(estimate.part38) + float(estimate.part38) + fitted.nest_registers *"
         " float(max(estimate.part36, estimate.part38)), 0.0 +"
         " (float(bytes_of(I)) / 4.0 if estimate.part39 > 1 else fitted.nest_scalar_registers) * estimate.part40 + 0.0"
@@ -4871,7 +4871,7 @@ SHARED_TERMS_22 = {
     "estimate.part62": (
         "fitted.nest_prologue + (0.0 + float(estimate.part9) *"
         " (fitted.nest_issue * float(cdiv(tile.n, estimate.part34) + estimate.part38 * (13 + (2 if want_dw else 0)) +"
-        f" estimate.part36 * {PART_47}) + (0.0 +"
+        f" estimate.part36 * {PART_48}) + (0.0 +"
         " (fitted.nest_access * float(cdiv(estimate.part36, estimate.part33)) +"
         f" (0.0 if min(estimate.part33, {ESTIMATE_PART49}) == 0"
         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part36))) / 1.0 +"
@@ -4946,11 +4946,11 @@ TILE_M_KNOB_3 = runtime.Knob(
 SPLIT_R_KNOB_3 = runtime.Knob(
     "split.r",
     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-    f"fit(cdiv(R, tile.r), (1 if next_power_of_2(K) >= 8192 else 2) * gpu.sms // max(cdiv(M, tile.m), 1) // {PART_25})",
+    f"fit(cdiv(R, tile.r), (1 if next_power_of_2(K) >= 8192 else 2) * gpu.sms // max(cdiv(M, tile.m), 1) // {PART_26})",
     alternatives=(
         (
             "fit(cdiv(R, tile.r), min((1 if next_power_of_2(K) >= 8192 else 2) * gpu.sms // max(cdiv(M, tile.m), 1)"
-            f" // {PART_25}, gpu.sms))"
+            f" // {PART_26}, gpu.sms))"
         ),
     ),
     splits_batch=True,
@@ -4964,12 +4964,12 @@ SPLIT_N_KNOB_3 = runtime.Knob(
     ),
     splits_batch=True,
 )
-FIT_9 = "fit(32, 2 * next_power_of_2(K) // gpu.warp_size)"
-MAX_12 = f"max(fit(32, launch.elements // 1024), {FIT_9} if next_power_of_2(K) <= 256 else 1)"
+FIT_10 = "fit(32, 2 * next_power_of_2(K) // gpu.warp_size)"
+MAX_12 = f"max(fit(32, launch.elements // 1024), {FIT_10} if next_power_of_2(K) <= 256 else 1)"
 WARPS_KNOB_3 = runtime.Knob(
     "warps",
     (1, 2, 4, 8, 16, 32),
-    f"{MAX_12} if gpu.tile < launch.elements else max({WARPS_DEFAULT}, {FIT_9} if next_power_of_2(K) <= 256 else 1)",
+    f"{MAX_12} if gpu.tile < launch.elements else max({WARPS_DEFAULT}, {FIT_10} if next_power_of_2(K) <= 256 else 1)",
     alternatives=(
         MAX_12,
     ),
@@ -4978,24 +4978,24 @@ OVERLAP_KNOB_3 = runtime.Knob(
     "overlap",
     ("none", "within", "late", "early", "prefetch"),
     (
-        f"('late' if (cdiv(M, tile.m) * split.r * split.n * tile.m * tile.r * tile.n * {CDIV_6} * {PART_10} > 16384 *"
+        f"('late' if (cdiv(M, tile.m) * split.r * split.n * tile.m * tile.r * tile.n * {CDIV_6} * {PART_11} > 16384 *"
         " gpu.sms or cdiv(cdiv(R, tile.r), split.r) > 2)"
-        f" and cdiv(M, tile.m) * split.r * split.n * tile.m * tile.r * tile.n * {CDIV_6} * {PART_10} <= 32768 *"
+        f" and cdiv(M, tile.m) * split.r * split.n * tile.m * tile.r * tile.n * {CDIV_6} * {PART_11} <= 32768 *"
         " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
     ),
 )
-PART_48 = (
+PART_49 = (
     "(estimate.part0 + overlapped(fitted.nest_dram *"
     f" (0.0 + float(M * R * N * bytes_of(T)) + float({MIN_53} * bytes_of(T)) + estimate.part3 + estimate.part4 +"
-    f" (0.0 + {PART_45} + float(estimate.part7 * 4) *"
+    f" (0.0 + {PART_46} + float(estimate.part7 * 4) *"
     " max(1.0 - estimate.part6 / max(float(estimate.part7 * 4), 1.0), 0.0))) / rate.memory, estimate.part44,"
     " estimate.part63, (estimate.part64 * (estimate.part66 * fitted.nest_memory_latency +"
     " (0.0 + float(estimate.part9) * (0.0 + log2(float(estimate.part30)) * 1.0 + log2(float(estimate.part30)) * 1.0)"
-    f" + 0.0 + 1.0 * {PART_37}) * fitted.nest_shuffle_latency + estimate.part62 * estimate.part67 + estimate.part43) +"
+    f" + 0.0 + 1.0 * {PART_38}) * fitted.nest_shuffle_latency + estimate.part62 * estimate.part67 + estimate.part43) +"
     " max(estimate.part64 * estimate.part66 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part68) +"
     " fitted.nest_not_overlapped * (estimate.part44 + estimate.part63 + estimate.part68))"
 )
-PART_49 = (
+PART_50 = (
     "(0.0 + (float(estimate.part2 * 4) * max(1.0 - estimate.part6 / max(float(estimate.part2 * 4), 1.0), 0.0)"
     " if want_dw else 0.0) + (0.0 + (float(estimate.part2 * bytes_of(T)) if want_dw else 0.0)))"
 )
@@ -5013,9 +5013,9 @@ GATHERED_GATED_BACKWARD_COLUMNS_FLAT_PARTIALS_LAUNCH = runtime.Launch(
     scalars=(),
     values=(
         "tiles(split.n, 1)", "tiles(split.r, 1)", "K", "R", "N", "M", "split.r", "split.n", "E", "dtype(call.int)",
-        "tile.m", "next_power_of_2(K)", VALUE_8, f"divides({CDIV_6} * {PART_10}, K)",
-        f"{CDIV_6} * {PART_10} - {PART_10}", f"{CDIV_6} * {PART_10}", "config.overlap", "tile.r",
-        "tiles(R, tile.r) == split.r", "tile.n", "config.stages", "tiles(N, tile.n) == split.n", VALUE_9, "act",
+        "tile.m", "next_power_of_2(K)", VALUE_9, f"divides({CDIV_6} * {PART_11}, K)",
+        f"{CDIV_6} * {PART_11} - {PART_11}", f"{CDIV_6} * {PART_11}", "config.overlap", "tile.r",
+        "tiles(R, tile.r) == split.r", "tile.n", "config.stages", "tiles(N, tile.n) == split.n", VALUE_10, "act",
         "want_dw",
     ),
 )
@@ -5038,7 +5038,7 @@ COLUMNS_FLAT = runtime.Variant(
         OVERLAP_KNOB_3,
     ),
     estimate=(
-        f"0.0 + {PART_48} + (estimate.part0 + overlapped(fitted.nest_dram * {PART_49} / rate.memory, estimate.part80,"
+        f"0.0 + {PART_49} + (estimate.part0 + overlapped(fitted.nest_dram * {PART_50} / rate.memory, estimate.part80,"
         " estimate.part84, (estimate.part85 * (estimate.part86 + 0.0 * fitted.nest_shuffle_latency + estimate.part83"
         " * estimate.part67 + estimate.part79) + max(estimate.part85 * (0.0 + 1.0 * estimate.part65) - 1.0, 0.0) *"
         " fitted.nest_queueing) / rate.clock, estimate.part87) + fitted.nest_not_overlapped *"
@@ -5056,8 +5056,8 @@ COLUMNS_FLAT = runtime.Variant(
     ),
     terms=(
         *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_6.items(),
-        *SHARED_TERMS_8.items(), *SHARED_TERMS_18.items(), *SHARED_TERMS_21.items(), *COLUMNS_FLAT_TERMS.items(),
-        *SHARED_TERMS_22.items(),
+        *SHARED_TERMS_8.items(), *SHARED_TERMS_10.items(), *SHARED_TERMS_21.items(), *SHARED_TERMS_24.items(),
+        *COLUMNS_FLAT_TERMS.items(), *SHARED_TERMS_25.items(),
     ),
     legal=LEGAL_16,
     sensible=(
@@ -5085,11 +5085,12 @@ COLUMNS_FLAT = runtime.Variant(
     ),
 )
 ESTIMATE_PART8_2 = "tiles(M, tile.m) * tiles(R, tile.r) * tiles(N, tile.n) * tiles(split.k, 1)"
+MAX_13 = "max(1.0, estimate.part11 if stride2.ids == 1 else 1.0)"
 MIN_56 = "min(min(estimate.part48, 255.0), estimate.part49)"
 MIN_57 = "min(gpu.warp_size, cdiv(tile.k, estimate.part38))"
-MAX_13 = "max(estimate.part57, estimate.part59, estimate.part61)"
-MAX_14 = "max(estimate.part65, estimate.part67, estimate.part69)"
-SHARED_TERMS_23 = {
+MAX_14 = "max(estimate.part57, estimate.part59, estimate.part61)"
+MAX_15 = "max(estimate.part65, estimate.part67, estimate.part69)"
+SHARED_TERMS_26 = {
     "stride4.partial_sum": "M * R * N if split.k > 1 else 0",
     "stride3.partial_sum": "R * N if M > 1 else 0",
     "stride2.partial_sum": "N if R > 1 else 0",
@@ -5132,9 +5133,8 @@ SHARED_TERMS_23 = {
     "estimate.part20": "fitted.nest_l1_hit if estimate.part4 <= float(gpu.shared_bytes // 2) else 1.0",
     "estimate.part21": (
         "0.0 + estimate.part19 * (1.0 + fitted.nest_load_run /"
-        " (max(max(1.0, estimate.part11 if stride2.ids == 1 else 1.0), estimate.part15 *"
-        " (estimate.part11 if estimate.part15 >= float(stride2.ids) else 1.0) if stride1.ids == 1 else 1.0) *"
-        " float(bytes_of(I)))) * estimate.part20 / 1.0"
+        f" (max({MAX_13}, estimate.part15 * (estimate.part11 if estimate.part15 >= float(stride2.ids) else 1.0)"
+        " if stride1.ids == 1 else 1.0) * float(bytes_of(I)))) * estimate.part20 / 1.0"
     ),
     "estimate.part22": "1.0 * estimate.part14 * estimate.part15 * estimate.part11",
     "estimate.part23": (
@@ -5197,7 +5197,7 @@ SHARED_TERMS_23 = {
         "16.0 + (0.0 + estimate.part29 * float(estimate.part39 * estimate.part40) + 0.0 + fitted.nest_registers *"
         " float(max(estimate.part39 * estimate.part40, estimate.part41 * estimate.part39 * estimate.part40))) +"
         " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part43 > 1 else fitted.nest_scalar_registers) *"
-        f" estimate.part45 + {PART_43} * float(estimate.part46) +"
+        f" estimate.part45 + {PART_44} * float(estimate.part46) +"
         " (float(bytes_of(T)) / 4.0 if estimate.part47 > 1 else fitted.nest_scalar_registers) *"
         " float(estimate.part46) + float(estimate.part46 + estimate.part46) + fitted.nest_registers *"
         " float(max(cdiv(tile.k, estimate.part44) * estimate.part40, estimate.part46)))"
@@ -5262,11 +5262,11 @@ SHARED_TERMS_23 = {
         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part39 * estimate.part40, estimate.part28)) +"
         " (0.0 if estimate.part55 else fitted.nest_conversion + fitted.nest_converted *"
         " float(estimate.part39 * estimate.part40))) / 1.0 +"
-        f" (fitted.nest_access * float(cdiv(estimate.part41 * estimate.part39 * estimate.part40, {MAX_13})) +"
-        f" (0.0 if min({MAX_13}, estimate.part62) == 0"
-        " else fitted.nest_conversion + fitted.nest_converted * estimate.part63)) / 1.0 +"
         f" (fitted.nest_access * float(cdiv(estimate.part41 * estimate.part39 * estimate.part40, {MAX_14})) +"
         f" (0.0 if min({MAX_14}, estimate.part62) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part63)) / 1.0 +"
+        f" (fitted.nest_access * float(cdiv(estimate.part41 * estimate.part39 * estimate.part40, {MAX_15})) +"
+        f" (0.0 if min({MAX_15}, estimate.part62) == 0"
         " else fitted.nest_conversion + fitted.nest_converted * estimate.part63)) / 1.0) +"
         " (0.0 + estimate.part70 + estimate.part70) + 0.0))"
     ),
@@ -5306,12 +5306,12 @@ SHARED_TERMS_23 = {
     "estimate.part93": "float(cdiv(cdiv(R, tile.r), split.r))",
 }
 ESTIMATE_PART94 = "gcd(16, stride3.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, split.k)"
-MAX_15 = "max(next_power_of_2(split.k) * tile.m * tile.r * tile.n, estimate.part37)"
+MAX_16 = "max(next_power_of_2(split.k) * tile.m * tile.r * tile.n, estimate.part37)"
 ESTIMATE_PART108 = (
     "gcd(16, K, stride3.w, stride2.w, stride4.partial_sum_3, stride3.partial_sum_3, stride2.partial_sum_3)"
 )
 ESTIMATE_PART114 = "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.k)"
-PART_50 = (
+PART_51 = (
     "(0.0 + estimate.part22 * float(bytes_of(T)) *"
     " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part11 if stride3.dy == 1 else 1.0), estimate.part15 *"
     " (estimate.part11 if estimate.part15 >= float(stride3.dy) else 1.0) if stride2.dy == 1 else 1.0),"
@@ -5325,7 +5325,7 @@ PART_50 = (
     " if stride3.partial_sum == 1 else 1.0), estimate.part23), estimate.part24) * 4.0)) * estimate.part91 / 1.0 +"
     " estimate.part18)"
 )
-PART_51 = (
+PART_52 = (
     "(1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11 if stride2.partial_sum_3 == 1 else 1.0),"
     " estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride2.partial_sum_3) else 1.0)"
     " if stride1.partial_sum_3 == 1 else 1.0) * 4.0))"
@@ -5336,7 +5336,7 @@ ESTIMATE_PART126 = "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride
 ESTIMATE_PART127 = "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride2.partial_sum_3, K)"
 CDIV_11 = "cdiv(tile.n * tile.r * tile.m * next_power_of_2(split.k), config.warps * gpu.warp_size)"
 FLOAT_13 = "float(cdiv(estimate.part85, gpu.sms) * config.warps * gpu.warp_size)"
-PART_52 = (
+PART_53 = (
     "(0.0 + estimate.part22 * float(bytes_of(T)) + estimate.part89 + estimate.part17 + estimate.part89 +"
     " estimate.part17)"
 )
@@ -5346,7 +5346,7 @@ ESTIMATE_PART145 = "gcd(16, stride3.partial_sum_3, stride2.partial_sum_3, stride
 ESTIMATE_PART146 = "gcd(16, stride4.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, split.n)"
 MIN_59 = "min(1 if estimate.part146 < 16 else estimate.part146, 16, 4)"
 MIN_60 = "min(1 if estimate.part127 < 16 else estimate.part127, 16, 4)"
-MAX_16 = (
+MAX_17 = (
     "max(max(1.0, float(max(split.r, 1)) if stride4.partial_sum_3 == 1 else 1.0), float(max(split.n, 1)) *"
     " (float(max(split.r, 1)) if float(max(split.n, 1)) >= float(stride4.partial_sum_3) else 1.0)"
     " if stride3.partial_sum_3 == 1 else 1.0)"
@@ -5360,28 +5360,28 @@ ESTIMATE_PART172 = (
     " (estimate.part14 if estimate.part10 >= float(stride2.dw_total) else 1.0) if stride1.dw_total == 1 else 1.0) *"
     " 4.0)) if want_dw else 0.0"
 )
-MAX_17 = "max(estimate.part115, estimate.part59, estimate.part61)"
-MAX_18 = "max(tile.r * tile.n * tile.k, next_power_of_2(split.k) * tile.r * tile.n)"
-PART_53 = "(float(bytes_of(I)) / 4.0 if estimate.part27 > 1 else fitted.nest_scalar_registers)"
-MAX_19 = "max(estimate.part95, estimate.part67, estimate.part69)"
-PART_54 = "(1.0 + fitted.nest_load_run / (max(1.0, estimate.part15 if stride1.ids == 1 else 1.0) * float(bytes_of(I))))"
-PART_55 = (
+MAX_18 = "max(estimate.part115, estimate.part59, estimate.part61)"
+MAX_19 = "max(tile.r * tile.n * tile.k, next_power_of_2(split.k) * tile.r * tile.n)"
+PART_54 = "(float(bytes_of(I)) / 4.0 if estimate.part27 > 1 else fitted.nest_scalar_registers)"
+MAX_20 = "max(estimate.part95, estimate.part67, estimate.part69)"
+PART_55 = "(1.0 + fitted.nest_load_run / (max(1.0, estimate.part15 if stride1.ids == 1 else 1.0) * float(bytes_of(I))))"
+PART_56 = (
     "(1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part15 if stride2.dy == 1 else 1.0), estimate.part87) *"
     " float(bytes_of(T))))"
 )
-PART_56 = (
+PART_57 = (
     "(1.0 + fitted.nest_load_run / (max(max(estimate.part92, estimate.part15 if stride2.partial_sum == 1 else 1.0),"
     " estimate.part24) * 4.0))"
 )
-PART_57 = (
+PART_58 = (
     "(1.0 + fitted.nest_load_run / (max(max(estimate.part90, estimate.part15 if stride2.partial_sum_2 == 1 else 1.0),"
     " estimate.part26) * 4.0))"
 )
-PART_58 = "(1.0 + fitted.nest_load_run / (max(1.0, estimate.part10 if stride1.x == 1 else 1.0) * float(bytes_of(T))))"
+PART_59 = "(1.0 + fitted.nest_load_run / (max(1.0, estimate.part10 if stride1.x == 1 else 1.0) * float(bytes_of(T))))"
 MIN_62 = "min(min(estimate.part183, 255.0), estimate.part49)"
 MIN_63 = "min(estimate.part27, cdiv(tile.r, config.warps * gpu.warp_size))"
 CDIV_12 = "cdiv(tile.n * tile.r * next_power_of_2(split.k), config.warps * gpu.warp_size)"
-PART_59 = "(not want_dx or stride1.dx == 1 and aligned.dx > 0)"
+PART_60 = "(not want_dx or stride1.dx == 1 and aligned.dx > 0)"
 MIN_64 = "min(min(estimate.part208, 255.0), estimate.part49)"
 MIN_65 = "min(min(estimate.part226, 255.0), estimate.part49)"
 SPLIT_FLAT_TERMS = {
@@ -5395,7 +5395,7 @@ SPLIT_FLAT_TERMS = {
         " else 1, next_power_of_2(split.k))"
     ),
     "estimate.part96": "max(estimate.part95, estimate.part65, estimate.part67, estimate.part69)",
-    "estimate.part97": f"max(min(estimate.part96, {MAX_15} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part97": f"max(min(estimate.part96, {MAX_16} // (config.warps * gpu.warp_size)), 1)",
     "estimate.part98": "cdiv(tile.k, min(config.warps * gpu.warp_size, cdiv(tile.k, estimate.part97)))",
     "estimate.part99": (
         "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part97, tile.r * tile.n)))"
@@ -5450,8 +5450,8 @@ SPLIT_FLAT_TERMS = {
         " 0.0 + fitted.nest_registers * estimate.part118)"
     ),
     "estimate.part120": (
-        f"(0.0 + float(estimate.part86) * {PART_50} + estimate.part93 * estimate.part21 + 1.0 *"
-        f" (0.0 + 1.0 * estimate.part10 * estimate.part11 * 4.0 * {PART_51}) + fitted.nest_spill_bytes *"
+        f"(0.0 + float(estimate.part86) * {PART_51} + estimate.part93 * estimate.part21 + 1.0 *"
+        f" (0.0 + 1.0 * estimate.part10 * estimate.part11 * 4.0 * {PART_52}) + fitted.nest_spill_bytes *"
         f" ((estimate.part119 - {MIN_58}) * float(config.warps * gpu.warp_size) * {FLOAT_12})) / fitted.nest_sm_bytes"
     ),
     "estimate.part121": "float(cdiv(estimate.part85, gpu.sms)) * estimate.part120 / rate.clock",
@@ -5478,7 +5478,7 @@ SPLIT_FLAT_TERMS = {
     "estimate.part130": (
         "fitted.nest_prologue + (0.0 + float(estimate.part86) *"
         " (fitted.nest_issue * float(cdiv(tile.n, estimate.part103) + estimate.part113 * 7 + estimate.part105 *"
-        f" {PART_47} + estimate.part107 * 6) + (0.0 +"
+        f" {PART_48} + estimate.part107 * 6) + (0.0 +"
         " (fitted.nest_access * float(cdiv(estimate.part105, estimate.part102)) +"
         " (0.0 if min(estimate.part102, estimate.part62) == 0"
         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part105))) / 1.0 + fitted.nest_access"
@@ -5509,7 +5509,7 @@ SPLIT_FLAT_TERMS = {
     "estimate.part132": (
         "max(float(cdiv(estimate.part85, gpu.sms)) /"
         f" max(min(min(min(rate.registers / {MIN_58}, rate.threads) / float(config.warps * gpu.warp_size),"
-        f" float(gpu.shared_bytes) / max(max(max(float(estimate.part125 - 1) * {PART_52}, 0.0 *"
+        f" float(gpu.shared_bytes) / max(max(max(float(estimate.part125 - 1) * {PART_53}, 0.0 *"
         " (0.0 + estimate.part19)), 0.0), 1.0)), 32.0), 1.0), 1.0)"
     ),
     "estimate.part133": (
@@ -5554,13 +5554,13 @@ SPLIT_FLAT_TERMS = {
         " cdiv(next_power_of_2(split.r), estimate.part153)"
     ),
     "estimate.part155": (
-        f"16.0 + (0.0 + {PART_41} * float(estimate.part154) + 0.0 + fitted.nest_registers *"
+        f"16.0 + (0.0 + {PART_42} * float(estimate.part154) + 0.0 + fitted.nest_registers *"
         " float(max(estimate.part154, estimate.part150))) + 1.0"
     ),
     "estimate.part156": "min(min(estimate.part155, 255.0), rate.registers / float(estimate.part148))",
     "estimate.part157": (
         "(0.0 + 1.0 * (0.0 + estimate.part144 *"
-        f" (1.0 + fitted.nest_load_run / (max(max({MAX_16}, estimate.part143 *"
+        f" (1.0 + fitted.nest_load_run / (max(max({MAX_17}, estimate.part143 *"
         " (float(max(split.n, 1)) if estimate.part143 >= float(stride3.partial_sum_3) else 1.0)"
         " if stride2.partial_sum_3 == 1 else 1.0), estimate.part142 *"
         " (estimate.part143 if estimate.part142 >= float(stride2.partial_sum_3) else 1.0)"
@@ -5608,7 +5608,7 @@ SPLIT_FLAT_TERMS = {
     "estimate.part170": ESTIMATE_PART170,
     "estimate.part171": "1.0 * estimate.part10 * float(bytes_of(T))",
     "estimate.part172": ESTIMATE_PART172,
-    "estimate.part173": f"max(min({MAX_17}, {MAX_18} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part173": f"max(min({MAX_18}, {MAX_19} // (config.warps * gpu.warp_size)), 1)",
     "estimate.part174": (
         "cdiv(tile.r, min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part173, tile.n * tile.k)))"
     ),
@@ -5629,19 +5629,19 @@ SPLIT_FLAT_TERMS = {
     ),
     "estimate.part182": "cdiv(tile.k, min(config.warps * gpu.warp_size, cdiv(tile.k, estimate.part173)))",
     "estimate.part183": (
-        f"16.0 + (0.0 + {PART_53} * float(estimate.part174) +"
+        f"16.0 + (0.0 + {PART_54} * float(estimate.part174) +"
         " (float(bytes_of(T)) / 4.0 if max(estimate.part100, estimate.part101) > 1 else fitted.nest_scalar_registers)"
-        f" * float(estimate.part175 * estimate.part174) + (1.0 if {MAX_17} > 1 else fitted.nest_scalar_registers) *"
-        f" float(estimate.part177) + (1.0 if {MAX_19} > 1 else fitted.nest_scalar_registers) * float(estimate.part177)"
+        f" * float(estimate.part175 * estimate.part174) + (1.0 if {MAX_18} > 1 else fitted.nest_scalar_registers) *"
+        f" float(estimate.part177) + (1.0 if {MAX_20} > 1 else fitted.nest_scalar_registers) * float(estimate.part177)"
         " + (float(bytes_of(T)) / 4.0 if estimate.part181 > 1 else fitted.nest_scalar_registers) *"
         " float(estimate.part182) + 0.0 + fitted.nest_registers *"
         " float(max(estimate.part174, estimate.part175 * estimate.part174, estimate.part177, estimate.part182,"
         " estimate.part182 * estimate.part175 * estimate.part174))) + 1.0"
     ),
     "estimate.part184": (
-        f"(0.0 + 1.0 * (0.0 + estimate.part168 * {PART_54} * estimate.part20 / 1.0 + estimate.part169 * {PART_55} *"
-        f" estimate.part88 / 1.0 + estimate.part170 * {PART_56} * estimate.part91 / 1.0 + estimate.part170 * {PART_57}"
-        f" * estimate.part91 / 1.0 + estimate.part171 * {PART_58} * estimate.part13 / 1.0 + estimate.part172 +"
+        f"(0.0 + 1.0 * (0.0 + estimate.part168 * {PART_55} * estimate.part20 / 1.0 + estimate.part169 * {PART_56} *"
+        f" estimate.part88 / 1.0 + estimate.part170 * {PART_57} * estimate.part91 / 1.0 + estimate.part170 * {PART_58}"
+        f" * estimate.part91 / 1.0 + estimate.part171 * {PART_59} * estimate.part13 / 1.0 + estimate.part172 +"
         " estimate.part172) + fitted.nest_spill_bytes *"
         f" ((estimate.part183 - {MIN_62}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
     ),
@@ -5672,16 +5672,16 @@ SPLIT_FLAT_TERMS = {
     "estimate.part196": (
         "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
         " float(estimate.part174 * 4 + estimate.part175 + estimate.part182 + estimate.part182 * estimate.part175 *"
-        f" estimate.part174 * (2 if want_dw else 0) + estimate.part175 * estimate.part174 * {PART_44} +"
+        f" estimate.part174 * (2 if want_dw else 0) + estimate.part175 * estimate.part174 * {PART_45} +"
         " estimate.part177 * 6) + (0.0 + (fitted.nest_access * float(cdiv(estimate.part174, estimate.part27)) +"
         f" (0.0 if {MIN_63} == 0 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part174))) / 1.0"
         " + (fitted.nest_access * float(cdiv(estimate.part175 * estimate.part174,"
         " max(estimate.part100, estimate.part101))) +"
         f" (0.0 if min(max(estimate.part100, estimate.part101), {ESTIMATE_PART36}) == 0"
         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part175 * estimate.part174))) / 1.0 +"
-        f" fitted.nest_access * float(cdiv(estimate.part177, {MAX_17})) / 1.0 +"
-        f" (fitted.nest_access * float(cdiv(estimate.part177, {MAX_19})) +"
-        f" (0.0 if min({MAX_19}, {CDIV_12}) == 0"
+        f" fitted.nest_access * float(cdiv(estimate.part177, {MAX_18})) / 1.0 +"
+        f" (fitted.nest_access * float(cdiv(estimate.part177, {MAX_20})) +"
+        f" (0.0 if min({MAX_20}, {CDIV_12}) == 0"
         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part177))) / 1.0 +"
         " (fitted.nest_access * float(cdiv(estimate.part182, estimate.part181)) +"
         " (0.0 if min(estimate.part181, cdiv(tile.k, config.warps * gpu.warp_size)) == estimate.part173"
@@ -5707,7 +5707,7 @@ SPLIT_FLAT_TERMS = {
     "estimate.part200": "16 // min(4, bytes_of(T))",
     "estimate.part201": (
         "estimate.part200 if gcd(16, M * K) < estimate.part200 and tile.m_k >= 512 and M * K > 0"
-        f" and stride1.total == 1 and aligned.total > 0 and {PART_59} else 1"
+        f" and stride1.total == 1 and aligned.total > 0 and {PART_60} else 1"
     ),
     "estimate.part202": "tiles(M * K + (estimate.part201 - 1), tile.m_k)",
     "estimate.part203": "float(max(M * K, 1)) / float(cdiv(max(M * K, 1), tile.m_k))",
@@ -5759,7 +5759,7 @@ SPLIT_FLAT_TERMS = {
     "estimate.part217": "float(estimate.part202) * fitted.nest_dispatch / rate.clock",
     "estimate.part218": (
         "estimate.part200 if want_dw and gcd(16, estimate.part3) < estimate.part200 and tile.i0_i1_k >= 512"
-        f" and estimate.part3 > 0 and {PART_18} and {PART_19} else 1"
+        f" and estimate.part3 > 0 and {PART_19} and {PART_20} else 1"
     ),
     "estimate.part219": "tiles(estimate.part3 + (estimate.part218 - 1), tile.i0_i1_k)",
     "estimate.part220": "max(float(E * 2 * N) * float(K), 1.0)",
@@ -5817,10 +5817,10 @@ SPLIT_FLAT_TERMS = {
     ),
     "estimate.part234": "float(estimate.part219) * fitted.nest_dispatch / rate.clock",
 }
-SHARED_TERMS_24 = {
+SHARED_TERMS_27 = {
     "estimate.part1": "float(M * K * bytes_of(T))",
 }
-PART_60 = "(not want_dx or stride2.dx == stride1.dx * K or M == 1)"
+PART_61 = "(not want_dx or stride2.dx == stride1.dx * K or M == 1)"
 TILE_K_KNOB_4 = runtime.Knob(
     "tile.k",
     TILE_K_1_VALUES,
@@ -5842,13 +5842,13 @@ TILE_M_KNOB_4 = runtime.Knob(
         ),
     ),
 )
-MAX_20 = "max(4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(R, tile.r) * cdiv(N, tile.n), 1), 1)"
+MAX_21 = "max(4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(R, tile.r) * cdiv(N, tile.n), 1), 1)"
 SPLIT_K_KNOB = runtime.Knob(
     "split.k",
     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-    f"fit(cdiv(K, tile.k), {MAX_20})",
+    f"fit(cdiv(K, tile.k), {MAX_21})",
     alternatives=(
-        f"fit(cdiv(K, tile.k), 4 * {MAX_20})",
+        f"fit(cdiv(K, tile.k), 4 * {MAX_21})",
     ),
 )
 OVERLAP_KNOB_4 = runtime.Knob(
@@ -5861,7 +5861,7 @@ OVERLAP_KNOB_4 = runtime.Knob(
         " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
     ),
 )
-PART_61 = (
+PART_62 = (
     "(estimate.part0 + overlapped(fitted.nest_dram *"
     f" (0.0 + estimate.part1 + float({MIN_61} * bytes_of(T)) + estimate.part4 +"
     " (0.0 + estimate.part7 + estimate.part7)) / rate.memory, estimate.part51, estimate.part72,"
@@ -5871,15 +5871,15 @@ PART_61 = (
     " max(estimate.part73 * estimate.part75 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part77) +"
     " fitted.nest_not_overlapped * (estimate.part51 + estimate.part72 + estimate.part77))"
 )
-PART_62 = (
+PART_63 = (
     "(0.0 + estimate.part78 + estimate.part80 + estimate.part82 *"
     " max(1.0 - estimate.part6 / max(estimate.part82, 1.0), 0.0) + estimate.part80 + estimate.part83 +"
     " (0.0 + float(estimate.part84 * 4) * max(1.0 - estimate.part6 / max(float(estimate.part84 * 4), 1.0), 0.0)))"
 )
-MAX_21 = "max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part140, 1.0), 0.0)"
-MAX_22 = "max(1.0 - estimate.part6 / max(estimate.part78, 1.0), 0.0)"
-MAX_23 = "max(1.0 - estimate.part6 / max(estimate.part1, 1.0), 0.0)"
-PART_63 = (
+MAX_22 = "max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part140, 1.0), 0.0)"
+MAX_23 = "max(1.0 - estimate.part6 / max(estimate.part78, 1.0), 0.0)"
+MAX_24 = "max(1.0 - estimate.part6 / max(estimate.part1, 1.0), 0.0)"
+PART_64 = (
     "(0.0 + (float(estimate.part3 * 4) * max(1.0 - estimate.part6 / max(float(estimate.part3 * 4), 1.0), 0.0)"
     " if want_dw else 0.0) + (0.0 + (float(estimate.part3 * bytes_of(T)) if want_dw else 0.0)))"
 )
@@ -5899,8 +5899,8 @@ GATHERED_GATED_BACKWARD_SPLIT_FLAT_PARTIALS_LAUNCH = runtime.Launch(
     scalars=(),
     values=(
         "tiles(split.k, 1)", "tiles(N, tile.n)", "tiles(R, tile.r)", "R", "N", "K", "M", "split.k", "E",
-        "dtype(call.int)", "tile.m", "tile.r", "tile.n", "config.overlap", VALUE, "tile.k", "cdiv(tile.k, 16)",
-        "tiles(K, tile.k) == split.k", "config.stages", "divides(tile.k, K)", VALUE_9,
+        "dtype(call.int)", "tile.m", "tile.r", "tile.n", "config.overlap", VALUE_2, "tile.k", "cdiv(tile.k, 16)",
+        "tiles(K, tile.k) == split.k", "config.stages", "divides(tile.k, K)", VALUE_10,
     ),
 )
 GATHERED_GATED_BACKWARD_SPLIT_FLAT_PARTIALS_2_LAUNCH = runtime.Launch(
@@ -5931,25 +5931,25 @@ GATHERED_GATED_BACKWARD_SPLIT_FLAT_PARTIALS_2_LAUNCH = runtime.Launch(
         ),
         "divides(tile.k, K)",
         "next_power_of_2(split.k)",
-        VALUE_10,
+        VALUE_11,
         "tile.r",
         "tiles(R, tile.r) == split.r",
         "tile.n",
         "config.stages",
         "tiles(N, tile.n) == split.n",
-        VALUE_9,
+        VALUE_10,
         "act",
     ),
 )
 GATHERED_GATED_BACKWARD_SPLIT_FLAT_MERGE_LAUNCH = runtime.Launch(
     "gathered_gated_backward_split_flat_merge",
-    programs=f"tiles(M, {FIT_8}) * tiles(K, {ESTIMATE_PART92})",
+    programs=f"tiles(M, {FIT_9}) * tiles(K, {ESTIMATE_PART92})",
     warps=WARPS,
     pdl="config.overlap != 'none'",
     tensors=("partial_sum_3", "total"),
     scalars=(),
     values=(
-        f"tiles(K, {ESTIMATE_PART92})", "K", "M", "split.r", "split.n", "dtype(call.int)", FIT_8, ESTIMATE_PART92,
+        f"tiles(K, {ESTIMATE_PART92})", "K", "M", "split.r", "split.n", "dtype(call.int)", FIT_9, ESTIMATE_PART92,
         f"divides({ESTIMATE_PART92}, K)", "next_power_of_2(split.r)", "next_power_of_2(split.n)", "config.overlap",
     ),
 )
@@ -5962,18 +5962,18 @@ GATHERED_GATED_BACKWARD_SPLIT_FLAT_LAUNCH = runtime.Launch(
     scalars=(),
     values=(
         "tiles(K, tile.k)", "tiles(N, tile.n)", "tiles(R, tile.r)", "R", "N", "K", "split.k", "E", "dtype(call.int)",
-        "tile.r", "tile.n", "tile.k", VALUE_3, "divides(tile.k, K)", "next_power_of_2(split.k)", "config.overlap",
+        "tile.r", "tile.n", "tile.k", VALUE_4, "divides(tile.k, K)", "next_power_of_2(split.k)", "config.overlap",
         "act", "want_dw",
     ),
 )
-PART_64 = (
+PART_65 = (
     "(16 // min(4, bytes_of(T)) if gcd(16, M * K) < 16 // min(4, bytes_of(T)) and tile.m_k >= 512 and M * K > 0"
-    f" and stride1.total == 1 and aligned.total > 0 and {PART_59} else 1)"
+    f" and stride1.total == 1 and aligned.total > 0 and {PART_60} else 1)"
 )
 SPLIT_FLAT = runtime.Variant(
     name="split_flat",
     digest="5a184d224b74",
-    applies=f"{PART_60} and {PART_39}",
+    applies=f"{PART_61} and {PART_40}",
     preferred=PREFERRED,
     knobs=(
         TILE_K_KNOB_4,
@@ -5992,7 +5992,7 @@ SPLIT_FLAT = runtime.Variant(
         OVERLAP_KNOB_4,
     ),
     estimate=(
-        f"0.0 + {PART_61} + (estimate.part0 + overlapped(fitted.nest_dram * {PART_62} / rate.memory, estimate.part121,"
+        f"0.0 + {PART_62} + (estimate.part0 + overlapped(fitted.nest_dram * {PART_63} / rate.memory, estimate.part121,"
         " estimate.part131, (estimate.part132 *"
         " (estimate.part133 * fitted.nest_memory_latency +"
         " (0.0 + float(estimate.part86) * (0.0 + log2(float(estimate.part106)) * 1.0 + log2(float(estimate.part106))"
@@ -6003,15 +6003,15 @@ SPLIT_FLAT = runtime.Variant(
         " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part138) / rate.clock +"
         " overlapped(fitted.nest_dram * (0.0 + estimate.part139 *"
         " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part139, 1.0), 0.0) +"
-        f" (0.0 + estimate.part140 * {MAX_21})) / rate.memory, estimate.part158, estimate.part162,"
+        f" (0.0 + estimate.part140 * {MAX_22})) / rate.memory, estimate.part158, estimate.part162,"
         " (estimate.part163 * (estimate.part164 * fitted.nest_memory_latency +"
         " (0.0 + 1.0 * (0.0 + log2(float(estimate.part151 * estimate.part153)) * 1.0)) * fitted.nest_shuffle_latency"
         " + estimate.part161 * max(estimate.part138 / 4.0, fitted.nest_instruction_latency) + estimate.part157) +"
         " max(estimate.part163 * estimate.part164 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part165)"
         " + fitted.nest_not_overlapped * (estimate.part158 + estimate.part162 + estimate.part165)) +"
         " (estimate.part0 + overlapped(fitted.nest_dram *"
-        f" (0.0 + estimate.part83 + estimate.part78 * {MAX_22} + estimate.part80 + estimate.part80 + estimate.part1 *"
-        f" {MAX_23} + (0.0 + (estimate.part166 * max(1.0 - estimate.part6 / max(estimate.part166, 1.0), 0.0)"
+        f" (0.0 + estimate.part83 + estimate.part78 * {MAX_23} + estimate.part80 + estimate.part80 + estimate.part1 *"
+        f" {MAX_24} + (0.0 + (estimate.part166 * max(1.0 - estimate.part6 / max(estimate.part166, 1.0), 0.0)"
         " if want_dw else 0.0))) / rate.memory, estimate.part185, estimate.part197,"
         " (estimate.part198 * (estimate.part164 * fitted.nest_memory_latency +"
         " (0.0 + 1.0 * (0.0 + log2(float(estimate.part176)) * 1.0 + log2(float(estimate.part176)) * 1.0)) *"
@@ -6024,15 +6024,15 @@ SPLIT_FLAT = runtime.Variant(
         " (estimate.part215 * (estimate.part216 + estimate.part213 * estimate.part76 + estimate.part209) +"
         " max(estimate.part215 * estimate.part164 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part217)"
         " + fitted.nest_not_overlapped * (estimate.part210 + estimate.part214 + estimate.part217) if want_dx"
-        f" else 0.0) + (estimate.part0 + overlapped(fitted.nest_dram * {PART_63} / rate.memory, estimate.part228,"
+        f" else 0.0) + (estimate.part0 + overlapped(fitted.nest_dram * {PART_64} / rate.memory, estimate.part228,"
         " estimate.part232, (estimate.part233 *"
         " (estimate.part216 + estimate.part231 * estimate.part76 + estimate.part227) +"
         " max(estimate.part233 * estimate.part164 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part234)"
         " + fitted.nest_not_overlapped * (estimate.part228 + estimate.part232 + estimate.part234) if want_dw else 0.0)"
     ),
     terms=(
-        *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_21.items(),
-        *SHARED_TERMS_23.items(), *SPLIT_FLAT_TERMS.items(), *SHARED_TERMS_24.items(),
+        *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_6.items(),
+        *SHARED_TERMS_24.items(), *SHARED_TERMS_26.items(), *SPLIT_FLAT_TERMS.items(), *SHARED_TERMS_27.items(),
     ),
     legal=LEGAL_16,
     sensible=(
@@ -6060,7 +6060,7 @@ SPLIT_FLAT = runtime.Variant(
         GATHERED_GATED_BACKWARD_SPLIT_FLAT_LAUNCH,
         runtime.Launch(
             "gathered_gated_backward_split_flat_2",
-            programs=f"tiles(M * K + ({PART_64} - 1), tile.m_k) if want_dx else 0",
+            programs=f"tiles(M * K + ({PART_65} - 1), tile.m_k) if want_dx else 0",
             warps="config.warps",
             pdl=PDL_2,
             tensors=("dx", "total"),
@@ -6072,27 +6072,28 @@ SPLIT_FLAT = runtime.Variant(
                 "tile.m_k",
                 "config.overlap",
                 (
-                    f"1 if {PART_64} > 1 else 0 if stride1.total == 1 and (not want_dx or stride1.dx == 1)"
+                    f"1 if {PART_65} > 1 else 0 if stride1.total == 1 and (not want_dx or stride1.dx == 1)"
                     " and M * K > 0 and M * K % 2 == 1 else gcd(16, M * K)"
                 ),
                 "divides(tile.m_k, M * K)",
                 (
                     "16 // min(4, bytes_of(T)) if gcd(16, M * K) < 16 // min(4, bytes_of(T)) and tile.m_k >= 512"
-                    f" and M * K > 0 and stride1.total == 1 and aligned.total > 0 and {PART_59} else 1"
+                    f" and M * K > 0 and stride1.total == 1 and aligned.total > 0 and {PART_60} else 1"
                 ),
                 "want_dx",
                 "dtype(T)",
-                VALUE_7,
+                VALUE_8,
             ),
         ),
         GATHERED_GATED_BACKWARD_STAGED_SPLIT_FLAT_2_LAUNCH,
     ),
 )
+PART_66 = "(float(bytes_of(I)) / 4.0 if estimate.part25 > 1 else fitted.nest_scalar_registers)"
 MIN_66 = "min(min(estimate.part27, 255.0), estimate.part28)"
 MIN_67 = "min(estimate.part40 + estimate.part40, estimate.part41)"
-PART_65 = "(estimate.part48 + estimate.part49 + estimate.part49)"
+PART_67 = "(estimate.part48 + estimate.part49 + estimate.part49)"
 MIN_68 = "min(gpu.warp_size, cdiv(tile.k, estimate.part10))"
-SHARED_TERMS_25 = {
+SHARED_TERMS_28 = {
     "estimate.part2": ESTIMATE_PART3,
     "estimate.part3": "not want_dw or stride1.dw_total == 1",
     "estimate.part4": ESTIMATE_PART24,
@@ -6154,9 +6155,8 @@ SHARED_TERMS_25 = {
         "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
         " max(max(max(max(max(max(estimate.part14 + estimate.part18 + estimate.part20 +"
         " float(estimate.part17 + estimate.part17) + estimate.part21, estimate.part14 + 0.0 + estimate.part21),"
-        " estimate.part24 + 0.0 + fitted.nest_registers * float(estimate.part23)), 0.0 +"
-        " (float(bytes_of(I)) / 4.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) * estimate.part26 + 0.0"
-        " + fitted.nest_registers * estimate.part26), estimate.part14 + estimate.part20 + estimate.part18 +"
+        f" estimate.part24 + 0.0 + fitted.nest_registers * float(estimate.part23)), 0.0 + {PART_66} * estimate.part26"
+        " + 0.0 + fitted.nest_registers * estimate.part26), estimate.part14 + estimate.part20 + estimate.part18 +"
         " float(estimate.part17 + estimate.part17) + estimate.part21), estimate.part24 + estimate.part18 +"
         " estimate.part20 + float(estimate.part17) + fitted.nest_registers *"
         " float(max(estimate.part23, estimate.part17))), 0.0 + fitted.nest_registers * estimate.part13)"
@@ -6223,9 +6223,9 @@ SHARED_TERMS_25 = {
     "estimate.part54": "estimate.part53 * cdiv(N, tile.n) * cdiv(K, tile.k)",
     "estimate.part55": "float(estimate.part53 * cdiv(N, tile.n))",
     "estimate.part56": (
-        f"(0.0 + estimate.part47 * {PART_65} + estimate.part47 * (estimate.part48 + estimate.part50 + estimate.part50)"
+        f"(0.0 + estimate.part47 * {PART_67} + estimate.part47 * (estimate.part48 + estimate.part50 + estimate.part50)"
         " + float(estimate.part46) * estimate.part51 + float(cdiv(R, tile.r)) * estimate.part52 +"
-        f" float(estimate.part54) * {PART_65} + estimate.part55 *"
+        f" float(estimate.part54) * {PART_67} + estimate.part55 *"
         " (estimate.part51 + estimate.part49 + estimate.part49) + float(estimate.part53) * estimate.part52 +"
         " float(cdiv(K, tile.k)) * (0.0 + (estimate.part32 *"
         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part31 if stride2.dx == 1 else 1.0), estimate.part30"
@@ -6266,7 +6266,7 @@ SHARED_TERMS_25 = {
     "estimate.part71": (
         "max(min(min(estimate.part67, gcd(16, N), 4) if stride2.dw_total == 1 else 1, tile.n), estimate.part69)"
     ),
-    "estimate.part72": f"estimate.part23 * {PART_47}",
+    "estimate.part72": f"estimate.part23 * {PART_48}",
     "estimate.part73": (
         "0.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part22)) +"
         f" (0.0 if min(estimate.part22, {ESTIMATE_PART47}) == 0"
@@ -6346,7 +6346,7 @@ ESTIMATE_PART107 = "float(estimate.part91) * fitted.nest_dispatch / rate.clock"
 LOOPED_FLAT_TERMS = {
     "estimate.part90": (
         "estimate.part89 if want_dw and gcd(16, estimate.part41) < estimate.part89 and tile.i0_i1_k >= 512"
-        f" and estimate.part41 > 0 and {PART_18} and {PART_19} else 1"
+        f" and estimate.part41 > 0 and {PART_19} and {PART_20} else 1"
     ),
     "estimate.part91": "tiles(estimate.part41 + (estimate.part90 - 1), tile.i0_i1_k)",
     "estimate.part92": "max(float(E * 2 * N) * float(K), 1.0)",
@@ -6443,7 +6443,7 @@ OVERLAP_KNOB_5 = runtime.Knob(
         " else 'none'"
     ),
 )
-PART_66 = (
+PART_68 = (
     "(estimate.part0 + overlapped(fitted.nest_dram *"
     " (0.0 + (estimate.part1 + 2.0 * estimate.part1 *"
     " max(1.0 - estimate.part2 / max(estimate.part1 * min(estimate.part38 / estimate.part39, 1.0), 1.0), 0.0)) +"
@@ -6465,7 +6465,7 @@ PART_66 = (
     " (estimate.part39 * estimate.part56 / rate.clock + estimate.part81 + estimate.part88) if want_dw or want_dx"
     " else 0.0)"
 )
-PART_67 = (
+PART_69 = (
     "(0.0 + (float(estimate.part41 * 4) * max(1.0 - estimate.part2 / max(float(estimate.part41 * 4), 1.0), 0.0)"
     " if want_dw else 0.0) + (0.0 + (float(estimate.part41 * bytes_of(T)) if want_dw else 0.0)))"
 )
@@ -6477,8 +6477,8 @@ GATHERED_GATED_BACKWARD_LOOPED_FLAT_LAUNCH = runtime.Launch(
     tensors=("dy", "x", "w", "ids", "dx", "dw_total"),
     scalars=(),
     values=(
-        "R", "N", "K", "M", "E", "dtype(call.int)", "tile.m", "config.overlap", VALUE_14, "tile.r", "tile.n", "tile.k",
-        VALUE_13, "config.stages", "divides(tile.k, K)", "act", "want_dw", VALUE_9, "want_dx", "dtype(T)", VALUE_7,
+        "R", "N", "K", "M", "E", "dtype(call.int)", "tile.m", "config.overlap", VALUE_15, "tile.r", "tile.n", "tile.k",
+        VALUE_14, "config.stages", "divides(tile.k, K)", "act", "want_dw", VALUE_10, "want_dx", "dtype(T)", VALUE_8,
     ),
 )
 LOOPED_FLAT = runtime.Variant(
@@ -6498,7 +6498,7 @@ LOOPED_FLAT = runtime.Variant(
         OVERLAP_KNOB_5,
     ),
     estimate=(
-        f"0.0 + {PART_66} + (estimate.part0 + overlapped(fitted.nest_dram * {PART_67} / rate.memory, estimate.part100,"
+        f"0.0 + {PART_68} + (estimate.part0 + overlapped(fitted.nest_dram * {PART_69} / rate.memory, estimate.part100,"
         " estimate.part104, (estimate.part105 *"
         " (estimate.part106 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency + estimate.part103 *"
         " estimate.part87 + estimate.part99) + max(estimate.part105 * estimate.part106 - 1.0, 0.0) *"
@@ -6506,8 +6506,8 @@ LOOPED_FLAT = runtime.Variant(
         " (estimate.part100 + estimate.part104 + estimate.part107) if want_dw else 0.0)"
     ),
     terms=(
-        *SHARED_TERMS_2.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_16.items(), *SHARED_TERMS_24.items(),
-        *SHARED_TERMS_25.items(), *LOOPED_FLAT_TERMS.items(),
+        *SHARED_TERMS_2.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_6.items(), *SHARED_TERMS_19.items(),
+        *SHARED_TERMS_27.items(), *SHARED_TERMS_28.items(), *LOOPED_FLAT_TERMS.items(),
     ),
     legal=LEGAL_15,
     sensible=(
@@ -6531,7 +6531,7 @@ LOOPED_FLAT = runtime.Variant(
 MIN_70 = "min(min(estimate.part83, 255.0), estimate.part42)"
 COLUMNS_TERMS = {
     "estimate.part70": (
-        f"estimate.part69 if want_dw and {GCD} < estimate.part69 and tile.k >= 512 and K > 0 and {PART_9}"
+        f"estimate.part69 if want_dw and {GCD} < estimate.part69 and tile.k >= 512 and K > 0 and {PART_10}"
         " and (not want_dw or stride1.dw == 1 and aligned.dw > 0 and (stride3.dw if want_dw else 0) >= 0"
         " and (stride3.dw if want_dw else 0) % estimate.part69 == (stride3.dw_total if want_dw else 0) %"
         " estimate.part69 and (stride2.dw if want_dw else 0) >= 0"
@@ -6701,7 +6701,7 @@ COLUMNS_TERMS = {
 COLUMNS = runtime.Variant(
     name="columns",
     digest="a9e9c7d46fd3",
-    preferred=f"max(next_power_of_2(K), 1) <= 16384 and want_dx and not {PART_40}",
+    preferred=f"max(next_power_of_2(K), 1) <= 16384 and want_dx and not {PART_41}",
     knobs=(
         TILE_N_KNOB_4,
         TILE_R_KNOB_4,
@@ -6718,7 +6718,7 @@ COLUMNS = runtime.Variant(
         OVERLAP_KNOB_3,
     ),
     estimate=(
-        f"0.0 + {PART_48} + (estimate.part0 + overlapped(fitted.nest_dram * {PART_49} / rate.memory, estimate.part85,"
+        f"0.0 + {PART_49} + (estimate.part0 + overlapped(fitted.nest_dram * {PART_50} / rate.memory, estimate.part85,"
         " estimate.part92, (estimate.part93 * (estimate.part94 + 0.0 * fitted.nest_shuffle_latency + estimate.part91"
         " * estimate.part67 + estimate.part84) + max(estimate.part93 * (0.0 + 1.0 * estimate.part65) - 1.0, 0.0) *"
         " fitted.nest_queueing) / rate.clock, estimate.part95) + fitted.nest_not_overlapped *"
@@ -6736,8 +6736,8 @@ COLUMNS = runtime.Variant(
     ),
     terms=(
         *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_6.items(),
-        *SHARED_TERMS_8.items(), *SHARED_TERMS_18.items(), *SHARED_TERMS_20.items(), *SHARED_TERMS_21.items(),
-        *SHARED_TERMS_22.items(), *COLUMNS_TERMS.items(),
+        *SHARED_TERMS_8.items(), *SHARED_TERMS_10.items(), *SHARED_TERMS_21.items(), *SHARED_TERMS_23.items(),
+        *SHARED_TERMS_24.items(), *SHARED_TERMS_25.items(), *COLUMNS_TERMS.items(),
     ),
     legal=LEGAL_16,
     sensible=(
@@ -6764,10 +6764,11 @@ COLUMNS = runtime.Variant(
     ),
 )
 MIN_71 = "min(min(estimate.part120, 255.0), estimate.part49)"
-MAX_24 = "max(estimate.part116, estimate.part59, estimate.part61)"
-MAX_25 = "max(estimate.part96, estimate.part67, estimate.part69)"
+MAX_25 = "max(estimate.part116, estimate.part59, estimate.part61)"
+MAX_26 = "max(estimate.part96, estimate.part67, estimate.part69)"
 MIN_72 = "min(min(estimate.part186, 255.0), estimate.part49)"
 ESTIMATE_PART206 = "gcd(16, K, stride2.total, stride2.dx if want_dx else 0)"
+MAX_27 = "max(1.0, estimate.part11 if stride2.dx == 1 else 1.0)"
 MIN_73 = "min(min(estimate.part211, 255.0), estimate.part49)"
 MIN_74 = "min(min(estimate.part235, 255.0), estimate.part49)"
 SPLIT_TERMS = {
@@ -6782,7 +6783,7 @@ SPLIT_TERMS = {
         " else 1, next_power_of_2(split.k))"
     ),
     "estimate.part97": "max(estimate.part96, estimate.part65, estimate.part67, estimate.part69)",
-    "estimate.part98": f"max(min(estimate.part97, {MAX_15} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part98": f"max(min(estimate.part97, {MAX_16} // (config.warps * gpu.warp_size)), 1)",
     "estimate.part99": "cdiv(tile.k, min(config.warps * gpu.warp_size, cdiv(tile.k, estimate.part98)))",
     "estimate.part100": (
         "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part98, tile.r * tile.n)))"
@@ -6826,15 +6827,15 @@ SPLIT_TERMS = {
         " max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part103 > 1 else fitted.nest_scalar_registers) *"
         " float(estimate.part106) + (1.0 if estimate.part97 > 1 else fitted.nest_scalar_registers) *"
         " float(estimate.part108) + (float(bytes_of(T)) / 4.0 if estimate.part113 > 1"
-        f" else fitted.nest_scalar_registers) * float(estimate.part114) + {PART_32} * float(estimate.part108) +"
+        f" else fitted.nest_scalar_registers) * float(estimate.part114) + {PART_33} * float(estimate.part108) +"
         " (float(bytes_of(T)) / 4.0 if estimate.part118 > 1 else fitted.nest_scalar_registers) *"
         " float(estimate.part114) + float(estimate.part114) + fitted.nest_registers *"
         " float(max(estimate.part106, estimate.part108, estimate.part114)), 0.0 + estimate.part29 * estimate.part119"
         " + 0.0 + fitted.nest_registers * estimate.part119)"
     ),
     "estimate.part121": (
-        f"(0.0 + float(estimate.part86) * {PART_50} + estimate.part93 * estimate.part21 + 1.0 *"
-        f" (0.0 + estimate.part94 * {PART_51}) + fitted.nest_spill_bytes *"
+        f"(0.0 + float(estimate.part86) * {PART_51} + estimate.part93 * estimate.part21 + 1.0 *"
+        f" (0.0 + estimate.part94 * {PART_52}) + fitted.nest_spill_bytes *"
         f" ((estimate.part120 - {MIN_71}) * float(config.warps * gpu.warp_size) * {FLOAT_12})) / fitted.nest_sm_bytes"
     ),
     "estimate.part122": "float(cdiv(estimate.part85, gpu.sms)) * estimate.part121 / rate.clock",
@@ -6861,7 +6862,7 @@ SPLIT_TERMS = {
     "estimate.part131": (
         "fitted.nest_prologue + (0.0 + float(estimate.part86) *"
         " (fitted.nest_issue * float(cdiv(tile.n, estimate.part104) + estimate.part114 * 7 + estimate.part106 *"
-        f" {PART_47} + estimate.part108 * 6) + (0.0 +"
+        f" {PART_48} + estimate.part108 * 6) + (0.0 +"
         " (fitted.nest_access * float(cdiv(estimate.part106, estimate.part103)) +"
         " (0.0 if min(estimate.part103, estimate.part62) == 0"
         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part106))) / 1.0 + fitted.nest_access"
@@ -6893,7 +6894,7 @@ SPLIT_TERMS = {
     "estimate.part133": (
         "max(float(cdiv(estimate.part85, gpu.sms)) /"
         f" max(min(min(min(rate.registers / {MIN_71}, rate.threads) / float(config.warps * gpu.warp_size),"
-        f" float(gpu.shared_bytes) / max(max(max(float(estimate.part126 - 1) * {PART_52}, 0.0 *"
+        f" float(gpu.shared_bytes) / max(max(max(float(estimate.part126 - 1) * {PART_53}, 0.0 *"
         " (0.0 + estimate.part19)), 0.0), 1.0)), 32.0), 1.0), 1.0)"
     ),
     "estimate.part134": (
@@ -6944,7 +6945,7 @@ SPLIT_TERMS = {
     "estimate.part157": "min(min(estimate.part156, 255.0), rate.registers / float(estimate.part149))",
     "estimate.part158": (
         "(0.0 + 1.0 * (0.0 + estimate.part145 *"
-        f" (1.0 + fitted.nest_load_run / (max(max({MAX_16}, estimate.part144 *"
+        f" (1.0 + fitted.nest_load_run / (max(max({MAX_17}, estimate.part144 *"
         " (float(max(split.n, 1)) if estimate.part144 >= float(stride3.partial_sum_3) else 1.0)"
         " if stride2.partial_sum_3 == 1 else 1.0), estimate.part143 *"
         " (estimate.part144 if estimate.part143 >= float(stride2.partial_sum_3) else 1.0)"
@@ -6993,7 +6994,7 @@ SPLIT_TERMS = {
     "estimate.part173": ESTIMATE_PART170,
     "estimate.part174": "1.0 * estimate.part10 * float(bytes_of(T))",
     "estimate.part175": ESTIMATE_PART172,
-    "estimate.part176": f"max(min({MAX_24}, {MAX_18} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part176": f"max(min({MAX_25}, {MAX_19} // (config.warps * gpu.warp_size)), 1)",
     "estimate.part177": (
         "cdiv(tile.r, min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part176, tile.n * tile.k)))"
     ),
@@ -7014,19 +7015,19 @@ SPLIT_TERMS = {
     ),
     "estimate.part185": "cdiv(tile.k, min(config.warps * gpu.warp_size, cdiv(tile.k, estimate.part176)))",
     "estimate.part186": (
-        f"16.0 + (0.0 + {PART_53} * float(estimate.part177) +"
+        f"16.0 + (0.0 + {PART_54} * float(estimate.part177) +"
         " (float(bytes_of(T)) / 4.0 if max(estimate.part101, estimate.part102) > 1 else fitted.nest_scalar_registers)"
-        f" * float(estimate.part178 * estimate.part177) + (1.0 if {MAX_24} > 1 else fitted.nest_scalar_registers) *"
-        f" float(estimate.part180) + (1.0 if {MAX_25} > 1 else fitted.nest_scalar_registers) * float(estimate.part180)"
+        f" * float(estimate.part178 * estimate.part177) + (1.0 if {MAX_25} > 1 else fitted.nest_scalar_registers) *"
+        f" float(estimate.part180) + (1.0 if {MAX_26} > 1 else fitted.nest_scalar_registers) * float(estimate.part180)"
         " + (float(bytes_of(T)) / 4.0 if estimate.part184 > 1 else fitted.nest_scalar_registers) *"
         " float(estimate.part185) + 0.0 + fitted.nest_registers *"
         " float(max(estimate.part177, estimate.part178 * estimate.part177, estimate.part180, estimate.part185,"
         " estimate.part185 * estimate.part178 * estimate.part177))) + 1.0"
     ),
     "estimate.part187": (
-        f"(0.0 + 1.0 * (0.0 + estimate.part171 * {PART_54} * estimate.part20 / 1.0 + estimate.part172 * {PART_55} *"
-        f" estimate.part88 / 1.0 + estimate.part173 * {PART_56} * estimate.part91 / 1.0 + estimate.part173 * {PART_57}"
-        f" * estimate.part91 / 1.0 + estimate.part174 * {PART_58} * estimate.part13 / 1.0 + estimate.part175 +"
+        f"(0.0 + 1.0 * (0.0 + estimate.part171 * {PART_55} * estimate.part20 / 1.0 + estimate.part172 * {PART_56} *"
+        f" estimate.part88 / 1.0 + estimate.part173 * {PART_57} * estimate.part91 / 1.0 + estimate.part173 * {PART_58}"
+        f" * estimate.part91 / 1.0 + estimate.part174 * {PART_59} * estimate.part13 / 1.0 + estimate.part175 +"
         " estimate.part175) + fitted.nest_spill_bytes *"
         f" ((estimate.part186 - {MIN_72}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
     ),
@@ -7057,16 +7058,16 @@ SPLIT_TERMS = {
     "estimate.part199": (
         "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
         " float(estimate.part177 * 4 + estimate.part178 + estimate.part185 + estimate.part185 * estimate.part178 *"
-        f" estimate.part177 * (2 if want_dw else 0) + estimate.part178 * estimate.part177 * {PART_44} +"
+        f" estimate.part177 * (2 if want_dw else 0) + estimate.part178 * estimate.part177 * {PART_45} +"
         " estimate.part180 * 6) + (0.0 + (fitted.nest_access * float(cdiv(estimate.part177, estimate.part27)) +"
         f" (0.0 if {MIN_63} == 0 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part177))) / 1.0"
         " + (fitted.nest_access * float(cdiv(estimate.part178 * estimate.part177,"
         " max(estimate.part101, estimate.part102))) +"
         f" (0.0 if min(max(estimate.part101, estimate.part102), {ESTIMATE_PART36}) == 0"
         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part178 * estimate.part177))) / 1.0 +"
-        f" fitted.nest_access * float(cdiv(estimate.part180, {MAX_24})) / 1.0 +"
-        f" (fitted.nest_access * float(cdiv(estimate.part180, {MAX_25})) +"
-        f" (0.0 if min({MAX_25}, {CDIV_12}) == 0"
+        f" fitted.nest_access * float(cdiv(estimate.part180, {MAX_25})) / 1.0 +"
+        f" (fitted.nest_access * float(cdiv(estimate.part180, {MAX_26})) +"
+        f" (0.0 if min({MAX_26}, {CDIV_12}) == 0"
         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part180))) / 1.0 +"
         " (fitted.nest_access * float(cdiv(estimate.part185, estimate.part184)) +"
         " (0.0 if min(estimate.part184, cdiv(tile.k, config.warps * gpu.warp_size)) == estimate.part176"
@@ -7123,9 +7124,8 @@ SPLIT_TERMS = {
         " estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride2.total) else 1.0)"
         " if stride1.total == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
         " (estimate.part12 * (1.0 + fitted.nest_store_run /"
-        " (max(max(1.0, estimate.part11 if stride2.dx == 1 else 1.0), estimate.part10 *"
-        " (estimate.part11 if estimate.part10 >= float(stride2.dx) else 1.0) if stride1.dx == 1 else 1.0) *"
-        " float(bytes_of(T)))) if want_dx else 0.0)) + fitted.nest_spill_bytes *"
+        f" (max({MAX_27}, estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride2.dx) else 1.0)"
+        " if stride1.dx == 1 else 1.0) * float(bytes_of(T)))) if want_dx else 0.0)) + fitted.nest_spill_bytes *"
         f" ((estimate.part211 - {MIN_73}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
     ),
     "estimate.part213": "float(cdiv(estimate.part205, gpu.sms)) * estimate.part212 / rate.clock",
@@ -7158,7 +7158,7 @@ SPLIT_TERMS = {
     "estimate.part221": "estimate.part167 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency",
     "estimate.part222": "float(estimate.part205) * fitted.nest_dispatch / rate.clock",
     "estimate.part223": (
-        f"estimate.part203 if want_dw and {GCD} < estimate.part203 and tile.k >= 512 and K > 0 and {PART_9}"
+        f"estimate.part203 if want_dw and {GCD} < estimate.part203 and tile.k >= 512 and K > 0 and {PART_10}"
         " and (not want_dw or stride1.dw == 1 and aligned.dw > 0 and (stride3.dw if want_dw else 0) >= 0"
         " and (stride3.dw if want_dw else 0) % estimate.part203 == (stride3.dw_total if want_dw else 0) %"
         " estimate.part203 and (stride2.dw if want_dw else 0) >= 0"
@@ -7244,18 +7244,18 @@ SPLIT_TERMS = {
     ),
     "estimate.part246": "float(estimate.part224) * fitted.nest_dispatch / rate.clock",
 }
-PART_68 = (
+PART_70 = (
     "(not want_dx or stride1.dx == 1 and aligned.dx > 0 and (stride2.dx if want_dx else 0) >= 0"
     " and (stride2.dx if want_dx else 0) % (16 // min(4, bytes_of(T))) == stride2.total % (16 // min(4, bytes_of(T))))"
 )
-PART_69 = (
+PART_71 = (
     "(16 // min(4, bytes_of(T)) if gcd(16, K, stride2.total) < 16 // min(4, bytes_of(T)) and tile.k >= 512"
-    f" and K > 0 and stride1.total == 1 and aligned.total > 0 and stride2.total >= 0 and {PART_68} else 1)"
+    f" and K > 0 and stride1.total == 1 and aligned.total > 0 and stride2.total >= 0 and {PART_70} else 1)"
 )
 SPLIT = runtime.Variant(
     name="split",
     digest="2320b5751b85",
-    preferred=f"want_dx and not ({PART_60} and {PART_39} and not divides(fit(64, max(16, 2 * K - 1)), K))",
+    preferred=f"want_dx and not ({PART_61} and {PART_40} and not divides(fit(64, max(16, 2 * K - 1)), K))",
     knobs=(
         TILE_K_KNOB_4,
         TILE_N_KNOB,
@@ -7273,7 +7273,7 @@ SPLIT = runtime.Variant(
         OVERLAP_KNOB_4,
     ),
     estimate=(
-        f"0.0 + {PART_61} + (estimate.part0 + overlapped(fitted.nest_dram * {PART_62} / rate.memory, estimate.part122,"
+        f"0.0 + {PART_62} + (estimate.part0 + overlapped(fitted.nest_dram * {PART_63} / rate.memory, estimate.part122,"
         " estimate.part132, (estimate.part133 *"
         " (estimate.part134 * fitted.nest_memory_latency +"
         " (0.0 + float(estimate.part86) * (0.0 + log2(float(estimate.part107)) * 1.0 + log2(float(estimate.part107))"
@@ -7282,7 +7282,7 @@ SPLIT = runtime.Variant(
         " max(estimate.part133 * estimate.part134 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part135)"
         " + fitted.nest_not_overlapped * (estimate.part122 + estimate.part132 + estimate.part135)) +"
         " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part139) / rate.clock +"
-        f" overlapped(fitted.nest_dram * (0.0 + estimate.part140 * {MAX_21} +"
+        f" overlapped(fitted.nest_dram * (0.0 + estimate.part140 * {MAX_22} +"
         " (0.0 + estimate.part141 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part141, 1.0),"
         " 0.0))) / rate.memory, estimate.part159, estimate.part165,"
         " (estimate.part166 * (estimate.part167 * fitted.nest_memory_latency +"
@@ -7291,8 +7291,8 @@ SPLIT = runtime.Variant(
         " max(estimate.part166 * estimate.part167 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part168)"
         " + fitted.nest_not_overlapped * (estimate.part159 + estimate.part165 + estimate.part168)) +"
         " (estimate.part0 + overlapped(fitted.nest_dram *"
-        f" (0.0 + estimate.part83 + estimate.part78 * {MAX_22} + estimate.part80 + estimate.part80 + estimate.part1 *"
-        f" {MAX_23} + (0.0 + (estimate.part169 * max(1.0 - estimate.part6 / max(estimate.part169, 1.0), 0.0)"
+        f" (0.0 + estimate.part83 + estimate.part78 * {MAX_23} + estimate.part80 + estimate.part80 + estimate.part1 *"
+        f" {MAX_24} + (0.0 + (estimate.part169 * max(1.0 - estimate.part6 / max(estimate.part169, 1.0), 0.0)"
         " if want_dw else 0.0))) / rate.memory, estimate.part188, estimate.part200,"
         " (estimate.part201 * (estimate.part167 * fitted.nest_memory_latency +"
         " (0.0 + 1.0 * (0.0 + log2(float(estimate.part179)) * 1.0 + log2(float(estimate.part179)) * 1.0)) *"
@@ -7305,15 +7305,15 @@ SPLIT = runtime.Variant(
         " (estimate.part220 * (estimate.part221 + estimate.part218 * estimate.part76 + estimate.part212) +"
         " max(estimate.part220 * estimate.part167 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part222)"
         " + fitted.nest_not_overlapped * (estimate.part213 + estimate.part219 + estimate.part222) if want_dx"
-        f" else 0.0) + (estimate.part0 + overlapped(fitted.nest_dram * {PART_63} / rate.memory, estimate.part237,"
+        f" else 0.0) + (estimate.part0 + overlapped(fitted.nest_dram * {PART_64} / rate.memory, estimate.part237,"
         " estimate.part244, (estimate.part245 *"
         " (estimate.part221 + estimate.part243 * estimate.part76 + estimate.part236) +"
         " max(estimate.part245 * estimate.part167 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part246)"
         " + fitted.nest_not_overlapped * (estimate.part237 + estimate.part244 + estimate.part246) if want_dw else 0.0)"
     ),
     terms=(
-        *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_21.items(),
-        *SHARED_TERMS_23.items(), *SHARED_TERMS_24.items(), *SPLIT_TERMS.items(),
+        *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_6.items(),
+        *SHARED_TERMS_24.items(), *SHARED_TERMS_26.items(), *SHARED_TERMS_27.items(), *SPLIT_TERMS.items(),
     ),
     legal=LEGAL_16,
     sensible=(
@@ -7338,37 +7338,37 @@ SPLIT = runtime.Variant(
         GATHERED_GATED_BACKWARD_SPLIT_FLAT_LAUNCH,
         runtime.Launch(
             "gathered_gated_backward_split",
-            programs=f"tiles(M, tile.m) * tiles(K + ({PART_69} - 1), tile.k) if want_dx else 0",
+            programs=f"tiles(M, tile.m) * tiles(K + ({PART_71} - 1), tile.k) if want_dx else 0",
             warps="config.warps",
             pdl=PDL_2,
             tensors=("dx", "total"),
             scalars=(),
             values=(
-                f"tiles(K + ({PART_69} - 1), tile.k)",
+                f"tiles(K + ({PART_71} - 1), tile.k)",
                 "K",
                 "M",
                 "dtype(call.int)",
                 "tile.m",
                 "config.overlap",
                 (
-                    f"{PART_69} if {PART_69} > 1 else 1 if {PART_69} > 1 else 0 if stride1.total == 1"
+                    f"{PART_71} if {PART_71} > 1 else 1 if {PART_71} > 1 else 0 if stride1.total == 1"
                     f" and (not want_dx or stride1.dx == 1) and K > 0 and K % 2 == 1 else {ESTIMATE_PART206}"
                     f" if {ESTIMATE_PART206} < 16 else 1"
                 ),
                 "tile.k",
                 (
-                    f"1 if {PART_69} > 1 else 0 if stride1.total == 1 and (not want_dx or stride1.dx == 1)"
+                    f"1 if {PART_71} > 1 else 0 if stride1.total == 1 and (not want_dx or stride1.dx == 1)"
                     f" and K > 0 and K % 2 == 1 else {ESTIMATE_PART206} if {ESTIMATE_PART206} < 16 else 1"
                 ),
                 "divides(tile.k, K)",
                 (
                     "16 // min(4, bytes_of(T)) if gcd(16, K, stride2.total) < 16 // min(4, bytes_of(T))"
                     " and tile.k >= 512 and K > 0 and stride1.total == 1 and aligned.total > 0"
-                    f" and stride2.total >= 0 and {PART_68} else 1"
+                    f" and stride2.total >= 0 and {PART_70} else 1"
                 ),
                 "want_dx",
                 "dtype(T)",
-                VALUE_7,
+                VALUE_8,
             ),
         ),
         GATHERED_GATED_BACKWARD_STAGED_TILED_2_LAUNCH,
@@ -7377,7 +7377,7 @@ SPLIT = runtime.Variant(
 MIN_75 = "min(min(estimate.part102, 255.0), estimate.part28)"
 LOOPED_TERMS = {
     "estimate.part90": (
-        f"estimate.part89 if want_dw and {GCD} < estimate.part89 and tile.k >= 512 and K > 0 and {PART_9}"
+        f"estimate.part89 if want_dw and {GCD} < estimate.part89 and tile.k >= 512 and K > 0 and {PART_10}"
         " and (not want_dw or stride1.dw == 1 and aligned.dw > 0 and (stride3.dw if want_dw else 0) >= 0"
         " and (stride3.dw if want_dw else 0) % estimate.part89 == (stride3.dw_total if want_dw else 0) %"
         " estimate.part89 and (stride2.dw if want_dw else 0) >= 0"
@@ -7411,7 +7411,7 @@ LOOPED_TERMS = {
         " cdiv(tile.i0, min(tile.i0, cdiv(config.warps * gpu.warp_size * estimate.part100, tile.i1 * tile.k)))"
     ),
     "estimate.part102": (
-        f"16.0 + (0.0 + ({PART_46} * float(estimate.part101) if want_dw else 0.0) + 0.0 + fitted.nest_registers *"
+        f"16.0 + (0.0 + ({PART_47} * float(estimate.part101) if want_dw else 0.0) + 0.0 + fitted.nest_registers *"
         " float(estimate.part101)) + 1.0"
     ),
     "estimate.part103": (
@@ -7477,7 +7477,7 @@ LOOPED = runtime.Variant(
         OVERLAP_KNOB_5,
     ),
     estimate=(
-        f"0.0 + {PART_66} + (estimate.part0 + overlapped(fitted.nest_dram * {PART_67} / rate.memory, estimate.part104,"
+        f"0.0 + {PART_68} + (estimate.part0 + overlapped(fitted.nest_dram * {PART_69} / rate.memory, estimate.part104,"
         " estimate.part111, (estimate.part112 *"
         " (estimate.part113 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency + estimate.part110 *"
         " estimate.part87 + estimate.part103) + max(estimate.part112 * estimate.part113 - 1.0, 0.0) *"
@@ -7485,8 +7485,8 @@ LOOPED = runtime.Variant(
         " (estimate.part104 + estimate.part111 + estimate.part114) if want_dw else 0.0)"
     ),
     terms=(
-        *SHARED_TERMS_2.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_19.items(), *SHARED_TERMS_24.items(),
-        *SHARED_TERMS_25.items(), *LOOPED_TERMS.items(),
+        *SHARED_TERMS_2.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_6.items(), *SHARED_TERMS_22.items(),
+        *SHARED_TERMS_27.items(), *SHARED_TERMS_28.items(), *LOOPED_TERMS.items(),
     ),
     legal=LEGAL_15,
     sensible=(
@@ -7508,9 +7508,7656 @@ LOOPED = runtime.Variant(
         GATHERED_GATED_BACKWARD_STAGED_TILED_2_LAUNCH,
     ),
 )
+MIN_76 = "min(config.warps_1 * gpu.warp_size, estimate.part6_row_1)"
+CDIV_13 = "cdiv(next_power_of_2(M * R), 8 if next_power_of_2(M * R) >= 1024 and divides(64, M * R) else 4)"
+FLOAT_15 = "float(cdiv(1, gpu.sms) * config.warps_1 * gpu.warp_size)"
+MIN_77 = "min(min(estimate.part17_counting_1, 255.0), estimate.part18_counting_1)"
+ESTIMATE_PART24_COUNTING_1 = "gcd(16, cdiv(M * R, 512), stride2.ahead_counting_1)"
+FLOAT_16 = "float(estimate.part13_counting_1 * estimate.part16_counting_1)"
+FIT_11 = "fit(8, estimate.part36_counting_1 // gpu.warp_size)"
+PART_72 = "(estimate.part42_counting_1 / estimate.part42_counting_1)"
+ESTIMATE_PART47_COUNTING_1 = "gcd(16, cdiv(M * R, 512), stride2.ahead_counting_1, stride2.bucket_shifts_counting_1)"
+CDIV_14 = "cdiv(estimate.part36_counting_1, estimate.part54_counting_1)"
+FLOAT_17 = "float(estimate.part55_counting_1 * estimate.part56_counting_1)"
+CDIV_15 = "cdiv(estimate.part36_counting_1, estimate.part53_counting_1)"
+PART_73 = "(float(estimate.part8_counting_1) / float(estimate.part8_counting_1))"
+CDIV_16 = "cdiv(next_power_of_2(512), estimate.part81_counting_1)"
+ESTIMATE_PART83_COUNTING_1 = "gcd(16, cdiv(M * R, 512), 512, stride2.bucket_shifts_counting_1)"
+CDIV_17 = "cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512) else 4)"
+ESTIMATE_PART86_COUNTING_1 = f"{CDIV_17} if next_power_of_2(512) >= 128 else next_power_of_2(512)"
+FLOAT_18 = "float(estimate.part73_counting_1 * gpu.warp_size)"
+FLOAT_19 = "float(cdiv(estimate.part76_counting_1, gpu.sms))"
+MAX_28 = "max(float(next_power_of_2(512)) / float(next_power_of_2(512)), 1.0)"
+ESTIMATE_PART104_COUNTING_1 = "fit(8, next_power_of_2(512) * fit(128, 4096 // next_power_of_2(512)) // 512)"
+FLOAT_20 = "float(estimate.part104_counting_1 * gpu.warp_size)"
+ESTIMATE_PART121_COUNTING_1 = "float(max(M * R, 1)) / float(cdiv(max(M * R, 1), tile.rank_1))"
+MIN_78 = "min(min(estimate.part128_counting_1, 255.0), estimate.part18_counting_1)"
+CDIV_18 = "cdiv(tile.rank_1, config.warps_1 * gpu.warp_size)"
+ESTIMATE_PART137_COUNTING_1 = "float(tiles(M * R, tile.rank_1)) * fitted.nest_dispatch / rate.clock"
+PART_74 = "(estimate.part3_merged_1 / estimate.part3_merged_1)"
+CDIV_19 = "cdiv(next_power_of_2(512), estimate.part5_merged_1)"
+FLOAT_21 = "float(cdiv(tile.point_1, estimate.part10_looped_1))"
+ESTIMATE_PART3_2 = (
+    "4 if gcd(16, E + 1) < 4 and tile.edge_2 >= 512 and E + 1 > 0 and stride1.ids_starts == 1"
+    " and aligned.ids_starts > 0 else 1"
+)
+PART_75 = (
+    "(aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or bytes_of(T) > 1 and stride2.x == 1"
+    " and stride1.x * bytes.x % 16 == 0))"
+)
+OPERANDS_ALIGNED_X_PRODUCT_3 = f"1 if config.operands_3 == 'aligned' and not {PART_75} else aligned.x"
+OPERANDS_SPAN_X_PRODUCT_3 = f"M * cdiv(K, 16) * 16 if config.operands_3 == 'aligned' and not {PART_75} else span.x"
+OPERANDS_STRIDE2_X_PRODUCT_3 = (
+    f"(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands_3 == 'aligned' and not {PART_75} else stride2.x"
+)
+OPERANDS_STRIDE1_X_PRODUCT_3 = (
+    f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands_3 == 'aligned' and not {PART_75} else stride1.x"
+)
+PART_76 = (
+    "(aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1 and stride2.w == 1"
+    " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+)
+OPERANDS_ALIGNED_W_PRODUCT_3 = f"1 if config.operands_3 == 'aligned' and not {PART_76} else aligned.w"
+OPERANDS_SPAN_W_PRODUCT_3 = (
+    f"E * 2 * N * cdiv(K, 16) * 16 if config.operands_3 == 'aligned' and not {PART_76} else span.w"
+)
+OPERANDS_STRIDE3_W_PRODUCT_3 = (
+    f"(2 * N * cdiv(K, 16) * 16 if E > 1 else 0) if config.operands_3 == 'aligned' and not {PART_76} else stride3.w"
+)
+OPERANDS_STRIDE2_W_PRODUCT_3 = (
+    f"(cdiv(K, 16) * 16 if 2 * N > 1 else 0) if config.operands_3 == 'aligned' and not {PART_76} else stride2.w"
+)
+OPERANDS_STRIDE1_W_PRODUCT_3 = (
+    f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands_3 == 'aligned' and not {PART_76} else stride1.w"
+)
+DESCRIBABLE = "describable(E, operands.stride3.w_product_3, bytes.w)"
+DESCRIBABLE_2 = "describable(2, N * operands.stride2.w_product_3, bytes.w)"
+DESCRIBABLE_3 = "describable(N, operands.stride2.w_product_3, bytes.w)"
+PART_77 = (
+    "(operands.stride1.w_product_3 == 1 and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+    " and operands.stride3.w_product_3 % (16 // bytes_of(T)) == 0"
+    " and operands.stride2.w_product_3 % (16 // bytes_of(T)) == 0 or operands.stride2.w_product_3 == 1"
+    " and N % 16 == 0 and operands.stride3.w_product_3 % 16 == 0 and operands.stride1.w_product_3 % 16 == 0)"
+)
+LAUNCH_TILES_PRODUCT_3 = "min(M * R // tile.row_3 + E, M * R) * tiles(N, tile.n_3)"
+PART_78 = "(tile.row_3 * tile.k_3 * 8 * bytes_of(T) + 2 * tile.n_3 * tile.k_3 * 8 * bytes_of(T))"
+ESTIMATE_GEMM_STEPS_PRODUCT_3 = "cdiv(cdiv(K, tile.k_3), split.k_3) if want_dx else 0"
+PART_79 = "(2 * tile.n_3 if launch.swap_product_3 else tile.row_3)"
+FLOAT_22 = "float(tile.row_3 if launch.swap_product_3 else 2 * tile.n_3)"
+FLOAT_23 = "float(tile.k_3 * bytes_of(T) * (3 if bytes_of(T) > 2 else 1))"
+PART_80 = (
+    f"(((fitted.gemm_split_f32 if {PART_79} >= 64 and config.warps_3 >= 4 else fitted.gemm_split_f32_by_warps)"
+    " if bytes_of(T) > 2 else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)"
+)
+PART_81 = "(43 if want_dx and act != 'silu' and act == 'gelu' else 0)"
+PART_82 = "(36 if want_dx and act != 'silu' and act != 'gelu' else 0)"
+PART_83 = "(stride3.routed_9 if want_dx and act == 'silu' else 0)"
+PART_84 = "(stride2.routed_9 if want_dx and act == 'silu' else 0)"
+PART_85 = (
+    "(0.0 if not (want_dx and act == 'silu') or aligned.routed_9 and stride1.routed_9 == 1 and N % 16 == 0"
+    f" and {PART_83} % 16 == 0 and {PART_84} % 16 == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / float(min(N, 16) if stride1.routed_9 == 1 else 1))"
+)
+PART_86 = "(stride3.routed_10 if want_dx and act != 'silu' and act == 'gelu' else 0)"
+PART_87 = "(stride2.routed_10 if want_dx and act != 'silu' and act == 'gelu' else 0)"
+PART_88 = (
+    "(0.0 if not (want_dx and act != 'silu' and act == 'gelu') or aligned.routed_10 and stride1.routed_10 == 1"
+    f" and N % 16 == 0 and {PART_86} % 16 == 0 and {PART_87} % 16 == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / float(min(N, 16) if stride1.routed_10 == 1 else 1))"
+)
+PART_89 = "(stride3.routed_11 if want_dx and act != 'silu' and act != 'gelu' else 0)"
+PART_90 = "(stride2.routed_11 if want_dx and act != 'silu' and act != 'gelu' else 0)"
+PART_91 = (
+    "(0.0 if not (want_dx and act != 'silu' and act != 'gelu') or aligned.routed_11 and stride1.routed_11 == 1"
+    f" and N % 16 == 0 and {PART_89} % 16 == 0 and {PART_90} % 16 == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / float(min(N, 16) if stride1.routed_11 == 1 else 1))"
+)
+PART_92 = "(stride3.routed_12 if want_dx and act == 'silu' else 0)"
+PART_93 = "(stride2.routed_12 if want_dx and act == 'silu' else 0)"
+PART_94 = (
+    "(0.0 if not (want_dx and act == 'silu') or aligned.routed_12 and stride1.routed_12 == 1 and N % 16 == 0"
+    f" and {PART_92} % 16 == 0 and {PART_93} % 16 == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / float(min(N, 16) if stride1.routed_12 == 1 else 1))"
+)
+PART_95 = "(stride3.routed_13 if want_dx and act != 'silu' and act == 'gelu' else 0)"
+PART_96 = "(stride2.routed_13 if want_dx and act != 'silu' and act == 'gelu' else 0)"
+PART_97 = (
+    "(0.0 if not (want_dx and act != 'silu' and act == 'gelu') or aligned.routed_13 and stride1.routed_13 == 1"
+    f" and N % 16 == 0 and {PART_95} % 16 == 0 and {PART_96} % 16 == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / float(min(N, 16) if stride1.routed_13 == 1 else 1))"
+)
+PART_98 = "(stride3.routed_14 if want_dx and act != 'silu' and act != 'gelu' else 0)"
+PART_99 = "(stride2.routed_14 if want_dx and act != 'silu' and act != 'gelu' else 0)"
+PART_100 = (
+    "(0.0 if not (want_dx and act != 'silu' and act != 'gelu') or aligned.routed_14 and stride1.routed_14 == 1"
+    f" and N % 16 == 0 and {PART_98} % 16 == 0 and {PART_99} % 16 == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / float(min(N, 16) if stride1.routed_14 == 1 else 1))"
+)
+PART_101 = "(stride3.routed_15 if want_dx and act != 'silu' and act == 'gelu' else 0)"
+PART_102 = "(stride2.routed_15 if want_dx and act != 'silu' and act == 'gelu' else 0)"
+PART_103 = (
+    "(0.0 if not (want_dx and act != 'silu' and act == 'gelu') or aligned.routed_15 and stride1.routed_15 == 1"
+    f" and N % 16 == 0 and {PART_101} % 16 == 0 and {PART_102} % 16 == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / float(min(N, 16) if stride1.routed_15 == 1 else 1))"
+)
+PART_104 = "(stride3.t10_2 if want_dx and act != 'silu' and act != 'gelu' else 0)"
+PART_105 = "(stride2.t10_2 if want_dx and act != 'silu' and act != 'gelu' else 0)"
+PART_106 = (
+    "(0.0 if not (want_dx and act != 'silu' and act != 'gelu') or aligned.t10_2 and stride1.t10_2 == 1"
+    f" and N % 16 == 0 and {PART_104} % 16 == 0 and {PART_105} % 16 == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / float(min(N, 16) if stride1.t10_2 == 1 else 1))"
+)
+PART_107 = (
+    "(0.0 if aligned.dy and stride1.dy == 1 and N % 16 == 0 and stride3.dy % 16 == 0 and stride2.dy % 16 == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / float(min(N, 16) if stride1.dy == 1 else 1))"
+)
+PART_108 = (
+    "(4.0 * fitted.gemm_store * 2.0 if split.k_3 > 1"
+    f" else float((22 if want_dx and act == 'silu' else 0) + (1 if want_dx and act != 'silu' else 0) + {PART_81} +"
+    f" {PART_82} + (2 if want_dx else 0)) / rate.lanes +"
+    f" (0.0 + (fitted.gemm_store * 4.0 + {PART_85} / 2.0 if want_dx and act == 'silu' else 0.0) +"
+    f" (fitted.gemm_store * 4.0 + {PART_88} / 2.0 if want_dx and act != 'silu' and act == 'gelu' else 0.0) +"
+    f" (fitted.gemm_store * 4.0 + {PART_91} / 2.0 if want_dx and act != 'silu' and act != 'gelu' else 0.0) +"
+    f" (fitted.gemm_store * 4.0 + {PART_94} / 2.0 if want_dx and act == 'silu' else 0.0) +"
+    f" (fitted.gemm_store * 4.0 + {PART_97} / 2.0 if want_dx and act != 'silu' and act == 'gelu' else 0.0) +"
+    f" (fitted.gemm_store * 4.0 + {PART_100} / 2.0 if want_dx and act != 'silu' and act != 'gelu' else 0.0) +"
+    f" (fitted.gemm_store * 4.0 + {PART_103} / 2.0 if want_dx and act != 'silu' and act == 'gelu' else 0.0) +"
+    f" (fitted.gemm_store * 4.0 + {PART_106} / 2.0 if want_dx and act != 'silu' and act != 'gelu' else 0.0) +"
+    f" (fitted.gemm_store * float(bytes_of(T)) + {PART_107} / 2.0 if want_dx else 0.0)))"
+)
+PART_109 = "(tile.row_3 if launch.swap_hopper_3 else tile.n_3)"
+PART_110 = "(tile.n_3 if launch.swap_hopper_3 else tile.row_3)"
+PART_111 = f"({PART_110} // ((1 if config.pingpong_3 == 'yes' else 2) * 64))"
+PART_112 = "(2 if bytes_of(T) == 4 and not launch.swap_hopper_3 else 1)"
+MIN_79 = "min(hopper.main_hopper_3, hopper.main_hopper_3 // config.pieces_3)"
+MIN_80 = "min(hopper.rest_hopper_3, hopper.main_hopper_3 // config.pieces_3)"
+PART_113 = "(32 + max(0, bytes_of(T) if launch.swap_hopper_3 or config.pingpong_3 == 'yes' else 0))"
+MIN_81 = "min(estimate.gemm.tiles_hopper_3 * float(split.k_3), float(gpu.sms))"
+PART_114 = "(5.0 if bytes_of(T) == 4 else fitted.gemm_hopper_promotes)"
+OVERLAPPED = (
+    "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_3 + fitted.gemm_hopper_load_power *"
+    " estimate.gemm.loading_hopper_3 + fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_3,"
+    " estimate.gemm.loading_hopper_3, estimate.gemm.computing_hopper_3,"
+    " (((estimate.gemm.multiplying_hopper_3 + estimate.gemm.computing_hopper_3) /"
+    " (1.0 if config.pingpong_3 == 'yes' else 2.0) if bytes_of(T) == 4 else 0.0) + estimate.gemm.steps_hopper_3 *"
+    " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+    " (4.0 if bytes_of(T) == 4 else 0.0 / float(config.unroll_3)))) / estimate.gemm.occupancy_hopper_3,"
+    " estimate.gemm.steps_hopper_3 * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching_hopper_3)"
+)
+PART_115 = (
+    f"(float(((22 if want_dx and act == 'silu' else 0) + (1 if want_dx and act != 'silu' else 0) + {PART_81} +"
+    f" {PART_82} + (2 if want_dx else 0)) * {PART_111} * {PART_109}) / 2.0)"
+)
+PART_116 = (
+    f"(fitted.gemm_hopper_partials * (float(tile.row_3 * tile.n_3) * {PART_108}) if split.k_3 > 1"
+    f" else float({PART_110} * (config.pieces_3 + 1 + min(hopper.rest_hopper_3, 1) + min(hopper.rest_2_hopper_3, 1) +"
+    " min(hopper.rest_3_hopper_3, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+    f" max(fitted.gemm_hopper_epilogue * (float(tile.row_3 * tile.n_3) * {PART_108}), 4.0 * {PART_115} *"
+    f" (1.0 if config.pingpong_3 == 'yes' else 2.0) if 2.0 * {PART_115} > 5000.0 else 0.0) +"
+    f" max(fitted.gemm_hopper_pointers * float((bytes_of(T) + 32) * tile.row_3 * tile.n_3) * {MIN_81} * rate.clock /"
+    f" rate.memory - {OVERLAPPED}, 0.0))"
+)
+PART_117 = (
+    "(aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+    " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+)
+PART_118 = (
+    "(not (want_dx and act == 'silu') or aligned.routed_12 and stride1.routed_12 == 1 and N % 16 == 0"
+    f" and {PART_92} % 16 == 0 and {PART_93} % 16 == 0)"
+)
+PART_119 = (
+    "(not (want_dx and act != 'silu' and act == 'gelu') or aligned.routed_13 and stride1.routed_13 == 1"
+    f" and N % 16 == 0 and {PART_95} % 16 == 0 and {PART_96} % 16 == 0)"
+)
+PART_120 = (
+    "(not (want_dx and act != 'silu' and act != 'gelu') or aligned.routed_14 and stride1.routed_14 == 1"
+    f" and N % 16 == 0 and {PART_98} % 16 == 0 and {PART_99} % 16 == 0)"
+)
+PART_121 = (
+    "(not (want_dx and act != 'silu' and act == 'gelu') or aligned.routed_15 and stride1.routed_15 == 1"
+    f" and N % 16 == 0 and {PART_101} % 16 == 0 and {PART_102} % 16 == 0)"
+)
+PART_122 = (
+    "(not (want_dx and act != 'silu' and act != 'gelu') or aligned.t10_2 and stride1.t10_2 == 1 and N % 16 == 0"
+    f" and {PART_104} % 16 == 0 and {PART_105} % 16 == 0)"
+)
+PART_123 = "(operands.stride1.w_4 if operands.stride1.w_4 == 1 else operands.stride2.w_4)"
+DESCRIBABLE_4 = (
+    "describable(N if operands.stride1.w_4 == 1 else K, operands.stride2.w_4 if operands.stride1.w_4 == 1"
+    " else operands.stride1.w_4, bytes.w)"
+)
+PART_124 = (
+    "(operands.stride2.w_4 == 1 and N % 16 == 0 and operands.stride3.w_4 % 16 == 0"
+    " and operands.stride1.w_4 % 16 == 0 or operands.stride1.w_4 == 1 and K % 16 == 0"
+    " and operands.stride3.w_4 % 16 == 0 and operands.stride2.w_4 % 16 == 0)"
+)
+PART_125 = "(aligned.dy and stride1.dy == 1 and N % 16 == 0 and stride3.dy % 16 == 0 and stride2.dy % 16 == 0)"
+PART_126 = (
+    "(not (want_dx and act == 'silu') or aligned.routed_9 and stride1.routed_9 == 1 and N % 16 == 0"
+    f" and {PART_83} % 16 == 0 and {PART_84} % 16 == 0)"
+)
+PART_127 = (
+    "(not (want_dx and act != 'silu' and act == 'gelu') or aligned.routed_10 and stride1.routed_10 == 1"
+    f" and N % 16 == 0 and {PART_86} % 16 == 0 and {PART_87} % 16 == 0)"
+)
+PART_128 = (
+    "(not (want_dx and act != 'silu' and act != 'gelu') or aligned.routed_11 and stride1.routed_11 == 1"
+    f" and N % 16 == 0 and {PART_89} % 16 == 0 and {PART_90} % 16 == 0)"
+)
+PART_129 = "(tile.row_4 * max(fit(N, tile.n_4), 32) * 160 + tile.k_4 * max(fit(N, tile.n_4), 32) * 8 * bytes_of(T))"
+PART_130 = (
+    "(tile.row_4 * max(fit(N, tile.n_4), 32) * (96 + 8 * bytes_of(T)) + tile.k_4 * max(fit(N, tile.n_4), 32) * 8 *"
+    " bytes_of(T))"
+)
+PART_131 = "(64 if max(4, bytes_of(T)) > 2 else 8 * max(4, bytes_of(T)))"
+PART_132 = "(64 if max(4, bytes_of(T)) > 2 else 0 if bytes_of(T) == max(4, bytes_of(T)) else 8 * max(4, bytes_of(T)))"
+CDIV_20 = "cdiv(cdiv(N, max(fit(N, tile.n_4), 32)), split.n_4)"
+FLOAT_24 = "float(tile.row_4 if launch.swap_4 else tile.k_4)"
+PART_133 = (
+    f"(float({CDIV_20}) * (0.0 + float(tile.k_4 if launch.swap_4 else tile.row_4) *"
+    " ((float(max(tile.row_4 if launch.swap_4 else tile.k_4, 32 + (tile.row_4 if launch.swap_4 else tile.k_4) // 2))"
+    f" if (tile.k_4 if launch.swap_4 else tile.row_4) >= 64 and config.warps_4 >= 4 else 1.5 * {FLOAT_24})"
+    f" if gpu.capability >= 90 else {FLOAT_24}) *"
+    " (float(max(fit(N, tile.n_4), 32) * max(4, bytes_of(T)) * (3 if max(4, bytes_of(T)) > 2 else 1)) / rate.mma))"
+    " if want_dx else 0.0)"
+)
+FLOAT_25 = "float(min(N, 16) if operands.stride2.w_4 == 1 else 16 if operands.stride1.w_4 == 1 else 1)"
+PART_134 = (
+    "(fitted.gemm_split_f32 if (tile.k_4 if launch.swap_4 else tile.row_4) >= 64 and config.warps_4 >= 4"
+    " else fitted.gemm_split_f32_by_warps)"
+)
+PART_135 = f"({PART_134} if max(4, bytes_of(T)) > 2 else fitted.gemm_staging)"
+PART_136 = (
+    f"(({PART_134} if max(4, bytes_of(T)) > 2 else fitted.gemm_staging if bytes_of(T) < max(4, bytes_of(T)) else 0.0)"
+    " + 0.0)"
+)
+PART_137 = "(float((launch.accumulators_4 - 1) * max(fit(N, tile.n_4), 32)) / 128.0)"
+PART_138 = f"({CDIV_20} * cdiv(max(fit(N, tile.n_4), 32), 128) if want_dx else 0)"
+OPERANDS_ALIGNED_X_PRODUCT_5 = f"1 if config.operands_5 == 'aligned' and not {PART_75} else aligned.x"
+OPERANDS_SPAN_X_PRODUCT_5 = f"M * cdiv(K, 16) * 16 if config.operands_5 == 'aligned' and not {PART_75} else span.x"
+OPERANDS_STRIDE2_X_PRODUCT_5 = (
+    f"(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands_5 == 'aligned' and not {PART_75} else stride2.x"
+)
+OPERANDS_STRIDE1_X_PRODUCT_5 = (
+    f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands_5 == 'aligned' and not {PART_75} else stride1.x"
+)
+OPERANDS_ALIGNED_W_PRODUCT_5 = f"1 if config.operands_5 == 'aligned' and not {PART_76} else aligned.w"
+OPERANDS_SPAN_W_PRODUCT_5 = (
+    f"E * 2 * N * cdiv(K, 16) * 16 if config.operands_5 == 'aligned' and not {PART_76} else span.w"
+)
+OPERANDS_STRIDE3_W_PRODUCT_5 = (
+    f"(2 * N * cdiv(K, 16) * 16 if E > 1 else 0) if config.operands_5 == 'aligned' and not {PART_76} else stride3.w"
+)
+OPERANDS_STRIDE2_W_PRODUCT_5 = (
+    f"(cdiv(K, 16) * 16 if 2 * N > 1 else 0) if config.operands_5 == 'aligned' and not {PART_76} else stride2.w"
+)
+OPERANDS_STRIDE1_W_PRODUCT_5 = (
+    f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands_5 == 'aligned' and not {PART_76} else stride1.w"
+)
+DESCRIBABLE_5 = "describable(E, operands.stride3.w_product_5, bytes.w)"
+DESCRIBABLE_6 = "describable(2, (0 - N) * operands.stride2.w_product_5, bytes.w)"
+DESCRIBABLE_7 = "describable(N, operands.stride2.w_product_5, bytes.w)"
+PART_139 = (
+    "(operands.stride1.w_product_5 == 1 and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+    " and operands.stride3.w_product_5 % (16 // bytes_of(T)) == 0"
+    " and operands.stride2.w_product_5 % (16 // bytes_of(T)) == 0 or operands.stride2.w_product_5 == 1"
+    " and N % 16 == 0 and operands.stride3.w_product_5 % 16 == 0 and operands.stride1.w_product_5 % 16 == 0"
+    " and (0 - N) % 16 == 0)"
+)
+LAUNCH_TILES_PRODUCT_5 = "min(M * R // tile.row_5 + E, M * R) * tiles(N, tile.n_5)"
+PART_140 = "(tile.row_5 * tile.k_5 * 8 * bytes_of(T) + 2 * tile.n_5 * tile.k_5 * 8 * bytes_of(T))"
+PART_141 = "(2 * tile.n_5 if launch.swap_product_5 else tile.row_5)"
+FLOAT_26 = "float(tile.row_5 if launch.swap_product_5 else 2 * tile.n_5)"
+FLOAT_27 = "float(tile.k_5 * bytes_of(T) * (3 if bytes_of(T) > 2 else 1))"
+PART_142 = (
+    f"(((fitted.gemm_split_f32 if {PART_141} >= 64 and config.warps_5 >= 4 else fitted.gemm_split_f32_by_warps)"
+    " if bytes_of(T) > 2 else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)"
+)
+PART_143 = "(stride3.routed_3 if act != 'silu' and act == 'gelu' else 0)"
+PART_144 = "(stride2.routed_3 if act != 'silu' and act == 'gelu' else 0)"
+PART_145 = "(stride3.routed_4 if act != 'silu' and act != 'gelu' else 0)"
+PART_146 = "(stride2.routed_4 if act != 'silu' and act != 'gelu' else 0)"
+PART_147 = "(stride3.routed_5 if act != 'silu' and act == 'gelu' else 0)"
+PART_148 = "(stride2.routed_5 if act != 'silu' and act == 'gelu' else 0)"
+PART_149 = "(stride3.t10 if act != 'silu' and act != 'gelu' else 0)"
+PART_150 = "(stride2.t10 if act != 'silu' and act != 'gelu' else 0)"
+PART_151 = "(stride3.routed_7 if act != 'silu' and act == 'gelu' else 0)"
+PART_152 = "(stride2.routed_7 if act != 'silu' and act == 'gelu' else 0)"
+PART_153 = "(stride3.routed_8 if act != 'silu' and act != 'gelu' else 0)"
+PART_154 = "(stride2.routed_8 if act != 'silu' and act != 'gelu' else 0)"
+PART_155 = (
+    "(4.0 * fitted.gemm_store * 2.0 if split.k_5 > 1"
+    " else float(2 + (22 if act == 'silu' else 0) + (43 if act != 'silu' and act == 'gelu' else 0) +"
+    " (36 if act != 'silu' and act != 'gelu' else 0) + (1 if act != 'silu' else 0)) / rate.lanes +"
+    " (0.0 + (fitted.gemm_store * 4.0 + (0.0 if act != 'silu' or aligned.routed_2 and stride1.routed_2 == 1"
+    " and N % 16 == 0 and (stride3.routed_2 if act == 'silu' else 0) % 16 == 0"
+    " and (stride2.routed_2 if act == 'silu' else 0) % 16 == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / float(min(N, 16) if stride1.routed_2 == 1 else 1))"
+    " / 2.0 if act == 'silu' else 0.0) + (fitted.gemm_store * 4.0 +"
+    " (0.0 if not (act != 'silu' and act == 'gelu') or aligned.routed_3 and stride1.routed_3 == 1 and N % 16 == 0"
+    f" and {PART_143} % 16 == 0 and {PART_144} % 16 == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / float(min(N, 16) if stride1.routed_3 == 1 else 1))"
+    " / 2.0 if act != 'silu' and act == 'gelu' else 0.0) +"
+    " (fitted.gemm_store * 4.0 + (0.0 if not (act != 'silu' and act != 'gelu') or aligned.routed_4"
+    f" and stride1.routed_4 == 1 and N % 16 == 0 and {PART_145} % 16 == 0 and {PART_146} % 16 == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / float(min(N, 16) if stride1.routed_4 == 1 else 1))"
+    " / 2.0 if act != 'silu' and act != 'gelu' else 0.0) +"
+    " (fitted.gemm_store * 4.0 + (0.0 if not (act != 'silu' and act == 'gelu') or aligned.routed_5"
+    f" and stride1.routed_5 == 1 and N % 16 == 0 and {PART_147} % 16 == 0 and {PART_148} % 16 == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / float(min(N, 16) if stride1.routed_5 == 1 else 1))"
+    " / 2.0 if act != 'silu' and act == 'gelu' else 0.0) +"
+    " (fitted.gemm_store * 4.0 + (0.0 if not (act != 'silu' and act != 'gelu') or aligned.t10"
+    f" and stride1.t10 == 1 and N % 16 == 0 and {PART_149} % 16 == 0 and {PART_150} % 16 == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / float(min(N, 16) if stride1.t10 == 1 else 1)) /"
+    " 2.0 if act != 'silu' and act != 'gelu' else 0.0) +"
+    " (fitted.gemm_store * 4.0 + (0.0 if act != 'silu' or aligned.routed_6 and stride1.routed_6 == 1"
+    " and N % 16 == 0 and (stride3.routed_6 if act == 'silu' else 0) % 16 == 0"
+    " and (stride2.routed_6 if act == 'silu' else 0) % 16 == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / float(min(N, 16) if stride1.routed_6 == 1 else 1))"
+    " / 2.0 if act == 'silu' else 0.0) + (fitted.gemm_store * 4.0 +"
+    " (0.0 if not (act != 'silu' and act == 'gelu') or aligned.routed_7 and stride1.routed_7 == 1 and N % 16 == 0"
+    f" and {PART_151} % 16 == 0 and {PART_152} % 16 == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / float(min(N, 16) if stride1.routed_7 == 1 else 1))"
+    " / 2.0 if act != 'silu' and act == 'gelu' else 0.0) +"
+    " (fitted.gemm_store * 4.0 + (0.0 if not (act != 'silu' and act != 'gelu') or aligned.routed_8"
+    f" and stride1.routed_8 == 1 and N % 16 == 0 and {PART_153} % 16 == 0 and {PART_154} % 16 == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / float(min(N, 16) if stride1.routed_8 == 1 else 1))"
+    " / 2.0 if act != 'silu' and act != 'gelu' else 0.0) +"
+    f" (fitted.gemm_store * float(bytes_of(T)) + {PART_107} / 2.0)))"
+)
+PART_156 = "(tile.row_5 if launch.swap_hopper_5 else tile.n_5)"
+PART_157 = "(tile.n_5 if launch.swap_hopper_5 else tile.row_5)"
+PART_158 = f"({PART_157} // ((1 if config.pingpong_5 == 'yes' else 2) * 64))"
+PART_159 = "(2 if bytes_of(T) == 4 and not launch.swap_hopper_5 else 1)"
+MIN_82 = "min(hopper.main_hopper_5, hopper.main_hopper_5 // config.pieces_5)"
+MIN_83 = "min(hopper.rest_hopper_5, hopper.main_hopper_5 // config.pieces_5)"
+PART_160 = "(32 + max(0, bytes_of(T) if launch.swap_hopper_5 or config.pingpong_5 == 'yes' else 0))"
+MIN_84 = "min(estimate.gemm.tiles_hopper_5 * float(split.k_5), float(gpu.sms))"
+OVERLAPPED_2 = (
+    "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_5 + fitted.gemm_hopper_load_power *"
+    " estimate.gemm.loading_hopper_5 + fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_5,"
+    " estimate.gemm.loading_hopper_5, estimate.gemm.computing_hopper_5,"
+    " (((estimate.gemm.multiplying_hopper_5 + estimate.gemm.computing_hopper_5) /"
+    " (1.0 if config.pingpong_5 == 'yes' else 2.0) if bytes_of(T) == 4 else 0.0) + estimate.gemm.steps_hopper_5 *"
+    " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+    " (4.0 if bytes_of(T) == 4 else 0.0 / float(config.unroll_5)))) / estimate.gemm.occupancy_hopper_5,"
+    " estimate.gemm.steps_hopper_5 * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching_hopper_5)"
+)
+PART_161 = (
+    "(float((2 + (22 if act == 'silu' else 0) + (43 if act != 'silu' and act == 'gelu' else 0) +"
+    f" (36 if act != 'silu' and act != 'gelu' else 0) + (1 if act != 'silu' else 0)) * {PART_158} * {PART_156}) / 2.0)"
+)
+PART_162 = (
+    f"(fitted.gemm_hopper_partials * (float(tile.row_5 * tile.n_5) * {PART_155}) if split.k_5 > 1"
+    f" else float({PART_157} * (config.pieces_5 + 1 + min(hopper.rest_hopper_5, 1) + min(hopper.rest_2_hopper_5, 1) +"
+    " min(hopper.rest_3_hopper_5, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+    f" max(fitted.gemm_hopper_epilogue * (float(tile.row_5 * tile.n_5) * {PART_155}), 4.0 * {PART_161} *"
+    f" (1.0 if config.pingpong_5 == 'yes' else 2.0) if 2.0 * {PART_161} > 5000.0 else 0.0) +"
+    f" max(fitted.gemm_hopper_pointers * float((bytes_of(T) + 32) * tile.row_5 * tile.n_5) * {MIN_84} * rate.clock /"
+    f" rate.memory - {OVERLAPPED_2}, 0.0))"
+)
+PART_163 = (
+    "(aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
+    " and stride1.x * bytes.x % 16 == 0))"
+)
+CDIV_21 = "cdiv(cdiv(cdiv(M * R, max(E, 1)), tile.row), split.row)"
+PART_164 = (
+    "((float(max(tile.n if launch.swap else tile.k, 32 + (tile.n if launch.swap else tile.k) // 2))"
+    " if (tile.k if launch.swap else tile.n) >= 64 and config.warps >= 4"
+    " else 1.5 * float(tile.n if launch.swap else tile.k)) if gpu.capability >= 90"
+    " else float(tile.n if launch.swap else tile.k))"
+)
+PART_165 = "(float(tile.row * max(4, bytes_of(T)) * (3 if max(4, bytes_of(T)) > 2 else 1)) / rate.mma)"
+PART_166 = (
+    "(stride1.dw == 1 and K % 16 == 0 and (stride3.dw if want_dw else 0) % 16 == 0"
+    " and (stride2.dw if want_dw else 0) % 16 == 0 or stride2.dw == 1 and N % 16 == 0"
+    " and (stride3.dw if want_dw else 0) % 16 == 0 and (stride1.dw if want_dw else 0) % 16 == 0)"
+)
+FLOAT_28 = "float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)"
+SHARED_TERMS_29 = {
+    "aligned.ids_order": "True",
+    "bytes.ids_order": "4",
+    "stride1.ids_order": "1 if M * R > 1 else 0",
+    "span.ids_order": "M * R",
+    "aligned.ids_sorted": "True",
+    "bytes.ids_sorted": "4",
+    "stride1.ids_sorted": "1 if M * R + 1 > 1 else 0",
+    "span.ids_sorted": "M * R + 1",
+    "aligned.ids_starts": "True",
+    "bytes.ids_starts": "4",
+    "stride1.ids_starts": "1 if E + 1 > 1 else 0",
+    "span.ids_starts": "E + 1",
+    "aligned.routed_9": "True",
+    "bytes.routed_9": "4",
+    "stride3.routed_9": "R * cdiv(N, 16) * 16 if M > 1 else 0",
+    "stride2.routed_9": "cdiv(N, 16) * 16 if R > 1 else 0",
+    "stride1.routed_9": "1 if N > 1 else 0",
+    "span.routed_9": "M * R * cdiv(N, 16) * 16",
+    "aligned.routed_10": "True",
+    "bytes.routed_10": "4",
+    "stride3.routed_10": "R * cdiv(N, 16) * 16 if M > 1 else 0",
+    "stride2.routed_10": "cdiv(N, 16) * 16 if R > 1 else 0",
+    "stride1.routed_10": "1 if N > 1 else 0",
+    "span.routed_10": "M * R * cdiv(N, 16) * 16",
+    "aligned.routed_11": "True",
+    "bytes.routed_11": "4",
+    "stride3.routed_11": "R * cdiv(N, 16) * 16 if M > 1 else 0",
+    "stride2.routed_11": "cdiv(N, 16) * 16 if R > 1 else 0",
+    "stride1.routed_11": "1 if N > 1 else 0",
+    "span.routed_11": "M * R * cdiv(N, 16) * 16",
+    "aligned.routed_12": "True",
+    "bytes.routed_12": "4",
+    "stride3.routed_12": "R * cdiv(N, 16) * 16 if M > 1 else 0",
+    "stride2.routed_12": "cdiv(N, 16) * 16 if R > 1 else 0",
+    "stride1.routed_12": "1 if N > 1 else 0",
+    "span.routed_12": "M * R * cdiv(N, 16) * 16",
+    "aligned.routed_13": "True",
+    "bytes.routed_13": "4",
+    "stride3.routed_13": "R * cdiv(N, 16) * 16 if M > 1 else 0",
+    "stride2.routed_13": "cdiv(N, 16) * 16 if R > 1 else 0",
+    "stride1.routed_13": "1 if N > 1 else 0",
+    "span.routed_13": "M * R * cdiv(N, 16) * 16",
+    "aligned.routed_14": "True",
+    "bytes.routed_14": "4",
+    "stride3.routed_14": "R * cdiv(N, 16) * 16 if M > 1 else 0",
+    "stride2.routed_14": "cdiv(N, 16) * 16 if R > 1 else 0",
+    "stride1.routed_14": "1 if N > 1 else 0",
+    "span.routed_14": "M * R * cdiv(N, 16) * 16",
+    "aligned.routed_15": "True",
+    "bytes.routed_15": "4",
+    "stride3.routed_15": "R * cdiv(N, 16) * 16 if M > 1 else 0",
+    "stride2.routed_15": "cdiv(N, 16) * 16 if R > 1 else 0",
+    "stride1.routed_15": "1 if N > 1 else 0",
+    "span.routed_15": "M * R * cdiv(N, 16) * 16",
+    "aligned.t10_2": "True",
+    "bytes.t10_2": "4",
+    "stride3.t10_2": "R * cdiv(N, 16) * 16 if M > 1 else 0",
+    "stride2.t10_2": "cdiv(N, 16) * 16 if R > 1 else 0",
+    "stride1.t10_2": "1 if N > 1 else 0",
+    "span.t10_2": "M * R * cdiv(N, 16) * 16",
+    "aligned.routed": "True",
+    "bytes.routed": "4",
+    "stride3.routed": "R * cdiv(K, 16) * 16 if M > 1 else 0",
+    "stride2.routed": "cdiv(K, 16) * 16 if R > 1 else 0",
+    "stride1.routed": "1 if K > 1 else 0",
+    "span.routed": "M * R * cdiv(K, 16) * 16",
+    "aligned.routed_2": "True",
+    "bytes.routed_2": "4",
+    "stride3.routed_2": "R * cdiv(N, 16) * 16 if M > 1 else 0",
+    "stride2.routed_2": "cdiv(N, 16) * 16 if R > 1 else 0",
+    "stride1.routed_2": "1 if N > 1 else 0",
+    "span.routed_2": "M * R * cdiv(N, 16) * 16",
+    "aligned.routed_3": "True",
+    "bytes.routed_3": "4",
+    "stride3.routed_3": "R * cdiv(N, 16) * 16 if M > 1 else 0",
+    "stride2.routed_3": "cdiv(N, 16) * 16 if R > 1 else 0",
+    "stride1.routed_3": "1 if N > 1 else 0",
+    "span.routed_3": "M * R * cdiv(N, 16) * 16",
+    "aligned.routed_4": "True",
+    "bytes.routed_4": "4",
+    "stride3.routed_4": "R * cdiv(N, 16) * 16 if M > 1 else 0",
+    "stride2.routed_4": "cdiv(N, 16) * 16 if R > 1 else 0",
+    "stride1.routed_4": "1 if N > 1 else 0",
+    "span.routed_4": "M * R * cdiv(N, 16) * 16",
+    "aligned.routed_5": "True",
+    "bytes.routed_5": "4",
+    "stride3.routed_5": "R * cdiv(N, 16) * 16 if M > 1 else 0",
+    "stride2.routed_5": "cdiv(N, 16) * 16 if R > 1 else 0",
+    "stride1.routed_5": "1 if N > 1 else 0",
+    "span.routed_5": "M * R * cdiv(N, 16) * 16",
+    "aligned.t10": "True",
+    "bytes.t10": "4",
+    "stride3.t10": "R * cdiv(N, 16) * 16 if M > 1 else 0",
+    "stride2.t10": "cdiv(N, 16) * 16 if R > 1 else 0",
+    "stride1.t10": "1 if N > 1 else 0",
+    "span.t10": "M * R * cdiv(N, 16) * 16",
+    "aligned.routed_6": "True",
+    "bytes.routed_6": "4",
+    "stride3.routed_6": "R * cdiv(N, 16) * 16 if M > 1 else 0",
+    "stride2.routed_6": "cdiv(N, 16) * 16 if R > 1 else 0",
+    "stride1.routed_6": "1 if N > 1 else 0",
+    "span.routed_6": "M * R * cdiv(N, 16) * 16",
+    "aligned.routed_7": "True",
+    "bytes.routed_7": "4",
+    "stride3.routed_7": "R * cdiv(N, 16) * 16 if M > 1 else 0",
+    "stride2.routed_7": "cdiv(N, 16) * 16 if R > 1 else 0",
+    "stride1.routed_7": "1 if N > 1 else 0",
+    "span.routed_7": "M * R * cdiv(N, 16) * 16",
+    "aligned.routed_8": "True",
+    "bytes.routed_8": "4",
+    "stride3.routed_8": "R * cdiv(N, 16) * 16 if M > 1 else 0",
+    "stride2.routed_8": "cdiv(N, 16) * 16 if R > 1 else 0",
+    "stride1.routed_8": "1 if N > 1 else 0",
+    "span.routed_8": "M * R * cdiv(N, 16) * 16",
+    "launch.elements_row_1": "next_power_of_2(M * R)",
+    "estimate.part0_row_1": "float(M * R * 4)",
+    "estimate.part1_row_1": ESTIMATE_PART1_LOOPED_1,
+    "estimate.part2_row_1": "float(min(M * R, M * R + 1) * 4)",
+    "estimate.part3_row_1": "float(max(M * R, 1))",
+    "estimate.part4_row_1": "1.0 * estimate.part3_row_1 * float(bytes_of(I))",
+    "estimate.part5_row_1": "max(min(1, next_power_of_2(M * R) // (config.warps_1 * gpu.warp_size)), 1)",
+    "estimate.part6_row_1": "cdiv(next_power_of_2(M * R), estimate.part5_row_1)",
+    "estimate.part7_row_1": f"cdiv(next_power_of_2(M * R), {MIN_76})",
+    "estimate.part8_row_1": f"{CDIV_13} if next_power_of_2(M * R) >= 128 else next_power_of_2(M * R)",
+    "estimate.part9_row_1": f"cdiv(cdiv(max(M * R, 1), estimate.part8_row_1) * estimate.part8_row_1, {MIN_76})",
+    "estimate.part10_row_1": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * float(estimate.part7_row_1) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part7_row_1, estimate.part9_row_1))) + 1.0"
+    ),
+    "estimate.part11_row_1": (
+        "min(min(estimate.part10_row_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))"
+    ),
+    "estimate.part12_row_1": (
+        "(0.0 + 1.0 * (0.0 + estimate.part4_row_1 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3_row_1 / 4.0) * float(bytes_of(I)))) * 1.0 / 1.0 + 1.0"
+        " * estimate.part3_row_1 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part3_row_1 if stride1.ids_order == 1 else 1.0) * 4.0)) + 1.0 * estimate.part3_row_1 *"
+        " 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part3_row_1 if stride1.ids_sorted == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part10_row_1 - estimate.part11_row_1) * float(config.warps_1 * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part13_row_1": "float(cdiv(1, gpu.sms)) * estimate.part12_row_1 / rate.clock",
+    "estimate.part14_row_1": "max(M * R, 1) if M * R <= 16 else 0",
+    "estimate.part15_row_1": "next_power_of_2(max(M * R, 1))",
+    "estimate.part16_row_1": (
+        "(log2(float(estimate.part15_row_1)) * (log2(float(estimate.part15_row_1)) + 1.0) / 2.0 +"
+        " (log2(float(estimate.part15_row_1)) + 1.0 if next_power_of_2(M * R) > estimate.part15_row_1 else 0.0)) *"
+        " max(float(estimate.part15_row_1) / float(next_power_of_2(M * R)), 1.0)"
+    ),
+    "estimate.part17_row_1": "gcd(16, M * R) < 16",
+    "estimate.part18_row_1": (
+        "max(0 if stride1.ids_order == 1 and stride1.ids_sorted == 1 and M * R > 0 and M * R % 2 == 1"
+        " else gcd(16, M * R) if estimate.part17_row_1 else 1, 1) if estimate.part17_row_1 else gcd(16, M * R)"
+    ),
+    "estimate.part19_row_1": (
+        "min(min(estimate.part18_row_1, 16, 4) if stride1.ids_order == 1 else 1, next_power_of_2(M * R))"
+    ),
+    "estimate.part20_row_1": "cdiv(next_power_of_2(M * R), config.warps_1 * gpu.warp_size)",
+    "estimate.part21_row_1": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part9_row_1)",
+    "estimate.part22_row_1": (
+        "min(min(estimate.part18_row_1, gcd(16, 1), 4) if stride1.ids_sorted == 1 else 1, next_power_of_2(M * R))"
+    ),
+    "estimate.part23_row_1": (
+        "float(estimate.part14_row_1 * 2) if estimate.part14_row_1 > 0"
+        " else fitted.select_exchange_crossings * estimate.part16_row_1 / log2(float(max(next_power_of_2(M * R), 2)))"
+    ),
+    "estimate.part24_row_1": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " (float(estimate.part9_row_1 * 12) + float(estimate.part7_row_1) *"
+        " (0.0 + (0.0 + (fitted.select_extract * float(estimate.part14_row_1) if estimate.part14_row_1 > 0"
+        " else fitted.select_exchange * estimate.part16_row_1) * 2.0 + 0.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0"
+        " + 1.0 + 1.0 + 20.0 + 20.0 + 1.0 + 1.0))) +"
+        " (0.0 + fitted.nest_access * float(estimate.part7_row_1) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part9_row_1, estimate.part19_row_1)) +"
+        " (0.0 if min(estimate.part19_row_1, estimate.part20_row_1) == estimate.part5_row_1"
+        " else estimate.part21_row_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part9_row_1, estimate.part22_row_1)) +"
+        " (0.0 if min(estimate.part22_row_1, estimate.part20_row_1) == estimate.part5_row_1"
+        " else estimate.part21_row_1)) / 1.0) +"
+        " (0.0 + float(estimate.part9_row_1) *"
+        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part6_row_1))) +"
+        f" (fitted.nest_across_warps if {MIN_76} > min(gpu.warp_size, estimate.part6_row_1) else 0.0)) *"
+        " estimate.part23_row_1) + 0.0))"
+    ),
+    "estimate.part25_row_1": f"{FLOAT_15} * estimate.part24_row_1 / rate.lanes / rate.clock",
+    "estimate.part26_row_1": (
+        "max(float(cdiv(1, gpu.sms)) / max(min(min(min(rate.registers / estimate.part11_row_1, rate.threads) /"
+        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part4_row_1), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part27_row_1": f"0.0 + 1.0 * {PART_2}",
+    "fitted.select_exchange_crossings": "2.37",
+    "fitted.select_extract": "29.9",
+    "fitted.select_exchange": "13.5",
+    "stride1.order_counting_1": "1 if M * R > 1 else 0",
+    "stride1.greater_counting_1": "1 if max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 > 1 else 0",
+    "stride2.ahead_counting_1": "cdiv(M * R, 512) if max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2 > 1 else 0",
+    "stride1.ahead_counting_1": "1 if cdiv(M * R, 512) > 1 else 0",
+    "stride2.bucket_shifts_counting_1": "cdiv(M * R, 512) if max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 > 1 else 0",
+    "stride1.bucket_shifts_counting_1": "1 if cdiv(M * R, 512) > 1 else 0",
+    "aligned.order_counting_1": "True",
+    "bytes.order_counting_1": "4",
+    "aligned.greater_counting_1": "True",
+    "bytes.greater_counting_1": "4",
+    "aligned.ahead_counting_1": "True",
+    "bytes.ahead_counting_1": "4",
+    "aligned.bucket_shifts_counting_1": "True",
+    "bytes.bucket_shifts_counting_1": "4",
+    "launch.elements_counting_1": "max(tile.edge_1 * next_power_of_2(512) * tile.point_tile_1, tile.rank_1)",
+    "estimate.part0_counting_1": f"{PART_14} / rate.clock",
+    "estimate.part1_counting_1": "cdiv(M * R, 512) * 512",
+    "estimate.part2_counting_1": "0.0 + float(min(estimate.part1_counting_1, M * R) * bytes_of(I))",
+    "estimate.part3_counting_1": "max(-min(0, E) - -max(E - 1, E) + 1, 0)",
+    "estimate.part4_counting_1": "(estimate.part3_counting_1 + 2) * cdiv(M * R, 512)",
+    "estimate.part5_counting_1": (
+        "float(min(cdiv(M * R, 512) * (estimate.part3_counting_1 + 2), estimate.part4_counting_1) * 4)"
+    ),
+    "estimate.part6_counting_1": ESTIMATE_PART1_LOOPED_1,
+    "estimate.part7_counting_1": (
+        "tiles(estimate.part3_counting_1 + 2, tile.edge_1) * tiles(cdiv(M * R, 512), tile.point_tile_1)"
+    ),
+    "estimate.part8_counting_1": "max(cdiv(M * R, 512), 1)",
+    "estimate.part9_counting_1": (
+        "float(estimate.part8_counting_1) / float(cdiv(estimate.part8_counting_1, tile.point_tile_1))"
+    ),
+    "estimate.part10_counting_1": "1.0 * estimate.part9_counting_1 * 512.0 * float(bytes_of(I))",
+    "estimate.part11_counting_1": (
+        "float(max(estimate.part3_counting_1 + 2, 1)) / float(cdiv(max(estimate.part3_counting_1 + 2, 1), tile.edge_1))"
+    ),
+    "estimate.part12_counting_1": (
+        "max(min(1, tile.edge_1 * next_power_of_2(512) * tile.point_tile_1 // (config.warps_1 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part13_counting_1": (
+        "cdiv(tile.point_tile_1, min(config.warps_1 * gpu.warp_size,"
+        " cdiv(tile.point_tile_1, estimate.part12_counting_1)))"
+    ),
+    "estimate.part14_counting_1": (
+        "min(next_power_of_2(512), cdiv(config.warps_1 * gpu.warp_size * estimate.part12_counting_1,"
+        " tile.point_tile_1))"
+    ),
+    "estimate.part15_counting_1": "estimate.part13_counting_1 * cdiv(next_power_of_2(512), estimate.part14_counting_1)",
+    "estimate.part16_counting_1": (
+        "cdiv(tile.edge_1, min(tile.edge_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part12_counting_1,"
+        " next_power_of_2(512) * tile.point_tile_1)))"
+    ),
+    "estimate.part17_counting_1": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * float(estimate.part15_counting_1) + 0.0 + fitted.nest_registers"
+        " * float(max(estimate.part15_counting_1, estimate.part13_counting_1 * estimate.part16_counting_1))) + 1.0"
+    ),
+    "estimate.part18_counting_1": "rate.registers / float(config.warps_1 * gpu.warp_size)",
+    "estimate.part19_counting_1": (
+        "(0.0 + 1.0 * (0.0 + estimate.part10_counting_1 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9_counting_1 / 4.0), 128.0) * float(bytes_of(I))))"
+        " * fitted.nest_l1_hit / 1.0 + 1.0 * estimate.part9_counting_1 * estimate.part11_counting_1 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11_counting_1"
+        " if stride2.ahead_counting_1 == 1 else 1.0), estimate.part9_counting_1 *"
+        " (estimate.part11_counting_1 if estimate.part9_counting_1 >= float(stride2.ahead_counting_1) else 1.0)"
+        " if stride1.ahead_counting_1 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part17_counting_1 - {MIN_77}) * float(config.warps_1 * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part20_counting_1": (
+        "float(cdiv(estimate.part7_counting_1, gpu.sms)) * estimate.part19_counting_1 / rate.clock"
+    ),
+    "estimate.part21_counting_1": "gcd(16, stride1.ahead_counting_1, estimate.part3_counting_1 + 2)",
+    "estimate.part22_counting_1": "cdiv(M * R, 512) > 0",
+    "estimate.part23_counting_1": "cdiv(M * R, 512) % 2 == 1",
+    "estimate.part24_counting_1": ESTIMATE_PART24_COUNTING_1,
+    "estimate.part25_counting_1": (
+        "max(0 if stride1.ahead_counting_1 == 1 and estimate.part22_counting_1 and estimate.part23_counting_1"
+        " else estimate.part24_counting_1 if estimate.part24_counting_1 < 16 else 1, 1)"
+    ),
+    "estimate.part26_counting_1": "gcd(16, stride2.ahead_counting_1, cdiv(M * R, 512))",
+    "estimate.part27_counting_1": (
+        "max(min(min(estimate.part25_counting_1 if estimate.part21_counting_1 < 16"
+        " else estimate.part21_counting_1, 16, 4) if stride2.ahead_counting_1 == 1 else 1, tile.edge_1),"
+        " min(min(estimate.part25_counting_1 if estimate.part26_counting_1 < 16"
+        " else estimate.part26_counting_1, 16, 4) if stride1.ahead_counting_1 == 1 else 1, tile.point_tile_1))"
+    ),
+    "estimate.part28_counting_1": (
+        "min(next_power_of_2(512), cdiv(gpu.warp_size * estimate.part12_counting_1, tile.point_tile_1))"
+    ),
+    "estimate.part29_counting_1": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part13_counting_1 + estimate.part16_counting_1 * 2 + estimate.part15_counting_1 *"
+        " estimate.part16_counting_1 * 5 + estimate.part15_counting_1 * 49) +"
+        " (0.0 + fitted.nest_access * float(estimate.part15_counting_1) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part13_counting_1 * estimate.part16_counting_1,"
+        " estimate.part27_counting_1)) + (0.0 if"
+        " min(estimate.part27_counting_1, cdiv(tile.point_tile_1 * tile.edge_1, config.warps_1 * gpu.warp_size)) =="
+        f" estimate.part12_counting_1 else fitted.nest_conversion + fitted.nest_converted * {FLOAT_16})) / 1.0) +"
+        f" (0.0 + {FLOAT_16} * (fitted.nest_shuffle * log2(float(estimate.part28_counting_1)) +"
+        " (fitted.nest_across_warps if estimate.part14_counting_1 > estimate.part28_counting_1 else 0.0)) * 1.0) +"
+        " 0.0))"
+    ),
+    "estimate.part30_counting_1": (
+        "float(cdiv(estimate.part7_counting_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part29_counting_1"
+        " / rate.lanes / rate.clock"
+    ),
+    "estimate.part31_counting_1": (
+        "max(float(cdiv(estimate.part7_counting_1, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_77}, rate.threads) / float(config.warps_1 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part10_counting_1), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part32_counting_1": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part33_counting_1": "0.0 + 1.0 * (1.0 / estimate.part32_counting_1)",
+    "estimate.part34_counting_1": MAX_3,
+    "estimate.part35_counting_1": "float(estimate.part7_counting_1) * fitted.nest_dispatch / rate.clock",
+    "estimate.part36_counting_1": "next_power_of_2(cdiv(M * R, 512))",
+    "estimate.part37_counting_1": f"float({FIT_11})",
+    "estimate.part38_counting_1": "(estimate.part3_counting_1 + 1) * cdiv(M * R, 512)",
+    "estimate.part39_counting_1": (
+        "float(min(estimate.part38_counting_1 + estimate.part38_counting_1 + cdiv(M * R, 512),"
+        " estimate.part4_counting_1) * 4)"
+    ),
+    "estimate.part40_counting_1": "float((estimate.part3_counting_1 + 1) * 4)",
+    "estimate.part41_counting_1": "cdiv(tiles(estimate.part3_counting_1 + 1, 1), gpu.sms)",
+    "estimate.part42_counting_1": "float(max(estimate.part3_counting_1 + 1, 1))",
+    "estimate.part43_counting_1": f"1.0 * float(estimate.part8_counting_1) * {PART_72} * 4.0",
+    "estimate.part44_counting_1": (
+        "estimate.part43_counting_1 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part42_counting_1 / estimate.part42_counting_1 if stride2.ahead_counting_1 == 1"
+        " else 1.0), float(estimate.part8_counting_1) *"
+        " (estimate.part42_counting_1 / estimate.part42_counting_1"
+        " if float(estimate.part8_counting_1) >= float(stride2.ahead_counting_1) else 1.0)"
+        " if stride1.ahead_counting_1 == 1 else 1.0) * 4.0))"
+    ),
+    "estimate.part45_counting_1": "1.0 * float(estimate.part8_counting_1) * 4.0",
+    "estimate.part46_counting_1": "gcd(16, stride1.ahead_counting_1, estimate.part3_counting_1 + 1)",
+    "estimate.part47_counting_1": ESTIMATE_PART47_COUNTING_1,
+    "estimate.part48_counting_1": (
+        "max(0 if stride1.ahead_counting_1 == 1 and stride1.bucket_shifts_counting_1 == 1"
+        " and estimate.part22_counting_1 and estimate.part23_counting_1 else estimate.part47_counting_1"
+        " if estimate.part47_counting_1 < 16 else 1, 1)"
+    ),
+    "estimate.part49_counting_1": (
+        "estimate.part48_counting_1 if estimate.part46_counting_1 < 16 else estimate.part46_counting_1"
+    ),
+    "estimate.part50_counting_1": (
+        "min(min(estimate.part48_counting_1 if estimate.part26_counting_1 < 16 else estimate.part26_counting_1, 16, 4)"
+        " if stride1.ahead_counting_1 == 1 else 1, estimate.part36_counting_1)"
+    ),
+    "estimate.part51_counting_1": (
+        "max(min(min(estimate.part49_counting_1, 16, 4) if stride2.ahead_counting_1 == 1 else 1, 1),"
+        " estimate.part50_counting_1)"
+    ),
+    "estimate.part52_counting_1": (
+        "cdiv(estimate.part36_counting_1, 8 if estimate.part36_counting_1 >= 1024"
+        " and divides(64, cdiv(M * R, 512)) else 4) if estimate.part36_counting_1 >= 128"
+        " else estimate.part36_counting_1"
+    ),
+    "estimate.part53_counting_1": f"{FIT_11} * gpu.warp_size",
+    "estimate.part54_counting_1": (
+        "max(min(estimate.part51_counting_1, estimate.part36_counting_1 // estimate.part53_counting_1), 1)"
+    ),
+    "estimate.part55_counting_1": (
+        "cdiv(cdiv(estimate.part8_counting_1, estimate.part52_counting_1) * estimate.part52_counting_1,"
+        f" min(estimate.part53_counting_1, {CDIV_14}))"
+    ),
+    "estimate.part56_counting_1": (
+        "cdiv(1, min(1, cdiv(estimate.part53_counting_1 * estimate.part54_counting_1, estimate.part36_counting_1)))"
+    ),
+    "estimate.part57_counting_1": (
+        "max(min(min(estimate.part49_counting_1, gcd(16, 1), 4) if stride2.ahead_counting_1 == 1 else 1, 1),"
+        " estimate.part50_counting_1)"
+    ),
+    "estimate.part58_counting_1": "gcd(16, cdiv(M * R, 512))",
+    "estimate.part59_counting_1": (
+        "min(min(estimate.part48_counting_1 if estimate.part58_counting_1 < 16 else estimate.part58_counting_1, 16, 4)"
+        " if stride1.ahead_counting_1 == 1 else 1, estimate.part36_counting_1)"
+    ),
+    "estimate.part60_counting_1": (
+        f"16.0 + (0.0 + (1.0 if estimate.part51_counting_1 > 1 else fitted.nest_scalar_registers) * {FLOAT_17} +"
+        f" (1.0 if estimate.part57_counting_1 > 1 else fitted.nest_scalar_registers) * {FLOAT_17} +"
+        " (1.0 if estimate.part59_counting_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part55_counting_1) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part55_counting_1 * estimate.part56_counting_1, estimate.part55_counting_1,"
+        " estimate.part56_counting_1))) + 1.0"
+    ),
+    "estimate.part61_counting_1": (
+        "min(min(estimate.part60_counting_1, 255.0), rate.registers / float(estimate.part53_counting_1))"
+    ),
+    "estimate.part62_counting_1": (
+        "(0.0 + 1.0 * (0.0 + estimate.part44_counting_1 * 1.0 / 1.0 + estimate.part44_counting_1 * fitted.nest_l1_hit"
+        " / 1.0 + estimate.part45_counting_1 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, float(estimate.part8_counting_1)"
+        " if stride1.ahead_counting_1 == 1 else 1.0) * 4.0)) *"
+        " (fitted.nest_l1_hit if float(min(cdiv(M * R, 512), estimate.part4_counting_1) * 4) <="
+        " float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part43_counting_1 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part42_counting_1 / estimate.part42_counting_1"
+        " if stride2.bucket_shifts_counting_1 == 1 else 1.0), float(estimate.part8_counting_1) *"
+        " (estimate.part42_counting_1 / estimate.part42_counting_1"
+        " if float(estimate.part8_counting_1) >= float(stride2.bucket_shifts_counting_1) else 1.0)"
+        f" if stride1.bucket_shifts_counting_1 == 1 else 1.0) * 4.0)) + 1.0 * {PART_72} * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part42_counting_1 / estimate.part42_counting_1"
+        " if stride1.greater_counting_1 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part60_counting_1 - estimate.part61_counting_1) * float(estimate.part53_counting_1) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part63_counting_1": "float(estimate.part41_counting_1) * estimate.part62_counting_1 / rate.clock",
+    "estimate.part64_counting_1": f"fitted.nest_conversion + fitted.nest_converted * {FLOAT_17}",
+    "estimate.part65_counting_1": "gcd(16, stride1.bucket_shifts_counting_1, estimate.part3_counting_1 + 1)",
+    "estimate.part66_counting_1": "gcd(16, stride2.bucket_shifts_counting_1, cdiv(M * R, 512))",
+    "estimate.part67_counting_1": (
+        "max(min(min(estimate.part48_counting_1 if estimate.part65_counting_1 < 16"
+        " else estimate.part65_counting_1, 16, 4) if stride2.bucket_shifts_counting_1 == 1 else 1, 1),"
+        " min(min(estimate.part48_counting_1 if estimate.part66_counting_1 < 16"
+        " else estimate.part66_counting_1, 16, 4) if stride1.bucket_shifts_counting_1 == 1"
+        " else 1, estimate.part36_counting_1))"
+    ),
+    "estimate.part68_counting_1": (
+        "min(min(1 if gcd(16, estimate.part3_counting_1 + 1) < 16 else gcd(16, estimate.part3_counting_1 + 1), 16, 4)"
+        " if stride1.greater_counting_1 == 1 else 1, 1)"
+    ),
+    "estimate.part69_counting_1": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part56_counting_1 + estimate.part55_counting_1 + estimate.part55_counting_1 *"
+        " estimate.part56_counting_1 * 16) + (0.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part55_counting_1 * estimate.part56_counting_1, estimate.part51_counting_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part55_counting_1 * estimate.part56_counting_1,"
+        f" estimate.part57_counting_1)) + (0.0 if min(estimate.part57_counting_1, {CDIV_15}) =="
+        " estimate.part54_counting_1 else estimate.part64_counting_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part55_counting_1, estimate.part59_counting_1)) +"
+        f" (0.0 if min(estimate.part59_counting_1, {CDIV_15}) == estimate.part54_counting_1"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part55_counting_1))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part55_counting_1 * estimate.part56_counting_1,"
+        f" estimate.part67_counting_1)) + (0.0 if min(estimate.part67_counting_1, {CDIV_15}) =="
+        " estimate.part54_counting_1 else estimate.part64_counting_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part56_counting_1, estimate.part68_counting_1)) +"
+        " (0.0 if min(estimate.part68_counting_1, cdiv(1, estimate.part53_counting_1)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part56_counting_1))) / 1.0) +"
+        " (0.0 + float(estimate.part56_counting_1) *"
+        f" (fitted.nest_shuffle * log2(float(min(gpu.warp_size, {CDIV_14}))) +"
+        f" (fitted.nest_across_warps if min(estimate.part53_counting_1, {CDIV_14}) > min(gpu.warp_size, {CDIV_14})"
+        " else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part70_counting_1": (
+        "float(estimate.part41_counting_1 * estimate.part53_counting_1) * estimate.part69_counting_1 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part71_counting_1": (
+        "max(float(estimate.part41_counting_1) /"
+        " max(min(min(min(rate.registers / estimate.part61_counting_1, rate.threads) /"
+        " float(estimate.part53_counting_1), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part43_counting_1 + estimate.part43_counting_1 + estimate.part45_counting_1),"
+        " 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part72_counting_1": "float(tiles(estimate.part3_counting_1 + 1, 1)) * fitted.nest_dispatch / rate.clock",
+    "estimate.part73_counting_1": "fit(8, next_power_of_2(512) // gpu.warp_size)",
+    "estimate.part74_counting_1": "float(min(estimate.part1_counting_1, estimate.part38_counting_1) * 4)",
+    "estimate.part75_counting_1": "float(min(estimate.part1_counting_1, M * R) * 4)",
+    "estimate.part76_counting_1": "tiles(cdiv(M * R, 512), 1)",
+    "estimate.part77_counting_1": f"1.0 * {PART_73} * 512.0 * float(bytes_of(I))",
+    "estimate.part78_counting_1": f"512.0 * {PART_73} * 4.0",
+    "estimate.part79_counting_1": (
+        "max(min(1, next_power_of_2(512) // (estimate.part73_counting_1 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part80_counting_1": (
+        "cdiv(1, min(1, cdiv(estimate.part73_counting_1 * gpu.warp_size * estimate.part79_counting_1,"
+        " next_power_of_2(512))))"
+    ),
+    "estimate.part81_counting_1": (
+        "min(next_power_of_2(512), estimate.part73_counting_1 * gpu.warp_size * estimate.part79_counting_1)"
+    ),
+    "estimate.part82_counting_1": f"estimate.part80_counting_1 * {CDIV_16}",
+    "estimate.part83_counting_1": ESTIMATE_PART83_COUNTING_1,
+    "estimate.part84_counting_1": "max(estimate.part83_counting_1 if estimate.part83_counting_1 < 16 else 1, 1)",
+    "estimate.part85_counting_1": (
+        "min(min(estimate.part84_counting_1 if estimate.part66_counting_1 < 16 else estimate.part66_counting_1, 16, 4)"
+        " if stride1.bucket_shifts_counting_1 == 1 else 1, 1)"
+    ),
+    "estimate.part86_counting_1": ESTIMATE_PART86_COUNTING_1,
+    "estimate.part87_counting_1": (
+        "cdiv(cdiv(512, estimate.part86_counting_1) * estimate.part86_counting_1,"
+        " min(estimate.part73_counting_1 * gpu.warp_size, cdiv(next_power_of_2(512), estimate.part79_counting_1))) *"
+        " estimate.part80_counting_1"
+    ),
+    "estimate.part88_counting_1": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * float(estimate.part82_counting_1) +"
+        " (1.0 if estimate.part85_counting_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part87_counting_1) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part82_counting_1, estimate.part87_counting_1))) + 1.0"
+    ),
+    "estimate.part89_counting_1": f"min(min(estimate.part88_counting_1, 255.0), rate.registers / {FLOAT_18})",
+    "estimate.part90_counting_1": (
+        "(0.0 + 1.0 * (0.0 + estimate.part77_counting_1 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(estimate.part8_counting_1) /"
+        " float(estimate.part8_counting_1) / 4.0), 128.0) * float(bytes_of(I)))) * 1.0 / 1.0 +"
+        " estimate.part78_counting_1 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, float(estimate.part8_counting_1) / float(estimate.part8_counting_1)"
+        " if stride1.bucket_shifts_counting_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part78_counting_1 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, 512.0 if stride1.order_counting_1 == 1 else 1.0) * 4.0))) +"
+        f" fitted.nest_spill_bytes * ((estimate.part88_counting_1 - estimate.part89_counting_1) * {FLOAT_18} * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part91_counting_1": f"{FLOAT_19} * estimate.part90_counting_1 / rate.clock",
+    "estimate.part92_counting_1": "log2(float(next_power_of_2(512))) + 1.0",
+    "estimate.part93_counting_1": (
+        "(log2(float(next_power_of_2(512))) * estimate.part92_counting_1 / 2.0 +"
+        f" (estimate.part92_counting_1 if next_power_of_2(512) > next_power_of_2(512) else 0.0)) * {MAX_28}"
+    ),
+    "estimate.part94_counting_1": "cdiv(next_power_of_2(512), estimate.part73_counting_1 * gpu.warp_size)",
+    "estimate.part95_counting_1": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part87_counting_1)",
+    "estimate.part96_counting_1": (
+        "min(min(estimate.part84_counting_1 if gcd(16, 512) < 16 else gcd(16, 512), gcd(16, 1), 4)"
+        " if stride1.order_counting_1 == 1 else 1, next_power_of_2(512))"
+    ),
+    "estimate.part97_counting_1": "min(next_power_of_2(512), gpu.warp_size * estimate.part79_counting_1)",
+    "estimate.part98_counting_1": (
+        "fitted.select_exchange_crossings * estimate.part93_counting_1 / log2(float(max(next_power_of_2(512), 2)))"
+    ),
+    "estimate.part99_counting_1": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " (float(estimate.part80_counting_1 + estimate.part87_counting_1 * 10) + float(estimate.part82_counting_1) *"
+        " (0.0 + (0.0 + fitted.select_exchange * estimate.part93_counting_1 * 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0"
+        " + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 20.0 + 20.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0)) +"
+        f" float({CDIV_16}) + 0.0) + (0.0 + fitted.nest_access * float(estimate.part82_counting_1) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part87_counting_1, estimate.part85_counting_1)) +"
+        " (0.0 if min(estimate.part85_counting_1, estimate.part94_counting_1) == 0 else estimate.part95_counting_1))"
+        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part87_counting_1, estimate.part96_counting_1)) +"
+        " (0.0 if min(estimate.part96_counting_1, estimate.part94_counting_1) == estimate.part79_counting_1"
+        " else estimate.part95_counting_1)) / 1.0) +"
+        " (0.0 + float(estimate.part87_counting_1) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part97_counting_1)) +"
+        " (fitted.nest_across_warps if estimate.part81_counting_1 > estimate.part97_counting_1 else 0.0)) *"
+        " estimate.part98_counting_1) + 0.0))"
+    ),
+    "estimate.part100_counting_1": (
+        "float(cdiv(estimate.part76_counting_1, gpu.sms) * estimate.part73_counting_1 * gpu.warp_size) *"
+        " estimate.part99_counting_1 / rate.lanes / rate.clock"
+    ),
+    "estimate.part101_counting_1": (
+        f"max({FLOAT_19} / max(min(min(min(rate.registers / estimate.part89_counting_1, rate.threads) / {FLOAT_18},"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part77_counting_1 + estimate.part78_counting_1), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part102_counting_1": "0.0 + 1.0 * (2.0 / estimate.part32_counting_1)",
+    "estimate.part103_counting_1": "float(estimate.part76_counting_1) * fitted.nest_dispatch / rate.clock",
+    "estimate.part104_counting_1": ESTIMATE_PART104_COUNTING_1,
+    "estimate.part105_counting_1": (
+        "float(min(cdiv(M * R, 512) + cdiv(M * R, 512) + cdiv(M * R, 512), estimate.part4_counting_1) * 4)"
+    ),
+    "estimate.part106_counting_1": "float(min(cdiv(M * R, 512), M * R) * 4)",
+    "estimate.part107_counting_1": "4.0 * (1.0 + fitted.nest_load_run / 4.0) * 1.0 / 1.0",
+    "estimate.part108_counting_1": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers * 1.0 +"
+        " fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers * 1.0) + 1.0"
+    ),
+    "estimate.part109_counting_1": f"min(min(estimate.part108_counting_1, 255.0), rate.registers / {FLOAT_20})",
+    "estimate.part110_counting_1": (
+        "(0.0 + 1.0 * (0.0 + estimate.part107_counting_1 + estimate.part107_counting_1 + estimate.part107_counting_1"
+        " + 4.0 * (1.0 + fitted.nest_store_run / 4.0)) + fitted.nest_spill_bytes *"
+        f" ((estimate.part108_counting_1 - estimate.part109_counting_1) * {FLOAT_20} * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part111_counting_1": f"{FLOAT_19} * estimate.part110_counting_1 / rate.clock",
+    "estimate.part112_counting_1": (
+        "(fitted.nest_access * 1.0 + (0.0 if min(1, cdiv(1, estimate.part104_counting_1 * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0"
+    ),
+    "estimate.part113_counting_1": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * 5.0 +"
+        " (0.0 + fitted.nest_access * 1.0 / 1.0 + estimate.part112_counting_1 + estimate.part112_counting_1 +"
+        " estimate.part112_counting_1) + 0.0 + 0.0))"
+    ),
+    "estimate.part114_counting_1": (
+        "float(cdiv(estimate.part76_counting_1, gpu.sms) * estimate.part104_counting_1 * gpu.warp_size) *"
+        " estimate.part113_counting_1 / rate.lanes / rate.clock"
+    ),
+    "estimate.part115_counting_1": (
+        f"max({FLOAT_19} / max(min(min(min(rate.registers / estimate.part109_counting_1, rate.threads) / {FLOAT_20},"
+        " float(gpu.shared_bytes) / 1.0), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part116_counting_1": "float(M * R * 4)",
+    "estimate.part117_counting_1": (
+        "0.0 + estimate.part116_counting_1 * max(1.0 - estimate.part6_counting_1 /"
+        " max(estimate.part116_counting_1, 1.0), 0.0)"
+    ),
+    "estimate.part118_counting_1": "float(M * R * bytes_of(I))",
+    "estimate.part119_counting_1": "float(min(M * R, M * R + 1) * 4)",
+    "estimate.part120_counting_1": "cdiv(tiles(M * R, tile.rank_1), gpu.sms)",
+    "estimate.part121_counting_1": ESTIMATE_PART121_COUNTING_1,
+    "estimate.part122_counting_1": "1.0 * estimate.part121_counting_1 * float(bytes_of(I))",
+    "estimate.part123_counting_1": "gcd(16, M * R) < 16",
+    "estimate.part124_counting_1": (
+        "max(0 if stride1.order_counting_1 == 1 and stride1.ids_order == 1 and stride1.ids_sorted == 1"
+        " and M * R > 0 and M * R % 2 == 1 else gcd(16, M * R) if estimate.part123_counting_1 else 1, 1)"
+        " if estimate.part123_counting_1 else gcd(16, M * R)"
+    ),
+    "estimate.part125_counting_1": (
+        "min(min(estimate.part124_counting_1, 16, 4) if stride1.order_counting_1 == 1 else 1, tile.rank_1)"
+    ),
+    "estimate.part126_counting_1": (
+        "max(min(estimate.part125_counting_1, tile.rank_1 // (config.warps_1 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part127_counting_1": (
+        "cdiv(tile.rank_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.rank_1, estimate.part126_counting_1)))"
+    ),
+    "estimate.part128_counting_1": (
+        "16.0 + (0.0 + (1.0 if estimate.part125_counting_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part127_counting_1) + fitted.nest_scalar_registers * float(estimate.part127_counting_1) + 0.0"
+        " + fitted.nest_registers * float(estimate.part127_counting_1)) + 1.0"
+    ),
+    "estimate.part129_counting_1": (
+        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part121_counting_1 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part121_counting_1 if stride1.order_counting_1 == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part122_counting_1 *"
+        " (1.0 + fitted.nest_load_run / float(bytes_of(I))) * 1.0 / 1.0 + 1.0 * estimate.part121_counting_1 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part121_counting_1 if stride1.ids_order == 1 else 1.0) *"
+        " 4.0)) + 1.0 * estimate.part121_counting_1 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part121_counting_1 if stride1.ids_sorted == 1 else 1.0) *"
+        f" 4.0))) + fitted.nest_spill_bytes * ((estimate.part128_counting_1 - {MIN_78}) *"
+        " float(config.warps_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part130_counting_1": "float(estimate.part120_counting_1) * estimate.part129_counting_1 / rate.clock",
+    "estimate.part131_counting_1": (
+        "fitted.nest_conversion + fitted.nest_converted * float(estimate.part127_counting_1)"
+    ),
+    "estimate.part132_counting_1": (
+        "min(min(estimate.part124_counting_1, 16, 4) if stride1.ids_order == 1 else 1, tile.rank_1)"
+    ),
+    "estimate.part133_counting_1": (
+        "min(min(estimate.part124_counting_1, gcd(16, 1), 4) if stride1.ids_sorted == 1 else 1, tile.rank_1)"
+    ),
+    "estimate.part134_counting_1": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part127_counting_1 * 54) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part127_counting_1, estimate.part125_counting_1)) / 1.0 +"
+        " (fitted.nest_access * float(estimate.part127_counting_1) +"
+        f" (0.0 if min(1, {CDIV_18}) == 0 else estimate.part131_counting_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part127_counting_1, estimate.part132_counting_1)) +"
+        f" (0.0 if min(estimate.part132_counting_1, {CDIV_18}) == estimate.part126_counting_1"
+        " else estimate.part131_counting_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part127_counting_1, estimate.part133_counting_1)) +"
+        f" (0.0 if min(estimate.part133_counting_1, {CDIV_18}) == estimate.part126_counting_1"
+        " else estimate.part131_counting_1)) / 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part135_counting_1": (
+        "float(estimate.part120_counting_1 * config.warps_1 * gpu.warp_size) * estimate.part134_counting_1 /"
+        " rate.lanes / rate.clock"
+    ),
+    "estimate.part136_counting_1": (
+        "max(float(estimate.part120_counting_1) /"
+        f" max(min(min(min(rate.registers / {MIN_78}, rate.threads) / float(config.warps_1 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + 1.0 * estimate.part121_counting_1 * 4.0 +"
+        " estimate.part122_counting_1), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part137_counting_1": ESTIMATE_PART137_COUNTING_1,
+    "stride1.runs_merged_1": "1 if cdiv(M * R, 512) * 512 > 1 else 0",
+    "stride1.merged_merged_1": "1 if cdiv(M * R, 512) * 512 > 1 else 0",
+    "merges_merged_1": (
+        "int(M * R > 512) + int(M * R > 1024) + int(M * R > 2048) + int(M * R > 4096) + int(M * R > 8192) +"
+        " int(M * R > 16384) + int(M * R > 32768) + int(M * R > 65536) + int(M * R > 131072) + int(M * R > 262144) +"
+        " int(M * R > 524288) + int(M * R > 1048576) + int(M * R > 2097152) + int(M * R > 4194304) +"
+        " int(M * R > 8388608) + int(M * R > 16777216) + int(M * R > 33554432) + int(M * R > 67108864) +"
+        " int(M * R > 134217728) + int(M * R > 268435456) + int(M * R > 536870912) + int(M * R > 1073741824)"
+    ),
+    "aligned.runs_merged_1": "True",
+    "bytes.runs_merged_1": "8",
+    "aligned.merged_merged_1": "True",
+    "bytes.merged_merged_1": "8",
+    "launch.elements_merged_1": "tile.rank_1",
+    "estimate.part0_merged_1": "fit(1, next_power_of_2(512) // gpu.warp_size)",
+    "estimate.part1_merged_1": "cdiv(M * R, 512) * 512",
+    "estimate.part2_merged_1": "tiles(cdiv(M * R, 512), 1)",
+    "estimate.part3_merged_1": "float(max(cdiv(M * R, 512), 1))",
+    "estimate.part4_merged_1": f"512.0 * {PART_74} * float(bytes_of(I))",
+    "estimate.part5_merged_1": "max(min(1, next_power_of_2(512) // (estimate.part0_merged_1 * gpu.warp_size)), 1)",
+    "estimate.part6_merged_1": f"min(estimate.part0_merged_1 * gpu.warp_size, {CDIV_19})",
+    "estimate.part7_merged_1": (
+        "cdiv(1, min(1, cdiv(estimate.part0_merged_1 * gpu.warp_size * estimate.part5_merged_1, next_power_of_2(512))))"
+    ),
+    "estimate.part8_merged_1": "cdiv(next_power_of_2(512), estimate.part6_merged_1) * estimate.part7_merged_1",
+    "estimate.part9_merged_1": ESTIMATE_PART86_COUNTING_1,
+    "estimate.part10_merged_1": (
+        "cdiv(cdiv(512, estimate.part9_merged_1) * estimate.part9_merged_1, estimate.part6_merged_1) *"
+        " estimate.part7_merged_1"
+    ),
+    "estimate.part11_merged_1": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * float(estimate.part8_merged_1) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part8_merged_1, estimate.part10_merged_1))) + 1.0"
+    ),
+    "estimate.part12_merged_1": (
+        "min(min(estimate.part11_merged_1, 255.0), rate.registers / float(estimate.part0_merged_1 * gpu.warp_size))"
+    ),
+    "estimate.part13_merged_1": (
+        "(0.0 + 1.0 * (0.0 + estimate.part4_merged_1 *"
+        " (1.0 + fitted.nest_load_run / (max(128.0, estimate.part3_merged_1 / estimate.part3_merged_1 / 4.0) *"
+        f" float(bytes_of(I)))) * 1.0 / 1.0 + 512.0 * {PART_74} * 8.0 *"
+        f" (1.0 + fitted.nest_store_run / (max(1.0, 512.0 * {PART_74} if stride1.runs_merged_1 == 1 else 1.0) * 8.0)))"
+        " + fitted.nest_spill_bytes * ((estimate.part11_merged_1 - estimate.part12_merged_1) *"
+        " float(estimate.part0_merged_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part14_merged_1": "float(cdiv(estimate.part2_merged_1, gpu.sms)) * estimate.part13_merged_1 / rate.clock",
+    "estimate.part15_merged_1": "log2(float(next_power_of_2(512))) + 1.0",
+    "estimate.part16_merged_1": (
+        "(log2(float(next_power_of_2(512))) * estimate.part15_merged_1 / 2.0 +"
+        f" (estimate.part15_merged_1 if next_power_of_2(512) > next_power_of_2(512) else 0.0)) * {MAX_28}"
+    ),
+    "estimate.part17_merged_1": (
+        "min(min(max(gcd(16, 512) if gcd(16, 512) < 16 else 1, 1) if gcd(16, 512) < 16"
+        " else gcd(16, 512), gcd(16, 512), 2) if stride1.runs_merged_1 == 1 else 1, next_power_of_2(512))"
+    ),
+    "estimate.part18_merged_1": f"min(gpu.warp_size, {CDIV_19})",
+    "estimate.part19_merged_1": (
+        "fitted.select_exchange_crossings * estimate.part16_merged_1 / log2(float(max(next_power_of_2(512), 2)))"
+    ),
+    "estimate.part20_merged_1": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " (float(estimate.part7_merged_1 + estimate.part10_merged_1) + float(estimate.part8_merged_1) *"
+        " (0.0 + (0.0 + fitted.select_exchange * estimate.part16_merged_1 * 2.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 +"
+        " 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 20.0 + 20.0 + 1.0 + 1.0)) + 0.0) +"
+        " (0.0 + fitted.nest_access * float(estimate.part8_merged_1) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part10_merged_1, estimate.part17_merged_1)) +"
+        " (0.0 if min(estimate.part17_merged_1, cdiv(next_power_of_2(512), estimate.part0_merged_1 * gpu.warp_size))"
+        " == estimate.part5_merged_1 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part10_merged_1))) / 1.0) +"
+        " (0.0 + float(estimate.part10_merged_1) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part18_merged_1)) +"
+        " (fitted.nest_across_warps if estimate.part6_merged_1 > estimate.part18_merged_1 else 0.0)) *"
+        " estimate.part19_merged_1) + 0.0))"
+    ),
+    "estimate.part21_merged_1": (
+        "float(cdiv(estimate.part2_merged_1, gpu.sms) * estimate.part0_merged_1 * gpu.warp_size) *"
+        " estimate.part20_merged_1 / rate.lanes / rate.clock"
+    ),
+    "estimate.part22_merged_1": (
+        "max(float(cdiv(estimate.part2_merged_1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part12_merged_1, rate.threads) /"
+        " float(estimate.part0_merged_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part4_merged_1), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part23_merged_1": f"0.0 + 1.0 * {PART_2}",
+    "estimate.part24_merged_1": "float(estimate.part2_merged_1) * fitted.nest_dispatch / rate.clock",
+    "estimate.part25_merged_1": (
+        "(fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
+        " (float(M * R) * fitted.select_merge_key) / float(gpu.sms) / rate.clock"
+    ),
+    "estimate.part26_merged_1": "float(min(M * R, estimate.part1_merged_1) * 8)",
+    "estimate.part27_merged_1": ESTIMATE_PART1_LOOPED_1,
+    "estimate.part28_merged_1": (
+        "estimate.part26_merged_1 * max(1.0 - estimate.part27_merged_1 / max(estimate.part26_merged_1, 1.0), 0.0)"
+    ),
+    "estimate.part29_merged_1": "float(M * R * 4)",
+    "estimate.part30_merged_1": "float(min(M * R, M * R + 1) * 4)",
+    "estimate.part31_merged_1": "cdiv(tiles(M * R, tile.rank_1), gpu.sms)",
+    "estimate.part32_merged_1": ESTIMATE_PART121_COUNTING_1,
+    "estimate.part33_merged_1": "gcd(16, M * R) < 16",
+    "estimate.part34_merged_1": (
+        "max(0 if stride1.runs_merged_1 == 1 and stride1.merged_merged_1 == 1 and stride1.ids_order == 1"
+        " and stride1.ids_sorted == 1 and M * R > 0 and M * R % 2 == 1 else gcd(16, M * R)"
+        " if estimate.part33_merged_1 else 1, 1) if estimate.part33_merged_1 else gcd(16, M * R)"
+    ),
+    "estimate.part35_merged_1": (
+        "min(min(estimate.part34_merged_1, 16, 2) if stride1.runs_merged_1 == 1 else 1, tile.rank_1)"
+    ),
+    "estimate.part36_merged_1": (
+        "max(min(estimate.part35_merged_1, tile.rank_1 // (config.warps_1 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part37_merged_1": (
+        "cdiv(tile.rank_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.rank_1, estimate.part36_merged_1)))"
+    ),
+    "estimate.part38_merged_1": (
+        "min(min(estimate.part34_merged_1, 16, 2) if stride1.merged_merged_1 == 1 else 1, tile.rank_1)"
+    ),
+    "estimate.part39_merged_1": (
+        "16.0 + (0.0 + (2.0 if estimate.part35_merged_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part37_merged_1) + (2.0 if estimate.part38_merged_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part37_merged_1) + 0.0 + fitted.nest_registers * float(estimate.part37_merged_1)) + 1.0"
+    ),
+    "estimate.part40_merged_1": (
+        "min(min(estimate.part39_merged_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))"
+    ),
+    "estimate.part41_merged_1": (
+        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part32_merged_1 * 8.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part32_merged_1 if stride1.runs_merged_1 == 1 else 1.0) *"
+        " 8.0)) * 1.0 / 1.0 + 1.0 * estimate.part32_merged_1 * 8.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part32_merged_1 if stride1.merged_merged_1 == 1 else 1.0) *"
+        " 8.0)) * 1.0 / 1.0 + 1.0 * estimate.part32_merged_1 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part32_merged_1 if stride1.ids_order == 1 else 1.0) *"
+        " 4.0)) + 1.0 * estimate.part32_merged_1 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part32_merged_1 if stride1.ids_sorted == 1 else 1.0) *"
+        " 4.0))) + fitted.nest_spill_bytes * ((estimate.part39_merged_1 - estimate.part40_merged_1) *"
+        " float(config.warps_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part42_merged_1": "float(estimate.part31_merged_1) * estimate.part41_merged_1 / rate.clock",
+    "estimate.part43_merged_1": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part37_merged_1)",
+    "estimate.part44_merged_1": (
+        "min(min(estimate.part34_merged_1, 16, 4) if stride1.ids_order == 1 else 1, tile.rank_1)"
+    ),
+    "estimate.part45_merged_1": (
+        "min(min(estimate.part34_merged_1, gcd(16, 1), 4) if stride1.ids_sorted == 1 else 1, tile.rank_1)"
+    ),
+    "estimate.part46_merged_1": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part37_merged_1 * 16) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part37_merged_1, estimate.part35_merged_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part37_merged_1, estimate.part38_merged_1)) +"
+        f" (0.0 if min(estimate.part38_merged_1, {CDIV_18}) == estimate.part36_merged_1"
+        " else estimate.part43_merged_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part37_merged_1, estimate.part44_merged_1)) +"
+        f" (0.0 if min(estimate.part44_merged_1, {CDIV_18}) == estimate.part36_merged_1"
+        " else estimate.part43_merged_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part37_merged_1, estimate.part45_merged_1)) +"
+        f" (0.0 if min(estimate.part45_merged_1, {CDIV_18}) == estimate.part36_merged_1"
+        " else estimate.part43_merged_1)) / 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part47_merged_1": (
+        "float(estimate.part31_merged_1 * config.warps_1 * gpu.warp_size) * estimate.part46_merged_1 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part48_merged_1": (
+        "max(float(estimate.part31_merged_1) /"
+        " max(min(min(min(rate.registers / estimate.part40_merged_1, rate.threads) /"
+        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + 1.0 * estimate.part32_merged_1 * 8.0 + 1.0 * estimate.part32_merged_1 * 8.0), 1.0)), 32.0),"
+        " 1.0), 1.0)"
+    ),
+    "estimate.part49_merged_1": ESTIMATE_PART137_COUNTING_1,
+    "fitted.select_merge_cycles": "3000.0",
+    "fitted.select_merge_key": "1.5",
+    "launch.elements_looped_1": "tile.point_1 * tile.rank_1",
+    "estimate.part0_looped_1": "float(M * R * 4)",
+    "estimate.part2_looped_1": "float(min(M * R, M * R + 1) * 4)",
+    "estimate.part3_looped_1": "cdiv(M * R, tile.rank_1) * cdiv(M * R, tile.point_1) * 12",
+    "estimate.part4_looped_1": "float(max(M * R, 1))",
+    "estimate.part5_looped_1": "estimate.part4_looped_1 / float(cdiv(max(M * R, 1), tile.point_1))",
+    "estimate.part6_looped_1": "1.0 * estimate.part5_looped_1 * float(bytes_of(I))",
+    "estimate.part7_looped_1": "float(cdiv(M * R, tile.rank_1))",
+    "estimate.part8_looped_1": "estimate.part4_looped_1 / float(cdiv(max(M * R, 1), tile.rank_1))",
+    "estimate.part9_looped_1": "max(min(1, tile.point_1 * tile.rank_1 // (config.warps_1 * gpu.warp_size)), 1)",
+    "estimate.part10_looped_1": (
+        "min(tile.point_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part9_looped_1, tile.rank_1))"
+    ),
+    "estimate.part11_looped_1": (
+        "cdiv(tile.rank_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.rank_1, estimate.part9_looped_1)))"
+    ),
+    "estimate.part12_looped_1": "float(estimate.part11_looped_1 * cdiv(tile.point_1, estimate.part10_looped_1))",
+    "estimate.part13_looped_1": (
+        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+        f" max(0.0 + fitted.nest_scalar_registers * {FLOAT_21} + estimate.part12_looped_1 + fitted.nest_registers *"
+        f" {FLOAT_21}, 0.0 + fitted.nest_registers * float(estimate.part11_looped_1))"
+    ),
+    "estimate.part14_looped_1": (
+        "min(min(estimate.part13_looped_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))"
+    ),
+    "estimate.part15_looped_1": (
+        "(0.0 + float(estimate.part3_looped_1) *"
+        " (0.0 + estimate.part6_looped_1 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part5_looped_1 / 4.0) * float(bytes_of(I)))) * 1.0 / 1.0) + estimate.part7_looped_1 *"
+        " (0.0 + 1.0 * estimate.part8_looped_1 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part8_looped_1 if stride1.ids_order == 1 else 1.0) * 4.0))"
+        " + 1.0 * estimate.part8_looped_1 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part8_looped_1 if stride1.ids_sorted == 1 else 1.0) *"
+        " 4.0))) + 0.0 + fitted.nest_spill_bytes *"
+        " ((estimate.part13_looped_1 - estimate.part14_looped_1) * float(config.warps_1 * gpu.warp_size) *"
+        " float(max(estimate.part3_looped_1, cdiv(M * R, tile.rank_1), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part16_looped_1": "float(cdiv(1, gpu.sms)) * estimate.part15_looped_1 / rate.clock",
+    "estimate.part17_looped_1": "config.stages_1 if estimate.part9_looped_1 > 1 else 1",
+    "estimate.part18_looped_1": "gcd(16, M * R) < 16",
+    "estimate.part19_looped_1": (
+        "max(0 if stride1.ids_order == 1 and stride1.ids_sorted == 1 and M * R > 0 and M * R % 2 == 1"
+        " else gcd(16, M * R) if estimate.part18_looped_1 else 1, 1) if estimate.part18_looped_1 else gcd(16, M * R)"
+    ),
+    "estimate.part20_looped_1": (
+        "min(min(estimate.part19_looped_1, 16, 4) if stride1.ids_order == 1 else 1, tile.rank_1)"
+    ),
+    "estimate.part21_looped_1": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part11_looped_1)",
+    "estimate.part22_looped_1": (
+        "min(min(estimate.part19_looped_1, gcd(16, 1), 4) if stride1.ids_sorted == 1 else 1, tile.rank_1)"
+    ),
+    "estimate.part23_looped_1": "min(tile.point_1, cdiv(gpu.warp_size * estimate.part9_looped_1, tile.rank_1))",
+    "estimate.part24_looped_1": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part3_looped_1) *"
+        " (fitted.nest_issue * (float(cdiv(tile.point_1, estimate.part10_looped_1) * 51) + estimate.part12_looped_1 *"
+        f" (0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0))) + (0.0 + fitted.nest_access * {FLOAT_21} / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part17_looped_1 > 1 else 0.0))) +"
+        " estimate.part7_looped_1 * (fitted.nest_issue * float(estimate.part11_looped_1 * 12) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part11_looped_1, estimate.part20_looped_1)) +"
+        f" (0.0 if min(estimate.part20_looped_1, {CDIV_18}) == estimate.part9_looped_1 else estimate.part21_looped_1))"
+        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part11_looped_1, estimate.part22_looped_1)) +"
+        f" (0.0 if min(estimate.part22_looped_1, {CDIV_18}) == estimate.part9_looped_1 else estimate.part21_looped_1))"
+        " / 1.0) + (0.0 + float(estimate.part11_looped_1) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part23_looped_1)) +"
+        " (fitted.nest_across_warps if estimate.part10_looped_1 > estimate.part23_looped_1 else 0.0)) *"
+        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + 0.0))"
+    ),
+    "estimate.part25_looped_1": f"{FLOAT_15} * estimate.part24_looped_1 / rate.lanes / rate.clock",
+    "estimate.part26_looped_1": (
+        "max(float(cdiv(1, gpu.sms)) / max(min(min(min(rate.registers / estimate.part14_looped_1, rate.threads) /"
+        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(float(estimate.part17_looped_1 - 1) * (0.0 + estimate.part6_looped_1), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part27_looped_1": "0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))",
+    "estimate.part28_looped_1": (
+        "0.0 + float(estimate.part3_looped_1) *"
+        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part17_looped_1 - 1)))) +"
+        " estimate.part7_looped_1 * estimate.part27_looped_1 + 1.0 * estimate.part27_looped_1"
+    ),
+    "fitted.select_pass_crossings": "4.46",
+    "fitted.select_pass": "47.2",
+    "launch.elements_2": "tile.edge_2",
+    "estimate.part0_2": "float(min(1, M * R + 1) * 4)",
+    "estimate.part1_2": (
+        "fitted.nest_l2_share * rate.l2_bytes * (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+    ),
+    "estimate.part2_2": "float((E + 1) * 4)",
+    "estimate.part3_2": ESTIMATE_PART3_2,
+    "estimate.part4_2": "tiles(E + 1 + (estimate.part3_2 - 1), tile.edge_2)",
+    "estimate.part5_2": "float(max(E + 1, 1)) / float(cdiv(max(E + 1, 1), tile.edge_2))",
+    "estimate.part6_2": "max(min(1, tile.edge_2 // (config.warps_2 * gpu.warp_size)), 1)",
+    "estimate.part7_2": "cdiv(tile.edge_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.edge_2, estimate.part6_2)))",
+    "estimate.part8_2": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers *"
+        " float(max(1, estimate.part7_2))) + 1.0"
+    ),
+    "estimate.part9_2": "min(min(estimate.part8_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+    "estimate.part10_2": (
+        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+        " (fitted.nest_l1_hit if estimate.part0_2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0 *"
+        " estimate.part5_2 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part5_2 if stride1.ids_starts == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part8_2 - estimate.part9_2) * float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part11_2": "float(cdiv(estimate.part4_2, gpu.sms)) * estimate.part10_2 / rate.clock",
+    "estimate.part12_2": "gcd(16, E + 1) < 16",
+    "estimate.part13_2": (
+        "max(min(min(max(1 if estimate.part3_2 > 1 else 0 if stride1.ids_starts == 1 and E + 1 > 0"
+        " and (E + 1) % 2 == 1 else gcd(16, E + 1) if estimate.part12_2 else 1, 1) if estimate.part12_2"
+        " else gcd(16, E + 1), 16, 4) if stride1.ids_starts == 1 else 1, tile.edge_2), min(estimate.part3_2, 4))"
+    ),
+    "estimate.part14_2": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part7_2 * 31 + 1) +"
+        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part7_2, estimate.part13_2)) +"
+        " (fitted.nest_peeled * float(estimate.part7_2) if estimate.part3_2 > 1 else 0.0) +"
+        " (0.0 if min(estimate.part13_2, cdiv(tile.edge_2, config.warps_2 * gpu.warp_size)) == estimate.part6_2"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part7_2))) / 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part15_2": (
+        "float(cdiv(estimate.part4_2, gpu.sms) * config.warps_2 * gpu.warp_size) * estimate.part14_2 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part16_2": (
+        "max(float(cdiv(estimate.part4_2, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part9_2, rate.threads) / float(config.warps_2 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / 1.0), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part17_2": f"0.0 + 1.0 * {PART_2}",
+    "estimate.part18_2": "float(estimate.part4_2) * fitted.nest_dispatch / rate.clock",
+    "aligned.x_aligned_product_3": "True",
+    "bytes.x_aligned_product_3": "bytes_of(T)",
+    "stride2.x_aligned_product_3": "cdiv(K, 16) * 16 if M > 1 else 0",
+    "stride1.x_aligned_product_3": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "aligned.w_aligned_product_3": "True",
+    "bytes.w_aligned_product_3": "bytes_of(T)",
+    "stride3.w_aligned_product_3": "2 * N * cdiv(K, 16) * 16 if E > 1 else 0",
+    "stride2.w_aligned_product_3": "cdiv(K, 16) * 16 if 2 * N > 1 else 0",
+    "stride1.w_aligned_product_3": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "operands.aligned.x_product_3": OPERANDS_ALIGNED_X_PRODUCT_3,
+    "operands.span.x_product_3": OPERANDS_SPAN_X_PRODUCT_3,
+    "operands.stride2.x_product_3": OPERANDS_STRIDE2_X_PRODUCT_3,
+    "operands.stride1.x_product_3": OPERANDS_STRIDE1_X_PRODUCT_3,
+    "operands.aligned.w_product_3": OPERANDS_ALIGNED_W_PRODUCT_3,
+    "operands.span.w_product_3": OPERANDS_SPAN_W_PRODUCT_3,
+    "operands.stride3.w_product_3": OPERANDS_STRIDE3_W_PRODUCT_3,
+    "operands.stride2.w_product_3": OPERANDS_STRIDE2_W_PRODUCT_3,
+    "operands.stride1.w_product_3": OPERANDS_STRIDE1_W_PRODUCT_3,
+    "launch.tma_product_3": "config.loads_3 == 'tma'",
+    "launch.swap_product_3": "config.swap_3 == 'yes'",
+    "launch.resident_product_3": "0 if config.grid_3 == 'tiles' else 1 if config.grid_3 == 'persistent' else 2",
+    "launch.height_product_3": "cdiv(M * R, max(E, 1))",
+    "launch.width_product_3": "N",
+    "launch.length_product_3": "K",
+    "launch.batches_product_3": "E",
+    "launch.bytes_product_3": "bytes_of(T)",
+    "launch.needs_work_product_3": "False",
+    "launch.is_narrow_product_3": (
+        "not (operands.aligned.x_product_3 and operands.stride1.x_product_3 == 1 and 0 % (16 // bytes_of(T)) == 0"
+        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.x_product_3 % (16 // bytes_of(T)) == 0)"
+        " and K == launch.length_product_3 or not"
+        " (gpu.tma and operands.aligned.w_product_3 and operands.stride1.w_product_3 == 1 and K > 0"
+        f" and {DESCRIBABLE} and {DESCRIBABLE_2} and {DESCRIBABLE_3} or operands.aligned.w_product_3 and {PART_77})"
+        " and K == launch.length_product_3"
+    ),
+    "launch.accumulators_product_3": "2 if bytes_of(T) == 2 else 4",
+    "launch.registers_product_3": (
+        "launch.accumulators_product_3 * tile.row_3 * tile.n_3 // (config.warps_3 * gpu.warp_size)"
+    ),
+    "launch.tiles_product_3": LAUNCH_TILES_PRODUCT_3,
+    "launch.steps_product_3": "cdiv(launch.length_product_3, tile.k_3)",
+    "launch.first_tile_product_3": "0",
+    "launch.column_tiles_product_3": "tiles(launch.width_product_3, tile.n_3)",
+    "launch.stage_bytes_product_3": f"max({PART_78} // 8, 1)",
+    "launch.result_bytes_product_3": "32 * tile.row_3 * tile.n_3 // config.pieces_3",
+    "launch.other_bytes_product_3": (
+        "(tile.row_3 * tile.k_3 * (64 if bytes_of(T) > 2 else 0) + 2 * tile.n_3 * tile.k_3 *"
+        " (64 if bytes_of(T) > 2 else 0)) // 8 + 2048 +"
+        " (launch.result_bytes_product_3 if launch.resident_product_3 else 0)"
+    ),
+    "launch.shared_bytes_product_3": (
+        "max(config.stages_3 * launch.stage_bytes_product_3 + launch.other_bytes_product_3,"
+        " launch.result_bytes_product_3)"
+    ),
+    "estimate.gemm.tiles_product_3": (
+        "max((1.0 - exp(float(-(M * R)) / float(max(E, 1)))) * float(E), float(M * R) / float(tile.row_3) +"
+        " (1.0 - exp(float(-(M * R)) / float(max(E, 1)))) * float(E) * 0.5) * float(cdiv(N, tile.n_3))"
+    ),
+    "estimate.gemm.turns_product_3": "ceil(estimate.gemm.tiles_product_3 * float(split.k_3) / float(gpu.sms))",
+    "estimate.gemm.registers_product_3": (
+        "float(launch.registers_product_3 + 56) +"
+        " float(3 * ((tile.row_3 * tile.k_3 * (0 if operands.aligned.x_product_3"
+        " and operands.stride1.x_product_3 == 1 and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+        " and operands.stride2.x_product_3 % (16 // bytes_of(T)) == 0 else 1) if want_dx else 0) + 2 * tile.n_3 *"
+        " tile.k_3 * (0 if launch.tma_product_3 and operands.aligned.w_product_3"
+        f" and operands.stride1.w_product_3 == 1 and K > 0 and {DESCRIBABLE} and {DESCRIBABLE_2}"
+        f" and {DESCRIBABLE_3} or operands.aligned.w_product_3 and {PART_77} else 1))) /"
+        " float(config.warps_3 * gpu.warp_size)"
+    ),
+    "estimate.gemm.occupancy_product_3": (
+        "estimate.gemm.turns_product_3 / ceil(estimate.gemm.turns_product_3 /"
+        " (float(launch.resident_product_3) if launch.resident_product_3 > 0"
+        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes_product_3), rate.registers /"
+        " (float(config.warps_3 * gpu.warp_size) * min(estimate.gemm.registers_product_3, 255.0))), 1.0))))"
+    ),
+    "estimate.gemm.steps_product_3": ESTIMATE_GEMM_STEPS_PRODUCT_3,
+    "estimate.gemm.multiplying_product_3": (
+        "0.0 + (float(cdiv(cdiv(K, tile.k_3), split.k_3)) *"
+        " (0.0 + float(2 * tile.n_3 if launch.swap_product_3 else tile.row_3) *"
+        " ((float(max(tile.row_3 if launch.swap_product_3"
+        " else 2 * tile.n_3, 32 + (tile.row_3 if launch.swap_product_3 else 2 * tile.n_3) // 2))"
+        f" if {PART_79} >= 64 and config.warps_3 >= 4 else 1.5 * {FLOAT_22}) if gpu.capability >= 90 else {FLOAT_22})"
+        f" * ({FLOAT_23} / rate.mma)) if want_dx else 0.0)"
+    ),
+    "estimate.gemm.narrow_product_3": (
+        "0.0 + (float(cdiv(cdiv(K, tile.k_3), split.k_3)) *"
+        " (0.0 + (float(tile.row_3 * tile.k_3) *"
+        " (0.0 if operands.aligned.x_product_3 and operands.stride1.x_product_3 == 1"
+        " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+        " and operands.stride2.x_product_3 % (16 // bytes_of(T)) == 0"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(K, 16) if operands.stride1.x_product_3 == 1 else 1)) if want_dx else 0.0) +"
+        " float(2 * tile.n_3 * tile.k_3) * (0.0 if launch.tma_product_3 and operands.aligned.w_product_3"
+        f" and operands.stride1.w_product_3 == 1 and K > 0 and {DESCRIBABLE} and {DESCRIBABLE_2}"
+        f" and {DESCRIBABLE_3} or operands.aligned.w_product_3 and {PART_77}"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(K, 16) if operands.stride1.w_product_3 == 1 else 16 if operands.stride2.w_product_3 == 1"
+        " else 1))) if want_dx else 0.0)"
+    ),
+    "estimate.gemm.loading_product_3": (
+        "0.0 + (float(cdiv(cdiv(K, tile.k_3), split.k_3)) *"
+        f" (fitted.gemm_load * (float({PART_78} // 8) + fitted.gemm_zero_fill * 0.0) /"
+        " (rate.l2 / (rate.clock * float(gpu.sms)))) if want_dx else 0.0) + estimate.gemm.narrow_product_3"
+    ),
+    "estimate.gemm.computing_product_3": (
+        "(0.0 + (float(cdiv(cdiv(K, tile.k_3), split.k_3)) *"
+        " (0.0 + (float(tile.row_3 * tile.k_3) * fitted.gemm_gathered_address if want_dx else 0.0) +"
+        " float(2 * tile.n_3 * tile.k_3) * (0.0 if launch.tma_product_3 and operands.aligned.w_product_3"
+        f" and operands.stride1.w_product_3 == 1 and K > 0 and {DESCRIBABLE} and {DESCRIBABLE_2}"
+        f" and {DESCRIBABLE_3} else fitted.gemm_address) +"
+        f" (0.0 + float(tile.row_3 * tile.k_3) * {PART_80} + float(2 * tile.n_3 * tile.k_3) * {PART_80}) +"
+        " float(tile.row_3 * tile.n_3) * (float((launch.accumulators_product_3 - 2) * tile.k_3) / 128.0))"
+        " if want_dx else 0.0) + 0.0) / rate.lanes"
+    ),
+    "estimate.gemm.fetching_product_3": (
+        "estimate.gemm.steps_product_3 * fitted.gemm_latency_cycles /"
+        " (estimate.gemm.occupancy_product_3 * float(max(config.stages_3 - 1, 1)))"
+    ),
+    "estimate.gemm.tile_product_3": (
+        "(overlapped(estimate.gemm.multiplying_product_3 + estimate.gemm.computing_product_3,"
+        " estimate.gemm.loading_product_3, estimate.gemm.fetching_product_3) +"
+        " (fitted.gemm_sum_wait_cycles * float((cdiv(cdiv(K, tile.k_3), split.k_3) * cdiv(tile.k_3, 128)"
+        " if want_dx else 0) if launch.accumulators_product_3 > 2 else 0) + 0.0 * fitted.gemm_mask_wait_cycles +"
+        " fitted.gemm_stalls * (estimate.gemm.computing_product_3 + estimate.gemm.narrow_product_3)) /"
+        " estimate.gemm.occupancy_product_3) * (1.0 + 0.01 * max(estimate.gemm.registers_product_3 - 255.0, 0.0)) +"
+        " (float(max(1 if want_dx else 0, 1) + 1) * fitted.gemm_tile_cycles + 0.0) /"
+        f" estimate.gemm.occupancy_product_3 + float(tile.row_3 * tile.n_3) * {PART_108}"
+    ),
+    "estimate.part0_product_3": "float(E * 2 * N) * float(K)",
+    "estimate.part1_product_3": "E * 2 * N * K",
+    "estimate.part2_product_3": "want_dx and act != 'silu' and act == 'gelu'",
+    "estimate.part3_product_3": "want_dx and act != 'silu' and act != 'gelu'",
+    "estimate.part4_product_3": "want_dx and act == 'silu' or estimate.part2_product_3 or estimate.part3_product_3",
+    "estimate.part5_product_3": "1.0 * float(M * R * N * 4)",
+    "estimate.part6_product_3": "estimate.part5_product_3 if want_dx and act == 'silu' else 0.0",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.gemm_launch_cycles": "2640.0",
+    "fitted.gemm_memory": "1.17",
+    "fitted.gemm_merge_cycles": "1520.0",
+    "fitted.gemm_partial_traffic": "1.79",
+    "fitted.gemm_narrow_cycles": "0.0906",
+    "fitted.gemm_sector_cycles": "0.575",
+    "fitted.gemm_load": "0.337",
+    "fitted.gemm_zero_fill": "1.57",
+    "fitted.gemm_gathered_address": "1.0",
+    "fitted.gemm_address": "0.188",
+    "fitted.gemm_split_f32": "6.14",
+    "fitted.gemm_split_f32_by_warps": "43.9",
+    "fitted.gemm_staging": "0.141",
+    "fitted.gemm_latency_cycles": "1410.0",
+    "fitted.gemm_sum_wait_cycles": "133.0",
+    "fitted.gemm_mask_wait_cycles": "2000.0",
+    "fitted.gemm_stalls": "0.994",
+    "fitted.gemm_tile_cycles": "2410.0",
+    "fitted.gemm_store": "0.0384",
+    "aligned.x_aligned_hopper_3": "True",
+    "bytes.x_aligned_hopper_3": "bytes_of(T)",
+    "stride2.x_aligned_hopper_3": "cdiv(K, 16) * 16 if M > 1 else 0",
+    "stride1.x_aligned_hopper_3": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "aligned.w_aligned_hopper_3": "True",
+    "bytes.w_aligned_hopper_3": "bytes_of(T)",
+    "stride3.w_aligned_hopper_3": "2 * N * cdiv(K, 16) * 16 if E > 1 else 0",
+    "stride2.w_aligned_hopper_3": "cdiv(K, 16) * 16 if 2 * N > 1 else 0",
+    "stride1.w_aligned_hopper_3": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "operands.aligned.x_hopper_3": OPERANDS_ALIGNED_X_PRODUCT_3,
+    "operands.span.x_hopper_3": OPERANDS_SPAN_X_PRODUCT_3,
+    "operands.stride2.x_hopper_3": OPERANDS_STRIDE2_X_PRODUCT_3,
+    "operands.stride1.x_hopper_3": OPERANDS_STRIDE1_X_PRODUCT_3,
+    "operands.aligned.w_hopper_3": OPERANDS_ALIGNED_W_PRODUCT_3,
+    "operands.span.w_hopper_3": OPERANDS_SPAN_W_PRODUCT_3,
+    "operands.stride3.w_hopper_3": OPERANDS_STRIDE3_W_PRODUCT_3,
+    "operands.stride2.w_hopper_3": OPERANDS_STRIDE2_W_PRODUCT_3,
+    "operands.stride1.w_hopper_3": OPERANDS_STRIDE1_W_PRODUCT_3,
+    "launch.swap_hopper_3": "config.swap_3 == 'yes'",
+    "launch.resident_hopper_3": "2 if config.grid_3 == 'paired' else 1",
+    "launch.height_hopper_3": "cdiv(M * R, max(E, 1))",
+    "launch.width_hopper_3": "N",
+    "launch.length_hopper_3": "K",
+    "launch.batches_hopper_3": "E",
+    "launch.bytes_hopper_3": "bytes_of(T)",
+    "launch.tiles_hopper_3": LAUNCH_TILES_PRODUCT_3,
+    "launch.steps_hopper_3": "cdiv(launch.length_hopper_3, tile.k_3)",
+    "launch.column_tiles_hopper_3": "tiles(launch.width_hopper_3, tile.n_3)",
+    "hopper.main_hopper_3": (
+        "fit(tile.row_3 if launch.swap_hopper_3 else tile.n_3, tile.row_3 if launch.swap_hopper_3 else tile.n_3)"
+        f" if {PART_109} > 0 else 0"
+    ),
+    "hopper.rest_hopper_3": (
+        f"fit({PART_109} - hopper.main_hopper_3, {PART_109} - hopper.main_hopper_3)"
+        f" if {PART_109} - hopper.main_hopper_3 > 0 else 0"
+    ),
+    "hopper.rest_2_hopper_3": (
+        f"fit({PART_109} - hopper.main_hopper_3 - hopper.rest_hopper_3, {PART_109} - hopper.main_hopper_3 -"
+        f" hopper.rest_hopper_3) if {PART_109} - hopper.main_hopper_3 - hopper.rest_hopper_3 > 0 else 0"
+    ),
+    "hopper.rest_3_hopper_3": (
+        f"fit({PART_109} - hopper.main_hopper_3 - hopper.rest_hopper_3 - hopper.rest_2_hopper_3, {PART_109} -"
+        " hopper.main_hopper_3 - hopper.rest_hopper_3 - hopper.rest_2_hopper_3)"
+        f" if {PART_109} - hopper.main_hopper_3 - hopper.rest_hopper_3 - hopper.rest_2_hopper_3 > 0 else 0"
+    ),
+    "hopper.is_joined_hopper_3": (
+        "gpu.joins_tiles and bytes_of(T) != 4 and 1 + min(hopper.rest_hopper_3, 1) + min(hopper.rest_2_hopper_3, 1) +"
+        " min(hopper.rest_3_hopper_3, 1) > 1 and tile.k_3 * launch.bytes_hopper_3 == 128"
+        " and not (not launch.swap_hopper_3 and gpu.tma and operands.stride2.w_hopper_3 == 1)"
+    ),
+    "hopper.is_eager_hopper_3": (
+        f"2 * {PART_111} * {PART_109} // 2 + config.unroll_3 * (2 * {PART_111} * {PART_109} // 2) <= 192"
+    ),
+    "hopper.registers_hopper_3": (
+        f"2 * {PART_111} * {PART_109} // 2 + (hopper.main_hopper_3 // 2 + tile.k_3 if bytes_of(T) == 4 else 0)"
+    ),
+    "launch.stage_bytes_hopper_3": (
+        f"tile.n_3 * tile.k_3 * bytes_of(T) * {PART_112} + tile.n_3 * tile.k_3 * bytes_of(T) * {PART_112} + tile.row_3"
+        " * tile.k_3 * bytes_of(T) * (2 if bytes_of(T) == 4 and launch.swap_hopper_3 else 1)"
+    ),
+    "hopper.room_hopper_3": (
+        "gpu.shared_bytes // launch.resident_hopper_3 - (3072 + 1024 * (launch.resident_hopper_3 - 1))"
+    ),
+    "launch.result_bytes_hopper_3": f"128 * ({MIN_79} + {MIN_80}) * {PART_113}",
+    "estimate.gemm.tiles_hopper_3": (
+        "max((1.0 - exp(float(-(M * R)) / float(max(E, 1)))) * float(E), float(M * R) / float(tile.row_3) +"
+        " (1.0 - exp(float(-(M * R)) / float(max(E, 1)))) * float(E) *"
+        " (0.5 if launch.swap_hopper_3 or config.pingpong_3 == 'yes' else 0.3)) * float(cdiv(N, tile.n_3))"
+    ),
+    "estimate.gemm.turns_hopper_3": "ceil(estimate.gemm.tiles_hopper_3 * float(split.k_3) / float(gpu.sms))",
+    "estimate.gemm.occupancy_hopper_3": "min(estimate.gemm.turns_hopper_3, float(launch.resident_hopper_3))",
+    "estimate.gemm.steps_hopper_3": ESTIMATE_GEMM_STEPS_PRODUCT_3,
+    "estimate.gemm.multiplying_hopper_3": (
+        "0.0 + (float(cdiv(cdiv(K, tile.k_3), split.k_3)) *"
+        f" (float({PART_110} * (max(tile.row_3 if launch.swap_hopper_3 else tile.n_3, 32 + {PART_109} // 2)"
+        " if hopper.is_joined_hopper_3 > 0 else"
+        " (max(hopper.main_hopper_3, 32 + hopper.main_hopper_3 // 2) if hopper.main_hopper_3 > 0 else 0) +"
+        " (max(hopper.rest_hopper_3, 32 + hopper.rest_hopper_3 // 2) if hopper.rest_hopper_3 > 0 else 0) +"
+        " (max(hopper.rest_2_hopper_3, 32 + hopper.rest_2_hopper_3 // 2) if hopper.rest_2_hopper_3 > 0 else 0) +"
+        " (max(hopper.rest_3_hopper_3, 32 + hopper.rest_3_hopper_3 // 2) if hopper.rest_3_hopper_3 > 0 else 0))) *"
+        f" (0.0 + {FLOAT_23} / rate.mma + {FLOAT_23} / rate.mma)) if want_dx else 0.0)"
+    ),
+    "estimate.gemm.narrow_hopper_3": "0",
+    "estimate.gemm.loading_hopper_3": (
+        "0.0 + (float(cdiv(cdiv(K, tile.k_3), split.k_3)) *"
+        " (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
+        " float(max(tile.row_3 - cdiv(M * R, max(E, 1)), 0) * 0) * float(tile.k_3) * float(launch.bytes_hopper_3) +"
+        " (0.0 + fitted.gemm_hopper_gather * float(tile.n_3 * tile.k_3) * float(launch.bytes_hopper_3) * 0.0 +"
+        " fitted.gemm_hopper_gather * float(tile.n_3 * tile.k_3) * float(launch.bytes_hopper_3) * 0.0 +"
+        " fitted.gemm_hopper_gather * float(tile.row_3 * tile.k_3) * float(launch.bytes_hopper_3) * 1.0) +"
+        " fitted.gemm_hopper_load * float(tile.n_3 * tile.k_3 * bytes_of(T) + tile.n_3 * tile.k_3 * bytes_of(T) +"
+        f" tile.row_3 * tile.k_3 * bytes_of(T)) * {MIN_81} * rate.clock / rate.l2) if want_dx else 0.0)"
+    ),
+    "estimate.gemm.computing_hopper_3": (
+        f"0.0 + ({PART_114} * (estimate.gemm.steps_hopper_3 * 2.0 * float(tile.row_3) * float(tile.n_3)) / rate.lanes"
+        " if bytes_of(T) == 4 else 0.0)"
+    ),
+    "estimate.gemm.fetching_hopper_3": (
+        "estimate.gemm.steps_hopper_3 * fitted.gemm_hopper_latency_cycles /"
+        " (estimate.gemm.occupancy_hopper_3 * float(config.stages_3 - 1))"
+    ),
+    "estimate.gemm.tile_hopper_3": (
+        f"{OVERLAPPED} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_3 + {PART_116}) +"
+        " (estimate.gemm.turns_hopper_3 - 1.0) *"
+        f" max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_3 + {PART_116} - {OVERLAPPED} / 2.0,"
+        " 0.0)) / estimate.gemm.turns_hopper_3 if config.pingpong_3 == 'yes'"
+        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_3 + {PART_116})"
+    ),
+    "hopper.promotes_hopper_3": "False",
+    "estimate.part0_hopper_3": f"not {PART_75}",
+    "estimate.part1_hopper_3": f"not {PART_76}",
+    "estimate.part2_hopper_3": "float(E * 2 * N) * float(K)",
+    "estimate.part3_hopper_3": "E * 2 * N * K",
+    "estimate.part4_hopper_3": "want_dx and act != 'silu' and act == 'gelu'",
+    "estimate.part5_hopper_3": "want_dx and act != 'silu' and act != 'gelu'",
+    "estimate.part6_hopper_3": "want_dx and act == 'silu' or estimate.part4_hopper_3 or estimate.part5_hopper_3",
+    "estimate.part7_hopper_3": "1.0 * float(M * R * N * 4)",
+    "estimate.part8_hopper_3": "estimate.part7_hopper_3 if want_dx and act == 'silu' else 0.0",
+    "fitted.gemm_hopper_start_cycles": "2630.0",
+    "fitted.gemm_hopper_idle": "0.162",
+    "fitted.gemm_hopper_memory": "1.18",
+    "fitted.gemm_hopper_word_row": "2.52",
+    "fitted.gemm_hopper_zero_fill": "0.0511",
+    "fitted.gemm_hopper_gather": "0.0143",
+    "fitted.gemm_hopper_load": "0.301",
+    "fitted.gemm_hopper_promotes": "1.59",
+    "fitted.gemm_hopper_latency_cycles": "1480.0",
+    "fitted.gemm_hopper_steps": "1.03",
+    "fitted.gemm_hopper_load_power": "0.043",
+    "fitted.gemm_hopper_contention": "0.0922",
+    "fitted.gemm_hopper_step_cycles": "61.9",
+    "fitted.gemm_hopper_wait_cycles": "165.0",
+    "fitted.gemm_hopper_gather_cycles": "674.0",
+    "fitted.gemm_hopper_tile_cycles": "208.0",
+    "fitted.gemm_hopper_partials": "5.4",
+    "fitted.gemm_hopper_piece_cycles": "172.0",
+    "fitted.gemm_hopper_epilogue": "0.623",
+    "fitted.gemm_hopper_pointers": "0.929",
+    "aligned.w_aligned_4": "True",
+    "bytes.w_aligned_4": "bytes_of(T)",
+    "stride3.w_aligned_4": "2 * N * cdiv(K, 16) * 16 if E > 1 else 0",
+    "stride2.w_aligned_4": "cdiv(K, 16) * 16 if 2 * N > 1 else 0",
+    "stride1.w_aligned_4": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "operands.aligned.w_4": f"1 if config.operands_4 == 'aligned' and not {PART_117} else aligned.w",
+    "operands.span.w_4": (
+        f"E * 2 * N * cdiv(K, 16) * 16 if config.operands_4 == 'aligned' and not {PART_117} else span.w"
+    ),
+    "operands.stride3.w_4": (
+        f"(2 * N * cdiv(K, 16) * 16 if E > 1 else 0) if config.operands_4 == 'aligned' and not {PART_117}"
+        " else stride3.w"
+    ),
+    "operands.stride2.w_4": (
+        f"(cdiv(K, 16) * 16 if 2 * N > 1 else 0) if config.operands_4 == 'aligned' and not {PART_117} else stride2.w"
+    ),
+    "operands.stride1.w_4": (
+        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands_4 == 'aligned' and not {PART_117} else stride1.w"
+    ),
+    "launch.tma_4": "config.loads_4 == 'tma'",
+    "launch.swap_4": "config.swap_4 == 'yes'",
+    "launch.resident_4": "0 if config.grid_4 == 'tiles' else 1 if config.grid_4 == 'persistent' else 2",
+    "launch.height_4": "cdiv(M * R, max(E, 1))",
+    "launch.width_4": "K",
+    "launch.length_4": "N",
+    "launch.batches_4": "E",
+    "launch.bytes_4": "max(4, bytes_of(T))",
+    "launch.needs_work_4": "4 != bytes_of(T)",
+    "launch.is_narrow_4": (
+        f"not {PART_118} and N == launch.length_4 or not {PART_119} and N == launch.length_4 or not {PART_120}"
+        f" and N == launch.length_4 or not {PART_121} and N == launch.length_4 or not {PART_122}"
+        f" and N == launch.length_4 or not (gpu.tma and operands.aligned.w_4 and {PART_123} == 1"
+        " and (K if operands.stride1.w_4 == 1 else N) > 0 and describable(E, operands.stride3.w_4, bytes.w)"
+        f" and {DESCRIBABLE_4} or operands.aligned.w_4 and {PART_124}) and N == launch.length_4 or not {PART_125}"
+        f" and N == launch.length_4 or not {PART_126} and N == launch.length_4 or not {PART_127}"
+        f" and N == launch.length_4 or not {PART_128} and N == launch.length_4"
+        f" or not (gpu.tma and operands.aligned.w_4 and {PART_123} == 1"
+        " and (K if operands.stride1.w_4 == 1 else N) > 0 and N * operands.stride2.w_4 * bytes.w % 16 == 0"
+        f" and describable(E, operands.stride3.w_4, bytes.w) and {DESCRIBABLE_4} or operands.aligned.w_4"
+        f" and {PART_124}) and N == launch.length_4"
+    ),
+    "launch.accumulators_4": "1 if bytes_of(T) == 2 else 2",
+    "launch.registers_4": "launch.accumulators_4 * tile.row_4 * tile.k_4 // (config.warps_4 * gpu.warp_size)",
+    "launch.tiles_4": "min(M * R // tile.row_4 + E, M * R) * tiles(K, tile.k_4)",
+    "launch.steps_4": "cdiv(launch.length_4, tile.n_4)",
+    "launch.first_tile_4": "0",
+    "launch.column_tiles_4": "tiles(launch.width_4, tile.k_4)",
+    "launch.stage_bytes_4": f"max({PART_129} // 8, {PART_130} // 8, 1)",
+    "launch.result_bytes_4": "4 * tile.row_4 * tile.k_4 // config.pieces_4",
+    "launch.other_bytes_4": (
+        f"(tile.row_4 * max(fit(N, tile.n_4), 32) * {PART_131} + tile.k_4 * max(fit(N, tile.n_4), 32) * {PART_132}) //"
+        " 8 + 2048 + (launch.result_bytes_4 if launch.resident_4 else 0)"
+    ),
+    "launch.shared_bytes_4": (
+        "max(config.stages_4 * launch.stage_bytes_4 + launch.other_bytes_4, launch.result_bytes_4)"
+    ),
+    "estimate.gemm.tiles_4": (
+        "max((1.0 - exp(float(-(M * R)) / float(max(E, 1)))) * float(E), float(M * R) / float(tile.row_4) +"
+        " (1.0 - exp(float(-(M * R)) / float(max(E, 1)))) * float(E) * 0.5) * float(cdiv(K, tile.k_4))"
+    ),
+    "estimate.gemm.turns_4": "ceil(estimate.gemm.tiles_4 * float(split.n_4) / float(gpu.sms))",
+    "estimate.gemm.registers_4": (
+        "float(launch.registers_4 + 56) + float(3 *"
+        " max(tile.row_4 * max(fit(N, tile.n_4), 32) *"
+        " (0 if not (want_dx and act == 'silu') or aligned.routed_12 and stride1.routed_12 == 1 and N % 16 == 0"
+        f" and {PART_92} % 16 == 0 and {PART_93} % 16 == 0 else 1) + tile.row_4 * max(fit(N, tile.n_4), 32) *"
+        " (0 if not (want_dx and act != 'silu' and act == 'gelu') or aligned.routed_13 and stride1.routed_13 == 1"
+        f" and N % 16 == 0 and {PART_95} % 16 == 0 and {PART_96} % 16 == 0 else 1) + tile.row_4 *"
+        " max(fit(N, tile.n_4), 32) * (0 if not (want_dx and act != 'silu' and act != 'gelu')"
+        f" or aligned.routed_14 and stride1.routed_14 == 1 and N % 16 == 0 and {PART_98} % 16 == 0"
+        f" and {PART_99} % 16 == 0 else 1) + tile.row_4 * max(fit(N, tile.n_4), 32) *"
+        " (0 if not (want_dx and act != 'silu' and act == 'gelu') or aligned.routed_15 and stride1.routed_15 == 1"
+        f" and N % 16 == 0 and {PART_101} % 16 == 0 and {PART_102} % 16 == 0 else 1) + tile.row_4 *"
+        " max(fit(N, tile.n_4), 32) * (0 if not (want_dx and act != 'silu' and act != 'gelu') or aligned.t10_2"
+        f" and stride1.t10_2 == 1 and N % 16 == 0 and {PART_104} % 16 == 0 and {PART_105} % 16 == 0 else 1) + tile.k_4"
+        f" * max(fit(N, tile.n_4), 32) * (0 if launch.tma_4 and operands.aligned.w_4 and {PART_123} == 1"
+        " and (K if operands.stride1.w_4 == 1 else N) > 0 and describable(E, operands.stride3.w_4, bytes.w)"
+        f" and {DESCRIBABLE_4} or operands.aligned.w_4 and {PART_124} else 1),"
+        " (tile.row_4 * max(fit(N, tile.n_4), 32) *"
+        " (0 if aligned.dy and stride1.dy == 1 and N % 16 == 0 and stride3.dy % 16 == 0 and stride2.dy % 16 == 0"
+        " else 1) if want_dx else 0) + (tile.row_4 * max(fit(N, tile.n_4), 32) *"
+        " (0 if not (want_dx and act == 'silu') or aligned.routed_9 and stride1.routed_9 == 1 and N % 16 == 0"
+        f" and {PART_83} % 16 == 0 and {PART_84} % 16 == 0 else 1) if want_dx and act == 'silu' else 0) +"
+        " (tile.row_4 * max(fit(N, tile.n_4), 32) *"
+        " (0 if not (want_dx and act != 'silu' and act == 'gelu') or aligned.routed_10 and stride1.routed_10 == 1"
+        f" and N % 16 == 0 and {PART_86} % 16 == 0 and {PART_87} % 16 == 0 else 1) if want_dx and act != 'silu'"
+        " and act == 'gelu' else 0) + (tile.row_4 * max(fit(N, tile.n_4), 32) *"
+        " (0 if not (want_dx and act != 'silu' and act != 'gelu') or aligned.routed_11 and stride1.routed_11 == 1"
+        f" and N % 16 == 0 and {PART_89} % 16 == 0 and {PART_90} % 16 == 0 else 1) if want_dx and act != 'silu'"
+        " and act != 'gelu' else 0) + tile.k_4 * max(fit(N, tile.n_4), 32) *"
+        f" (0 if launch.tma_4 and operands.aligned.w_4 and {PART_123} == 1"
+        " and (K if operands.stride1.w_4 == 1 else N) > 0 and N * operands.stride2.w_4 * bytes.w % 16 == 0"
+        f" and describable(E, operands.stride3.w_4, bytes.w) and {DESCRIBABLE_4} or operands.aligned.w_4"
+        f" and {PART_124} else 1))) / float(config.warps_4 * gpu.warp_size)"
+    ),
+    "estimate.gemm.occupancy_4": (
+        "estimate.gemm.turns_4 / ceil(estimate.gemm.turns_4 /"
+        " (float(launch.resident_4) if launch.resident_4 > 0"
+        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes_4), rate.registers /"
+        " (float(config.warps_4 * gpu.warp_size) * min(estimate.gemm.registers_4, 255.0))), 1.0))))"
+    ),
+    "estimate.gemm.steps_4": f"({CDIV_20} if want_dx else 0) + ({CDIV_20} if want_dx else 0)",
+    "estimate.gemm.multiplying_4": f"0.0 + {PART_133} + {PART_133}",
+    "estimate.gemm.narrow_4": (
+        f"0.0 + (float({CDIV_20}) * (0.0 + float(tile.row_4 * max(fit(N, tile.n_4), 32)) * {PART_94} +"
+        f" float(tile.row_4 * max(fit(N, tile.n_4), 32)) * {PART_97} + float(tile.row_4 * max(fit(N, tile.n_4), 32)) *"
+        f" {PART_100} + float(tile.row_4 * max(fit(N, tile.n_4), 32)) * {PART_103} +"
+        f" float(tile.row_4 * max(fit(N, tile.n_4), 32)) * {PART_106} + float(tile.k_4 * max(fit(N, tile.n_4), 32)) *"
+        f" (0.0 if launch.tma_4 and operands.aligned.w_4 and {PART_123} == 1"
+        " and (K if operands.stride1.w_4 == 1 else N) > 0 and describable(E, operands.stride3.w_4, bytes.w)"
+        f" and {DESCRIBABLE_4} or operands.aligned.w_4 and {PART_124}"
+        f" else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_25})) if want_dx else 0.0) +"
+        f" (float({CDIV_20}) * (0.0 + (float(tile.row_4 * max(fit(N, tile.n_4), 32)) * {PART_107} if want_dx else 0.0)"
+        f" + (float(tile.row_4 * max(fit(N, tile.n_4), 32)) * {PART_85} if want_dx and act == 'silu' else 0.0) +"
+        f" (float(tile.row_4 * max(fit(N, tile.n_4), 32)) * {PART_88} if want_dx and act != 'silu'"
+        f" and act == 'gelu' else 0.0) + (float(tile.row_4 * max(fit(N, tile.n_4), 32)) * {PART_91} if want_dx"
+        " and act != 'silu' and act != 'gelu' else 0.0) + float(tile.k_4 * max(fit(N, tile.n_4), 32)) *"
+        f" (0.0 if launch.tma_4 and operands.aligned.w_4 and {PART_123} == 1"
+        " and (K if operands.stride1.w_4 == 1 else N) > 0 and N * operands.stride2.w_4 * bytes.w % 16 == 0"
+        f" and describable(E, operands.stride3.w_4, bytes.w) and {DESCRIBABLE_4} or operands.aligned.w_4"
+        f" and {PART_124} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_25})) if want_dx"
+        " else 0.0)"
+    ),
+    "estimate.gemm.loading_4": (
+        f"0.0 + (float({CDIV_20}) * (fitted.gemm_load * (float({PART_129} // 8) + fitted.gemm_zero_fill * 0.0) /"
+        " (rate.l2 / (rate.clock * float(gpu.sms)))) if want_dx else 0.0) +"
+        f" (float({CDIV_20}) * (fitted.gemm_load * (float({PART_130} // 8) + fitted.gemm_zero_fill * 0.0) /"
+        " (rate.l2 / (rate.clock * float(gpu.sms)))) if want_dx else 0.0) + estimate.gemm.narrow_4"
+    ),
+    "estimate.gemm.computing_4": (
+        f"(0.0 + (float({CDIV_20}) * (0.0 + float(tile.row_4 * max(fit(N, tile.n_4), 32)) *"
+        " fitted.gemm_gathered_address + float(tile.row_4 * max(fit(N, tile.n_4), 32)) * fitted.gemm_gathered_address"
+        " + float(tile.row_4 * max(fit(N, tile.n_4), 32)) * fitted.gemm_gathered_address +"
+        " float(tile.row_4 * max(fit(N, tile.n_4), 32)) * fitted.gemm_gathered_address +"
+        " float(tile.row_4 * max(fit(N, tile.n_4), 32)) * fitted.gemm_gathered_address +"
+        " float(tile.k_4 * max(fit(N, tile.n_4), 32)) *"
+        f" (0.0 if launch.tma_4 and operands.aligned.w_4 and {PART_123} == 1"
+        " and (K if operands.stride1.w_4 == 1 else N) > 0 and describable(E, operands.stride3.w_4, bytes.w)"
+        f" and {DESCRIBABLE_4} else fitted.gemm_address) +"
+        f" (0.0 + float(tile.row_4 * max(fit(N, tile.n_4), 32)) * ({PART_135} + 0.0 + 10.0) +"
+        f" float(tile.k_4 * max(fit(N, tile.n_4), 32)) * {PART_136}) + float(tile.row_4 * tile.k_4) * {PART_137})"
+        f" if want_dx else 0.0) + (float({CDIV_20}) *"
+        " (0.0 + (float(tile.row_4 * max(fit(N, tile.n_4), 32)) * fitted.gemm_gathered_address if want_dx else 0.0) +"
+        " (float(tile.row_4 * max(fit(N, tile.n_4), 32)) * fitted.gemm_gathered_address if want_dx"
+        " and act == 'silu' else 0.0) + (float(tile.row_4 * max(fit(N, tile.n_4), 32)) * fitted.gemm_gathered_address"
+        " if want_dx and act != 'silu' and act == 'gelu' else 0.0) +"
+        " (float(tile.row_4 * max(fit(N, tile.n_4), 32)) * fitted.gemm_gathered_address if want_dx"
+        " and act != 'silu' and act != 'gelu' else 0.0) + float(tile.k_4 * max(fit(N, tile.n_4), 32)) *"
+        f" (0.0 if launch.tma_4 and operands.aligned.w_4 and {PART_123} == 1"
+        " and (K if operands.stride1.w_4 == 1 else N) > 0 and N * operands.stride2.w_4 * bytes.w % 16 == 0"
+        f" and describable(E, operands.stride3.w_4, bytes.w) and {DESCRIBABLE_4} else fitted.gemm_address) +"
+        " (0.0 + float(tile.row_4 * max(fit(N, tile.n_4), 32)) *"
+        f" ({PART_135} + 0.0 + float((3 if want_dx else 0) + (1 if want_dx and act == 'silu' else 0) +"
+        " (1 if want_dx and act != 'silu' and act == 'gelu' else 0) +"
+        " (1 if want_dx and act != 'silu' and act != 'gelu' else 0) + (1 if want_dx and act != 'silu' else 0))) +"
+        f" float(tile.k_4 * max(fit(N, tile.n_4), 32)) * {PART_136}) + float(tile.row_4 * tile.k_4) * {PART_137})"
+        " if want_dx else 0.0) + 0.0) / rate.lanes"
+    ),
+    "estimate.gemm.fetching_4": (
+        "estimate.gemm.steps_4 * fitted.gemm_latency_cycles /"
+        " (estimate.gemm.occupancy_4 * float(max(config.stages_4 - 1, 1)))"
+    ),
+    "estimate.gemm.tile_4": (
+        "(overlapped(estimate.gemm.multiplying_4 + estimate.gemm.computing_4, estimate.gemm.loading_4,"
+        " estimate.gemm.fetching_4) + (fitted.gemm_sum_wait_cycles *"
+        f" float({PART_138} + {PART_138} if launch.accumulators_4 > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles +"
+        " fitted.gemm_stalls * (estimate.gemm.computing_4 + estimate.gemm.narrow_4)) / estimate.gemm.occupancy_4) *"
+        " (1.0 + 0.01 * max(estimate.gemm.registers_4 - 255.0, 0.0)) +"
+        " (float(max((1 if want_dx else 0) + (1 if want_dx else 0), 1) + 1) * fitted.gemm_tile_cycles + 0.0) /"
+        " estimate.gemm.occupancy_4 + float(tile.row_4 * tile.k_4) *"
+        " (4.0 * fitted.gemm_store * 1.0 if split.n_4 > 1"
+        " else (1.0 if want_dx else 0.0) / rate.lanes +"
+        " (0.0 + (fitted.gemm_store * 4.0 + (0.0 if not want_dx or aligned.routed and stride1.routed == 1"
+        " and K % 16 == 0 and (stride3.routed if want_dx else 0) % 16 == 0"
+        " and (stride2.routed if want_dx else 0) % 16 == 0"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(K, 16) if stride1.routed == 1 else 1)) / 2.0 if want_dx else 0.0)))"
+    ),
+    "estimate.part0_4": f"not {PART_117}",
+    "estimate.part1_4": "float(E * 2 * N) * float(K)",
+    "estimate.part2_4": "E * 2 * N * K",
+    "estimate.part3_4": "1.0 * float(M * R * N * 4)",
+    "estimate.part4_4": "estimate.part3_4 if want_dx and act == 'silu' else 0.0",
+    "estimate.part5_4": "estimate.part3_4 if want_dx and act != 'silu' and act == 'gelu' else 0.0",
+    "estimate.part6_4": "estimate.part3_4 if want_dx and act != 'silu' and act != 'gelu' else 0.0",
+    "aligned.x_aligned_product_5": "True",
+    "bytes.x_aligned_product_5": "bytes_of(T)",
+    "stride2.x_aligned_product_5": "cdiv(K, 16) * 16 if M > 1 else 0",
+    "stride1.x_aligned_product_5": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "aligned.w_aligned_product_5": "True",
+    "bytes.w_aligned_product_5": "bytes_of(T)",
+    "stride3.w_aligned_product_5": "2 * N * cdiv(K, 16) * 16 if E > 1 else 0",
+    "stride2.w_aligned_product_5": "cdiv(K, 16) * 16 if 2 * N > 1 else 0",
+    "stride1.w_aligned_product_5": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "operands.aligned.x_product_5": OPERANDS_ALIGNED_X_PRODUCT_5,
+    "operands.span.x_product_5": OPERANDS_SPAN_X_PRODUCT_5,
+    "operands.stride2.x_product_5": OPERANDS_STRIDE2_X_PRODUCT_5,
+    "operands.stride1.x_product_5": OPERANDS_STRIDE1_X_PRODUCT_5,
+    "operands.aligned.w_product_5": OPERANDS_ALIGNED_W_PRODUCT_5,
+    "operands.span.w_product_5": OPERANDS_SPAN_W_PRODUCT_5,
+    "operands.stride3.w_product_5": OPERANDS_STRIDE3_W_PRODUCT_5,
+    "operands.stride2.w_product_5": OPERANDS_STRIDE2_W_PRODUCT_5,
+    "operands.stride1.w_product_5": OPERANDS_STRIDE1_W_PRODUCT_5,
+    "launch.tma_product_5": "config.loads_5 == 'tma'",
+    "launch.swap_product_5": "config.swap_5 == 'yes'",
+    "launch.resident_product_5": "0 if config.grid_5 == 'tiles' else 1 if config.grid_5 == 'persistent' else 2",
+    "launch.height_product_5": "cdiv(M * R, max(E, 1))",
+    "launch.width_product_5": "N",
+    "launch.length_product_5": "K",
+    "launch.batches_product_5": "E",
+    "launch.bytes_product_5": "bytes_of(T)",
+    "launch.needs_work_product_5": "False",
+    "launch.is_narrow_product_5": (
+        "not (operands.aligned.x_product_5 and operands.stride1.x_product_5 == 1 and 0 % (16 // bytes_of(T)) == 0"
+        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.x_product_5 % (16 // bytes_of(T)) == 0)"
+        " and K == launch.length_product_5 or not"
+        " (gpu.tma and operands.aligned.w_product_5 and operands.stride1.w_product_5 == 1 and K > 0"
+        f" and N * operands.stride2.w_product_5 * bytes.w % 16 == 0 and {DESCRIBABLE_5} and {DESCRIBABLE_6}"
+        f" and {DESCRIBABLE_7} or operands.aligned.w_product_5 and {PART_139}) and K == launch.length_product_5"
+    ),
+    "launch.accumulators_product_5": "2 if bytes_of(T) == 2 else 4",
+    "launch.registers_product_5": (
+        "launch.accumulators_product_5 * tile.row_5 * tile.n_5 // (config.warps_5 * gpu.warp_size)"
+    ),
+    "launch.tiles_product_5": LAUNCH_TILES_PRODUCT_5,
+    "launch.steps_product_5": "cdiv(launch.length_product_5, tile.k_5)",
+    "launch.first_tile_product_5": "0",
+    "launch.column_tiles_product_5": "tiles(launch.width_product_5, tile.n_5)",
+    "launch.stage_bytes_product_5": f"max({PART_140} // 8, 1)",
+    "launch.result_bytes_product_5": "32 * tile.row_5 * tile.n_5 // config.pieces_5",
+    "launch.other_bytes_product_5": (
+        "(tile.row_5 * tile.k_5 * (64 if bytes_of(T) > 2 else 0) + 2 * tile.n_5 * tile.k_5 *"
+        " (64 if bytes_of(T) > 2 else 0)) // 8 + 2048 +"
+        " (launch.result_bytes_product_5 if launch.resident_product_5 else 0)"
+    ),
+    "launch.shared_bytes_product_5": (
+        "max(config.stages_5 * launch.stage_bytes_product_5 + launch.other_bytes_product_5,"
+        " launch.result_bytes_product_5)"
+    ),
+    "estimate.gemm.tiles_product_5": (
+        "max((1.0 - exp(float(-(M * R)) / float(max(E, 1)))) * float(E), float(M * R) / float(tile.row_5) +"
+        " (1.0 - exp(float(-(M * R)) / float(max(E, 1)))) * float(E) * 0.5) * float(cdiv(N, tile.n_5))"
+    ),
+    "estimate.gemm.turns_product_5": "ceil(estimate.gemm.tiles_product_5 * float(split.k_5) / float(gpu.sms))",
+    "estimate.gemm.registers_product_5": (
+        "float(launch.registers_product_5 + 56) +"
+        " float(3 * (tile.row_5 * tile.k_5 * (0 if operands.aligned.x_product_5"
+        " and operands.stride1.x_product_5 == 1 and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+        " and operands.stride2.x_product_5 % (16 // bytes_of(T)) == 0 else 1) + 2 * tile.n_5 * tile.k_5 *"
+        " (0 if launch.tma_product_5 and operands.aligned.w_product_5 and operands.stride1.w_product_5 == 1"
+        f" and K > 0 and N * operands.stride2.w_product_5 * bytes.w % 16 == 0 and {DESCRIBABLE_5}"
+        f" and {DESCRIBABLE_6} and {DESCRIBABLE_7} or operands.aligned.w_product_5 and {PART_139} else 1))) /"
+        " float(config.warps_5 * gpu.warp_size)"
+    ),
+    "estimate.gemm.occupancy_product_5": (
+        "estimate.gemm.turns_product_5 / ceil(estimate.gemm.turns_product_5 /"
+        " (float(launch.resident_product_5) if launch.resident_product_5 > 0"
+        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes_product_5), rate.registers /"
+        " (float(config.warps_5 * gpu.warp_size) * min(estimate.gemm.registers_product_5, 255.0))), 1.0))))"
+    ),
+    "estimate.gemm.steps_product_5": "cdiv(cdiv(K, tile.k_5), split.k_5)",
+    "estimate.gemm.multiplying_product_5": (
+        "0.0 + float(cdiv(cdiv(K, tile.k_5), split.k_5)) *"
+        " (0.0 + float(2 * tile.n_5 if launch.swap_product_5 else tile.row_5) *"
+        " ((float(max(tile.row_5 if launch.swap_product_5"
+        " else 2 * tile.n_5, 32 + (tile.row_5 if launch.swap_product_5 else 2 * tile.n_5) // 2))"
+        f" if {PART_141} >= 64 and config.warps_5 >= 4 else 1.5 * {FLOAT_26}) if gpu.capability >= 90 else {FLOAT_26})"
+        f" * ({FLOAT_27} / rate.mma))"
+    ),
+    "estimate.gemm.narrow_product_5": (
+        "0.0 + float(cdiv(cdiv(K, tile.k_5), split.k_5)) *"
+        " (0.0 + float(tile.row_5 * tile.k_5) *"
+        " (0.0 if operands.aligned.x_product_5 and operands.stride1.x_product_5 == 1"
+        " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+        " and operands.stride2.x_product_5 % (16 // bytes_of(T)) == 0"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(K, 16) if operands.stride1.x_product_5 == 1 else 1)) + float(2 * tile.n_5 * tile.k_5) *"
+        " (0.0 if launch.tma_product_5 and operands.aligned.w_product_5 and operands.stride1.w_product_5 == 1"
+        f" and K > 0 and N * operands.stride2.w_product_5 * bytes.w % 16 == 0 and {DESCRIBABLE_5}"
+        f" and {DESCRIBABLE_6} and {DESCRIBABLE_7} or operands.aligned.w_product_5 and {PART_139}"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(K, 16) if operands.stride1.w_product_5 == 1 else 16 if operands.stride2.w_product_5 == 1 else 1)))"
+    ),
+    "estimate.gemm.loading_product_5": (
+        "0.0 + float(cdiv(cdiv(K, tile.k_5), split.k_5)) *"
+        f" (fitted.gemm_load * (float({PART_140} // 8) + fitted.gemm_zero_fill * 0.0) /"
+        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow_product_5"
+    ),
+    "estimate.gemm.computing_product_5": (
+        "(0.0 + float(cdiv(cdiv(K, tile.k_5), split.k_5)) *"
+        " (0.0 + float(tile.row_5 * tile.k_5) * fitted.gemm_gathered_address + float(2 * tile.n_5 * tile.k_5) *"
+        " (0.0 if launch.tma_product_5 and operands.aligned.w_product_5 and operands.stride1.w_product_5 == 1"
+        f" and K > 0 and N * operands.stride2.w_product_5 * bytes.w % 16 == 0 and {DESCRIBABLE_5}"
+        f" and {DESCRIBABLE_6} and {DESCRIBABLE_7} else fitted.gemm_address) +"
+        f" (0.0 + float(tile.row_5 * tile.k_5) * {PART_142} + float(2 * tile.n_5 * tile.k_5) * {PART_142}) +"
+        " float(tile.row_5 * tile.n_5) * (float((launch.accumulators_product_5 - 2) * tile.k_5) / 128.0)) + 0.0) /"
+        " rate.lanes"
+    ),
+    "estimate.gemm.fetching_product_5": (
+        "estimate.gemm.steps_product_5 * fitted.gemm_latency_cycles /"
+        " (estimate.gemm.occupancy_product_5 * float(max(config.stages_5 - 1, 1)))"
+    ),
+    "estimate.gemm.tile_product_5": (
+        "(overlapped(estimate.gemm.multiplying_product_5 + estimate.gemm.computing_product_5,"
+        " estimate.gemm.loading_product_5, estimate.gemm.fetching_product_5) +"
+        " (fitted.gemm_sum_wait_cycles * float(cdiv(cdiv(K, tile.k_5), split.k_5) * cdiv(tile.k_5, 128)"
+        " if launch.accumulators_product_5 > 2 else 0) + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
+        " (estimate.gemm.computing_product_5 + estimate.gemm.narrow_product_5)) / estimate.gemm.occupancy_product_5)"
+        " * (1.0 + 0.01 * max(estimate.gemm.registers_product_5 - 255.0, 0.0)) +"
+        " (2.0 * fitted.gemm_tile_cycles + 0.0) / estimate.gemm.occupancy_product_5 + float(tile.row_5 * tile.n_5) *"
+        f" {PART_155}"
+    ),
+    "estimate.part0_product_5": "float(E * 2 * N) * float(K)",
+    "estimate.part1_product_5": "E * 2 * N * K",
+    "estimate.part2_product_5": "act != 'silu' and act == 'gelu'",
+    "estimate.part3_product_5": "act != 'silu' and act != 'gelu'",
+    "estimate.part4_product_5": "act == 'silu' or estimate.part2_product_5 or estimate.part3_product_5",
+    "estimate.part5_product_5": "1.0 * float(M * R * N * 4)",
+    "estimate.part6_product_5": "estimate.part5_product_5 if act == 'silu' else 0.0",
+    "aligned.x_aligned_hopper_5": "True",
+    "bytes.x_aligned_hopper_5": "bytes_of(T)",
+    "stride2.x_aligned_hopper_5": "cdiv(K, 16) * 16 if M > 1 else 0",
+    "stride1.x_aligned_hopper_5": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "aligned.w_aligned_hopper_5": "True",
+    "bytes.w_aligned_hopper_5": "bytes_of(T)",
+    "stride3.w_aligned_hopper_5": "2 * N * cdiv(K, 16) * 16 if E > 1 else 0",
+    "stride2.w_aligned_hopper_5": "cdiv(K, 16) * 16 if 2 * N > 1 else 0",
+    "stride1.w_aligned_hopper_5": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "operands.aligned.x_hopper_5": OPERANDS_ALIGNED_X_PRODUCT_5,
+    "operands.span.x_hopper_5": OPERANDS_SPAN_X_PRODUCT_5,
+    "operands.stride2.x_hopper_5": OPERANDS_STRIDE2_X_PRODUCT_5,
+    "operands.stride1.x_hopper_5": OPERANDS_STRIDE1_X_PRODUCT_5,
+    "operands.aligned.w_hopper_5": OPERANDS_ALIGNED_W_PRODUCT_5,
+    "operands.span.w_hopper_5": OPERANDS_SPAN_W_PRODUCT_5,
+    "operands.stride3.w_hopper_5": OPERANDS_STRIDE3_W_PRODUCT_5,
+    "operands.stride2.w_hopper_5": OPERANDS_STRIDE2_W_PRODUCT_5,
+    "operands.stride1.w_hopper_5": OPERANDS_STRIDE1_W_PRODUCT_5,
+    "launch.swap_hopper_5": "config.swap_5 == 'yes'",
+    "launch.resident_hopper_5": "2 if config.grid_5 == 'paired' else 1",
+    "launch.height_hopper_5": "cdiv(M * R, max(E, 1))",
+    "launch.width_hopper_5": "N",
+    "launch.length_hopper_5": "K",
+    "launch.batches_hopper_5": "E",
+    "launch.bytes_hopper_5": "bytes_of(T)",
+    "launch.tiles_hopper_5": LAUNCH_TILES_PRODUCT_5,
+    "launch.steps_hopper_5": "cdiv(launch.length_hopper_5, tile.k_5)",
+    "launch.column_tiles_hopper_5": "tiles(launch.width_hopper_5, tile.n_5)",
+    "hopper.main_hopper_5": (
+        "fit(tile.row_5 if launch.swap_hopper_5 else tile.n_5, tile.row_5 if launch.swap_hopper_5 else tile.n_5)"
+        f" if {PART_156} > 0 else 0"
+    ),
+    "hopper.rest_hopper_5": (
+        f"fit({PART_156} - hopper.main_hopper_5, {PART_156} - hopper.main_hopper_5)"
+        f" if {PART_156} - hopper.main_hopper_5 > 0 else 0"
+    ),
+    "hopper.rest_2_hopper_5": (
+        f"fit({PART_156} - hopper.main_hopper_5 - hopper.rest_hopper_5, {PART_156} - hopper.main_hopper_5 -"
+        f" hopper.rest_hopper_5) if {PART_156} - hopper.main_hopper_5 - hopper.rest_hopper_5 > 0 else 0"
+    ),
+    "hopper.rest_3_hopper_5": (
+        f"fit({PART_156} - hopper.main_hopper_5 - hopper.rest_hopper_5 - hopper.rest_2_hopper_5, {PART_156} -"
+        " hopper.main_hopper_5 - hopper.rest_hopper_5 - hopper.rest_2_hopper_5)"
+        f" if {PART_156} - hopper.main_hopper_5 - hopper.rest_hopper_5 - hopper.rest_2_hopper_5 > 0 else 0"
+    ),
+    "hopper.is_joined_hopper_5": (
+        "gpu.joins_tiles and bytes_of(T) != 4 and 1 + min(hopper.rest_hopper_5, 1) + min(hopper.rest_2_hopper_5, 1) +"
+        " min(hopper.rest_3_hopper_5, 1) > 1 and tile.k_5 * launch.bytes_hopper_5 == 128"
+        " and not (not launch.swap_hopper_5 and gpu.tma and operands.stride2.w_hopper_5 == 1)"
+    ),
+    "hopper.is_eager_hopper_5": (
+        f"2 * {PART_158} * {PART_156} // 2 + config.unroll_5 * (2 * {PART_158} * {PART_156} // 2) <= 192"
+    ),
+    "hopper.registers_hopper_5": (
+        f"2 * {PART_158} * {PART_156} // 2 + (hopper.main_hopper_5 // 2 + tile.k_5 if bytes_of(T) == 4 else 0)"
+    ),
+    "launch.stage_bytes_hopper_5": (
+        f"tile.n_5 * tile.k_5 * bytes_of(T) * {PART_159} + tile.n_5 * tile.k_5 * bytes_of(T) * {PART_159} + tile.row_5"
+        " * tile.k_5 * bytes_of(T) * (2 if bytes_of(T) == 4 and launch.swap_hopper_5 else 1)"
+    ),
+    "hopper.room_hopper_5": (
+        "gpu.shared_bytes // launch.resident_hopper_5 - (3072 + 1024 * (launch.resident_hopper_5 - 1))"
+    ),
+    "launch.result_bytes_hopper_5": f"128 * ({MIN_82} + {MIN_83}) * {PART_160}",
+    "estimate.gemm.tiles_hopper_5": (
+        "max((1.0 - exp(float(-(M * R)) / float(max(E, 1)))) * float(E), float(M * R) / float(tile.row_5) +"
+        " (1.0 - exp(float(-(M * R)) / float(max(E, 1)))) * float(E) *"
+        " (0.5 if launch.swap_hopper_5 or config.pingpong_5 == 'yes' else 0.3)) * float(cdiv(N, tile.n_5))"
+    ),
+    "estimate.gemm.turns_hopper_5": "ceil(estimate.gemm.tiles_hopper_5 * float(split.k_5) / float(gpu.sms))",
+    "estimate.gemm.occupancy_hopper_5": "min(estimate.gemm.turns_hopper_5, float(launch.resident_hopper_5))",
+    "estimate.gemm.steps_hopper_5": "cdiv(cdiv(K, tile.k_5), split.k_5)",
+    "estimate.gemm.multiplying_hopper_5": (
+        "0.0 + float(cdiv(cdiv(K, tile.k_5), split.k_5)) *"
+        f" (float({PART_157} * (max(tile.row_5 if launch.swap_hopper_5 else tile.n_5, 32 + {PART_156} // 2)"
+        " if hopper.is_joined_hopper_5 > 0 else"
+        " (max(hopper.main_hopper_5, 32 + hopper.main_hopper_5 // 2) if hopper.main_hopper_5 > 0 else 0) +"
+        " (max(hopper.rest_hopper_5, 32 + hopper.rest_hopper_5 // 2) if hopper.rest_hopper_5 > 0 else 0) +"
+        " (max(hopper.rest_2_hopper_5, 32 + hopper.rest_2_hopper_5 // 2) if hopper.rest_2_hopper_5 > 0 else 0) +"
+        " (max(hopper.rest_3_hopper_5, 32 + hopper.rest_3_hopper_5 // 2) if hopper.rest_3_hopper_5 > 0 else 0))) *"
+        f" (0.0 + {FLOAT_27} / rate.mma + {FLOAT_27} / rate.mma))"
+    ),
+    "estimate.gemm.narrow_hopper_5": "0",
+    "estimate.gemm.loading_hopper_5": (
+        "0.0 + float(cdiv(cdiv(K, tile.k_5), split.k_5)) *"
+        " (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
+        " float(max(tile.row_5 - cdiv(M * R, max(E, 1)), 0) * 0) * float(tile.k_5) * float(launch.bytes_hopper_5) +"
+        " (0.0 + fitted.gemm_hopper_gather * float(tile.n_5 * tile.k_5) * float(launch.bytes_hopper_5) * 0.0 +"
+        " fitted.gemm_hopper_gather * float(tile.n_5 * tile.k_5) * float(launch.bytes_hopper_5) * 0.0 +"
+        " fitted.gemm_hopper_gather * float(tile.row_5 * tile.k_5) * float(launch.bytes_hopper_5) * 1.0) +"
+        " fitted.gemm_hopper_load * float(tile.n_5 * tile.k_5 * bytes_of(T) + tile.n_5 * tile.k_5 * bytes_of(T) +"
+        f" tile.row_5 * tile.k_5 * bytes_of(T)) * {MIN_84} * rate.clock / rate.l2)"
+    ),
+    "estimate.gemm.computing_hopper_5": (
+        f"0.0 + ({PART_114} * (estimate.gemm.steps_hopper_5 * 2.0 * float(tile.row_5) * float(tile.n_5)) / rate.lanes"
+        " if bytes_of(T) == 4 else 0.0)"
+    ),
+    "estimate.gemm.fetching_hopper_5": (
+        "estimate.gemm.steps_hopper_5 * fitted.gemm_hopper_latency_cycles /"
+        " (estimate.gemm.occupancy_hopper_5 * float(config.stages_5 - 1))"
+    ),
+    "estimate.gemm.tile_hopper_5": (
+        f"{OVERLAPPED_2} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_5 + {PART_162}) +"
+        " (estimate.gemm.turns_hopper_5 - 1.0) *"
+        f" max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_5 + {PART_162} - {OVERLAPPED_2} / 2.0,"
+        " 0.0)) / estimate.gemm.turns_hopper_5 if config.pingpong_5 == 'yes'"
+        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_5 + {PART_162})"
+    ),
+    "hopper.promotes_hopper_5": "False",
+    "estimate.part0_hopper_5": f"not {PART_75}",
+    "estimate.part1_hopper_5": f"not {PART_76}",
+    "estimate.part2_hopper_5": "float(E * 2 * N) * float(K)",
+    "estimate.part3_hopper_5": "E * 2 * N * K",
+    "estimate.part4_hopper_5": "act != 'silu' and act == 'gelu'",
+    "estimate.part5_hopper_5": "act != 'silu' and act != 'gelu'",
+    "estimate.part6_hopper_5": "act == 'silu' or estimate.part4_hopper_5 or estimate.part5_hopper_5",
+    "estimate.part7_hopper_5": "1.0 * float(M * R * N * 4)",
+    "estimate.part8_hopper_5": "estimate.part7_hopper_5 if act == 'silu' else 0.0",
+    "aligned.x_aligned": "True",
+    "bytes.x_aligned": "bytes_of(T)",
+    "stride2.x_aligned": "cdiv(K, 16) * 16 if M > 1 else 0",
+    "stride1.x_aligned": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "operands.aligned.x": f"1 if config.operands == 'aligned' and not {PART_163} else aligned.x",
+    "operands.span.x": f"M * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART_163} else span.x",
+    "operands.stride2.x": (
+        f"(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned' and not {PART_163} else stride2.x"
+    ),
+    "operands.stride1.x": (
+        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_163} else stride1.x"
+    ),
+    "invariance.follows_sizes": "want_dx",
+    "launch.tma": "config.loads == 'tma'",
+    "launch.swap": "config.swap == 'yes'",
+    "launch.resident": "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2",
+    "launch.height": "N",
+    "launch.width": "K",
+    "launch.length": "cdiv(M * R, max(E, 1))",
+    "launch.batches": "E",
+    "launch.bytes": "max(4, bytes_of(T))",
+    "launch.needs_work": "4 != bytes_of(T)",
+    "launch.accumulators": "2 if bytes_of(T) == 2 else 3",
+    "launch.registers": "launch.accumulators * tile.n * tile.k // (config.warps * gpu.warp_size)",
+    "launch.tiles": "E * tiles(N, tile.n) * tiles(K, tile.k)",
+    "launch.steps": "cdiv(launch.length, tile.row)",
+    "launch.first_tile": "0",
+    "launch.column_tiles": "tiles(launch.width, tile.k)",
+    "launch.result_bytes": "(bytes_of(T) + bytes_of(T)) * tile.n * tile.k // config.pieces",
+    "launch.shared_bytes": "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
+    "estimate.gemm.tiles": "float(E * tiles(N, tile.n) * tiles(K, tile.k))",
+    "estimate.gemm.turns": "ceil(estimate.gemm.tiles * float(split.row) / float(gpu.sms))",
+    "estimate.gemm.occupancy": (
+        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
+        " (float(launch.resident) if launch.resident > 0"
+        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
+        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
+    ),
+    "estimate.gemm.steps": f"{CDIV_21} if want_dw else 0",
+    "estimate.gemm.multiplying": (
+        f"0.0 + (float({CDIV_21}) * (0.0 + float(tile.k if launch.swap else tile.n) * {PART_164} * {PART_165} +"
+        f" float(tile.k if launch.swap else tile.n) * {PART_164} * {PART_165}) if want_dw else 0.0)"
+    ),
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
+        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
+    ),
+    "estimate.gemm.tile": (
+        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
+        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
+        f" float(({CDIV_21} * cdiv(tile.row, 128) if want_dw else 0) if launch.accumulators > 2 else 0) +"
+        f" float({CDIV_21} if want_dw else 0) * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
+        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+        " (float(max(1 if want_dw else 0, 1)) * fitted.gemm_tile_cycles +"
+        " (0.045 * float(tile.n) * float(tile.k) if launch.width * bytes_of(T) % 32 == 16 and launch.tma"
+        " and split.row == 1 else 0.0)) / estimate.gemm.occupancy + float(tile.n * tile.k) *"
+        " (4.0 * fitted.gemm_store * 2.0 if split.row > 1"
+        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+        " (0.0 if launch.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw) or not want_dw"
+        f" or aligned.dw and {PART_166} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_28}) / 2.0"
+        " if want_dw else 0.0) + (fitted.gemm_store * float(bytes_of(T)) +"
+        " (0.0 if launch.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+        " and N * stride2.dw * bytes.dw % 16 == 0 and describable(E, stride3.dw, bytes.dw)"
+        f" and describable(N, stride2.dw, bytes.dw) or not want_dw or aligned.dw and {PART_166}"
+        f" else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_28}) / 2.0 if want_dw else 0.0)))"
+    ),
+    "estimate.part0": f"not {PART_163}",
+    "estimate.part1": "min(N * M * R, M * R * N)",
+    "estimate.part2": "1.0 * float(estimate.part1 * 4)",
+}
+PART_167 = (
+    "(act != 'silu' or aligned.routed_2 and stride1.routed_2 == 1 and N % 4 == 0"
+    " and (stride3.routed_2 if act == 'silu' else 0) % 4 == 0 and (stride2.routed_2 if act == 'silu' else 0) % 4 == 0)"
+)
+PART_168 = (
+    "(not (act != 'silu' and act == 'gelu') or aligned.routed_3 and stride1.routed_3 == 1 and N % 4 == 0"
+    f" and {PART_143} % 4 == 0 and {PART_144} % 4 == 0)"
+)
+PART_169 = (
+    "(not (act != 'silu' and act != 'gelu') or aligned.routed_4 and stride1.routed_4 == 1 and N % 4 == 0"
+    f" and {PART_145} % 4 == 0 and {PART_146} % 4 == 0)"
+)
+PART_170 = (
+    "(not (act != 'silu' and act == 'gelu') or aligned.routed_5 and stride1.routed_5 == 1 and N % 4 == 0"
+    f" and {PART_147} % 4 == 0 and {PART_148} % 4 == 0)"
+)
+PART_171 = (
+    "(not (act != 'silu' and act != 'gelu') or aligned.t10 and stride1.t10 == 1 and N % 4 == 0"
+    f" and {PART_149} % 4 == 0 and {PART_150} % 4 == 0)"
+)
+PART_172 = (
+    "(operands.aligned.x and operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
+    " and K % (16 // bytes_of(T)) == 0 and operands.stride2.x % (16 // bytes_of(T)) == 0)"
+)
+PART_173 = (
+    "(aligned.dy and stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+    " and stride3.dy % (16 // bytes_of(T)) == 0 and stride2.dy % (16 // bytes_of(T)) == 0)"
+)
+PART_174 = (
+    "(act != 'silu' or aligned.routed_6 and stride1.routed_6 == 1 and N % 4 == 0"
+    " and (stride3.routed_6 if act == 'silu' else 0) % 4 == 0 and (stride2.routed_6 if act == 'silu' else 0) % 4 == 0)"
+)
+PART_175 = (
+    "(not (act != 'silu' and act == 'gelu') or aligned.routed_7 and stride1.routed_7 == 1 and N % 4 == 0"
+    f" and {PART_151} % 4 == 0 and {PART_152} % 4 == 0)"
+)
+PART_176 = (
+    "(not (act != 'silu' and act != 'gelu') or aligned.routed_8 and stride1.routed_8 == 1 and N % 4 == 0"
+    f" and {PART_153} % 4 == 0 and {PART_154} % 4 == 0)"
+)
+PART_177 = (
+    "(tile.n * tile.row * 160 + tile.k * tile.row * 8 * bytes_of(T) + tile.n * tile.row * (96 + 8 * bytes_of(T)) +"
+    " tile.k * tile.row * 8 * bytes_of(T))"
+)
+PART_178 = (
+    "(0 if operands.aligned.x and operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
+    " and K % (16 // bytes_of(T)) == 0 and operands.stride2.x % (16 // bytes_of(T)) == 0 else 1)"
+)
+PART_179 = (
+    "(tile.n * tile.row * (0 if aligned.dy and stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
+    " and N % (16 // bytes_of(T)) == 0 and stride3.dy % (16 // bytes_of(T)) == 0"
+    " and stride2.dy % (16 // bytes_of(T)) == 0 else 1) if want_dw else 0)"
+)
+PART_180 = (
+    "(tile.n * tile.row * (0 if act != 'silu' or aligned.routed_6 and stride1.routed_6 == 1 and N % 4 == 0"
+    " and (stride3.routed_6 if act == 'silu' else 0) % 4 == 0"
+    " and (stride2.routed_6 if act == 'silu' else 0) % 4 == 0 else 1) if want_dw and act == 'silu' else 0)"
+)
+PART_181 = (
+    "(tile.n * tile.row * (0 if not (act != 'silu' and act == 'gelu') or aligned.routed_7"
+    f" and stride1.routed_7 == 1 and N % 4 == 0 and {PART_151} % 4 == 0 and {PART_152} % 4 == 0 else 1) if want_dw"
+    " and act != 'silu' and act == 'gelu' else 0)"
+)
+PART_182 = (
+    "(tile.n * tile.row * (0 if not (act != 'silu' and act != 'gelu') or aligned.routed_8"
+    f" and stride1.routed_8 == 1 and N % 4 == 0 and {PART_153} % 4 == 0 and {PART_154} % 4 == 0 else 1) if want_dw"
+    " and act != 'silu' and act != 'gelu' else 0)"
+)
+PART_183 = (
+    "(0.0 if operands.aligned.x and operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
+    " and K % (16 // bytes_of(T)) == 0 and operands.stride2.x % (16 // bytes_of(T)) == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / (16.0 if operands.stride1.x == 1 else 1.0))"
+)
+PART_184 = (
+    "(float(tile.n * tile.row) * (0.0 if aligned.dy and stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
+    " and N % (16 // bytes_of(T)) == 0 and stride3.dy % (16 // bytes_of(T)) == 0"
+    " and stride2.dy % (16 // bytes_of(T)) == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / (16.0 if stride1.dy == 1 else 1.0)) if want_dw"
+    " else 0.0)"
+)
+PART_185 = (
+    "(float(tile.n * tile.row) * (0.0 if act != 'silu' or aligned.routed_6 and stride1.routed_6 == 1"
+    " and N % 4 == 0 and (stride3.routed_6 if act == 'silu' else 0) % 4 == 0"
+    " and (stride2.routed_6 if act == 'silu' else 0) % 4 == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / (16.0 if stride1.routed_6 == 1 else 1.0))"
+    " if want_dw and act == 'silu' else 0.0)"
+)
+PART_186 = (
+    "(float(tile.n * tile.row) * (0.0 if not (act != 'silu' and act == 'gelu') or aligned.routed_7"
+    f" and stride1.routed_7 == 1 and N % 4 == 0 and {PART_151} % 4 == 0 and {PART_152} % 4 == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / (16.0 if stride1.routed_7 == 1 else 1.0))"
+    " if want_dw and act != 'silu' and act == 'gelu' else 0.0)"
+)
+PART_187 = (
+    "(float(tile.n * tile.row) * (0.0 if not (act != 'silu' and act != 'gelu') or aligned.routed_8"
+    f" and stride1.routed_8 == 1 and N % 4 == 0 and {PART_153} % 4 == 0 and {PART_154} % 4 == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / (16.0 if stride1.routed_8 == 1 else 1.0))"
+    " if want_dw and act != 'silu' and act != 'gelu' else 0.0)"
+)
+PART_188 = "(float(tile.n * tile.row) * fitted.gemm_address if want_dw and act == 'silu' else 0.0)"
+PART_189 = "(float(tile.n * tile.row) * fitted.gemm_address if want_dw and act != 'silu' and act == 'gelu' else 0.0)"
+PART_190 = "(float(tile.n * tile.row) * fitted.gemm_address if want_dw and act != 'silu' and act != 'gelu' else 0.0)"
+PART_191 = "(float(tile.n * tile.row) * fitted.gemm_address if want_dw else 0.0)"
+PART_192 = (
+    "(fitted.gemm_split_f32 if (tile.k if launch.swap else tile.n) >= 64 and config.warps >= 4"
+    " else fitted.gemm_split_f32_by_warps)"
+)
+PART_193 = f"({PART_192} if max(4, bytes_of(T)) > 2 else fitted.gemm_staging)"
+PART_194 = "(2 if want_dw and act != 'silu' and act == 'gelu' else 0)"
+PART_195 = "(2 if want_dw and act != 'silu' and act != 'gelu' else 0)"
+PART_196 = (
+    f"(({PART_192} if max(4, bytes_of(T)) > 2 else fitted.gemm_staging if bytes_of(T) < max(4, bytes_of(T)) else 0.0)"
+    " + 0.0)"
+)
+PART_197 = (
+    f"({PART_193} + 0.0 + float((3 if want_dw else 0) + (1 if want_dw and act == 'silu' else 0) +"
+    " (1 if want_dw and act != 'silu' and act == 'gelu' else 0) +"
+    " (1 if want_dw and act != 'silu' and act != 'gelu' else 0) + (1 if want_dw and act != 'silu' else 0)))"
+)
+PART_198 = "(float((launch.accumulators - 2) * tile.row) / 128.0)"
+ESTIMATE_PART16_3 = "float(max(K, 1)) / float(cdiv(max(K, 1), fit(K, 32)))"
+ESTIMATE_PART19 = "gcd(16, stride2.routed if want_dx else 0, stride1.routed if want_dx else 0, M)"
+ESTIMATE_PART20_3 = (
+    "gcd(16, K, stride3.routed if want_dx else 0, stride2.routed if want_dx else 0, stride2.dx if want_dx else 0)"
+)
+ESTIMATE_PART22 = "gcd(16, stride3.routed if want_dx else 0, stride1.routed if want_dx else 0, R)"
+ESTIMATE_PART23 = "gcd(16, stride3.routed if want_dx else 0, stride2.routed if want_dx else 0, K)"
+PART_199 = "(M * R * N if want_dx and act != 'silu' and act == 'gelu' else 0)"
+PART_200 = "(M * R * N if want_dx and act != 'silu' and act != 'gelu' else 0)"
+PART_201 = "(M * R * N if act != 'silu' and act == 'gelu' else 0)"
+PART_202 = "(M * R * N if act != 'silu' and act != 'gelu' else 0)"
+MAX_29 = "max(M * R * N + M * K + E * 2 * N * K + M * R + M * K + E * 2 * N * K, 262144)"
+STAGED_SORTED_PRODUCT_TERMS = {
+    "launch.is_narrow": (
+        f"not {PART_167} and cdiv(M * R, max(E, 1)) == launch.length or not {PART_168}"
+        f" and cdiv(M * R, max(E, 1)) == launch.length or not {PART_169}"
+        f" and cdiv(M * R, max(E, 1)) == launch.length or not {PART_170}"
+        f" and cdiv(M * R, max(E, 1)) == launch.length or not {PART_171}"
+        f" and cdiv(M * R, max(E, 1)) == launch.length or not {PART_172}"
+        f" and cdiv(M * R, max(E, 1)) == launch.length or not {PART_173}"
+        f" and cdiv(M * R, max(E, 1)) == launch.length or not {PART_174}"
+        f" and cdiv(M * R, max(E, 1)) == launch.length or not {PART_175}"
+        f" and cdiv(M * R, max(E, 1)) == launch.length or not {PART_176} and cdiv(M * R, max(E, 1)) == launch.length"
+    ),
+    "launch.stage_bytes": f"max({PART_177} // 8, 1)",
+    "launch.other_bytes": (
+        f"(tile.n * tile.row * {PART_131} + tile.k * tile.row * {PART_132} + tile.n * tile.row * {PART_131} + tile.k *"
+        f" tile.row * {PART_132}) // 8 + 2048 + (launch.result_bytes if launch.resident else 0)"
+    ),
+    "estimate.gemm.registers": (
+        "float(launch.registers + 56) + float(3 *"
+        " ((tile.n * tile.row * (0 if act != 'silu' or aligned.routed_2 and stride1.routed_2 == 1 and N % 4 == 0"
+        " and (stride3.routed_2 if act == 'silu' else 0) % 4 == 0"
+        " and (stride2.routed_2 if act == 'silu' else 0) % 4 == 0 else 1) if want_dw and act == 'silu' else 0) +"
+        " (tile.n * tile.row * (0 if not (act != 'silu' and act == 'gelu') or aligned.routed_3"
+        f" and stride1.routed_3 == 1 and N % 4 == 0 and {PART_143} % 4 == 0 and {PART_144} % 4 == 0 else 1)"
+        " if want_dw and act != 'silu' and act == 'gelu' else 0) +"
+        " (tile.n * tile.row * (0 if not (act != 'silu' and act != 'gelu') or aligned.routed_4"
+        f" and stride1.routed_4 == 1 and N % 4 == 0 and {PART_145} % 4 == 0 and {PART_146} % 4 == 0 else 1)"
+        " if want_dw and act != 'silu' and act != 'gelu' else 0) +"
+        " (tile.n * tile.row * (0 if not (act != 'silu' and act == 'gelu') or aligned.routed_5"
+        f" and stride1.routed_5 == 1 and N % 4 == 0 and {PART_147} % 4 == 0 and {PART_148} % 4 == 0 else 1)"
+        " if want_dw and act != 'silu' and act == 'gelu' else 0) +"
+        " (tile.n * tile.row * (0 if not (act != 'silu' and act != 'gelu') or aligned.t10 and stride1.t10 == 1"
+        f" and N % 4 == 0 and {PART_149} % 4 == 0 and {PART_150} % 4 == 0 else 1) if want_dw and act != 'silu'"
+        f" and act != 'gelu' else 0) + tile.k * tile.row * {PART_178} + {PART_179} + {PART_180} + {PART_181} +"
+        f" {PART_182} + tile.k * tile.row * {PART_178})) / float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.gemm.narrow": (
+        f"0.0 + (float({CDIV_21}) * (0.0 + (float(tile.n * tile.row) *"
+        " (0.0 if act != 'silu' or aligned.routed_2 and stride1.routed_2 == 1 and N % 4 == 0"
+        " and (stride3.routed_2 if act == 'silu' else 0) % 4 == 0"
+        " and (stride2.routed_2 if act == 'silu' else 0) % 4 == 0"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / (16.0 if stride1.routed_2 == 1 else 1.0))"
+        " if want_dw and act == 'silu' else 0.0) +"
+        " (float(tile.n * tile.row) * (0.0 if not (act != 'silu' and act == 'gelu') or aligned.routed_3"
+        f" and stride1.routed_3 == 1 and N % 4 == 0 and {PART_143} % 4 == 0 and {PART_144} % 4 == 0"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / (16.0 if stride1.routed_3 == 1 else 1.0))"
+        " if want_dw and act != 'silu' and act == 'gelu' else 0.0) +"
+        " (float(tile.n * tile.row) * (0.0 if not (act != 'silu' and act != 'gelu') or aligned.routed_4"
+        f" and stride1.routed_4 == 1 and N % 4 == 0 and {PART_145} % 4 == 0 and {PART_146} % 4 == 0"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / (16.0 if stride1.routed_4 == 1 else 1.0))"
+        " if want_dw and act != 'silu' and act != 'gelu' else 0.0) +"
+        " (float(tile.n * tile.row) * (0.0 if not (act != 'silu' and act == 'gelu') or aligned.routed_5"
+        f" and stride1.routed_5 == 1 and N % 4 == 0 and {PART_147} % 4 == 0 and {PART_148} % 4 == 0"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / (16.0 if stride1.routed_5 == 1 else 1.0))"
+        " if want_dw and act != 'silu' and act == 'gelu' else 0.0) +"
+        " (float(tile.n * tile.row) * (0.0 if not (act != 'silu' and act != 'gelu') or aligned.t10"
+        f" and stride1.t10 == 1 and N % 4 == 0 and {PART_149} % 4 == 0 and {PART_150} % 4 == 0"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / (16.0 if stride1.t10 == 1 else 1.0))"
+        f" if want_dw and act != 'silu' and act != 'gelu' else 0.0) + float(tile.k * tile.row) * {PART_183} +"
+        f" {PART_184} + {PART_185} + {PART_186} + {PART_187} + float(tile.k * tile.row) * {PART_183}) if want_dw"
+        " else 0.0)"
+    ),
+    "estimate.gemm.loading": (
+        f"0.0 + (float({CDIV_21}) * (fitted.gemm_load * (float({PART_177} // 8) + fitted.gemm_zero_fill * 0.0) /"
+        " (rate.l2 / (rate.clock * float(gpu.sms)))) if want_dw else 0.0) + estimate.gemm.narrow"
+    ),
+    "estimate.gemm.computing": (
+        f"(0.0 + (float({CDIV_21}) * (0.0 + {PART_188} + {PART_189} + {PART_190} + {PART_189} + {PART_190} +"
+        f" float(tile.k * tile.row) * fitted.gemm_address + {PART_191} + {PART_188} + {PART_189} + {PART_190} +"
+        " float(tile.k * tile.row) * fitted.gemm_address +"
+        f" (0.0 + float(tile.n * tile.row) * ({PART_193} + 0.0 +"
+        f" float((1 if want_dw and act == 'silu' else 0) + {PART_194} + {PART_195} +"
+        f" (4 if want_dw and act != 'silu' else 0) + (1 if want_dw else 0))) + float(tile.k * tile.row) * {PART_196} +"
+        f" float(tile.n * tile.row) * {PART_197} + float(tile.k * tile.row) * {PART_196}) + float(tile.n * tile.k) *"
+        f" {PART_198}) if want_dw else 0.0) + 0.0) / rate.lanes"
+    ),
+    "estimate.part3": "estimate.part2 if act == 'silu' else 0.0",
+    "estimate.part4": "estimate.part2 if act != 'silu' and act == 'gelu' else 0.0",
+    "estimate.part5": "estimate.part2 if act != 'silu' and act != 'gelu' else 0.0",
+    "estimate.part6": "fit(R, 4096 // fit(K, 32))",
+    "estimate.part7": "fit(M, 4096 // (estimate.part6 * fit(K, 32)))",
+    "estimate.part8": "estimate.part7 * estimate.part6 * fit(K, 32)",
+    "estimate.part9": "float(fit(8, estimate.part8 // 512))",
+    "estimate.part10": "float(M * R * bytes_of(I))",
+    "estimate.part11": "float(min(M * K * R, M * R * K) * 4)",
+    "estimate.part12": "tiles(M, estimate.part7) * tiles(K, fit(K, 32))",
+    "estimate.part13": "float(max(R, 1)) / float(cdiv(max(R, 1), estimate.part6))",
+    "estimate.part14": "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part7))",
+    "estimate.part15": ESTIMATE_PART21,
+    "estimate.part16": ESTIMATE_PART16_3,
+    "estimate.part17": "1.0 * estimate.part16 * estimate.part13 * estimate.part14 * 4.0",
+    "estimate.part18": "fit(8, estimate.part8 // 512) * gpu.warp_size",
+    "estimate.part19": ESTIMATE_PART19,
+    "estimate.part20": ESTIMATE_PART20_3,
+    "estimate.part21": (
+        "max(0 if (not want_dx or stride1.routed == 1) and (not want_dx or stride1.dx == 1) and K > 0"
+        " and K % 2 == 1 else estimate.part20 if estimate.part20 < 16 else 1, 1)"
+    ),
+    "estimate.part22": ESTIMATE_PART22,
+    "estimate.part23": ESTIMATE_PART23,
+    "estimate.part24": (
+        "max(min(min(estimate.part21 if estimate.part19 < 16 else estimate.part19, 16, 4) if stride3.routed == 1"
+        " else 1, estimate.part7), min(min(estimate.part21 if estimate.part22 < 16 else estimate.part22, 16, 4)"
+        " if stride2.routed == 1 else 1, estimate.part6),"
+        " min(min(estimate.part21 if estimate.part23 < 16 else estimate.part23, 16, 4) if stride1.routed == 1"
+        " else 1, fit(K, 32)))"
+    ),
+    "estimate.part25": "max(min(estimate.part24 if want_dx else 0, estimate.part8 // estimate.part18), 1)",
+    "estimate.part26": "cdiv(fit(K, 32), min(estimate.part18, cdiv(fit(K, 32), estimate.part25)))",
+    "estimate.part27": (
+        "cdiv(estimate.part7, min(estimate.part7,"
+        " cdiv(estimate.part18 * estimate.part25, estimate.part6 * fit(K, 32))))"
+    ),
+    "estimate.part28": (
+        f"max(min({MIN} if stride2.ids == 1 else 1, estimate.part7),"
+        f" min({MIN_2} if stride1.ids == 1 else 1, estimate.part6))"
+    ),
+    "estimate.part29": "min(estimate.part6, cdiv(estimate.part18 * estimate.part25, fit(K, 32)))",
+    "estimate.part30": "float(cdiv(estimate.part6, estimate.part29) * estimate.part27)",
+    "estimate.part31": "estimate.part26 * cdiv(estimate.part6, estimate.part29) * estimate.part27",
+    "estimate.part32": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part26 * estimate.part27)) +"
+        " (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part28 > 1 else fitted.nest_scalar_registers) * estimate.part30"
+        " + ((1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) * float(estimate.part31) if want_dx"
+        " else 0.0) + float(estimate.part31) + fitted.nest_registers *"
+        " float(max(cdiv(estimate.part6, estimate.part29) * estimate.part27, estimate.part31)))"
+    ),
+    "estimate.part33": "min(min(estimate.part32, 255.0), rate.registers / float(estimate.part18))",
+    "estimate.part34": (
+        "(0.0 + float(cdiv(R, estimate.part6)) *"
+        " (0.0 + estimate.part15 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part14 if stride2.ids == 1 else 1.0), estimate.part13 *"
+        " (estimate.part14 if estimate.part13 >= float(stride2.ids) else 1.0) if stride1.ids == 1 else 1.0) *"
+        " float(bytes_of(I)))) * (fitted.nest_l1_hit if estimate.part10 <= float(gpu.shared_bytes // 2) else 1.0) /"
+        " 1.0 + (estimate.part17 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part14 if stride3.routed == 1 else 1.0), estimate.part13 *"
+        " (estimate.part14 if estimate.part13 >= float(stride3.routed) else 1.0) if stride2.routed == 1 else 1.0),"
+        " estimate.part16 * (estimate.part13 if estimate.part16 >= float(stride2.routed) else 1.0)"
+        " if stride1.routed == 1 else 1.0) * 4.0)) if want_dx else 0.0) * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + (1.0 * estimate.part16 * estimate.part14 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part14 if stride2.dx == 1 else 1.0), estimate.part16 *"
+        " (estimate.part14 if estimate.part16 >= float(stride2.dx) else 1.0) if stride1.dx == 1 else 1.0) *"
+        " float(bytes_of(T)))) if want_dx else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part32 - estimate.part33) * float(estimate.part18) * float(max(cdiv(R, estimate.part6), 1)))) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part35": "float(cdiv(estimate.part12, gpu.sms)) * estimate.part34 / rate.clock",
+    "estimate.part36": "gcd(16, stride1.dx if want_dx else 0, M)",
+    "estimate.part37": "gcd(16, stride2.dx if want_dx else 0, K)",
+    "estimate.part38": (
+        "max(min(min(estimate.part21 if estimate.part36 < 16 else estimate.part36, 16, 16 // bytes_of(T))"
+        " if stride2.dx == 1 else 1, estimate.part7),"
+        " min(min(estimate.part21 if estimate.part37 < 16 else estimate.part37, 16, 16 // bytes_of(T))"
+        " if stride1.dx == 1 else 1, fit(K, 32)))"
+    ),
+    "estimate.part39": "min(estimate.part6, cdiv(gpu.warp_size * estimate.part25, fit(K, 32)))",
+    "estimate.part40": (
+        "fitted.nest_prologue + (0.0 + float(cdiv(R, estimate.part6)) *"
+        " (fitted.nest_issue * float(cdiv(estimate.part6, estimate.part29) * estimate.part27 * 4 + estimate.part31 *"
+        " 3) + (0.0 + (fitted.nest_access * float(cdiv(cdiv(estimate.part6, estimate.part29) * estimate.part27,"
+        " estimate.part28)) + (0.0 if min(estimate.part28, cdiv(estimate.part6 * estimate.part7, estimate.part18)) =="
+        " 0 else fitted.nest_conversion + fitted.nest_converted * estimate.part30)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part31, estimate.part24)) / 1.0 if want_dx else 0.0)) + 0.0 +"
+        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + ((fitted.nest_access *"
+        " float(cdiv(estimate.part26 * estimate.part27, estimate.part38)) +"
+        " (0.0 if min(estimate.part38, cdiv(fit(K, 32) * estimate.part7, estimate.part18)) == estimate.part25"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part26 * estimate.part27))) / 1.0"
+        " if want_dx else 0.0)) + (0.0 + float(estimate.part26 * estimate.part27) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part39)) +"
+        " (fitted.nest_across_warps if estimate.part29 > estimate.part39 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part41": (
+        "float(cdiv(estimate.part12, gpu.sms) * estimate.part18) * estimate.part40 / rate.lanes / rate.clock"
+    ),
+    "estimate.part42": (
+        "max(float(cdiv(estimate.part12, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part33, rate.threads) / float(estimate.part18),"
+        " float(gpu.shared_bytes) / max(max(0.0 * (0.0 + estimate.part15 + (estimate.part17 if want_dx else 0.0)),"
+        " 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part43": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part44": "0.0 + float(cdiv(R, estimate.part6)) * (1.0 / estimate.part43) + 1.0 * (0.0 / estimate.part43)",
+    "estimate.part45": "float(estimate.part12) * fitted.nest_dispatch / rate.clock",
+    "invariance.outgrows_plan": (
+        f"M * R + M * R + 1 + E + 1 + (M * R * N if want_dx and act == 'silu' else 0) + {PART_199} + {PART_200} +"
+        f" (M * R * N if want_dx and act == 'silu' else 0) + {PART_199} + {PART_200} + {PART_199} + {PART_200} +"
+        f" (M * R * K if want_dx else 0) + (M * R * N if act == 'silu' else 0) + {PART_201} + {PART_202} + {PART_201}"
+        f" + {PART_202} + (M * R * N if act == 'silu' else 0) + {PART_201} + {PART_202} > 16 * {MAX_29}"
+    ),
+}
+PART_203 = "(M * R <= 4096 and next_power_of_2(max(M * R, 1)) <= 4096 and next_power_of_2(M * R) <= 32768)"
+VARIANT_1_KNOB_2 = runtime.Knob(
+    "variant_1",
+    ("row", "counting", "merged", "looped"),
+    (
+        "'row' if next_power_of_2(max(M * R, 1)) <= 4096 and next_power_of_2(M * R) <= 32768 else 'counting'"
+        " if max(-min(0, E) - -max(E - 1, E) + 1, 0) <= 2048 and -max(E - 1, E) > -1073741824"
+        " and -min(0, E) < 1073741824 and M * R <= 4194304"
+        " and M * R + max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2) *"
+        " cdiv(M * R, 512) + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1) * cdiv(M * R, 512) <= 16 *"
+        " max(M * R + M * R + M * R + 1, 262144) and M * R > 1024 else 'merged' if M * R <= 2147483136"
+        " and cdiv(M * R, 512) * 512 + cdiv(M * R, 512) * 512 <= 16 * max(M * R + M * R + M * R + 1, 262144)"
+        f" and M * R > 4096 else 'looped' if not {PART_203} else 'row' if next_power_of_2(max(M * R, 1)) <= 4096"
+        " else 'counting' if max(-min(0, E) - -max(E - 1, E) + 1, 0) <= 2048 and -max(E - 1, E) > -1073741824"
+        " and -min(0, E) < 1073741824 and M * R <= 4194304"
+        " and M * R + max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2) *"
+        " cdiv(M * R, 512) + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1) * cdiv(M * R, 512) <= 16 *"
+        " max(M * R + M * R + M * R + 1, 262144) else 'merged' if M * R <= 2147483136"
+        " and cdiv(M * R, 512) * 512 + cdiv(M * R, 512) * 512 <= 16 * max(M * R + M * R + M * R + 1, 262144)"
+        " else 'looped'"
+    ),
+    alternatives=(
+        (
+            "'row' if next_power_of_2(max(M * R, 1)) <= 4096 and next_power_of_2(M * R) <= 32768 else 'row'"
+            " if next_power_of_2(max(M * R, 1)) <= 4096 and next_power_of_2(M * R) <= 32768 else 'counting'"
+            " if max(-min(0, E) - -max(E - 1, E) + 1, 0) <= 2048 and -max(E - 1, E) > -1073741824"
+            " and -min(0, E) < 1073741824 and M * R <= 4194304"
+            " and M * R + max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
+            " * cdiv(M * R, 512) + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1) * cdiv(M * R, 512) <= 16 *"
+            " max(M * R + M * R + M * R + 1, 262144) and M * R > 1024 else 'merged' if M * R <= 2147483136"
+            " and cdiv(M * R, 512) * 512 + cdiv(M * R, 512) * 512 <= 16 * max(M * R + M * R + M * R + 1, 262144)"
+            f" and M * R > 4096 else 'looped' if not {PART_203} else 'row'"
+            " if next_power_of_2(max(M * R, 1)) <= 4096 else 'counting'"
+            " if max(-min(0, E) - -max(E - 1, E) + 1, 0) <= 2048 and -max(E - 1, E) > -1073741824"
+            " and -min(0, E) < 1073741824 and M * R <= 4194304"
+            " and M * R + max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
+            " * cdiv(M * R, 512) + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1) * cdiv(M * R, 512) <= 16 *"
+            " max(M * R + M * R + M * R + 1, 262144) else 'merged' if M * R <= 2147483136"
+            " and cdiv(M * R, 512) * 512 + cdiv(M * R, 512) * 512 <= 16 * max(M * R + M * R + M * R + 1, 262144)"
+            " else 'looped'"
+        ),
+        (
+            "'counting' if max(-min(0, E) - -max(E - 1, E) + 1, 0) <= 2048 and -max(E - 1, E) > -1073741824"
+            " and -min(0, E) < 1073741824 and M * R <= 4194304"
+            " and M * R + max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
+            " * cdiv(M * R, 512) + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1) * cdiv(M * R, 512) <= 16 *"
+            " max(M * R + M * R + M * R + 1, 262144) and M * R > 1024 else 'row'"
+            " if next_power_of_2(max(M * R, 1)) <= 4096 and next_power_of_2(M * R) <= 32768 else 'counting'"
+            " if max(-min(0, E) - -max(E - 1, E) + 1, 0) <= 2048 and -max(E - 1, E) > -1073741824"
+            " and -min(0, E) < 1073741824 and M * R <= 4194304"
+            " and M * R + max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
+            " * cdiv(M * R, 512) + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1) * cdiv(M * R, 512) <= 16 *"
+            " max(M * R + M * R + M * R + 1, 262144) and M * R > 1024 else 'merged' if M * R <= 2147483136"
+            " and cdiv(M * R, 512) * 512 + cdiv(M * R, 512) * 512 <= 16 * max(M * R + M * R + M * R + 1, 262144)"
+            f" and M * R > 4096 else 'looped' if not {PART_203} else 'row'"
+            " if next_power_of_2(max(M * R, 1)) <= 4096 else 'counting'"
+            " if max(-min(0, E) - -max(E - 1, E) + 1, 0) <= 2048 and -max(E - 1, E) > -1073741824"
+            " and -min(0, E) < 1073741824 and M * R <= 4194304"
+            " and M * R + max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
+            " * cdiv(M * R, 512) + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1) * cdiv(M * R, 512) <= 16 *"
+            " max(M * R + M * R + M * R + 1, 262144) else 'merged' if M * R <= 2147483136"
+            " and cdiv(M * R, 512) * 512 + cdiv(M * R, 512) * 512 <= 16 * max(M * R + M * R + M * R + 1, 262144)"
+            " else 'looped'"
+        ),
+        (
+            "'merged' if M * R <= 2147483136 and cdiv(M * R, 512) * 512 + cdiv(M * R, 512) * 512 <= 16 *"
+            " max(M * R + M * R + M * R + 1, 262144) and M * R > 4096 else 'row'"
+            " if next_power_of_2(max(M * R, 1)) <= 4096 and next_power_of_2(M * R) <= 32768 else 'counting'"
+            " if max(-min(0, E) - -max(E - 1, E) + 1, 0) <= 2048 and -max(E - 1, E) > -1073741824"
+            " and -min(0, E) < 1073741824 and M * R <= 4194304"
+            " and M * R + max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
+            " * cdiv(M * R, 512) + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1) * cdiv(M * R, 512) <= 16 *"
+            " max(M * R + M * R + M * R + 1, 262144) and M * R > 1024 else 'merged' if M * R <= 2147483136"
+            " and cdiv(M * R, 512) * 512 + cdiv(M * R, 512) * 512 <= 16 * max(M * R + M * R + M * R + 1, 262144)"
+            f" and M * R > 4096 else 'looped' if not {PART_203} else 'row'"
+            " if next_power_of_2(max(M * R, 1)) <= 4096 else 'counting'"
+            " if max(-min(0, E) - -max(E - 1, E) + 1, 0) <= 2048 and -max(E - 1, E) > -1073741824"
+            " and -min(0, E) < 1073741824 and M * R <= 4194304"
+            " and M * R + max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
+            " * cdiv(M * R, 512) + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1) * cdiv(M * R, 512) <= 16 *"
+            " max(M * R + M * R + M * R + 1, 262144) else 'merged' if M * R <= 2147483136"
+            " and cdiv(M * R, 512) * 512 + cdiv(M * R, 512) * 512 <= 16 * max(M * R + M * R + M * R + 1, 262144)"
+            " else 'looped'"
+        ),
+        (
+            f"'looped' if not {PART_203} else 'row' if next_power_of_2(max(M * R, 1)) <= 4096"
+            " and next_power_of_2(M * R) <= 32768 else 'counting'"
+            " if max(-min(0, E) - -max(E - 1, E) + 1, 0) <= 2048 and -max(E - 1, E) > -1073741824"
+            " and -min(0, E) < 1073741824 and M * R <= 4194304"
+            " and M * R + max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
+            " * cdiv(M * R, 512) + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1) * cdiv(M * R, 512) <= 16 *"
+            " max(M * R + M * R + M * R + 1, 262144) and M * R > 1024 else 'merged' if M * R <= 2147483136"
+            " and cdiv(M * R, 512) * 512 + cdiv(M * R, 512) * 512 <= 16 * max(M * R + M * R + M * R + 1, 262144)"
+            f" and M * R > 4096 else 'looped' if not {PART_203} else 'row'"
+            " if next_power_of_2(max(M * R, 1)) <= 4096 else 'counting'"
+            " if max(-min(0, E) - -max(E - 1, E) + 1, 0) <= 2048 and -max(E - 1, E) > -1073741824"
+            " and -min(0, E) < 1073741824 and M * R <= 4194304"
+            " and M * R + max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
+            " * cdiv(M * R, 512) + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1) * cdiv(M * R, 512) <= 16 *"
+            " max(M * R + M * R + M * R + 1, 262144) else 'merged' if M * R <= 2147483136"
+            " and cdiv(M * R, 512) * 512 + cdiv(M * R, 512) * 512 <= 16 * max(M * R + M * R + M * R + 1, 262144)"
+            " else 'looped'"
+        ),
+    ),
+    group="_1",
+)
+PART_204 = "('stream' if 0.0 + float(M * R * 4) + float(min(M * R, M * R + 1) * 4) <= rate.l2_bytes else 'default')"
+CACHE_1_KNOB_2 = runtime.Knob(
+    "cache_1",
+    ("default", "stream", "bypass"),
+    (
+        f"{PART_204} if config.variant_1 == 'row' else 'default' if config.variant_1 == 'counting' else {PART_204}"
+        " if config.variant_1 == 'merged' else 'default'"
+    ),
+    group="_1",
+)
+MIN_85 = (
+    "min(gpu.tile, max(512, (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2) * cdiv(M * R, 512) * 512 // (2 * gpu.sms)))"
+)
+NEXT_POWER_OF_2 = "next_power_of_2(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
+PART_205 = f"(({NEXT_POWER_OF_2} if max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2 <= 9 else 1) * next_power_of_2(512))"
+FIT_12 = f"fit(cdiv(M * R, 512), {MIN_85} // {PART_205})"
+TILE_POINT_TILE_1_KNOB = runtime.Knob(
+    "tile.point_tile_1",
+    TILE_K_1_VALUES,
+    f"1 if config.variant_1 == 'row' else {FIT_12} if config.variant_1 == 'counting' else 1",
+    alternatives=(
+        (
+            f"1 if config.variant_1 == 'row' else fit(cdiv(M * R, 512), min({MIN_85} // {PART_205}, 256))"
+            " if config.variant_1 == 'counting' else 1"
+        ),
+        (
+            f"1 if config.variant_1 == 'row' else fit(cdiv(M * R, 512), min({MIN_85} // {PART_205}, 64))"
+            " if config.variant_1 == 'counting' else 1"
+        ),
+        (
+            "1 if config.variant_1 == 'row' else"
+            f" fit(cdiv(M * R, 512), min({MIN_85} // {PART_205}, 64"
+            " if 8 * cdiv(M * R, 512) >= 448 * cdiv(cdiv(M * R, 512), 64) else 32"
+            " if 8 * cdiv(M * R, 512) >= 224 * cdiv(cdiv(M * R, 512), 32) else 16)"
+            f" if 5 * cdiv(M * R, 512) < 4 * {FIT_12} * cdiv(cdiv(M * R, 512), {FIT_12}) else {MIN_85} // {PART_205})"
+            " if config.variant_1 == 'counting' else 1"
+        ),
+    ),
+    group="_1",
+)
+MERGE_1_KNOB_2 = runtime.Knob(
+    "merge_1",
+    (8, 16, 32, 64, 128, 256),
+    "8 if config.variant_1 == 'row' else 32 if config.variant_1 == 'counting' else 8",
+    group="_1",
+)
+FIT_13 = "fit(M * R, min(gpu.tile, max(512, M * R // (2 * gpu.sms))))"
+TILE_RANK_1_KNOB = runtime.Knob(
+    "tile.rank_1",
+    TILE_K_1_VALUES,
+    (
+        f"1 if config.variant_1 == 'row' else {FIT_13} if config.variant_1 == 'counting' else {FIT_13}"
+        " if config.variant_1 == 'merged' else fit(M * R, 2 * gpu.tile)"
+    ),
+    alternatives=(
+        (
+            f"1 if config.variant_1 == 'row' else {FIT_13} if config.variant_1 == 'counting' else {FIT_13}"
+            " if config.variant_1 == 'merged' else fit(M * R, 8192 if M * R > 8192 else 2 * gpu.tile)"
+        ),
+        (
+            f"1 if config.variant_1 == 'row' else {FIT_13} if config.variant_1 == 'counting' else {FIT_13}"
+            " if config.variant_1 == 'merged' else"
+            " fit(M * R, min(2 * gpu.tile, 64 if 8 * M * R >= 448 * cdiv(M * R, 64) else 32"
+            " if 8 * M * R >= 224 * cdiv(M * R, 32) else 16)"
+            " if 5 * M * R < 4 * fit(M * R, 2 * gpu.tile) * cdiv(M * R, fit(M * R, 2 * gpu.tile)) else 2 * gpu.tile)"
+        ),
+    ),
+    group="_1",
+)
+TILE_EDGE_1_KNOB = runtime.Knob(
+    "tile.edge_1",
+    TILE_K_1_VALUES,
+    (
+        f"1 if config.variant_1 == 'row' else fit(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2, {MIN_85} //"
+        " (next_power_of_2(512) * tile.point_tile_1)) if config.variant_1 == 'counting' else 1"
+    ),
+    alternatives=(
+        (
+            "1 if config.variant_1 == 'row' else"
+            " fit(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2,"
+            f" min({MIN_85} // (next_power_of_2(512) * tile.point_tile_1), gpu.tile // 2 //"
+            " (next_power_of_2(512) * tile.point_tile_1))) if config.variant_1 == 'counting' else 1"
+        ),
+        (
+            "1 if config.variant_1 == 'row' else"
+            " fit(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2, 4 *"
+            f" ({MIN_85} // (next_power_of_2(512) * tile.point_tile_1))) if config.variant_1 == 'counting' else 1"
+        ),
+    ),
+    group="_1",
+)
+TILE_POINT_1_KNOB = runtime.Knob(
+    "tile.point_1",
+    TILE_K_1_VALUES,
+    (
+        "1 if config.variant_1 == 'row' else 1 if config.variant_1 == 'counting' else 1"
+        " if config.variant_1 == 'merged' else fit(M * R, 2 * gpu.tile // tile.rank_1)"
+    ),
+    alternatives=(
+        (
+            "1 if config.variant_1 == 'row' else 1 if config.variant_1 == 'counting' else 1"
+            " if config.variant_1 == 'merged' else"
+            " fit(M * R, min(2 * gpu.tile // tile.rank_1, gpu.tile // 2 // tile.rank_1))"
+        ),
+    ),
+    group="_1",
+)
+FIT_14 = "fit(16, max(launch.elements_counting_1 // 512, min(launch.elements_counting_1 // 128, 4)))"
+FIT_15 = "fit(16, max(launch.elements_merged_1 // 512, min(launch.elements_merged_1 // 128, 4)))"
+MAX_30 = f"max({FIT_14}, fit(16, launch.elements_counting_1 // 256))"
+WARPS_1_KNOB_2 = runtime.Knob(
+    "warps_1",
+    (1, 2, 4, 8, 16, 32),
+    (
+        f"{FIT_5} if config.variant_1 == 'row' else {FIT_14} if config.variant_1 == 'counting' else {FIT_15}"
+        " if config.variant_1 == 'merged' else fit(32, launch.elements_looped_1 // 1024)"
+        f" if gpu.tile < launch.elements_looped_1 else {FIT_6}"
+    ),
+    alternatives=(
+        (
+            f"fit(16, launch.elements_row_1 // 512) if config.variant_1 == 'row' else {MAX_30}"
+            f" if config.variant_1 == 'counting' else {FIT_15} if config.variant_1 == 'merged'"
+            " else fit(32, launch.elements_looped_1 // 1024)"
+        ),
+        (
+            f"fit(32, launch.elements_row_1 // 1024) if config.variant_1 == 'row' else {MAX_30}"
+            f" if config.variant_1 == 'counting' else {FIT_15} if config.variant_1 == 'merged'"
+            " else fit(32, launch.elements_looped_1 // 1024)"
+        ),
+        (
+            f"(fit(16, launch.elements_row_1 // 64) if M * R > 64 and launch.elements_row_1 >= 1024 else {FIT_5})"
+            f" if config.variant_1 == 'row' else {MAX_30} if config.variant_1 == 'counting' else {FIT_15}"
+            " if config.variant_1 == 'merged' else fit(32, launch.elements_looped_1 // 1024)"
+        ),
+    ),
+    group="_1",
+)
+STAGES_1_KNOB_2 = runtime.Knob(
+    "stages_1",
+    (1, 2, 3, 4),
+    (
+        "1 if config.variant_1 == 'row' else 1 if config.variant_1 == 'counting' else 1"
+        " if config.variant_1 == 'merged' else 3 if launch.elements_looped_1 <= 8192 else 1"
+    ),
+    group="_1",
+)
+CDIV_22 = f"cdiv(max(M * R, 1), {CDIV_13} if next_power_of_2(M * R) >= 128 else next_power_of_2(M * R))"
+PART_206 = f"({CDIV_13} if next_power_of_2(M * R) >= 128 else next_power_of_2(M * R))"
+MAX_31 = f"max({CDIV_22} * {PART_206}, next_power_of_2(M * R))"
+CDIV_23 = "cdiv(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2, tile.edge_1)"
+OVERLAP_1_KNOB_2 = runtime.Knob(
+    "overlap_1",
+    ("none", "late", "early", "prefetch", "within"),
+    (
+        f"(('late' if {MAX_31} > 16384 * gpu.sms and {MAX_31} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+        " else 'none') if config.variant_1 == 'row'"
+        f" else (('late' if {CDIV_23} * cdiv(cdiv(M * R, 512), tile.point_tile_1) * tile.edge_1 * next_power_of_2(512)"
+        " * tile.point_tile_1 > 16384 * gpu.sms"
+        f" and {CDIV_23} * cdiv(cdiv(M * R, 512), tile.point_tile_1) * tile.edge_1 * next_power_of_2(512) *"
+        " tile.point_tile_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
+        " if config.variant_1 == 'counting' else"
+        " (('late' if cdiv(M * R, tile.rank_1) * tile.rank_1 > 16384 * gpu.sms"
+        " and cdiv(M * R, tile.rank_1) * tile.rank_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
+        " if config.variant_1 == 'merged' else"
+        " ('late' if (tile.point_1 * tile.rank_1 > 16384 * gpu.sms or cdiv(M * R, tile.rank_1) > 2)"
+        " and tile.point_1 * tile.rank_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+    ),
+    group="_1",
+)
+TILE_EDGE_2_KNOB = runtime.Knob(
+    "tile.edge_2",
+    TILE_K_1_VALUES,
+    "fit(E + 1, min(gpu.tile, max(512, (E + 1) // (2 * gpu.sms))))",
+    group="_2",
+)
+CACHE_2_KNOB = runtime.Knob(
+    "cache_2",
+    ("default", "stream", "bypass"),
+    "'stream' if 0.0 + float((E + 1) * 4) <= rate.l2_bytes else 'default'",
+    group="_2",
+)
+WARPS_2_KNOB = runtime.Knob(
+    "warps_2",
+    (1, 2, 4, 8, 16, 32),
+    "fit(16, max(launch.elements_2 // 512, min(launch.elements_2 // 128, 4)))",
+    group="_2",
+)
+OVERLAP_2_KNOB = runtime.Knob(
+    "overlap_2",
+    ("none", "late", "early", "prefetch"),
+    (
+        "('late' if cdiv(E + 1, tile.edge_2) * tile.edge_2 > 16384 * gpu.sms"
+        " and cdiv(E + 1, tile.edge_2) * tile.edge_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+    ),
+    group="_2",
+)
+PART_207 = "(bytes_of(T) == 1 or bytes_of(T) == 2 or bytes_of(T) == 4)"
+PART_208 = f"((cdiv(K, 16) * 16 if 2 * N > 1 else 0) if not {PART_76} else stride2.w)"
+PART_209 = f"(bytes_of(T) == 2 or (True if bytes_of(T) == 4 else not (gpu.tma and {PART_208} == 1)))"
+PART_210 = f"((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_75} else stride1.x)"
+PART_211 = f"((cdiv(K, 16) * 16 if M > 1 else 0) if not {PART_75} else stride2.x)"
+PART_212 = f"({PART_208} if {PART_208} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_76} else stride1.w)"
+DESCRIBABLE_8 = f"describable(E, (2 * N * cdiv(K, 16) * 16 if E > 1 else 0) if not {PART_76} else stride3.w, bytes.w)"
+DESCRIBABLE_9 = (
+    f"describable(K if {PART_208} == 1 else N, ((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_76} else stride1.w)"
+    f" if {PART_208} == 1 else (cdiv(K, 16) * 16 if 2 * N > 1 else 0) if not {PART_76} else stride2.w, bytes.w)"
+)
+PART_213 = "(K * bytes_of(T) <= 512 and (E * cdiv(M * R, max(E, 1)) * N <= 24576 * gpu.sms or N % 16 > 0))"
+VARIANT_3_KNOB = runtime.Knob(
+    "variant_3",
+    ("product", "hopper"),
+    "'product'",
+    alternatives=(
+        (
+            f"'hopper' if gpu.capability == 90 and want_dx and {PART_207} and {PART_209}"
+            f" and (1 if not {PART_75} else aligned.x) and {PART_210} == 1 and 0 % (16 // bytes_of(T)) == 0"
+            f" and K % (16 // bytes_of(T)) == 0 and {PART_211} % (16 // bytes_of(T)) == 0 and gpu.tma"
+            f" and (1 if not {PART_76} else aligned.w) and {PART_212} == 1 and (N if {PART_208} == 1 else K) > 0"
+            f" and {DESCRIBABLE_8} and {DESCRIBABLE_9} and N * {PART_208} * bytes.w % 16 == 0 and E <= 2048"
+            f" and cdiv(M * R, max(E, 1)) > 16 and not {PART_213} else 'product'"
+        ),
+    ),
+    group="_3",
+)
+PART_214 = "(bytes_of(T) == 2 or (True if bytes_of(T) == 4 else not (gpu.tma and stride2.w == 1)))"
+DESCRIBABLE_10 = "describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1 else stride2.w, bytes.w)"
+PART_215 = f"('aligned' if not {PART_75} or not {PART_76} else 'given' if E <= 16384 else 'aligned')"
+OPERANDS_3_KNOB = runtime.Knob(
+    "operands_3",
+    ("given", "aligned"),
+    (
+        "('given' if E <= 16384 else 'aligned') if config.variant_3 == 'product' else 'given'"
+        f" if gpu.capability == 90 and want_dx and {PART_207} and {PART_214} and aligned.x and stride1.x == 1"
+        " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+        " and stride2.x % (16 // bytes_of(T)) == 0 and gpu.tma and aligned.w"
+        " and (stride2.w if stride2.w == 1 else stride1.w) == 1 and (N if stride2.w == 1 else K) > 0"
+        f" and describable(E, stride3.w, bytes.w) and {DESCRIBABLE_10} and N * stride2.w * bytes.w % 16 == 0"
+        " and E <= 2048 else 'aligned'"
+    ),
+    alternatives=(
+        (
+            f"{PART_215} if config.variant_3 == 'product' else 'aligned' if not {PART_75} or not {PART_76}"
+            f" else 'given' if gpu.capability == 90 and want_dx and {PART_207} and {PART_214} and aligned.x"
+            " and stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+            " and stride2.x % (16 // bytes_of(T)) == 0 and gpu.tma and aligned.w"
+            " and (stride2.w if stride2.w == 1 else stride1.w) == 1 and (N if stride2.w == 1 else K) > 0"
+            f" and describable(E, stride3.w, bytes.w) and {DESCRIBABLE_10} and N * stride2.w * bytes.w % 16 == 0"
+            " and E <= 2048 else 'aligned'"
+        ),
+    ),
+    group="_3",
+)
+GROUP_3_KNOB = runtime.Knob("group_3", (1, 4, 8, 16), "8", group="_3")
+OVERLAP_3_KNOB = runtime.Knob("overlap_3", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_3")
+UNROLL_3_KNOB = runtime.Knob("unroll_3", (1, 2), "1", group="_3")
+TILE_ROW_3_VALUES = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
+TILE_ROW_3_KNOB = runtime.Knob(
+    "tile.row_3",
+    TILE_ROW_3_VALUES,
+    (
+        "max(fit(launch.height_product_3, 128), 16) if config.variant_3 == 'product'"
+        " else fit(max(launch.height_hopper_3, 8), 128)"
+    ),
+    alternatives=(
+        (
+            "max(fit(launch.height_product_3, 64), 16) if config.variant_3 == 'product'"
+            " else fit(max(launch.height_hopper_3, 8), 128 if launch.height_hopper_3 > 512 else 64)"
+        ),
+        (
+            "max(fit(launch.height_product_3, min(256 if launch.width_product_3 <= 128"
+            " or launch.needs_work_product_3 else 128, 256)), 16) if config.variant_3 == 'product'"
+            " else fit(max(launch.height_hopper_3, 8), 256)"
+        ),
+        (
+            "max(fit(2 * launch.height_product_3, 128), 16) if config.variant_3 == 'product'"
+            " else fit(max(2 * launch.height_hopper_3, 8), 128)"
+        ),
+        (
+            "max(16 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work_product_3"
+            " and not launch.is_narrow_product_3 and launch.bytes_product_3 == 2"
+            " and launch.batches_product_3 * launch.height_product_3 >= 12 * gpu.sms"
+            " and launch.height_product_3 > 32 and launch.length_product_3 >= 2048"
+            " and launch.width_product_3 <= 32 else fit(launch.height_product_3, 128), 16)"
+            " if config.variant_3 == 'product' else fit(max(2 * launch.height_hopper_3, 8), 128)"
+        ),
+    ),
+    group="_3",
+)
+LOADS_3_KNOB = runtime.Knob(
+    "loads_3",
+    ("pointers", "tma"),
+    (
+        "('tma' if gpu.tma and (tile.row_3 > 32"
+        " or not (operands.aligned.x_product_3 and operands.stride1.x_product_3 == 1"
+        " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+        " and operands.stride2.x_product_3 % (16 // bytes_of(T)) == 0 and operands.aligned.w_product_3"
+        f" and {PART_77})) else 'pointers') if config.variant_3 == 'product' else 'pointers'"
+    ),
+    group="_3",
+)
+TAIL_3_KNOB = runtime.Knob(
+    "tail_3",
+    ("whole", "halved"),
+    (
+        "('halved' if tile.row_3 >= 128 and launch.height_product_3 <= 256 and not launch.needs_work_product_3"
+        " else 'whole') if config.variant_3 == 'product' else 'whole'"
+    ),
+    group="_3",
+)
+FIT_16 = (
+    "fit(launch.width_product_3, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+    " and not launch.is_narrow_product_3 and not launch.needs_work_product_3 else 16384) //"
+    " launch.accumulators_product_3 // tile.row_3, (256 if tile.row_3 > 32 else 64) // 2))"
+)
+MIN_86 = (
+    f"min({FIT_16}, (128 if tile.row_3 > 64 and not launch.needs_work_product_3"
+    " and not launch.is_narrow_product_3 else 64) // 2)"
+)
+NEXT_POWER_OF_2_2 = (
+    "next_power_of_2(max(launch.width_hopper_3 - next_power_of_2(max(launch.width_hopper_3, 8)) // 2, 16))"
+)
+MIN_87 = (
+    "min(128, 128 if tile.row_3 > 128 or tile.row_3 > 64 and tile.row_3 < 128 and launch.height_hopper_3 > 256"
+    f" else 256, next_power_of_2(max(launch.width_hopper_3, 8)) // 2 + {NEXT_POWER_OF_2_2}"
+    " if next_power_of_2(max(launch.width_hopper_3, 8)) > 64 else next_power_of_2(max(launch.width_hopper_3, 8)), 256)"
+)
+MIN_88 = (
+    "min(256, 128 if tile.row_3 > 128 or tile.row_3 > 64 and tile.row_3 < 128 and launch.height_hopper_3 > 256"
+    f" else 256, next_power_of_2(max(launch.width_hopper_3, 8)) // 2 + {NEXT_POWER_OF_2_2}"
+    " if next_power_of_2(max(launch.width_hopper_3, 8)) > 64 else next_power_of_2(max(launch.width_hopper_3, 8)))"
+)
+MIN_89 = (
+    "min(192, 128 if tile.row_3 > 128 or tile.row_3 > 64 and tile.row_3 < 128 and launch.height_hopper_3 > 256"
+    f" else 256, next_power_of_2(max(launch.width_hopper_3, 8)) // 2 + {NEXT_POWER_OF_2_2}"
+    " if next_power_of_2(max(launch.width_hopper_3, 8)) > 64 else next_power_of_2(max(launch.width_hopper_3, 8)), 256)"
+)
+MAX_32 = f"max(fit({FIT_16}, {FIT_16} // 4), {MIN_86}, 16)"
+MAX_33 = "max(launch.batches_hopper_3 * cdiv(launch.height_hopper_3, tile.row_3), 1)"
+CDIV_24 = f"cdiv({MAX_33} * cdiv(launch.width_hopper_3, 256), gpu.sms)"
+MAX_34 = f"max(cdiv(launch.width_hopper_3, max({CDIV_24} * gpu.sms // {MAX_33}, 1)), 64)"
+NEXT_POWER_OF_2_3 = f"next_power_of_2(max(128 if {CDIV_24} > 3 else {MAX_34}, 128, 8))"
+MIN_90 = (
+    f"min({NEXT_POWER_OF_2_3} // 2 + next_power_of_2(max(max(128 if {CDIV_24} > 3 else {MAX_34}, 128) -"
+    f" {NEXT_POWER_OF_2_3} // 2, 16)) if {NEXT_POWER_OF_2_3} > 64 else {NEXT_POWER_OF_2_3}, 256, 128"
+    " if tile.row_3 > 128 or tile.row_3 > 64 and tile.row_3 < 128 and launch.height_hopper_3 > 256"
+    f" else 256, next_power_of_2(max(launch.width_hopper_3, 8)) // 2 + {NEXT_POWER_OF_2_2}"
+    " if next_power_of_2(max(launch.width_hopper_3, 8)) > 64 else next_power_of_2(max(launch.width_hopper_3, 8)))"
+)
+MAX_35 = f"max(cdiv(launch.width_hopper_3, max(({CDIV_24} + 1) * gpu.sms // {MAX_33}, 1)), 64)"
+NEXT_POWER_OF_2_4 = f"next_power_of_2(max(128 if {CDIV_24} > 3 else {MAX_35}, 128, 8))"
+MIN_91 = (
+    f"min({NEXT_POWER_OF_2_4} // 2 + next_power_of_2(max(max(128 if {CDIV_24} > 3 else {MAX_35}, 128) -"
+    f" {NEXT_POWER_OF_2_4} // 2, 16)) if {NEXT_POWER_OF_2_4} > 64 else {NEXT_POWER_OF_2_4}, 256, 128"
+    " if tile.row_3 > 128 or tile.row_3 > 64 and tile.row_3 < 128 and launch.height_hopper_3 > 256"
+    f" else 256, next_power_of_2(max(launch.width_hopper_3, 8)) // 2 + {NEXT_POWER_OF_2_2}"
+    " if next_power_of_2(max(launch.width_hopper_3, 8)) > 64 else next_power_of_2(max(launch.width_hopper_3, 8)))"
+)
+MIN_92 = (
+    "min(64 if bytes_of(T) == 4 else 128, 128 if tile.row_3 > 128 or tile.row_3 > 64 and tile.row_3 < 128"
+    " and launch.height_hopper_3 > 256 else 256, next_power_of_2(max(launch.width_hopper_3, 8)) // 2 +"
+    f" {NEXT_POWER_OF_2_2} if next_power_of_2(max(launch.width_hopper_3, 8)) > 64"
+    " else next_power_of_2(max(launch.width_hopper_3, 8)), 256)"
+)
+MIN_93 = (
+    "min(32 if bytes_of(T) == 4 else 128, 128 if tile.row_3 > 128 or tile.row_3 > 64 and tile.row_3 < 128"
+    " and launch.height_hopper_3 > 256 else 256, next_power_of_2(max(launch.width_hopper_3, 8)) // 2 +"
+    f" {NEXT_POWER_OF_2_2} if next_power_of_2(max(launch.width_hopper_3, 8)) > 64"
+    " else next_power_of_2(max(launch.width_hopper_3, 8)), 256)"
+)
+TILE_N_3_KNOB = runtime.Knob(
+    "tile.n_3",
+    TILE_ROW_3_VALUES,
+    (
+        f"max(fit({FIT_16}, 3 * launch.batches_product_3 * cdiv(launch.height_product_3, tile.row_3) *"
+        f" launch.width_product_3 // (2 * gpu.sms)), {MIN_86}, 16) if config.variant_3 == 'product'"
+        f" else max(next_power_of_2({MIN_87}), 128) if not (tile.row_3 == 128 or tile.row_3 == 256)"
+        f" or bytes_of(T) == 4 and gpu.tma and operands.stride2.w_hopper_3 == 1 else {MIN_87}"
+    ),
+    alternatives=(
+        (
+            f"max(fit({FIT_16}, {FIT_16}), {MIN_86}, 16) if config.variant_3 == 'product'"
+            f" else max(next_power_of_2({MIN_88}), 128) if not (tile.row_3 == 128 or tile.row_3 == 256)"
+            f" or bytes_of(T) == 4 and gpu.tma and operands.stride2.w_hopper_3 == 1 else {MIN_88}"
+        ),
+        (
+            f"max(fit({FIT_16}, {FIT_16} // 2), {MIN_86}, 16) if config.variant_3 == 'product'"
+            f" else max(next_power_of_2({MIN_89}), 128) if not (tile.row_3 == 128 or tile.row_3 == 256)"
+            f" or bytes_of(T) == 4 and gpu.tma and operands.stride2.w_hopper_3 == 1 else {MIN_89}"
+        ),
+        (
+            f"{MAX_32} if config.variant_3 == 'product' else max(next_power_of_2({MIN_90}), 128)"
+            " if not (tile.row_3 == 128 or tile.row_3 == 256) or bytes_of(T) == 4 and gpu.tma"
+            f" and operands.stride2.w_hopper_3 == 1 else {MIN_90}"
+        ),
+        (
+            f"{MAX_32} if config.variant_3 == 'product' else max(next_power_of_2({MIN_91}), 128)"
+            " if not (tile.row_3 == 128 or tile.row_3 == 256) or bytes_of(T) == 4 and gpu.tma"
+            f" and operands.stride2.w_hopper_3 == 1 else {MIN_91}"
+        ),
+        (
+            f"{MAX_32} if config.variant_3 == 'product' else max(next_power_of_2({MIN_92}), 128)"
+            " if not (tile.row_3 == 128 or tile.row_3 == 256) or bytes_of(T) == 4 and gpu.tma"
+            f" and operands.stride2.w_hopper_3 == 1 else {MIN_92}"
+        ),
+        (
+            f"{MAX_32} if config.variant_3 == 'product' else max(next_power_of_2({MIN_93}), 128)"
+            " if not (tile.row_3 == 128 or tile.row_3 == 256) or bytes_of(T) == 4 and gpu.tma"
+            f" and operands.stride2.w_hopper_3 == 1 else {MIN_93}"
+        ),
+    ),
+    group="_3",
+)
+PART_216 = "(16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
+WARPS_3_KNOB = runtime.Knob(
+    "warps_3",
+    (2, 4, 8),
+    (
+        f"(8 if 2 * tile.row_3 * tile.n_3 * max(launch.bytes_product_3 // 2, 1) > {PART_216}"
+        " or launch.accumulators_product_3 * tile.row_3 * tile.n_3 > 16384 or launch.is_narrow_product_3"
+        " and tile.row_3 > 64 else 4) if config.variant_3 == 'product' else 2"
+    ),
+    group="_3",
+)
+SWAP_3_KNOB = runtime.Knob(
+    "swap_3",
+    ("no", "yes"),
+    (
+        "('yes' if gpu.capability == 90 and 2 * tile.n_3 >= 64 and tile.row_3 < 64 else 'no')"
+        " if config.variant_3 == 'product' else 'yes' if not (tile.row_3 == 128 or tile.row_3 == 256)"
+        " or bytes_of(T) == 4 and gpu.tma and operands.stride2.w_hopper_3 == 1 else 'no'"
+    ),
+    group="_3",
+)
+PINGPONG_3_KNOB = runtime.Knob(
+    "pingpong_3",
+    ("no", "yes"),
+    f"'no' if config.variant_3 == 'product' else 'yes' if {PART_110} == 64 else 'no'",
+    group="_3",
+)
+PART_217 = (
+    "(128 if 2 * tile.row_3 * tile.n_3 * max(launch.bytes_product_3 // 2, 1) >= 8192"
+    " or gpu.shared_bytes <= 160000 else 256)"
+)
+TILE_K_3_KNOB = runtime.Knob(
+    "tile.k_3",
+    (16, 32, 64, 128, 256, 512),
+    (
+        "max(fit(launch.length_product_3, min(min(256 if gpu.tma and gpu.shared_bytes > 160000"
+        " and not launch.needs_work_product_3 and not launch.is_narrow_product_3 and launch.bytes_product_3 == 2"
+        " and launch.batches_product_3 * launch.height_product_3 >= 12 * gpu.sms and launch.height_product_3 > 32"
+        " and launch.length_product_3 >= 2048 and launch.width_product_3 <= 32 and tile.row_3 == 16"
+        f" else {PART_217} // launch.bytes_product_3, 32 if 2 * tile.row_3 * tile.n_3 >= 8192 else 64)"
+        " if launch.is_narrow_product_3 else 256 if gpu.tma and gpu.shared_bytes > 160000"
+        " and not launch.needs_work_product_3 and not launch.is_narrow_product_3 and launch.bytes_product_3 == 2"
+        " and launch.batches_product_3 * launch.height_product_3 >= 12 * gpu.sms and launch.height_product_3 > 32"
+        " and launch.length_product_3 >= 2048 and launch.width_product_3 <= 32 and tile.row_3 == 16"
+        f" else {PART_217} // launch.bytes_product_3, (gpu.shared_bytes - 16384) //"
+        " (2 * (tile.row_3 + 2 * tile.n_3) * launch.bytes_product_3))), 16, 32 // bytes_of(T))"
+        " if config.variant_3 == 'product' else"
+        f" (2 if 2 * {PART_109} * {PART_111} <= 32 and launch.length_hopper_3 >= 512 and bytes_of(T) != 4 else 1) *"
+        " 128 // launch.bytes_hopper_3"
+    ),
+    group="_3",
+)
+MIN_94 = "min(gpu.sms // max(launch.tiles_product_3, 1), launch.steps_product_3 // 4, 64)"
+MIN_95 = "min(gpu.sms // max(launch.tiles_hopper_3, 1), launch.steps_hopper_3 // 2, 64)"
+MAX_36 = (
+    f"max(fit({MIN_95}, {MIN_95}), 3 * fit({MIN_95} // 3, {MIN_95} // 3) * int(int({MIN_95} >= 3))"
+    f" if {MIN_95} < 16 else 1)"
+)
+MIN_96 = (
+    "min((2 if launch.stage_bytes_product_3 <= 16384 else 1) * gpu.sms // max(launch.tiles_product_3, 1),"
+    " launch.steps_product_3 // 4, 64)"
+)
+MIN_97 = (
+    "min((4 if launch.stage_bytes_product_3 <= 16384 else 1) * gpu.sms // max(launch.tiles_product_3, 1),"
+    " launch.steps_product_3 // 4, 64)"
+)
+MIN_98 = (
+    "min((8 if launch.stage_bytes_product_3 <= 16384 else 1) * gpu.sms // max(launch.tiles_product_3, 1),"
+    " launch.steps_product_3 // 4, 64)"
+)
+SPLIT_K_3_KNOB = runtime.Knob(
+    "split.k_3",
+    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+    (
+        f"max(fit({MIN_94}, {MIN_94}), 3 * fit({MIN_94} // 3, {MIN_94} // 3) * int(int({MIN_94} >= 3))"
+        f" if {MIN_94} < 16 else 1) if config.variant_3 == 'product' else 1"
+    ),
+    alternatives=(
+        f"1 if config.variant_3 == 'product' else {MAX_36}",
+        (
+            f"max(fit({MIN_96}, {MIN_96}), 3 * fit({MIN_96} // 3, {MIN_96} // 3) * int(int({MIN_96} >= 3))"
+            f" if {MIN_96} < 16 else 1) if config.variant_3 == 'product' else {MAX_36}"
+        ),
+        (
+            f"max(fit({MIN_97}, {MIN_97}), 3 * fit({MIN_97} // 3, {MIN_97} // 3) * int(int({MIN_97} >= 3))"
+            f" if {MIN_97} < 16 else 1) if config.variant_3 == 'product' else {MAX_36}"
+        ),
+        (
+            f"max(fit({MIN_98}, {MIN_98}), 3 * fit({MIN_98} // 3, {MIN_98} // 3) * int(int({MIN_98} >= 3))"
+            f" if {MIN_98} < 16 else 1) if config.variant_3 == 'product' else {MAX_36}"
+        ),
+    ),
+    group="_3",
+)
+GRID_3_KNOB = runtime.Knob(
+    "grid_3",
+    ("tiles", "persistent", "paired", "dynamic"),
+    (
+        "'tiles' if config.variant_3 == 'product' else 'dynamic' if split.k_3 * launch.tiles_hopper_3 > gpu.sms"
+        " and launch.steps_hopper_3 >= 32 else 'persistent'"
+    ),
+    group="_3",
+)
+MIN_99 = (
+    "min((hopper.room_hopper_3 - 128 * (min(hopper.main_hopper_3, hopper.main_hopper_3 // 4) +"
+    f" min(hopper.rest_hopper_3, hopper.main_hopper_3 // 4)) * {PART_113}) // launch.stage_bytes_hopper_3, 5,"
+    " launch.steps_hopper_3 + 1)"
+)
+PIECES_3_KNOB = runtime.Knob(
+    "pieces_3",
+    (1, 2, 4),
+    (
+        "(fit(tile.n_3 // 16, min(launch.registers_product_3 // 32, 4))"
+        f" if (not {PART_126} or not {PART_127} or not {PART_128} or not {PART_118} or not {PART_119}"
+        f" or not {PART_120} or not {PART_121} or not {PART_122} or not {PART_125}) and split.k_3 == 1 else 2"
+        " if launch.resident_product_3 and tile.n_3 > 128 else 1) if config.variant_3 == 'product'"
+        " else min(1 if (hopper.room_hopper_3 - 128 *"
+        f" (hopper.main_hopper_3 + min(hopper.rest_hopper_3, hopper.main_hopper_3)) * {PART_113}) //"
+        f" launch.stage_bytes_hopper_3 >= {MIN_99} else 2"
+        " if (hopper.room_hopper_3 - 128 * (min(hopper.main_hopper_3, hopper.main_hopper_3 // 2) +"
+        f" min(hopper.rest_hopper_3, hopper.main_hopper_3 // 2)) * {PART_113}) // launch.stage_bytes_hopper_3 >="
+        f" {MIN_99} else 4, max(hopper.main_hopper_3 //"
+        " (32 if launch.width_hopper_3 % 16 == 0 or launch.swap_hopper_3 else 64), 1))"
+    ),
+    group="_3",
+)
+STAGES_3_KNOB = runtime.Knob(
+    "stages_3",
+    (1, 2, 3, 4, 5, 6, 7, 8),
+    (
+        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes_product_3 + launch.other_bytes_product_3) <="
+        " gpu.shared_bytes and split.k_3 * launch.tiles_product_3 > gpu.sms and config.warps_3 < 8"
+        " and tile.row_3 > 32 else 1) - launch.other_bytes_product_3 - (16384 if launch.resident_product_3 else 0)) //"
+        " launch.stage_bytes_product_3, 6 if gpu.tma and gpu.shared_bytes > 160000"
+        " and not launch.needs_work_product_3 and not launch.is_narrow_product_3 and launch.bytes_product_3 == 2"
+        " and launch.batches_product_3 * launch.height_product_3 >= 12 * gpu.sms and launch.height_product_3 > 32"
+        " and launch.length_product_3 >= 2048 and launch.width_product_3 <= 32 and tile.row_3 == 16 else 8"
+        " if tile.row_3 > 32 and split.k_3 * launch.tiles_product_3 <= gpu.sms else 3 if tile.row_3 <= 32"
+        " and cdiv(split.k_3 * launch.tiles_product_3, gpu.sms) == 3 and launch.stage_bytes_product_3 > 16384"
+        " else 4, launch.steps_product_3 + 1), 1) if config.variant_3 == 'product'"
+        " else max((hopper.room_hopper_3 - launch.result_bytes_hopper_3) // launch.stage_bytes_hopper_3, 2)"
+    ),
+    group="_3",
+)
+OPERANDS_4_KNOB = runtime.Knob(
+    "operands_4",
+    ("given", "aligned"),
+    "'given' if E <= 16384 else 'aligned'",
+    alternatives=(
+        f"'aligned' if not {PART_117} else 'given' if E <= 16384 else 'aligned'",
+    ),
+    group="_4",
+)
+GRID_4_KNOB = runtime.Knob("grid_4", ("tiles", "persistent", "paired"), "'tiles'", group="_4")
+PIECES_4_KNOB = runtime.Knob("pieces_4", (1,), "1", group="_4")
+GROUP_4_KNOB = runtime.Knob("group_4", (1, 4, 8, 16), "8", group="_4")
+OVERLAP_4_KNOB = runtime.Knob("overlap_4", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_4")
+TILE_ROW_4_KNOB = runtime.Knob(
+    "tile.row_4",
+    (16, 32, 64, 128, 256),
+    "max(fit(launch.height_4, 128), 16)",
+    alternatives=(
+        "max(fit(launch.height_4, 64), 16)",
+        "max(fit(launch.height_4, min(256 if launch.width_4 <= 128 or launch.needs_work_4 else 128, 256)), 16)",
+        "max(fit(2 * launch.height_4, 128), 16)",
+        (
+            "max(16 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work_4"
+            " and not launch.is_narrow_4 and launch.bytes_4 == 2"
+            " and launch.batches_4 * launch.height_4 >= 12 * gpu.sms and launch.height_4 > 32"
+            " and launch.length_4 >= 2048 and launch.width_4 <= 32 else fit(launch.height_4, 128), 16)"
+        ),
+    ),
+    group="_4",
+)
+FIT_17 = (
+    "fit(launch.width_4, min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow_4"
+    " and not launch.needs_work_4 else 16384) // launch.accumulators_4 // tile.row_4, 256 if tile.row_4 > 32 else 64))"
+)
+MIN_100 = f"min({FIT_17}, 128 if tile.row_4 > 64 and not launch.needs_work_4 and not launch.is_narrow_4 else 64)"
+TILE_K_4_KNOB = runtime.Knob(
+    "tile.k_4",
+    (16, 32, 64, 128, 256),
+    (
+        f"max(fit({FIT_17}, 3 * launch.batches_4 * cdiv(launch.height_4, tile.row_4) * launch.width_4 //"
+        f" (2 * gpu.sms)), {MIN_100}, 16)"
+    ),
+    alternatives=(
+        f"max(fit({FIT_17}, {FIT_17}), {MIN_100}, 16)",
+        f"max(fit({FIT_17}, {FIT_17} // 2), {MIN_100}, 16)",
+        f"max(fit({FIT_17}, {FIT_17} // 4), {MIN_100}, 16)",
+    ),
+    group="_4",
+)
+LOADS_4_KNOB = runtime.Knob(
+    "loads_4",
+    ("pointers", "tma"),
+    (
+        "'tma' if gpu.tma and (tile.row_4 > 32"
+        f" or not ({PART_118} and {PART_119} and {PART_120} and {PART_121} and {PART_122} and operands.aligned.w_4"
+        f" and {PART_124} and aligned.dy and stride1.dy == 1 and N % 16 == 0 and stride3.dy % 16 == 0"
+        f" and stride2.dy % 16 == 0 and {PART_126} and {PART_127} and {PART_128})) else 'pointers'"
+    ),
+    group="_4",
+)
+TAIL_4_KNOB = runtime.Knob(
+    "tail_4",
+    ("whole", "halved"),
+    "'halved' if tile.row_4 >= 128 and launch.height_4 <= 256 and not launch.needs_work_4 else 'whole'",
+    group="_4",
+)
+PART_218 = (
+    "(128 if tile.row_4 * tile.k_4 * max(launch.bytes_4 // 2, 1) >= 8192 or gpu.shared_bytes <= 160000 else 256"
+    " if tile.row_4 > 32 else 512)"
+)
+TILE_N_4_KNOB = runtime.Knob(
+    "tile.n_4",
+    (16, 32, 64, 128, 256, 512),
+    (
+        "max(fit(launch.length_4, min(min(256 if gpu.tma and gpu.shared_bytes > 160000"
+        " and not launch.needs_work_4 and not launch.is_narrow_4 and launch.bytes_4 == 2"
+        " and launch.batches_4 * launch.height_4 >= 12 * gpu.sms and launch.height_4 > 32"
+        " and launch.length_4 >= 2048 and launch.width_4 <= 32 and tile.row_4 == 16"
+        f" else {PART_218} // launch.bytes_4, 32 if tile.row_4 * tile.k_4 >= 8192 else 64) if launch.is_narrow_4"
+        " else 256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work_4"
+        " and not launch.is_narrow_4 and launch.bytes_4 == 2"
+        " and launch.batches_4 * launch.height_4 >= 12 * gpu.sms and launch.height_4 > 32"
+        " and launch.length_4 >= 2048 and launch.width_4 <= 32 and tile.row_4 == 16"
+        f" else {PART_218} // launch.bytes_4, (gpu.shared_bytes - 16384) //"
+        " (2 * (tile.row_4 + tile.k_4) * launch.bytes_4))), 16, 32 // max(4, bytes_of(T)))"
+    ),
+    group="_4",
+)
+WARPS_4_KNOB = runtime.Knob(
+    "warps_4",
+    (2, 4, 8),
+    (
+        f"8 if tile.row_4 * tile.k_4 * max(launch.bytes_4 // 2, 1) > {PART_216}"
+        " or launch.accumulators_4 * tile.row_4 * tile.k_4 > 16384 or launch.is_narrow_4 and tile.row_4 > 64 else 4"
+    ),
+    group="_4",
+)
+SWAP_4_KNOB = runtime.Knob(
+    "swap_4",
+    ("no", "yes"),
+    (
+        "'yes' if gpu.capability == 90 and tile.k_4 >= 64"
+        " and (tile.row_4 >= 64 if bytes_of(T) < 4 else tile.row_4 < 64) else 'no'"
+    ),
+    group="_4",
+)
+MIN_101 = "min(gpu.sms // max(launch.tiles_4, 1), launch.steps_4 // 4, 64)"
+MIN_102 = (
+    "min((2 if launch.stage_bytes_4 <= 16384 else 1) * gpu.sms // max(launch.tiles_4, 1), launch.steps_4 // 4, 64)"
+)
+MIN_103 = (
+    "min((4 if launch.stage_bytes_4 <= 16384 else 1) * gpu.sms // max(launch.tiles_4, 1), launch.steps_4 // 4, 64)"
+)
+MIN_104 = (
+    "min((8 if launch.stage_bytes_4 <= 16384 else 1) * gpu.sms // max(launch.tiles_4, 1), launch.steps_4 // 4, 64)"
+)
+SPLIT_N_4_KNOB = runtime.Knob(
+    "split.n_4",
+    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+    (
+        f"max(fit({MIN_101}, {MIN_101}), 3 * fit({MIN_101} // 3, {MIN_101} // 3) * int(int({MIN_101} >= 3))"
+        f" if {MIN_101} < 16 else 1)"
+    ),
+    alternatives=(
+        "1",
+        (
+            f"max(fit({MIN_102}, {MIN_102}), 3 * fit({MIN_102} // 3, {MIN_102} // 3) * int(int({MIN_102} >= 3))"
+            f" if {MIN_102} < 16 else 1)"
+        ),
+        (
+            f"max(fit({MIN_103}, {MIN_103}), 3 * fit({MIN_103} // 3, {MIN_103} // 3) * int(int({MIN_103} >= 3))"
+            f" if {MIN_103} < 16 else 1)"
+        ),
+        (
+            f"max(fit({MIN_104}, {MIN_104}), 3 * fit({MIN_104} // 3, {MIN_104} // 3) * int(int({MIN_104} >= 3))"
+            f" if {MIN_104} < 16 else 1)"
+        ),
+    ),
+    group="_4",
+)
+STAGES_4_KNOB = runtime.Knob(
+    "stages_4",
+    (1, 2, 3, 4, 5, 6, 7, 8),
+    (
+        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes_4 + launch.other_bytes_4) <= gpu.shared_bytes"
+        " and split.n_4 * launch.tiles_4 > gpu.sms and config.warps_4 < 8 and tile.row_4 > 32 else 1) -"
+        " launch.other_bytes_4 - (16384 if launch.resident_4 else 0)) // launch.stage_bytes_4, 6 if gpu.tma"
+        " and gpu.shared_bytes > 160000 and not launch.needs_work_4 and not launch.is_narrow_4"
+        " and launch.bytes_4 == 2 and launch.batches_4 * launch.height_4 >= 12 * gpu.sms and launch.height_4 > 32"
+        " and launch.length_4 >= 2048 and launch.width_4 <= 32 and tile.row_4 == 16 else 8 if tile.row_4 > 32"
+        " and split.n_4 * launch.tiles_4 <= gpu.sms else 3 if tile.row_4 <= 32"
+        " and cdiv(split.n_4 * launch.tiles_4, gpu.sms) == 3 and launch.stage_bytes_4 > 16384"
+        " else 4, launch.steps_4 + 1), 1)"
+    ),
+    group="_4",
+)
+VARIANT_5_KNOB = runtime.Knob(
+    "variant_5",
+    ("product", "hopper"),
+    "'product'",
+    alternatives=(
+        (
+            f"'hopper' if gpu.capability == 90 and {PART_207} and {PART_209}"
+            f" and (1 if not {PART_75} else aligned.x) and {PART_210} == 1 and 0 % (16 // bytes_of(T)) == 0"
+            f" and K % (16 // bytes_of(T)) == 0 and {PART_211} % (16 // bytes_of(T)) == 0 and gpu.tma"
+            f" and (1 if not {PART_76} else aligned.w) and {PART_212} == 1 and (N if {PART_208} == 1 else K) > 0"
+            f" and N * {PART_208} * bytes.w % 16 == 0 and {DESCRIBABLE_8} and {DESCRIBABLE_9} and E <= 2048"
+            f" and cdiv(M * R, max(E, 1)) > 16 and not {PART_213} else 'product'"
+        ),
+    ),
+    group="_5",
+)
+OPERANDS_5_KNOB = runtime.Knob(
+    "operands_5",
+    ("given", "aligned"),
+    (
+        "('given' if E <= 16384 else 'aligned') if config.variant_5 == 'product' else 'given'"
+        f" if gpu.capability == 90 and {PART_207} and {PART_214} and aligned.x and stride1.x == 1"
+        " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+        " and stride2.x % (16 // bytes_of(T)) == 0 and gpu.tma and aligned.w"
+        " and (stride2.w if stride2.w == 1 else stride1.w) == 1 and (N if stride2.w == 1 else K) > 0"
+        f" and N * stride2.w * bytes.w % 16 == 0 and describable(E, stride3.w, bytes.w) and {DESCRIBABLE_10}"
+        " and E <= 2048 else 'aligned'"
+    ),
+    alternatives=(
+        (
+            f"{PART_215} if config.variant_5 == 'product' else 'aligned' if not {PART_75} or not {PART_76}"
+            f" else 'given' if gpu.capability == 90 and {PART_207} and {PART_214} and aligned.x and stride1.x == 1"
+            " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+            " and stride2.x % (16 // bytes_of(T)) == 0 and gpu.tma and aligned.w"
+            " and (stride2.w if stride2.w == 1 else stride1.w) == 1 and (N if stride2.w == 1 else K) > 0"
+            f" and N * stride2.w * bytes.w % 16 == 0 and describable(E, stride3.w, bytes.w) and {DESCRIBABLE_10}"
+            " and E <= 2048 else 'aligned'"
+        ),
+    ),
+    group="_5",
+)
+GROUP_5_KNOB = runtime.Knob("group_5", (1, 4, 8, 16), "8", group="_5")
+OVERLAP_5_KNOB = runtime.Knob("overlap_5", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_5")
+UNROLL_5_KNOB = runtime.Knob("unroll_5", (1, 2), "1", group="_5")
+TILE_ROW_5_KNOB = runtime.Knob(
+    "tile.row_5",
+    TILE_ROW_3_VALUES,
+    (
+        "max(fit(launch.height_product_5, 128), 16) if config.variant_5 == 'product'"
+        " else fit(max(launch.height_hopper_5, 8), 128)"
+    ),
+    alternatives=(
+        (
+            "max(fit(launch.height_product_5, 64), 16) if config.variant_5 == 'product'"
+            " else fit(max(launch.height_hopper_5, 8), 128 if launch.height_hopper_5 > 512 else 64)"
+        ),
+        (
+            "max(fit(launch.height_product_5, min(256 if launch.width_product_5 <= 128"
+            " or launch.needs_work_product_5 else 128, 256)), 16) if config.variant_5 == 'product'"
+            " else fit(max(launch.height_hopper_5, 8), 256)"
+        ),
+        (
+            "max(fit(2 * launch.height_product_5, 128), 16) if config.variant_5 == 'product'"
+            " else fit(max(2 * launch.height_hopper_5, 8), 128)"
+        ),
+        (
+            "max(16 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work_product_5"
+            " and not launch.is_narrow_product_5 and launch.bytes_product_5 == 2"
+            " and launch.batches_product_5 * launch.height_product_5 >= 12 * gpu.sms"
+            " and launch.height_product_5 > 32 and launch.length_product_5 >= 2048"
+            " and launch.width_product_5 <= 32 else fit(launch.height_product_5, 128), 16)"
+            " if config.variant_5 == 'product' else fit(max(2 * launch.height_hopper_5, 8), 128)"
+        ),
+    ),
+    group="_5",
+)
+LOADS_5_KNOB = runtime.Knob(
+    "loads_5",
+    ("pointers", "tma"),
+    (
+        "('tma' if gpu.tma and (tile.row_5 > 32"
+        " or not (operands.aligned.x_product_5 and operands.stride1.x_product_5 == 1"
+        " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+        " and operands.stride2.x_product_5 % (16 // bytes_of(T)) == 0 and operands.aligned.w_product_5"
+        f" and {PART_139})) else 'pointers') if config.variant_5 == 'product' else 'pointers'"
+    ),
+    group="_5",
+)
+TAIL_5_KNOB = runtime.Knob(
+    "tail_5",
+    ("whole", "halved"),
+    (
+        "('halved' if tile.row_5 >= 128 and launch.height_product_5 <= 256 and not launch.needs_work_product_5"
+        " else 'whole') if config.variant_5 == 'product' else 'whole'"
+    ),
+    group="_5",
+)
+FIT_18 = (
+    "fit(launch.width_product_5, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+    " and not launch.is_narrow_product_5 and not launch.needs_work_product_5 else 16384) //"
+    " launch.accumulators_product_5 // tile.row_5, (256 if tile.row_5 > 32 else 64) // 2))"
+)
+MIN_105 = (
+    f"min({FIT_18}, (128 if tile.row_5 > 64 and not launch.needs_work_product_5"
+    " and not launch.is_narrow_product_5 else 64) // 2)"
+)
+NEXT_POWER_OF_2_5 = (
+    "next_power_of_2(max(launch.width_hopper_5 - next_power_of_2(max(launch.width_hopper_5, 8)) // 2, 16))"
+)
+MIN_106 = (
+    "min(128, 128 if tile.row_5 > 128 or tile.row_5 > 64 and tile.row_5 < 128 and launch.height_hopper_5 > 256"
+    f" else 256, next_power_of_2(max(launch.width_hopper_5, 8)) // 2 + {NEXT_POWER_OF_2_5}"
+    " if next_power_of_2(max(launch.width_hopper_5, 8)) > 64 else next_power_of_2(max(launch.width_hopper_5, 8)), 256)"
+)
+MIN_107 = (
+    "min(256, 128 if tile.row_5 > 128 or tile.row_5 > 64 and tile.row_5 < 128 and launch.height_hopper_5 > 256"
+    f" else 256, next_power_of_2(max(launch.width_hopper_5, 8)) // 2 + {NEXT_POWER_OF_2_5}"
+    " if next_power_of_2(max(launch.width_hopper_5, 8)) > 64 else next_power_of_2(max(launch.width_hopper_5, 8)))"
+)
+MIN_108 = (
+    "min(192, 128 if tile.row_5 > 128 or tile.row_5 > 64 and tile.row_5 < 128 and launch.height_hopper_5 > 256"
+    f" else 256, next_power_of_2(max(launch.width_hopper_5, 8)) // 2 + {NEXT_POWER_OF_2_5}"
+    " if next_power_of_2(max(launch.width_hopper_5, 8)) > 64 else next_power_of_2(max(launch.width_hopper_5, 8)), 256)"
+)
+MAX_37 = f"max(fit({FIT_18}, {FIT_18} // 4), {MIN_105}, 16)"
+MAX_38 = "max(launch.batches_hopper_5 * cdiv(launch.height_hopper_5, tile.row_5), 1)"
+CDIV_25 = f"cdiv({MAX_38} * cdiv(launch.width_hopper_5, 256), gpu.sms)"
+MAX_39 = f"max(cdiv(launch.width_hopper_5, max({CDIV_25} * gpu.sms // {MAX_38}, 1)), 64)"
+NEXT_POWER_OF_2_6 = f"next_power_of_2(max(128 if {CDIV_25} > 3 else {MAX_39}, 128, 8))"
+MIN_109 = (
+    f"min({NEXT_POWER_OF_2_6} // 2 + next_power_of_2(max(max(128 if {CDIV_25} > 3 else {MAX_39}, 128) -"
+    f" {NEXT_POWER_OF_2_6} // 2, 16)) if {NEXT_POWER_OF_2_6} > 64 else {NEXT_POWER_OF_2_6}, 256, 128"
+    " if tile.row_5 > 128 or tile.row_5 > 64 and tile.row_5 < 128 and launch.height_hopper_5 > 256"
+    f" else 256, next_power_of_2(max(launch.width_hopper_5, 8)) // 2 + {NEXT_POWER_OF_2_5}"
+    " if next_power_of_2(max(launch.width_hopper_5, 8)) > 64 else next_power_of_2(max(launch.width_hopper_5, 8)))"
+)
+MAX_40 = f"max(cdiv(launch.width_hopper_5, max(({CDIV_25} + 1) * gpu.sms // {MAX_38}, 1)), 64)"
+NEXT_POWER_OF_2_7 = f"next_power_of_2(max(128 if {CDIV_25} > 3 else {MAX_40}, 128, 8))"
+MIN_110 = (
+    f"min({NEXT_POWER_OF_2_7} // 2 + next_power_of_2(max(max(128 if {CDIV_25} > 3 else {MAX_40}, 128) -"
+    f" {NEXT_POWER_OF_2_7} // 2, 16)) if {NEXT_POWER_OF_2_7} > 64 else {NEXT_POWER_OF_2_7}, 256, 128"
+    " if tile.row_5 > 128 or tile.row_5 > 64 and tile.row_5 < 128 and launch.height_hopper_5 > 256"
+    f" else 256, next_power_of_2(max(launch.width_hopper_5, 8)) // 2 + {NEXT_POWER_OF_2_5}"
+    " if next_power_of_2(max(launch.width_hopper_5, 8)) > 64 else next_power_of_2(max(launch.width_hopper_5, 8)))"
+)
+MIN_111 = (
+    "min(64 if bytes_of(T) == 4 else 128, 128 if tile.row_5 > 128 or tile.row_5 > 64 and tile.row_5 < 128"
+    " and launch.height_hopper_5 > 256 else 256, next_power_of_2(max(launch.width_hopper_5, 8)) // 2 +"
+    f" {NEXT_POWER_OF_2_5} if next_power_of_2(max(launch.width_hopper_5, 8)) > 64"
+    " else next_power_of_2(max(launch.width_hopper_5, 8)), 256)"
+)
+MIN_112 = (
+    "min(32 if bytes_of(T) == 4 else 128, 128 if tile.row_5 > 128 or tile.row_5 > 64 and tile.row_5 < 128"
+    " and launch.height_hopper_5 > 256 else 256, next_power_of_2(max(launch.width_hopper_5, 8)) // 2 +"
+    f" {NEXT_POWER_OF_2_5} if next_power_of_2(max(launch.width_hopper_5, 8)) > 64"
+    " else next_power_of_2(max(launch.width_hopper_5, 8)), 256)"
+)
+TILE_N_5_KNOB = runtime.Knob(
+    "tile.n_5",
+    TILE_ROW_3_VALUES,
+    (
+        f"max(fit({FIT_18}, 3 * launch.batches_product_5 * cdiv(launch.height_product_5, tile.row_5) *"
+        f" launch.width_product_5 // (2 * gpu.sms)), {MIN_105}, 16) if config.variant_5 == 'product'"
+        f" else max(next_power_of_2({MIN_106}), 128) if not (tile.row_5 == 128 or tile.row_5 == 256)"
+        f" or bytes_of(T) == 4 and gpu.tma and operands.stride2.w_hopper_5 == 1 else {MIN_106}"
+    ),
+    alternatives=(
+        (
+            f"max(fit({FIT_18}, {FIT_18}), {MIN_105}, 16) if config.variant_5 == 'product'"
+            f" else max(next_power_of_2({MIN_107}), 128) if not (tile.row_5 == 128 or tile.row_5 == 256)"
+            f" or bytes_of(T) == 4 and gpu.tma and operands.stride2.w_hopper_5 == 1 else {MIN_107}"
+        ),
+        (
+            f"max(fit({FIT_18}, {FIT_18} // 2), {MIN_105}, 16) if config.variant_5 == 'product'"
+            f" else max(next_power_of_2({MIN_108}), 128) if not (tile.row_5 == 128 or tile.row_5 == 256)"
+            f" or bytes_of(T) == 4 and gpu.tma and operands.stride2.w_hopper_5 == 1 else {MIN_108}"
+        ),
+        (
+            f"{MAX_37} if config.variant_5 == 'product' else max(next_power_of_2({MIN_109}), 128)"
+            " if not (tile.row_5 == 128 or tile.row_5 == 256) or bytes_of(T) == 4 and gpu.tma"
+            f" and operands.stride2.w_hopper_5 == 1 else {MIN_109}"
+        ),
+        (
+            f"{MAX_37} if config.variant_5 == 'product' else max(next_power_of_2({MIN_110}), 128)"
+            " if not (tile.row_5 == 128 or tile.row_5 == 256) or bytes_of(T) == 4 and gpu.tma"
+            f" and operands.stride2.w_hopper_5 == 1 else {MIN_110}"
+        ),
+        (
+            f"{MAX_37} if config.variant_5 == 'product' else max(next_power_of_2({MIN_111}), 128)"
+            " if not (tile.row_5 == 128 or tile.row_5 == 256) or bytes_of(T) == 4 and gpu.tma"
+            f" and operands.stride2.w_hopper_5 == 1 else {MIN_111}"
+        ),
+        (
+            f"{MAX_37} if config.variant_5 == 'product' else max(next_power_of_2({MIN_112}), 128)"
+            " if not (tile.row_5 == 128 or tile.row_5 == 256) or bytes_of(T) == 4 and gpu.tma"
+            f" and operands.stride2.w_hopper_5 == 1 else {MIN_112}"
+        ),
+    ),
+    group="_5",
+)
+WARPS_5_KNOB = runtime.Knob(
+    "warps_5",
+    (2, 4, 8),
+    (
+        f"(8 if 2 * tile.row_5 * tile.n_5 * max(launch.bytes_product_5 // 2, 1) > {PART_216}"
+        " or launch.accumulators_product_5 * tile.row_5 * tile.n_5 > 16384 or launch.is_narrow_product_5"
+        " and tile.row_5 > 64 else 4) if config.variant_5 == 'product' else 2"
+    ),
+    group="_5",
+)
+SWAP_5_KNOB = runtime.Knob(
+    "swap_5",
+    ("no", "yes"),
+    (
+        "('yes' if gpu.capability == 90 and 2 * tile.n_5 >= 64 and tile.row_5 < 64 else 'no')"
+        " if config.variant_5 == 'product' else 'yes' if not (tile.row_5 == 128 or tile.row_5 == 256)"
+        " or bytes_of(T) == 4 and gpu.tma and operands.stride2.w_hopper_5 == 1 else 'no'"
+    ),
+    group="_5",
+)
+PINGPONG_5_KNOB = runtime.Knob(
+    "pingpong_5",
+    ("no", "yes"),
+    f"'no' if config.variant_5 == 'product' else 'yes' if {PART_157} == 64 else 'no'",
+    group="_5",
+)
+PART_219 = (
+    "(128 if 2 * tile.row_5 * tile.n_5 * max(launch.bytes_product_5 // 2, 1) >= 8192"
+    " or gpu.shared_bytes <= 160000 else 256)"
+)
+TILE_K_5_KNOB = runtime.Knob(
+    "tile.k_5",
+    (16, 32, 64, 128, 256, 512),
+    (
+        "max(fit(launch.length_product_5, min(min(256 if gpu.tma and gpu.shared_bytes > 160000"
+        " and not launch.needs_work_product_5 and not launch.is_narrow_product_5 and launch.bytes_product_5 == 2"
+        " and launch.batches_product_5 * launch.height_product_5 >= 12 * gpu.sms and launch.height_product_5 > 32"
+        " and launch.length_product_5 >= 2048 and launch.width_product_5 <= 32 and tile.row_5 == 16"
+        f" else {PART_219} // launch.bytes_product_5, 32 if 2 * tile.row_5 * tile.n_5 >= 8192 else 64)"
+        " if launch.is_narrow_product_5 else 256 if gpu.tma and gpu.shared_bytes > 160000"
+        " and not launch.needs_work_product_5 and not launch.is_narrow_product_5 and launch.bytes_product_5 == 2"
+        " and launch.batches_product_5 * launch.height_product_5 >= 12 * gpu.sms and launch.height_product_5 > 32"
+        " and launch.length_product_5 >= 2048 and launch.width_product_5 <= 32 and tile.row_5 == 16"
+        f" else {PART_219} // launch.bytes_product_5, (gpu.shared_bytes - 16384) //"
+        " (2 * (tile.row_5 + 2 * tile.n_5) * launch.bytes_product_5))), 16, 32 // bytes_of(T))"
+        " if config.variant_5 == 'product' else"
+        f" (2 if 2 * {PART_156} * {PART_158} <= 32 and launch.length_hopper_5 >= 512 and bytes_of(T) != 4 else 1) *"
+        " 128 // launch.bytes_hopper_5"
+    ),
+    group="_5",
+)
+MIN_113 = "min(gpu.sms // max(launch.tiles_product_5, 1), launch.steps_product_5 // 4, 64)"
+MIN_114 = "min(gpu.sms // max(launch.tiles_hopper_5, 1), launch.steps_hopper_5 // 2, 64)"
+MAX_41 = (
+    f"max(fit({MIN_114}, {MIN_114}), 3 * fit({MIN_114} // 3, {MIN_114} // 3) * int(int({MIN_114} >= 3))"
+    f" if {MIN_114} < 16 else 1)"
+)
+MIN_115 = (
+    "min((2 if launch.stage_bytes_product_5 <= 16384 else 1) * gpu.sms // max(launch.tiles_product_5, 1),"
+    " launch.steps_product_5 // 4, 64)"
+)
+MIN_116 = (
+    "min((4 if launch.stage_bytes_product_5 <= 16384 else 1) * gpu.sms // max(launch.tiles_product_5, 1),"
+    " launch.steps_product_5 // 4, 64)"
+)
+MIN_117 = (
+    "min((8 if launch.stage_bytes_product_5 <= 16384 else 1) * gpu.sms // max(launch.tiles_product_5, 1),"
+    " launch.steps_product_5 // 4, 64)"
+)
+SPLIT_K_5_KNOB = runtime.Knob(
+    "split.k_5",
+    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+    (
+        f"max(fit({MIN_113}, {MIN_113}), 3 * fit({MIN_113} // 3, {MIN_113} // 3) * int(int({MIN_113} >= 3))"
+        f" if {MIN_113} < 16 else 1) if config.variant_5 == 'product' else 1"
+    ),
+    alternatives=(
+        f"1 if config.variant_5 == 'product' else {MAX_41}",
+        (
+            f"max(fit({MIN_115}, {MIN_115}), 3 * fit({MIN_115} // 3, {MIN_115} // 3) * int(int({MIN_115} >= 3))"
+            f" if {MIN_115} < 16 else 1) if config.variant_5 == 'product' else {MAX_41}"
+        ),
+        (
+            f"max(fit({MIN_116}, {MIN_116}), 3 * fit({MIN_116} // 3, {MIN_116} // 3) * int(int({MIN_116} >= 3))"
+            f" if {MIN_116} < 16 else 1) if config.variant_5 == 'product' else {MAX_41}"
+        ),
+        (
+            f"max(fit({MIN_117}, {MIN_117}), 3 * fit({MIN_117} // 3, {MIN_117} // 3) * int(int({MIN_117} >= 3))"
+            f" if {MIN_117} < 16 else 1) if config.variant_5 == 'product' else {MAX_41}"
+        ),
+    ),
+    group="_5",
+)
+GRID_5_KNOB = runtime.Knob(
+    "grid_5",
+    ("tiles", "persistent", "paired", "dynamic"),
+    (
+        "'tiles' if config.variant_5 == 'product' else 'dynamic' if split.k_5 * launch.tiles_hopper_5 > gpu.sms"
+        " and launch.steps_hopper_5 >= 32 else 'persistent'"
+    ),
+    group="_5",
+)
+MIN_118 = (
+    "min((hopper.room_hopper_5 - 128 * (min(hopper.main_hopper_5, hopper.main_hopper_5 // 4) +"
+    f" min(hopper.rest_hopper_5, hopper.main_hopper_5 // 4)) * {PART_160}) // launch.stage_bytes_hopper_5, 5,"
+    " launch.steps_hopper_5 + 1)"
+)
+PIECES_5_KNOB = runtime.Knob(
+    "pieces_5",
+    (1, 2, 4),
+    (
+        "(fit(tile.n_5 // 16, min(launch.registers_product_5 // 32, 4))"
+        " if (not (act != 'silu' or aligned.routed_2 and stride1.routed_2 == 1 and N % 16 == 0"
+        " and (stride3.routed_2 if act == 'silu' else 0) % 16 == 0"
+        " and (stride2.routed_2 if act == 'silu' else 0) % 16 == 0)"
+        " or not (not (act != 'silu' and act == 'gelu') or aligned.routed_3 and stride1.routed_3 == 1"
+        f" and N % 16 == 0 and {PART_143} % 16 == 0 and {PART_144} % 16 == 0)"
+        " or not (not (act != 'silu' and act != 'gelu') or aligned.routed_4 and stride1.routed_4 == 1"
+        f" and N % 16 == 0 and {PART_145} % 16 == 0 and {PART_146} % 16 == 0)"
+        " or not (not (act != 'silu' and act == 'gelu') or aligned.routed_5 and stride1.routed_5 == 1"
+        f" and N % 16 == 0 and {PART_147} % 16 == 0 and {PART_148} % 16 == 0)"
+        " or not (not (act != 'silu' and act != 'gelu') or aligned.t10 and stride1.t10 == 1 and N % 16 == 0"
+        f" and {PART_149} % 16 == 0 and {PART_150} % 16 == 0)"
+        " or not (act != 'silu' or aligned.routed_6 and stride1.routed_6 == 1 and N % 16 == 0"
+        " and (stride3.routed_6 if act == 'silu' else 0) % 16 == 0"
+        " and (stride2.routed_6 if act == 'silu' else 0) % 16 == 0)"
+        " or not (not (act != 'silu' and act == 'gelu') or aligned.routed_7 and stride1.routed_7 == 1"
+        f" and N % 16 == 0 and {PART_151} % 16 == 0 and {PART_152} % 16 == 0)"
+        " or not (not (act != 'silu' and act != 'gelu') or aligned.routed_8 and stride1.routed_8 == 1"
+        f" and N % 16 == 0 and {PART_153} % 16 == 0 and {PART_154} % 16 == 0) or not {PART_125})"
+        " and split.k_5 == 1 else 2 if launch.resident_product_5 and tile.n_5 > 128 else 1)"
+        " if config.variant_5 == 'product' else"
+        " min(1 if (hopper.room_hopper_5 - 128 *"
+        f" (hopper.main_hopper_5 + min(hopper.rest_hopper_5, hopper.main_hopper_5)) * {PART_160}) //"
+        f" launch.stage_bytes_hopper_5 >= {MIN_118} else 2"
+        " if (hopper.room_hopper_5 - 128 * (min(hopper.main_hopper_5, hopper.main_hopper_5 // 2) +"
+        f" min(hopper.rest_hopper_5, hopper.main_hopper_5 // 2)) * {PART_160}) // launch.stage_bytes_hopper_5 >="
+        f" {MIN_118} else 4, max(hopper.main_hopper_5 //"
+        " (32 if launch.width_hopper_5 % 16 == 0 or launch.swap_hopper_5 else 64), 1))"
+    ),
+    group="_5",
+)
+STAGES_5_KNOB = runtime.Knob(
+    "stages_5",
+    (1, 2, 3, 4, 5, 6, 7, 8),
+    (
+        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes_product_5 + launch.other_bytes_product_5) <="
+        " gpu.shared_bytes and split.k_5 * launch.tiles_product_5 > gpu.sms and config.warps_5 < 8"
+        " and tile.row_5 > 32 else 1) - launch.other_bytes_product_5 - (16384 if launch.resident_product_5 else 0)) //"
+        " launch.stage_bytes_product_5, 6 if gpu.tma and gpu.shared_bytes > 160000"
+        " and not launch.needs_work_product_5 and not launch.is_narrow_product_5 and launch.bytes_product_5 == 2"
+        " and launch.batches_product_5 * launch.height_product_5 >= 12 * gpu.sms and launch.height_product_5 > 32"
+        " and launch.length_product_5 >= 2048 and launch.width_product_5 <= 32 and tile.row_5 == 16 else 8"
+        " if tile.row_5 > 32 and split.k_5 * launch.tiles_product_5 <= gpu.sms else 3 if tile.row_5 <= 32"
+        " and cdiv(split.k_5 * launch.tiles_product_5, gpu.sms) == 3 and launch.stage_bytes_product_5 > 16384"
+        " else 4, launch.steps_product_5 + 1), 1) if config.variant_5 == 'product'"
+        " else max((hopper.room_hopper_5 - launch.result_bytes_hopper_5) // launch.stage_bytes_hopper_5, 2)"
+    ),
+    group="_5",
+)
+OPERANDS_KNOB = runtime.Knob(
+    "operands",
+    ("given", "aligned"),
+    "'given'",
+    alternatives=(
+        f"'aligned' if not {PART_163} else 'given'",
+    ),
+)
+TILE_N_KNOB_6 = runtime.Knob(
+    "tile.n",
+    (16, 32, 64, 128, 256),
+    "max(fit(launch.height, 128), 16)",
+    alternatives=(
+        "max(fit(launch.height, 64), 16)",
+        "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work else 128, 256)), 16)",
+        (
+            "max(16 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+            " and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+            " and launch.length >= 2048 and launch.width <= 32 else fit(launch.height, 128), 16)"
+        ),
+    ),
+)
+FIT_19 = (
+    "fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow"
+    " and not launch.needs_work else 16384) // launch.accumulators // tile.n, 256 if tile.n > 32 else 64))"
+)
+MIN_119 = f"min({FIT_19}, 128 if tile.n > 64 and not launch.needs_work and not launch.is_narrow else 64)"
+TILE_K_KNOB_6 = runtime.Knob(
+    "tile.k",
+    (16, 32, 64, 128, 256),
+    (
+        f"max(fit({FIT_19}, 3 * launch.batches * cdiv(launch.height, tile.n) * launch.width // (2 * gpu.sms)),"
+        f" {MIN_119}, 16)"
+    ),
+    alternatives=(
+        f"max(fit({FIT_19}, {FIT_19}), {MIN_119}, 16)",
+        f"max(fit({FIT_19}, {FIT_19} // 2), {MIN_119}, 16)",
+        f"max(fit({FIT_19}, {FIT_19} // 4), {MIN_119}, 16)",
+    ),
+)
+PART_220 = (
+    "(128 if tile.n * tile.k * max(launch.bytes // 2, 1) >= 8192 or gpu.shared_bytes <= 160000 else 256"
+    " if tile.n > 32 else 512)"
+)
+MIN_120 = "min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_121 = "min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_122 = "min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_123 = "min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+SPLIT_ROW_KNOB = runtime.Knob(
+    "split.row",
+    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+    (
+        f"max(fit({MIN_120}, {MIN_120}), 3 * fit({MIN_120} // 3, {MIN_120} // 3) * int({MIN_120} >= 3)"
+        f" if {MIN_120} < 16 else 1)"
+    ),
+    alternatives=(
+        "1",
+        (
+            f"max(fit({MIN_121}, {MIN_121}), 3 * fit({MIN_121} // 3, {MIN_121} // 3) * int({MIN_121} >= 3)"
+            f" if {MIN_121} < 16 else 1)"
+        ),
+        (
+            f"max(fit({MIN_122}, {MIN_122}), 3 * fit({MIN_122} // 3, {MIN_122} // 3) * int({MIN_122} >= 3)"
+            f" if {MIN_122} < 16 else 1)"
+        ),
+        (
+            f"max(fit({MIN_123}, {MIN_123}), 3 * fit({MIN_123} // 3, {MIN_123} // 3) * int({MIN_123} >= 3)"
+            f" if {MIN_123} < 16 else 1)"
+        ),
+    ),
+)
+WARPS_KNOB_4 = runtime.Knob(
+    "warps",
+    (2, 4, 8),
+    (
+        f"8 if 2 * tile.n * tile.k * max(launch.bytes // 2, 1) > {PART_216}"
+        " or launch.accumulators * tile.n * tile.k > 16384 or launch.is_narrow and tile.n > 64 else 4"
+    ),
+)
+SWAP_KNOB = runtime.Knob(
+    "swap",
+    ("no", "yes"),
+    "'yes' if gpu.capability == 90 and tile.k >= 64 and (tile.n >= 64 if bytes_of(T) < 4 else tile.n < 64) else 'no'",
+)
+GRID_KNOB = runtime.Knob("grid", ("tiles", "persistent", "paired"), "'tiles'")
+PIECES_KNOB = runtime.Knob(
+    "pieces",
+    (1, 2, 4),
+    (
+        "fit(tile.k // 16, min(launch.registers // 32, 4))"
+        " if (not (launch.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw) or not want_dw"
+        f" or aligned.dw and {PART_166}) or not"
+        " (launch.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+        " and N * stride2.dw * bytes.dw % 16 == 0 and describable(E, stride3.dw, bytes.dw)"
+        f" and describable(N, stride2.dw, bytes.dw) or not want_dw or aligned.dw and {PART_166}))"
+        " and split.row == 1 else 2 if launch.resident and tile.k > 128 else 1"
+    ),
+)
+STAGES_KNOB_2 = runtime.Knob(
+    "stages",
+    (1, 2, 3, 4, 5, 6, 7, 8),
+    (
+        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <= gpu.shared_bytes"
+        " and split.row * launch.tiles > gpu.sms and config.warps < 8 and tile.n > 32 else 1) - launch.other_bytes) //"
+        " launch.stage_bytes, 6 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+        " and not launch.is_narrow and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms"
+        " and launch.height > 32 and launch.length >= 2048 and launch.width <= 32 and tile.n == 16 else 8"
+        " if tile.n > 32 and split.row * launch.tiles <= gpu.sms else 3 if tile.n <= 32"
+        " and cdiv(split.row * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
+    ),
+)
+GROUP_KNOB = runtime.Knob("group", (1, 4, 8, 16), "8")
+OVERLAP_KNOB_6 = runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'")
+PART_221 = (
+    f"(0.0 + ({PART_14} / rate.clock + overlapped(fitted.nest_dram *"
+    " (0.0 + float(M * R * bytes_of(I)) + (0.0 + estimate.part0_row_1 *"
+    " max(1.0 - estimate.part1_row_1 / max(estimate.part0_row_1, 1.0), 0.0) + estimate.part2_row_1 *"
+    " max(1.0 - estimate.part1_row_1 / max(estimate.part2_row_1, 1.0), 0.0))) / rate.memory, estimate.part13_row_1,"
+    " estimate.part25_row_1, (estimate.part26_row_1 *"
+    " (estimate.part27_row_1 * fitted.nest_memory_latency +"
+    f" (0.0 + 1.0 * (0.0 + log2(float({MIN_76})) * estimate.part23_row_1)) * fitted.nest_shuffle_latency +"
+    f" estimate.part24_row_1 * {MAX_3} + estimate.part12_row_1) +"
+    " max(estimate.part26_row_1 * estimate.part27_row_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, 1.0 *"
+    " fitted.nest_dispatch / rate.clock) + fitted.nest_not_overlapped *"
+    " (estimate.part13_row_1 + estimate.part25_row_1 + 1.0 * fitted.nest_dispatch / rate.clock))"
+    " if config.variant_1 == 'row' else 0.0 +"
+    " (estimate.part0_counting_1 + overlapped(fitted.nest_dram *"
+    " (estimate.part2_counting_1 + (0.0 + estimate.part5_counting_1 *"
+    " max(1.0 - estimate.part6_counting_1 / max(estimate.part5_counting_1, 1.0), 0.0))) / rate.memory,"
+    " estimate.part20_counting_1, estimate.part30_counting_1,"
+    " (estimate.part31_counting_1 * (estimate.part33_counting_1 * fitted.nest_memory_latency +"
+    " (0.0 + 1.0 * (0.0 + log2(float(estimate.part14_counting_1)) * 1.0)) * fitted.nest_shuffle_latency +"
+    " estimate.part29_counting_1 * estimate.part34_counting_1 + estimate.part19_counting_1) +"
+    " max(estimate.part31_counting_1 * estimate.part33_counting_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part35_counting_1) + fitted.nest_not_overlapped *"
+    " (estimate.part20_counting_1 + estimate.part30_counting_1 + estimate.part35_counting_1)) +"
+    " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part37_counting_1) / rate.clock +"
+    " overlapped(fitted.nest_dram * (0.0 + estimate.part39_counting_1 *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39_counting_1, 1.0), 0.0) +"
+    " (0.0 + float(estimate.part38_counting_1 * 4) *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part38_counting_1 * 4), 1.0), 0.0) +"
+    " estimate.part40_counting_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+    " max(estimate.part40_counting_1, 1.0), 0.0))) / rate.memory, estimate.part63_counting_1,"
+    " estimate.part70_counting_1, (estimate.part71_counting_1 *"
+    " (estimate.part33_counting_1 * fitted.nest_memory_latency +"
+    f" (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part53_counting_1, {CDIV_14}))) * 1.0)) *"
+    " fitted.nest_shuffle_latency + estimate.part69_counting_1 *"
+    " max(estimate.part37_counting_1 / 4.0, fitted.nest_instruction_latency) + estimate.part62_counting_1) +"
+    " max(estimate.part71_counting_1 * estimate.part33_counting_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part72_counting_1) + fitted.nest_not_overlapped *"
+    " (estimate.part63_counting_1 + estimate.part70_counting_1 + estimate.part72_counting_1)) +"
+    " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part73_counting_1)) / rate.clock +"
+    " overlapped(fitted.nest_dram * (estimate.part2_counting_1 + estimate.part74_counting_1 *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part74_counting_1, 1.0), 0.0) +"
+    " (0.0 + estimate.part75_counting_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+    " max(estimate.part75_counting_1, 1.0), 0.0))) / rate.memory, estimate.part91_counting_1,"
+    " estimate.part100_counting_1, (estimate.part101_counting_1 *"
+    " (estimate.part102_counting_1 * fitted.nest_memory_latency +"
+    " (0.0 + 1.0 * (0.0 + log2(float(estimate.part81_counting_1)) * estimate.part98_counting_1)) *"
+    " fitted.nest_shuffle_latency + estimate.part99_counting_1 *"
+    " max(float(estimate.part73_counting_1) / 4.0, fitted.nest_instruction_latency) + estimate.part90_counting_1) +"
+    " max(estimate.part101_counting_1 * estimate.part102_counting_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part103_counting_1) + fitted.nest_not_overlapped *"
+    " (estimate.part91_counting_1 + estimate.part100_counting_1 + estimate.part103_counting_1)) +"
+    " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part104_counting_1)) / rate.clock +"
+    " overlapped(fitted.nest_dram * (0.0 + estimate.part105_counting_1 *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part105_counting_1, 1.0), 0.0) +"
+    " (0.0 + estimate.part106_counting_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+    " max(estimate.part106_counting_1, 1.0), 0.0))) / rate.memory, estimate.part111_counting_1,"
+    " estimate.part114_counting_1, (estimate.part115_counting_1 *"
+    " (estimate.part33_counting_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+    " estimate.part113_counting_1 * max(float(estimate.part104_counting_1) / 4.0, fitted.nest_instruction_latency) +"
+    " estimate.part110_counting_1) + max(estimate.part115_counting_1 * estimate.part33_counting_1 - 1.0, 0.0) *"
+    " fitted.nest_queueing) / rate.clock, estimate.part103_counting_1) + fitted.nest_not_overlapped *"
+    " (estimate.part111_counting_1 + estimate.part114_counting_1 + estimate.part103_counting_1)) +"
+    " (estimate.part0_counting_1 + overlapped(fitted.nest_dram *"
+    " (estimate.part117_counting_1 + estimate.part118_counting_1 *"
+    " max(1.0 - estimate.part6_counting_1 / max(estimate.part118_counting_1, 1.0), 0.0) +"
+    " (estimate.part117_counting_1 + estimate.part119_counting_1 *"
+    " max(1.0 - estimate.part6_counting_1 / max(estimate.part119_counting_1, 1.0), 0.0))) / rate.memory,"
+    " estimate.part130_counting_1, estimate.part135_counting_1,"
+    " (estimate.part136_counting_1 * (estimate.part102_counting_1 * fitted.nest_memory_latency + 0.0 *"
+    " fitted.nest_shuffle_latency + estimate.part134_counting_1 * estimate.part34_counting_1 +"
+    " estimate.part129_counting_1) + max(estimate.part136_counting_1 * estimate.part102_counting_1 - 1.0, 0.0) *"
+    " fitted.nest_queueing) / rate.clock, estimate.part137_counting_1) + fitted.nest_not_overlapped *"
+    " (estimate.part130_counting_1 + estimate.part135_counting_1 + estimate.part137_counting_1))"
+    " if config.variant_1 == 'counting' else 0.0 +"
+    " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part0_merged_1)) / rate.clock +"
+    " overlapped(fitted.nest_dram * (0.0 + float(min(estimate.part1_merged_1, M * R) * bytes_of(I)) +"
+    " (0.0 + float(estimate.part1_merged_1 * 8) *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part1_merged_1 * 8), 1.0), 0.0))) /"
+    " rate.memory, estimate.part14_merged_1, estimate.part21_merged_1,"
+    " (estimate.part22_merged_1 * (estimate.part23_merged_1 * fitted.nest_memory_latency +"
+    " (0.0 + 1.0 * (0.0 + log2(float(estimate.part6_merged_1)) * estimate.part19_merged_1)) *"
+    " fitted.nest_shuffle_latency + estimate.part20_merged_1 *"
+    " max(float(estimate.part0_merged_1) / 4.0, fitted.nest_instruction_latency) + estimate.part13_merged_1) +"
+    " max(estimate.part22_merged_1 * estimate.part23_merged_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part24_merged_1) + fitted.nest_not_overlapped *"
+    " (estimate.part14_merged_1 + estimate.part21_merged_1 + estimate.part24_merged_1)) +"
+    " (estimate.part25_merged_1 if M * R > 512 else 0.0) + (estimate.part25_merged_1 if M * R > 1024 else 0.0) +"
+    " (estimate.part25_merged_1 if M * R > 2048 else 0.0) + (estimate.part25_merged_1 if M * R > 4096 else 0.0) +"
+    " (estimate.part25_merged_1 if M * R > 8192 else 0.0) + (estimate.part25_merged_1 if M * R > 16384 else 0.0) +"
+    " (estimate.part25_merged_1 if M * R > 32768 else 0.0) + (estimate.part25_merged_1 if M * R > 65536 else 0.0) +"
+    " (estimate.part25_merged_1 if M * R > 131072 else 0.0) + (estimate.part25_merged_1 if M * R > 262144 else 0.0) +"
+    " (estimate.part25_merged_1 if M * R > 524288 else 0.0) + (estimate.part25_merged_1 if M * R > 1048576 else 0.0)"
+    " + (estimate.part25_merged_1 if M * R > 2097152 else 0.0) +"
+    " (estimate.part25_merged_1 if M * R > 4194304 else 0.0) + (estimate.part25_merged_1 if M * R > 8388608 else 0.0)"
+    " + (estimate.part25_merged_1 if M * R > 16777216 else 0.0) +"
+    " (estimate.part25_merged_1 if M * R > 33554432 else 0.0) +"
+    " (estimate.part25_merged_1 if M * R > 67108864 else 0.0) +"
+    " (estimate.part25_merged_1 if M * R > 134217728 else 0.0) +"
+    " (estimate.part25_merged_1 if M * R > 268435456 else 0.0) +"
+    " (estimate.part25_merged_1 if M * R > 536870912 else 0.0) +"
+    " (estimate.part25_merged_1 if M * R > 1073741824 else 0.0) +"
+    f" ({PART_14} / rate.clock + overlapped(fitted.nest_dram *"
+    " (0.0 + estimate.part28_merged_1 + estimate.part28_merged_1 +"
+    " (0.0 + estimate.part29_merged_1 * max(1.0 - estimate.part27_merged_1 / max(estimate.part29_merged_1, 1.0), 0.0)"
+    " + estimate.part30_merged_1 * max(1.0 - estimate.part27_merged_1 / max(estimate.part30_merged_1, 1.0), 0.0))) /"
+    " rate.memory, estimate.part42_merged_1, estimate.part47_merged_1,"
+    " (estimate.part48_merged_1 * (estimate.part23_merged_1 * fitted.nest_memory_latency + 0.0 *"
+    f" fitted.nest_shuffle_latency + estimate.part46_merged_1 * {MAX_3} + estimate.part41_merged_1) +"
+    " max(estimate.part48_merged_1 * estimate.part23_merged_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part49_merged_1) + fitted.nest_not_overlapped *"
+    " (estimate.part42_merged_1 + estimate.part47_merged_1 + estimate.part49_merged_1))"
+    " if config.variant_1 == 'merged' else 0.0 +"
+    f" ({PART_14} / rate.clock + overlapped(fitted.nest_dram *"
+    " (0.0 + float(M * R * bytes_of(I)) + (0.0 + estimate.part0_looped_1 *"
+    " max(1.0 - estimate.part1_looped_1 / max(estimate.part0_looped_1, 1.0), 0.0) + estimate.part2_looped_1 *"
+    " max(1.0 - estimate.part1_looped_1 / max(estimate.part2_looped_1, 1.0), 0.0))) / rate.memory,"
+    " estimate.part16_looped_1, estimate.part25_looped_1,"
+    " (estimate.part26_looped_1 * (estimate.part28_looped_1 * fitted.nest_memory_latency +"
+    " (0.0 + estimate.part7_looped_1 * (0.0 + log2(float(estimate.part10_looped_1)) *"
+    " (fitted.select_pass_crossings * 12.0)) + 0.0) * fitted.nest_shuffle_latency + estimate.part24_looped_1 *"
+    f" {MAX_3} + estimate.part15_looped_1) + max(estimate.part26_looped_1 * estimate.part28_looped_1 - 1.0, 0.0) *"
+    " fitted.nest_queueing) / rate.clock, 1.0 * fitted.nest_dispatch / rate.clock) + fitted.nest_not_overlapped *"
+    " (estimate.part16_looped_1 + estimate.part25_looped_1 + 1.0 * fitted.nest_dispatch / rate.clock)))"
+)
+PART_222 = (
+    "((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
+    " overlapped(fitted.nest_dram * (0.0 + estimate.part0_2 *"
+    " max(1.0 - estimate.part1_2 / max(estimate.part0_2, 1.0), 0.0) +"
+    " (0.0 + estimate.part2_2 * max(1.0 - estimate.part1_2 / max(estimate.part2_2, 1.0), 0.0))) / rate.memory,"
+    " estimate.part11_2, estimate.part15_2,"
+    " (estimate.part16_2 * (estimate.part17_2 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+    " estimate.part14_2 * max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part10_2) +"
+    " max(estimate.part16_2 * estimate.part17_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part18_2) +"
+    " fitted.nest_not_overlapped * (estimate.part11_2 + estimate.part15_2 + estimate.part18_2))"
+)
+PART_223 = "(estimate.part5_product_3 if estimate.part2_product_3 else 0.0)"
+PART_224 = "(estimate.part5_product_3 if estimate.part3_product_3 else 0.0)"
+PART_225 = "(estimate.part7_hopper_3 if estimate.part4_hopper_3 else 0.0)"
+PART_226 = "(estimate.part7_hopper_3 if estimate.part5_hopper_3 else 0.0)"
+PART_227 = (
+    "(0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * float(bytes_of(T))"
+    f" / rate.memory if config.operands_3 == 'aligned' and not {PART_75} else 0.0) +"
+    " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part0_product_3 if abs(estimate.part0_product_3) >= 4.611686018427388e+18"
+    " else float(estimate.part1_product_3)) * float(bytes_of(T)) / rate.memory if config.operands_3 == 'aligned'"
+    f" and not {PART_76} else 0.0) + (fitted.gemm_launch_cycles / rate.clock +"
+    " overlapped(estimate.gemm.turns_product_3 * estimate.gemm.tile_product_3 / rate.clock, fitted.gemm_memory *"
+    " (0.0 + 1.0 * float(min(M * R * K, M * K) * bytes_of(T)) + (1.0 - exp(float(-(M * R)) / float(max(E, 1)))) *"
+    " float(min(E * N * K + E * N * K, estimate.part1_product_3) * bytes_of(T)) + 1.0 *"
+    f" float(M * R * N * bytes_of(T)) + estimate.part6_product_3 + {PART_223} + {PART_224} + estimate.part6_product_3"
+    f" + {PART_223} + {PART_224} + {PART_223} + {PART_224}) / rate.memory) if estimate.part4_product_3 else 0.0) +"
+    " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+    " float(4 * split.k_3 * launch.batches_product_3 * launch.height_product_3 * launch.width_product_3 * 2) /"
+    " rate.l2 if split.k_3 > 1 and estimate.part4_product_3 else 0.0) if config.variant_3 == 'product'"
+    " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) *"
+    " float(bytes_of(T)) / rate.memory if config.operands_3 == 'aligned' and estimate.part0_hopper_3 else 0.0) +"
+    " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part2_hopper_3 if abs(estimate.part2_hopper_3) >= 4.611686018427388e+18"
+    " else float(estimate.part3_hopper_3)) * float(bytes_of(T)) / rate.memory if config.operands_3 == 'aligned'"
+    " and estimate.part1_hopper_3 else 0.0) +"
+    " (fitted.gemm_launch_cycles / rate.clock +"
+    " overlapped((fitted.gemm_hopper_start_cycles * 2.0 +"
+    " (estimate.gemm.turns_hopper_3 - fitted.gemm_hopper_idle *"
+    " (estimate.gemm.turns_hopper_3 - estimate.gemm.tiles_hopper_3 * float(split.k_3) / float(gpu.sms))) *"
+    " estimate.gemm.tile_hopper_3) / rate.clock, fitted.gemm_hopper_memory *"
+    " (0.0 + 1.0 * float(min(M * R * K, M * K) * bytes_of(T)) + (1.0 - exp(float(-(M * R)) / float(max(E, 1)))) *"
+    " float(min(E * N * K + E * N * K, estimate.part3_hopper_3) * bytes_of(T)) + 1.0 * float(M * R * N * bytes_of(T))"
+    f" + estimate.part8_hopper_3 + {PART_225} + {PART_226} + estimate.part8_hopper_3 + {PART_225} + {PART_226} +"
+    f" {PART_225} + {PART_226}) / rate.memory) if estimate.part6_hopper_3 else 0.0) +"
+    " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+    " float(4 * split.k_3 * launch.batches_hopper_3 * launch.height_hopper_3 * launch.width_hopper_3 * 2) / rate.l2"
+    " if split.k_3 > 1 and estimate.part6_hopper_3 else 0.0))"
+)
+PART_228 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part1_4 if abs(estimate.part1_4) >= 4.611686018427388e+18 else float(estimate.part2_4)) *"
+    " float(bytes_of(T)) / rate.memory if config.operands_4 == 'aligned' and estimate.part0_4 else 0.0)"
+)
+PART_229 = (
+    "(fitted.gemm_launch_cycles / rate.clock +"
+    " overlapped(estimate.gemm.turns_4 * estimate.gemm.tile_4 / rate.clock, fitted.gemm_memory *"
+    " (0.0 + 1.0 * float(M * R * N * bytes_of(T)) + estimate.part4_4 + estimate.part5_4 + estimate.part6_4 +"
+    " (1.0 - exp(float(-(M * R)) / float(max(E, 1)))) *"
+    " float(min(E * K * N + E * K * N, estimate.part2_4) * bytes_of(T)) + estimate.part4_4 + estimate.part5_4 +"
+    " estimate.part6_4 + estimate.part5_4 + estimate.part6_4 + (1.0 * float(M * R * K * 4) if want_dx else 0.0)) /"
+    " rate.memory) if want_dx else 0.0)"
+)
+PART_230 = (
+    "(fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+    " float(4 * split.n_4 * launch.batches_4 * launch.height_4 * launch.width_4) / rate.l2 if split.n_4 > 1"
+    " and want_dx else 0.0)"
+)
+PART_231 = "(estimate.part5_product_5 if estimate.part2_product_5 else 0.0)"
+PART_232 = "(estimate.part5_product_5 if estimate.part3_product_5 else 0.0)"
+PART_233 = "(estimate.part7_hopper_5 if estimate.part4_hopper_5 else 0.0)"
+PART_234 = "(estimate.part7_hopper_5 if estimate.part5_hopper_5 else 0.0)"
+PART_235 = (
+    "(0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * float(bytes_of(T))"
+    f" / rate.memory if config.operands_5 == 'aligned' and not {PART_75} else 0.0) +"
+    " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part0_product_5 if abs(estimate.part0_product_5) >= 4.611686018427388e+18"
+    " else float(estimate.part1_product_5)) * float(bytes_of(T)) / rate.memory if config.operands_5 == 'aligned'"
+    f" and not {PART_76} else 0.0) + (fitted.gemm_launch_cycles / rate.clock +"
+    " overlapped(estimate.gemm.turns_product_5 * estimate.gemm.tile_product_5 / rate.clock, fitted.gemm_memory *"
+    " (0.0 + 1.0 * float(M * R * N * bytes_of(T)) + 1.0 * float(min(M * R * K, M * K) * bytes_of(T)) +"
+    " (1.0 - exp(float(-(M * R)) / float(max(E, 1)))) *"
+    " float(min(E * N * K + E * N * K, estimate.part1_product_5) * bytes_of(T)) + estimate.part6_product_5 +"
+    f" {PART_231} + {PART_232} + {PART_231} + {PART_232} + estimate.part6_product_5 + {PART_231} + {PART_232}) /"
+    " rate.memory) if estimate.part4_product_5 else 0.0) +"
+    " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+    " float(4 * split.k_5 * launch.batches_product_5 * launch.height_product_5 * launch.width_product_5 * 2) /"
+    " rate.l2 if split.k_5 > 1 and estimate.part4_product_5 else 0.0) if config.variant_5 == 'product'"
+    " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) *"
+    " float(bytes_of(T)) / rate.memory if config.operands_5 == 'aligned' and estimate.part0_hopper_5 else 0.0) +"
+    " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part2_hopper_5 if abs(estimate.part2_hopper_5) >= 4.611686018427388e+18"
+    " else float(estimate.part3_hopper_5)) * float(bytes_of(T)) / rate.memory if config.operands_5 == 'aligned'"
+    " and estimate.part1_hopper_5 else 0.0) +"
+    " (fitted.gemm_launch_cycles / rate.clock +"
+    " overlapped((fitted.gemm_hopper_start_cycles * 2.0 +"
+    " (estimate.gemm.turns_hopper_5 - fitted.gemm_hopper_idle *"
+    " (estimate.gemm.turns_hopper_5 - estimate.gemm.tiles_hopper_5 * float(split.k_5) / float(gpu.sms))) *"
+    " estimate.gemm.tile_hopper_5) / rate.clock, fitted.gemm_hopper_memory *"
+    " (0.0 + 1.0 * float(M * R * N * bytes_of(T)) + 1.0 * float(min(M * R * K, M * K) * bytes_of(T)) +"
+    " (1.0 - exp(float(-(M * R)) / float(max(E, 1)))) *"
+    f" float(min(E * N * K + E * N * K, estimate.part3_hopper_5) * bytes_of(T)) + estimate.part8_hopper_5 + {PART_233}"
+    f" + {PART_234} + {PART_233} + {PART_234} + estimate.part8_hopper_5 + {PART_233} + {PART_234}) / rate.memory)"
+    " if estimate.part6_hopper_5 else 0.0) +"
+    " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+    " float(4 * split.k_5 * launch.batches_hopper_5 * launch.height_hopper_5 * launch.width_hopper_5 * 2) / rate.l2"
+    " if split.k_5 > 1 and estimate.part6_hopper_5 else 0.0))"
+)
+PART_236 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * float(bytes_of(T)) /"
+    " rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0)"
+)
+PART_237 = "(1.0 * float(min(E * N * K + E * N * K, E * 2 * N * K) * bytes_of(T)) if want_dw else 0.0)"
+PART_238 = (
+    "(fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+    " float(4 * split.row * launch.batches * launch.height * launch.width * 2) / rate.l2 if split.row > 1"
+    " and want_dw else 0.0)"
+)
+PART_239 = "(0.0 + (float(M * K * bytes_of(T)) if want_dx else 0.0))"
+LEGAL_17 = "tile.row >= max(16, 32 // max(4, bytes_of(T)))"
+LEGAL_18 = "config.variant_5 != 'product' or launch.shared_bytes_product_5 <= gpu.shared_bytes"
+LEGAL_19 = "config.variant_5 != 'product' or launch.registers_product_5 <= 512"
+LEGAL_20 = "config.variant_5 != 'product' or tile.k_5 >= max(16, 32 // bytes_of(T))"
+LEGAL_21 = "config.variant_5 != 'product' or gpu.tma or not launch.tma_product_5"
+LEGAL_22 = "config.variant_5 != 'product' or tile.n_5 >= 16 * config.pieces_5"
+LEGAL_23 = "config.variant_5 != 'product' or config.tail_5 != 'halved' or tile.row_5 >= 32"
+LEGAL_24 = "config.variant_5 != 'product' or gpu.pdl or config.overlap_5 == 'none'"
+LEGAL_25 = (
+    "config.variant_5 != 'product' or tile.row_5 == 16 or tile.row_5 == 32 or tile.row_5 == 64 or tile.row_5 == 128"
+    " or tile.row_5 == 256"
+)
+LEGAL_26 = (
+    "config.variant_5 != 'product' or tile.n_5 == 16 or tile.n_5 == 32 or tile.n_5 == 64 or tile.n_5 == 128"
+    " or tile.n_5 == 256"
+)
+LEGAL_27 = (
+    "config.variant_5 != 'product' or config.grid_5 == 'tiles' or config.grid_5 == 'persistent'"
+    " or config.grid_5 == 'paired'"
+)
+LEGAL_28 = (
+    f"config.variant_5 != 'hopper' or gpu.capability == 90 and {PART_207} and {PART_209}"
+    f" and (1 if not {PART_75} else aligned.x) and {PART_210} == 1 and 0 % (16 // bytes_of(T)) == 0"
+    f" and K % (16 // bytes_of(T)) == 0 and {PART_211} % (16 // bytes_of(T)) == 0 and gpu.tma"
+    f" and (1 if not {PART_76} else aligned.w) and {PART_212} == 1 and (N if {PART_208} == 1 else K) > 0"
+    f" and N * {PART_208} * bytes.w % 16 == 0 and {DESCRIBABLE_8} and {DESCRIBABLE_9} and E <= 2048"
+)
+LEGAL_29 = (
+    "config.variant_5 != 'hopper' or config.stages_5 * launch.stage_bytes_hopper_5 + launch.result_bytes_hopper_5 <="
+    " hopper.room_hopper_5"
+)
+LEGAL_30 = (
+    f"config.variant_5 != 'hopper' or {PART_157} == 128 or {PART_157} == 256 or config.pingpong_5 == 'yes'"
+    f" and {PART_157} == 64"
+)
+LEGAL_31 = "config.variant_5 != 'hopper' or config.pingpong_5 == 'no' or bytes_of(T) != 4"
+LEGAL_32 = "config.variant_5 != 'hopper' or config.stages_5 > config.unroll_5"
+LEGAL_33 = (
+    "config.variant_5 != 'hopper' or hopper.is_joined_hopper_5 > 0"
+    f" or hopper.main_hopper_5 + hopper.rest_hopper_5 == {PART_156}"
+)
+LEGAL_34 = "config.variant_5 != 'hopper' or launch.resident_hopper_5 == 1 or hopper.main_hopper_5 <= 64"
+LEGAL_35 = "config.variant_5 != 'hopper' or hopper.registers_hopper_5 <= (80 if launch.resident_hopper_5 > 1 else 176)"
+LEGAL_36 = f"config.variant_5 != 'hopper' or 2 * {PART_158} * {PART_156} // 2 <= 128"
+LEGAL_37 = "config.variant_5 != 'hopper' or tile.k_5 * launch.bytes_hopper_5 >= 128"
+LEGAL_38 = "config.variant_5 != 'hopper' or hopper.main_hopper_5 >= 32 * (config.pieces_5 - 1)"
+LEGAL_39 = (
+    f"config.variant_5 != 'hopper' or (({PART_157} if launch.swap_hopper_5"
+    f" else min({PART_156} & -{PART_156}, hopper.main_hopper_5)) if gpu.tma and operands.stride2.w_hopper_5 == 1"
+    " else tile.k_5) * bytes_of(T) >= 32"
+)
+LEGAL_40 = "config.variant_5 != 'hopper' or tile.k_5 * bytes_of(T) >= 32"
+LEGAL_41 = "config.variant_5 != 'hopper' or (0 if not launch.swap_hopper_5 else hopper.rest_hopper_5) == 0"
+LEGAL_42 = (
+    "config.variant_5 != 'hopper' or bytes_of(T) != 4"
+    f" or {PART_157} // ((1 if config.pingpong_5 == 'yes' else 2) * 64) *"
+    " (1 + min(hopper.rest_hopper_5, 1) + min(hopper.rest_2_hopper_5, 1) + min(hopper.rest_3_hopper_5, 1)) *"
+    " config.unroll_5 * launch.resident_hopper_5 == 1 and tile.k_5 * 4 == 128"
+    " and not (False if launch.swap_hopper_5 else gpu.tma and operands.stride2.w_hopper_5 == 1)"
+)
+LEGAL_43 = (
+    f"config.variant_5 != 'hopper' or gpu.capability == 90 and {PART_207}"
+    " and (bytes_of(T) == 2 or (True if bytes_of(T) == 4 else not (gpu.tma and operands.stride2.w_hopper_5 == 1)))"
+    " and operands.aligned.x_hopper_5 and operands.stride1.x_hopper_5 == 1 and 0 % (16 // bytes_of(T)) == 0"
+    " and K % (16 // bytes_of(T)) == 0 and operands.stride2.x_hopper_5 % (16 // bytes_of(T)) == 0 and gpu.tma"
+    " and operands.aligned.w_hopper_5 and (operands.stride2.w_hopper_5 if operands.stride2.w_hopper_5 == 1"
+    " else operands.stride1.w_hopper_5) == 1 and (N if operands.stride2.w_hopper_5 == 1 else K) > 0"
+    " and N * operands.stride2.w_hopper_5 * bytes.w % 16 == 0"
+    " and describable(E, operands.stride3.w_hopper_5, bytes.w)"
+    " and describable(K if operands.stride2.w_hopper_5 == 1 else N, operands.stride1.w_hopper_5"
+    " if operands.stride2.w_hopper_5 == 1 else operands.stride2.w_hopper_5, bytes.w) and E <= 2048"
+)
+LEGAL_44 = "config.variant_5 != 'hopper' or tile.k_5 == 32 or tile.k_5 == 64 or tile.k_5 == 128 or tile.k_5 == 256"
+LEGAL_45 = (
+    "config.variant_5 != 'hopper' or config.grid_5 == 'persistent' or config.grid_5 == 'paired'"
+    " or config.grid_5 == 'dynamic'"
+)
+LEGAL_46 = (
+    "config.variant_5 != 'hopper' or config.stages_5 == 2 or config.stages_5 == 3 or config.stages_5 == 4"
+    " or config.stages_5 == 5 or config.stages_5 == 6 or config.stages_5 == 7 or config.stages_5 == 8"
+)
+LEGAL_47 = "tile.n_4 >= max(16, 32 // max(4, bytes_of(T)))"
+LEGAL_48 = "config.variant_3 != 'product' or launch.shared_bytes_product_3 <= gpu.shared_bytes"
+LEGAL_49 = "config.variant_3 != 'product' or launch.registers_product_3 <= 512"
+LEGAL_50 = "config.variant_3 != 'product' or tile.k_3 >= max(16, 32 // bytes_of(T))"
+LEGAL_51 = "config.variant_3 != 'product' or gpu.tma or not launch.tma_product_3"
+LEGAL_52 = "config.variant_3 != 'product' or tile.n_3 >= 16 * config.pieces_3"
+LEGAL_53 = "config.variant_3 != 'product' or config.tail_3 != 'halved' or tile.row_3 >= 32"
+LEGAL_54 = "config.variant_3 != 'product' or gpu.pdl or config.overlap_3 == 'none'"
+LEGAL_55 = (
+    "config.variant_3 != 'product' or tile.row_3 == 16 or tile.row_3 == 32 or tile.row_3 == 64 or tile.row_3 == 128"
+    " or tile.row_3 == 256"
+)
+LEGAL_56 = (
+    "config.variant_3 != 'product' or tile.n_3 == 16 or tile.n_3 == 32 or tile.n_3 == 64 or tile.n_3 == 128"
+    " or tile.n_3 == 256"
+)
+LEGAL_57 = (
+    "config.variant_3 != 'product' or config.grid_3 == 'tiles' or config.grid_3 == 'persistent'"
+    " or config.grid_3 == 'paired'"
+)
+LEGAL_58 = (
+    f"config.variant_3 != 'hopper' or gpu.capability == 90 and want_dx and {PART_207} and {PART_209}"
+    f" and (1 if not {PART_75} else aligned.x) and {PART_210} == 1 and 0 % (16 // bytes_of(T)) == 0"
+    f" and K % (16 // bytes_of(T)) == 0 and {PART_211} % (16 // bytes_of(T)) == 0 and gpu.tma"
+    f" and (1 if not {PART_76} else aligned.w) and {PART_212} == 1 and (N if {PART_208} == 1 else K) > 0"
+    f" and {DESCRIBABLE_8} and {DESCRIBABLE_9} and N * {PART_208} * bytes.w % 16 == 0 and E <= 2048"
+)
+LEGAL_59 = (
+    "config.variant_3 != 'hopper' or config.stages_3 * launch.stage_bytes_hopper_3 + launch.result_bytes_hopper_3 <="
+    " hopper.room_hopper_3"
+)
+LEGAL_60 = (
+    f"config.variant_3 != 'hopper' or {PART_110} == 128 or {PART_110} == 256 or config.pingpong_3 == 'yes'"
+    f" and {PART_110} == 64"
+)
+LEGAL_61 = "config.variant_3 != 'hopper' or config.pingpong_3 == 'no' or bytes_of(T) != 4"
+LEGAL_62 = "config.variant_3 != 'hopper' or config.stages_3 > config.unroll_3"
+LEGAL_63 = (
+    "config.variant_3 != 'hopper' or hopper.is_joined_hopper_3 > 0"
+    f" or hopper.main_hopper_3 + hopper.rest_hopper_3 == {PART_109}"
+)
+LEGAL_64 = "config.variant_3 != 'hopper' or launch.resident_hopper_3 == 1 or hopper.main_hopper_3 <= 64"
+LEGAL_65 = "config.variant_3 != 'hopper' or hopper.registers_hopper_3 <= (80 if launch.resident_hopper_3 > 1 else 176)"
+LEGAL_66 = f"config.variant_3 != 'hopper' or 2 * {PART_111} * {PART_109} // 2 <= 128"
+LEGAL_67 = "config.variant_3 != 'hopper' or tile.k_3 * launch.bytes_hopper_3 >= 128"
+LEGAL_68 = "config.variant_3 != 'hopper' or hopper.main_hopper_3 >= 32 * (config.pieces_3 - 1)"
+LEGAL_69 = (
+    f"config.variant_3 != 'hopper' or (({PART_110} if launch.swap_hopper_3"
+    f" else min({PART_109} & -{PART_109}, hopper.main_hopper_3)) if gpu.tma and operands.stride2.w_hopper_3 == 1"
+    " else tile.k_3) * bytes_of(T) >= 32"
+)
+LEGAL_70 = "config.variant_3 != 'hopper' or tile.k_3 * bytes_of(T) >= 32"
+LEGAL_71 = "config.variant_3 != 'hopper' or (0 if not launch.swap_hopper_3 else hopper.rest_hopper_3) == 0"
+LEGAL_72 = (
+    "config.variant_3 != 'hopper' or bytes_of(T) != 4"
+    f" or {PART_110} // ((1 if config.pingpong_3 == 'yes' else 2) * 64) *"
+    " (1 + min(hopper.rest_hopper_3, 1) + min(hopper.rest_2_hopper_3, 1) + min(hopper.rest_3_hopper_3, 1)) *"
+    " config.unroll_3 * launch.resident_hopper_3 == 1 and tile.k_3 * 4 == 128"
+    " and not (False if launch.swap_hopper_3 else gpu.tma and operands.stride2.w_hopper_3 == 1)"
+)
+LEGAL_73 = (
+    f"config.variant_3 != 'hopper' or gpu.capability == 90 and want_dx and {PART_207}"
+    " and (bytes_of(T) == 2 or (True if bytes_of(T) == 4 else not (gpu.tma and operands.stride2.w_hopper_3 == 1)))"
+    " and operands.aligned.x_hopper_3 and operands.stride1.x_hopper_3 == 1 and 0 % (16 // bytes_of(T)) == 0"
+    " and K % (16 // bytes_of(T)) == 0 and operands.stride2.x_hopper_3 % (16 // bytes_of(T)) == 0 and gpu.tma"
+    " and operands.aligned.w_hopper_3 and (operands.stride2.w_hopper_3 if operands.stride2.w_hopper_3 == 1"
+    " else operands.stride1.w_hopper_3) == 1 and (N if operands.stride2.w_hopper_3 == 1 else K) > 0"
+    " and describable(E, operands.stride3.w_hopper_3, bytes.w)"
+    " and describable(K if operands.stride2.w_hopper_3 == 1 else N, operands.stride1.w_hopper_3"
+    " if operands.stride2.w_hopper_3 == 1 else operands.stride2.w_hopper_3, bytes.w)"
+    " and N * operands.stride2.w_hopper_3 * bytes.w % 16 == 0 and E <= 2048"
+)
+LEGAL_74 = "config.variant_3 != 'hopper' or tile.k_3 == 32 or tile.k_3 == 64 or tile.k_3 == 128 or tile.k_3 == 256"
+LEGAL_75 = (
+    "config.variant_3 != 'hopper' or config.grid_3 == 'persistent' or config.grid_3 == 'paired'"
+    " or config.grid_3 == 'dynamic'"
+)
+LEGAL_76 = (
+    "config.variant_3 != 'hopper' or config.stages_3 == 2 or config.stages_3 == 3 or config.stages_3 == 4"
+    " or config.stages_3 == 5 or config.stages_3 == 6 or config.stages_3 == 7 or config.stages_3 == 8"
+)
+LEGAL_77 = "config.variant_1 != 'row' or next_power_of_2(max(M * R, 1)) <= 4096"
+LEGAL_78 = (
+    "config.variant_1 != 'counting' or max(-min(0, E) - -max(E - 1, E) + 1, 0) <= 2048"
+    " and -max(E - 1, E) > -1073741824 and -min(0, E) < 1073741824 and M * R <= 4194304"
+    " and M * R + max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2) *"
+    " cdiv(M * R, 512) + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1) * cdiv(M * R, 512) <= 16 *"
+    " max(M * R + M * R + M * R + 1, 262144)"
+)
+LEGAL_79 = (
+    "config.variant_1 != 'counting' or max(launch.elements_counting_1, next_power_of_2(cdiv(M * R, 512)),"
+    " next_power_of_2(512)) <= 65536"
+)
+LEGAL_80 = "config.variant_1 != 'counting' or config.warps_1 * gpu.warp_size <= 1024"
+LEGAL_81 = "config.variant_1 != 'counting' or gpu.pdl or config.overlap_1 == 'none'"
+LEGAL_82 = (
+    "config.variant_1 != 'merged' or M * R <= 2147483136"
+    " and cdiv(M * R, 512) * 512 + cdiv(M * R, 512) * 512 <= 16 * max(M * R + M * R + M * R + 1, 262144)"
+)
+LEGAL_83 = "config.variant_1 != 'merged' or max(launch.elements_merged_1, next_power_of_2(512)) <= 65536"
+LEGAL_84 = "config.variant_1 != 'merged' or config.warps_1 * gpu.warp_size <= 1024"
+LEGAL_85 = "config.variant_1 != 'merged' or gpu.pdl or config.overlap_1 == 'none'"
+SENSIBLE_35 = "tile.n <= max(next_power_of_2(launch.height), 16)"
+SENSIBLE_36 = "tile.n >= min(next_power_of_2(launch.height) // 2, 64)"
+SENSIBLE_37 = "tile.k <= max(next_power_of_2(launch.width), 16)"
+SENSIBLE_38 = "tile.k >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms"
+SENSIBLE_39 = "tile.row <= max(next_power_of_2(launch.length), 16, 32 // max(4, bytes_of(T)))"
+SENSIBLE_40 = "tile.row * launch.bytes >= min(64, launch.length)"
+SENSIBLE_41 = "split.row == 1 or split.row <= launch.steps // 2 and split.row * launch.tiles <= 8 * gpu.sms"
+SENSIBLE_42 = "2 * launch.registers <= 128 * launch.accumulators"
+SENSIBLE_43 = "not launch.resident or launch.resident * gpu.sms < split.row * launch.tiles"
+SENSIBLE_44 = "config.pieces == 1 or split.row == 1 and tile.n * tile.k >= 8192 * config.pieces"
+SENSIBLE_45 = "launch.resident * launch.shared_bytes <= gpu.shared_bytes"
+SENSIBLE_46 = "config.group == 8 or tiles(N, tile.n) > max(config.group // 2, 4)"
+SENSIBLE_47 = "config.variant_5 != 'product' or tile.row_5 <= max(next_power_of_2(2 * launch.height_product_5), 16)"
+SENSIBLE_48 = "config.variant_5 != 'product' or tile.row_5 >= min(next_power_of_2(launch.height_product_5) // 2, 64)"
+SENSIBLE_49 = "config.variant_5 != 'product' or tile.n_5 <= max(next_power_of_2(launch.width_product_5), 16)"
+SENSIBLE_50 = (
+    "config.variant_5 != 'product' or tile.n_5 >= min(next_power_of_2(launch.width_product_5), 64)"
+    " or launch.tiles_product_5 <= 8 * gpu.sms"
+)
+SENSIBLE_51 = (
+    "config.variant_5 != 'product' or tile.k_5 <= max(next_power_of_2(launch.length_product_5), 16, 32 // bytes_of(T))"
+)
+SENSIBLE_52 = "config.variant_5 != 'product' or tile.k_5 * launch.bytes_product_5 >= min(64, launch.length_product_5)"
+SENSIBLE_53 = (
+    "config.variant_5 != 'product' or split.k_5 == 1 or split.k_5 <= launch.steps_product_5 // 2"
+    " and split.k_5 * launch.tiles_product_5 <= 8 * gpu.sms"
+)
+SENSIBLE_54 = "config.variant_5 != 'product' or config.warps_5 == 4 or launch.registers_product_5 >= 4"
+SENSIBLE_55 = "config.variant_5 != 'product' or 2 * launch.registers_product_5 <= 128 * launch.accumulators_product_5"
+SENSIBLE_56 = (
+    "config.variant_5 != 'product' or not launch.resident_product_5"
+    " or launch.resident_product_5 * gpu.sms < split.k_5 * launch.tiles_product_5"
+)
+SENSIBLE_57 = (
+    "config.variant_5 != 'product' or config.pieces_5 == 1 or split.k_5 == 1"
+    " and tile.row_5 * tile.n_5 >= 8192 * config.pieces_5"
+)
+SENSIBLE_58 = (
+    "config.variant_5 != 'product' or launch.resident_product_5 * launch.shared_bytes_product_5 <= gpu.shared_bytes"
+)
+SENSIBLE_59 = "config.variant_5 != 'product' or config.stages_5 >= min(launch.steps_product_5, 2)"
+SENSIBLE_60 = (
+    "config.variant_5 != 'product' or config.tail_5 != 'halved' or tile.row_5 >= (64 if launch.swap_product_5 else 128)"
+)
+SENSIBLE_61 = (
+    "config.variant_5 != 'product' or config.group_5 == 8"
+    " or min(M * R // tile.row_5 + E, M * R) > max(config.group_5 // 2, 4)"
+)
+SENSIBLE_62 = f"config.variant_5 != 'product' or config.operands_5 == 'given' or not {PART_75} or not {PART_76}"
+SENSIBLE_63 = "config.variant_5 != 'product' or config.unroll_5 == 1"
+SENSIBLE_64 = "config.variant_5 != 'product' or config.pingpong_5 == 'no'"
+SENSIBLE_65 = (
+    "config.variant_5 != 'hopper' or tile.row_5 < 2 * max(launch.height_hopper_5, 8 if launch.swap_hopper_5 else 128)"
+)
+SENSIBLE_66 = (
+    f"config.variant_5 != 'hopper' or {PART_156} >="
+    " min(launch.height_hopper_5 if launch.swap_hopper_5 else launch.width_hopper_5, 64)"
+    " or launch.tiles_hopper_5 <= 2 * gpu.sms"
+)
+SENSIBLE_67 = (
+    "config.variant_5 != 'hopper' or split.k_5 == 1 or split.k_5 <= launch.steps_hopper_5 // 2"
+    " and split.k_5 * launch.tiles_hopper_5 <= 4 * gpu.sms"
+)
+SENSIBLE_68 = "config.variant_5 != 'hopper' or config.pieces_5 == 1 or hopper.main_hopper_5 >= 32 * config.pieces_5"
+SENSIBLE_69 = f"config.variant_5 != 'hopper' or config.operands_5 == 'given' or not {PART_75} or not {PART_76}"
+SENSIBLE_70 = "config.variant_5 != 'hopper' or config.loads_5 == 'pointers'"
+SENSIBLE_71 = "config.variant_5 != 'hopper' or config.tail_5 == 'whole'"
+SENSIBLE_72 = "config.variant_5 != 'hopper' or config.warps_5 == 2"
+SENSIBLE_73 = "tile.row_4 <= max(next_power_of_2(2 * launch.height_4), 16)"
+SENSIBLE_74 = "tile.row_4 >= min(next_power_of_2(launch.height_4) // 2, 64)"
+SENSIBLE_75 = "tile.k_4 <= max(next_power_of_2(launch.width_4), 16)"
+SENSIBLE_76 = "tile.k_4 >= min(next_power_of_2(launch.width_4), 64) or launch.tiles_4 <= 8 * gpu.sms"
+SENSIBLE_77 = "tile.n_4 <= max(next_power_of_2(launch.length_4), 16, 32 // max(4, bytes_of(T)))"
+SENSIBLE_78 = "tile.n_4 * launch.bytes_4 >= min(64, launch.length_4)"
+SENSIBLE_79 = "split.n_4 == 1 or split.n_4 <= launch.steps_4 // 2 and split.n_4 * launch.tiles_4 <= 8 * gpu.sms"
+SENSIBLE_80 = "config.warps_4 == 4 or launch.registers_4 >= 4"
+SENSIBLE_81 = "launch.registers_4 <= 128 * launch.accumulators_4"
+SENSIBLE_82 = "not launch.resident_4 or launch.resident_4 * gpu.sms < split.n_4 * launch.tiles_4"
+SENSIBLE_83 = "config.pieces_4 == 1 or split.n_4 == 1 and tile.row_4 * tile.k_4 >= 8192 * config.pieces_4"
+SENSIBLE_84 = "launch.resident_4 * launch.shared_bytes_4 <= gpu.shared_bytes"
+SENSIBLE_85 = "config.tail_4 != 'halved' or tile.row_4 >= (64 if launch.swap_4 else 128)"
+SENSIBLE_86 = "config.group_4 == 8 or min(M * R // tile.row_4 + E, M * R) > max(config.group_4 // 2, 4)"
+SENSIBLE_87 = f"config.operands_4 == 'given' or not {PART_117}"
+SENSIBLE_88 = "config.variant_3 != 'product' or tile.row_3 <= max(next_power_of_2(2 * launch.height_product_3), 16)"
+SENSIBLE_89 = "config.variant_3 != 'product' or tile.row_3 >= min(next_power_of_2(launch.height_product_3) // 2, 64)"
+SENSIBLE_90 = "config.variant_3 != 'product' or tile.n_3 <= max(next_power_of_2(launch.width_product_3), 16)"
+SENSIBLE_91 = (
+    "config.variant_3 != 'product' or tile.n_3 >= min(next_power_of_2(launch.width_product_3), 64)"
+    " or launch.tiles_product_3 <= 8 * gpu.sms"
+)
+SENSIBLE_92 = (
+    "config.variant_3 != 'product' or tile.k_3 <= max(next_power_of_2(launch.length_product_3), 16, 32 // bytes_of(T))"
+)
+SENSIBLE_93 = "config.variant_3 != 'product' or tile.k_3 * launch.bytes_product_3 >= min(64, launch.length_product_3)"
+SENSIBLE_94 = (
+    "config.variant_3 != 'product' or split.k_3 == 1 or split.k_3 <= launch.steps_product_3 // 2"
+    " and split.k_3 * launch.tiles_product_3 <= 8 * gpu.sms"
+)
+SENSIBLE_95 = "config.variant_3 != 'product' or config.warps_3 == 4 or launch.registers_product_3 >= 4"
+SENSIBLE_96 = "config.variant_3 != 'product' or 2 * launch.registers_product_3 <= 128 * launch.accumulators_product_3"
+SENSIBLE_97 = (
+    "config.variant_3 != 'product' or not launch.resident_product_3"
+    " or launch.resident_product_3 * gpu.sms < split.k_3 * launch.tiles_product_3"
+)
+SENSIBLE_98 = (
+    "config.variant_3 != 'product' or config.pieces_3 == 1 or split.k_3 == 1"
+    " and tile.row_3 * tile.n_3 >= 8192 * config.pieces_3"
+)
+SENSIBLE_99 = (
+    "config.variant_3 != 'product' or launch.resident_product_3 * launch.shared_bytes_product_3 <= gpu.shared_bytes"
+)
+SENSIBLE_100 = "config.variant_3 != 'product' or config.stages_3 >= min(launch.steps_product_3, 2)"
+SENSIBLE_101 = (
+    "config.variant_3 != 'product' or config.tail_3 != 'halved' or tile.row_3 >= (64 if launch.swap_product_3 else 128)"
+)
+SENSIBLE_102 = (
+    "config.variant_3 != 'product' or config.group_3 == 8"
+    " or min(M * R // tile.row_3 + E, M * R) > max(config.group_3 // 2, 4)"
+)
+SENSIBLE_103 = f"config.variant_3 != 'product' or config.operands_3 == 'given' or not {PART_75} or not {PART_76}"
+SENSIBLE_104 = "config.variant_3 != 'product' or config.unroll_3 == 1"
+SENSIBLE_105 = "config.variant_3 != 'product' or config.pingpong_3 == 'no'"
+SENSIBLE_106 = (
+    "config.variant_3 != 'hopper' or tile.row_3 < 2 * max(launch.height_hopper_3, 8 if launch.swap_hopper_3 else 128)"
+)
+SENSIBLE_107 = (
+    f"config.variant_3 != 'hopper' or {PART_109} >="
+    " min(launch.height_hopper_3 if launch.swap_hopper_3 else launch.width_hopper_3, 64)"
+    " or launch.tiles_hopper_3 <= 2 * gpu.sms"
+)
+SENSIBLE_108 = (
+    "config.variant_3 != 'hopper' or split.k_3 == 1 or split.k_3 <= launch.steps_hopper_3 // 2"
+    " and split.k_3 * launch.tiles_hopper_3 <= 4 * gpu.sms"
+)
+SENSIBLE_109 = "config.variant_3 != 'hopper' or config.pieces_3 == 1 or hopper.main_hopper_3 >= 32 * config.pieces_3"
+SENSIBLE_110 = f"config.variant_3 != 'hopper' or config.operands_3 == 'given' or not {PART_75} or not {PART_76}"
+SENSIBLE_111 = "config.variant_3 != 'hopper' or config.loads_3 == 'pointers'"
+SENSIBLE_112 = "config.variant_3 != 'hopper' or config.tail_3 == 'whole'"
+SENSIBLE_113 = "config.variant_3 != 'hopper' or config.warps_3 == 2"
+SENSIBLE_114 = "min(64, next_power_of_2(E + 1)) <= launch.elements_2"
+SENSIBLE_115 = "config.warps_2 == 1 or 2 * config.warps_2 * gpu.warp_size <= launch.elements_2"
+SENSIBLE_116 = "launch.elements_2 <= 128 * config.warps_2 * gpu.warp_size"
+SENSIBLE_117 = "config.variant_1 != 'row' or 1 <= launch.elements_row_1"
+SENSIBLE_118 = "config.variant_1 != 'row' or tile.point_tile_1 == 1"
+SENSIBLE_119 = "config.variant_1 != 'row' or tile.point_1 == 1"
+SENSIBLE_120 = "config.variant_1 != 'counting' or tile.point_tile_1 <= next_power_of_2(cdiv(M * R, 512))"
+SENSIBLE_121 = f"config.variant_1 != 'counting' or tile.edge_1 <= {NEXT_POWER_OF_2}"
+SENSIBLE_122 = "config.variant_1 != 'counting' or tile.rank_1 <= next_power_of_2(M * R)"
+SENSIBLE_123 = (
+    f"config.variant_1 != 'counting' or min(64, next_power_of_2(cdiv(M * R, 512)) * {NEXT_POWER_OF_2} *"
+    " next_power_of_2(M * R)) <= launch.elements_counting_1"
+)
+SENSIBLE_124 = (
+    "config.variant_1 != 'counting' or config.warps_1 == 1"
+    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_counting_1"
+)
+SENSIBLE_125 = "config.variant_1 != 'counting' or launch.elements_counting_1 <= 128 * config.warps_1 * gpu.warp_size"
+SENSIBLE_126 = "config.variant_1 != 'counting' or tile.point_1 == 1"
+SENSIBLE_127 = "config.variant_1 != 'counting' or config.stages_1 == 1"
+SENSIBLE_128 = "config.variant_1 != 'merged' or tile.rank_1 <= next_power_of_2(M * R)"
+SENSIBLE_129 = "config.variant_1 != 'merged' or min(64, next_power_of_2(M * R)) <= launch.elements_merged_1"
+SENSIBLE_130 = (
+    "config.variant_1 != 'merged' or config.warps_1 == 1"
+    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_merged_1"
+)
+SENSIBLE_131 = "config.variant_1 != 'merged' or launch.elements_merged_1 <= 128 * config.warps_1 * gpu.warp_size"
+SENSIBLE_132 = "config.variant_1 != 'merged' or tile.point_tile_1 == 1"
+SENSIBLE_133 = "config.variant_1 != 'merged' or config.merge_1 == 8"
+SENSIBLE_134 = "config.variant_1 != 'merged' or tile.edge_1 == 1"
+SENSIBLE_135 = "config.variant_1 != 'merged' or tile.point_1 == 1"
+SENSIBLE_136 = "config.variant_1 != 'merged' or config.stages_1 == 1"
+SENSIBLE_137 = "config.variant_1 != 'looped' or tile.rank_1 <= next_power_of_2(M * R)"
+SENSIBLE_138 = "config.variant_1 != 'looped' or tile.point_1 <= next_power_of_2(M * R)"
+SENSIBLE_139 = (
+    "config.variant_1 != 'looped' or min(64, next_power_of_2(M * R) * next_power_of_2(M * R)) <="
+    " launch.elements_looped_1"
+)
+SENSIBLE_140 = "config.variant_1 != 'looped' or tile.point_tile_1 == 1"
+SENSIBLE_141 = "config.variant_1 != 'looped' or tile.edge_1 == 1"
+IDS_ORDER_TENSOR = runtime.Tensor("ids_order", "call.int", ("M * R",), role="scratch")
+IDS_SORTED_TENSOR = runtime.Tensor("ids_sorted", "call.int", ("M * R + 1",), role="scratch")
+IDS_STARTS_TENSOR = runtime.Tensor("ids_starts", "call.int", ("E + 1",), role="scratch")
+ROUTED_9_TENSOR = runtime.Tensor(
+    "routed_9",
+    "f32",
+    ("M", "R", "N"),
+    role="scratch",
+    exists="want_dx and act == 'silu'",
+    strides=STRIDES,
+)
+ROUTED_10_TENSOR = runtime.Tensor(
+    "routed_10",
+    "f32",
+    ("M", "R", "N"),
+    role="scratch",
+    exists="want_dx and act != 'silu' and act == 'gelu'",
+    strides=STRIDES,
+)
+ROUTED_11_TENSOR = runtime.Tensor(
+    "routed_11",
+    "f32",
+    ("M", "R", "N"),
+    role="scratch",
+    exists="want_dx and act != 'silu' and act != 'gelu'",
+    strides=STRIDES,
+)
+ROUTED_12_TENSOR = runtime.Tensor(
+    "routed_12",
+    "f32",
+    ("M", "R", "N"),
+    role="scratch",
+    exists="want_dx and act == 'silu'",
+    strides=STRIDES,
+)
+ROUTED_13_TENSOR = runtime.Tensor(
+    "routed_13",
+    "f32",
+    ("M", "R", "N"),
+    role="scratch",
+    exists="want_dx and act != 'silu' and act == 'gelu'",
+    strides=STRIDES,
+)
+ROUTED_14_TENSOR = runtime.Tensor(
+    "routed_14",
+    "f32",
+    ("M", "R", "N"),
+    role="scratch",
+    exists="want_dx and act != 'silu' and act != 'gelu'",
+    strides=STRIDES,
+)
+ROUTED_15_TENSOR = runtime.Tensor(
+    "routed_15",
+    "f32",
+    ("M", "R", "N"),
+    role="scratch",
+    exists="want_dx and act != 'silu' and act == 'gelu'",
+    strides=STRIDES,
+)
+T10_2_TENSOR = runtime.Tensor(
+    "t10_2",
+    "f32",
+    ("M", "R", "N"),
+    role="scratch",
+    exists="want_dx and act != 'silu' and act != 'gelu'",
+    strides=STRIDES,
+)
+ROUTED_TENSOR = runtime.Tensor(
+    "routed",
+    "f32",
+    ("M", "R", "K"),
+    role="scratch",
+    exists="want_dx",
+    strides=("R * cdiv(K, 16) * 16", "cdiv(K, 16) * 16", "1"),
+)
+ROUTED_2_TENSOR = runtime.Tensor(
+    "routed_2",
+    "f32",
+    ("M", "R", "N"),
+    role="scratch",
+    exists="act == 'silu'",
+    strides=STRIDES,
+)
+ROUTED_3_TENSOR = runtime.Tensor(
+    "routed_3",
+    "f32",
+    ("M", "R", "N"),
+    role="scratch",
+    exists="act != 'silu' and act == 'gelu'",
+    strides=STRIDES,
+)
+ROUTED_4_TENSOR = runtime.Tensor(
+    "routed_4",
+    "f32",
+    ("M", "R", "N"),
+    role="scratch",
+    exists="act != 'silu' and act != 'gelu'",
+    strides=STRIDES,
+)
+ROUTED_5_TENSOR = runtime.Tensor(
+    "routed_5",
+    "f32",
+    ("M", "R", "N"),
+    role="scratch",
+    exists="act != 'silu' and act == 'gelu'",
+    strides=STRIDES,
+)
+T10_TENSOR = runtime.Tensor(
+    "t10",
+    "f32",
+    ("M", "R", "N"),
+    role="scratch",
+    exists="act != 'silu' and act != 'gelu'",
+    strides=STRIDES,
+)
+ROUTED_6_TENSOR = runtime.Tensor(
+    "routed_6",
+    "f32",
+    ("M", "R", "N"),
+    role="scratch",
+    exists="act == 'silu'",
+    strides=STRIDES,
+)
+ROUTED_7_TENSOR = runtime.Tensor(
+    "routed_7",
+    "f32",
+    ("M", "R", "N"),
+    role="scratch",
+    exists="act != 'silu' and act == 'gelu'",
+    strides=STRIDES,
+)
+ROUTED_8_TENSOR = runtime.Tensor(
+    "routed_8",
+    "f32",
+    ("M", "R", "N"),
+    role="scratch",
+    exists="act != 'silu' and act != 'gelu'",
+    strides=STRIDES,
+)
+ORDER_COUNTING_1_TENSOR = runtime.Tensor(
+    "order_counting_1",
+    "call.int",
+    ("M * R",),
+    role="scratch",
+    exists="config.variant_1 == 'counting'",
+)
+GREATER_COUNTING_1_TENSOR = runtime.Tensor(
+    "greater_counting_1",
+    "call.int",
+    ("max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1",),
+    role="scratch",
+    exists="config.variant_1 == 'counting'",
+)
+AHEAD_COUNTING_1_TENSOR = runtime.Tensor(
+    "ahead_counting_1",
+    "call.int",
+    ("max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2", "cdiv(M * R, 512)"),
+    role="scratch",
+    exists="config.variant_1 == 'counting'",
+)
+BUCKET_SHIFTS_COUNTING_1_TENSOR = runtime.Tensor(
+    "bucket_shifts_counting_1",
+    "call.int",
+    ("max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1", "cdiv(M * R, 512)"),
+    role="scratch",
+    exists="config.variant_1 == 'counting'",
+)
+RUNS_MERGED_1_TENSOR = runtime.Tensor(
+    "runs_merged_1",
+    "i64",
+    ("cdiv(M * R, 512) * 512",),
+    role="scratch",
+    exists="config.variant_1 == 'merged'",
+)
+MERGED_MERGED_1_TENSOR = runtime.Tensor(
+    "merged_merged_1",
+    "i64",
+    ("cdiv(M * R, 512) * 512",),
+    role="scratch",
+    exists="config.variant_1 == 'merged'",
+)
+X_ALIGNED_PRODUCT_3_TENSOR = runtime.Tensor(
+    "x_aligned_product_3",
+    "T",
+    ("M", "cdiv(K, 16) * 16"),
+    role="scratch",
+    exists=f"config.variant_3 == 'product' and config.operands_3 == 'aligned' and not {PART_75}",
+    strides=("cdiv(K, 16) * 16", "1"),
+    otherwise="x",
+)
+STRIDES_2 = ("2 * N * cdiv(K, 16) * 16", "cdiv(K, 16) * 16", "1")
+W_ALIGNED_PRODUCT_3_TENSOR = runtime.Tensor(
+    "w_aligned_product_3",
+    "T",
+    ("E", "2 * N", "cdiv(K, 16) * 16"),
+    role="scratch",
+    exists=f"config.variant_3 == 'product' and config.operands_3 == 'aligned' and not {PART_76}",
+    strides=STRIDES_2,
+    otherwise="w",
+)
+PARTIAL_PRODUCT_3_TENSOR = runtime.Tensor(
+    "partial_product_3",
+    "f32",
+    ("2", "split.k_3", "M * R", "N"),
+    role="scratch",
+    exists="config.variant_3 == 'product' and split.k_3 > 1",
+)
+X_ALIGNED_HOPPER_3_TENSOR = runtime.Tensor(
+    "x_aligned_hopper_3",
+    "T",
+    ("M", "cdiv(K, 16) * 16"),
+    role="scratch",
+    exists=f"config.variant_3 == 'hopper' and config.operands_3 == 'aligned' and not {PART_75}",
+    strides=("cdiv(K, 16) * 16", "1"),
+    otherwise="x",
+)
+W_ALIGNED_HOPPER_3_TENSOR = runtime.Tensor(
+    "w_aligned_hopper_3",
+    "T",
+    ("E", "2 * N", "cdiv(K, 16) * 16"),
+    role="scratch",
+    exists=f"config.variant_3 == 'hopper' and config.operands_3 == 'aligned' and not {PART_76}",
+    strides=STRIDES_2,
+    otherwise="w",
+)
+PARTIAL_HOPPER_3_TENSOR = runtime.Tensor(
+    "partial_hopper_3",
+    "f32",
+    ("2", "split.k_3", "M * R", "N"),
+    role="scratch",
+    exists="config.variant_3 == 'hopper' and split.k_3 > 1",
+)
+TILE_COUNTER_HOPPER_3_TENSOR = runtime.Tensor(
+    "tile_counter_hopper_3",
+    "i32",
+    ("1",),
+    role="scratch",
+    exists="config.variant_3 == 'hopper' and config.grid_3 == 'dynamic'",
+    cleared="True",
+)
+W_ALIGNED_4_TENSOR = runtime.Tensor(
+    "w_aligned_4",
+    "T",
+    ("E", "2 * N", "cdiv(K, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands_4 == 'aligned' and not {PART_117}",
+    strides=STRIDES_2,
+    otherwise="w",
+)
+PARTIAL_4_TENSOR = runtime.Tensor(
+    "partial_4",
+    "f32",
+    ("1", "split.n_4", "M * R", "K"),
+    role="scratch",
+    exists="split.n_4 > 1",
+)
+X_ALIGNED_PRODUCT_5_TENSOR = runtime.Tensor(
+    "x_aligned_product_5",
+    "T",
+    ("M", "cdiv(K, 16) * 16"),
+    role="scratch",
+    exists=f"config.variant_5 == 'product' and config.operands_5 == 'aligned' and not {PART_75}",
+    strides=("cdiv(K, 16) * 16", "1"),
+    otherwise="x",
+)
+W_ALIGNED_PRODUCT_5_TENSOR = runtime.Tensor(
+    "w_aligned_product_5",
+    "T",
+    ("E", "2 * N", "cdiv(K, 16) * 16"),
+    role="scratch",
+    exists=f"config.variant_5 == 'product' and config.operands_5 == 'aligned' and not {PART_76}",
+    strides=STRIDES_2,
+    otherwise="w",
+)
+PARTIAL_PRODUCT_5_TENSOR = runtime.Tensor(
+    "partial_product_5",
+    "f32",
+    ("2", "split.k_5", "M * R", "N"),
+    role="scratch",
+    exists="config.variant_5 == 'product' and split.k_5 > 1",
+)
+X_ALIGNED_HOPPER_5_TENSOR = runtime.Tensor(
+    "x_aligned_hopper_5",
+    "T",
+    ("M", "cdiv(K, 16) * 16"),
+    role="scratch",
+    exists=f"config.variant_5 == 'hopper' and config.operands_5 == 'aligned' and not {PART_75}",
+    strides=("cdiv(K, 16) * 16", "1"),
+    otherwise="x",
+)
+W_ALIGNED_HOPPER_5_TENSOR = runtime.Tensor(
+    "w_aligned_hopper_5",
+    "T",
+    ("E", "2 * N", "cdiv(K, 16) * 16"),
+    role="scratch",
+    exists=f"config.variant_5 == 'hopper' and config.operands_5 == 'aligned' and not {PART_76}",
+    strides=STRIDES_2,
+    otherwise="w",
+)
+PARTIAL_HOPPER_5_TENSOR = runtime.Tensor(
+    "partial_hopper_5",
+    "f32",
+    ("2", "split.k_5", "M * R", "N"),
+    role="scratch",
+    exists="config.variant_5 == 'hopper' and split.k_5 > 1",
+)
+TILE_COUNTER_HOPPER_5_TENSOR = runtime.Tensor(
+    "tile_counter_hopper_5",
+    "i32",
+    ("1",),
+    role="scratch",
+    exists="config.variant_5 == 'hopper' and config.grid_5 == 'dynamic'",
+    cleared="True",
+)
+X_ALIGNED_TENSOR = runtime.Tensor(
+    "x_aligned",
+    "T",
+    ("M", "cdiv(K, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_163}",
+    strides=("cdiv(K, 16) * 16", "1"),
+    otherwise="x",
+)
+PARTIAL_TENSOR = runtime.Tensor(
+    "partial",
+    "f32",
+    ("2", "split.row", "E", "N", "K"),
+    role="scratch",
+    exists="split.row > 1",
+)
+VALUE_16 = (
+    "0 if stride1.ids_order == 1 and stride1.ids_sorted == 1 and M * R > 0 and M * R % 2 == 1 else gcd(16, M * R)"
+    " if gcd(16, M * R) < 16 else 1"
+)
+GATHERED_GATED_BACKWARD_IDS_ORDER_ROW_LAUNCH = runtime.Launch(
+    "gathered_gated_backward_ids_order_row",
+    programs="1 if config.variant_1 == 'row' else 0",
+    warps="config.warps_1",
+    pdl=PDL,
+    tensors=("ids", "ids_order", "ids_sorted"),
+    scalars=(),
+    values=(
+        "M", "E", "next_power_of_2(M * R)", "dtype(call.int)", "R", VALUE_16, f"divides({CDIV_22} * {PART_206}, M * R)",
+        f"{CDIV_22} * {PART_206} - {PART_206}", f"{CDIV_22} * {PART_206}", "next_power_of_2(M * R)",
+        "divides(next_power_of_2(M * R), M * R)", "config.overlap_1", "max(M * R, 1) if M * R <= 16 else 0",
+        "next_power_of_2(max(M * R, 1))", "next_power_of_2(M * R) == next_power_of_2(max(M * R, 1))",
+    ),
+)
+GATHERED_GATED_BACKWARD_IDS_ORDER_COUNTING_LAUNCH = runtime.Launch(
+    "gathered_gated_backward_ids_order_counting",
+    programs=(
+        "tiles(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2, tile.edge_1) * tiles(cdiv(M * R, 512), tile.point_tile_1)"
+        " if config.variant_1 == 'counting' else 0"
+    ),
+    warps="config.warps_1",
+    pdl=PDL,
+    tensors=("ids", "ahead_counting_1"),
+    scalars=(),
+    values=(
+        "tiles(cdiv(M * R, 512), tile.point_tile_1)",
+        "E",
+        "M",
+        "dtype(call.int)",
+        "tile.edge_1",
+        "tile.point_tile_1",
+        "R",
+        (
+            "0 if stride1.ahead_counting_1 == 1 and cdiv(M * R, 512) > 0 and cdiv(M * R, 512) % 2 == 1"
+            f" else {ESTIMATE_PART24_COUNTING_1} if {ESTIMATE_PART24_COUNTING_1} < 16 else 1"
+        ),
+        "divides(tile.point_tile_1, cdiv(M * R, 512))",
+        "next_power_of_2(512)",
+        "divides(next_power_of_2(512), 512)",
+        VALUE,
+    ),
+)
+CDIV_26 = (
+    "cdiv(next_power_of_2(cdiv(M * R, 512)), 8 if next_power_of_2(cdiv(M * R, 512)) >= 1024"
+    " and divides(64, cdiv(M * R, 512)) else 4)"
+)
+CDIV_27 = (
+    f"cdiv(max(cdiv(M * R, 512), 1), {CDIV_26} if next_power_of_2(cdiv(M * R, 512)) >= 128"
+    " else next_power_of_2(cdiv(M * R, 512)))"
+)
+PART_240 = f"({CDIV_26} if next_power_of_2(cdiv(M * R, 512)) >= 128 else next_power_of_2(cdiv(M * R, 512)))"
+GATHERED_GATED_BACKWARD_IDS_ORDER_COUNTING_2_LAUNCH = runtime.Launch(
+    "gathered_gated_backward_ids_order_counting_2",
+    programs="tiles(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1, 1) if config.variant_1 == 'counting' else 0",
+    warps="fit(8, next_power_of_2(cdiv(M * R, 512)) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("ahead_counting_1", "bucket_shifts_counting_1", "greater_counting_1"),
+    scalars=(),
+    values=(
+        "R",
+        "E",
+        "M",
+        "dtype(call.int)",
+        "1",
+        "next_power_of_2(cdiv(M * R, 512))",
+        (
+            "0 if stride1.ahead_counting_1 == 1 and stride1.bucket_shifts_counting_1 == 1"
+            f" and cdiv(M * R, 512) > 0 and cdiv(M * R, 512) % 2 == 1 else {ESTIMATE_PART47_COUNTING_1}"
+            f" if {ESTIMATE_PART47_COUNTING_1} < 16 else 1"
+        ),
+        f"divides({CDIV_27} * {PART_240}, cdiv(M * R, 512))",
+        f"{CDIV_27} * {PART_240} - {PART_240}",
+        f"{CDIV_27} * {PART_240}",
+        VALUE,
+    ),
+)
+PROGRAMS_4 = "tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'counting' else 0"
+CDIV_28 = f"cdiv(512, {CDIV_17} if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+PART_241 = f"({CDIV_17} if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+GATHERED_GATED_BACKWARD_IDS_ORDER_COUNTING_3_LAUNCH = runtime.Launch(
+    "gathered_gated_backward_ids_order_counting_3",
+    programs=PROGRAMS_4,
+    warps="fit(8, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("ids", "bucket_shifts_counting_1", "order_counting_1"),
+    scalars=(),
+    values=(
+        "M",
+        "E",
+        "dtype(call.int)",
+        "1",
+        "R",
+        f"{ESTIMATE_PART83_COUNTING_1} if {ESTIMATE_PART83_COUNTING_1} < 16 else 1",
+        "divides(1, cdiv(M * R, 512))",
+        "next_power_of_2(512)",
+        f"divides({CDIV_28} * {PART_241}, 512)",
+        f"{CDIV_28} * {PART_241} - {PART_241}",
+        f"{CDIV_28} * {PART_241}",
+        "next_power_of_2(512)",
+        "divides(next_power_of_2(512), 512)",
+        VALUE,
+        "0",
+        "next_power_of_2(512)",
+        "True",
+    ),
+)
+GATHERED_GATED_BACKWARD_IDS_ORDER_COUNTING_MERGE_LAUNCH = runtime.Launch(
+    "gathered_gated_backward_ids_order_counting_merge",
+    programs=PROGRAMS_4,
+    warps=ESTIMATE_PART104_COUNTING_1,
+    pdl="config.overlap_1 != 'none'",
+    tensors=("ids", "ahead_counting_1", "order_counting_1"),
+    scalars=(),
+    values=(
+        "M", "E", "dtype(call.int)", "next_power_of_2(512)", "divides(next_power_of_2(512), 512)", "config.overlap_1",
+        "R", "fit(128, 4096 // next_power_of_2(512))",
+    ),
+)
+GATHERED_GATED_BACKWARD_IDS_ORDER_COUNTING_4_LAUNCH = runtime.Launch(
+    "gathered_gated_backward_ids_order_counting_4",
+    programs="tiles(M * R, tile.rank_1) if config.variant_1 == 'counting' else 0",
+    warps="config.warps_1",
+    pdl=PDL,
+    tensors=("ids", "order_counting_1", "ids_order", "ids_sorted"),
+    scalars=(),
+    values=(
+        "M",
+        "E",
+        "dtype(call.int)",
+        "tile.rank_1",
+        "R",
+        (
+            "0 if stride1.order_counting_1 == 1 and stride1.ids_order == 1 and stride1.ids_sorted == 1"
+            " and M * R > 0 and M * R % 2 == 1 else gcd(16, M * R) if gcd(16, M * R) < 16 else 1"
+        ),
+        "divides(tile.rank_1, M * R)",
+        "config.overlap_1",
+        VALUE_3,
+    ),
+)
+GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_LAUNCH = runtime.Launch(
+    "gathered_gated_backward_ids_order_merged",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("ids", "runs_merged_1"),
+    scalars=(),
+    values=(
+        "M", "E", "dtype(call.int)", "1", "R", "next_power_of_2(512)", f"divides({CDIV_28} * {PART_241}, 512)",
+        f"{CDIV_28} * {PART_241} - {PART_241}", f"{CDIV_28} * {PART_241}", "next_power_of_2(512)",
+        "divides(next_power_of_2(512), 512)", VALUE, "0", "next_power_of_2(512)", "True",
+    ),
+)
+GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH = runtime.Launch(
+    "gathered_gated_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 512 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("runs_merged_1", "merged_merged_1"),
+    scalars=(),
+    values=(
+        "R", "9", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_28} * {PART_241}, 512)",
+        f"{CDIV_28} * {PART_241} - {PART_241}", f"{CDIV_28} * {PART_241}", "config.overlap_1",
+    ),
+)
+GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_2 = runtime.Launch(
+    "gathered_gated_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 1024 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("merged_merged_1", "runs_merged_1"),
+    scalars=(),
+    values=(
+        "R", "10", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_28} * {PART_241}, 512)",
+        f"{CDIV_28} * {PART_241} - {PART_241}", f"{CDIV_28} * {PART_241}", "config.overlap_1",
+    ),
+)
+GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_3 = runtime.Launch(
+    "gathered_gated_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 2048 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("runs_merged_1", "merged_merged_1"),
+    scalars=(),
+    values=(
+        "R", "11", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_28} * {PART_241}, 512)",
+        f"{CDIV_28} * {PART_241} - {PART_241}", f"{CDIV_28} * {PART_241}", "config.overlap_1",
+    ),
+)
+GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_4 = runtime.Launch(
+    "gathered_gated_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 4096 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("merged_merged_1", "runs_merged_1"),
+    scalars=(),
+    values=(
+        "R", "12", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_28} * {PART_241}, 512)",
+        f"{CDIV_28} * {PART_241} - {PART_241}", f"{CDIV_28} * {PART_241}", "config.overlap_1",
+    ),
+)
+GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_5 = runtime.Launch(
+    "gathered_gated_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 8192 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("runs_merged_1", "merged_merged_1"),
+    scalars=(),
+    values=(
+        "R", "13", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_28} * {PART_241}, 512)",
+        f"{CDIV_28} * {PART_241} - {PART_241}", f"{CDIV_28} * {PART_241}", "config.overlap_1",
+    ),
+)
+GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_6 = runtime.Launch(
+    "gathered_gated_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 16384 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("merged_merged_1", "runs_merged_1"),
+    scalars=(),
+    values=(
+        "R", "14", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_28} * {PART_241}, 512)",
+        f"{CDIV_28} * {PART_241} - {PART_241}", f"{CDIV_28} * {PART_241}", "config.overlap_1",
+    ),
+)
+GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_7 = runtime.Launch(
+    "gathered_gated_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 32768 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("runs_merged_1", "merged_merged_1"),
+    scalars=(),
+    values=(
+        "R", "15", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_28} * {PART_241}, 512)",
+        f"{CDIV_28} * {PART_241} - {PART_241}", f"{CDIV_28} * {PART_241}", "config.overlap_1",
+    ),
+)
+GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_8 = runtime.Launch(
+    "gathered_gated_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 65536 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("merged_merged_1", "runs_merged_1"),
+    scalars=(),
+    values=(
+        "R", "16", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_28} * {PART_241}, 512)",
+        f"{CDIV_28} * {PART_241} - {PART_241}", f"{CDIV_28} * {PART_241}", "config.overlap_1",
+    ),
+)
+GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_9 = runtime.Launch(
+    "gathered_gated_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 131072 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("runs_merged_1", "merged_merged_1"),
+    scalars=(),
+    values=(
+        "R", "17", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_28} * {PART_241}, 512)",
+        f"{CDIV_28} * {PART_241} - {PART_241}", f"{CDIV_28} * {PART_241}", "config.overlap_1",
+    ),
+)
+GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_10 = runtime.Launch(
+    "gathered_gated_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 262144 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("merged_merged_1", "runs_merged_1"),
+    scalars=(),
+    values=(
+        "R", "18", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_28} * {PART_241}, 512)",
+        f"{CDIV_28} * {PART_241} - {PART_241}", f"{CDIV_28} * {PART_241}", "config.overlap_1",
+    ),
+)
+GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_11 = runtime.Launch(
+    "gathered_gated_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 524288 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("runs_merged_1", "merged_merged_1"),
+    scalars=(),
+    values=(
+        "R", "19", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_28} * {PART_241}, 512)",
+        f"{CDIV_28} * {PART_241} - {PART_241}", f"{CDIV_28} * {PART_241}", "config.overlap_1",
+    ),
+)
+GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_12 = runtime.Launch(
+    "gathered_gated_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 1048576 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("merged_merged_1", "runs_merged_1"),
+    scalars=(),
+    values=(
+        "R", "20", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_28} * {PART_241}, 512)",
+        f"{CDIV_28} * {PART_241} - {PART_241}", f"{CDIV_28} * {PART_241}", "config.overlap_1",
+    ),
+)
+GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_13 = runtime.Launch(
+    "gathered_gated_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 2097152 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("runs_merged_1", "merged_merged_1"),
+    scalars=(),
+    values=(
+        "R", "21", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_28} * {PART_241}, 512)",
+        f"{CDIV_28} * {PART_241} - {PART_241}", f"{CDIV_28} * {PART_241}", "config.overlap_1",
+    ),
+)
+GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_14 = runtime.Launch(
+    "gathered_gated_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 4194304 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("merged_merged_1", "runs_merged_1"),
+    scalars=(),
+    values=(
+        "R", "22", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_28} * {PART_241}, 512)",
+        f"{CDIV_28} * {PART_241} - {PART_241}", f"{CDIV_28} * {PART_241}", "config.overlap_1",
+    ),
+)
+GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_15 = runtime.Launch(
+    "gathered_gated_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 8388608 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("runs_merged_1", "merged_merged_1"),
+    scalars=(),
+    values=(
+        "R", "23", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_28} * {PART_241}, 512)",
+        f"{CDIV_28} * {PART_241} - {PART_241}", f"{CDIV_28} * {PART_241}", "config.overlap_1",
+    ),
+)
+GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_16 = runtime.Launch(
+    "gathered_gated_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 16777216 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("merged_merged_1", "runs_merged_1"),
+    scalars=(),
+    values=(
+        "R", "24", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_28} * {PART_241}, 512)",
+        f"{CDIV_28} * {PART_241} - {PART_241}", f"{CDIV_28} * {PART_241}", "config.overlap_1",
+    ),
+)
+GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_17 = runtime.Launch(
+    "gathered_gated_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 33554432 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("runs_merged_1", "merged_merged_1"),
+    scalars=(),
+    values=(
+        "R", "25", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_28} * {PART_241}, 512)",
+        f"{CDIV_28} * {PART_241} - {PART_241}", f"{CDIV_28} * {PART_241}", "config.overlap_1",
+    ),
+)
+GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_18 = runtime.Launch(
+    "gathered_gated_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 67108864 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("merged_merged_1", "runs_merged_1"),
+    scalars=(),
+    values=(
+        "R", "26", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_28} * {PART_241}, 512)",
+        f"{CDIV_28} * {PART_241} - {PART_241}", f"{CDIV_28} * {PART_241}", "config.overlap_1",
+    ),
+)
+GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_19 = runtime.Launch(
+    "gathered_gated_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 134217728 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("runs_merged_1", "merged_merged_1"),
+    scalars=(),
+    values=(
+        "R", "27", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_28} * {PART_241}, 512)",
+        f"{CDIV_28} * {PART_241} - {PART_241}", f"{CDIV_28} * {PART_241}", "config.overlap_1",
+    ),
+)
+GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_20 = runtime.Launch(
+    "gathered_gated_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 268435456 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("merged_merged_1", "runs_merged_1"),
+    scalars=(),
+    values=(
+        "R", "28", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_28} * {PART_241}, 512)",
+        f"{CDIV_28} * {PART_241} - {PART_241}", f"{CDIV_28} * {PART_241}", "config.overlap_1",
+    ),
+)
+GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_21 = runtime.Launch(
+    "gathered_gated_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 536870912 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("runs_merged_1", "merged_merged_1"),
+    scalars=(),
+    values=(
+        "R", "29", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_28} * {PART_241}, 512)",
+        f"{CDIV_28} * {PART_241} - {PART_241}", f"{CDIV_28} * {PART_241}", "config.overlap_1",
+    ),
+)
+GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_22 = runtime.Launch(
+    "gathered_gated_backward_ids_order_merged_2",
+    programs="tiles(cdiv(M * R, 512), 1) if config.variant_1 == 'merged' and M * R > 1073741824 else 0",
+    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("merged_merged_1", "runs_merged_1"),
+    scalars=(),
+    values=(
+        "R", "30", "M", "dtype(call.int)", "1", "next_power_of_2(512)", f"divides({CDIV_28} * {PART_241}, 512)",
+        f"{CDIV_28} * {PART_241} - {PART_241}", f"{CDIV_28} * {PART_241}", "config.overlap_1",
+    ),
+)
+GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_3_LAUNCH = runtime.Launch(
+    "gathered_gated_backward_ids_order_merged_3",
+    programs="tiles(M * R, tile.rank_1) if config.variant_1 == 'merged' else 0",
+    warps="config.warps_1",
+    pdl=PDL,
+    tensors=("runs_merged_1", "merged_merged_1", "ids_order", "ids_sorted"),
+    scalars=(),
+    values=(
+        "R",
+        "merges_merged_1",
+        "M",
+        "dtype(call.int)",
+        "tile.rank_1",
+        (
+            "0 if stride1.runs_merged_1 == 1 and stride1.merged_merged_1 == 1 and stride1.ids_order == 1"
+            " and stride1.ids_sorted == 1 and M * R > 0 and M * R % 2 == 1 else gcd(16, M * R)"
+            " if gcd(16, M * R) < 16 else 1"
+        ),
+        "divides(tile.rank_1, M * R)",
+        "config.overlap_1",
+    ),
+)
+GATHERED_GATED_BACKWARD_IDS_ORDER_LOOPED_LAUNCH = runtime.Launch(
+    "gathered_gated_backward_ids_order_looped",
+    programs="1 if config.variant_1 == 'looped' else 0",
+    warps="config.warps_1",
+    pdl=PDL,
+    tensors=("ids", "ids_order", "ids_sorted"),
+    scalars=(),
+    values=(
+        "M", "E", "config.overlap_1", "R", VALUE_16, "tile.rank_1", "dtype(call.int)", "divides(tile.rank_1, M * R)",
+        "tile.point_1", "config.stages_1",
+    ),
+)
+PART_242 = (
+    "(4 if gcd(16, E + 1) < 4 and tile.edge_2 >= 512 and E + 1 > 0 and stride1.ids_starts == 1"
+    " and aligned.ids_starts > 0 else 1)"
+)
+GATHERED_GATED_BACKWARD_IDS_STARTS_TILED_LAUNCH = runtime.Launch(
+    "gathered_gated_backward_ids_starts_tiled",
+    programs=f"tiles(E + 1 + ({PART_242} - 1), tile.edge_2)",
+    warps="config.warps_2",
+    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+    tensors=("ids_sorted", "ids_starts"),
+    scalars=(),
+    values=(
+        "R",
+        "M",
+        "E",
+        "dtype(call.int)",
+        "tile.edge_2",
+        "config.overlap_2",
+        (
+            f"1 if {PART_242} > 1 else 0 if stride1.ids_starts == 1 and E + 1 > 0 and (E + 1) % 2 == 1"
+            " else gcd(16, E + 1) if gcd(16, E + 1) < 16 else 1"
+        ),
+        "divides(tile.edge_2, E + 1)",
+        ESTIMATE_PART3_2,
+    ),
+)
+GATHERED_GATED_BACKWARD_ROUTED_9_PRODUCT_ALIGN_FUNCTION = "gathered_gated_backward_routed_9_product_align"
+FIT_20 = "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)"
+PDL_3 = "config.overlap_3 != 'none' and config.overlap_3 != 'within'"
+GCD_2 = "gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned_product_3)"
+GATHERED_GATED_BACKWARD_ROUTED_9_PRODUCT_ALIGN_LAUNCH = runtime.Launch(
+    GATHERED_GATED_BACKWARD_ROUTED_9_PRODUCT_ALIGN_FUNCTION,
+    programs=(
+        f"tiles(M, fit(M, 2048 // {FIT_20})) * tiles(cdiv(K, 16) * 16, {FIT_20}) if config.variant_3 == 'product'"
+        f" and config.operands_3 == 'aligned' and not {PART_75} else 0"
+    ),
+    warps="4",
+    pdl=PDL_3,
+    tensors=("x", "x_aligned_product_3"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(K, 16) * 16, {FIT_20})",
+        "K",
+        "M",
+        "dtype(call.int)",
+        f"fit(M, 2048 // {FIT_20})",
+        FIT_20,
+        (
+            "0 if stride1.x == 1 and stride1.x_aligned_product_3 == 1 and cdiv(K, 16) * 16 > 0"
+            f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD_2} if {GCD_2} < 16 else 1"
+        ),
+        f"divides({FIT_20}, cdiv(K, 16) * 16)",
+        "config.overlap_3",
+        "gpu.sms * 16",
+        f"cdiv({FIT_20}, 16)",
+    ),
+)
+GATHERED_GATED_BACKWARD_ROUTED_9_PRODUCT_ALIGN_2_FUNCTION = "gathered_gated_backward_routed_9_product_align_2"
+FIT_21 = "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)"
+FIT_22 = f"fit(E, 2048 // ({FIT_21} * fit(2 * N, 2048 // {FIT_21})))"
+GCD_3 = "gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned_product_3, stride2.w_aligned_product_3)"
+GATHERED_GATED_BACKWARD_ROUTED_9_PRODUCT_ALIGN_2_LAUNCH = runtime.Launch(
+    GATHERED_GATED_BACKWARD_ROUTED_9_PRODUCT_ALIGN_2_FUNCTION,
+    programs=(
+        f"tiles(E, {FIT_22}) * tiles(2 * N, fit(2 * N, 2048 // {FIT_21})) * tiles(cdiv(K, 16) * 16, {FIT_21})"
+        f" if config.variant_3 == 'product' and config.operands_3 == 'aligned' and not {PART_76} else 0"
+    ),
+    warps="4",
+    pdl=PDL_3,
+    tensors=("w", "w_aligned_product_3"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(K, 16) * 16, {FIT_21})",
+        f"tiles(2 * N, fit(2 * N, 2048 // {FIT_21}))",
+        "N",
+        "K",
+        "E",
+        "dtype(call.int)",
+        FIT_22,
+        f"fit(2 * N, 2048 // {FIT_21})",
+        FIT_21,
+        (
+            "0 if stride1.w == 1 and stride1.w_aligned_product_3 == 1 and cdiv(K, 16) * 16 > 0"
+            f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD_3} if {GCD_3} < 16 else 1"
+        ),
+        f"divides({FIT_21}, cdiv(K, 16) * 16)",
+        "config.overlap_3",
+        "gpu.sms * 16",
+        f"cdiv({FIT_21}, 16)",
+    ),
+)
+PART_243 = (
+    "(want_dx and act == 'silu' or want_dx and act != 'silu' and act == 'gelu' or want_dx and act != 'silu'"
+    " and act != 'gelu')"
+)
+VALUE_17 = "'early' if config.overlap_3 == 'late' and split.k_3 > 1 else config.overlap_3"
+GCD_4 = "gcd(16, K, operands.stride2.x_product_3, operands.stride3.w_product_3, operands.stride2.w_product_3)"
+GATHERED_GATED_BACKWARD_ROUTED_9_PRODUCT_LAUNCH = runtime.Launch(
+    "gathered_gated_backward_routed_9_product",
+    programs=(
+        "(min(split.k_3 * min(M * R // tile.row_3 + E, M * R) * launch.column_tiles_product_3,"
+        " launch.resident_product_3 * gpu.sms) if launch.resident_product_3"
+        " else split.k_3 * min(M * R // tile.row_3 + E, M * R) * launch.column_tiles_product_3)"
+        f" if config.variant_3 == 'product' and {PART_243} else 0"
+    ),
+    warps="config.warps_3",
+    pdl=PDL_3,
+    tensors=(
+        "dy", "x_aligned_product_3", "w_aligned_product_3", "ids_starts", "ids_order", "partial_product_3", "routed_9",
+        "routed_10", "routed_11", "routed_12", "routed_13", "routed_14", "routed_15", "t10_2",
+    ),
+    scalars=(),
+    values=(
+        "N", "K", "E", "M", "split.k_3", "tiles(N, tile.n_3)", "dtype(call.int)", VALUE_17, "next_power_of_2(E)", "R",
+        "tile.row_3", "split.k_3 > 1", "config.group_3", "tile.n_3", "config.tail_3 == 'halved'",
+        "divides(tile.n_3, N)", "launch.swap_product_3", f"{GCD_4} if {GCD_4} < 16 else 1", "tile.k_3", "want_dx",
+        "config.stages_3", "divides(tile.k_3, K)", "'tf32x3' if gpu.capability > 0 else 'ieee'", "config.pieces_3",
+        "want_dx and act == 'silu'", "want_dx and act != 'silu' and act == 'gelu'",
+        "want_dx and act != 'silu' and act != 'gelu'", "want_dx and act == 'silu'",
+        "want_dx and act != 'silu' and act == 'gelu'", "want_dx and act != 'silu' and act != 'gelu'",
+        "want_dx and act != 'silu' and act == 'gelu'", "want_dx and act != 'silu' and act != 'gelu'",
+    ),
+    descriptors=(
+        runtime.Descriptor(
+            "w_aligned_product_3",
+            when=(
+                "launch.tma_product_3 and operands.aligned.w_product_3 and operands.stride1.w_product_3 == 1"
+                f" and K > 0 and {DESCRIBABLE} and {DESCRIBABLE_2} and {DESCRIBABLE_3}"
+            ),
+            shape=("E", "2", "N", "K"),
+            strides=(
+                "operands.stride3.w_product_3", "N * operands.stride2.w_product_3", "operands.stride2.w_product_3",
+                "operands.stride1.w_product_3",
+            ),
+            block=("1", "2", "tile.n_3", "tile.k_3"),
+            offset="0",
+        ),
+    ),
+    options=(
+        ("num_stages", "config.stages_3"),
+    ),
+)
+GATHERED_GATED_BACKWARD_ROUTED_9_PRODUCT_MERGE_LAUNCH = runtime.Launch(
+    "gathered_gated_backward_routed_9_product_merge",
+    programs=(
+        "min(M * R // 4 + E, M * R) * tiles(N, fit(launch.width_product_3, 128)) if config.variant_3 == 'product'"
+        f" and split.k_3 > 1 and {PART_243} else 0"
+    ),
+    warps="4",
+    pdl=PDL_3,
+    tensors=(
+        "dy", "ids_starts", "ids_order", "partial_product_3", "routed_9", "routed_10", "routed_11", "routed_12",
+        "routed_13", "routed_14", "routed_15", "t10_2",
+    ),
+    scalars=(),
+    values=(
+        "N", "E", "M", "tiles(N, fit(launch.width_product_3, 128))", "split.k_3", "dtype(call.int)", "config.overlap_3",
+        "next_power_of_2(E)", "R", "4", "fit(launch.width_product_3, 128)", "want_dx and act == 'silu'",
+        "want_dx and act != 'silu' and act == 'gelu'", "want_dx and act != 'silu' and act != 'gelu'",
+        "want_dx and act == 'silu'", "want_dx and act != 'silu' and act == 'gelu'",
+        "want_dx and act != 'silu' and act != 'gelu'", "want_dx and act != 'silu' and act == 'gelu'",
+        "want_dx and act != 'silu' and act != 'gelu'",
+    ),
+)
+GCD_5 = "gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned_hopper_3)"
+GATHERED_GATED_BACKWARD_ROUTED_9_PRODUCT_ALIGN_LAUNCH_2 = runtime.Launch(
+    GATHERED_GATED_BACKWARD_ROUTED_9_PRODUCT_ALIGN_FUNCTION,
+    programs=(
+        f"tiles(M, fit(M, 2048 // {FIT_20})) * tiles(cdiv(K, 16) * 16, {FIT_20}) if config.variant_3 == 'hopper'"
+        f" and config.operands_3 == 'aligned' and not {PART_75} else 0"
+    ),
+    warps="4",
+    pdl=PDL_3,
+    tensors=("x", "x_aligned_hopper_3"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(K, 16) * 16, {FIT_20})",
+        "K",
+        "M",
+        "dtype(call.int)",
+        f"fit(M, 2048 // {FIT_20})",
+        FIT_20,
+        (
+            "0 if stride1.x == 1 and stride1.x_aligned_hopper_3 == 1 and cdiv(K, 16) * 16 > 0"
+            f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD_5} if {GCD_5} < 16 else 1"
+        ),
+        f"divides({FIT_20}, cdiv(K, 16) * 16)",
+        "config.overlap_3",
+        "gpu.sms * 16",
+        f"cdiv({FIT_20}, 16)",
+    ),
+)
+GCD_6 = "gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned_hopper_3, stride2.w_aligned_hopper_3)"
+GATHERED_GATED_BACKWARD_ROUTED_9_PRODUCT_ALIGN_2_LAUNCH_2 = runtime.Launch(
+    GATHERED_GATED_BACKWARD_ROUTED_9_PRODUCT_ALIGN_2_FUNCTION,
+    programs=(
+        f"tiles(E, {FIT_22}) * tiles(2 * N, fit(2 * N, 2048 // {FIT_21})) * tiles(cdiv(K, 16) * 16, {FIT_21})"
+        f" if config.variant_3 == 'hopper' and config.operands_3 == 'aligned' and not {PART_76} else 0"
+    ),
+    warps="4",
+    pdl=PDL_3,
+    tensors=("w", "w_aligned_hopper_3"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(K, 16) * 16, {FIT_21})",
+        f"tiles(2 * N, fit(2 * N, 2048 // {FIT_21}))",
+        "N",
+        "K",
+        "E",
+        "dtype(call.int)",
+        FIT_22,
+        f"fit(2 * N, 2048 // {FIT_21})",
+        FIT_21,
+        (
+            "0 if stride1.w == 1 and stride1.w_aligned_hopper_3 == 1 and cdiv(K, 16) * 16 > 0"
+            f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD_6} if {GCD_6} < 16 else 1"
+        ),
+        f"divides({FIT_21}, cdiv(K, 16) * 16)",
+        "config.overlap_3",
+        "gpu.sms * 16",
+        f"cdiv({FIT_21}, 16)",
+    ),
+)
+GCD_7 = "gcd(16, K, operands.stride2.x_hopper_3, operands.stride3.w_hopper_3, operands.stride2.w_hopper_3)"
+PART_244 = f"({PART_110} if launch.swap_hopper_3 else hopper.main_hopper_3)"
+SHAPE = ("E", "K if operands.stride2.w_hopper_3 == 1 else N", "N if operands.stride2.w_hopper_3 == 1 else K")
+STRIDES_3 = (
+    "operands.stride3.w_hopper_3",
+    "operands.stride1.w_hopper_3 if operands.stride2.w_hopper_3 == 1 else operands.stride2.w_hopper_3",
+    "operands.stride2.w_hopper_3 if operands.stride2.w_hopper_3 == 1 else operands.stride1.w_hopper_3",
+)
+BLOCK = (
+    "1",
+    f"tile.k_3 if operands.stride2.w_hopper_3 == 1 else {PART_110} if launch.swap_hopper_3 else hopper.main_hopper_3",
+    f"{PART_244} if operands.stride2.w_hopper_3 == 1 else tile.k_3",
+)
+PART_245 = "(0 if launch.swap_hopper_3 else hopper.rest_hopper_3)"
+BLOCK_2 = (
+    "1",
+    "tile.k_3 if operands.stride2.w_hopper_3 == 1 else 0 if launch.swap_hopper_3 else hopper.rest_hopper_3",
+    f"{PART_245} if operands.stride2.w_hopper_3 == 1 else tile.k_3",
+)
+PART_246 = "(0 if launch.swap_hopper_3 else hopper.rest_2_hopper_3)"
+BLOCK_3 = (
+    "1",
+    "tile.k_3 if operands.stride2.w_hopper_3 == 1 else 0 if launch.swap_hopper_3 else hopper.rest_2_hopper_3",
+    f"{PART_246} if operands.stride2.w_hopper_3 == 1 else tile.k_3",
+)
+PART_247 = "(0 if launch.swap_hopper_3 else hopper.rest_3_hopper_3)"
+BLOCK_4 = (
+    "1",
+    "tile.k_3 if operands.stride2.w_hopper_3 == 1 else 0 if launch.swap_hopper_3 else hopper.rest_3_hopper_3",
+    f"{PART_247} if operands.stride2.w_hopper_3 == 1 else tile.k_3",
+)
+GATHERED_GATED_BACKWARD_ROUTED_9_HOPPER_LAUNCH = runtime.Launch(
+    "gathered_gated_backward_routed_9_hopper",
+    programs=(
+        "(min(split.k_3 * min(M * R // tile.row_3 + E, M * R) * launch.column_tiles_hopper_3,"
+        " launch.resident_hopper_3 * gpu.sms) if launch.resident_hopper_3"
+        " else split.k_3 * min(M * R // tile.row_3 + E, M * R) * launch.column_tiles_hopper_3)"
+        f" if config.variant_3 == 'hopper' and {PART_243} else 0"
+    ),
+    warps="4",
+    pdl=PDL_3,
+    tensors=(
+        "dy", "x_aligned_hopper_3", "w_aligned_hopper_3", "ids_starts", "ids_order", "tile_counter_hopper_3",
+        "partial_hopper_3", "routed_9", "routed_10", "routed_11", "routed_12", "routed_13", "routed_14", "routed_15",
+        "t10_2",
+    ),
+    scalars=(),
+    values=(
+        "K",
+        "N",
+        "E",
+        "M",
+        "split.k_3",
+        "tiles(N, tile.n_3)",
+        "dtype(T)",
+        "config.stages_3",
+        "launch.swap_hopper_3",
+        "tile.n_3",
+        "hopper.main_hopper_3",
+        "hopper.rest_hopper_3",
+        "hopper.rest_2_hopper_3",
+        "hopper.rest_3_hopper_3",
+        "1 + min(hopper.rest_hopper_3, 1) + min(hopper.rest_2_hopper_3, 1) + min(hopper.rest_3_hopper_3, 1)",
+        "tile.k_3",
+        "gpu.tma and operands.stride2.w_hopper_3 == 1",
+        "hopper.is_joined_hopper_3 > 0",
+        "tile.row_3",
+        "config.pingpong_3 == 'yes'",
+        "bytes_of(T) == 4",
+        "config.grid_3 == 'dynamic'",
+        "dtype(call.int)",
+        VALUE_17,
+        "96 if launch.resident_hopper_3 > 1 else 216",
+        "next_power_of_2(E)",
+        "R",
+        "split.k_3 > 1",
+        "config.group_3",
+        f"{GCD_7} if {GCD_7} < 16 else 1",
+        "divides(tile.k_3, K)",
+        MIN_79,
+        MIN_80,
+        "min(hopper.rest_2_hopper_3, hopper.main_hopper_3 // config.pieces_3)",
+        "min(hopper.rest_3_hopper_3, hopper.main_hopper_3 // config.pieces_3)",
+        f"{PART_110} // ((1 if config.pingpong_3 == 'yes' else 2) * 64)",
+        "config.pieces_3",
+        "config.unroll_3",
+        "want_dx and act == 'silu'",
+        "want_dx and act != 'silu' and act == 'gelu'",
+        "want_dx and act != 'silu' and act != 'gelu'",
+        "want_dx and act == 'silu'",
+        "want_dx and act != 'silu' and act == 'gelu'",
+        "want_dx and act != 'silu' and act != 'gelu'",
+        "want_dx and act != 'silu' and act == 'gelu'",
+        "want_dx and act != 'silu' and act != 'gelu'",
+    ),
+    descriptors=(
+        runtime.Descriptor(
+            "w_aligned_hopper_3",
+            when=f"{PART_244} > 0",
+            shape=SHAPE,
+            strides=STRIDES_3,
+            block=BLOCK,
+            offset="0",
+        ),
+        runtime.Descriptor(
+            "w_aligned_hopper_3",
+            when=f"{PART_245} > 0",
+            shape=SHAPE,
+            strides=STRIDES_3,
+            block=BLOCK_2,
+            offset="0",
+        ),
+        runtime.Descriptor(
+            "w_aligned_hopper_3",
+            when=f"{PART_246} > 0",
+            shape=SHAPE,
+            strides=STRIDES_3,
+            block=BLOCK_3,
+            offset="0",
+        ),
+        runtime.Descriptor(
+            "w_aligned_hopper_3",
+            when=f"{PART_247} > 0",
+            shape=SHAPE,
+            strides=STRIDES_3,
+            block=BLOCK_4,
+            offset="0",
+        ),
+        runtime.Descriptor(
+            "w_aligned_hopper_3",
+            when=f"{PART_244} > 0",
+            shape=SHAPE,
+            strides=STRIDES_3,
+            block=BLOCK,
+            offset="N * operands.stride2.w_hopper_3",
+        ),
+        runtime.Descriptor(
+            "w_aligned_hopper_3",
+            when=f"{PART_245} > 0",
+            shape=SHAPE,
+            strides=STRIDES_3,
+            block=BLOCK_2,
+            offset="N * operands.stride2.w_hopper_3",
+        ),
+        runtime.Descriptor(
+            "w_aligned_hopper_3",
+            when=f"{PART_246} > 0",
+            shape=SHAPE,
+            strides=STRIDES_3,
+            block=BLOCK_3,
+            offset="N * operands.stride2.w_hopper_3",
+        ),
+        runtime.Descriptor(
+            "w_aligned_hopper_3",
+            when=f"{PART_247} > 0",
+            shape=SHAPE,
+            strides=STRIDES_3,
+            block=BLOCK_4,
+            offset="N * operands.stride2.w_hopper_3",
+        ),
+    ),
+    options=(
+        ("maxnreg", "80 if launch.resident_hopper_3 > 1 else 168"),
+    ),
+)
+GATHERED_GATED_BACKWARD_ROUTED_9_HOPPER_MERGE_LAUNCH = runtime.Launch(
+    "gathered_gated_backward_routed_9_hopper_merge",
+    programs=(
+        "min(M * R // 4 + E, M * R) * tiles(N, fit(launch.width_hopper_3, 128)) if config.variant_3 == 'hopper'"
+        f" and split.k_3 > 1 and {PART_243} else 0"
+    ),
+    warps="4",
+    pdl=PDL_3,
+    tensors=(
+        "dy", "ids_starts", "ids_order", "partial_hopper_3", "routed_9", "routed_10", "routed_11", "routed_12",
+        "routed_13", "routed_14", "routed_15", "t10_2",
+    ),
+    scalars=(),
+    values=(
+        "N", "E", "M", "tiles(N, fit(launch.width_hopper_3, 128))", "split.k_3", "dtype(call.int)", "config.overlap_3",
+        "next_power_of_2(E)", "R", "4", "fit(launch.width_hopper_3, 128)", "want_dx and act == 'silu'",
+        "want_dx and act != 'silu' and act == 'gelu'", "want_dx and act != 'silu' and act != 'gelu'",
+        "want_dx and act == 'silu'", "want_dx and act != 'silu' and act == 'gelu'",
+        "want_dx and act != 'silu' and act != 'gelu'", "want_dx and act != 'silu' and act == 'gelu'",
+        "want_dx and act != 'silu' and act != 'gelu'",
+    ),
+)
+PDL_4 = "config.overlap_4 != 'none' and config.overlap_4 != 'within'"
+GCD_8 = "gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned_4, stride2.w_aligned_4)"
+GATHERED_GATED_BACKWARD_ROUTED_PRODUCT_ALIGN_LAUNCH = runtime.Launch(
+    "gathered_gated_backward_routed_product_align",
+    programs=(
+        f"tiles(E, {FIT_22}) * tiles(2 * N, fit(2 * N, 2048 // {FIT_21})) * tiles(cdiv(K, 16) * 16, {FIT_21})"
+        f" if config.operands_4 == 'aligned' and not {PART_117} else 0"
+    ),
+    warps="4",
+    pdl=PDL_4,
+    tensors=("w", "w_aligned_4"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(K, 16) * 16, {FIT_21})",
+        f"tiles(2 * N, fit(2 * N, 2048 // {FIT_21}))",
+        "N",
+        "K",
+        "E",
+        "dtype(call.int)",
+        FIT_22,
+        f"fit(2 * N, 2048 // {FIT_21})",
+        FIT_21,
+        (
+            "0 if stride1.w == 1 and stride1.w_aligned_4 == 1 and cdiv(K, 16) * 16 > 0"
+            f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD_8} if {GCD_8} < 16 else 1"
+        ),
+        f"divides({FIT_21}, cdiv(K, 16) * 16)",
+        "config.overlap_4",
+        "gpu.sms * 16",
+        f"cdiv({FIT_21}, 16)",
+    ),
+)
+SHAPE_2 = ("E", "N if operands.stride1.w_4 == 1 else K", "K if operands.stride1.w_4 == 1 else N")
+STRIDES_4 = (
+    "operands.stride3.w_4",
+    "operands.stride2.w_4 if operands.stride1.w_4 == 1 else operands.stride1.w_4",
+    "operands.stride1.w_4 if operands.stride1.w_4 == 1 else operands.stride2.w_4",
+)
+BLOCK_5 = (
+    "1",
+    "max(fit(N, tile.n_4), 32) if operands.stride1.w_4 == 1 else tile.k_4",
+    "tile.k_4 if operands.stride1.w_4 == 1 else max(fit(N, tile.n_4), 32)",
+)
+GATHERED_GATED_BACKWARD_ROUTED_PRODUCT_LAUNCH = runtime.Launch(
+    "gathered_gated_backward_routed_product",
+    programs=(
+        "(min(split.n_4 * min(M * R // tile.row_4 + E, M * R) * launch.column_tiles_4, launch.resident_4 * gpu.sms)"
+        " if launch.resident_4 else split.n_4 * min(M * R // tile.row_4 + E, M * R) * launch.column_tiles_4)"
+        " if want_dx else 0"
+    ),
+    warps="config.warps_4",
+    pdl=PDL_4,
+    tensors=(
+        "dy", "w_aligned_4", "ids_starts", "routed_12", "ids_order", "routed_13", "routed_14", "routed_15", "t10_2",
+        "routed_9", "routed_10", "routed_11", "partial_4", "routed",
+    ),
+    scalars=(),
+    values=(
+        "K",
+        "N",
+        "E",
+        "M",
+        "split.n_4",
+        "tiles(K, tile.k_4)",
+        "dtype(call.int)",
+        "'early' if config.overlap_4 == 'late' and split.n_4 > 1 else config.overlap_4",
+        "next_power_of_2(E)",
+        "R",
+        "tile.row_4",
+        "split.n_4 > 1",
+        "config.group_4",
+        "tile.k_4",
+        "config.tail_4 == 'halved'",
+        "divides(tile.k_4, K)",
+        "launch.swap_4",
+        "max(fit(N, tile.n_4), 32)",
+        "want_dx",
+        "config.stages_4",
+        "divides(max(fit(N, tile.n_4), 32), N)",
+        "act",
+        "want_dx and act == 'silu'",
+        "want_dx and act != 'silu' and act == 'gelu'",
+        "want_dx and act != 'silu' and act != 'gelu'",
+        "want_dx and act != 'silu' and act == 'gelu'",
+        "want_dx and act != 'silu' and act != 'gelu'",
+        "launch.tma_4 and operands.stride1.w_4 == 1",
+        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+        "(bytes_of(T) < 4 if launch.swap_4 else True) and gpu.reuses_registers",
+        "max(fit(N, tile.n_4), 32)",
+        "divides(max(fit(N, tile.n_4), 32), N)",
+        "want_dx and act == 'silu'",
+        "want_dx and act != 'silu' and act == 'gelu'",
+        "want_dx and act != 'silu' and act != 'gelu'",
+        "config.pieces_4",
+        "want_dx",
+    ),
+    descriptors=(
+        runtime.Descriptor(
+            "w_aligned_4",
+            when=(
+                f"launch.tma_4 and operands.aligned.w_4 and {PART_123} == 1"
+                " and (K if operands.stride1.w_4 == 1 else N) > 0"
+                f" and describable(E, operands.stride3.w_4, bytes.w) and {DESCRIBABLE_4}"
+            ),
+            shape=SHAPE_2,
+            strides=STRIDES_4,
+            block=BLOCK_5,
+            offset="0",
+        ),
+        runtime.Descriptor(
+            "w_aligned_4",
+            when=(
+                f"launch.tma_4 and operands.aligned.w_4 and {PART_123} == 1"
+                " and (K if operands.stride1.w_4 == 1 else N) > 0"
+                " and N * operands.stride2.w_4 * bytes.w % 16 == 0"
+                f" and describable(E, operands.stride3.w_4, bytes.w) and {DESCRIBABLE_4}"
+            ),
+            shape=SHAPE_2,
+            strides=STRIDES_4,
+            block=BLOCK_5,
+            offset="N * operands.stride2.w_4",
+        ),
+    ),
+    options=(
+        ("num_stages", "config.stages_4"),
+    ),
+)
+GATHERED_GATED_BACKWARD_ROUTED_PRODUCT_MERGE_LAUNCH = runtime.Launch(
+    "gathered_gated_backward_routed_product_merge",
+    programs="min(M * R // 4 + E, M * R) * tiles(K, fit(launch.width_4, 128)) if split.n_4 > 1 and want_dx else 0",
+    warps="4",
+    pdl=PDL_4,
+    tensors=("ids_starts", "ids_order", "partial_4", "routed"),
+    scalars=(),
+    values=(
+        "K", "E", "M", "tiles(K, fit(launch.width_4, 128))", "split.n_4", "dtype(call.int)", "config.overlap_4",
+        "next_power_of_2(E)", "R", "4", "fit(launch.width_4, 128)", "want_dx",
+    ),
+)
+GATHERED_GATED_BACKWARD_ROUTED_2_PRODUCT_ALIGN_FUNCTION = "gathered_gated_backward_routed_2_product_align"
+PDL_5 = "config.overlap_5 != 'none' and config.overlap_5 != 'within'"
+GCD_9 = "gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned_product_5)"
+GATHERED_GATED_BACKWARD_ROUTED_2_PRODUCT_ALIGN_LAUNCH = runtime.Launch(
+    GATHERED_GATED_BACKWARD_ROUTED_2_PRODUCT_ALIGN_FUNCTION,
+    programs=(
+        f"tiles(M, fit(M, 2048 // {FIT_20})) * tiles(cdiv(K, 16) * 16, {FIT_20}) if config.variant_5 == 'product'"
+        f" and config.operands_5 == 'aligned' and not {PART_75} else 0"
+    ),
+    warps="4",
+    pdl=PDL_5,
+    tensors=("x", "x_aligned_product_5"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(K, 16) * 16, {FIT_20})",
+        "K",
+        "M",
+        "dtype(call.int)",
+        f"fit(M, 2048 // {FIT_20})",
+        FIT_20,
+        (
+            "0 if stride1.x == 1 and stride1.x_aligned_product_5 == 1 and cdiv(K, 16) * 16 > 0"
+            f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD_9} if {GCD_9} < 16 else 1"
+        ),
+        f"divides({FIT_20}, cdiv(K, 16) * 16)",
+        "config.overlap_5",
+        "gpu.sms * 16",
+        f"cdiv({FIT_20}, 16)",
+    ),
+)
+GATHERED_GATED_BACKWARD_ROUTED_2_PRODUCT_ALIGN_2_FUNCTION = "gathered_gated_backward_routed_2_product_align_2"
+GCD_10 = "gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned_product_5, stride2.w_aligned_product_5)"
+GATHERED_GATED_BACKWARD_ROUTED_2_PRODUCT_ALIGN_2_LAUNCH = runtime.Launch(
+    GATHERED_GATED_BACKWARD_ROUTED_2_PRODUCT_ALIGN_2_FUNCTION,
+    programs=(
+        f"tiles(E, {FIT_22}) * tiles(2 * N, fit(2 * N, 2048 // {FIT_21})) * tiles(cdiv(K, 16) * 16, {FIT_21})"
+        f" if config.variant_5 == 'product' and config.operands_5 == 'aligned' and not {PART_76} else 0"
+    ),
+    warps="4",
+    pdl=PDL_5,
+    tensors=("w", "w_aligned_product_5"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(K, 16) * 16, {FIT_21})",
+        f"tiles(2 * N, fit(2 * N, 2048 // {FIT_21}))",
+        "N",
+        "K",
+        "E",
+        "dtype(call.int)",
+        FIT_22,
+        f"fit(2 * N, 2048 // {FIT_21})",
+        FIT_21,
+        (
+            "0 if stride1.w == 1 and stride1.w_aligned_product_5 == 1 and cdiv(K, 16) * 16 > 0"
+            f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD_10} if {GCD_10} < 16 else 1"
+        ),
+        f"divides({FIT_21}, cdiv(K, 16) * 16)",
+        "config.overlap_5",
+        "gpu.sms * 16",
+        f"cdiv({FIT_21}, 16)",
+    ),
+)
+PART_248 = "(act == 'silu' or act != 'silu' and act == 'gelu' or act != 'silu' and act != 'gelu')"
+VALUE_18 = "'early' if config.overlap_5 == 'late' and split.k_5 > 1 else config.overlap_5"
+GCD_11 = "gcd(16, K, operands.stride2.x_product_5, operands.stride3.w_product_5, operands.stride2.w_product_5)"
+GATHERED_GATED_BACKWARD_ROUTED_2_PRODUCT_LAUNCH = runtime.Launch(
+    "gathered_gated_backward_routed_2_product",
+    programs=(
+        "(min(split.k_5 * min(M * R // tile.row_5 + E, M * R) * launch.column_tiles_product_5,"
+        " launch.resident_product_5 * gpu.sms) if launch.resident_product_5"
+        " else split.k_5 * min(M * R // tile.row_5 + E, M * R) * launch.column_tiles_product_5)"
+        f" if config.variant_5 == 'product' and {PART_248} else 0"
+    ),
+    warps="config.warps_5",
+    pdl=PDL_5,
+    tensors=(
+        "dy", "x_aligned_product_5", "w_aligned_product_5", "ids_starts", "ids_order", "partial_product_5", "routed_2",
+        "routed_3", "routed_4", "routed_5", "t10", "routed_6", "routed_7", "routed_8",
+    ),
+    scalars=(),
+    values=(
+        "N", "K", "E", "M", "split.k_5", "tiles(N, tile.n_5)", "dtype(call.int)", VALUE_18, "next_power_of_2(E)", "R",
+        "tile.row_5", "split.k_5 > 1", "config.group_5", "tile.n_5", "config.tail_5 == 'halved'",
+        "divides(tile.n_5, N)", "launch.swap_product_5", f"{GCD_11} if {GCD_11} < 16 else 1", "tile.k_5",
+        "config.stages_5", "divides(tile.k_5, K)", "'tf32x3' if gpu.capability > 0 else 'ieee'", "config.pieces_5",
+        "act == 'silu'", "act != 'silu' and act == 'gelu'", "act != 'silu' and act != 'gelu'",
+        "act != 'silu' and act == 'gelu'", "act != 'silu' and act != 'gelu'", "act == 'silu'",
+        "act != 'silu' and act == 'gelu'", "act != 'silu' and act != 'gelu'",
+    ),
+    descriptors=(
+        runtime.Descriptor(
+            "w_aligned_product_5",
+            when=(
+                "launch.tma_product_5 and operands.aligned.w_product_5 and operands.stride1.w_product_5 == 1"
+                f" and K > 0 and N * operands.stride2.w_product_5 * bytes.w % 16 == 0 and {DESCRIBABLE_5}"
+                f" and {DESCRIBABLE_6} and {DESCRIBABLE_7}"
+            ),
+            shape=("E", "2", "N", "K"),
+            strides=(
+                "operands.stride3.w_product_5", "(0 - N) * operands.stride2.w_product_5",
+                "operands.stride2.w_product_5", "operands.stride1.w_product_5",
+            ),
+            block=("1", "2", "tile.n_5", "tile.k_5"),
+            offset="N * operands.stride2.w_product_5",
+        ),
+    ),
+    options=(
+        ("num_stages", "config.stages_5"),
+    ),
+)
+GATHERED_GATED_BACKWARD_ROUTED_2_PRODUCT_MERGE_LAUNCH = runtime.Launch(
+    "gathered_gated_backward_routed_2_product_merge",
+    programs=(
+        "min(M * R // 4 + E, M * R) * tiles(N, fit(launch.width_product_5, 128)) if config.variant_5 == 'product'"
+        f" and split.k_5 > 1 and {PART_248} else 0"
+    ),
+    warps="4",
+    pdl=PDL_5,
+    tensors=(
+        "dy", "ids_starts", "ids_order", "partial_product_5", "routed_2", "routed_3", "routed_4", "routed_5", "t10",
+        "routed_6", "routed_7", "routed_8",
+    ),
+    scalars=(),
+    values=(
+        "N", "E", "M", "tiles(N, fit(launch.width_product_5, 128))", "split.k_5", "dtype(call.int)", "config.overlap_5",
+        "next_power_of_2(E)", "R", "4", "fit(launch.width_product_5, 128)", "act == 'silu'",
+        "act != 'silu' and act == 'gelu'", "act != 'silu' and act != 'gelu'", "act != 'silu' and act == 'gelu'",
+        "act != 'silu' and act != 'gelu'", "act == 'silu'", "act != 'silu' and act == 'gelu'",
+        "act != 'silu' and act != 'gelu'",
+    ),
+)
+GCD_12 = "gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned_hopper_5)"
+GATHERED_GATED_BACKWARD_ROUTED_2_PRODUCT_ALIGN_LAUNCH_2 = runtime.Launch(
+    GATHERED_GATED_BACKWARD_ROUTED_2_PRODUCT_ALIGN_FUNCTION,
+    programs=(
+        f"tiles(M, fit(M, 2048 // {FIT_20})) * tiles(cdiv(K, 16) * 16, {FIT_20}) if config.variant_5 == 'hopper'"
+        f" and config.operands_5 == 'aligned' and not {PART_75} else 0"
+    ),
+    warps="4",
+    pdl=PDL_5,
+    tensors=("x", "x_aligned_hopper_5"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(K, 16) * 16, {FIT_20})",
+        "K",
+        "M",
+        "dtype(call.int)",
+        f"fit(M, 2048 // {FIT_20})",
+        FIT_20,
+        (
+            "0 if stride1.x == 1 and stride1.x_aligned_hopper_5 == 1 and cdiv(K, 16) * 16 > 0"
+            f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD_12} if {GCD_12} < 16 else 1"
+        ),
+        f"divides({FIT_20}, cdiv(K, 16) * 16)",
+        "config.overlap_5",
+        "gpu.sms * 16",
+        f"cdiv({FIT_20}, 16)",
+    ),
+)
+GCD_13 = "gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned_hopper_5, stride2.w_aligned_hopper_5)"
+GATHERED_GATED_BACKWARD_ROUTED_2_PRODUCT_ALIGN_2_LAUNCH_2 = runtime.Launch(
+    GATHERED_GATED_BACKWARD_ROUTED_2_PRODUCT_ALIGN_2_FUNCTION,
+    programs=(
+        f"tiles(E, {FIT_22}) * tiles(2 * N, fit(2 * N, 2048 // {FIT_21})) * tiles(cdiv(K, 16) * 16, {FIT_21})"
+        f" if config.variant_5 == 'hopper' and config.operands_5 == 'aligned' and not {PART_76} else 0"
+    ),
+    warps="4",
+    pdl=PDL_5,
+    tensors=("w", "w_aligned_hopper_5"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(K, 16) * 16, {FIT_21})",
+        f"tiles(2 * N, fit(2 * N, 2048 // {FIT_21}))",
+        "N",
+        "K",
+        "E",
+        "dtype(call.int)",
+        FIT_22,
+        f"fit(2 * N, 2048 // {FIT_21})",
+        FIT_21,
+        (
+            "0 if stride1.w == 1 and stride1.w_aligned_hopper_5 == 1 and cdiv(K, 16) * 16 > 0"
+            f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD_13} if {GCD_13} < 16 else 1"
+        ),
+        f"divides({FIT_21}, cdiv(K, 16) * 16)",
+        "config.overlap_5",
+        "gpu.sms * 16",
+        f"cdiv({FIT_21}, 16)",
+    ),
+)
+GCD_14 = "gcd(16, K, operands.stride2.x_hopper_5, operands.stride3.w_hopper_5, operands.stride2.w_hopper_5)"
+PART_249 = f"({PART_157} if launch.swap_hopper_5 else hopper.main_hopper_5)"
+SHAPE_3 = ("E", "K if operands.stride2.w_hopper_5 == 1 else N", "N if operands.stride2.w_hopper_5 == 1 else K")
+STRIDES_5 = (
+    "operands.stride3.w_hopper_5",
+    "operands.stride1.w_hopper_5 if operands.stride2.w_hopper_5 == 1 else operands.stride2.w_hopper_5",
+    "operands.stride2.w_hopper_5 if operands.stride2.w_hopper_5 == 1 else operands.stride1.w_hopper_5",
+)
+BLOCK_6 = (
+    "1",
+    f"tile.k_5 if operands.stride2.w_hopper_5 == 1 else {PART_157} if launch.swap_hopper_5 else hopper.main_hopper_5",
+    f"{PART_249} if operands.stride2.w_hopper_5 == 1 else tile.k_5",
+)
+PART_250 = "(0 if launch.swap_hopper_5 else hopper.rest_hopper_5)"
+BLOCK_7 = (
+    "1",
+    "tile.k_5 if operands.stride2.w_hopper_5 == 1 else 0 if launch.swap_hopper_5 else hopper.rest_hopper_5",
+    f"{PART_250} if operands.stride2.w_hopper_5 == 1 else tile.k_5",
+)
+PART_251 = "(0 if launch.swap_hopper_5 else hopper.rest_2_hopper_5)"
+BLOCK_8 = (
+    "1",
+    "tile.k_5 if operands.stride2.w_hopper_5 == 1 else 0 if launch.swap_hopper_5 else hopper.rest_2_hopper_5",
+    f"{PART_251} if operands.stride2.w_hopper_5 == 1 else tile.k_5",
+)
+PART_252 = "(0 if launch.swap_hopper_5 else hopper.rest_3_hopper_5)"
+BLOCK_9 = (
+    "1",
+    "tile.k_5 if operands.stride2.w_hopper_5 == 1 else 0 if launch.swap_hopper_5 else hopper.rest_3_hopper_5",
+    f"{PART_252} if operands.stride2.w_hopper_5 == 1 else tile.k_5",
+)
+GATHERED_GATED_BACKWARD_ROUTED_2_HOPPER_LAUNCH = runtime.Launch(
+    "gathered_gated_backward_routed_2_hopper",
+    programs=(
+        "(min(split.k_5 * min(M * R // tile.row_5 + E, M * R) * launch.column_tiles_hopper_5,"
+        " launch.resident_hopper_5 * gpu.sms) if launch.resident_hopper_5"
+        " else split.k_5 * min(M * R // tile.row_5 + E, M * R) * launch.column_tiles_hopper_5)"
+        f" if config.variant_5 == 'hopper' and {PART_248} else 0"
+    ),
+    warps="4",
+    pdl=PDL_5,
+    tensors=(
+        "dy", "x_aligned_hopper_5", "w_aligned_hopper_5", "ids_starts", "ids_order", "tile_counter_hopper_5",
+        "partial_hopper_5", "routed_2", "routed_3", "routed_4", "routed_5", "t10", "routed_6", "routed_7", "routed_8",
+    ),
+    scalars=(),
+    values=(
+        "K",
+        "N",
+        "E",
+        "M",
+        "split.k_5",
+        "tiles(N, tile.n_5)",
+        "dtype(T)",
+        "config.stages_5",
+        "launch.swap_hopper_5",
+        "tile.n_5",
+        "hopper.main_hopper_5",
+        "hopper.rest_hopper_5",
+        "hopper.rest_2_hopper_5",
+        "hopper.rest_3_hopper_5",
+        "1 + min(hopper.rest_hopper_5, 1) + min(hopper.rest_2_hopper_5, 1) + min(hopper.rest_3_hopper_5, 1)",
+        "tile.k_5",
+        "gpu.tma and operands.stride2.w_hopper_5 == 1",
+        "hopper.is_joined_hopper_5 > 0",
+        "tile.row_5",
+        "config.pingpong_5 == 'yes'",
+        "bytes_of(T) == 4",
+        "config.grid_5 == 'dynamic'",
+        "dtype(call.int)",
+        VALUE_18,
+        "96 if launch.resident_hopper_5 > 1 else 216",
+        "next_power_of_2(E)",
+        "R",
+        "split.k_5 > 1",
+        "config.group_5",
+        f"{GCD_14} if {GCD_14} < 16 else 1",
+        "divides(tile.k_5, K)",
+        MIN_82,
+        MIN_83,
+        "min(hopper.rest_2_hopper_5, hopper.main_hopper_5 // config.pieces_5)",
+        "min(hopper.rest_3_hopper_5, hopper.main_hopper_5 // config.pieces_5)",
+        f"{PART_157} // ((1 if config.pingpong_5 == 'yes' else 2) * 64)",
+        "config.pieces_5",
+        "config.unroll_5",
+        "act == 'silu'",
+        "act != 'silu' and act == 'gelu'",
+        "act != 'silu' and act != 'gelu'",
+        "act != 'silu' and act == 'gelu'",
+        "act != 'silu' and act != 'gelu'",
+        "act == 'silu'",
+        "act != 'silu' and act == 'gelu'",
+        "act != 'silu' and act != 'gelu'",
+    ),
+    descriptors=(
+        runtime.Descriptor(
+            "w_aligned_hopper_5",
+            when=f"{PART_249} > 0",
+            shape=SHAPE_3,
+            strides=STRIDES_5,
+            block=BLOCK_6,
+            offset="N * operands.stride2.w_hopper_5",
+        ),
+        runtime.Descriptor(
+            "w_aligned_hopper_5",
+            when=f"{PART_250} > 0",
+            shape=SHAPE_3,
+            strides=STRIDES_5,
+            block=BLOCK_7,
+            offset="N * operands.stride2.w_hopper_5",
+        ),
+        runtime.Descriptor(
+            "w_aligned_hopper_5",
+            when=f"{PART_251} > 0",
+            shape=SHAPE_3,
+            strides=STRIDES_5,
+            block=BLOCK_8,
+            offset="N * operands.stride2.w_hopper_5",
+        ),
+        runtime.Descriptor(
+            "w_aligned_hopper_5",
+            when=f"{PART_252} > 0",
+            shape=SHAPE_3,
+            strides=STRIDES_5,
+            block=BLOCK_9,
+            offset="N * operands.stride2.w_hopper_5",
+        ),
+        runtime.Descriptor(
+            "w_aligned_hopper_5",
+            when=f"{PART_249} > 0",
+            shape=SHAPE_3,
+            strides=STRIDES_5,
+            block=BLOCK_6,
+            offset="0",
+        ),
+        runtime.Descriptor(
+            "w_aligned_hopper_5",
+            when=f"{PART_250} > 0",
+            shape=SHAPE_3,
+            strides=STRIDES_5,
+            block=BLOCK_7,
+            offset="0",
+        ),
+        runtime.Descriptor(
+            "w_aligned_hopper_5",
+            when=f"{PART_251} > 0",
+            shape=SHAPE_3,
+            strides=STRIDES_5,
+            block=BLOCK_8,
+            offset="0",
+        ),
+        runtime.Descriptor(
+            "w_aligned_hopper_5",
+            when=f"{PART_252} > 0",
+            shape=SHAPE_3,
+            strides=STRIDES_5,
+            block=BLOCK_9,
+            offset="0",
+        ),
+    ),
+    options=(
+        ("maxnreg", "80 if launch.resident_hopper_5 > 1 else 168"),
+    ),
+)
+GATHERED_GATED_BACKWARD_ROUTED_2_HOPPER_MERGE_LAUNCH = runtime.Launch(
+    "gathered_gated_backward_routed_2_hopper_merge",
+    programs=(
+        "min(M * R // 4 + E, M * R) * tiles(N, fit(launch.width_hopper_5, 128)) if config.variant_5 == 'hopper'"
+        f" and split.k_5 > 1 and {PART_248} else 0"
+    ),
+    warps="4",
+    pdl=PDL_5,
+    tensors=(
+        "dy", "ids_starts", "ids_order", "partial_hopper_5", "routed_2", "routed_3", "routed_4", "routed_5", "t10",
+        "routed_6", "routed_7", "routed_8",
+    ),
+    scalars=(),
+    values=(
+        "N", "E", "M", "tiles(N, fit(launch.width_hopper_5, 128))", "split.k_5", "dtype(call.int)", "config.overlap_5",
+        "next_power_of_2(E)", "R", "4", "fit(launch.width_hopper_5, 128)", "act == 'silu'",
+        "act != 'silu' and act == 'gelu'", "act != 'silu' and act != 'gelu'", "act != 'silu' and act == 'gelu'",
+        "act != 'silu' and act != 'gelu'", "act == 'silu'", "act != 'silu' and act == 'gelu'",
+        "act != 'silu' and act != 'gelu'",
+    ),
+)
+GCD_15 = "gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
+GATHERED_GATED_BACKWARD_STAGED_SORTED_PRODUCT_ALIGN_LAUNCH = runtime.Launch(
+    "gathered_gated_backward_staged_sorted_product_align",
+    programs=(
+        f"tiles(M, fit(M, 2048 // {FIT_20})) * tiles(cdiv(K, 16) * 16, {FIT_20}) if config.operands == 'aligned'"
+        f" and not {PART_163} else 0"
+    ),
+    warps="4",
+    pdl=PDL_2,
+    tensors=("x", "x_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(K, 16) * 16, {FIT_20})",
+        "K",
+        "M",
+        "dtype(call.int)",
+        f"fit(M, 2048 // {FIT_20})",
+        FIT_20,
+        (
+            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
+            f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD_15} if {GCD_15} < 16 else 1"
+        ),
+        f"divides({FIT_20}, cdiv(K, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_20}, 16)",
+    ),
+)
+PROGRAMS_5 = (
+    "(min(split.row * E * tiles(N, tile.n) * launch.column_tiles, launch.resident * gpu.sms) if launch.resident"
+    " else split.row * E * tiles(N, tile.n) * launch.column_tiles) if want_dw else 0"
+)
+VALUE_19 = "'early' if config.overlap == 'late' and split.row > 1 else config.overlap"
+GCD_16 = (
+    "gcd(16, N, K, stride3.routed_2 if act == 'silu' else 0, stride2.routed_2 if act == 'silu'"
+    " else 0, stride3.routed_3 if act != 'silu' and act == 'gelu' else 0, stride2.routed_3 if act != 'silu'"
+    " and act == 'gelu' else 0, stride3.routed_4 if act != 'silu' and act != 'gelu' else 0, stride2.routed_4"
+    " if act != 'silu' and act != 'gelu' else 0, stride3.routed_5 if act != 'silu' and act == 'gelu'"
+    " else 0, stride2.routed_5 if act != 'silu' and act == 'gelu' else 0, stride3.t10 if act != 'silu'"
+    " and act != 'gelu' else 0, stride2.t10 if act != 'silu' and act != 'gelu'"
+    " else 0, stride3.dy, stride2.dy, stride3.routed_6 if act == 'silu' else 0, stride2.routed_6 if act == 'silu'"
+    " else 0, stride3.routed_7 if act != 'silu' and act == 'gelu' else 0, stride2.routed_7 if act != 'silu'"
+    " and act == 'gelu' else 0, stride3.routed_8 if act != 'silu' and act != 'gelu' else 0, stride2.routed_8"
+    " if act != 'silu' and act != 'gelu' else 0, operands.stride2.x)"
+)
+VALUE_20 = "(bytes_of(T) < 4 if launch.swap else True) and gpu.reuses_registers"
+DESCRIPTORS = (
+    runtime.Descriptor(
+        "dw",
+        when=(
+            "launch.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+            " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
+        ),
+        shape=("E", "N", "K"),
+        strides=("stride3.dw", "stride2.dw", "stride1.dw"),
+        block=("1", "tile.n", "tile.k // config.pieces"),
+        offset="0",
+    ),
+    runtime.Descriptor(
+        "dw",
+        when=(
+            "launch.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+            " and N * stride2.dw * bytes.dw % 16 == 0 and describable(E, stride3.dw, bytes.dw)"
+            " and describable(N, stride2.dw, bytes.dw)"
+        ),
+        shape=("E", "N", "K"),
+        strides=("stride3.dw", "stride2.dw", "stride1.dw"),
+        block=("1", "tile.n", "tile.k // config.pieces"),
+        offset="N * stride2.dw",
+    ),
+)
+PROGRAMS_6 = "E * tiles(N, 4) * tiles(K, fit(launch.width, 128)) if split.row > 1 and want_dw else 0"
+VALUES = (
+    "N", "K", "tiles(N, 4)", "tiles(K, fit(launch.width, 128))", "split.row", "dtype(call.int)", "config.overlap", "4",
+    "fit(launch.width, 128)", "want_dw", "dtype(T)",
+)
+FIT_23 = "fit(M, 4096 // (fit(R, 4096 // fit(K, 32)) * fit(K, 32)))"
+GATHERED_GATED_BACKWARD_STAGED_SORTED_PRODUCT_2_LAUNCH = runtime.Launch(
+    "gathered_gated_backward_staged_sorted_product_2",
+    programs=f"tiles(M, {FIT_23}) * tiles(K, fit(K, 32)) if want_dx else 0",
+    warps=f"fit(8, {FIT_23} * fit(R, 4096 // fit(K, 32)) * fit(K, 32) // 512)",
+    pdl=PDL_2,
+    tensors=("ids", "dx", "routed"),
+    scalars=(),
+    values=(
+        "tiles(K, fit(K, 32))",
+        "K",
+        "R",
+        "M",
+        "E",
+        "dtype(call.int)",
+        FIT_23,
+        "fit(K, 32)",
+        (
+            "0 if (not want_dx or stride1.routed == 1) and (not want_dx or stride1.dx == 1) and K > 0"
+            f" and K % 2 == 1 else {ESTIMATE_PART20_3} if {ESTIMATE_PART20_3} < 16 else 1"
+        ),
+        "divides(fit(K, 32), K)",
+        "config.overlap",
+        "fit(R, 4096 // fit(K, 32))",
+        "want_dx",
+        "want_dx",
+        "want_dx",
+        "dtype(T)",
+    ),
+)
+STAGED_SORTED_PRODUCT = runtime.Variant(
+    name="staged_sorted_product",
+    digest="7fc2ab33dc52",
+    applies=(
+        "0 < N and 0 < K and E > 0 and M * R > 0 and M * R < 536870912"
+        f" and M * R + M * R + 1 + E + 1 + (M * R * N if want_dx and act == 'silu' else 0) + {PART_199} + {PART_200} +"
+        f" (M * R * N if want_dx and act == 'silu' else 0) + {PART_199} + {PART_200} + {PART_199} + {PART_200} +"
+        f" (M * R * K if want_dx else 0) + (M * R * N if act == 'silu' else 0) + {PART_201} + {PART_202} + {PART_201}"
+        f" + {PART_202} + (M * R * N if act == 'silu' else 0) + {PART_201} + {PART_202} <= 16 * {MAX_29} and E <= 16384"
+    ),
+    preferred="True",
+    knobs=(
+        VARIANT_1_KNOB_2,
+        CACHE_1_KNOB_2,
+        TILE_POINT_TILE_1_KNOB,
+        MERGE_1_KNOB_2,
+        TILE_RANK_1_KNOB,
+        TILE_EDGE_1_KNOB,
+        TILE_POINT_1_KNOB,
+        WARPS_1_KNOB_2,
+        STAGES_1_KNOB_2,
+        OVERLAP_1_KNOB_2,
+        TILE_EDGE_2_KNOB,
+        CACHE_2_KNOB,
+        WARPS_2_KNOB,
+        OVERLAP_2_KNOB,
+        VARIANT_3_KNOB,
+        OPERANDS_3_KNOB,
+        GROUP_3_KNOB,
+        OVERLAP_3_KNOB,
+        UNROLL_3_KNOB,
+        TILE_ROW_3_KNOB,
+        LOADS_3_KNOB,
+        TAIL_3_KNOB,
+        TILE_N_3_KNOB,
+        WARPS_3_KNOB,
+        SWAP_3_KNOB,
+        PINGPONG_3_KNOB,
+        TILE_K_3_KNOB,
+        SPLIT_K_3_KNOB,
+        GRID_3_KNOB,
+        PIECES_3_KNOB,
+        STAGES_3_KNOB,
+        OPERANDS_4_KNOB,
+        GRID_4_KNOB,
+        PIECES_4_KNOB,
+        GROUP_4_KNOB,
+        OVERLAP_4_KNOB,
+        TILE_ROW_4_KNOB,
+        TILE_K_4_KNOB,
+        LOADS_4_KNOB,
+        TAIL_4_KNOB,
+        TILE_N_4_KNOB,
+        WARPS_4_KNOB,
+        SWAP_4_KNOB,
+        SPLIT_N_4_KNOB,
+        STAGES_4_KNOB,
+        VARIANT_5_KNOB,
+        OPERANDS_5_KNOB,
+        GROUP_5_KNOB,
+        OVERLAP_5_KNOB,
+        UNROLL_5_KNOB,
+        TILE_ROW_5_KNOB,
+        LOADS_5_KNOB,
+        TAIL_5_KNOB,
+        TILE_N_5_KNOB,
+        WARPS_5_KNOB,
+        SWAP_5_KNOB,
+        PINGPONG_5_KNOB,
+        TILE_K_5_KNOB,
+        SPLIT_K_5_KNOB,
+        GRID_5_KNOB,
+        PIECES_5_KNOB,
+        STAGES_5_KNOB,
+        OPERANDS_KNOB,
+        TILE_N_KNOB_6,
+        TILE_K_KNOB_6,
+        runtime.Knob(
+            "tile.row",
+            (16, 32, 64, 128, 256, 512),
+            (
+                "max(fit(launch.length, min(min(256 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.n == 16"
+                f" else {PART_220} // launch.bytes, 32 if tile.n * tile.k >= 8192 else 64) if launch.is_narrow"
+                " else 256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                " and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.n == 16"
+                f" else {PART_220} // launch.bytes, (gpu.shared_bytes - 16384) //"
+                " (2 * (tile.n + tile.k) * launch.bytes))), 16, 32 // max(4, bytes_of(T)))"
+            ),
+        ),
+        SPLIT_ROW_KNOB,
+        WARPS_KNOB_4,
+        runtime.Knob(
+            "loads",
+            ("pointers", "tma"),
+            (
+                "'tma' if gpu.tma and (tile.n > 32 or not"
+                f" ({PART_167} and {PART_168} and {PART_169} and {PART_170} and {PART_171} and operands.aligned.x"
+                " and operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+                " and operands.stride2.x % (16 // bytes_of(T)) == 0 and aligned.dy and stride1.dy == 1"
+                " and N % (16 // bytes_of(T)) == 0 and stride3.dy % (16 // bytes_of(T)) == 0"
+                f" and stride2.dy % (16 // bytes_of(T)) == 0 and {PART_174} and {PART_175} and {PART_176}))"
+                " else 'pointers'"
+            ),
+        ),
+        SWAP_KNOB,
+        GRID_KNOB,
+        PIECES_KNOB,
+        STAGES_KNOB_2,
+        GROUP_KNOB,
+        OVERLAP_KNOB_6,
+    ),
+    estimate=(
+        f"{PART_221} + (0.0 + {PART_222} + ({PART_227} +"
+        f" (0.0 + {PART_228} + {PART_229} + {PART_230} +"
+        f" ({PART_235} + (0.0 + {PART_236} + (fitted.gemm_launch_cycles / rate.clock +"
+        " overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
+        " (0.0 + estimate.part3 + estimate.part4 + estimate.part5 + estimate.part4 + estimate.part5 + 1.0 *"
+        " float(min(K * M * R, M * K) * bytes_of(T)) + 1.0 * float(estimate.part1 * bytes_of(T)) + estimate.part3 +"
+        f" estimate.part4 + estimate.part5 + {PART_237}) / rate.memory) if want_dw else 0.0) + {PART_238} +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part9) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part10 +"
+        " (estimate.part11 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part11, 1.0), 0.0)"
+        f" if want_dx else 0.0) + {PART_239}) / rate.memory, estimate.part35, estimate.part41,"
+        " (estimate.part42 * (estimate.part44 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part29)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part40 *"
+        " max(estimate.part9 / 4.0, fitted.nest_instruction_latency) + estimate.part34) +"
+        " max(estimate.part42 * estimate.part44 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part45) +"
+        " fitted.nest_not_overlapped * (estimate.part35 + estimate.part41 + estimate.part45) if want_dx else 0.0))))))"
+    ),
+    terms=(
+        *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(),
+        *SHARED_TERMS_29.items(), *STAGED_SORTED_PRODUCT_TERMS.items(),
+    ),
+    legal=(
+        "launch.shared_bytes <= gpu.shared_bytes",
+        "launch.registers <= 512",
+        LEGAL_17,
+        "gpu.tma or not launch.tma",
+        "tile.k >= 16 * config.pieces",
+        "gpu.pdl or config.overlap == 'none'",
+        "config.variant_5 != 'product' or E <= 16384",
+        LEGAL_18,
+        LEGAL_19,
+        LEGAL_20,
+        LEGAL_21,
+        LEGAL_22,
+        LEGAL_23,
+        LEGAL_24,
+        LEGAL_25,
+        LEGAL_26,
+        LEGAL_27,
+        LEGAL_28,
+        LEGAL_29,
+        LEGAL_30,
+        LEGAL_31,
+        LEGAL_32,
+        LEGAL_33,
+        LEGAL_34,
+        LEGAL_35,
+        LEGAL_36,
+        LEGAL_37,
+        LEGAL_38,
+        LEGAL_39,
+        LEGAL_40,
+        LEGAL_41,
+        LEGAL_42,
+        LEGAL_43,
+        LEGAL_44,
+        LEGAL_45,
+        LEGAL_46,
+        "E <= 16384",
+        "launch.shared_bytes_4 <= gpu.shared_bytes",
+        "launch.registers_4 <= 512",
+        LEGAL_47,
+        "gpu.tma or not launch.tma_4",
+        "tile.k_4 >= 16 * config.pieces_4",
+        "config.tail_4 != 'halved' or tile.row_4 >= 32",
+        "gpu.pdl or config.overlap_4 == 'none'",
+        "config.variant_3 != 'product' or E <= 16384",
+        LEGAL_48,
+        LEGAL_49,
+        LEGAL_50,
+        LEGAL_51,
+        LEGAL_52,
+        LEGAL_53,
+        LEGAL_54,
+        LEGAL_55,
+        LEGAL_56,
+        LEGAL_57,
+        LEGAL_58,
+        LEGAL_59,
+        LEGAL_60,
+        LEGAL_61,
+        LEGAL_62,
+        LEGAL_63,
+        LEGAL_64,
+        LEGAL_65,
+        LEGAL_66,
+        LEGAL_67,
+        LEGAL_68,
+        LEGAL_69,
+        LEGAL_70,
+        LEGAL_71,
+        LEGAL_72,
+        LEGAL_73,
+        LEGAL_74,
+        LEGAL_75,
+        LEGAL_76,
+        "max(launch.elements_2, 1) <= 65536",
+        "config.warps_2 * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap_2 == 'none'",
+        LEGAL_77,
+        LEGAL_4,
+        LEGAL_5,
+        LEGAL_6,
+        LEGAL_7,
+        LEGAL_78,
+        LEGAL_79,
+        LEGAL_80,
+        LEGAL_81,
+        LEGAL_82,
+        LEGAL_83,
+        LEGAL_84,
+        LEGAL_85,
+        LEGAL_8,
+        LEGAL_9,
+        LEGAL_10,
+        LEGAL_11,
+    ),
+    sensible=(
+        SENSIBLE_35,
+        SENSIBLE_36,
+        SENSIBLE_37,
+        SENSIBLE_38,
+        SENSIBLE_39,
+        SENSIBLE_40,
+        SENSIBLE_41,
+        "config.warps == 4 or launch.registers >= 4",
+        SENSIBLE_42,
+        SENSIBLE_43,
+        SENSIBLE_44,
+        SENSIBLE_45,
+        "config.stages >= min(launch.steps, 2)",
+        SENSIBLE_46,
+        f"config.operands == 'given' or not {PART_163}",
+        SENSIBLE_47,
+        SENSIBLE_48,
+        SENSIBLE_49,
+        SENSIBLE_50,
+        SENSIBLE_51,
+        SENSIBLE_52,
+        SENSIBLE_53,
+        SENSIBLE_54,
+        SENSIBLE_55,
+        SENSIBLE_56,
+        SENSIBLE_57,
+        SENSIBLE_58,
+        SENSIBLE_59,
+        SENSIBLE_60,
+        SENSIBLE_61,
+        SENSIBLE_62,
+        SENSIBLE_63,
+        SENSIBLE_64,
+        SENSIBLE_65,
+        SENSIBLE_66,
+        SENSIBLE_67,
+        SENSIBLE_68,
+        SENSIBLE_69,
+        SENSIBLE_70,
+        SENSIBLE_71,
+        SENSIBLE_72,
+        SENSIBLE_73,
+        SENSIBLE_74,
+        SENSIBLE_75,
+        SENSIBLE_76,
+        SENSIBLE_77,
+        SENSIBLE_78,
+        SENSIBLE_79,
+        SENSIBLE_80,
+        SENSIBLE_81,
+        SENSIBLE_82,
+        SENSIBLE_83,
+        SENSIBLE_84,
+        "config.stages_4 >= min(launch.steps_4, 2)",
+        SENSIBLE_85,
+        SENSIBLE_86,
+        SENSIBLE_87,
+        SENSIBLE_88,
+        SENSIBLE_89,
+        SENSIBLE_90,
+        SENSIBLE_91,
+        SENSIBLE_92,
+        SENSIBLE_93,
+        SENSIBLE_94,
+        SENSIBLE_95,
+        SENSIBLE_96,
+        SENSIBLE_97,
+        SENSIBLE_98,
+        SENSIBLE_99,
+        SENSIBLE_100,
+        SENSIBLE_101,
+        SENSIBLE_102,
+        SENSIBLE_103,
+        SENSIBLE_104,
+        SENSIBLE_105,
+        SENSIBLE_106,
+        SENSIBLE_107,
+        SENSIBLE_108,
+        SENSIBLE_109,
+        SENSIBLE_110,
+        SENSIBLE_111,
+        SENSIBLE_112,
+        SENSIBLE_113,
+        "tile.edge_2 <= next_power_of_2(E + 1)",
+        SENSIBLE_114,
+        SENSIBLE_115,
+        SENSIBLE_116,
+        SENSIBLE_117,
+        SENSIBLE_15,
+        SENSIBLE_16,
+        SENSIBLE_118,
+        SENSIBLE_17,
+        "config.variant_1 != 'row' or tile.rank_1 == 1",
+        "config.variant_1 != 'row' or tile.edge_1 == 1",
+        SENSIBLE_119,
+        SENSIBLE_18,
+        SENSIBLE_120,
+        SENSIBLE_121,
+        SENSIBLE_122,
+        SENSIBLE_123,
+        SENSIBLE_124,
+        SENSIBLE_125,
+        SENSIBLE_126,
+        SENSIBLE_127,
+        SENSIBLE_128,
+        SENSIBLE_129,
+        SENSIBLE_130,
+        SENSIBLE_131,
+        SENSIBLE_132,
+        SENSIBLE_133,
+        SENSIBLE_134,
+        SENSIBLE_135,
+        SENSIBLE_136,
+        SENSIBLE_137,
+        SENSIBLE_138,
+        SENSIBLE_139,
+        SENSIBLE_24,
+        SENSIBLE_25,
+        SENSIBLE_140,
+        SENSIBLE_26,
+        SENSIBLE_141,
+    ),
+    scratch=(
+        IDS_ORDER_TENSOR,
+        IDS_SORTED_TENSOR,
+        IDS_STARTS_TENSOR,
+        ROUTED_9_TENSOR,
+        ROUTED_10_TENSOR,
+        ROUTED_11_TENSOR,
+        ROUTED_12_TENSOR,
+        ROUTED_13_TENSOR,
+        ROUTED_14_TENSOR,
+        ROUTED_15_TENSOR,
+        T10_2_TENSOR,
+        ROUTED_TENSOR,
+        ROUTED_2_TENSOR,
+        ROUTED_3_TENSOR,
+        ROUTED_4_TENSOR,
+        ROUTED_5_TENSOR,
+        T10_TENSOR,
+        ROUTED_6_TENSOR,
+        ROUTED_7_TENSOR,
+        ROUTED_8_TENSOR,
+        ORDER_COUNTING_1_TENSOR,
+        GREATER_COUNTING_1_TENSOR,
+        AHEAD_COUNTING_1_TENSOR,
+        BUCKET_SHIFTS_COUNTING_1_TENSOR,
+        RUNS_MERGED_1_TENSOR,
+        MERGED_MERGED_1_TENSOR,
+        X_ALIGNED_PRODUCT_3_TENSOR,
+        W_ALIGNED_PRODUCT_3_TENSOR,
+        PARTIAL_PRODUCT_3_TENSOR,
+        X_ALIGNED_HOPPER_3_TENSOR,
+        W_ALIGNED_HOPPER_3_TENSOR,
+        PARTIAL_HOPPER_3_TENSOR,
+        TILE_COUNTER_HOPPER_3_TENSOR,
+        W_ALIGNED_4_TENSOR,
+        PARTIAL_4_TENSOR,
+        X_ALIGNED_PRODUCT_5_TENSOR,
+        W_ALIGNED_PRODUCT_5_TENSOR,
+        PARTIAL_PRODUCT_5_TENSOR,
+        X_ALIGNED_HOPPER_5_TENSOR,
+        W_ALIGNED_HOPPER_5_TENSOR,
+        PARTIAL_HOPPER_5_TENSOR,
+        TILE_COUNTER_HOPPER_5_TENSOR,
+        X_ALIGNED_TENSOR,
+        PARTIAL_TENSOR,
+    ),
+    launches=(
+        GATHERED_GATED_BACKWARD_IDS_ORDER_ROW_LAUNCH,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_COUNTING_LAUNCH,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_COUNTING_2_LAUNCH,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_COUNTING_3_LAUNCH,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_COUNTING_MERGE_LAUNCH,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_COUNTING_4_LAUNCH,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_LAUNCH,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_2,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_3,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_4,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_5,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_6,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_7,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_8,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_9,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_10,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_11,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_12,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_13,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_14,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_15,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_16,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_17,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_18,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_19,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_20,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_21,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_22,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_3_LAUNCH,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_LOOPED_LAUNCH,
+        GATHERED_GATED_BACKWARD_IDS_STARTS_TILED_LAUNCH,
+        GATHERED_GATED_BACKWARD_ROUTED_9_PRODUCT_ALIGN_LAUNCH,
+        GATHERED_GATED_BACKWARD_ROUTED_9_PRODUCT_ALIGN_2_LAUNCH,
+        GATHERED_GATED_BACKWARD_ROUTED_9_PRODUCT_LAUNCH,
+        GATHERED_GATED_BACKWARD_ROUTED_9_PRODUCT_MERGE_LAUNCH,
+        GATHERED_GATED_BACKWARD_ROUTED_9_PRODUCT_ALIGN_LAUNCH_2,
+        GATHERED_GATED_BACKWARD_ROUTED_9_PRODUCT_ALIGN_2_LAUNCH_2,
+        GATHERED_GATED_BACKWARD_ROUTED_9_HOPPER_LAUNCH,
+        GATHERED_GATED_BACKWARD_ROUTED_9_HOPPER_MERGE_LAUNCH,
+        GATHERED_GATED_BACKWARD_ROUTED_PRODUCT_ALIGN_LAUNCH,
+        GATHERED_GATED_BACKWARD_ROUTED_PRODUCT_LAUNCH,
+        GATHERED_GATED_BACKWARD_ROUTED_PRODUCT_MERGE_LAUNCH,
+        GATHERED_GATED_BACKWARD_ROUTED_2_PRODUCT_ALIGN_LAUNCH,
+        GATHERED_GATED_BACKWARD_ROUTED_2_PRODUCT_ALIGN_2_LAUNCH,
+        GATHERED_GATED_BACKWARD_ROUTED_2_PRODUCT_LAUNCH,
+        GATHERED_GATED_BACKWARD_ROUTED_2_PRODUCT_MERGE_LAUNCH,
+        GATHERED_GATED_BACKWARD_ROUTED_2_PRODUCT_ALIGN_LAUNCH_2,
+        GATHERED_GATED_BACKWARD_ROUTED_2_PRODUCT_ALIGN_2_LAUNCH_2,
+        GATHERED_GATED_BACKWARD_ROUTED_2_HOPPER_LAUNCH,
+        GATHERED_GATED_BACKWARD_ROUTED_2_HOPPER_MERGE_LAUNCH,
+        GATHERED_GATED_BACKWARD_STAGED_SORTED_PRODUCT_ALIGN_LAUNCH,
+        runtime.Launch(
+            "gathered_gated_backward_staged_sorted_product",
+            programs=PROGRAMS_5,
+            warps="config.warps",
+            pdl=PDL_2,
+            tensors=(
+                "dy", "x_aligned", "ids", "dw", "ids_starts", "routed_2", "ids_order", "routed_3", "routed_4",
+                "routed_5", "t10", "routed_6", "routed_7", "routed_8", "partial",
+            ),
+            scalars=(),
+            values=(
+                "N", "K", "E", "split.row", "tiles(N, tile.n)", "tiles(K, tile.k)", "M", "E", "dtype(call.int)",
+                VALUE_19, "launch.resident > 0", "split.row > 1", "config.group", "tile.n", "tile.k",
+                f"{GCD_16} if {GCD_16} < 16 else 1", "divides(tile.n, N)", "divides(tile.k, K)", "launch.swap", "R",
+                "tile.row", "want_dw", "config.stages", "act", "act == 'silu'", "act != 'silu' and act == 'gelu'",
+                "act != 'silu' and act != 'gelu'", "act != 'silu' and act == 'gelu'", "act != 'silu' and act != 'gelu'",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'", VALUE_20, "act == 'silu'",
+                "act != 'silu' and act == 'gelu'", "act != 'silu' and act != 'gelu'", "config.pieces", "dtype(T)",
+                "want_dw",
+            ),
+            descriptors=DESCRIPTORS,
+            options=(
+                ("num_stages", "config.stages"),
+            ),
+        ),
+        runtime.Launch(
+            "gathered_gated_backward_staged_sorted_product_merge",
+            programs=PROGRAMS_6,
+            warps="4",
+            pdl=PDL_2,
+            tensors=("dw", "partial"),
+            scalars=(),
+            values=VALUES,
+        ),
+        GATHERED_GATED_BACKWARD_STAGED_SORTED_PRODUCT_2_LAUNCH,
+    ),
+)
+GCD_17 = "gcd(16, estimate.part10_6, estimate.part11_6, N)"
+PART_253 = (
+    "(not want_dw or aligned.t12 and stride1.t12 == 1 and N % 4 == 0 and (stride2.t12 if want_dw else 0) % 4 == 0)"
+)
+PART_254 = (
+    "(tile.n * tile.row * 32 + tile.k * tile.row * 8 * bytes_of(T) + tile.n * tile.row * (96 + 8 * bytes_of(T)) +"
+    " tile.k * tile.row * 8 * bytes_of(T))"
+)
+STAGED_SORTED_ALL_PRODUCT_TERMS = {
+    "aligned.t12": "True",
+    "bytes.t12": "4",
+    "stride2.t12": "cdiv(N, 16) * 16 if M * R > 1 else 0",
+    "stride1.t12": "1 if N > 1 else 0",
+    "span.t12": "M * R * cdiv(N, 16) * 16",
+    "launch.elements_6": "tile.row_6 * tile.n_6",
+    "estimate.part0_6": "float(M * R * N * 4)",
+    "estimate.part1_6": (
+        "fitted.nest_l2_share * rate.l2_bytes * (fitted.nest_l2_bypassed if config.cache_6 == 'bypass' else 1.0)"
+    ),
+    "estimate.part2_6": "estimate.part0_6 * max(1.0 - estimate.part1_6 / max(estimate.part0_6, 1.0), 0.0)",
+    "estimate.part3_6": "float(M * R * 4)",
+    "estimate.part4_6": "act != 'silu' and act == 'gelu'",
+    "estimate.part5_6": "act != 'silu' and act != 'gelu'",
+    "estimate.part6_6": "tiles(M * R, tile.row_6) * tiles(N, tile.n_6)",
+    "estimate.part7_6": "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_6))",
+    "estimate.part8_6": "float(max(M * R, 1)) / float(cdiv(max(M * R, 1), tile.row_6))",
+    "estimate.part9_6": "1.0 * estimate.part7_6 * estimate.part8_6 * 4.0",
+    "estimate.part10_6": "stride3.routed_2 if act == 'silu' else 0",
+    "estimate.part11_6": "stride2.routed_2 if act == 'silu' else 0",
+    "estimate.part12_6": (
+        "gcd(16, N, estimate.part10_6, estimate.part11_6, stride3.routed_3 if estimate.part4_6"
+        " else 0, stride2.routed_3 if estimate.part4_6 else 0, stride3.routed_4 if estimate.part5_6"
+        " else 0, stride2.routed_4 if estimate.part5_6 else 0, stride3.routed_5 if estimate.part4_6"
+        " else 0, stride2.routed_5 if estimate.part4_6 else 0, stride3.t10 if estimate.part5_6 else 0, stride2.t10"
+        " if estimate.part5_6 else 0, stride2.t12 if want_dw else 0)"
+    ),
+    "estimate.part13_6": (
+        "max(0 if (act != 'silu' or stride1.routed_2 == 1) and (not estimate.part4_6 or stride1.routed_3 == 1)"
+        " and (not estimate.part5_6 or stride1.routed_4 == 1) and (not estimate.part4_6 or stride1.routed_5 == 1)"
+        " and (not estimate.part5_6 or stride1.t10 == 1) and (not want_dw or stride1.t12 == 1) and N > 0"
+        " and N % 2 == 1 else estimate.part12_6 if estimate.part12_6 < 16 else 1, 1)"
+    ),
+    "estimate.part14_6": (
+        f"min(min(estimate.part13_6 if {GCD_17} < 16 else {GCD_17}, 16, 4) if stride1.routed_2 == 1 else 1, tile.n_6)"
+    ),
+    "estimate.part15_6": (
+        "max(min(estimate.part14_6 if act == 'silu'"
+        " else 0, tile.row_6 * tile.n_6 // (config.warps_6 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part16_6": (
+        "cdiv(tile.row_6, min(tile.row_6, cdiv(config.warps_6 * gpu.warp_size * estimate.part15_6, tile.n_6)))"
+    ),
+    "estimate.part17_6": (
+        "cdiv(tile.n_6, min(config.warps_6 * gpu.warp_size, cdiv(tile.n_6, estimate.part15_6))) * estimate.part16_6"
+    ),
+    "estimate.part18_6": (
+        "min(min(1 if gcd(16, M * R) < 16 else gcd(16, M * R), 16, 4) if stride1.ids_order == 1 else 1, tile.row_6)"
+    ),
+    "estimate.part19_6": (
+        "gcd(16, stride3.routed_3 if estimate.part4_6 else 0, stride2.routed_3 if estimate.part4_6 else 0, N)"
+    ),
+    "estimate.part20_6": (
+        "min(min(estimate.part13_6 if estimate.part19_6 < 16 else estimate.part19_6, 16, 4)"
+        " if stride1.routed_3 == 1 else 1, tile.n_6)"
+    ),
+    "estimate.part21_6": (
+        "gcd(16, stride3.routed_4 if estimate.part5_6 else 0, stride2.routed_4 if estimate.part5_6 else 0, N)"
+    ),
+    "estimate.part22_6": (
+        "min(min(estimate.part13_6 if estimate.part21_6 < 16 else estimate.part21_6, 16, 4)"
+        " if stride1.routed_4 == 1 else 1, tile.n_6)"
+    ),
+    "estimate.part23_6": (
+        "gcd(16, stride3.routed_5 if estimate.part4_6 else 0, stride2.routed_5 if estimate.part4_6 else 0, N)"
+    ),
+    "estimate.part24_6": (
+        "min(min(estimate.part13_6 if estimate.part23_6 < 16 else estimate.part23_6, 16, 4)"
+        " if stride1.routed_5 == 1 else 1, tile.n_6)"
+    ),
+    "estimate.part25_6": "gcd(16, stride3.t10 if estimate.part5_6 else 0, stride2.t10 if estimate.part5_6 else 0, N)",
+    "estimate.part26_6": (
+        "min(min(estimate.part13_6 if estimate.part25_6 < 16 else estimate.part25_6, 16, 4) if stride1.t10 == 1"
+        " else 1, tile.n_6)"
+    ),
+    "estimate.part27_6": (
+        "16.0 + (0.0 + ((1.0 if estimate.part14_6 > 1 else fitted.nest_scalar_registers) * float(estimate.part17_6)"
+        " if act == 'silu' else 0.0) + (1.0 if estimate.part18_6 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part16_6) + ((1.0 if estimate.part20_6 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part17_6) if estimate.part4_6 else 0.0) +"
+        " ((1.0 if estimate.part22_6 > 1 else fitted.nest_scalar_registers) * float(estimate.part17_6)"
+        " if estimate.part5_6 else 0.0) + ((1.0 if estimate.part24_6 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part17_6) if estimate.part4_6 else 0.0) +"
+        " ((1.0 if estimate.part26_6 > 1 else fitted.nest_scalar_registers) * float(estimate.part17_6)"
+        " if estimate.part5_6 else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part17_6, estimate.part16_6))) + 1.0"
+    ),
+    "estimate.part28_6": "min(min(estimate.part27_6, 255.0), rate.registers / float(config.warps_6 * gpu.warp_size))",
+    "estimate.part29_6": (
+        "(0.0 + 1.0 * (0.0 + (estimate.part9_6 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part7_6 if stride1.routed_2 == 1 else 1.0) * 4.0))"
+        " if act == 'silu' else 0.0) * 1.0 / 1.0 + 1.0 * estimate.part8_6 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part8_6 if stride1.ids_order == 1 else 1.0) * 4.0)) *"
+        " (fitted.nest_l1_hit if estimate.part3_6 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+        " (estimate.part9_6 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part7_6 if stride1.routed_3 == 1 else 1.0) * 4.0)) if estimate.part4_6 else 0.0) * 1.0 /"
+        " 1.0 + (estimate.part9_6 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part7_6 if stride1.routed_4 == 1 else 1.0) * 4.0)) if estimate.part5_6 else 0.0) * 1.0 /"
+        " 1.0 + (estimate.part9_6 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part7_6 if stride1.routed_5 == 1 else 1.0) * 4.0)) if estimate.part4_6 else 0.0) * 1.0 /"
+        " 1.0 + (estimate.part9_6 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part7_6 if stride1.t10 == 1 else 1.0) * 4.0)) if estimate.part5_6 else 0.0) * 1.0 / 1.0 +"
+        " (estimate.part9_6 * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part8_6 if stride2.t12 == 1 else 1.0), estimate.part7_6 *"
+        " (estimate.part8_6 if estimate.part7_6 >= float(stride2.t12) else 1.0) if stride1.t12 == 1 else 1.0) * 4.0))"
+        " if want_dw else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part27_6 - estimate.part28_6) * float(config.warps_6 * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part30_6": "float(cdiv(estimate.part6_6, gpu.sms)) * estimate.part29_6 / rate.clock",
+    "estimate.part31_6": "cdiv(tile.n_6 * tile.row_6, config.warps_6 * gpu.warp_size)",
+    "estimate.part32_6": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part17_6)",
+    "estimate.part33_6": "gcd(16, stride1.t12 if want_dw else 0, M * R)",
+    "estimate.part34_6": "gcd(16, stride2.t12 if want_dw else 0, N)",
+    "estimate.part35_6": (
+        "max(min(min(estimate.part13_6 if estimate.part33_6 < 16 else estimate.part33_6, 16, 4)"
+        " if stride2.t12 == 1 else 1, tile.row_6),"
+        " min(min(estimate.part13_6 if estimate.part34_6 < 16 else estimate.part34_6, 16, 4) if stride1.t12 == 1"
+        " else 1, tile.n_6))"
+    ),
+    "estimate.part36_6": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part16_6 * (1 + (40 if want_dw else 0)) + estimate.part17_6 *"
+        " ((1 if want_dw else 0) + (1 if want_dw and act == 'silu' else 0) + (4 if want_dw and act != 'silu' else 0)"
+        f" + {PART_194} + {PART_195})) + (0.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part17_6, estimate.part14_6)) / 1.0 if act == 'silu' else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part16_6, estimate.part18_6)) +"
+        " (0.0 if min(estimate.part18_6, cdiv(tile.row_6, config.warps_6 * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part16_6))) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part17_6, estimate.part20_6)) +"
+        " (0.0 if min(estimate.part20_6, estimate.part31_6) == estimate.part15_6 else estimate.part32_6)) / 1.0"
+        " if estimate.part4_6 else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part17_6, estimate.part22_6)) +"
+        " (0.0 if min(estimate.part22_6, estimate.part31_6) == estimate.part15_6 else estimate.part32_6)) / 1.0"
+        " if estimate.part5_6 else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part17_6, estimate.part24_6)) +"
+        " (0.0 if min(estimate.part24_6, estimate.part31_6) == estimate.part15_6 else estimate.part32_6)) / 1.0"
+        " if estimate.part4_6 else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part17_6, estimate.part26_6)) +"
+        " (0.0 if min(estimate.part26_6, estimate.part31_6) == estimate.part15_6 else estimate.part32_6)) / 1.0"
+        " if estimate.part5_6 else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part17_6, estimate.part35_6)) +"
+        " (0.0 if min(estimate.part35_6, estimate.part31_6) == estimate.part15_6 else estimate.part32_6)) / 1.0"
+        " if want_dw else 0.0)) + 0.0 + 0.0))"
+    ),
+    "estimate.part37_6": (
+        "float(cdiv(estimate.part6_6, gpu.sms) * config.warps_6 * gpu.warp_size) * estimate.part36_6 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part38_6": (
+        "max(float(cdiv(estimate.part6_6, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part28_6, rate.threads) / float(config.warps_6 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + (estimate.part9_6 if act == 'silu' else 0.0) + 1.0 *"
+        " estimate.part8_6 * 4.0 + (estimate.part9_6 if estimate.part4_6 else 0.0) +"
+        " (estimate.part9_6 if estimate.part5_6 else 0.0) + (estimate.part9_6 if estimate.part4_6 else 0.0) +"
+        " (estimate.part9_6 if estimate.part5_6 else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part39_6": ESTIMATE_PART45_ROW_1,
+    "estimate.part40_6": "float(estimate.part6_6) * fitted.nest_dispatch / rate.clock",
+    "launch.is_narrow": (
+        f"not {PART_253} and cdiv(M * R, max(E, 1)) == launch.length or not {PART_172}"
+        f" and cdiv(M * R, max(E, 1)) == launch.length or not {PART_173}"
+        f" and cdiv(M * R, max(E, 1)) == launch.length or not {PART_174}"
+        f" and cdiv(M * R, max(E, 1)) == launch.length or not {PART_175}"
+        f" and cdiv(M * R, max(E, 1)) == launch.length or not {PART_176} and cdiv(M * R, max(E, 1)) == launch.length"
+    ),
+    "launch.stage_bytes": f"max({PART_254} // 8, 1)",
+    "launch.other_bytes": (
+        "(tile.n * tile.row * (64 if max(4, bytes_of(T)) > 2 else 0 if 4 == max(4, bytes_of(T))"
+        f" else 8 * max(4, bytes_of(T))) + tile.k * tile.row * {PART_132} + tile.n * tile.row * {PART_131} + tile.k *"
+        f" tile.row * {PART_132}) // 8 + 2048 + (launch.result_bytes if launch.resident else 0)"
+    ),
+    "estimate.gemm.registers": (
+        "float(launch.registers + 56) + float(3 *"
+        " ((tile.n * tile.row * (0 if not want_dw or aligned.t12 and stride1.t12 == 1 and N % 4 == 0"
+        f" and (stride2.t12 if want_dw else 0) % 4 == 0 else 1) if want_dw else 0) + tile.k * tile.row * {PART_178} +"
+        f" {PART_179} + {PART_180} + {PART_181} + {PART_182} + tile.k * tile.row * {PART_178})) /"
+        " float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.gemm.narrow": (
+        f"0.0 + (float({CDIV_21}) * (0.0 + (float(tile.n * tile.row) *"
+        " (0.0 if not want_dw or aligned.t12 and stride1.t12 == 1 and N % 4 == 0"
+        " and (stride2.t12 if want_dw else 0) % 4 == 0"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(16 if stride2.t12 == 1 else 16 if stride1.t12 == 1 else 1)) if want_dw else 0.0) +"
+        f" float(tile.k * tile.row) * {PART_183} + {PART_184} + {PART_185} + {PART_186} + {PART_187} +"
+        f" float(tile.k * tile.row) * {PART_183}) if want_dw else 0.0)"
+    ),
+    "estimate.gemm.loading": (
+        f"0.0 + (float({CDIV_21}) * (fitted.gemm_load * (float({PART_254} // 8) + fitted.gemm_zero_fill * 0.0) /"
+        " (rate.l2 / (rate.clock * float(gpu.sms)))) if want_dw else 0.0) + estimate.gemm.narrow"
+    ),
+    "estimate.gemm.computing": (
+        f"(0.0 + (float({CDIV_21}) * (0.0 + {PART_191} + float(tile.k * tile.row) * fitted.gemm_address + {PART_191} +"
+        f" {PART_188} + {PART_189} + {PART_190} + float(tile.k * tile.row) * fitted.gemm_address +"
+        f" (0.0 + float(tile.n * tile.row) * (({PART_192} if max(4, bytes_of(T)) > 2 else fitted.gemm_staging"
+        f" if 4 < max(4, bytes_of(T)) else 0.0) + 0.0) + float(tile.k * tile.row) * {PART_196} +"
+        f" float(tile.n * tile.row) * {PART_197} + float(tile.k * tile.row) * {PART_196}) + float(tile.n * tile.k) *"
+        f" {PART_198}) if want_dw else 0.0) + 0.0) / rate.lanes"
+    ),
+    "estimate.part3": "fit(R, 4096 // fit(K, 32))",
+    "estimate.part4": "fit(M, 4096 // (estimate.part3 * fit(K, 32)))",
+    "estimate.part5": "estimate.part4 * estimate.part3 * fit(K, 32)",
+    "estimate.part6": "float(fit(8, estimate.part5 // 512))",
+    "estimate.part8": "float(min(M * K * R, M * R * K) * 4)",
+    "estimate.part9": "tiles(M, estimate.part4) * tiles(K, fit(K, 32))",
+    "estimate.part10": "float(max(R, 1)) / float(cdiv(max(R, 1), estimate.part3))",
+    "estimate.part11": "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part4))",
+    "estimate.part12": "1.0 * estimate.part10 * estimate.part11 * float(bytes_of(I))",
+    "estimate.part13": ESTIMATE_PART16_3,
+    "estimate.part14": "1.0 * estimate.part13 * estimate.part10 * estimate.part11 * 4.0",
+    "estimate.part15": "fit(8, estimate.part5 // 512) * gpu.warp_size",
+    "estimate.part16": ESTIMATE_PART19,
+    "estimate.part17": ESTIMATE_PART20_3,
+    "estimate.part18": (
+        "max(0 if (not want_dx or stride1.routed == 1) and (not want_dx or stride1.dx == 1) and K > 0"
+        " and K % 2 == 1 else estimate.part17 if estimate.part17 < 16 else 1, 1)"
+    ),
+    "estimate.part19": ESTIMATE_PART22,
+    "estimate.part20": ESTIMATE_PART23,
+    "estimate.part21": (
+        "max(min(min(estimate.part18 if estimate.part16 < 16 else estimate.part16, 16, 4) if stride3.routed == 1"
+        " else 1, estimate.part4), min(min(estimate.part18 if estimate.part19 < 16 else estimate.part19, 16, 4)"
+        " if stride2.routed == 1 else 1, estimate.part3),"
+        " min(min(estimate.part18 if estimate.part20 < 16 else estimate.part20, 16, 4) if stride1.routed == 1"
+        " else 1, fit(K, 32)))"
+    ),
+    "estimate.part22": "max(min(estimate.part21 if want_dx else 0, estimate.part5 // estimate.part15), 1)",
+    "estimate.part23": "cdiv(fit(K, 32), min(estimate.part15, cdiv(fit(K, 32), estimate.part22)))",
+    "estimate.part24": (
+        "cdiv(estimate.part4, min(estimate.part4,"
+        " cdiv(estimate.part15 * estimate.part22, estimate.part3 * fit(K, 32))))"
+    ),
+    "estimate.part25": (
+        f"max(min({MIN} if stride2.ids == 1 else 1, estimate.part4),"
+        f" min({MIN_2} if stride1.ids == 1 else 1, estimate.part3))"
+    ),
+    "estimate.part26": "min(estimate.part3, cdiv(estimate.part15 * estimate.part22, fit(K, 32)))",
+    "estimate.part27": "float(cdiv(estimate.part3, estimate.part26) * estimate.part24)",
+    "estimate.part28": "estimate.part23 * cdiv(estimate.part3, estimate.part26) * estimate.part24",
+    "estimate.part29": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part23 * estimate.part24)) +"
+        f" (0.0 + {PART_66} * estimate.part27 + ({PART_3} * float(estimate.part28) if want_dx else 0.0) +"
+        " float(estimate.part28) + fitted.nest_registers *"
+        " float(max(cdiv(estimate.part3, estimate.part26) * estimate.part24, estimate.part28)))"
+    ),
+    "estimate.part30": "min(min(estimate.part29, 255.0), rate.registers / float(estimate.part15))",
+    "estimate.part31": (
+        "(0.0 + float(cdiv(R, estimate.part3)) *"
+        " (0.0 + estimate.part12 * (1.0 + fitted.nest_load_run /"
+        f" (max({MAX_13}, estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride2.ids) else 1.0)"
+        f" if stride1.ids == 1 else 1.0) * float(bytes_of(I)))) * {PART_23} / 1.0 +"
+        " (estimate.part14 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part11 if stride3.routed == 1 else 1.0), estimate.part10 *"
+        " (estimate.part11 if estimate.part10 >= float(stride3.routed) else 1.0) if stride2.routed == 1 else 1.0),"
+        " estimate.part13 * (estimate.part10 if estimate.part13 >= float(stride2.routed) else 1.0)"
+        " if stride1.routed == 1 else 1.0) * 4.0)) if want_dx else 0.0) * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + (1.0 * estimate.part13 * estimate.part11 * float(bytes_of(T)) *"
+        f" (1.0 + fitted.nest_store_run / (max({MAX_27}, estimate.part13 *"
+        " (estimate.part11 if estimate.part13 >= float(stride2.dx) else 1.0) if stride1.dx == 1 else 1.0) *"
+        " float(bytes_of(T)))) if want_dx else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part29 - estimate.part30) * float(estimate.part15) * float(max(cdiv(R, estimate.part3), 1)))) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part32": "float(cdiv(estimate.part9, gpu.sms)) * estimate.part31 / rate.clock",
+    "estimate.part33": "gcd(16, stride1.dx if want_dx else 0, M)",
+    "estimate.part34": "gcd(16, stride2.dx if want_dx else 0, K)",
+    "estimate.part35": (
+        "max(min(min(estimate.part18 if estimate.part33 < 16 else estimate.part33, 16, 16 // bytes_of(T))"
+        " if stride2.dx == 1 else 1, estimate.part4),"
+        " min(min(estimate.part18 if estimate.part34 < 16 else estimate.part34, 16, 16 // bytes_of(T))"
+        " if stride1.dx == 1 else 1, fit(K, 32)))"
+    ),
+    "estimate.part36": "min(estimate.part3, cdiv(gpu.warp_size * estimate.part22, fit(K, 32)))",
+    "estimate.part37": (
+        "fitted.nest_prologue + (0.0 + float(cdiv(R, estimate.part3)) *"
+        " (fitted.nest_issue * float(cdiv(estimate.part3, estimate.part26) * estimate.part24 * 4 + estimate.part28 *"
+        " 3) + (0.0 + (fitted.nest_access * float(cdiv(cdiv(estimate.part3, estimate.part26) * estimate.part24,"
+        " estimate.part25)) + (0.0 if min(estimate.part25, cdiv(estimate.part3 * estimate.part4, estimate.part15)) =="
+        " 0 else fitted.nest_conversion + fitted.nest_converted * estimate.part27)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part28, estimate.part21)) / 1.0 if want_dx else 0.0)) + 0.0 +"
+        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + ((fitted.nest_access *"
+        " float(cdiv(estimate.part23 * estimate.part24, estimate.part35)) +"
+        " (0.0 if min(estimate.part35, cdiv(fit(K, 32) * estimate.part4, estimate.part15)) == estimate.part22"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part23 * estimate.part24))) / 1.0"
+        " if want_dx else 0.0)) + (0.0 + float(estimate.part23 * estimate.part24) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part36)) +"
+        " (fitted.nest_across_warps if estimate.part26 > estimate.part36 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part38": (
+        "float(cdiv(estimate.part9, gpu.sms) * estimate.part15) * estimate.part37 / rate.lanes / rate.clock"
+    ),
+    "estimate.part39": (
+        "max(float(cdiv(estimate.part9, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part30, rate.threads) / float(estimate.part15),"
+        " float(gpu.shared_bytes) / max(max(0.0 * (0.0 + estimate.part12 + (estimate.part14 if want_dx else 0.0)),"
+        " 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part40": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part41": "0.0 + float(cdiv(R, estimate.part3)) * (1.0 / estimate.part40) + 1.0 * (0.0 / estimate.part40)",
+    "estimate.part42": ESTIMATE_PART69_2,
+    "invariance.outgrows_plan": (
+        f"M * R + M * R + 1 + E + 1 + (M * R * N if want_dx and act == 'silu' else 0) + {PART_199} + {PART_200} +"
+        f" (M * R * N if want_dx and act == 'silu' else 0) + {PART_199} + {PART_200} + {PART_199} + {PART_200} +"
+        f" (M * R * K if want_dx else 0) + (M * R * N if act == 'silu' else 0) + {PART_201} + {PART_202} + {PART_201}"
+        f" + {PART_202} + (M * R * N if act == 'silu' else 0) + {PART_201} + {PART_202} > 16 * {MAX_29}"
+        f" or M * R + M * R + 1 + E + 1 + (M * R * N if want_dx and act == 'silu' else 0) + {PART_199} + {PART_200} +"
+        f" (M * R * N if want_dx and act == 'silu' else 0) + {PART_199} + {PART_200} + {PART_199} + {PART_200} +"
+        f" (M * R * K if want_dx else 0) + (M * R * N if act == 'silu' else 0) + {PART_201} + {PART_202} + {PART_201}"
+        f" + {PART_202} + (M * R * N if act == 'silu' else 0) + {PART_201} + {PART_202} +"
+        f" (M * R * N if want_dw else 0) > 16 * {MAX_29}"
+    ),
+}
+MIN_124 = "min(gpu.tile, max(512, M * R * N // (2 * gpu.sms)))"
+PART_255 = "(128 if tile.n * tile.k * max(launch.bytes // 2, 1) >= 8192 or gpu.shared_bytes <= 160000 else 256)"
+GCD_18 = (
+    "gcd(16, N, stride3.routed_2 if act == 'silu' else 0, stride2.routed_2 if act == 'silu'"
+    " else 0, stride3.routed_3 if act != 'silu' and act == 'gelu' else 0, stride2.routed_3 if act != 'silu'"
+    " and act == 'gelu' else 0, stride3.routed_4 if act != 'silu' and act != 'gelu' else 0, stride2.routed_4"
+    " if act != 'silu' and act != 'gelu' else 0, stride3.routed_5 if act != 'silu' and act == 'gelu'"
+    " else 0, stride2.routed_5 if act != 'silu' and act == 'gelu' else 0, stride3.t10 if act != 'silu'"
+    " and act != 'gelu' else 0, stride2.t10 if act != 'silu' and act != 'gelu' else 0, stride2.t12 if want_dw else 0)"
+)
+GCD_19 = (
+    "gcd(16, N, K, stride2.t12 if want_dw else 0, stride3.dy, stride2.dy, stride3.routed_6 if act == 'silu'"
+    " else 0, stride2.routed_6 if act == 'silu' else 0, stride3.routed_7 if act != 'silu' and act == 'gelu'"
+    " else 0, stride2.routed_7 if act != 'silu' and act == 'gelu' else 0, stride3.routed_8 if act != 'silu'"
+    " and act != 'gelu' else 0, stride2.routed_8 if act != 'silu' and act != 'gelu' else 0, operands.stride2.x)"
+)
+STAGED_SORTED_ALL_PRODUCT = runtime.Variant(
+    name="staged_sorted_all_product",
+    digest="9250744bdc4b",
+    applies=(
+        "0 < N and 0 < K and E > 0 and M * R > 0 and M * R < 536870912"
+        f" and M * R + M * R + 1 + E + 1 + (M * R * N if want_dx and act == 'silu' else 0) + {PART_199} + {PART_200} +"
+        f" (M * R * N if want_dx and act == 'silu' else 0) + {PART_199} + {PART_200} + {PART_199} + {PART_200} +"
+        f" (M * R * K if want_dx else 0) + (M * R * N if act == 'silu' else 0) + {PART_201} + {PART_202} + {PART_201}"
+        f" + {PART_202} + (M * R * N if act == 'silu' else 0) + {PART_201} + {PART_202} +"
+        f" (M * R * N if want_dw else 0) <= 16 * {MAX_29} and E <= 16384"
+    ),
+    preferred="True",
+    knobs=(
+        VARIANT_1_KNOB_2,
+        CACHE_1_KNOB_2,
+        TILE_POINT_TILE_1_KNOB,
+        MERGE_1_KNOB_2,
+        TILE_RANK_1_KNOB,
+        TILE_EDGE_1_KNOB,
+        TILE_POINT_1_KNOB,
+        WARPS_1_KNOB_2,
+        STAGES_1_KNOB_2,
+        OVERLAP_1_KNOB_2,
+        TILE_EDGE_2_KNOB,
+        CACHE_2_KNOB,
+        WARPS_2_KNOB,
+        OVERLAP_2_KNOB,
+        VARIANT_3_KNOB,
+        OPERANDS_3_KNOB,
+        GROUP_3_KNOB,
+        OVERLAP_3_KNOB,
+        UNROLL_3_KNOB,
+        TILE_ROW_3_KNOB,
+        LOADS_3_KNOB,
+        TAIL_3_KNOB,
+        TILE_N_3_KNOB,
+        WARPS_3_KNOB,
+        SWAP_3_KNOB,
+        PINGPONG_3_KNOB,
+        TILE_K_3_KNOB,
+        SPLIT_K_3_KNOB,
+        GRID_3_KNOB,
+        PIECES_3_KNOB,
+        STAGES_3_KNOB,
+        OPERANDS_4_KNOB,
+        GRID_4_KNOB,
+        PIECES_4_KNOB,
+        GROUP_4_KNOB,
+        OVERLAP_4_KNOB,
+        TILE_ROW_4_KNOB,
+        TILE_K_4_KNOB,
+        LOADS_4_KNOB,
+        TAIL_4_KNOB,
+        TILE_N_4_KNOB,
+        WARPS_4_KNOB,
+        SWAP_4_KNOB,
+        SPLIT_N_4_KNOB,
+        STAGES_4_KNOB,
+        VARIANT_5_KNOB,
+        OPERANDS_5_KNOB,
+        GROUP_5_KNOB,
+        OVERLAP_5_KNOB,
+        UNROLL_5_KNOB,
+        TILE_ROW_5_KNOB,
+        LOADS_5_KNOB,
+        TAIL_5_KNOB,
+        TILE_N_5_KNOB,
+        WARPS_5_KNOB,
+        SWAP_5_KNOB,
+        PINGPONG_5_KNOB,
+        TILE_K_5_KNOB,
+        SPLIT_K_5_KNOB,
+        GRID_5_KNOB,
+        PIECES_5_KNOB,
+        STAGES_5_KNOB,
+        runtime.Knob(
+            "tile.n_6",
+            TILE_K_1_VALUES,
+            f"fit(N, {MIN_124})",
+            alternatives=(
+                (
+                    "fit(N, min(gpu.tile, max(512, M * R * N // (2 * gpu.sms)), 64) if stride1.routed_2 > 1"
+                    " or stride1.routed_3 > 1 or stride1.routed_4 > 1 or stride1.routed_5 > 1 or stride1.t10 > 1"
+                    f" or 5 * N < 4 * fit(N, {MIN_124}) * cdiv(N, fit(N, {MIN_124})) else {MIN_124})"
+                ),
+                (
+                    "fit(N, min(gpu.tile, max(512, M * R * N // (2 * gpu.sms)), 64 if 8 * N >= 448 * cdiv(N, 64)"
+                    " else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                    f" if 5 * N < 4 * fit(N, {MIN_124}) * cdiv(N, fit(N, {MIN_124})) else {MIN_124})"
+                ),
+            ),
+            group="_6",
+        ),
+        runtime.Knob(
+            "cache_6",
+            ("default", "stream", "bypass"),
+            "'stream' if 0.0 + float(M * R * N * 4) <= rate.l2_bytes else 'default'",
+            group="_6",
+        ),
+        runtime.Knob("tile.row_6", TILE_K_1_VALUES, f"fit(M * R, {MIN_124} // tile.n_6)", group="_6"),
+        runtime.Knob(
+            "warps_6",
+            (1, 2, 4, 8, 16, 32),
+            "fit(16, max(launch.elements_6 // 512, min(launch.elements_6 // 128, 4)))",
+            group="_6",
+        ),
+        runtime.Knob(
+            "overlap_6",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if cdiv(M * R, tile.row_6) * cdiv(N, tile.n_6) * tile.row_6 * tile.n_6 > 16384 * gpu.sms"
+                " and cdiv(M * R, tile.row_6) * cdiv(N, tile.n_6) * tile.row_6 * tile.n_6 <= 32768 * gpu.sms"
+                " else 'prefetch') if gpu.pdl else 'none'"
+            ),
+            group="_6",
+        ),
+        OPERANDS_KNOB,
+        TILE_N_KNOB_6,
+        TILE_K_KNOB_6,
+        runtime.Knob(
+            "tile.row",
+            (16, 32, 64, 128, 256, 512),
+            (
+                "max(fit(launch.length, min(min(256 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.n == 16"
+                f" else {PART_255} // launch.bytes, 32 if tile.n * tile.k >= 8192 else 64) if launch.is_narrow"
+                " else 256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                " and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.n == 16"
+                f" else {PART_255} // launch.bytes, (gpu.shared_bytes - 16384) //"
+                " (2 * (tile.n + tile.k) * launch.bytes))), 16, 32 // max(4, bytes_of(T)))"
+            ),
+        ),
+        SPLIT_ROW_KNOB,
+        WARPS_KNOB_4,
+        runtime.Knob(
+            "loads",
+            ("pointers", "tma"),
+            (
+                "'tma' if gpu.tma and (tile.n > 32 or not"
+                f" ({PART_253} and operands.aligned.x and operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
+                " and K % (16 // bytes_of(T)) == 0 and operands.stride2.x % (16 // bytes_of(T)) == 0"
+                " and aligned.dy and stride1.dy == 1 and N % (16 // bytes_of(T)) == 0"
+                " and stride3.dy % (16 // bytes_of(T)) == 0 and stride2.dy % (16 // bytes_of(T)) == 0"
+                f" and {PART_174} and {PART_175} and {PART_176})) else 'pointers'"
+            ),
+        ),
+        SWAP_KNOB,
+        GRID_KNOB,
+        PIECES_KNOB,
+        STAGES_KNOB_2,
+        GROUP_KNOB,
+        OVERLAP_KNOB_6,
+    ),
+    estimate=(
+        f"{PART_221} + (0.0 + {PART_222} + ({PART_227} +"
+        f" (0.0 + {PART_228} + {PART_229} + {PART_230} +"
+        f" ({PART_235} + (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_6)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + (estimate.part2_6 if act == 'silu' else 0.0) + estimate.part3_6 *"
+        " max(1.0 - estimate.part1_6 / max(estimate.part3_6, 1.0), 0.0) +"
+        " (estimate.part2_6 if estimate.part4_6 else 0.0) + (estimate.part2_6 if estimate.part5_6 else 0.0) +"
+        " (estimate.part2_6 if estimate.part4_6 else 0.0) + (estimate.part2_6 if estimate.part5_6 else 0.0) +"
+        " (0.0 + (estimate.part2_6 if want_dw else 0.0))) / rate.memory, estimate.part30_6, estimate.part37_6,"
+        " (estimate.part38_6 * (estimate.part39_6 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+        " estimate.part36_6 * max(float(config.warps_6) / 4.0, fitted.nest_instruction_latency) + estimate.part29_6)"
+        " + max(estimate.part38_6 * estimate.part39_6 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+        " estimate.part40_6) + fitted.nest_not_overlapped *"
+        " (estimate.part30_6 + estimate.part37_6 + estimate.part40_6) if want_dw else 0.0) +"
+        f" (0.0 + {PART_236} + (fitted.gemm_launch_cycles / rate.clock +"
+        " overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
+        " (0.0 + (estimate.part2 if want_dw else 0.0) + 1.0 * float(min(K * M * R, M * K) * bytes_of(T)) + 1.0 *"
+        " float(estimate.part1 * bytes_of(T)) + (estimate.part2 if act == 'silu' else 0.0) +"
+        " (estimate.part2 if act != 'silu' and act == 'gelu' else 0.0) +"
+        f" (estimate.part2 if act != 'silu' and act != 'gelu' else 0.0) + {PART_237}) / rate.memory) if want_dw"
+        f" else 0.0) + {PART_238} + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part6) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part7 +"
+        " (estimate.part8 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part8, 1.0), 0.0)"
+        f" if want_dx else 0.0) + {PART_239}) / rate.memory, estimate.part32, estimate.part38,"
+        " (estimate.part39 * (estimate.part41 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part26)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part37 *"
+        " max(estimate.part6 / 4.0, fitted.nest_instruction_latency) + estimate.part31) +"
+        " max(estimate.part39 * estimate.part41 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part42) +"
+        " fitted.nest_not_overlapped * (estimate.part32 + estimate.part38 + estimate.part42) if want_dx"
+        " else 0.0)))))))"
+    ),
+    terms=(
+        *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(),
+        *SHARED_TERMS_13.items(), *SHARED_TERMS_29.items(), *STAGED_SORTED_ALL_PRODUCT_TERMS.items(),
+    ),
+    legal=(
+        "launch.shared_bytes <= gpu.shared_bytes",
+        "launch.registers <= 512",
+        LEGAL_17,
+        "gpu.tma or not launch.tma",
+        "tile.k >= 16 * config.pieces",
+        "gpu.pdl or config.overlap == 'none'",
+        "max(launch.elements_6, 1) <= 65536",
+        "config.warps_6 * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap_6 == 'none'",
+        "config.variant_5 != 'product' or E <= 16384",
+        LEGAL_18,
+        LEGAL_19,
+        LEGAL_20,
+        LEGAL_21,
+        LEGAL_22,
+        LEGAL_23,
+        LEGAL_24,
+        LEGAL_25,
+        LEGAL_26,
+        LEGAL_27,
+        LEGAL_28,
+        LEGAL_29,
+        LEGAL_30,
+        LEGAL_31,
+        LEGAL_32,
+        LEGAL_33,
+        LEGAL_34,
+        LEGAL_35,
+        LEGAL_36,
+        LEGAL_37,
+        LEGAL_38,
+        LEGAL_39,
+        LEGAL_40,
+        LEGAL_41,
+        LEGAL_42,
+        LEGAL_43,
+        LEGAL_44,
+        LEGAL_45,
+        LEGAL_46,
+        "E <= 16384",
+        "launch.shared_bytes_4 <= gpu.shared_bytes",
+        "launch.registers_4 <= 512",
+        LEGAL_47,
+        "gpu.tma or not launch.tma_4",
+        "tile.k_4 >= 16 * config.pieces_4",
+        "config.tail_4 != 'halved' or tile.row_4 >= 32",
+        "gpu.pdl or config.overlap_4 == 'none'",
+        "config.variant_3 != 'product' or E <= 16384",
+        LEGAL_48,
+        LEGAL_49,
+        LEGAL_50,
+        LEGAL_51,
+        LEGAL_52,
+        LEGAL_53,
+        LEGAL_54,
+        LEGAL_55,
+        LEGAL_56,
+        LEGAL_57,
+        LEGAL_58,
+        LEGAL_59,
+        LEGAL_60,
+        LEGAL_61,
+        LEGAL_62,
+        LEGAL_63,
+        LEGAL_64,
+        LEGAL_65,
+        LEGAL_66,
+        LEGAL_67,
+        LEGAL_68,
+        LEGAL_69,
+        LEGAL_70,
+        LEGAL_71,
+        LEGAL_72,
+        LEGAL_73,
+        LEGAL_74,
+        LEGAL_75,
+        LEGAL_76,
+        "max(launch.elements_2, 1) <= 65536",
+        "config.warps_2 * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap_2 == 'none'",
+        LEGAL_77,
+        LEGAL_4,
+        LEGAL_5,
+        LEGAL_6,
+        LEGAL_7,
+        LEGAL_78,
+        LEGAL_79,
+        LEGAL_80,
+        LEGAL_81,
+        LEGAL_82,
+        LEGAL_83,
+        LEGAL_84,
+        LEGAL_85,
+        LEGAL_8,
+        LEGAL_9,
+        LEGAL_10,
+        LEGAL_11,
+    ),
+    sensible=(
+        SENSIBLE_35,
+        SENSIBLE_36,
+        SENSIBLE_37,
+        SENSIBLE_38,
+        SENSIBLE_39,
+        SENSIBLE_40,
+        SENSIBLE_41,
+        "config.warps == 4 or launch.registers >= 4",
+        SENSIBLE_42,
+        SENSIBLE_43,
+        SENSIBLE_44,
+        SENSIBLE_45,
+        "config.stages >= min(launch.steps, 2)",
+        SENSIBLE_46,
+        f"config.operands == 'given' or not {PART_163}",
+        "tile.n_6 <= next_power_of_2(N)",
+        "tile.row_6 <= next_power_of_2(M * R)",
+        "min(64, next_power_of_2(N) * next_power_of_2(M * R)) <= launch.elements_6",
+        "config.warps_6 == 1 or 2 * config.warps_6 * gpu.warp_size <= launch.elements_6",
+        "launch.elements_6 <= 128 * config.warps_6 * gpu.warp_size",
+        SENSIBLE_47,
+        SENSIBLE_48,
+        SENSIBLE_49,
+        SENSIBLE_50,
+        SENSIBLE_51,
+        SENSIBLE_52,
+        SENSIBLE_53,
+        SENSIBLE_54,
+        SENSIBLE_55,
+        SENSIBLE_56,
+        SENSIBLE_57,
+        SENSIBLE_58,
+        SENSIBLE_59,
+        SENSIBLE_60,
+        SENSIBLE_61,
+        SENSIBLE_62,
+        SENSIBLE_63,
+        SENSIBLE_64,
+        SENSIBLE_65,
+        SENSIBLE_66,
+        SENSIBLE_67,
+        SENSIBLE_68,
+        SENSIBLE_69,
+        SENSIBLE_70,
+        SENSIBLE_71,
+        SENSIBLE_72,
+        SENSIBLE_73,
+        SENSIBLE_74,
+        SENSIBLE_75,
+        SENSIBLE_76,
+        SENSIBLE_77,
+        SENSIBLE_78,
+        SENSIBLE_79,
+        SENSIBLE_80,
+        SENSIBLE_81,
+        SENSIBLE_82,
+        SENSIBLE_83,
+        SENSIBLE_84,
+        "config.stages_4 >= min(launch.steps_4, 2)",
+        SENSIBLE_85,
+        SENSIBLE_86,
+        SENSIBLE_87,
+        SENSIBLE_88,
+        SENSIBLE_89,
+        SENSIBLE_90,
+        SENSIBLE_91,
+        SENSIBLE_92,
+        SENSIBLE_93,
+        SENSIBLE_94,
+        SENSIBLE_95,
+        SENSIBLE_96,
+        SENSIBLE_97,
+        SENSIBLE_98,
+        SENSIBLE_99,
+        SENSIBLE_100,
+        SENSIBLE_101,
+        SENSIBLE_102,
+        SENSIBLE_103,
+        SENSIBLE_104,
+        SENSIBLE_105,
+        SENSIBLE_106,
+        SENSIBLE_107,
+        SENSIBLE_108,
+        SENSIBLE_109,
+        SENSIBLE_110,
+        SENSIBLE_111,
+        SENSIBLE_112,
+        SENSIBLE_113,
+        "tile.edge_2 <= next_power_of_2(E + 1)",
+        SENSIBLE_114,
+        SENSIBLE_115,
+        SENSIBLE_116,
+        SENSIBLE_117,
+        SENSIBLE_15,
+        SENSIBLE_16,
+        SENSIBLE_118,
+        SENSIBLE_17,
+        "config.variant_1 != 'row' or tile.rank_1 == 1",
+        "config.variant_1 != 'row' or tile.edge_1 == 1",
+        SENSIBLE_119,
+        SENSIBLE_18,
+        SENSIBLE_120,
+        SENSIBLE_121,
+        SENSIBLE_122,
+        SENSIBLE_123,
+        SENSIBLE_124,
+        SENSIBLE_125,
+        SENSIBLE_126,
+        SENSIBLE_127,
+        SENSIBLE_128,
+        SENSIBLE_129,
+        SENSIBLE_130,
+        SENSIBLE_131,
+        SENSIBLE_132,
+        SENSIBLE_133,
+        SENSIBLE_134,
+        SENSIBLE_135,
+        SENSIBLE_136,
+        SENSIBLE_137,
+        SENSIBLE_138,
+        SENSIBLE_139,
+        SENSIBLE_24,
+        SENSIBLE_25,
+        SENSIBLE_140,
+        SENSIBLE_26,
+        SENSIBLE_141,
+    ),
+    scratch=(
+        IDS_ORDER_TENSOR,
+        IDS_SORTED_TENSOR,
+        IDS_STARTS_TENSOR,
+        ROUTED_9_TENSOR,
+        ROUTED_10_TENSOR,
+        ROUTED_11_TENSOR,
+        ROUTED_12_TENSOR,
+        ROUTED_13_TENSOR,
+        ROUTED_14_TENSOR,
+        ROUTED_15_TENSOR,
+        T10_2_TENSOR,
+        ROUTED_TENSOR,
+        ROUTED_2_TENSOR,
+        ROUTED_3_TENSOR,
+        ROUTED_4_TENSOR,
+        ROUTED_5_TENSOR,
+        T10_TENSOR,
+        ROUTED_6_TENSOR,
+        ROUTED_7_TENSOR,
+        ROUTED_8_TENSOR,
+        runtime.Tensor(
+            "t12",
+            "f32",
+            ("M * R", "N"),
+            role="scratch",
+            exists="want_dw",
+            strides=("cdiv(N, 16) * 16", "1"),
+        ),
+        ORDER_COUNTING_1_TENSOR,
+        GREATER_COUNTING_1_TENSOR,
+        AHEAD_COUNTING_1_TENSOR,
+        BUCKET_SHIFTS_COUNTING_1_TENSOR,
+        RUNS_MERGED_1_TENSOR,
+        MERGED_MERGED_1_TENSOR,
+        X_ALIGNED_PRODUCT_3_TENSOR,
+        W_ALIGNED_PRODUCT_3_TENSOR,
+        PARTIAL_PRODUCT_3_TENSOR,
+        X_ALIGNED_HOPPER_3_TENSOR,
+        W_ALIGNED_HOPPER_3_TENSOR,
+        PARTIAL_HOPPER_3_TENSOR,
+        TILE_COUNTER_HOPPER_3_TENSOR,
+        W_ALIGNED_4_TENSOR,
+        PARTIAL_4_TENSOR,
+        X_ALIGNED_PRODUCT_5_TENSOR,
+        W_ALIGNED_PRODUCT_5_TENSOR,
+        PARTIAL_PRODUCT_5_TENSOR,
+        X_ALIGNED_HOPPER_5_TENSOR,
+        W_ALIGNED_HOPPER_5_TENSOR,
+        PARTIAL_HOPPER_5_TENSOR,
+        TILE_COUNTER_HOPPER_5_TENSOR,
+        X_ALIGNED_TENSOR,
+        PARTIAL_TENSOR,
+    ),
+    launches=(
+        GATHERED_GATED_BACKWARD_IDS_ORDER_ROW_LAUNCH,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_COUNTING_LAUNCH,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_COUNTING_2_LAUNCH,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_COUNTING_3_LAUNCH,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_COUNTING_MERGE_LAUNCH,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_COUNTING_4_LAUNCH,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_LAUNCH,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_2,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_3,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_4,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_5,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_6,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_7,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_8,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_9,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_10,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_11,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_12,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_13,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_14,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_15,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_16,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_17,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_18,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_19,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_20,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_21,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_2_LAUNCH_22,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_MERGED_3_LAUNCH,
+        GATHERED_GATED_BACKWARD_IDS_ORDER_LOOPED_LAUNCH,
+        GATHERED_GATED_BACKWARD_IDS_STARTS_TILED_LAUNCH,
+        GATHERED_GATED_BACKWARD_ROUTED_9_PRODUCT_ALIGN_LAUNCH,
+        GATHERED_GATED_BACKWARD_ROUTED_9_PRODUCT_ALIGN_2_LAUNCH,
+        GATHERED_GATED_BACKWARD_ROUTED_9_PRODUCT_LAUNCH,
+        GATHERED_GATED_BACKWARD_ROUTED_9_PRODUCT_MERGE_LAUNCH,
+        GATHERED_GATED_BACKWARD_ROUTED_9_PRODUCT_ALIGN_LAUNCH_2,
+        GATHERED_GATED_BACKWARD_ROUTED_9_PRODUCT_ALIGN_2_LAUNCH_2,
+        GATHERED_GATED_BACKWARD_ROUTED_9_HOPPER_LAUNCH,
+        GATHERED_GATED_BACKWARD_ROUTED_9_HOPPER_MERGE_LAUNCH,
+        GATHERED_GATED_BACKWARD_ROUTED_PRODUCT_ALIGN_LAUNCH,
+        GATHERED_GATED_BACKWARD_ROUTED_PRODUCT_LAUNCH,
+        GATHERED_GATED_BACKWARD_ROUTED_PRODUCT_MERGE_LAUNCH,
+        GATHERED_GATED_BACKWARD_ROUTED_2_PRODUCT_ALIGN_LAUNCH,
+        GATHERED_GATED_BACKWARD_ROUTED_2_PRODUCT_ALIGN_2_LAUNCH,
+        GATHERED_GATED_BACKWARD_ROUTED_2_PRODUCT_LAUNCH,
+        GATHERED_GATED_BACKWARD_ROUTED_2_PRODUCT_MERGE_LAUNCH,
+        GATHERED_GATED_BACKWARD_ROUTED_2_PRODUCT_ALIGN_LAUNCH_2,
+        GATHERED_GATED_BACKWARD_ROUTED_2_PRODUCT_ALIGN_2_LAUNCH_2,
+        GATHERED_GATED_BACKWARD_ROUTED_2_HOPPER_LAUNCH,
+        GATHERED_GATED_BACKWARD_ROUTED_2_HOPPER_MERGE_LAUNCH,
+        runtime.Launch(
+            "gathered_gated_backward_t12_tiled",
+            programs="tiles(M * R, tile.row_6) * tiles(N, tile.n_6) if want_dw else 0",
+            warps="config.warps_6",
+            pdl="config.overlap_6 != 'none' and config.overlap_6 != 'within'",
+            tensors=("ids_order", "routed_2", "routed_3", "routed_4", "routed_5", "t10", "t12"),
+            scalars=(),
+            values=(
+                "tiles(N, tile.n_6)",
+                "N",
+                "M",
+                "dtype(call.int)",
+                "tile.row_6",
+                "R",
+                "tile.n_6",
+                (
+                    "0 if (act != 'silu' or stride1.routed_2 == 1)"
+                    " and (not (act != 'silu' and act == 'gelu') or stride1.routed_3 == 1)"
+                    " and (not (act != 'silu' and act != 'gelu') or stride1.routed_4 == 1)"
+                    " and (not (act != 'silu' and act == 'gelu') or stride1.routed_5 == 1)"
+                    " and (not (act != 'silu' and act != 'gelu') or stride1.t10 == 1)"
+                    f" and (not want_dw or stride1.t12 == 1) and N > 0 and N % 2 == 1 else {GCD_18}"
+                    f" if {GCD_18} < 16 else 1"
+                ),
+                "divides(tile.n_6, N)",
+                "config.overlap_6",
+                "act == 'silu'",
+                "act != 'silu' and act == 'gelu'",
+                "act != 'silu' and act != 'gelu'",
+                "act != 'silu' and act == 'gelu'",
+                "act != 'silu' and act != 'gelu'",
+                "act",
+                "want_dw",
+            ),
+        ),
+        GATHERED_GATED_BACKWARD_STAGED_SORTED_PRODUCT_ALIGN_LAUNCH,
+        runtime.Launch(
+            "gathered_gated_backward_staged_sorted_all_product",
+            programs=PROGRAMS_5,
+            warps="config.warps",
+            pdl=PDL_2,
+            tensors=(
+                "dy", "x_aligned", "ids", "dw", "ids_starts", "t12", "ids_order", "routed_6", "routed_7", "routed_8",
+                "partial",
+            ),
+            scalars=(),
+            values=(
+                "N",
+                "K",
+                "E",
+                "split.row",
+                "tiles(N, tile.n)",
+                "tiles(K, tile.k)",
+                "M",
+                "E",
+                "dtype(call.int)",
+                VALUE_19,
+                "launch.resident > 0",
+                "split.row > 1",
+                "config.group",
+                "tile.n",
+                "tile.k",
+                f"{GCD_19} if {GCD_19} < 16 else 1",
+                "divides(tile.n, N)",
+                "divides(tile.k, K)",
+                "launch.swap",
+                "R",
+                "tile.row",
+                "want_dw",
+                "config.stages",
+                "want_dw",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                "(bytes_of(T) < 4 if launch.swap else 4 < bytes_of(T)) and gpu.reuses_registers",
+                "act",
+                "act == 'silu'",
+                "act != 'silu' and act == 'gelu'",
+                "act != 'silu' and act != 'gelu'",
+                VALUE_20,
+                "config.pieces",
+                "dtype(T)",
+                "want_dw",
+            ),
+            descriptors=DESCRIPTORS,
+            options=(
+                ("num_stages", "config.stages"),
+            ),
+        ),
+        runtime.Launch(
+            "gathered_gated_backward_staged_sorted_all_product_merge",
+            programs=PROGRAMS_6,
+            warps="4",
+            pdl=PDL_2,
+            tensors=("dw", "partial"),
+            scalars=(),
+            values=VALUES,
+        ),
+        GATHERED_GATED_BACKWARD_STAGED_SORTED_PRODUCT_2_LAUNCH,
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="gathered_gated_backward",
-    digest="dd8fb08847c5",
+    digest="452f211ac3f5",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -7539,6 +15186,7 @@ DESCRIPTION = runtime.Description(
     ),
     variants=(
         STAGED_TILED, STAGED_COLUMNS_FLAT, STAGED_SPLIT_FLAT, STAGED_LOOPED_FLAT, STAGED_COLUMNS, STAGED_SPLIT,
-        STAGED_LOOPED, ROW, COLUMNS_FLAT, SPLIT_FLAT, LOOPED_FLAT, COLUMNS, SPLIT, LOOPED,
+        STAGED_LOOPED, ROW, COLUMNS_FLAT, SPLIT_FLAT, LOOPED_FLAT, COLUMNS, SPLIT, LOOPED, STAGED_SORTED_PRODUCT,
+        STAGED_SORTED_ALL_PRODUCT,
     ),
 )

@@ -6,9 +6,10 @@ from kdsl import runtime
 
 PART = "(aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
 PART_2 = "(aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
+PART_3 = "(8 if bytes_of(T) == 4 else 1 if bytes_of(T) == 1 else 2)"
 MIN = "min(D, main_tile(D, max(32 // bytes_of(T), 16)))"
 MAX = "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1)"
-PART_3 = "(stream.columns != 0 if given.is_causal else causal)"
+PART_4 = "(stream.columns != 0 if given.is_causal else causal)"
 FIRST_ROW_PART6 = "stream.columns if given.span else stream.columns"
 MIN_2 = "min(first_row.part2, first_row.part5, first_row.part8)"
 MIN_3 = "min(middle_row.part3, middle_row.part6, middle_row.part9)"
@@ -61,17 +62,14 @@ STREAM_TERMS = {
     ),
     "stream.width": "max(next_power_of_2(D), 16)",
     "stream.query_bytes": (
-        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-        " main_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-        " rest_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
+        f"main_tile(D, max(32 // bytes_of(T), 16)) * {PART_3} + rest_tile(D, max(32 // bytes_of(T), 16)) * {PART_3} +"
+        f" main_tile(E, max(32 // bytes_of(T), 16)) * {PART_3} + rest_tile(E, max(32 // bytes_of(T), 16)) * {PART_3}"
     ),
     "stream.key_bytes": (
-        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-        " main_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-        " rest_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) + max(next_power_of_2(D), 16) *"
-        " (8 if bytes_of(T) == 4 else 2) - (max(next_power_of_2(D), 16) * (8 if bytes_of(T) == 4 else 2)"
+        f"main_tile(D, max(32 // bytes_of(T), 16)) * {PART_3} + rest_tile(D, max(32 // bytes_of(T), 16)) * {PART_3} +"
+        f" main_tile(E, max(32 // bytes_of(T), 16)) * {PART_3} + rest_tile(E, max(32 // bytes_of(T), 16)) * {PART_3} +"
+        " max(next_power_of_2(D), 16) * (8 if bytes_of(T) == 4 else 2) -"
+        " (max(next_power_of_2(D), 16) * (8 if bytes_of(T) == 4 else 2)"
         f" if max(next_power_of_2(D), 16) == main_tile(D, max(32 // bytes_of(T), 16)) and D == {MIN} else 0)"
     ),
     "stream.staged_bytes": "stream.key_bytes",
@@ -79,7 +77,7 @@ STREAM_TERMS = {
     "stream.redo_launch": f"{MAX} * split.j * config.warps > 8 * gpu.sms",
     "first_row.part0": "N // max(B + 1 - 1, 1)",
     "first_row.part1": (
-        f"min(stream.columns, (stream.columns - first_row.part0 if {PART_3}"
+        f"min(stream.columns, (stream.columns - first_row.part0 if {PART_4}"
         " else stream.columns - first_row.part0 + 1024 if given.ahead else stream.columns) + 1)"
     ),
     "first_row.part2": "max(min(first_row.part1, -2147483647) if 0 >= B else first_row.part1, 0)",
@@ -118,7 +116,7 @@ STREAM_TERMS = {
     "middle_row.part0": "N // max(B + 1 - 1, 1)",
     "middle_row.part1": "max(stream.rows // max(R, 1) - 1, 0) // 2",
     "middle_row.part2": (
-        f"min(stream.columns, (stream.columns - (middle_row.part0 - middle_row.part1) if {PART_3}"
+        f"min(stream.columns, (stream.columns - (middle_row.part0 - middle_row.part1) if {PART_4}"
         " else stream.columns - (middle_row.part0 - middle_row.part1) + 1024 if given.ahead else stream.columns) + 1)"
     ),
     "middle_row.part3": "max(min(middle_row.part2, -2147483647) if 0 >= B else middle_row.part2, 0)",
@@ -157,7 +155,7 @@ STREAM_TERMS = {
     "last_row.part0": "N // max(B + 1 - 1, 1)",
     "last_row.part1": "max(stream.rows // max(R, 1) - 1, 0)",
     "last_row.part2": (
-        f"min(stream.columns, (stream.columns - (last_row.part0 - last_row.part1) if {PART_3}"
+        f"min(stream.columns, (stream.columns - (last_row.part0 - last_row.part1) if {PART_4}"
         " else stream.columns - (last_row.part0 - last_row.part1) + 1024 if given.ahead else stream.columns) + 1)"
     ),
     "last_row.part3": "max(min(last_row.part2, -2147483647) if 0 >= B else last_row.part2, 0)",
@@ -480,18 +478,18 @@ SHARED_TERMS = {
     "invariance.is_requested": "False",
     "invariance.columns": "N + G + R",
 }
-PART_4 = "(1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
-APPLIES = f"max(D, E) <= 1024 and D <= {PART_4} and R > 0 and E > 0"
+PART_5 = "(1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+APPLIES = f"max(D, E) <= 1024 and D <= {PART_5} and R > 0 and E > 0"
 MIN_5 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
 TILE_T_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_5})"
-PART_5 = "(gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes)"
-PART_6 = f"(min({PART_5} // 2, 65536) if tile.t < 64 else {PART_5} // 2)"
-PART_7 = "(stream.key_bytes + tile.t * (4 if given.bias else 0))"
+PART_6 = "(gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes)"
+PART_7 = f"(min({PART_6} // 2, 65536) if tile.t < 64 else {PART_6} // 2)"
+PART_8 = "(stream.key_bytes + tile.t * (4 if given.bias else 0))"
 TILE_J_DEFAULT = (
-    f"max(fit(64 if tile.t > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes > 256 else 128, {PART_6} // {PART_7}), 16)"
+    f"max(fit(64 if tile.t > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes > 256 else 128, {PART_7} // {PART_8}), 16)"
 )
-STAGES_DEFAULT = f"max(min(3, {PART_5} // (tile.j * {PART_7})), 1)"
-MAX_2 = f"max(min(2, {PART_5} // (tile.j * {PART_7})), 1)"
+STAGES_DEFAULT = f"max(min(3, {PART_6} // (tile.j * {PART_8})), 1)"
+MAX_2 = f"max(min(2, {PART_6} // (tile.j * {PART_8})), 1)"
 MIN_6 = f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
 MIN_7 = f"min(0 // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
 MIN_8 = f"min(gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
@@ -505,9 +503,9 @@ GCD = "gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride
 FIT_3 = "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)"
 FIT_4 = f"fit(N, 2048 // ({FIT_3} * fit(G * R, 2048 // {FIT_3})))"
 GCD_2 = "gcd(16, cdiv(E, 16) * 16, stride3.do, stride2.do, stride3.do_aligned, stride2.do_aligned)"
-PART_8 = "(tiles(B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < G * R else 0)"
+PART_9 = "(tiles(B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < G * R else 0)"
 CHECKERS = (
-    f"tiles(B + 1, 2 * config.warps * gpu.warp_size) + {PART_8} +"
+    f"tiles(B + 1, 2 * config.warps * gpu.warp_size) + {PART_9} +"
     " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < G * R else 0)"
 )
 TENSORS = (
@@ -516,14 +514,14 @@ TENSORS = (
 )
 SCALARS = ("ahead", "window", "chunk", "lookback", "cap", "scale")
 VALUE = "tiles(B + 1, 2 * config.warps * gpu.warp_size)"
-VALUE_2 = f"tiles(B + 1, 2 * config.warps * gpu.warp_size) + {PART_8}"
+VALUE_2 = f"tiles(B + 1, 2 * config.warps * gpu.warp_size) + {PART_9}"
 VALUE_3 = (
     f"'late' if split.j == 1 and tile.t < 64 and {MAX} > gpu.sms and config.overlap == 'late' else 'early'"
     " if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
 )
 VALUE_4 = f"max(next_power_of_2(D), 16) == main_tile(D, max(32 // bytes_of(T), 16)) and D == {MIN}"
-PART_9 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
-TILES = f"tiles(D, fit(D, min(config.merge, 16384 // {PART_9})))"
+PART_10 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+FIT_5 = f"fit(D, min(config.merge, 16384 // {PART_10}))"
 STREAM = runtime.Variant(
     name="stream",
     digest="9d31b75f5d7a",
@@ -533,10 +531,10 @@ STREAM = runtime.Variant(
         runtime.Knob(
             "operands",
             ("given", "aligned"),
-            f"'given' if max(D, E) <= 1024 and D <= {PART_4} and R > 0 and E > 0 else 'aligned'",
+            f"'given' if max(D, E) <= 1024 and D <= {PART_5} and R > 0 and E > 0 else 'aligned'",
             alternatives=(
                 (
-                    f"'aligned' if not {PART} or not {PART_2} else 'given' if max(D, E) <= 1024 and D <= {PART_4}"
+                    f"'aligned' if not {PART} or not {PART_2} else 'given' if max(D, E) <= 1024 and D <= {PART_5}"
                     " and R > 0 and E > 0 else 'aligned'"
                 ),
             ),
@@ -559,9 +557,9 @@ STREAM = runtime.Variant(
             (16, 32, 64, 128, 256),
             TILE_J_DEFAULT,
             alternatives=(
-                f"max(fit(32, {PART_6} // {PART_7}), 16)",
+                f"max(fit(32, {PART_7} // {PART_8}), 16)",
                 (
-                    f"max(fit(128, {PART_6} // {PART_7}), 16)"
+                    f"max(fit(128, {PART_7} // {PART_8}), 16)"
                     f" if not (tile.t >= 64 and (stride2.bias % 16 if given.bias else 0) > 0) else {TILE_J_DEFAULT}"
                 ),
             ),
@@ -592,7 +590,7 @@ STREAM = runtime.Variant(
                     "168 if stream.key_bytes + tile.t * (4 if given.bias else 0) > stream.key_bytes"
                     " and tile.t == 64 and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
                     " and 3 * (tile.t * stream.query_bytes + tile.j *"
-                    f" (stream.key_bytes + (config.stages - 1) * {PART_7})) < gpu.shared_bytes else 255"
+                    f" (stream.key_bytes + (config.stages - 1) * {PART_8})) < gpu.shared_bytes else 255"
                 ),
             ),
         ),
@@ -816,16 +814,17 @@ STREAM = runtime.Variant(
         ),
         runtime.Launch(
             "general_paged_attention_backward_dq_stream_merge",
-            programs=f"tiles(N, 1) * tiles(G * R, 1) * {TILES} if split.j > 1 and 0 < N and 0 < G * R and 0 < D else 0",
-            warps=f"fit(8, {PART_9} * fit(D, min(config.merge, 16384 // {PART_9})) // 1024)",
+            programs=(
+                f"tiles(N, 1) * tiles(G * R, 1) * tiles(D, {FIT_5}) if split.j > 1 and 0 < N and 0 < G * R"
+                " and 0 < D else 0"
+            ),
+            warps=f"fit(8, {PART_10} * {FIT_5} // 1024)",
             pdl="config.overlap != 'none'",
             tensors=("cu_q", "dq", "partial_sum"),
             scalars=("scale",),
             values=(
-                TILES, "tiles(G * R, 1)", "N", "G", "R", "D", "split.j", "B", "dtype(call.int)", "1", "1",
-                f"fit(D, min(config.merge, 16384 // {PART_9}))",
-                f"divides(fit(D, min(config.merge, 16384 // {PART_9})), D)", ESTIMATE_PART49, "config.overlap",
-                "dtype(T)",
+                f"tiles(D, {FIT_5})", "tiles(G * R, 1)", "N", "G", "R", "D", "split.j", "B", "dtype(call.int)", "1",
+                "1", FIT_5, f"divides({FIT_5}, D)", ESTIMATE_PART49, "config.overlap", "dtype(T)",
             ),
         ),
     ),
@@ -1181,7 +1180,7 @@ MAX_4 = "max(4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1) * cdiv(D, tile.d),
 LOOPED = runtime.Variant(
     name="looped",
     digest="1cea7f3c437b",
-    applies=f"not (max(D, E) <= 1024 and D <= {PART_4} and R > 0 and E > 0)",
+    applies=f"not (max(D, E) <= 1024 and D <= {PART_5} and R > 0 and E > 0)",
     preferred="True",
     knobs=(
         runtime.Knob(

@@ -5,11 +5,12 @@
 from kdsl import runtime
 
 PART = "(aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+PART_2 = "(8 if bytes_of(T) == 4 else 1 if bytes_of(T) == 1 else 2)"
 MAX = "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1)"
 FIRST_ROW_PART0 = (
     "min(stream.columns, -2147483647) if not (0 < E or with_lse or 0 < E and given.sink) else stream.columns"
 )
-PART_2 = "(stream.columns != 0 if given.is_causal else causal)"
+PART_3 = "(stream.columns != 0 if given.is_causal else causal)"
 MIN = "min(first_row.part3, first_row.part6, first_row.part9)"
 MIN_2 = "min(middle_row.part4, middle_row.part7, middle_row.part10)"
 MIN_3 = "min(last_row.part4, last_row.part7, last_row.part10)"
@@ -20,9 +21,9 @@ CDIV = "cdiv(estimate.part38, min(estimate.part38, estimate.part71))"
 GCD_3 = "gcd(16, stride2.partial_sum, stride1.partial_sum, split.j)"
 GCD_4 = "gcd(16, stride3.partial_sum, stride2.partial_sum, N)"
 MIN_4 = "min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4)"
-PART_3 = "(fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0)"
+PART_4 = "(fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0)"
 CDIV_2 = "cdiv(estimate.part38, estimate.part40 * gpu.warp_size)"
-PART_4 = "(fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0)"
+PART_5 = "(fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0)"
 MAX_2 = "max(estimate.part63, min(estimate.part64, estimate.part98))"
 MAX_3 = "max(estimate.part75, min(estimate.part76, estimate.part98))"
 ESTIMATE_PART113 = "gcd(16, stride1.lse if with_lse else 0, G * R)"
@@ -63,13 +64,11 @@ STREAM_TERMS = {
     ),
     "stream.width": "max(next_power_of_2(E), 16)",
     "stream.query_bytes": (
-        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
+        f"main_tile(D, max(32 // bytes_of(T), 16)) * {PART_2} + rest_tile(D, max(32 // bytes_of(T), 16)) * {PART_2}"
     ),
     "stream.key_bytes": (
-        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) + max(next_power_of_2(E), 16) *"
-        " (8 if bytes_of(T) == 4 else 2)"
+        f"main_tile(D, max(32 // bytes_of(T), 16)) * {PART_2} + rest_tile(D, max(32 // bytes_of(T), 16)) * {PART_2} +"
+        " max(next_power_of_2(E), 16) * (8 if bytes_of(T) == 4 else 2)"
     ),
     "stream.staged_bytes": "stream.key_bytes",
     "stream.works": "(N * R // tile.t + B + 1) * tiles(G, 1) * split.j",
@@ -77,7 +76,7 @@ STREAM_TERMS = {
     "first_row.part0": FIRST_ROW_PART0,
     "first_row.part1": "N // max(B + 1 - 1, 1)",
     "first_row.part2": (
-        f"min(first_row.part0, (stream.columns - first_row.part1 if {PART_2}"
+        f"min(first_row.part0, (stream.columns - first_row.part1 if {PART_3}"
         " else stream.columns - first_row.part1 + 1024 if given.ahead else stream.columns) + 1)"
     ),
     "first_row.part3": "max(min(first_row.part2, -2147483647) if 0 >= B else first_row.part2, 0)",
@@ -117,7 +116,7 @@ STREAM_TERMS = {
     "middle_row.part1": "N // max(B + 1 - 1, 1)",
     "middle_row.part2": "max(stream.rows // max(R, 1) - 1, 0) // 2",
     "middle_row.part3": (
-        f"min(middle_row.part0, (stream.columns - (middle_row.part1 - middle_row.part2) if {PART_2}"
+        f"min(middle_row.part0, (stream.columns - (middle_row.part1 - middle_row.part2) if {PART_3}"
         " else stream.columns - (middle_row.part1 - middle_row.part2) + 1024 if given.ahead else stream.columns) + 1)"
     ),
     "middle_row.part4": "max(min(middle_row.part3, -2147483647) if 0 >= B else middle_row.part3, 0)",
@@ -157,7 +156,7 @@ STREAM_TERMS = {
     "last_row.part1": "N // max(B + 1 - 1, 1)",
     "last_row.part2": "max(stream.rows // max(R, 1) - 1, 0)",
     "last_row.part3": (
-        f"min(last_row.part0, (stream.columns - (last_row.part1 - last_row.part2) if {PART_2}"
+        f"min(last_row.part0, (stream.columns - (last_row.part1 - last_row.part2) if {PART_3}"
         " else stream.columns - (last_row.part1 - last_row.part2) + 1024 if given.ahead else stream.columns) + 1)"
     ),
     "last_row.part4": "max(min(last_row.part3, -2147483647) if 0 >= B else last_row.part3, 0)",
@@ -271,7 +270,8 @@ STREAM_TERMS = {
     "estimate.part25": "1 if bytes_of(C) < bytes_of(T) else 0",
     "estimate.part26": (
         "float(tile.j * (main_tile(D, estimate.part2) * estimate.part25 + rest_tile(D, estimate.part2) *"
-        " estimate.part25 + max(next_power_of_2(E), 16) * (1 + (3 if given.v_scales else 2)))) *"
+        " estimate.part25 + max(next_power_of_2(E), 16) * (1 + (3 if given.v_scales else 2)) +"
+        " ((max(next_power_of_2(E), 16) if bytes_of(T) == 1 else 0) if estimate.part14 else 0))) *"
         " fitted.stream_computed / rate.lanes"
     ),
     "estimate.part27": "max(16 * config.warps // tile.t, 1)",
@@ -393,7 +393,7 @@ STREAM_TERMS = {
         " else fitted.nest_scalar_registers) * float(estimate.part73) +"
         " (1.0 if estimate.part69 > 1 else fitted.nest_scalar_registers) * float(estimate.part78) +"
         " ((1.0 if estimate.part79 > 1 else fitted.nest_scalar_registers) * estimate.part80 if given.sink else 0.0) +"
-        f" {PART_3} + 0.0 + fitted.nest_registers *"
+        f" {PART_4} + 0.0 + fitted.nest_registers *"
         " float(max(1, estimate.part73, estimate.part78, cdiv(1, min(1, estimate.part71)), estimate.part77))) + 1.0"
     ),
     "estimate.part82": "min(min(estimate.part81, 255.0), rate.registers / float(estimate.part40 * gpu.warp_size))",
@@ -454,7 +454,7 @@ STREAM_TERMS = {
         " ((fitted.nest_access * float(cdiv(cdiv(1, min(1, estimate.part71)), estimate.part79)) +"
         " (0.0 if min(estimate.part79, cdiv(1, estimate.part40 * gpu.warp_size)) == 0"
         " else fitted.nest_conversion + fitted.nest_converted * estimate.part80)) / 1.0 if given.sink else 0.0) +"
-        f" {PART_4} + (fitted.nest_access * float(cdiv(estimate.part77, estimate.part88)) +"
+        f" {PART_5} + (fitted.nest_access * float(cdiv(estimate.part77, estimate.part88)) +"
         " (0.0 if min(estimate.part88, cdiv(estimate.part39, estimate.part40 * gpu.warp_size)) == estimate.part70"
         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part77))) / 1.0) +"
         " (0.0 + estimate.part91 + estimate.part91 + float(estimate.part77) * estimate.part90 * 1.0) + 0.0))"
@@ -598,17 +598,17 @@ SHARED_TERMS = {
     "invariance.batch": "G + R + P + S + B + W",
     "invariance.is_requested": "False",
 }
-PART_5 = "(1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+PART_6 = "(1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
 MIN_5 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
 TILE_T_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_5})"
-PART_6 = "(gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes)"
-PART_7 = f"(min({PART_6} // 2, 65536) if tile.t < 64 else {PART_6} // 2)"
-PART_8 = "(stream.key_bytes + tile.t * (4 if given.bias else 0))"
+PART_7 = "(gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes)"
+PART_8 = f"(min({PART_7} // 2, 65536) if tile.t < 64 else {PART_7} // 2)"
+PART_9 = "(stream.key_bytes + tile.t * (4 if given.bias else 0))"
 TILE_J_DEFAULT = (
-    f"max(fit(64 if tile.t > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes > 256 else 128, {PART_7} // {PART_8}), 16)"
+    f"max(fit(64 if tile.t > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes > 256 else 128, {PART_8} // {PART_9}), 16)"
 )
-STAGES_DEFAULT = f"max(min(3, {PART_6} // (tile.j * {PART_8})), 1)"
-MAX_4 = f"max(min(2, {PART_6} // (tile.j * {PART_8})), 1)"
+STAGES_DEFAULT = f"max(min(3, {PART_7} // (tile.j * {PART_9})), 1)"
+MAX_4 = f"max(min(2, {PART_7} // (tile.j * {PART_9})), 1)"
 MIN_6 = f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
 MIN_7 = f"min(0 // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
 MIN_8 = f"min(gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
@@ -619,14 +619,14 @@ FIT = "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)"
 FIT_2 = f"fit(N, 2048 // ({FIT} * fit(G * R, 2048 // {FIT})))"
 PDL = "config.overlap != 'none' and config.overlap != 'within'"
 GCD_5 = "gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
-PART_9 = (
+PART_10 = (
     "(0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales"
     " or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D)"
 )
-PART_10 = f"(tiles(B, 2 * config.warps * gpu.warp_size) if 0 < G * R and {PART_9} else 0)"
+PART_11 = f"(tiles(B, 2 * config.warps * gpu.warp_size) if 0 < G * R and {PART_10} else 0)"
 CHECKERS = (
-    f"tiles(B + 1, 2 * config.warps * gpu.warp_size) + {PART_10} +"
-    f" (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < G * R and {PART_9} else 0)"
+    f"tiles(B + 1, 2 * config.warps * gpu.warp_size) + {PART_11} +"
+    f" (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < G * R and {PART_10} else 0)"
 )
 TENSORS = (
     "q_aligned", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "k_scales", "v_scales", "is_causal",
@@ -635,26 +635,26 @@ TENSORS = (
 )
 SCALARS = ("ahead", "window", "chunk", "lookback", "cap", "scale")
 VALUE = "tiles(B + 1, 2 * config.warps * gpu.warp_size)"
-VALUE_2 = f"tiles(B + 1, 2 * config.warps * gpu.warp_size) + {PART_10}"
+VALUE_2 = f"tiles(B + 1, 2 * config.warps * gpu.warp_size) + {PART_11}"
 VALUE_3 = (
     f"'late' if split.j == 1 and tile.t < 64 and {MAX} > gpu.sms and config.overlap == 'late' else 'early'"
     " if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
 )
-PART_11 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
-FIT_3 = f"fit(E, min(config.merge, 16384 // {PART_11}))"
-FIT_4 = f"fit(N, min(config.merge, 16384 // {PART_11}))"
+PART_12 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+FIT_3 = f"fit(E, min(config.merge, 16384 // {PART_12}))"
+FIT_4 = f"fit(N, min(config.merge, 16384 // {PART_12}))"
 STREAM = runtime.Variant(
     name="stream",
     digest="536689b366d3",
-    applies=f"D <= 1024 and E <= {PART_5} and R > 0",
+    applies=f"D <= 1024 and E <= {PART_6} and R > 0",
     preferred="True",
     knobs=(
         runtime.Knob(
             "operands",
             ("given", "aligned"),
-            f"'given' if D <= 1024 and E <= {PART_5} and R > 0 else 'aligned'",
+            f"'given' if D <= 1024 and E <= {PART_6} and R > 0 else 'aligned'",
             alternatives=(
-                f"'aligned' if not {PART} else 'given' if D <= 1024 and E <= {PART_5} and R > 0 else 'aligned'",
+                f"'aligned' if not {PART} else 'given' if D <= 1024 and E <= {PART_6} and R > 0 else 'aligned'",
             ),
         ),
         runtime.Knob(
@@ -676,12 +676,12 @@ STREAM = runtime.Variant(
             TILE_J_DEFAULT,
             alternatives=(
                 (
-                    f"max(fit(32, {PART_7} // {PART_8}), 16) if tile.t < 64 or stream.key_bytes > 512"
+                    f"max(fit(32, {PART_8} // {PART_9}), 16) if tile.t < 64 or stream.key_bytes > 512"
                     " or stream.columns <= 32 or stream.most_seen < stream.columns"
                     f" and {TILE_J_DEFAULT} < stream.columns else {TILE_J_DEFAULT}"
                 ),
                 (
-                    f"max(fit(128, {PART_7} // {PART_8}), 16)"
+                    f"max(fit(128, {PART_8} // {PART_9}), 16)"
                     f" if not (tile.t >= 64 and (stride2.bias % 16 if given.bias else 0) > 0) else {TILE_J_DEFAULT}"
                 ),
             ),
@@ -712,7 +712,7 @@ STREAM = runtime.Variant(
                     "168 if stream.key_bytes + tile.t * (4 if given.bias else 0) > stream.key_bytes"
                     " and tile.t == 64 and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
                     " and 3 * (tile.t * stream.query_bytes + tile.j *"
-                    f" (stream.key_bytes + (config.stages - 1) * {PART_8})) < gpu.shared_bytes else 255"
+                    f" (stream.key_bytes + (config.stages - 1) * {PART_9})) < gpu.shared_bytes else 255"
                 ),
             ),
         ),
@@ -787,7 +787,7 @@ STREAM = runtime.Variant(
         "config.warps * gpu.warp_size <= 1024",
         "config.registers == 255 or gpu.capability > 0 and config.registers * config.warps * gpu.warp_size <= 65536",
         "gpu.pdl or config.overlap == 'none'",
-        f"D <= 1024 and E <= {PART_5} and R > 0",
+        f"D <= 1024 and E <= {PART_6} and R > 0",
     ),
     sensible=(
         "tile.t <= max(16, next_power_of_2(stream.rows) * (4 if R < stream.rows else 1))",
@@ -903,7 +903,7 @@ STREAM = runtime.Variant(
         runtime.Launch(
             "general_paged_attention_stream_merge",
             programs=f"tiles(N, 1) * tiles(G * R, 1) * tiles(E, {FIT_3}) if split.j > 1 and 0 < N and 0 < G * R else 0",
-            warps=f"fit(8, {PART_11} * {FIT_3} // 1024)",
+            warps=f"fit(8, {PART_12} * {FIT_3} // 1024)",
             pdl="config.overlap != 'none'",
             tensors=("cu_q", "v_scale", "sink", "o", "partial_max", "partial_sum", "partial_acc"),
             scalars=(),
@@ -931,7 +931,7 @@ STREAM = runtime.Variant(
         runtime.Launch(
             "general_paged_attention_stream_merge_2",
             programs=f"tiles(G * R, 1) * tiles(N, {FIT_4}) if split.j > 1 and with_lse and 0 < N and 0 < G * R else 0",
-            warps=f"fit(8, {PART_11} * {FIT_4} // 1024)",
+            warps=f"fit(8, {PART_12} * {FIT_4} // 1024)",
             pdl="config.overlap != 'none'",
             tensors=("cu_q", "lse", "partial_max", "partial_sum"),
             scalars=(),
@@ -1023,7 +1023,7 @@ LOOPED_TERMS = {
     ),
     "estimate.part33": (
         "16.0 + (0.0 + ((1.0 if estimate.part2 > 1 else fitted.nest_scalar_registers) * float(estimate.part8)"
-        f" if given.sink else 0.0) + {PART_3} + (fitted.nest_scalar_registers * 1.0 if given.first else 0.0) +"
+        f" if given.sink else 0.0) + {PART_4} + (fitted.nest_scalar_registers * 1.0 if given.first else 0.0) +"
         " (fitted.nest_scalar_registers * 1.0 if given.is_causal else 0.0) + fitted.nest_scalar_registers * 1.0 +"
         " fitted.nest_scalar_registers * 1.0 + (fitted.nest_scalar_registers * 1.0 if given.prefix else 0.0) +"
         " (fitted.nest_scalar_registers * 1.0 if given.k_scale else 0.0) +"
@@ -1263,7 +1263,7 @@ LOOPED_TERMS = {
         " * (fitted.nest_issue * float(17 + estimate.part8 * (2 + (20 if estimate.part79 else 0))) +"
         " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part8, estimate.part2)) +"
         " (0.0 if min(estimate.part2, cdiv(tile.h, config.warps * gpu.warp_size)) == 0 else estimate.part101)) / 1.0"
-        f" if given.sink else 0.0) + {PART_4} + (estimate.part102 if given.first else 0.0) +"
+        f" if given.sink else 0.0) + {PART_5} + (estimate.part102 if given.first else 0.0) +"
         " (estimate.part102 if given.is_causal else 0.0) + estimate.part102 + estimate.part102 +"
         " (estimate.part102 if given.prefix else 0.0) + (fitted.nest_access * 1.0 / 1.0 if given.k_scale else 0.0) +"
         " ((fitted.nest_access * float(cdiv(estimate.part8, estimate.part10)) +"
@@ -1301,7 +1301,7 @@ MAX_6 = "max(4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1), 1)"
 LOOPED = runtime.Variant(
     name="looped",
     digest="da525a0f1722",
-    applies=f"not (D <= 1024 and E <= {PART_5} and R > 0)",
+    applies=f"not (D <= 1024 and E <= {PART_6} and R > 0)",
     preferred="True",
     knobs=(
         runtime.Knob(

@@ -89,16 +89,16 @@ SHARED_TERMS_2 = {
     "invariance.batch": "M + V",
     "invariance.is_requested": "False",
 }
+PART_3 = "(8 if bytes_of(T) == 4 else 1 if bytes_of(T) == 1 else 2)"
 STREAM_QUERY_BYTES = (
-    "main_tile(K, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-    " rest_tile(K, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
+    f"main_tile(K, max(32 // bytes_of(T), 16)) * {PART_3} + rest_tile(K, max(32 // bytes_of(T), 16)) * {PART_3}"
 )
-PART_3 = "(operands.folded2.x % 16 == 0 and K % 16 == 0 or stream.head_multiple > 1)"
+PART_4 = "(operands.folded2.x % 16 == 0 and K % 16 == 0 or stream.head_multiple > 1)"
 ESTIMATE_PART6 = "min(tile.m, stream.rows) if stream.most_seen < stream.columns else 0"
-PART_4 = "(fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)"
+PART_5 = "(fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)"
 FLOAT = "float((29 if given.softcap else 0) + (9 if given.softcap else 0))"
-PART_5 = "(2.0 if stream.most_seen < stream.columns else 1.0)"
-PART_6 = "(operands.stride2.w % 16 == 0 and K % 16 == 0 or stream.head_multiple > 1)"
+PART_6 = "(2.0 if stream.most_seen < stream.columns else 1.0)"
+PART_7 = "(operands.stride2.w % 16 == 0 and K % 16 == 0 or stream.head_multiple > 1)"
 MIN = "min(stream.most_seen + stream.rows, stream.columns)"
 ESTIMATE_PART29 = "8 if split.v <= 8 else 32 if split.v <= 32 else 128"
 ESTIMATE_PART34 = "float(max(K, 1)) / float(cdiv(max(K, 1), 128))"
@@ -129,13 +129,13 @@ ESTIMATE_PART49 = (
     "min(min(1 if gcd(16, operands.stride2.w, K) < 16 else gcd(16, operands.stride2.w, K), 16, 16 // bytes_of(T))"
     " if operands.stride1.w == 1 else 1, 128)"
 )
-PART_7 = "(1.0 if estimate.part41 > 1 else fitted.nest_scalar_registers)"
-PART_8 = "(float(bytes_of(T)) / 4.0 if estimate.part47 > 1 else fitted.nest_scalar_registers)"
+PART_8 = "(1.0 if estimate.part41 > 1 else fitted.nest_scalar_registers)"
+PART_9 = "(float(bytes_of(T)) / 4.0 if estimate.part47 > 1 else fitted.nest_scalar_registers)"
 MAX = "max(1.0, float(max(split.v, 1)) if stride2.partial_max == 1 else 1.0)"
 MAX_2 = "max(1.0, float(max(split.v, 1)) if stride2.partial_sum == 1 else 1.0)"
 MAX_3 = "max(1.0, float(max(split.v, 1)) if stride2.partial_sum_2 == 1 else 1.0)"
 MIN_10 = "min(gpu.warp_size, cdiv(estimate.part29, estimate.part42))"
-PART_9 = "(30 + (3 if given.z_loss else 0) + (11 if given.smoothing else 0) + (29 if given.softcap else 0))"
+PART_10 = "(30 + (3 if given.z_loss else 0) + (11 if given.smoothing else 0) + (29 if given.softcap else 0))"
 ESTIMATE_PART64 = "float(tiles(M, 1)) * fitted.nest_dispatch / rate.clock"
 STREAM_TERMS = {
     "stream.width": "16",
@@ -149,7 +149,7 @@ STREAM_TERMS = {
     ),
     "stream.staged_bytes": "stream.key_bytes",
     "estimate.part0": "max(32 // bytes_of(T), 16)",
-    "estimate.part1": f"0 if operands.aligned.x and operands.stride1.x == 1 and {PART_3} else 1",
+    "estimate.part1": f"0 if operands.aligned.x and operands.stride1.x == 1 and {PART_4} else 1",
     "estimate.part2": "1 if bytes_of(T) < bytes_of(T) else 0",
     "estimate.part3": "main_tile(K, estimate.part0) * estimate.part2 + rest_tile(K, estimate.part0) * estimate.part2",
     "estimate.part4": (
@@ -168,7 +168,7 @@ STREAM_TERMS = {
     ),
     "estimate.part9": (
         "max(((max(float(estimate.part5) / float(gpu.sms), 1.0) if stream.mean_seen + 64 < stream.most_seen"
-        f" else float(cdiv(estimate.part5, gpu.sms))) + {PART_4}) * estimate.part8,"
+        f" else float(cdiv(estimate.part5, gpu.sms))) + {PART_5}) * estimate.part8,"
         " float(cdiv(estimate.part7, split.v)))"
     ),
     "estimate.part10": "6 if bytes_of(T) == 4 else 1",
@@ -183,11 +183,11 @@ STREAM_TERMS = {
     ),
     "estimate.part14": (
         f"(float(tile.m * tile.v) * ({FLOAT} * fitted.stream_score + 3.0 * fitted.stream_mask *"
-        f" min({PART_5} / estimate.part8, 1.0) + 2.0 + 1.0 * fitted.stream_softmax) + float(tile.m * stream.width) +"
+        f" min({PART_6} / estimate.part8, 1.0) + 2.0 + 1.0 * fitted.stream_softmax) + float(tile.m * stream.width) +"
         " float(config.warps * gpu.warp_size) * (fitted.stream_step + fitted.stream_prologue / estimate.part8) +"
         " (0.0 if config.loads == 'tma' else float(tile.v * estimate.part13) * fitted.stream_pointers)) / rate.lanes"
     ),
-    "estimate.part15": f"0 if operands.aligned.w and operands.stride1.w == 1 and {PART_6} else 1",
+    "estimate.part15": f"0 if operands.aligned.w and operands.stride1.w == 1 and {PART_7} else 1",
     "estimate.part16": (
         "main_tile(K, estimate.part0) * estimate.part15 + rest_tile(K, estimate.part0) * estimate.part15"
     ),
@@ -256,10 +256,10 @@ STREAM_TERMS = {
     "estimate.part49": ESTIMATE_PART49,
     "estimate.part50": (
         "16.0 + (0.0 + (2.0 if estimate.part39 > 1 else fitted.nest_scalar_registers) * float(estimate.part43) +"
-        f" {PART_7} * float(estimate.part44) + (1.0 if estimate.part45 > 1 else fitted.nest_scalar_registers) *"
+        f" {PART_8} * float(estimate.part44) + (1.0 if estimate.part45 > 1 else fitted.nest_scalar_registers) *"
         " float(estimate.part44) + (1.0 if estimate.part46 > 1 else fitted.nest_scalar_registers) *"
         " float(estimate.part44) + 0.0 + fitted.nest_registers * float(max(estimate.part43, estimate.part44))) +"
-        f" (0.0 + {PART_8} * float(estimate.part48) +"
+        f" (0.0 + {PART_9} * float(estimate.part48) +"
         " (float(bytes_of(T)) / 4.0 if estimate.part49 > 1 else fitted.nest_scalar_registers) *"
         " float(estimate.part48) + float(estimate.part48) + fitted.nest_registers * float(estimate.part48))"
     ),
@@ -302,7 +302,7 @@ STREAM_TERMS = {
         " (fitted.nest_access * float(cdiv(estimate.part48, estimate.part49)) +"
         " (0.0 if min(estimate.part49, cdiv(128, estimate.part40)) == estimate.part42 else estimate.part53)) / 1.0) +"
         " 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-        f" (fitted.nest_issue * float(estimate.part43 * {PART_9} + 1 + estimate.part44 * 19) +"
+        f" (fitted.nest_issue * float(estimate.part43 * {PART_10} + 1 + estimate.part44 * 19) +"
         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part43, estimate.part39)) +"
         " (0.0 if min(estimate.part39, cdiv(1, estimate.part40)) == 0 else estimate.part54)) / 1.0 +"
         " fitted.nest_access * float(cdiv(estimate.part44, estimate.part41)) / 1.0 +"
@@ -347,15 +347,15 @@ STREAM_TERMS = {
 }
 MIN_11 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
 TILE_M_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_11})"
-PART_10 = "(gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes)"
-PART_11 = f"(min({PART_10} // 2, 65536) if tile.m < 64 else {PART_10} // 2)"
+PART_11 = "(gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes)"
+PART_12 = f"(min({PART_11} // 2, 65536) if tile.m < 64 else {PART_11} // 2)"
 TILE_V_DEFAULT = (
     "max(fit(64 if tile.m > 32 or 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms or stream.key_bytes > 256"
-    f" else 128, {PART_11} // stream.key_bytes), 16)"
+    f" else 128, {PART_12} // stream.key_bytes), 16)"
 )
-PART_12 = "(20480 if tile.m == 64 and gpu.capability == 90 else 16384)"
-STAGES_DEFAULT = f"max(min(3, {PART_10} // (tile.v * stream.key_bytes)), 1)"
-MAX_4 = f"max(min(2, {PART_10} // (tile.v * stream.key_bytes)), 1)"
+PART_13 = "(20480 if tile.m == 64 and gpu.capability == 90 else 16384)"
+STAGES_DEFAULT = f"max(min(3, {PART_11} // (tile.v * stream.key_bytes)), 1)"
+MAX_4 = f"max(min(2, {PART_11} // (tile.v * stream.key_bytes)), 1)"
 GROUP_KNOB = runtime.Knob("group", (1, 8, 64, 512), "1")
 SPLIT_V_VALUES = (
     1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48, 52, 56, 60,
@@ -386,11 +386,11 @@ MIN_17 = (
     " if stream.columns >= 2 * stream.rows else 1)"
 )
 OVERLAP_KNOB = runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'")
-PART_13 = (
+PART_14 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * float(bytes_of(T)) /"
     f" rate.memory if config.operands == 'aligned' and not {PART} else 0.0)"
 )
-PART_14 = (
+PART_15 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) * float(bytes_of(T)) /"
     f" rate.memory if config.operands == 'aligned' and not {PART_2} else 0.0)"
 )
@@ -511,14 +511,14 @@ STREAM = runtime.Variant(
             TILE_V_DEFAULT,
             alternatives=(
                 (
-                    f"max(fit(32, {PART_11} // stream.key_bytes), 16) if tile.m > 16"
+                    f"max(fit(32, {PART_12} // stream.key_bytes), 16) if tile.m > 16"
                     " and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
                     " and (tile.m < 64 or stream.key_bytes > 512 or stream.columns <= 32"
                     f" or stream.most_seen < stream.columns and {TILE_V_DEFAULT} < stream.columns)"
                     f" else {TILE_V_DEFAULT}"
                 ),
                 (
-                    f"max(fit(128, {PART_11} // stream.key_bytes), 16) if tile.m > 16"
+                    f"max(fit(128, {PART_12} // stream.key_bytes), 16) if tile.m > 16"
                     f" and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms else {TILE_V_DEFAULT}"
                 ),
             ),
@@ -526,13 +526,13 @@ STREAM = runtime.Variant(
         runtime.Knob(
             "warps",
             (1, 2, 4, 8, 16),
-            f"8 if tile.m * (stream.width + tile.v) > {PART_12} else 4",
+            f"8 if tile.m * (stream.width + tile.v) > {PART_13} else 4",
             alternatives=(
                 (
                     "2 if gpu.capability and tile.m == 16 and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
                     " and tile.m > 16 and tile.v * stream.key_bytes == 32768"
                     " and stream.staged_bytes == stream.key_bytes else 8"
-                    f" if tile.m * (stream.width + tile.v) > {PART_12} else 4"
+                    f" if tile.m * (stream.width + tile.v) > {PART_13} else 4"
                 ),
             ),
         ),
@@ -588,7 +588,7 @@ STREAM = runtime.Variant(
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"0.0 + {PART_13} + {PART_14} + ((fitted.stream_launch + estimate.part4) / rate.clock +"
+        f"0.0 + {PART_14} + {PART_15} + ((fitted.stream_launch + estimate.part4) / rate.clock +"
         " overlapped(0.0 + estimate.part9 * estimate.part12 / rate.clock + estimate.part9 * estimate.part14 /"
         " rate.clock + estimate.part9 * estimate.part18 / rate.clock + estimate.part9 * estimate.part19 / rate.clock"
         " + estimate.part9 * estimate.part23 / rate.clock,"
@@ -748,7 +748,7 @@ DEEP_TERMS = {
         " float(tile.v), float(estimate.part3)) / float(split.v), 1.0)"
         " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part3, split.v))"
     ),
-    "estimate.part5": f"max((estimate.part1 + {PART_4}) * estimate.part4, float(cdiv(estimate.part3, split.v)))",
+    "estimate.part5": f"max((estimate.part1 + {PART_5}) * estimate.part4, float(cdiv(estimate.part3, split.v)))",
     "estimate.part6": "cdiv(K, tile.k) * tile.k * (1 if bytes_of(T) < bytes_of(T) else 0)",
     "estimate.part7": "bytes_of(T) * min(K, cdiv(K, tile.k) * tile.k)",
     "estimate.part8": ESTIMATE_PART29,
@@ -823,7 +823,7 @@ DEEP_TERMS = {
         " (fitted.nest_access * float(cdiv(estimate.part27, estimate.part28)) +"
         " (0.0 if min(estimate.part28, cdiv(128, estimate.part19)) == estimate.part21 else estimate.part32)) / 1.0) +"
         " 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-        f" (fitted.nest_issue * float(estimate.part22 * {PART_9} + 1 + estimate.part23 * 19) +"
+        f" (fitted.nest_issue * float(estimate.part22 * {PART_10} + 1 + estimate.part23 * 19) +"
         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part22, estimate.part18)) +"
         " (0.0 if min(estimate.part18, cdiv(1, estimate.part19)) == 0 else estimate.part33)) / 1.0 +"
         " fitted.nest_access * float(cdiv(estimate.part23, estimate.part20)) / 1.0 +"
@@ -915,17 +915,17 @@ DEEP = runtime.Variant(
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"0.0 + {PART_13} + {PART_14} + ((fitted.stream_launch + estimate.part1 * fitted.stream_deep_program) /"
+        f"0.0 + {PART_14} + {PART_15} + ((fitted.stream_launch + estimate.part1 * fitted.stream_deep_program) /"
         " rate.clock + overlapped(0.0 + estimate.part5 *"
         " (float(2 * tile.m * max(tile.v, 32 + tile.v // 2) * cdiv(K, tile.k) * tile.k *"
         " (6 if bytes_of(T) == 4 else 1)) / rate.mma *"
         " (1.0 if gpu.capability >= 90 and tile.m >= 64 and config.warps >= 4 else fitted.stream_mma_sync)) /"
         " rate.clock + estimate.part5 * (float(tile.m * tile.v) *"
-        f" ({FLOAT} * fitted.stream_score + 3.0 * fitted.stream_mask * min({PART_5} / estimate.part4, 1.0) + 2.0 + 1.0"
+        f" ({FLOAT} * fitted.stream_score + 3.0 * fitted.stream_mask * min({PART_6} / estimate.part4, 1.0) + 2.0 + 1.0"
         " * fitted.stream_softmax) / rate.lanes + fitted.stream_deep_step) / rate.clock + estimate.part5 *"
         " (float(tile.m * cdiv(K, tile.k) * tile.k *"
-        f" (0 if operands.aligned.x and operands.stride1.x == 1 and {PART_3} else 1) + tile.v * cdiv(K, tile.k) *"
-        f" tile.k * (0 if operands.aligned.w and operands.stride1.w == 1 and {PART_6} else 1)) * fitted.stream_narrow"
+        f" (0 if operands.aligned.x and operands.stride1.x == 1 and {PART_4} else 1) + tile.v * cdiv(K, tile.k) *"
+        f" tile.k * (0 if operands.aligned.w and operands.stride1.w == 1 and {PART_7} else 1)) * fitted.stream_narrow"
         " / rate.lanes) / rate.clock + estimate.part5 *"
         " (float(tile.m * estimate.part6 + tile.v * estimate.part6) / rate.lanes) / rate.clock, estimate.part5 *"
         " (float(tile.m * estimate.part7 + tile.v * estimate.part7) * fitted.stream_l2 * float(gpu.sms) * rate.clock"
@@ -1011,11 +1011,11 @@ DEEP = runtime.Variant(
         ),
     ),
 )
-PART_15 = (
+PART_16 = (
     "(aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1 and folded2.x == 1"
     " and stride1.x * bytes.x % 16 == 0))"
 )
-PART_16 = (
+PART_17 = (
     "(aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1 and stride2.w == 1"
     " and stride1.w * bytes.w % 16 == 0))"
 )
@@ -1036,21 +1036,21 @@ SHARED_TERMS_3 = {
     "stride1.partial_max_2": "1 if M > 1 else 0",
     "stride2.partial_sum": "M if cdiv(V, epilogue1.columns) > 1 else 0",
     "stride2.partial_sum_2": "M if cdiv(V, epilogue3.columns) > 1 else 0",
-    "operands.aligned.x": f"1 if config.operands == 'aligned' and not {PART_15} else aligned.x",
-    "operands.span.x": f"M * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART_15} else span.x",
+    "operands.aligned.x": f"1 if config.operands == 'aligned' and not {PART_16} else aligned.x",
+    "operands.span.x": f"M * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART_16} else span.x",
     "operands.folded2.x": (
-        f"(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned' and not {PART_15} else folded2.x"
+        f"(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned' and not {PART_16} else folded2.x"
     ),
     "operands.stride1.x": (
-        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_15} else stride1.x"
+        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_16} else stride1.x"
     ),
-    "operands.aligned.w": f"1 if config.operands == 'aligned' and not {PART_16} else aligned.w",
-    "operands.span.w": f"V * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART_16} else span.w",
+    "operands.aligned.w": f"1 if config.operands == 'aligned' and not {PART_17} else aligned.w",
+    "operands.span.w": f"V * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART_17} else span.w",
     "operands.stride2.w": (
-        f"(cdiv(K, 16) * 16 if V > 1 else 0) if config.operands == 'aligned' and not {PART_16} else stride2.w"
+        f"(cdiv(K, 16) * 16 if V > 1 else 0) if config.operands == 'aligned' and not {PART_17} else stride2.w"
     ),
     "operands.stride1.w": (
-        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_16} else stride1.w"
+        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_17} else stride1.w"
     ),
     "aligned.partial_max": "True",
     "bytes.partial_max": "4",
@@ -1168,10 +1168,10 @@ SHARED_TERMS_3 = {
         " + fitted.nest_registers * float(estimate.part33)) +"
         " max(max(max(0.0 + (1.0 if estimate.part31 > 1 else fitted.nest_scalar_registers) * estimate.part35 + 0.0 +"
         " fitted.nest_registers * estimate.part35, 0.0 +"
-        f" (1.0 if estimate.part37 > 1 else fitted.nest_scalar_registers) * estimate.part39 + {PART_7} *"
+        f" (1.0 if estimate.part37 > 1 else fitted.nest_scalar_registers) * estimate.part39 + {PART_8} *"
         " estimate.part39 + 0.0 + fitted.nest_registers * estimate.part39), 0.0 +"
         " ((1.0 if estimate.part44 > 1 else fitted.nest_scalar_registers) * estimate.part46 if given.smoothing"
-        f" else 0.0) + estimate.part46 + fitted.nest_registers * estimate.part46), 0.0 + {PART_8} *"
+        f" else 0.0) + estimate.part46 + fitted.nest_registers * estimate.part46), 0.0 + {PART_9} *"
         " float(estimate.part49) + (float(bytes_of(T)) / 4.0 if estimate.part50 > 1"
         " else fitted.nest_scalar_registers) * float(estimate.part49) + float(estimate.part49) +"
         " fitted.nest_registers * float(estimate.part49))"
@@ -1238,7 +1238,7 @@ SHARED_TERMS_3 = {
         " (fitted.nest_access * float(cdiv(estimate.part49, estimate.part50)) +"
         " (0.0 if min(estimate.part50, estimate.part54) == estimate.part32 else estimate.part55)) / 1.0) + 0.0 +"
         " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-        f" (fitted.nest_issue * float(estimate.part33 * {PART_9} + 1) +"
+        f" (fitted.nest_issue * float(estimate.part33 * {PART_10} + 1) +"
         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part33, estimate.part28)) +"
         " (0.0 if min(estimate.part28, cdiv(estimate.part3, estimate.part29)) == 0 else estimate.part56)) / 1.0 +"
         " (fitted.nest_access * float(cdiv(estimate.part33, estimate.part57)) +"
@@ -1271,35 +1271,35 @@ SHARED_TERMS_3 = {
     "fitted.gemm_launch_cycles": "2640.0",
     "fitted.gemm_store": "0.0384",
 }
-PART_17 = "(operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x)"
+PART_18 = "(operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x)"
 DESCRIBABLE = (
     "describable(K if operands.folded2.x == 1 else M, operands.stride1.x if operands.folded2.x == 1"
     " else operands.folded2.x, bytes.x)"
 )
-PART_18 = (
+PART_19 = (
     "(operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
     " and operands.folded2.x % (16 // bytes_of(T)) == 0 or operands.folded2.x == 1 and M % 16 == 0"
     " and operands.stride1.x % 16 == 0)"
 )
-PART_19 = "(operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w)"
+PART_20 = "(operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w)"
 DESCRIBABLE_2 = (
     "describable(K if operands.stride2.w == 1 else V, operands.stride1.w if operands.stride2.w == 1"
     " else operands.stride2.w, bytes.w)"
 )
-PART_20 = (
+PART_21 = (
     "(operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
     " and operands.stride2.w % (16 // bytes_of(T)) == 0 or operands.stride2.w == 1 and V % 16 == 0"
     " and operands.stride1.w % 16 == 0)"
 )
-PART_21 = "(tile.m * tile.k * 8 * bytes_of(T) + tile.v * tile.k * 8 * bytes_of(T))"
+PART_22 = "(tile.m * tile.k * 8 * bytes_of(T) + tile.v * tile.k * 8 * bytes_of(T))"
 MAX_5 = "max(tile.m if launch.swap else tile.v, 32 + (tile.m if launch.swap else tile.v) // 2)"
 FLOAT_2 = "float(tile.k * bytes_of(T) * (3 if bytes_of(T) > 2 else 1))"
-PART_22 = (
+PART_23 = (
     "(((fitted.gemm_split_f32 if (tile.v if launch.swap else tile.m) >= 64 and config.warps >= 4"
     " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
     " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)"
 )
-PART_23 = (
+PART_24 = (
     "(4.0 * fitted.gemm_store * 1.0 if split.k > 1 else float((29 if given.softcap else 0) + 10) / rate.lanes + 0.0)"
 )
 PRODUCT_TERMS = {
@@ -1307,15 +1307,15 @@ PRODUCT_TERMS = {
     "launch.resident": "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2",
     "launch.needs_work": "False",
     "launch.is_narrow": (
-        f"not (gpu.tma and operands.aligned.x and {PART_17} == 1 and (M if operands.folded2.x == 1 else K) > 0"
-        f" and {DESCRIBABLE} or operands.aligned.x and {PART_18}) and K == launch.length"
-        f" or not (gpu.tma and operands.aligned.w and {PART_19} == 1 and (V if operands.stride2.w == 1 else K) > 0"
-        f" and {DESCRIBABLE_2} or operands.aligned.w and {PART_20}) and K == launch.length"
+        f"not (gpu.tma and operands.aligned.x and {PART_18} == 1 and (M if operands.folded2.x == 1 else K) > 0"
+        f" and {DESCRIBABLE} or operands.aligned.x and {PART_19}) and K == launch.length"
+        f" or not (gpu.tma and operands.aligned.w and {PART_20} == 1 and (V if operands.stride2.w == 1 else K) > 0"
+        f" and {DESCRIBABLE_2} or operands.aligned.w and {PART_21}) and K == launch.length"
     ),
     "launch.accumulators": "1 if bytes_of(T) == 2 else 2",
     "launch.registers": "launch.accumulators * tile.m * tile.v // (config.warps * gpu.warp_size)",
     "launch.first_tile": "0",
-    "launch.stage_bytes": f"max({PART_21} // 8, 1)",
+    "launch.stage_bytes": f"max({PART_22} // 8, 1)",
     "launch.result_bytes": "0 // config.pieces",
     "launch.other_bytes": (
         "(tile.m * tile.k * (64 if bytes_of(T) > 2 else 0) + tile.v * tile.k * (64 if bytes_of(T) > 2 else 0)) // 8 +"
@@ -1327,10 +1327,10 @@ PRODUCT_TERMS = {
     "epilogue3.columns": "tile.v",
     "estimate.gemm.registers": (
         "float(launch.registers + 56) + float(3 *"
-        f" (tile.m * tile.k * (0 if launch.tma and operands.aligned.x and {PART_17} == 1"
-        f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} or operands.aligned.x and {PART_18} else 1)"
-        f" + tile.v * tile.k * (0 if launch.tma and operands.aligned.w and {PART_19} == 1"
-        f" and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2} or operands.aligned.w and {PART_20}"
+        f" (tile.m * tile.k * (0 if launch.tma and operands.aligned.x and {PART_18} == 1"
+        f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} or operands.aligned.x and {PART_19} else 1)"
+        f" + tile.v * tile.k * (0 if launch.tma and operands.aligned.w and {PART_20} == 1"
+        f" and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2} or operands.aligned.w and {PART_21}"
         " else 1))) / float(config.warps * gpu.warp_size)"
     ),
     "estimate.gemm.occupancy": (
@@ -1348,28 +1348,28 @@ PRODUCT_TERMS = {
     ),
     "estimate.gemm.narrow": (
         "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-        f" (0.0 + float(tile.m * tile.k) * (0.0 if launch.tma and operands.aligned.x and {PART_17} == 1"
-        f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} or operands.aligned.x and {PART_18}"
+        f" (0.0 + float(tile.m * tile.k) * (0.0 if launch.tma and operands.aligned.x and {PART_18} == 1"
+        f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} or operands.aligned.x and {PART_19}"
         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
         " float(min(K, 16) if operands.stride1.x == 1 else 16 if operands.folded2.x == 1 else 1)) +"
-        f" float(tile.v * tile.k) * (0.0 if launch.tma and operands.aligned.w and {PART_19} == 1"
-        f" and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2} or operands.aligned.w and {PART_20}"
+        f" float(tile.v * tile.k) * (0.0 if launch.tma and operands.aligned.w and {PART_20} == 1"
+        f" and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2} or operands.aligned.w and {PART_21}"
         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
         " float(min(K, 16) if operands.stride1.w == 1 else 16 if operands.stride2.w == 1 else 1)))"
     ),
     "estimate.gemm.loading": (
         "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-        f" (fitted.gemm_load * (float({PART_21} // 8) + fitted.gemm_zero_fill *"
+        f" (fitted.gemm_load * (float({PART_22} // 8) + fitted.gemm_zero_fill *"
         " float(max(tile.m - M, 0) * tile.k * bytes_of(T) if launch.tma else 0)) /"
         " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
     ),
     "estimate.gemm.computing": (
         "(0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-        f" (0.0 + float(tile.m * tile.k) * (0.0 if launch.tma and operands.aligned.x and {PART_17} == 1"
+        f" (0.0 + float(tile.m * tile.k) * (0.0 if launch.tma and operands.aligned.x and {PART_18} == 1"
         f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} else fitted.gemm_address) +"
-        f" float(tile.v * tile.k) * (0.0 if launch.tma and operands.aligned.w and {PART_19} == 1"
+        f" float(tile.v * tile.k) * (0.0 if launch.tma and operands.aligned.w and {PART_20} == 1"
         f" and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2} else fitted.gemm_address) +"
-        f" (0.0 + float(tile.m * tile.k) * {PART_22} + float(tile.v * tile.k) * {PART_22}) + float(tile.m * tile.v) *"
+        f" (0.0 + float(tile.m * tile.k) * {PART_23} + float(tile.v * tile.k) * {PART_23}) + float(tile.m * tile.v) *"
         " (float((launch.accumulators - 1) * tile.k) / 128.0)) + 0.0) / rate.lanes"
     ),
     "estimate.gemm.fetching": (
@@ -1384,7 +1384,7 @@ PRODUCT_TERMS = {
         " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
         " (1.0 * (fitted.gemm_flat_tile_cycles if launch.resident > 0 and estimate.gemm.turns > 1.0"
         " and split.k == 1 else fitted.gemm_tile_cycles) + 0.0) / estimate.gemm.occupancy + float(tile.m * tile.v) *"
-        f" {PART_23}"
+        f" {PART_24}"
     ),
     "fitted.gemm_memory": "1.17",
     "fitted.gemm_narrow_cycles": "0.0906",
@@ -1407,7 +1407,7 @@ FIT_3 = (
     " and not launch.needs_work else 16384) // launch.accumulators // tile.m, 256 if tile.m > 32 else 64))"
 )
 MIN_24 = f"min({FIT_3}, 128 if tile.m > 64 and not launch.needs_work and not launch.is_narrow else 64)"
-PART_24 = (
+PART_25 = (
     "(128 if tile.m * tile.v * max(launch.bytes // 2, 1) >= (16384 if gpu.tma and operands.folded2.x == 1 else 8192)"
     " or gpu.shared_bytes <= 160000 else 256)"
 )
@@ -1415,29 +1415,29 @@ TILE_K_DEFAULT = (
     "max(fit(launch.length, min(min(256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
     " and not launch.is_narrow and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms"
     " and launch.height > 32 and launch.length >= 2048 and launch.width <= 32 and tile.m == 16"
-    f" else {PART_24} // launch.bytes, 32 if tile.m * tile.v >= 8192 else 64) if launch.is_narrow else 256"
+    f" else {PART_25} // launch.bytes, 32 if tile.m * tile.v >= 8192 else 64) if launch.is_narrow else 256"
     " if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
     " and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
     " and launch.length >= 2048 and launch.width <= 32 and tile.m == 16"
-    f" else {PART_24} // launch.bytes, (gpu.shared_bytes - 16384) // (2 * (tile.m + tile.v) * launch.bytes))), 16, 32"
+    f" else {PART_25} // launch.bytes, (gpu.shared_bytes - 16384) // (2 * (tile.m + tile.v) * launch.bytes))), 16, 32"
     " // bytes_of(T))"
 )
 SPLIT_K_KNOB = runtime.Knob("split.k", (1,), "1")
 GROUP_KNOB_2 = runtime.Knob("group", (1, 4, 8, 16), "8")
 OVERLAP_KNOB_2 = runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'")
-PART_25 = (
-    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * float(bytes_of(T)) /"
-    f" rate.memory if config.operands == 'aligned' and not {PART_15} else 0.0)"
-)
 PART_26 = (
-    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) * float(bytes_of(T)) /"
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * float(bytes_of(T)) /"
     f" rate.memory if config.operands == 'aligned' and not {PART_16} else 0.0)"
 )
 PART_27 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) * float(bytes_of(T)) /"
+    f" rate.memory if config.operands == 'aligned' and not {PART_17} else 0.0)"
+)
+PART_28 = (
     "(0.0 + 1.0 * estimate.part0 + 1.0 * float(V * K * bytes_of(T)) + 1.0 * float(cdiv(V, epilogue0.columns) * M * 4)"
     " + 1.0 * estimate.part1 + 1.0 * estimate.part1 + (1.0 * estimate.part2 if given.smoothing else 0.0))"
 )
-PART_28 = (
+PART_29 = (
     "((fitted.nest_launch + fitted.nest_warp_start * estimate.part8) / rate.clock +"
     " overlapped(fitted.nest_dram * (0.0 + estimate.part9 *"
     " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part9, 1.0), 0.0) + estimate.part10 +"
@@ -1452,14 +1452,14 @@ PART_28 = (
     " fitted.nest_not_overlapped * (estimate.part11 * estimate.part53 / rate.clock + estimate.part63 +"
     " estimate.part67))"
 )
-SENSIBLE_3 = f"config.operands == 'given' or not {PART_15} or not {PART_16}"
+SENSIBLE_3 = f"config.operands == 'given' or not {PART_16} or not {PART_17}"
 SCRATCH = (
     runtime.Tensor(
         "x_aligned",
         "T",
         ("M", "cdiv(K, 16) * 16"),
         role="scratch",
-        exists=f"config.operands == 'aligned' and not {PART_15}",
+        exists=f"config.operands == 'aligned' and not {PART_16}",
         strides=("cdiv(K, 16) * 16", "1"),
         otherwise="x",
     ),
@@ -1468,7 +1468,7 @@ SCRATCH = (
         "T",
         ("V", "cdiv(K, 16) * 16"),
         role="scratch",
-        exists=f"config.operands == 'aligned' and not {PART_16}",
+        exists=f"config.operands == 'aligned' and not {PART_17}",
         strides=("cdiv(K, 16) * 16", "1"),
         otherwise="w",
     ),
@@ -1487,7 +1487,7 @@ LINEAR_CROSS_ENTROPY_STREAM_ALIGN_LAUNCH_2 = runtime.Launch(
     "linear_cross_entropy_stream_align",
     programs=(
         f"tiles(M, fit(M, 2048 // {FIT})) * tiles(cdiv(K, 16) * 16, {FIT}) if config.operands == 'aligned'"
-        f" and not {PART_15} else 0"
+        f" and not {PART_16} else 0"
     ),
     warps="4",
     pdl=PDL,
@@ -1499,7 +1499,7 @@ LINEAR_CROSS_ENTROPY_STREAM_ALIGN_2_LAUNCH_2 = runtime.Launch(
     "linear_cross_entropy_stream_align_2",
     programs=(
         f"tiles(V, fit(V, 2048 // {FIT_2})) * tiles(cdiv(K, 16) * 16, {FIT_2}) if config.operands == 'aligned'"
-        f" and not {PART_16} else 0"
+        f" and not {PART_17} else 0"
     ),
     warps="4",
     pdl=PDL,
@@ -1568,7 +1568,7 @@ PRODUCT = runtime.Variant(
             ("given", "aligned"),
             "'given'",
             alternatives=(
-                f"'aligned' if not {PART_15} or not {PART_16} else 'given'",
+                f"'aligned' if not {PART_16} or not {PART_17} else 'given'",
             ),
         ),
         runtime.Knob(
@@ -1628,7 +1628,7 @@ PRODUCT = runtime.Variant(
                 "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48 or gpu.tma"
                 " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
                 " and launch.bytes == 2 and tile.m == 16 and tile.v == 64 and launch.length >= 2048"
-                f" and tile.k == 256 or not (operands.aligned.x and {PART_18} and operands.aligned.w and {PART_20}))"
+                f" and tile.k == 256 or not (operands.aligned.x and {PART_19} and operands.aligned.w and {PART_21}))"
                 " else 'pointers'"
             ),
         ),
@@ -1664,9 +1664,9 @@ PRODUCT = runtime.Variant(
         OVERLAP_KNOB_2,
     ),
     estimate=(
-        f"0.0 + {PART_25} + {PART_26} + (fitted.gemm_launch_cycles / rate.clock +"
-        f" overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory * {PART_27} /"
-        f" rate.memory)) + {PART_28}"
+        f"0.0 + {PART_26} + {PART_27} + (fitted.gemm_launch_cycles / rate.clock +"
+        f" overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory * {PART_28} /"
+        f" rate.memory)) + {PART_29}"
     ),
     terms=(*SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *PRODUCT_TERMS.items()),
     legal=(
@@ -1740,7 +1740,7 @@ PRODUCT = runtime.Variant(
                 runtime.Descriptor(
                     "x_aligned",
                     when=(
-                        f"launch.tma and operands.aligned.x and {PART_17} == 1"
+                        f"launch.tma and operands.aligned.x and {PART_18} == 1"
                         f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE}"
                     ),
                     shape=SHAPE,
@@ -1754,7 +1754,7 @@ PRODUCT = runtime.Variant(
                 runtime.Descriptor(
                     "w_aligned",
                     when=(
-                        f"launch.tma and operands.aligned.w and {PART_19} == 1"
+                        f"launch.tma and operands.aligned.w and {PART_20} == 1"
                         f" and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2}"
                     ),
                     shape=SHAPE_2,
@@ -1784,16 +1784,16 @@ OVERLAPPED = (
     " (2.0 if bytes_of(T) == 4 else 0.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
     " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching)"
 )
-PART_29 = "(1.4 if tile.m * tile.v <= 16384 and estimate.gemm.turns > 8.0 else 1.0)"
-PART_30 = "((tile.v if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64))"
-PART_31 = f"(float(((29 if given.softcap else 0) + 10) * {PART_30} * (tile.m if launch.swap else tile.v)) / 2.0)"
-PART_32 = (
-    f"(fitted.gemm_hopper_partials * (float(tile.m * tile.v) * {PART_23}) if split.k > 1"
+PART_30 = "(1.4 if tile.m * tile.v <= 16384 and estimate.gemm.turns > 8.0 else 1.0)"
+PART_31 = "((tile.v if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64))"
+PART_32 = f"(float(((29 if given.softcap else 0) + 10) * {PART_31} * (tile.m if launch.swap else tile.v)) / 2.0)"
+PART_33 = (
+    f"(fitted.gemm_hopper_partials * (float(tile.m * tile.v) * {PART_24}) if split.k > 1"
     " else float((tile.v if launch.swap else tile.m) *"
     " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) - 1)) / 128.0 *"
-    f" fitted.gemm_hopper_piece_cycles + max(fitted.gemm_hopper_epilogue * (float(tile.m * tile.v) * {PART_23}), 4.0 *"
-    f" {PART_31} * (1.0 if config.pingpong == 'yes' else 2.0) if 2.0 * {PART_31} > 5000.0 else 0.0) +"
-    f" max(fitted.gemm_hopper_pointers * 0.0 * {MIN_25} * rate.clock / rate.memory - {OVERLAPPED} * {PART_29}, 0.0))"
+    f" fitted.gemm_hopper_piece_cycles + max(fitted.gemm_hopper_epilogue * (float(tile.m * tile.v) * {PART_24}), 4.0 *"
+    f" {PART_32} * (1.0 if config.pingpong == 'yes' else 2.0) if 2.0 * {PART_32} > 5000.0 else 0.0) +"
+    f" max(fitted.gemm_hopper_pointers * 0.0 * {MIN_25} * rate.clock / rate.memory - {OVERLAPPED} * {PART_30}, 0.0))"
 )
 HOPPER_TERMS = {
     "launch.resident": "2 if config.grid == 'paired' else 1",
@@ -1865,10 +1865,10 @@ HOPPER_TERMS = {
         "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles / (estimate.gemm.occupancy * float(config.stages - 1))"
     ),
     "estimate.gemm.tile": (
-        f"{OVERLAPPED} * {PART_29} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_32}) +"
-        f" (estimate.gemm.turns - 1.0) * max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_32} -"
-        f" {OVERLAPPED} * {PART_29} / 2.0, 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
-        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_32})"
+        f"{OVERLAPPED} * {PART_30} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_33}) +"
+        f" (estimate.gemm.turns - 1.0) * max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_33} -"
+        f" {OVERLAPPED} * {PART_30} / 2.0, 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_33})"
     ),
     "hopper.promotes": "False",
     "fitted.gemm_hopper_start_cycles": "2630.0",
@@ -1892,10 +1892,10 @@ HOPPER_TERMS = {
     "fitted.gemm_hopper_epilogue": "0.623",
     "fitted.gemm_hopper_pointers": "0.929",
 }
-PART_33 = "(bytes_of(T) == 1 or bytes_of(T) == 2 or bytes_of(T) == 4)"
-PART_34 = f"((cdiv(K, 16) * 16 if M > 1 else 0) if not {PART_15} else folded2.x)"
-PART_35 = f"((cdiv(K, 16) * 16 if V > 1 else 0) if not {PART_16} else stride2.w)"
-PART_36 = (
+PART_34 = "(bytes_of(T) == 1 or bytes_of(T) == 2 or bytes_of(T) == 4)"
+PART_35 = f"((cdiv(K, 16) * 16 if M > 1 else 0) if not {PART_16} else folded2.x)"
+PART_36 = f"((cdiv(K, 16) * 16 if V > 1 else 0) if not {PART_17} else stride2.w)"
+PART_37 = (
     "(bytes_of(T) == 2 or (not (gpu.tma and folded2.x == 1 and stride2.w == 1) if bytes_of(T) == 4"
     " else not (gpu.tma and folded2.x == 1 or gpu.tma and stride2.w == 1)))"
 )
@@ -1956,27 +1956,27 @@ MIN_32 = (
 )
 MIN_33 = "min(hopper.room // launch.stage_bytes, 5, launch.steps + 1)"
 MIN_34 = "min((tile.m if launch.swap else tile.v) & -(tile.m if launch.swap else tile.v), hopper.main)"
-PART_37 = "((tile.v if launch.swap else tile.m) if not launch.swap else hopper.main)"
-PART_38 = "((tile.v if launch.swap else tile.m) if launch.swap else hopper.main)"
+PART_38 = "((tile.v if launch.swap else tile.m) if not launch.swap else hopper.main)"
+PART_39 = "((tile.v if launch.swap else tile.m) if launch.swap else hopper.main)"
 HOPPER = runtime.Variant(
     name="hopper",
     digest="c5eaa1d98fd8",
     applies=(
-        f"gpu.capability == 90 and {PART_33} and"
-        f" (bytes_of(T) == 2 or (not (gpu.tma and {PART_34} == 1 and {PART_35} == 1) if bytes_of(T) == 4"
-        f" else not (gpu.tma and {PART_34} == 1 or gpu.tma and {PART_35} == 1))) and gpu.tma"
-        f" and (1 if not {PART_15} else aligned.x)"
-        f" and ({PART_34} if {PART_34} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_15} else stride1.x)"
-        f" == 1 and (M if {PART_34} == 1 else K) > 0"
-        f" and describable(K if {PART_34} == 1 else M,"
-        f" ((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_15} else stride1.x) if {PART_34} == 1"
-        f" else (cdiv(K, 16) * 16 if M > 1 else 0) if not {PART_15} else folded2.x, bytes.x)"
-        f" and (1 if not {PART_16} else aligned.w)"
-        f" and ({PART_35} if {PART_35} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_16} else stride1.w)"
-        f" == 1 and (V if {PART_35} == 1 else K) > 0"
-        f" and describable(K if {PART_35} == 1 else V,"
-        f" ((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_16} else stride1.w) if {PART_35} == 1"
-        f" else (cdiv(K, 16) * 16 if V > 1 else 0) if not {PART_16} else stride2.w, bytes.w)"
+        f"gpu.capability == 90 and {PART_34} and"
+        f" (bytes_of(T) == 2 or (not (gpu.tma and {PART_35} == 1 and {PART_36} == 1) if bytes_of(T) == 4"
+        f" else not (gpu.tma and {PART_35} == 1 or gpu.tma and {PART_36} == 1))) and gpu.tma"
+        f" and (1 if not {PART_16} else aligned.x)"
+        f" and ({PART_35} if {PART_35} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_16} else stride1.x)"
+        f" == 1 and (M if {PART_35} == 1 else K) > 0"
+        f" and describable(K if {PART_35} == 1 else M,"
+        f" ((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_16} else stride1.x) if {PART_35} == 1"
+        f" else (cdiv(K, 16) * 16 if M > 1 else 0) if not {PART_16} else folded2.x, bytes.x)"
+        f" and (1 if not {PART_17} else aligned.w)"
+        f" and ({PART_36} if {PART_36} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_17} else stride1.w)"
+        f" == 1 and (V if {PART_36} == 1 else K) > 0"
+        f" and describable(K if {PART_36} == 1 else V,"
+        f" ((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_17} else stride1.w) if {PART_36} == 1"
+        f" else (cdiv(K, 16) * 16 if V > 1 else 0) if not {PART_17} else stride2.w, bytes.w)"
     ),
     preferred="M > 64 and not (K * bytes_of(T) <= 512 and (M * V <= 24576 * gpu.sms or V % 16 > 0))",
     knobs=(
@@ -1984,15 +1984,15 @@ HOPPER = runtime.Variant(
             "operands",
             ("given", "aligned"),
             (
-                f"'given' if gpu.capability == 90 and {PART_33} and {PART_36} and gpu.tma and aligned.x"
+                f"'given' if gpu.capability == 90 and {PART_34} and {PART_37} and gpu.tma and aligned.x"
                 " and (folded2.x if folded2.x == 1 else stride1.x) == 1 and (M if folded2.x == 1 else K) > 0"
                 f" and {DESCRIBABLE_3} and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
                 f" and (V if stride2.w == 1 else K) > 0 and {DESCRIBABLE_4} else 'aligned'"
             ),
             alternatives=(
                 (
-                    f"'aligned' if not {PART_15} or not {PART_16} else 'given' if gpu.capability == 90"
-                    f" and {PART_33} and {PART_36} and gpu.tma and aligned.x"
+                    f"'aligned' if not {PART_16} or not {PART_17} else 'given' if gpu.capability == 90"
+                    f" and {PART_34} and {PART_37} and gpu.tma and aligned.x"
                     " and (folded2.x if folded2.x == 1 else stride1.x) == 1 and (M if folded2.x == 1 else K) > 0"
                     f" and {DESCRIBABLE_3} and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
                     f" and (V if stride2.w == 1 else K) > 0 and {DESCRIBABLE_4} else 'aligned'"
@@ -2080,7 +2080,7 @@ HOPPER = runtime.Variant(
             "tile.k",
             (32, 64, 128, 256),
             (
-                f"(2 if (tile.m if launch.swap else tile.v) * {PART_30} <= 32 and launch.length >= 512"
+                f"(2 if (tile.m if launch.swap else tile.v) * {PART_31} <= 32 and launch.length >= 512"
                 " and bytes_of(T) != 4 else 1) * 128 // launch.bytes"
             ),
         ),
@@ -2105,11 +2105,11 @@ HOPPER = runtime.Variant(
         OVERLAP_KNOB_2,
     ),
     estimate=(
-        f"0.0 + {PART_25} + {PART_26} + (fitted.gemm_launch_cycles / rate.clock +"
+        f"0.0 + {PART_26} + {PART_27} + (fitted.gemm_launch_cycles / rate.clock +"
         " overlapped((fitted.gemm_hopper_start_cycles * 1.0 +"
         " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
         " (estimate.gemm.turns - estimate.gemm.tiles * float(split.k) / float(gpu.sms))) * estimate.gemm.tile) /"
-        f" rate.clock, fitted.gemm_hopper_memory * {PART_27} / rate.memory)) + {PART_28}"
+        f" rate.clock, fitted.gemm_hopper_memory * {PART_28} / rate.memory)) + {PART_29}"
     ),
     terms=(*SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *HOPPER_TERMS.items()),
     legal=(
@@ -2145,12 +2145,12 @@ HOPPER = runtime.Variant(
             " and not (gpu.tma and operands.folded2.x == 1 if launch.swap else gpu.tma and operands.stride2.w == 1)"
         ),
         (
-            f"gpu.capability == 90 and {PART_33} and"
+            f"gpu.capability == 90 and {PART_34} and"
             " (bytes_of(T) == 2 or (not (gpu.tma and operands.folded2.x == 1 and operands.stride2.w == 1)"
             " if bytes_of(T) == 4 else not (gpu.tma and operands.folded2.x == 1 or gpu.tma"
-            f" and operands.stride2.w == 1))) and gpu.tma and operands.aligned.x and {PART_17} == 1"
+            f" and operands.stride2.w == 1))) and gpu.tma and operands.aligned.x and {PART_18} == 1"
             f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} and operands.aligned.w"
-            f" and {PART_19} == 1 and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2}"
+            f" and {PART_20} == 1 and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2}"
         ),
     ),
     sensible=(
@@ -2214,7 +2214,7 @@ HOPPER = runtime.Variant(
             descriptors=(
                 runtime.Descriptor(
                     "x_aligned",
-                    when=f"{PART_37} > 0",
+                    when=f"{PART_38} > 0",
                     shape=SHAPE,
                     strides=STRIDES_2,
                     block=(
@@ -2222,7 +2222,7 @@ HOPPER = runtime.Variant(
                             "tile.k if operands.folded2.x == 1 else (tile.v if launch.swap else tile.m)"
                             " if not launch.swap else hopper.main"
                         ),
-                        f"{PART_37} if operands.folded2.x == 1 else tile.k",
+                        f"{PART_38} if operands.folded2.x == 1 else tile.k",
                     ),
                     offset="0",
                 ),
@@ -2261,7 +2261,7 @@ HOPPER = runtime.Variant(
                 ),
                 runtime.Descriptor(
                     "w_aligned",
-                    when=f"{PART_38} > 0",
+                    when=f"{PART_39} > 0",
                     shape=SHAPE_2,
                     strides=STRIDES_3,
                     block=(
@@ -2269,7 +2269,7 @@ HOPPER = runtime.Variant(
                             "tile.k if operands.stride2.w == 1 else (tile.v if launch.swap else tile.m)"
                             " if launch.swap else hopper.main"
                         ),
-                        f"{PART_38} if operands.stride2.w == 1 else tile.k",
+                        f"{PART_39} if operands.stride2.w == 1 else tile.k",
                     ),
                     offset="0",
                 ),

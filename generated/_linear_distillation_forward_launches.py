@@ -123,19 +123,18 @@ SHARED_TERMS_2 = {
     "invariance.batch": "M + V",
     "invariance.is_requested": "False",
 }
+PART_5 = "(8 if bytes_of(T) == 4 else 1 if bytes_of(T) == 1 else 2)"
 STREAM_QUERY_BYTES = (
-    "main_tile(K, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-    " rest_tile(K, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-    " main_tile(J, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-    " rest_tile(J, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
+    f"main_tile(K, max(32 // bytes_of(T), 16)) * {PART_5} + rest_tile(K, max(32 // bytes_of(T), 16)) * {PART_5} +"
+    f" main_tile(J, max(32 // bytes_of(T), 16)) * {PART_5} + rest_tile(J, max(32 // bytes_of(T), 16)) * {PART_5}"
 )
-PART_5 = "(operands.folded2.x % 16 == 0 and K % 16 == 0 or stream.head_multiple > 1)"
-PART_6 = "(operands.folded2.teacher_x % 16 == 0 and J % 16 == 0 or stream.head_multiple > 1)"
+PART_6 = "(operands.folded2.x % 16 == 0 and K % 16 == 0 or stream.head_multiple > 1)"
+PART_7 = "(operands.folded2.teacher_x % 16 == 0 and J % 16 == 0 or stream.head_multiple > 1)"
 ESTIMATE_PART7 = "min(tile.m, stream.rows) if stream.most_seen < stream.columns else 0"
-PART_7 = "(fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)"
-PART_8 = "(2.0 if stream.most_seen < stream.columns else 1.0)"
-PART_9 = "(operands.stride2.w % 16 == 0 and K % 16 == 0 or stream.head_multiple > 1)"
-PART_10 = "(operands.stride2.teacher_w % 16 == 0 and J % 16 == 0 or stream.head_multiple > 1)"
+PART_8 = "(fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)"
+PART_9 = "(2.0 if stream.most_seen < stream.columns else 1.0)"
+PART_10 = "(operands.stride2.w % 16 == 0 and K % 16 == 0 or stream.head_multiple > 1)"
+PART_11 = "(operands.stride2.teacher_w % 16 == 0 and J % 16 == 0 or stream.head_multiple > 1)"
 MIN = "min(stream.most_seen + stream.rows, stream.columns)"
 ESTIMATE_PART31 = "8 if split.v <= 8 else 32 if split.v <= 32 else 128"
 MIN_2 = "min(1 if gcd(16, stride1.partial_max, split.v) < 16 else gcd(16, stride1.partial_max, split.v), 16, 4)"
@@ -172,8 +171,8 @@ STREAM_TERMS = {
     ),
     "stream.staged_bytes": "stream.key_bytes",
     "estimate.part0": "max(32 // bytes_of(T), 16)",
-    "estimate.part1": f"0 if operands.aligned.x and operands.stride1.x == 1 and {PART_5} else 1",
-    "estimate.part2": f"0 if operands.aligned.teacher_x and operands.stride1.teacher_x == 1 and {PART_6} else 1",
+    "estimate.part1": f"0 if operands.aligned.x and operands.stride1.x == 1 and {PART_6} else 1",
+    "estimate.part2": f"0 if operands.aligned.teacher_x and operands.stride1.teacher_x == 1 and {PART_7} else 1",
     "estimate.part3": "1 if bytes_of(T) < bytes_of(T) else 0",
     "estimate.part4": (
         "main_tile(K, estimate.part0) * estimate.part3 + rest_tile(K, estimate.part0) * estimate.part3 +"
@@ -196,7 +195,7 @@ STREAM_TERMS = {
     ),
     "estimate.part10": (
         "max(((max(float(estimate.part6) / float(gpu.sms), 1.0) if stream.mean_seen + 64 < stream.most_seen"
-        f" else float(cdiv(estimate.part6, gpu.sms))) + {PART_7}) * estimate.part9,"
+        f" else float(cdiv(estimate.part6, gpu.sms))) + {PART_8}) * estimate.part9,"
         " float(cdiv(estimate.part8, split.v)))"
     ),
     "estimate.part11": "6 if bytes_of(T) == 4 else 1",
@@ -213,12 +212,12 @@ STREAM_TERMS = {
     ),
     "estimate.part15": (
         "(float(tile.m * tile.v) * (0.0 * fitted.stream_score + 1.0 * fitted.stream_mask *"
-        f" min({PART_8} / estimate.part9, 1.0) + 2.0 + 2.0 * fitted.stream_softmax) + float(tile.m * stream.width) +"
+        f" min({PART_9} / estimate.part9, 1.0) + 2.0 + 2.0 * fitted.stream_softmax) + float(tile.m * stream.width) +"
         " float(config.warps * gpu.warp_size) * (fitted.stream_step + fitted.stream_prologue / estimate.part9) +"
         " (0.0 if config.loads == 'tma' else float(tile.v * estimate.part14) * fitted.stream_pointers)) / rate.lanes"
     ),
-    "estimate.part16": f"0 if operands.aligned.w and operands.stride1.w == 1 and {PART_9} else 1",
-    "estimate.part17": f"0 if operands.aligned.teacher_w and operands.stride1.teacher_w == 1 and {PART_10} else 1",
+    "estimate.part16": f"0 if operands.aligned.w and operands.stride1.w == 1 and {PART_10} else 1",
+    "estimate.part17": f"0 if operands.aligned.teacher_w and operands.stride1.teacher_w == 1 and {PART_11} else 1",
     "estimate.part18": (
         "main_tile(K, estimate.part0) * estimate.part16 + rest_tile(K, estimate.part0) * estimate.part16 +"
         " main_tile(J, estimate.part0) * estimate.part17 + rest_tile(J, estimate.part0) * estimate.part17"
@@ -399,15 +398,15 @@ STREAM_TERMS = {
 }
 MIN_12 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
 TILE_M_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_12})"
-PART_11 = "(gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes)"
-PART_12 = f"(min({PART_11} // 2, 65536) if tile.m < 64 else {PART_11} // 2)"
+PART_12 = "(gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes)"
+PART_13 = f"(min({PART_12} // 2, 65536) if tile.m < 64 else {PART_12} // 2)"
 TILE_V_DEFAULT = (
     "max(fit(64 if tile.m > 32 or 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms or stream.key_bytes > 256"
-    f" else 128, {PART_12} // stream.key_bytes), 16)"
+    f" else 128, {PART_13} // stream.key_bytes), 16)"
 )
-PART_13 = "(20480 if tile.m == 64 and gpu.capability == 90 else 16384)"
-STAGES_DEFAULT = f"max(min(3, {PART_11} // (tile.v * stream.key_bytes)), 1)"
-MAX_6 = f"max(min(2, {PART_11} // (tile.v * stream.key_bytes)), 1)"
+PART_14 = "(20480 if tile.m == 64 and gpu.capability == 90 else 16384)"
+STAGES_DEFAULT = f"max(min(3, {PART_12} // (tile.v * stream.key_bytes)), 1)"
+MAX_6 = f"max(min(2, {PART_12} // (tile.v * stream.key_bytes)), 1)"
 GROUP_KNOB = runtime.Knob("group", (1, 8, 64, 512), "1")
 SPLIT_V_VALUES = (
     1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48, 52, 56, 60,
@@ -438,23 +437,23 @@ MIN_18 = (
     " if stream.columns >= 2 * stream.rows else 1)"
 )
 OVERLAP_KNOB = runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'")
-PART_14 = (
+PART_15 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * float(bytes_of(T)) /"
     f" rate.memory if config.operands == 'aligned' and not {PART} else 0.0)"
 )
-PART_15 = (
+PART_16 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * J) * float(bytes_of(T)) /"
     f" rate.memory if config.operands == 'aligned' and not {PART_2} else 0.0)"
 )
-PART_16 = (
+PART_17 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) * float(bytes_of(T)) /"
     f" rate.memory if config.operands == 'aligned' and not {PART_3} else 0.0)"
 )
-PART_17 = (
+PART_18 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * J) * float(bytes_of(T)) /"
     f" rate.memory if config.operands == 'aligned' and not {PART_4} else 0.0)"
 )
-PART_18 = "(0.0 + float(M * 4) + float(M * 4) + float(M * 4))"
+PART_19 = "(0.0 + float(M * 4) + float(M * 4) + float(M * 4))"
 SENSIBLE = "tile.m <= max(16, next_power_of_2(stream.rows))"
 SENSIBLE_2 = f"config.operands == 'given' or not {PART} or not {PART_2} or not {PART_3} or not {PART_4}"
 X_ALIGNED_TENSOR = runtime.Tensor(
@@ -619,8 +618,8 @@ STRIDES_2 = (
     "17179869168 // bytes.teacher_w", "16 // bytes.teacher_w", "operands.stride2.teacher_w",
     "operands.stride1.teacher_w",
 )
-PART_19 = "(8 if split.v <= 8 else 32 if split.v <= 32 else 128)"
-FIT_5 = f"fit(M, min(config.merge, 16384 // {PART_19}))"
+PART_20 = "(8 if split.v <= 8 else 32 if split.v <= 32 else 128)"
+FIT_5 = f"fit(M, min(config.merge, 16384 // {PART_20}))"
 TENSORS = (
     "loss", "saved_lse", "saved_lse_2", "partial_max", "partial_max_2", "partial_sum", "partial_acc", "partial_sum_2",
 )
@@ -660,14 +659,14 @@ STREAM = runtime.Variant(
             TILE_V_DEFAULT,
             alternatives=(
                 (
-                    f"max(fit(32, {PART_12} // stream.key_bytes), 16) if tile.m > 16"
+                    f"max(fit(32, {PART_13} // stream.key_bytes), 16) if tile.m > 16"
                     " and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
                     " and (tile.m < 64 or stream.key_bytes > 512 or stream.columns <= 32"
                     f" or stream.most_seen < stream.columns and {TILE_V_DEFAULT} < stream.columns)"
                     f" else {TILE_V_DEFAULT}"
                 ),
                 (
-                    f"max(fit(128, {PART_12} // stream.key_bytes), 16) if tile.m > 16"
+                    f"max(fit(128, {PART_13} // stream.key_bytes), 16) if tile.m > 16"
                     f" and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms else {TILE_V_DEFAULT}"
                 ),
             ),
@@ -675,13 +674,13 @@ STREAM = runtime.Variant(
         runtime.Knob(
             "warps",
             (1, 2, 4, 8, 16),
-            f"8 if tile.m * (stream.width + tile.v) > {PART_13} else 4",
+            f"8 if tile.m * (stream.width + tile.v) > {PART_14} else 4",
             alternatives=(
                 (
                     "2 if gpu.capability and tile.m == 16 and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
                     " and tile.m > 16 and tile.v * stream.key_bytes == 32768"
                     " and stream.staged_bytes == stream.key_bytes else 8"
-                    f" if tile.m * (stream.width + tile.v) > {PART_13} else 4"
+                    f" if tile.m * (stream.width + tile.v) > {PART_14} else 4"
                 ),
             ),
         ),
@@ -737,7 +736,7 @@ STREAM = runtime.Variant(
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"0.0 + {PART_14} + {PART_15} + {PART_16} + {PART_17} +"
+        f"0.0 + {PART_15} + {PART_16} + {PART_17} + {PART_18} +"
         " ((fitted.stream_launch + estimate.part5) / rate.clock +"
         " overlapped(0.0 + estimate.part10 * estimate.part13 / rate.clock + estimate.part10 * estimate.part15 /"
         " rate.clock + estimate.part10 * estimate.part20 / rate.clock + estimate.part10 * estimate.part21 /"
@@ -750,7 +749,7 @@ STREAM = runtime.Variant(
         " estimate.part29 * fitted.stream_tail / rate.clock))) +"
         " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part33)) / rate.clock +"
         " overlapped(fitted.nest_dram * (0.0 + estimate.part35 + estimate.part35 + estimate.part35 + estimate.part35"
-        f" + estimate.part35 + {PART_18}) / rate.memory, estimate.part36 * estimate.part50 / rate.clock,"
+        f" + estimate.part35 + {PART_19}) / rate.memory, estimate.part36 * estimate.part50 / rate.clock,"
         " estimate.part60, (estimate.part61 * (estimate.part62 * fitted.nest_memory_latency +"
         " (0.0 + 1.0 * (0.0 + log2(float(estimate.part42)) * 1.0 + log2(float(estimate.part42)) * 1.0 +"
         " log2(float(estimate.part42)) * 1.0 + log2(float(estimate.part42)) * 1.0 + log2(float(estimate.part42)) *"
@@ -886,7 +885,7 @@ STREAM = runtime.Variant(
         runtime.Launch(
             "linear_distillation_forward_stream_merge",
             programs=f"tiles(M, {FIT_5}) if split.v > 1 else 0",
-            warps=f"fit(8, {PART_19} * {FIT_5} // 1024)",
+            warps=f"fit(8, {PART_20} * {FIT_5} // 1024)",
             pdl="config.overlap != 'none'",
             tensors=TENSORS,
             scalars=(),
@@ -909,7 +908,7 @@ DEEP_TERMS = {
         " float(tile.v), float(estimate.part3)) / float(split.v), 1.0)"
         " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part3, split.v))"
     ),
-    "estimate.part5": f"max((estimate.part1 + {PART_7}) * estimate.part4, float(cdiv(estimate.part3, split.v)))",
+    "estimate.part5": f"max((estimate.part1 + {PART_8}) * estimate.part4, float(cdiv(estimate.part3, split.v)))",
     "estimate.part6": "6 if bytes_of(T) == 4 else 1",
     "estimate.part7": "1 if bytes_of(T) < bytes_of(T) else 0",
     "estimate.part8": "cdiv(K, tile.k) * tile.k * estimate.part7 + cdiv(J, tile.k) * tile.k * estimate.part7",
@@ -1086,27 +1085,27 @@ DEEP = runtime.Variant(
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"0.0 + {PART_14} + {PART_15} + {PART_16} + {PART_17} +"
+        f"0.0 + {PART_15} + {PART_16} + {PART_17} + {PART_18} +"
         " ((fitted.stream_launch + estimate.part1 * fitted.stream_deep_program) / rate.clock +"
         " overlapped(0.0 + estimate.part5 * (float(2 * tile.m * max(tile.v, 32 + tile.v // 2) *"
         " (cdiv(K, tile.k) * tile.k * estimate.part6 + cdiv(J, tile.k) * tile.k * estimate.part6)) / rate.mma *"
         " (1.0 if gpu.capability >= 90 and tile.m >= 64 and config.warps >= 4 else fitted.stream_mma_sync)) /"
         " rate.clock + estimate.part5 * (float(tile.m * tile.v) *"
-        f" (0.0 * fitted.stream_score + 1.0 * fitted.stream_mask * min({PART_8} / estimate.part4, 1.0) + 2.0 + 2.0 *"
+        f" (0.0 * fitted.stream_score + 1.0 * fitted.stream_mask * min({PART_9} / estimate.part4, 1.0) + 2.0 + 2.0 *"
         " fitted.stream_softmax) / rate.lanes + fitted.stream_deep_step) / rate.clock + estimate.part5 *"
         " (float(tile.m * (cdiv(K, tile.k) * tile.k *"
-        f" (0 if operands.aligned.x and operands.stride1.x == 1 and {PART_5} else 1) + cdiv(J, tile.k) * tile.k *"
-        f" (0 if operands.aligned.teacher_x and operands.stride1.teacher_x == 1 and {PART_6} else 1)) + tile.v *"
-        f" (cdiv(K, tile.k) * tile.k * (0 if operands.aligned.w and operands.stride1.w == 1 and {PART_9} else 1) +"
+        f" (0 if operands.aligned.x and operands.stride1.x == 1 and {PART_6} else 1) + cdiv(J, tile.k) * tile.k *"
+        f" (0 if operands.aligned.teacher_x and operands.stride1.teacher_x == 1 and {PART_7} else 1)) + tile.v *"
+        f" (cdiv(K, tile.k) * tile.k * (0 if operands.aligned.w and operands.stride1.w == 1 and {PART_10} else 1) +"
         " cdiv(J, tile.k) * tile.k * (0 if operands.aligned.teacher_w and operands.stride1.teacher_w == 1"
-        f" and {PART_10} else 1))) * fitted.stream_narrow / rate.lanes) / rate.clock + estimate.part5 *"
+        f" and {PART_11} else 1))) * fitted.stream_narrow / rate.lanes) / rate.clock + estimate.part5 *"
         " (float(tile.m * estimate.part8 + tile.v * estimate.part8) / rate.lanes) / rate.clock, estimate.part5 *"
         " (float(tile.m * estimate.part9 + tile.v * estimate.part9) * fitted.stream_l2 * float(gpu.sms) * rate.clock"
         " / rate.l2) * fitted.stream_deep_l2 / rate.clock,"
         f" float(stream.rows * (estimate.part9 + stream.width * (4 * split.v if split.v > 1 else 2)) + {MIN} *"
         " estimate.part9) / rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part12)) /"
         " rate.clock + overlapped(fitted.nest_dram *"
-        f" (0.0 + estimate.part14 + estimate.part14 + estimate.part14 + estimate.part14 + estimate.part14 + {PART_18})"
+        f" (0.0 + estimate.part14 + estimate.part14 + estimate.part14 + estimate.part14 + estimate.part14 + {PART_19})"
         " / rate.memory, estimate.part15 * estimate.part29 / rate.clock, estimate.part39,"
         " (estimate.part40 * (estimate.part41 * fitted.nest_memory_latency +"
         " (0.0 + 1.0 * (0.0 + log2(float(estimate.part21)) * 1.0 + log2(float(estimate.part21)) * 1.0 +"
@@ -1181,7 +1180,7 @@ DEEP = runtime.Variant(
         runtime.Launch(
             "linear_distillation_forward_stream_merge",
             programs=f"tiles(M, {FIT_5})",
-            warps=f"fit(8, {PART_19} * {FIT_5} // 1024)",
+            warps=f"fit(8, {PART_20} * {FIT_5} // 1024)",
             pdl="config.overlap != 'none'",
             tensors=TENSORS,
             scalars=(),
@@ -1189,19 +1188,19 @@ DEEP = runtime.Variant(
         ),
     ),
 )
-PART_20 = (
+PART_21 = (
     "(aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1 and folded2.x == 1"
     " and stride1.x * bytes.x % 16 == 0))"
 )
-PART_21 = (
+PART_22 = (
     "(aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1 and stride2.w == 1"
     " and stride1.w * bytes.w % 16 == 0))"
 )
-PART_22 = (
+PART_23 = (
     "(aligned.teacher_x and (stride1.teacher_x == 1 and folded2.teacher_x * bytes.teacher_x % 16 == 0"
     " or bytes_of(T) > 1 and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
 )
-PART_23 = (
+PART_24 = (
     "(aligned.teacher_w and (stride1.teacher_w == 1 and stride2.teacher_w * bytes.teacher_w % 16 == 0"
     " or bytes_of(T) > 1 and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
 )
@@ -1253,41 +1252,41 @@ SHARED_TERMS_3 = {
     "stride1.partial_max_9": "1 if M > 1 else 0",
     "stride2.partial_sum_4": "M if cdiv(V, epilogue12.columns) > 1 else 0",
     "stride1.partial_sum_4": "1 if M > 1 else 0",
-    "operands.aligned.x": f"1 if config.operands == 'aligned' and not {PART_20} else aligned.x",
-    "operands.span.x": f"M * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART_20} else span.x",
+    "operands.aligned.x": f"1 if config.operands == 'aligned' and not {PART_21} else aligned.x",
+    "operands.span.x": f"M * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART_21} else span.x",
     "operands.folded2.x": (
-        f"(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned' and not {PART_20} else folded2.x"
+        f"(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned' and not {PART_21} else folded2.x"
     ),
     "operands.stride1.x": (
-        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_20} else stride1.x"
+        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_21} else stride1.x"
     ),
-    "operands.aligned.w": f"1 if config.operands == 'aligned' and not {PART_21} else aligned.w",
-    "operands.span.w": f"V * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART_21} else span.w",
+    "operands.aligned.w": f"1 if config.operands == 'aligned' and not {PART_22} else aligned.w",
+    "operands.span.w": f"V * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART_22} else span.w",
     "operands.stride2.w": (
-        f"(cdiv(K, 16) * 16 if V > 1 else 0) if config.operands == 'aligned' and not {PART_21} else stride2.w"
+        f"(cdiv(K, 16) * 16 if V > 1 else 0) if config.operands == 'aligned' and not {PART_22} else stride2.w"
     ),
     "operands.stride1.w": (
-        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_21} else stride1.w"
+        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_22} else stride1.w"
     ),
-    "operands.aligned.teacher_x": f"1 if config.operands == 'aligned' and not {PART_22} else aligned.teacher_x",
+    "operands.aligned.teacher_x": f"1 if config.operands == 'aligned' and not {PART_23} else aligned.teacher_x",
     "operands.span.teacher_x": (
-        f"M * cdiv(J, 16) * 16 if config.operands == 'aligned' and not {PART_22} else span.teacher_x"
+        f"M * cdiv(J, 16) * 16 if config.operands == 'aligned' and not {PART_23} else span.teacher_x"
     ),
     "operands.folded2.teacher_x": (
-        f"(cdiv(J, 16) * 16 if M > 1 else 0) if config.operands == 'aligned' and not {PART_22} else folded2.teacher_x"
+        f"(cdiv(J, 16) * 16 if M > 1 else 0) if config.operands == 'aligned' and not {PART_23} else folded2.teacher_x"
     ),
     "operands.stride1.teacher_x": (
-        f"(1 if cdiv(J, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_22} else stride1.teacher_x"
+        f"(1 if cdiv(J, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_23} else stride1.teacher_x"
     ),
-    "operands.aligned.teacher_w": f"1 if config.operands == 'aligned' and not {PART_23} else aligned.teacher_w",
+    "operands.aligned.teacher_w": f"1 if config.operands == 'aligned' and not {PART_24} else aligned.teacher_w",
     "operands.span.teacher_w": (
-        f"V * cdiv(J, 16) * 16 if config.operands == 'aligned' and not {PART_23} else span.teacher_w"
+        f"V * cdiv(J, 16) * 16 if config.operands == 'aligned' and not {PART_24} else span.teacher_w"
     ),
     "operands.stride2.teacher_w": (
-        f"(cdiv(J, 16) * 16 if V > 1 else 0) if config.operands == 'aligned' and not {PART_23} else stride2.teacher_w"
+        f"(cdiv(J, 16) * 16 if V > 1 else 0) if config.operands == 'aligned' and not {PART_24} else stride2.teacher_w"
     ),
     "operands.stride1.teacher_w": (
-        f"(1 if cdiv(J, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_23} else stride1.teacher_w"
+        f"(1 if cdiv(J, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_24} else stride1.teacher_w"
     ),
     "aligned.partial_max": "True",
     "bytes.partial_max": "4",
@@ -1750,78 +1749,78 @@ SHARED_TERMS_3 = {
     "fitted.gemm_store": "0.0384",
     "fitted.nest_step": "24.6",
 }
-PART_24 = "(operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x)"
+PART_25 = "(operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x)"
 DESCRIBABLE = (
     "describable(K if operands.folded2.x == 1 else M, operands.stride1.x if operands.folded2.x == 1"
     " else operands.folded2.x, bytes.x)"
 )
-PART_25 = (
+PART_26 = (
     "(operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0 or operands.folded2.x == 1"
     " and M % 16 == 0 and operands.stride1.x % 16 == 0)"
 )
-PART_26 = "(operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w)"
+PART_27 = "(operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w)"
 DESCRIBABLE_2 = (
     "describable(K if operands.stride2.w == 1 else V, operands.stride1.w if operands.stride2.w == 1"
     " else operands.stride2.w, bytes.w)"
 )
-PART_27 = (
+PART_28 = (
     "(operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0 or operands.stride2.w == 1"
     " and V % 16 == 0 and operands.stride1.w % 16 == 0)"
 )
-PART_28 = "(operands.folded2.teacher_x if operands.folded2.teacher_x == 1 else operands.stride1.teacher_x)"
+PART_29 = "(operands.folded2.teacher_x if operands.folded2.teacher_x == 1 else operands.stride1.teacher_x)"
 DESCRIBABLE_3 = (
     "describable(J if operands.folded2.teacher_x == 1 else M, operands.stride1.teacher_x"
     " if operands.folded2.teacher_x == 1 else operands.folded2.teacher_x, bytes.teacher_x)"
 )
-PART_29 = (
+PART_30 = (
     "(operands.stride1.teacher_x == 1 and J % 16 == 0 and operands.folded2.teacher_x % 16 == 0"
     " or operands.folded2.teacher_x == 1 and M % 16 == 0 and operands.stride1.teacher_x % 16 == 0)"
 )
-PART_30 = "(operands.stride2.teacher_w if operands.stride2.teacher_w == 1 else operands.stride1.teacher_w)"
+PART_31 = "(operands.stride2.teacher_w if operands.stride2.teacher_w == 1 else operands.stride1.teacher_w)"
 DESCRIBABLE_4 = (
     "describable(J if operands.stride2.teacher_w == 1 else V, operands.stride1.teacher_w"
     " if operands.stride2.teacher_w == 1 else operands.stride2.teacher_w, bytes.teacher_w)"
 )
-PART_31 = (
+PART_32 = (
     "(operands.stride1.teacher_w == 1 and J % 16 == 0 and operands.stride2.teacher_w % 16 == 0"
     " or operands.stride2.teacher_w == 1 and V % 16 == 0 and operands.stride1.teacher_w % 16 == 0)"
 )
-PART_32 = "(tile.m * max(fit(K, tile.k), 32) * 8 * bytes_of(T) + tile.v * max(fit(K, tile.k), 32) * 8 * bytes_of(T))"
-PART_33 = "(tile.m * max(fit(J, tile.k), 32) * 8 * bytes_of(T) + tile.v * max(fit(J, tile.k), 32) * 8 * bytes_of(T))"
+PART_33 = "(tile.m * max(fit(K, tile.k), 32) * 8 * bytes_of(T) + tile.v * max(fit(K, tile.k), 32) * 8 * bytes_of(T))"
+PART_34 = "(tile.m * max(fit(J, tile.k), 32) * 8 * bytes_of(T) + tile.v * max(fit(J, tile.k), 32) * 8 * bytes_of(T))"
 FLOAT = "float(cdiv(cdiv(K, max(fit(K, tile.k), 32)), split.k))"
 MAX_7 = "max(tile.m if launch.swap else tile.v, 32 + (tile.m if launch.swap else tile.v) // 2)"
-PART_34 = (
+PART_35 = (
     f"((float({MAX_7}) if (tile.v if launch.swap else tile.m) >= 64 and config.warps >= 4"
     " else 1.5 * float(tile.m if launch.swap else tile.v)) if gpu.capability >= 90"
     " else float(tile.m if launch.swap else tile.v))"
 )
 FLOAT_2 = "float(cdiv(cdiv(J, max(fit(J, tile.k), 32)), split.k))"
-PART_35 = (
+PART_36 = (
     "(((fitted.gemm_split_f32 if (tile.v if launch.swap else tile.m) >= 64 and config.warps >= 4"
     " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
     " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)"
 )
-PART_36 = "(4.0 * fitted.gemm_store * 2.0 if split.k > 1 else 63.0 / rate.lanes + 0.0)"
+PART_37 = "(4.0 * fitted.gemm_store * 2.0 if split.k > 1 else 63.0 / rate.lanes + 0.0)"
 PRODUCT_TERMS = {
     "launch.tma": "config.loads == 'tma'",
     "launch.resident": "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2",
     "launch.needs_work": "False",
     "launch.is_narrow": (
-        f"not (gpu.tma and operands.aligned.x and {PART_24} == 1 and (M if operands.folded2.x == 1 else K) > 0"
-        f" and {DESCRIBABLE} or operands.aligned.x and {PART_25}) and K == launch.length"
-        f" or not (gpu.tma and operands.aligned.w and {PART_26} == 1 and (V if operands.stride2.w == 1 else K) > 0"
-        f" and {DESCRIBABLE_2} or operands.aligned.w and {PART_27}) and K == launch.length"
-        f" or not (gpu.tma and operands.aligned.teacher_x and {PART_28} == 1"
+        f"not (gpu.tma and operands.aligned.x and {PART_25} == 1 and (M if operands.folded2.x == 1 else K) > 0"
+        f" and {DESCRIBABLE} or operands.aligned.x and {PART_26}) and K == launch.length"
+        f" or not (gpu.tma and operands.aligned.w and {PART_27} == 1 and (V if operands.stride2.w == 1 else K) > 0"
+        f" and {DESCRIBABLE_2} or operands.aligned.w and {PART_28}) and K == launch.length"
+        f" or not (gpu.tma and operands.aligned.teacher_x and {PART_29} == 1"
         f" and (M if operands.folded2.teacher_x == 1 else J) > 0 and {DESCRIBABLE_3} or operands.aligned.teacher_x"
-        f" and {PART_29}) and J == launch.length"
-        f" or not (gpu.tma and operands.aligned.teacher_w and {PART_30} == 1"
+        f" and {PART_30}) and J == launch.length"
+        f" or not (gpu.tma and operands.aligned.teacher_w and {PART_31} == 1"
         f" and (V if operands.stride2.teacher_w == 1 else J) > 0 and {DESCRIBABLE_4} or operands.aligned.teacher_w"
-        f" and {PART_31}) and J == launch.length"
+        f" and {PART_32}) and J == launch.length"
     ),
     "launch.accumulators": "2 if bytes_of(T) == 2 else 3",
     "launch.registers": "launch.accumulators * tile.m * tile.v // (config.warps * gpu.warp_size)",
     "launch.first_tile": "0",
-    "launch.stage_bytes": f"max({PART_32} // 8, {PART_33} // 8, 1)",
+    "launch.stage_bytes": f"max({PART_33} // 8, {PART_34} // 8, 1)",
     "launch.result_bytes": "0 // config.pieces",
     "launch.other_bytes": (
         "max((tile.m * max(fit(K, tile.k), 32) * (64 if bytes_of(T) > 2 else 0) + tile.v * max(fit(K, tile.k), 32) *"
@@ -1842,18 +1841,18 @@ PRODUCT_TERMS = {
     "estimate.gemm.registers": (
         "float(launch.registers + 56) + float(3 *"
         " max(tile.m * max(fit(K, tile.k), 32) *"
-        f" (0 if launch.tma and operands.aligned.x and {PART_24} == 1"
-        f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} or operands.aligned.x and {PART_25} else 1)"
+        f" (0 if launch.tma and operands.aligned.x and {PART_25} == 1"
+        f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} or operands.aligned.x and {PART_26} else 1)"
         " + tile.v * max(fit(K, tile.k), 32) *"
-        f" (0 if launch.tma and operands.aligned.w and {PART_26} == 1"
-        f" and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2} or operands.aligned.w and {PART_27}"
+        f" (0 if launch.tma and operands.aligned.w and {PART_27} == 1"
+        f" and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2} or operands.aligned.w and {PART_28}"
         " else 1), tile.m * max(fit(J, tile.k), 32) *"
-        f" (0 if launch.tma and operands.aligned.teacher_x and {PART_28} == 1"
+        f" (0 if launch.tma and operands.aligned.teacher_x and {PART_29} == 1"
         f" and (M if operands.folded2.teacher_x == 1 else J) > 0 and {DESCRIBABLE_3} or operands.aligned.teacher_x"
-        f" and {PART_29} else 1) + tile.v * max(fit(J, tile.k), 32) *"
-        f" (0 if launch.tma and operands.aligned.teacher_w and {PART_30} == 1"
+        f" and {PART_30} else 1) + tile.v * max(fit(J, tile.k), 32) *"
+        f" (0 if launch.tma and operands.aligned.teacher_w and {PART_31} == 1"
         f" and (V if operands.stride2.teacher_w == 1 else J) > 0 and {DESCRIBABLE_4} or operands.aligned.teacher_w"
-        f" and {PART_31} else 1))) / float(config.warps * gpu.warp_size)"
+        f" and {PART_32} else 1))) / float(config.warps * gpu.warp_size)"
     ),
     "estimate.gemm.occupancy": (
         "estimate.gemm.turns / ceil(estimate.gemm.turns /"
@@ -1865,58 +1864,58 @@ PRODUCT_TERMS = {
         "cdiv(cdiv(K, max(fit(K, tile.k), 32)), split.k) + cdiv(cdiv(J, max(fit(J, tile.k), 32)), split.k)"
     ),
     "estimate.gemm.multiplying": (
-        f"0.0 + {FLOAT} * (0.0 + float(tile.v if launch.swap else tile.m) * {PART_34} *"
+        f"0.0 + {FLOAT} * (0.0 + float(tile.v if launch.swap else tile.m) * {PART_35} *"
         f" (float(max(fit(K, tile.k), 32) * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)) + {FLOAT_2} *"
-        f" (0.0 + float(tile.v if launch.swap else tile.m) * {PART_34} *"
+        f" (0.0 + float(tile.v if launch.swap else tile.m) * {PART_35} *"
         " (float(max(fit(J, tile.k), 32) * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
     ),
     "estimate.gemm.narrow": (
         f"0.0 + {FLOAT} * (0.0 + float(tile.m * max(fit(K, tile.k), 32)) *"
-        f" (0.0 if launch.tma and operands.aligned.x and {PART_24} == 1"
-        f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} or operands.aligned.x and {PART_25}"
+        f" (0.0 if launch.tma and operands.aligned.x and {PART_25} == 1"
+        f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} or operands.aligned.x and {PART_26}"
         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
         " float(min(K, 16) if operands.stride1.x == 1 else 16 if operands.folded2.x == 1 else 1)) +"
         " float(tile.v * max(fit(K, tile.k), 32)) *"
-        f" (0.0 if launch.tma and operands.aligned.w and {PART_26} == 1"
-        f" and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2} or operands.aligned.w and {PART_27}"
+        f" (0.0 if launch.tma and operands.aligned.w and {PART_27} == 1"
+        f" and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2} or operands.aligned.w and {PART_28}"
         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
         f" float(min(K, 16) if operands.stride1.w == 1 else 16 if operands.stride2.w == 1 else 1))) + {FLOAT_2} *"
         " (0.0 + float(tile.m * max(fit(J, tile.k), 32)) *"
-        f" (0.0 if launch.tma and operands.aligned.teacher_x and {PART_28} == 1"
+        f" (0.0 if launch.tma and operands.aligned.teacher_x and {PART_29} == 1"
         f" and (M if operands.folded2.teacher_x == 1 else J) > 0 and {DESCRIBABLE_3} or operands.aligned.teacher_x"
-        f" and {PART_29} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        f" and {PART_30} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
         " float(min(J, 16) if operands.stride1.teacher_x == 1 else 16 if operands.folded2.teacher_x == 1 else 1)) +"
         " float(tile.v * max(fit(J, tile.k), 32)) *"
-        f" (0.0 if launch.tma and operands.aligned.teacher_w and {PART_30} == 1"
+        f" (0.0 if launch.tma and operands.aligned.teacher_w and {PART_31} == 1"
         f" and (V if operands.stride2.teacher_w == 1 else J) > 0 and {DESCRIBABLE_4} or operands.aligned.teacher_w"
-        f" and {PART_31} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        f" and {PART_32} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
         " float(min(J, 16) if operands.stride1.teacher_w == 1 else 16 if operands.stride2.teacher_w == 1 else 1)))"
     ),
     "estimate.gemm.loading": (
-        f"0.0 + {FLOAT} * (fitted.gemm_load * (float({PART_32} // 8) + fitted.gemm_zero_fill *"
+        f"0.0 + {FLOAT} * (fitted.gemm_load * (float({PART_33} // 8) + fitted.gemm_zero_fill *"
         " float(max(tile.m - M, 0) * max(fit(K, tile.k), 32) * bytes_of(T) if launch.tma else 0)) /"
         f" (rate.l2 / (rate.clock * float(gpu.sms)))) + {FLOAT_2} *"
-        f" (fitted.gemm_load * (float({PART_33} // 8) + fitted.gemm_zero_fill *"
+        f" (fitted.gemm_load * (float({PART_34} // 8) + fitted.gemm_zero_fill *"
         " float(max(tile.m - M, 0) * max(fit(J, tile.k), 32) * bytes_of(T) if launch.tma else 0)) /"
         " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
     ),
     "estimate.gemm.computing": (
         f"(0.0 + {FLOAT} * (0.0 + float(tile.m * max(fit(K, tile.k), 32)) *"
-        f" (0.0 if launch.tma and operands.aligned.x and {PART_24} == 1"
+        f" (0.0 if launch.tma and operands.aligned.x and {PART_25} == 1"
         f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} else fitted.gemm_address) +"
         " float(tile.v * max(fit(K, tile.k), 32)) *"
-        f" (0.0 if launch.tma and operands.aligned.w and {PART_26} == 1"
+        f" (0.0 if launch.tma and operands.aligned.w and {PART_27} == 1"
         f" and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2} else fitted.gemm_address) +"
-        f" (0.0 + float(tile.m * max(fit(K, tile.k), 32)) * {PART_35} + float(tile.v * max(fit(K, tile.k), 32)) *"
-        f" {PART_35}) + float(tile.m * tile.v) * (float((launch.accumulators - 2) * max(fit(K, tile.k), 32)) / 128.0))"
+        f" (0.0 + float(tile.m * max(fit(K, tile.k), 32)) * {PART_36} + float(tile.v * max(fit(K, tile.k), 32)) *"
+        f" {PART_36}) + float(tile.m * tile.v) * (float((launch.accumulators - 2) * max(fit(K, tile.k), 32)) / 128.0))"
         f" + {FLOAT_2} * (0.0 + float(tile.m * max(fit(J, tile.k), 32)) *"
-        f" (0.0 if launch.tma and operands.aligned.teacher_x and {PART_28} == 1"
+        f" (0.0 if launch.tma and operands.aligned.teacher_x and {PART_29} == 1"
         f" and (M if operands.folded2.teacher_x == 1 else J) > 0 and {DESCRIBABLE_3} else fitted.gemm_address) +"
         " float(tile.v * max(fit(J, tile.k), 32)) *"
-        f" (0.0 if launch.tma and operands.aligned.teacher_w and {PART_30} == 1"
+        f" (0.0 if launch.tma and operands.aligned.teacher_w and {PART_31} == 1"
         f" and (V if operands.stride2.teacher_w == 1 else J) > 0 and {DESCRIBABLE_4} else fitted.gemm_address) +"
-        f" (0.0 + float(tile.m * max(fit(J, tile.k), 32)) * {PART_35} + float(tile.v * max(fit(J, tile.k), 32)) *"
-        f" {PART_35}) + float(tile.m * tile.v) * (float((launch.accumulators - 2) * max(fit(J, tile.k), 32)) / 128.0))"
+        f" (0.0 + float(tile.m * max(fit(J, tile.k), 32)) * {PART_36} + float(tile.v * max(fit(J, tile.k), 32)) *"
+        f" {PART_36}) + float(tile.m * tile.v) * (float((launch.accumulators - 2) * max(fit(J, tile.k), 32)) / 128.0))"
         " + 0.0) / rate.lanes"
     ),
     "estimate.gemm.fetching": (
@@ -1931,7 +1930,7 @@ PRODUCT_TERMS = {
         " if launch.accumulators > 2 else 0) + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
         " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
         " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + (2.0 * fitted.gemm_tile_cycles + 0.0) /"
-        f" estimate.gemm.occupancy + float(tile.m * tile.v) * {PART_36}"
+        f" estimate.gemm.occupancy + float(tile.m * tile.v) * {PART_37}"
     ),
     "fitted.gemm_memory": "1.17",
     "fitted.gemm_narrow_cycles": "0.0906",
@@ -1953,37 +1952,37 @@ FIT_6 = (
     " and not launch.needs_work else 16384) // launch.accumulators // tile.m, 256 if tile.m > 32 else 64))"
 )
 MIN_22 = f"min({FIT_6}, 128 if tile.m > 64 and not launch.needs_work and not launch.is_narrow else 64)"
-PART_37 = (
+PART_38 = (
     "(128 if tile.m * tile.v * max(launch.bytes // 2, 1) >= (16384 if gpu.tma and operands.folded2.x == 1 else 8192)"
     " or gpu.shared_bytes <= 160000 else 256)"
 )
 SPLIT_K_KNOB = runtime.Knob("split.k", (1,), "1")
 GROUP_KNOB_2 = runtime.Knob("group", (1, 4, 8, 16), "8")
 OVERLAP_KNOB_2 = runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'")
-PART_38 = (
-    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * float(bytes_of(T)) /"
-    f" rate.memory if config.operands == 'aligned' and not {PART_20} else 0.0)"
-)
 PART_39 = (
-    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) * float(bytes_of(T)) /"
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * float(bytes_of(T)) /"
     f" rate.memory if config.operands == 'aligned' and not {PART_21} else 0.0)"
 )
 PART_40 = (
-    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * J) * float(bytes_of(T)) /"
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) * float(bytes_of(T)) /"
     f" rate.memory if config.operands == 'aligned' and not {PART_22} else 0.0)"
 )
 PART_41 = (
-    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * J) * float(bytes_of(T)) /"
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * J) * float(bytes_of(T)) /"
     f" rate.memory if config.operands == 'aligned' and not {PART_23} else 0.0)"
 )
 PART_42 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * J) * float(bytes_of(T)) /"
+    f" rate.memory if config.operands == 'aligned' and not {PART_24} else 0.0)"
+)
+PART_43 = (
     "(0.0 + 1.0 * float(M * K * bytes_of(T)) + 1.0 * float(V * K * bytes_of(T)) + 1.0 * float(M * J * bytes_of(T)) +"
     " 1.0 * float(V * J * bytes_of(T)) + 1.0 * float(cdiv(V, epilogue0.columns) * M * 4) + 1.0 * estimate.part0 + 1.0"
     " * estimate.part0 + 1.0 * estimate.part1 + 1.0 * estimate.part1 + 1.0 * estimate.part2 + 1.0 * estimate.part3 +"
     " 1.0 * estimate.part3 + 1.0 * estimate.part4 + 1.0 * estimate.part5 + 1.0 * estimate.part5 + 1.0 * estimate.part6"
     " + 1.0 * estimate.part7 + 1.0 * estimate.part7)"
 )
-PART_43 = (
+PART_44 = (
     "((fitted.nest_launch + fitted.nest_warp_start * estimate.part18) / rate.clock +"
     " overlapped(fitted.nest_dram * (0.0 + estimate.part19 *"
     " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part19, 1.0), 0.0) + estimate.part20 +"
@@ -1992,7 +1991,7 @@ PART_43 = (
     " estimate.part22 + estimate.part4 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part4, 1.0),"
     " 0.0) + estimate.part23 + estimate.part23 + estimate.part6 *"
     " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part6, 1.0), 0.0) + estimate.part24 +"
-    f" estimate.part24 + {PART_18}) / rate.memory, estimate.part100, estimate.part118,"
+    f" estimate.part24 + {PART_19}) / rate.memory, estimate.part100, estimate.part118,"
     " (estimate.part119 * (estimate.part121 * fitted.nest_memory_latency +"
     " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8, estimate.part61))) * 1.0 +"
     " log2(float(min(estimate.part9, estimate.part61))) * 1.0 + log2(float(min(estimate.part10, estimate.part61))) *"
@@ -2005,14 +2004,14 @@ PART_43 = (
     " max(estimate.part119 * estimate.part121 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part122) +"
     " fitted.nest_not_overlapped * (estimate.part100 + estimate.part118 + estimate.part122))"
 )
-SENSIBLE_3 = f"config.operands == 'given' or not {PART_20} or not {PART_21} or not {PART_22} or not {PART_23}"
+SENSIBLE_3 = f"config.operands == 'given' or not {PART_21} or not {PART_22} or not {PART_23} or not {PART_24}"
 SCRATCH = (
     runtime.Tensor(
         "x_aligned",
         "T",
         ("M", "cdiv(K, 16) * 16"),
         role="scratch",
-        exists=f"config.operands == 'aligned' and not {PART_20}",
+        exists=f"config.operands == 'aligned' and not {PART_21}",
         strides=("cdiv(K, 16) * 16", "1"),
         otherwise="x",
     ),
@@ -2021,7 +2020,7 @@ SCRATCH = (
         "T",
         ("V", "cdiv(K, 16) * 16"),
         role="scratch",
-        exists=f"config.operands == 'aligned' and not {PART_21}",
+        exists=f"config.operands == 'aligned' and not {PART_22}",
         strides=("cdiv(K, 16) * 16", "1"),
         otherwise="w",
     ),
@@ -2030,7 +2029,7 @@ SCRATCH = (
         "T",
         ("M", "cdiv(J, 16) * 16"),
         role="scratch",
-        exists=f"config.operands == 'aligned' and not {PART_22}",
+        exists=f"config.operands == 'aligned' and not {PART_23}",
         strides=("cdiv(J, 16) * 16", "1"),
         otherwise="teacher_x",
     ),
@@ -2039,7 +2038,7 @@ SCRATCH = (
         "T",
         ("V", "cdiv(J, 16) * 16"),
         role="scratch",
-        exists=f"config.operands == 'aligned' and not {PART_23}",
+        exists=f"config.operands == 'aligned' and not {PART_24}",
         strides=("cdiv(J, 16) * 16", "1"),
         otherwise="teacher_w",
     ),
@@ -2062,7 +2061,7 @@ LINEAR_DISTILLATION_FORWARD_STREAM_ALIGN_LAUNCH_2 = runtime.Launch(
     "linear_distillation_forward_stream_align",
     programs=(
         f"tiles(M, fit(M, 2048 // {FIT})) * tiles(cdiv(K, 16) * 16, {FIT}) if config.operands == 'aligned'"
-        f" and not {PART_20} else 0"
+        f" and not {PART_21} else 0"
     ),
     warps="4",
     pdl=PDL,
@@ -2074,7 +2073,7 @@ LINEAR_DISTILLATION_FORWARD_STREAM_ALIGN_3_LAUNCH_2 = runtime.Launch(
     "linear_distillation_forward_stream_align_3",
     programs=(
         f"tiles(V, fit(V, 2048 // {FIT_3})) * tiles(cdiv(K, 16) * 16, {FIT_3}) if config.operands == 'aligned'"
-        f" and not {PART_21} else 0"
+        f" and not {PART_22} else 0"
     ),
     warps="4",
     pdl=PDL,
@@ -2086,7 +2085,7 @@ LINEAR_DISTILLATION_FORWARD_STREAM_ALIGN_2_LAUNCH_2 = runtime.Launch(
     "linear_distillation_forward_stream_align_2",
     programs=(
         f"tiles(M, fit(M, 2048 // {FIT_2})) * tiles(cdiv(J, 16) * 16, {FIT_2}) if config.operands == 'aligned'"
-        f" and not {PART_22} else 0"
+        f" and not {PART_23} else 0"
     ),
     warps="4",
     pdl=PDL,
@@ -2098,7 +2097,7 @@ LINEAR_DISTILLATION_FORWARD_STREAM_ALIGN_4_LAUNCH_2 = runtime.Launch(
     "linear_distillation_forward_stream_align_4",
     programs=(
         f"tiles(V, fit(V, 2048 // {FIT_4})) * tiles(cdiv(J, 16) * 16, {FIT_4}) if config.operands == 'aligned'"
-        f" and not {PART_23} else 0"
+        f" and not {PART_24} else 0"
     ),
     warps="4",
     pdl=PDL,
@@ -2196,7 +2195,7 @@ PRODUCT = runtime.Variant(
             ("given", "aligned"),
             "'given'",
             alternatives=(
-                f"'aligned' if not {PART_20} or not {PART_21} or not {PART_22} or not {PART_23} else 'given'",
+                f"'aligned' if not {PART_21} or not {PART_22} or not {PART_23} or not {PART_24} else 'given'",
             ),
         ),
         runtime.Knob(
@@ -2235,12 +2234,12 @@ PRODUCT = runtime.Variant(
                 " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
                 " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
                 " and launch.length >= 2048 and launch.width <= 32 and tile.m == 16"
-                f" else {PART_37} // launch.bytes, 32 if tile.m * tile.v >= 8192 else 64) if launch.is_narrow"
+                f" else {PART_38} // launch.bytes, 32 if tile.m * tile.v >= 8192 else 64) if launch.is_narrow"
                 " else 256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
                 " and not launch.is_narrow and launch.bytes == 2"
                 " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
                 " and launch.length >= 2048 and launch.width <= 32 and tile.m == 16"
-                f" else {PART_37} // launch.bytes, (gpu.shared_bytes - 16384) //"
+                f" else {PART_38} // launch.bytes, (gpu.shared_bytes - 16384) //"
                 " (2 * (tile.m + tile.v) * launch.bytes))), 16, 32 // bytes_of(T))"
             ),
         ),
@@ -2259,8 +2258,8 @@ PRODUCT = runtime.Variant(
             ("pointers", "tma"),
             (
                 "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48"
-                f" or not (operands.aligned.x and {PART_25} and operands.aligned.w and {PART_27}"
-                f" and operands.aligned.teacher_x and {PART_29} and operands.aligned.teacher_w and {PART_31}))"
+                f" or not (operands.aligned.x and {PART_26} and operands.aligned.w and {PART_28}"
+                f" and operands.aligned.teacher_x and {PART_30} and operands.aligned.teacher_w and {PART_32}))"
                 " else 'pointers'"
             ),
         ),
@@ -2294,10 +2293,10 @@ PRODUCT = runtime.Variant(
         OVERLAP_KNOB_2,
     ),
     estimate=(
-        f"0.0 + {PART_38} + {PART_39} + {PART_40} + {PART_41} +"
+        f"0.0 + {PART_39} + {PART_40} + {PART_41} + {PART_42} +"
         " (fitted.gemm_launch_cycles / rate.clock +"
-        f" overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory * {PART_42} /"
-        f" rate.memory)) + {PART_43}"
+        f" overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory * {PART_43} /"
+        f" rate.memory)) + {PART_44}"
     ),
     terms=(*SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *PRODUCT_TERMS.items()),
     legal=(
@@ -2374,7 +2373,7 @@ PRODUCT = runtime.Variant(
                 runtime.Descriptor(
                     "x_aligned",
                     when=(
-                        f"launch.tma and operands.aligned.x and {PART_24} == 1"
+                        f"launch.tma and operands.aligned.x and {PART_25} == 1"
                         f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE}"
                     ),
                     shape=SHAPE,
@@ -2388,7 +2387,7 @@ PRODUCT = runtime.Variant(
                 runtime.Descriptor(
                     "w_aligned",
                     when=(
-                        f"launch.tma and operands.aligned.w and {PART_26} == 1"
+                        f"launch.tma and operands.aligned.w and {PART_27} == 1"
                         f" and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2}"
                     ),
                     shape=SHAPE_2,
@@ -2402,7 +2401,7 @@ PRODUCT = runtime.Variant(
                 runtime.Descriptor(
                     "teacher_x_aligned",
                     when=(
-                        f"launch.tma and operands.aligned.teacher_x and {PART_28} == 1"
+                        f"launch.tma and operands.aligned.teacher_x and {PART_29} == 1"
                         f" and (M if operands.folded2.teacher_x == 1 else J) > 0 and {DESCRIBABLE_3}"
                     ),
                     shape=SHAPE_3,
@@ -2416,7 +2415,7 @@ PRODUCT = runtime.Variant(
                 runtime.Descriptor(
                     "teacher_w_aligned",
                     when=(
-                        f"launch.tma and operands.aligned.teacher_w and {PART_30} == 1"
+                        f"launch.tma and operands.aligned.teacher_w and {PART_31} == 1"
                         f" and (V if operands.stride2.teacher_w == 1 else J) > 0 and {DESCRIBABLE_4}"
                     ),
                     shape=SHAPE_4,
@@ -2435,9 +2434,9 @@ PRODUCT = runtime.Variant(
         LINEAR_DISTILLATION_FORWARD_PRODUCT_2_LAUNCH,
     ),
 )
-PART_44 = "((tile.v if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64))"
+PART_45 = "((tile.v if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64))"
 EPILOGUE0_COLUMNS = "64 if launch.swap else hopper.main // config.pieces"
-PART_45 = (
+PART_46 = (
     "(float((tile.v if launch.swap else tile.m) *"
     f" ({MAX_7} if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
     " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0) +"
@@ -2446,7 +2445,7 @@ PART_45 = (
     " (0.0 + float(tile.k * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
 )
 MIN_23 = "min(estimate.gemm.tiles * float(split.k), float(gpu.sms))"
-PART_46 = (
+PART_47 = (
     "(fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill * float(max(tile.m - M, 0)) * float(tile.k) *"
     " float(launch.bytes) + (0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.k) * float(launch.bytes) * 0.0 +"
     " fitted.gemm_hopper_gather * float(tile.v * tile.k) * float(launch.bytes) * 0.0) + fitted.gemm_hopper_load *"
@@ -2461,15 +2460,15 @@ OVERLAPPED = (
     " (4.0 if bytes_of(T) == 4 else 0.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
     " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching)"
 )
-PART_47 = "(1.4 if tile.m * tile.v <= 16384 and estimate.gemm.turns > 8.0 else 1.0)"
-PART_48 = f"(float(63 * {PART_44} * (tile.m if launch.swap else tile.v)) / 2.0)"
-PART_49 = (
-    f"(fitted.gemm_hopper_partials * (float(tile.m * tile.v) * {PART_36}) if split.k > 1"
+PART_48 = "(1.4 if tile.m * tile.v <= 16384 and estimate.gemm.turns > 8.0 else 1.0)"
+PART_49 = f"(float(63 * {PART_45} * (tile.m if launch.swap else tile.v)) / 2.0)"
+PART_50 = (
+    f"(fitted.gemm_hopper_partials * (float(tile.m * tile.v) * {PART_37}) if split.k > 1"
     " else float((tile.v if launch.swap else tile.m) *"
     " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) - 1)) / 128.0 *"
-    f" fitted.gemm_hopper_piece_cycles + max(fitted.gemm_hopper_epilogue * (float(tile.m * tile.v) * {PART_36}), 4.0 *"
-    f" {PART_48} * (1.0 if config.pingpong == 'yes' else 2.0) if 2.0 * {PART_48} > 5000.0 else 0.0) +"
-    f" max(fitted.gemm_hopper_pointers * 0.0 * {MIN_23} * rate.clock / rate.memory - {OVERLAPPED} * {PART_47}, 0.0))"
+    f" fitted.gemm_hopper_piece_cycles + max(fitted.gemm_hopper_epilogue * (float(tile.m * tile.v) * {PART_37}), 4.0 *"
+    f" {PART_49} * (1.0 if config.pingpong == 'yes' else 2.0) if 2.0 * {PART_49} > 5000.0 else 0.0) +"
+    f" max(fitted.gemm_hopper_pointers * 0.0 * {MIN_23} * rate.clock / rate.memory - {OVERLAPPED} * {PART_48}, 0.0))"
 )
 HOPPER_TERMS = {
     "launch.resident": "2 if config.grid == 'paired' else 1",
@@ -2498,11 +2497,11 @@ HOPPER_TERMS = {
         " or not launch.swap and gpu.tma and operands.stride2.teacher_w == 1)"
     ),
     "hopper.is_eager": (
-        f"2 * {PART_44} * (tile.m if launch.swap else tile.v) // 2 + config.unroll *"
-        f" (2 * {PART_44} * (tile.m if launch.swap else tile.v) // 2) <= 192"
+        f"2 * {PART_45} * (tile.m if launch.swap else tile.v) // 2 + config.unroll *"
+        f" (2 * {PART_45} * (tile.m if launch.swap else tile.v) // 2) <= 192"
     ),
     "hopper.registers": (
-        f"2 * {PART_44} * (tile.m if launch.swap else tile.v) // 2 +"
+        f"2 * {PART_45} * (tile.m if launch.swap else tile.v) // 2 +"
         " (hopper.main // 2 + tile.k if bytes_of(T) == 4 else 0)"
     ),
     "launch.stage_bytes": (
@@ -2523,11 +2522,11 @@ HOPPER_TERMS = {
     "estimate.gemm.occupancy": "min(estimate.gemm.turns, float(launch.resident))",
     "estimate.gemm.steps": "cdiv(cdiv(K, tile.k), split.k) + cdiv(cdiv(J, tile.k), split.k)",
     "estimate.gemm.multiplying": (
-        f"0.0 + float(cdiv(cdiv(K, tile.k), split.k)) * {PART_45} + float(cdiv(cdiv(J, tile.k), split.k)) * {PART_45}"
+        f"0.0 + float(cdiv(cdiv(K, tile.k), split.k)) * {PART_46} + float(cdiv(cdiv(J, tile.k), split.k)) * {PART_46}"
     ),
     "estimate.gemm.narrow": "0",
     "estimate.gemm.loading": (
-        f"0.0 + float(cdiv(cdiv(K, tile.k), split.k)) * {PART_46} + float(cdiv(cdiv(J, tile.k), split.k)) * {PART_46}"
+        f"0.0 + float(cdiv(cdiv(K, tile.k), split.k)) * {PART_47} + float(cdiv(cdiv(J, tile.k), split.k)) * {PART_47}"
     ),
     "estimate.gemm.computing": (
         "0.0 + ((5.0 if bytes_of(T) == 4 else fitted.gemm_hopper_promotes) *"
@@ -2537,10 +2536,10 @@ HOPPER_TERMS = {
         "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles / (estimate.gemm.occupancy * float(config.stages - 1))"
     ),
     "estimate.gemm.tile": (
-        f"{OVERLAPPED} * {PART_47} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_49}) +"
-        f" (estimate.gemm.turns - 1.0) * max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_49} -"
-        f" {OVERLAPPED} * {PART_47} / 2.0, 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
-        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_49})"
+        f"{OVERLAPPED} * {PART_48} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_50}) +"
+        f" (estimate.gemm.turns - 1.0) * max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_50} -"
+        f" {OVERLAPPED} * {PART_48} / 2.0, 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_50})"
     ),
     "hopper.promotes": "False",
     "fitted.gemm_hopper_start_cycles": "2630.0",
@@ -2564,27 +2563,27 @@ HOPPER_TERMS = {
     "fitted.gemm_hopper_epilogue": "0.623",
     "fitted.gemm_hopper_pointers": "0.929",
 }
-PART_50 = "(bytes_of(T) == 1 or bytes_of(T) == 2 or bytes_of(T) == 4)"
-PART_51 = f"((cdiv(K, 16) * 16 if M > 1 else 0) if not {PART_20} else folded2.x)"
-PART_52 = f"((cdiv(K, 16) * 16 if V > 1 else 0) if not {PART_21} else stride2.w)"
-PART_53 = f"((cdiv(J, 16) * 16 if M > 1 else 0) if not {PART_22} else folded2.teacher_x)"
-PART_54 = f"((cdiv(J, 16) * 16 if V > 1 else 0) if not {PART_23} else stride2.teacher_w)"
-PART_55 = (
+PART_51 = "(bytes_of(T) == 1 or bytes_of(T) == 2 or bytes_of(T) == 4)"
+PART_52 = f"((cdiv(K, 16) * 16 if M > 1 else 0) if not {PART_21} else folded2.x)"
+PART_53 = f"((cdiv(K, 16) * 16 if V > 1 else 0) if not {PART_22} else stride2.w)"
+PART_54 = f"((cdiv(J, 16) * 16 if M > 1 else 0) if not {PART_23} else folded2.teacher_x)"
+PART_55 = f"((cdiv(J, 16) * 16 if V > 1 else 0) if not {PART_24} else stride2.teacher_w)"
+PART_56 = (
     "(bytes_of(T) == 2 or (not (gpu.tma and folded2.x == 1 and stride2.w == 1) if bytes_of(T) == 4"
     " else not (gpu.tma and folded2.x == 1 or gpu.tma and stride2.w == 1)))"
 )
 DESCRIBABLE_5 = "describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1 else folded2.x, bytes.x)"
 DESCRIBABLE_6 = "describable(K if stride2.w == 1 else V, stride1.w if stride2.w == 1 else stride2.w, bytes.w)"
-PART_56 = (
+PART_57 = (
     "(bytes_of(T) == 2 or (not (gpu.tma and folded2.teacher_x == 1 and stride2.teacher_w == 1)"
     " if bytes_of(T) == 4 else not (gpu.tma and folded2.teacher_x == 1 or gpu.tma and stride2.teacher_w == 1)))"
 )
-PART_57 = "(folded2.teacher_x if folded2.teacher_x == 1 else stride1.teacher_x)"
+PART_58 = "(folded2.teacher_x if folded2.teacher_x == 1 else stride1.teacher_x)"
 DESCRIBABLE_7 = (
     "describable(J if folded2.teacher_x == 1 else M, stride1.teacher_x if folded2.teacher_x == 1"
     " else folded2.teacher_x, bytes.teacher_x)"
 )
-PART_58 = "(stride2.teacher_w if stride2.teacher_w == 1 else stride1.teacher_w)"
+PART_59 = "(stride2.teacher_w if stride2.teacher_w == 1 else stride1.teacher_w)"
 DESCRIBABLE_8 = (
     "describable(J if stride2.teacher_w == 1 else V, stride1.teacher_w if stride2.teacher_w == 1"
     " else stride2.teacher_w, bytes.teacher_w)"
@@ -2602,7 +2601,7 @@ MIN_24 = (
     f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
     " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
 )
-PART_59 = "(gpu.tma and operands.stride2.w == 1 or gpu.tma and operands.stride2.teacher_w == 1)"
+PART_60 = "(gpu.tma and operands.stride2.w == 1 or gpu.tma and operands.stride2.teacher_w == 1)"
 MIN_25 = (
     "min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
     f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
@@ -2645,43 +2644,43 @@ MIN_30 = (
 )
 MIN_31 = "min(hopper.room // launch.stage_bytes, 5, launch.steps + 1)"
 MIN_32 = "min((tile.m if launch.swap else tile.v) & -(tile.m if launch.swap else tile.v), hopper.main)"
-PART_60 = f"((tile.v if launch.swap else tile.m) if not launch.swap else {MIN_32})"
-PART_61 = f"((tile.v if launch.swap else tile.m) if launch.swap else {MIN_32})"
-PART_62 = "((tile.v if launch.swap else tile.m) if not launch.swap else hopper.main)"
-PART_63 = "((tile.v if launch.swap else tile.m) if launch.swap else hopper.main)"
+PART_61 = f"((tile.v if launch.swap else tile.m) if not launch.swap else {MIN_32})"
+PART_62 = f"((tile.v if launch.swap else tile.m) if launch.swap else {MIN_32})"
+PART_63 = "((tile.v if launch.swap else tile.m) if not launch.swap else hopper.main)"
+PART_64 = "((tile.v if launch.swap else tile.m) if launch.swap else hopper.main)"
 HOPPER = runtime.Variant(
     name="hopper",
     digest="9210df28d83f",
     applies=(
-        f"gpu.capability == 90 and {PART_50} and"
-        f" (bytes_of(T) == 2 or (not (gpu.tma and {PART_51} == 1 and {PART_52} == 1) if bytes_of(T) == 4"
-        f" else not (gpu.tma and {PART_51} == 1 or gpu.tma and {PART_52} == 1))) and gpu.tma"
-        f" and (1 if not {PART_20} else aligned.x)"
-        f" and ({PART_51} if {PART_51} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_20} else stride1.x)"
-        f" == 1 and (M if {PART_51} == 1 else K) > 0"
-        f" and describable(K if {PART_51} == 1 else M,"
-        f" ((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_20} else stride1.x) if {PART_51} == 1"
-        f" else (cdiv(K, 16) * 16 if M > 1 else 0) if not {PART_20} else folded2.x, bytes.x)"
-        f" and (1 if not {PART_21} else aligned.w)"
-        f" and ({PART_52} if {PART_52} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_21} else stride1.w)"
-        f" == 1 and (V if {PART_52} == 1 else K) > 0"
-        f" and describable(K if {PART_52} == 1 else V,"
-        f" ((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_21} else stride1.w) if {PART_52} == 1"
-        f" else (cdiv(K, 16) * 16 if V > 1 else 0) if not {PART_21} else stride2.w, bytes.w)"
-        f" and (bytes_of(T) == 2 or (not (gpu.tma and {PART_53} == 1 and {PART_54} == 1) if bytes_of(T) == 4"
-        f" else not (gpu.tma and {PART_53} == 1 or gpu.tma and {PART_54} == 1)))"
-        f" and (1 if not {PART_22} else aligned.teacher_x)"
-        f" and ({PART_53} if {PART_53} == 1 else (1 if cdiv(J, 16) * 16 > 1 else 0) if not {PART_22}"
-        f" else stride1.teacher_x) == 1 and (M if {PART_53} == 1 else J) > 0"
-        f" and describable(J if {PART_53} == 1 else M,"
-        f" ((1 if cdiv(J, 16) * 16 > 1 else 0) if not {PART_22} else stride1.teacher_x) if {PART_53} == 1"
-        f" else (cdiv(J, 16) * 16 if M > 1 else 0) if not {PART_22} else folded2.teacher_x, bytes.teacher_x)"
-        f" and (1 if not {PART_23} else aligned.teacher_w)"
+        f"gpu.capability == 90 and {PART_51} and"
+        f" (bytes_of(T) == 2 or (not (gpu.tma and {PART_52} == 1 and {PART_53} == 1) if bytes_of(T) == 4"
+        f" else not (gpu.tma and {PART_52} == 1 or gpu.tma and {PART_53} == 1))) and gpu.tma"
+        f" and (1 if not {PART_21} else aligned.x)"
+        f" and ({PART_52} if {PART_52} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_21} else stride1.x)"
+        f" == 1 and (M if {PART_52} == 1 else K) > 0"
+        f" and describable(K if {PART_52} == 1 else M,"
+        f" ((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_21} else stride1.x) if {PART_52} == 1"
+        f" else (cdiv(K, 16) * 16 if M > 1 else 0) if not {PART_21} else folded2.x, bytes.x)"
+        f" and (1 if not {PART_22} else aligned.w)"
+        f" and ({PART_53} if {PART_53} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_22} else stride1.w)"
+        f" == 1 and (V if {PART_53} == 1 else K) > 0"
+        f" and describable(K if {PART_53} == 1 else V,"
+        f" ((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_22} else stride1.w) if {PART_53} == 1"
+        f" else (cdiv(K, 16) * 16 if V > 1 else 0) if not {PART_22} else stride2.w, bytes.w)"
+        f" and (bytes_of(T) == 2 or (not (gpu.tma and {PART_54} == 1 and {PART_55} == 1) if bytes_of(T) == 4"
+        f" else not (gpu.tma and {PART_54} == 1 or gpu.tma and {PART_55} == 1)))"
+        f" and (1 if not {PART_23} else aligned.teacher_x)"
         f" and ({PART_54} if {PART_54} == 1 else (1 if cdiv(J, 16) * 16 > 1 else 0) if not {PART_23}"
-        f" else stride1.teacher_w) == 1 and (V if {PART_54} == 1 else J) > 0"
-        f" and describable(J if {PART_54} == 1 else V,"
-        f" ((1 if cdiv(J, 16) * 16 > 1 else 0) if not {PART_23} else stride1.teacher_w) if {PART_54} == 1"
-        f" else (cdiv(J, 16) * 16 if V > 1 else 0) if not {PART_23} else stride2.teacher_w, bytes.teacher_w)"
+        f" else stride1.teacher_x) == 1 and (M if {PART_54} == 1 else J) > 0"
+        f" and describable(J if {PART_54} == 1 else M,"
+        f" ((1 if cdiv(J, 16) * 16 > 1 else 0) if not {PART_23} else stride1.teacher_x) if {PART_54} == 1"
+        f" else (cdiv(J, 16) * 16 if M > 1 else 0) if not {PART_23} else folded2.teacher_x, bytes.teacher_x)"
+        f" and (1 if not {PART_24} else aligned.teacher_w)"
+        f" and ({PART_55} if {PART_55} == 1 else (1 if cdiv(J, 16) * 16 > 1 else 0) if not {PART_24}"
+        f" else stride1.teacher_w) == 1 and (V if {PART_55} == 1 else J) > 0"
+        f" and describable(J if {PART_55} == 1 else V,"
+        f" ((1 if cdiv(J, 16) * 16 > 1 else 0) if not {PART_24} else stride1.teacher_w) if {PART_55} == 1"
+        f" else (cdiv(J, 16) * 16 if V > 1 else 0) if not {PART_24} else stride2.teacher_w, bytes.teacher_w)"
     ),
     preferred="M > 64 and not (max(K, J) * bytes_of(T) <= 512 and (M * V <= 24576 * gpu.sms or V % 16 > 0))",
     knobs=(
@@ -2689,23 +2688,23 @@ HOPPER = runtime.Variant(
             "operands",
             ("given", "aligned"),
             (
-                f"'given' if gpu.capability == 90 and {PART_50} and {PART_55} and gpu.tma and aligned.x"
+                f"'given' if gpu.capability == 90 and {PART_51} and {PART_56} and gpu.tma and aligned.x"
                 " and (folded2.x if folded2.x == 1 else stride1.x) == 1 and (M if folded2.x == 1 else K) > 0"
                 f" and {DESCRIBABLE_5} and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                f" and (V if stride2.w == 1 else K) > 0 and {DESCRIBABLE_6} and {PART_56} and aligned.teacher_x"
-                f" and {PART_57} == 1 and (M if folded2.teacher_x == 1 else J) > 0 and {DESCRIBABLE_7}"
-                f" and aligned.teacher_w and {PART_58} == 1 and (V if stride2.teacher_w == 1 else J) > 0"
+                f" and (V if stride2.w == 1 else K) > 0 and {DESCRIBABLE_6} and {PART_57} and aligned.teacher_x"
+                f" and {PART_58} == 1 and (M if folded2.teacher_x == 1 else J) > 0 and {DESCRIBABLE_7}"
+                f" and aligned.teacher_w and {PART_59} == 1 and (V if stride2.teacher_w == 1 else J) > 0"
                 f" and {DESCRIBABLE_8} else 'aligned'"
             ),
             alternatives=(
                 (
-                    f"'aligned' if not {PART_20} or not {PART_21} or not {PART_22} or not {PART_23} else 'given'"
-                    f" if gpu.capability == 90 and {PART_50} and {PART_55} and gpu.tma and aligned.x"
+                    f"'aligned' if not {PART_21} or not {PART_22} or not {PART_23} or not {PART_24} else 'given'"
+                    f" if gpu.capability == 90 and {PART_51} and {PART_56} and gpu.tma and aligned.x"
                     " and (folded2.x if folded2.x == 1 else stride1.x) == 1 and (M if folded2.x == 1 else K) > 0"
                     f" and {DESCRIBABLE_5} and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                    f" and (V if stride2.w == 1 else K) > 0 and {DESCRIBABLE_6} and {PART_56}"
-                    f" and aligned.teacher_x and {PART_57} == 1 and (M if folded2.teacher_x == 1 else J) > 0"
-                    f" and {DESCRIBABLE_7} and aligned.teacher_w and {PART_58} == 1"
+                    f" and (V if stride2.w == 1 else K) > 0 and {DESCRIBABLE_6} and {PART_57}"
+                    f" and aligned.teacher_x and {PART_58} == 1 and (M if folded2.teacher_x == 1 else J) > 0"
+                    f" and {DESCRIBABLE_7} and aligned.teacher_w and {PART_59} == 1"
                     f" and (V if stride2.teacher_w == 1 else J) > 0 and {DESCRIBABLE_8} else 'aligned'"
                 ),
             ),
@@ -2740,46 +2739,46 @@ HOPPER = runtime.Variant(
             TILE_M_VALUES,
             (
                 f"max(next_power_of_2({MIN_24}), 128) if not (tile.m == 128 or tile.m == 256) or bytes_of(T) == 4"
-                f" and {PART_59} else {MIN_24}"
+                f" and {PART_60} else {MIN_24}"
             ),
             alternatives=(
                 (
                     f"max(next_power_of_2({MIN_25}), 128) if not (tile.m == 128 or tile.m == 256)"
-                    f" or bytes_of(T) == 4 and {PART_59} else {MIN_25}"
+                    f" or bytes_of(T) == 4 and {PART_60} else {MIN_25}"
                 ),
                 (
                     f"max(next_power_of_2({MIN_26}), 128) if not (tile.m == 128 or tile.m == 256)"
-                    f" or bytes_of(T) == 4 and {PART_59} else {MIN_26}"
+                    f" or bytes_of(T) == 4 and {PART_60} else {MIN_26}"
                 ),
                 (
                     f"max(next_power_of_2({MIN_27}), 128) if not (tile.m == 128 or tile.m == 256)"
-                    f" or bytes_of(T) == 4 and {PART_59} else {MIN_27}"
+                    f" or bytes_of(T) == 4 and {PART_60} else {MIN_27}"
                 ),
                 (
                     f"max(next_power_of_2({MIN_28}), 128) if not (tile.m == 128 or tile.m == 256)"
-                    f" or bytes_of(T) == 4 and {PART_59} else {MIN_28}"
+                    f" or bytes_of(T) == 4 and {PART_60} else {MIN_28}"
                 ),
                 (
                     f"max(next_power_of_2({MIN_29}), 128) if not (tile.m == 128 or tile.m == 256)"
-                    f" or bytes_of(T) == 4 and {PART_59} else {MIN_29}"
+                    f" or bytes_of(T) == 4 and {PART_60} else {MIN_29}"
                 ),
                 (
                     f"max(next_power_of_2({MIN_30}), 128) if not (tile.m == 128 or tile.m == 256)"
-                    f" or bytes_of(T) == 4 and {PART_59} else {MIN_30}"
+                    f" or bytes_of(T) == 4 and {PART_60} else {MIN_30}"
                 ),
             ),
         ),
         runtime.Knob(
             "swap",
             ("no", "yes"),
-            f"'yes' if not (tile.m == 128 or tile.m == 256) or bytes_of(T) == 4 and {PART_59} else 'no'",
+            f"'yes' if not (tile.m == 128 or tile.m == 256) or bytes_of(T) == 4 and {PART_60} else 'no'",
         ),
         runtime.Knob("pingpong", ("no", "yes"), "'yes' if (tile.v if launch.swap else tile.m) == 64 else 'no'"),
         runtime.Knob(
             "tile.k",
             (32, 64, 128, 256),
             (
-                f"(2 if 2 * (tile.m if launch.swap else tile.v) * {PART_44} <= 32 and launch.length >= 512"
+                f"(2 if 2 * (tile.m if launch.swap else tile.v) * {PART_45} <= 32 and launch.length >= 512"
                 " and bytes_of(T) != 4 else 1) * 128 // launch.bytes"
             ),
         ),
@@ -2804,12 +2803,12 @@ HOPPER = runtime.Variant(
         OVERLAP_KNOB_2,
     ),
     estimate=(
-        f"0.0 + {PART_38} + {PART_39} + {PART_40} + {PART_41} +"
+        f"0.0 + {PART_39} + {PART_40} + {PART_41} + {PART_42} +"
         " (fitted.gemm_launch_cycles / rate.clock +"
         " overlapped((fitted.gemm_hopper_start_cycles * 1.0 +"
         " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
         " (estimate.gemm.turns - estimate.gemm.tiles * float(split.k) / float(gpu.sms))) * estimate.gemm.tile) /"
-        f" rate.clock, fitted.gemm_hopper_memory * {PART_42} / rate.memory)) + {PART_43}"
+        f" rate.clock, fitted.gemm_hopper_memory * {PART_43} / rate.memory)) + {PART_44}"
     ),
     terms=(*SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *HOPPER_TERMS.items()),
     legal=(
@@ -2823,13 +2822,13 @@ HOPPER = runtime.Variant(
         "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.m if launch.swap else tile.v)",
         "launch.resident == 1 or hopper.main <= 64",
         "hopper.registers <= (80 if launch.resident > 1 else 208)",
-        f"2 * {PART_44} * (tile.m if launch.swap else tile.v) // 2 <= 128",
+        f"2 * {PART_45} * (tile.m if launch.swap else tile.v) // 2 <= 128",
         "tile.k * launch.bytes >= 128",
         "hopper.main >= 32 * (config.pieces - 1)",
-        f"({PART_60} if gpu.tma and operands.folded2.x == 1 else tile.k) * bytes_of(T) >= 32",
-        f"({PART_61} if gpu.tma and operands.stride2.w == 1 else tile.k) * bytes_of(T) >= 32",
-        f"({PART_60} if gpu.tma and operands.folded2.teacher_x == 1 else tile.k) * bytes_of(T) >= 32",
-        f"({PART_61} if gpu.tma and operands.stride2.teacher_w == 1 else tile.k) * bytes_of(T) >= 32",
+        f"({PART_61} if gpu.tma and operands.folded2.x == 1 else tile.k) * bytes_of(T) >= 32",
+        f"({PART_62} if gpu.tma and operands.stride2.w == 1 else tile.k) * bytes_of(T) >= 32",
+        f"({PART_61} if gpu.tma and operands.folded2.teacher_x == 1 else tile.k) * bytes_of(T) >= 32",
+        f"({PART_62} if gpu.tma and operands.stride2.teacher_w == 1 else tile.k) * bytes_of(T) >= 32",
         "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) == 1",
         (
             "bytes_of(T) != 4 or (tile.v if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)"
@@ -2839,18 +2838,18 @@ HOPPER = runtime.Variant(
             " if launch.swap else gpu.tma and operands.stride2.w == 1 or gpu.tma and operands.stride2.teacher_w == 1)"
         ),
         (
-            f"gpu.capability == 90 and {PART_50} and"
+            f"gpu.capability == 90 and {PART_51} and"
             " (bytes_of(T) == 2 or (not (gpu.tma and operands.folded2.x == 1 and operands.stride2.w == 1)"
             " if bytes_of(T) == 4 else not (gpu.tma and operands.folded2.x == 1 or gpu.tma"
-            f" and operands.stride2.w == 1))) and gpu.tma and operands.aligned.x and {PART_24} == 1"
+            f" and operands.stride2.w == 1))) and gpu.tma and operands.aligned.x and {PART_25} == 1"
             f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} and operands.aligned.w"
-            f" and {PART_26} == 1 and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2}"
+            f" and {PART_27} == 1 and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2}"
             " and (bytes_of(T) == 2 or (not (gpu.tma and operands.folded2.teacher_x == 1"
             " and operands.stride2.teacher_w == 1) if bytes_of(T) == 4"
             " else not (gpu.tma and operands.folded2.teacher_x == 1 or gpu.tma and operands.stride2.teacher_w == 1)))"
-            f" and operands.aligned.teacher_x and {PART_28} == 1"
+            f" and operands.aligned.teacher_x and {PART_29} == 1"
             f" and (M if operands.folded2.teacher_x == 1 else J) > 0 and {DESCRIBABLE_3}"
-            f" and operands.aligned.teacher_w and {PART_30} == 1"
+            f" and operands.aligned.teacher_w and {PART_31} == 1"
             f" and (V if operands.stride2.teacher_w == 1 else J) > 0 and {DESCRIBABLE_4}"
         ),
     ),
@@ -2921,7 +2920,7 @@ HOPPER = runtime.Variant(
             descriptors=(
                 runtime.Descriptor(
                     "x_aligned",
-                    when=f"{PART_62} > 0",
+                    when=f"{PART_63} > 0",
                     shape=SHAPE,
                     strides=STRIDES_3,
                     block=(
@@ -2929,7 +2928,7 @@ HOPPER = runtime.Variant(
                             "tile.k if operands.folded2.x == 1 else (tile.v if launch.swap else tile.m)"
                             " if not launch.swap else hopper.main"
                         ),
-                        f"{PART_62} if operands.folded2.x == 1 else tile.k",
+                        f"{PART_63} if operands.folded2.x == 1 else tile.k",
                     ),
                     offset="0",
                 ),
@@ -2968,7 +2967,7 @@ HOPPER = runtime.Variant(
                 ),
                 runtime.Descriptor(
                     "w_aligned",
-                    when=f"{PART_63} > 0",
+                    when=f"{PART_64} > 0",
                     shape=SHAPE_2,
                     strides=STRIDES_4,
                     block=(
@@ -2976,7 +2975,7 @@ HOPPER = runtime.Variant(
                             "tile.k if operands.stride2.w == 1 else (tile.v if launch.swap else tile.m)"
                             " if launch.swap else hopper.main"
                         ),
-                        f"{PART_63} if operands.stride2.w == 1 else tile.k",
+                        f"{PART_64} if operands.stride2.w == 1 else tile.k",
                     ),
                     offset="0",
                 ),
@@ -3015,7 +3014,7 @@ HOPPER = runtime.Variant(
                 ),
                 runtime.Descriptor(
                     "teacher_x_aligned",
-                    when=f"{PART_62} > 0",
+                    when=f"{PART_63} > 0",
                     shape=SHAPE_3,
                     strides=STRIDES_5,
                     block=(
@@ -3023,7 +3022,7 @@ HOPPER = runtime.Variant(
                             "tile.k if operands.folded2.teacher_x == 1 else (tile.v if launch.swap else tile.m)"
                             " if not launch.swap else hopper.main"
                         ),
-                        f"{PART_62} if operands.folded2.teacher_x == 1 else tile.k",
+                        f"{PART_63} if operands.folded2.teacher_x == 1 else tile.k",
                     ),
                     offset="0",
                 ),
@@ -3062,7 +3061,7 @@ HOPPER = runtime.Variant(
                 ),
                 runtime.Descriptor(
                     "teacher_w_aligned",
-                    when=f"{PART_63} > 0",
+                    when=f"{PART_64} > 0",
                     shape=SHAPE_4,
                     strides=STRIDES_6,
                     block=(
@@ -3070,7 +3069,7 @@ HOPPER = runtime.Variant(
                             "tile.k if operands.stride2.teacher_w == 1 else (tile.v if launch.swap else tile.m)"
                             " if launch.swap else hopper.main"
                         ),
-                        f"{PART_63} if operands.stride2.teacher_w == 1 else tile.k",
+                        f"{PART_64} if operands.stride2.teacher_w == 1 else tile.k",
                     ),
                     offset="0",
                 ),

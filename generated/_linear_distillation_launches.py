@@ -123,19 +123,18 @@ SHARED_TERMS_2 = {
     "invariance.batch": "M + V",
     "invariance.is_requested": "False",
 }
+PART_5 = "(8 if bytes_of(T) == 4 else 1 if bytes_of(T) == 1 else 2)"
 STREAM_QUERY_BYTES = (
-    "main_tile(K, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-    " rest_tile(K, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-    " main_tile(J, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-    " rest_tile(J, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
+    f"main_tile(K, max(32 // bytes_of(T), 16)) * {PART_5} + rest_tile(K, max(32 // bytes_of(T), 16)) * {PART_5} +"
+    f" main_tile(J, max(32 // bytes_of(T), 16)) * {PART_5} + rest_tile(J, max(32 // bytes_of(T), 16)) * {PART_5}"
 )
-PART_5 = "(operands.folded2.x % 16 == 0 and K % 16 == 0 or stream.head_multiple > 1)"
-PART_6 = "(operands.folded2.teacher_x % 16 == 0 and J % 16 == 0 or stream.head_multiple > 1)"
+PART_6 = "(operands.folded2.x % 16 == 0 and K % 16 == 0 or stream.head_multiple > 1)"
+PART_7 = "(operands.folded2.teacher_x % 16 == 0 and J % 16 == 0 or stream.head_multiple > 1)"
 ESTIMATE_PART7 = "min(tile.m, stream.rows) if stream.most_seen < stream.columns else 0"
-PART_7 = "(fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)"
-PART_8 = "(2.0 if stream.most_seen < stream.columns else 1.0)"
-PART_9 = "(operands.stride2.w % 16 == 0 and K % 16 == 0 or stream.head_multiple > 1)"
-PART_10 = "(operands.stride2.teacher_w % 16 == 0 and J % 16 == 0 or stream.head_multiple > 1)"
+PART_8 = "(fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)"
+PART_9 = "(2.0 if stream.most_seen < stream.columns else 1.0)"
+PART_10 = "(operands.stride2.w % 16 == 0 and K % 16 == 0 or stream.head_multiple > 1)"
+PART_11 = "(operands.stride2.teacher_w % 16 == 0 and J % 16 == 0 or stream.head_multiple > 1)"
 MIN = "min(stream.most_seen + stream.rows, stream.columns)"
 ESTIMATE_PART31 = "8 if split.v <= 8 else 32 if split.v <= 32 else 128"
 MIN_2 = "min(1 if gcd(16, stride1.partial_max, split.v) < 16 else gcd(16, stride1.partial_max, split.v), 16, 4)"
@@ -148,8 +147,8 @@ MIN_8 = "min(1 if gcd(16, stride1.partial_acc, split.v) < 16 else gcd(16, stride
 MIN_9 = "min(1 if gcd(16, stride2.partial_acc, M) < 16 else gcd(16, stride2.partial_acc, M), 16, 4)"
 MIN_10 = "min(1 if gcd(16, stride1.partial_sum_2, split.v) < 16 else gcd(16, stride1.partial_sum_2, split.v), 16, 4)"
 MIN_11 = "min(1 if gcd(16, stride2.partial_sum_2, M) < 16 else gcd(16, stride2.partial_sum_2, M), 16, 4)"
-PART_11 = "(1.0 if estimate.part45 > 1 else fitted.nest_scalar_registers)"
-PART_12 = "(1.0 if estimate.part47 > 1 else fitted.nest_scalar_registers)"
+PART_12 = "(1.0 if estimate.part45 > 1 else fitted.nest_scalar_registers)"
+PART_13 = "(1.0 if estimate.part47 > 1 else fitted.nest_scalar_registers)"
 MAX = "max(1.0, float(max(split.v, 1)) if stride2.partial_max == 1 else 1.0)"
 MAX_2 = "max(1.0, float(max(split.v, 1)) if stride2.partial_max_2 == 1 else 1.0)"
 MAX_3 = "max(1.0, float(max(split.v, 1)) if stride2.partial_sum == 1 else 1.0)"
@@ -173,8 +172,8 @@ STREAM_TERMS = {
     ),
     "stream.staged_bytes": "stream.key_bytes",
     "estimate.part0": "max(32 // bytes_of(T), 16)",
-    "estimate.part1": f"0 if operands.aligned.x and operands.stride1.x == 1 and {PART_5} else 1",
-    "estimate.part2": f"0 if operands.aligned.teacher_x and operands.stride1.teacher_x == 1 and {PART_6} else 1",
+    "estimate.part1": f"0 if operands.aligned.x and operands.stride1.x == 1 and {PART_6} else 1",
+    "estimate.part2": f"0 if operands.aligned.teacher_x and operands.stride1.teacher_x == 1 and {PART_7} else 1",
     "estimate.part3": "1 if bytes_of(T) < bytes_of(T) else 0",
     "estimate.part4": (
         "main_tile(K, estimate.part0) * estimate.part3 + rest_tile(K, estimate.part0) * estimate.part3 +"
@@ -197,7 +196,7 @@ STREAM_TERMS = {
     ),
     "estimate.part10": (
         "max(((max(float(estimate.part6) / float(gpu.sms), 1.0) if stream.mean_seen + 64 < stream.most_seen"
-        f" else float(cdiv(estimate.part6, gpu.sms))) + {PART_7}) * estimate.part9,"
+        f" else float(cdiv(estimate.part6, gpu.sms))) + {PART_8}) * estimate.part9,"
         " float(cdiv(estimate.part8, split.v)))"
     ),
     "estimate.part11": "6 if bytes_of(T) == 4 else 1",
@@ -214,12 +213,12 @@ STREAM_TERMS = {
     ),
     "estimate.part15": (
         "(float(tile.m * tile.v) * (0.0 * fitted.stream_score + 1.0 * fitted.stream_mask *"
-        f" min({PART_8} / estimate.part9, 1.0) + 2.0 + 2.0 * fitted.stream_softmax) + float(tile.m * stream.width) +"
+        f" min({PART_9} / estimate.part9, 1.0) + 2.0 + 2.0 * fitted.stream_softmax) + float(tile.m * stream.width) +"
         " float(config.warps * gpu.warp_size) * (fitted.stream_step + fitted.stream_prologue / estimate.part9) +"
         " (0.0 if config.loads == 'tma' else float(tile.v * estimate.part14) * fitted.stream_pointers)) / rate.lanes"
     ),
-    "estimate.part16": f"0 if operands.aligned.w and operands.stride1.w == 1 and {PART_9} else 1",
-    "estimate.part17": f"0 if operands.aligned.teacher_w and operands.stride1.teacher_w == 1 and {PART_10} else 1",
+    "estimate.part16": f"0 if operands.aligned.w and operands.stride1.w == 1 and {PART_10} else 1",
+    "estimate.part17": f"0 if operands.aligned.teacher_w and operands.stride1.teacher_w == 1 and {PART_11} else 1",
     "estimate.part18": (
         "main_tile(K, estimate.part0) * estimate.part16 + rest_tile(K, estimate.part0) * estimate.part16 +"
         " main_tile(J, estimate.part0) * estimate.part17 + rest_tile(J, estimate.part0) * estimate.part17"
@@ -304,9 +303,9 @@ STREAM_TERMS = {
     ),
     "estimate.part48": (
         "16.0 + (0.0 + (1.0 if estimate.part39 > 1 else fitted.nest_scalar_registers) * estimate.part43 +"
-        f" (1.0 if estimate.part44 > 1 else fitted.nest_scalar_registers) * estimate.part43 + {PART_11} *"
+        f" (1.0 if estimate.part44 > 1 else fitted.nest_scalar_registers) * estimate.part43 + {PART_12} *"
         " estimate.part43 + (1.0 if estimate.part46 > 1 else fitted.nest_scalar_registers) * estimate.part43 +"
-        f" {PART_12} * estimate.part43 + 0.0 + fitted.nest_registers *"
+        f" {PART_13} * estimate.part43 + 0.0 + fitted.nest_registers *"
         " float(max(estimate.part41 * cdiv(estimate.part31, estimate.part42), estimate.part41))) + 1.0"
     ),
     "estimate.part49": "min(min(estimate.part48, 255.0), rate.registers / float(estimate.part33 * gpu.warp_size))",
@@ -388,15 +387,15 @@ STREAM_TERMS = {
 }
 MIN_13 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
 TILE_M_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_13})"
-PART_13 = "(gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes)"
-PART_14 = f"(min({PART_13} // 2, 65536) if tile.m < 64 else {PART_13} // 2)"
+PART_14 = "(gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes)"
+PART_15 = f"(min({PART_14} // 2, 65536) if tile.m < 64 else {PART_14} // 2)"
 TILE_V_DEFAULT = (
     "max(fit(64 if tile.m > 32 or 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms or stream.key_bytes > 256"
-    f" else 128, {PART_14} // stream.key_bytes), 16)"
+    f" else 128, {PART_15} // stream.key_bytes), 16)"
 )
-PART_15 = "(20480 if tile.m == 64 and gpu.capability == 90 else 16384)"
-STAGES_DEFAULT = f"max(min(3, {PART_13} // (tile.v * stream.key_bytes)), 1)"
-MAX_6 = f"max(min(2, {PART_13} // (tile.v * stream.key_bytes)), 1)"
+PART_16 = "(20480 if tile.m == 64 and gpu.capability == 90 else 16384)"
+STAGES_DEFAULT = f"max(min(3, {PART_14} // (tile.v * stream.key_bytes)), 1)"
+MAX_6 = f"max(min(2, {PART_14} // (tile.v * stream.key_bytes)), 1)"
 GROUP_KNOB = runtime.Knob("group", (1, 8, 64, 512), "1")
 SPLIT_V_VALUES = (
     1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48, 52, 56, 60,
@@ -427,19 +426,19 @@ MIN_19 = (
     " if stream.columns >= 2 * stream.rows else 1)"
 )
 OVERLAP_KNOB = runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'")
-PART_16 = (
+PART_17 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * float(bytes_of(T)) /"
     f" rate.memory if config.operands == 'aligned' and not {PART} else 0.0)"
 )
-PART_17 = (
+PART_18 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * J) * float(bytes_of(T)) /"
     f" rate.memory if config.operands == 'aligned' and not {PART_2} else 0.0)"
 )
-PART_18 = (
+PART_19 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) * float(bytes_of(T)) /"
     f" rate.memory if config.operands == 'aligned' and not {PART_3} else 0.0)"
 )
-PART_19 = (
+PART_20 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * J) * float(bytes_of(T)) /"
     f" rate.memory if config.operands == 'aligned' and not {PART_4} else 0.0)"
 )
@@ -607,8 +606,8 @@ STRIDES_2 = (
     "17179869168 // bytes.teacher_w", "16 // bytes.teacher_w", "operands.stride2.teacher_w",
     "operands.stride1.teacher_w",
 )
-PART_20 = "(8 if split.v <= 8 else 32 if split.v <= 32 else 128)"
-FIT_5 = f"fit(M, min(config.merge, 16384 // {PART_20}))"
+PART_21 = "(8 if split.v <= 8 else 32 if split.v <= 32 else 128)"
+FIT_5 = f"fit(M, min(config.merge, 16384 // {PART_21}))"
 TENSORS = ("loss", "partial_max", "partial_max_2", "partial_sum", "partial_acc", "partial_sum_2")
 VALUES_5 = ("M", "split.v", "dtype(call.int)", FIT_5, f"divides({FIT_5}, M)", ESTIMATE_PART31, "config.overlap")
 STREAM = runtime.Variant(
@@ -646,14 +645,14 @@ STREAM = runtime.Variant(
             TILE_V_DEFAULT,
             alternatives=(
                 (
-                    f"max(fit(32, {PART_14} // stream.key_bytes), 16) if tile.m > 16"
+                    f"max(fit(32, {PART_15} // stream.key_bytes), 16) if tile.m > 16"
                     " and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
                     " and (tile.m < 64 or stream.key_bytes > 512 or stream.columns <= 32"
                     f" or stream.most_seen < stream.columns and {TILE_V_DEFAULT} < stream.columns)"
                     f" else {TILE_V_DEFAULT}"
                 ),
                 (
-                    f"max(fit(128, {PART_14} // stream.key_bytes), 16) if tile.m > 16"
+                    f"max(fit(128, {PART_15} // stream.key_bytes), 16) if tile.m > 16"
                     f" and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms else {TILE_V_DEFAULT}"
                 ),
             ),
@@ -661,13 +660,13 @@ STREAM = runtime.Variant(
         runtime.Knob(
             "warps",
             (1, 2, 4, 8, 16),
-            f"8 if tile.m * (stream.width + tile.v) > {PART_15} else 4",
+            f"8 if tile.m * (stream.width + tile.v) > {PART_16} else 4",
             alternatives=(
                 (
                     "2 if gpu.capability and tile.m == 16 and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
                     " and tile.m > 16 and tile.v * stream.key_bytes == 32768"
                     " and stream.staged_bytes == stream.key_bytes else 8"
-                    f" if tile.m * (stream.width + tile.v) > {PART_15} else 4"
+                    f" if tile.m * (stream.width + tile.v) > {PART_16} else 4"
                 ),
             ),
         ),
@@ -723,7 +722,7 @@ STREAM = runtime.Variant(
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"0.0 + {PART_16} + {PART_17} + {PART_18} + {PART_19} +"
+        f"0.0 + {PART_17} + {PART_18} + {PART_19} + {PART_20} +"
         " ((fitted.stream_launch + estimate.part5) / rate.clock +"
         " overlapped(0.0 + estimate.part10 * estimate.part13 / rate.clock + estimate.part10 * estimate.part15 /"
         " rate.clock + estimate.part10 * estimate.part20 / rate.clock + estimate.part10 * estimate.part21 /"
@@ -872,7 +871,7 @@ STREAM = runtime.Variant(
         runtime.Launch(
             "linear_distillation_stream_merge",
             programs=f"tiles(M, {FIT_5}) if split.v > 1 else 0",
-            warps=f"fit(8, {PART_20} * {FIT_5} // 1024)",
+            warps=f"fit(8, {PART_21} * {FIT_5} // 1024)",
             pdl="config.overlap != 'none'",
             tensors=TENSORS,
             scalars=(),
@@ -894,7 +893,7 @@ DEEP_TERMS = {
         " float(tile.v), float(estimate.part3)) / float(split.v), 1.0)"
         " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part3, split.v))"
     ),
-    "estimate.part5": f"max((estimate.part1 + {PART_7}) * estimate.part4, float(cdiv(estimate.part3, split.v)))",
+    "estimate.part5": f"max((estimate.part1 + {PART_8}) * estimate.part4, float(cdiv(estimate.part3, split.v)))",
     "estimate.part6": "6 if bytes_of(T) == 4 else 1",
     "estimate.part7": "1 if bytes_of(T) < bytes_of(T) else 0",
     "estimate.part8": "cdiv(K, tile.k) * tile.k * estimate.part7 + cdiv(J, tile.k) * tile.k * estimate.part7",
@@ -1061,20 +1060,20 @@ DEEP = runtime.Variant(
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"0.0 + {PART_16} + {PART_17} + {PART_18} + {PART_19} +"
+        f"0.0 + {PART_17} + {PART_18} + {PART_19} + {PART_20} +"
         " ((fitted.stream_launch + estimate.part1 * fitted.stream_deep_program) / rate.clock +"
         " overlapped(0.0 + estimate.part5 * (float(2 * tile.m * max(tile.v, 32 + tile.v // 2) *"
         " (cdiv(K, tile.k) * tile.k * estimate.part6 + cdiv(J, tile.k) * tile.k * estimate.part6)) / rate.mma *"
         " (1.0 if gpu.capability >= 90 and tile.m >= 64 and config.warps >= 4 else fitted.stream_mma_sync)) /"
         " rate.clock + estimate.part5 * (float(tile.m * tile.v) *"
-        f" (0.0 * fitted.stream_score + 1.0 * fitted.stream_mask * min({PART_8} / estimate.part4, 1.0) + 2.0 + 2.0 *"
+        f" (0.0 * fitted.stream_score + 1.0 * fitted.stream_mask * min({PART_9} / estimate.part4, 1.0) + 2.0 + 2.0 *"
         " fitted.stream_softmax) / rate.lanes + fitted.stream_deep_step) / rate.clock + estimate.part5 *"
         " (float(tile.m * (cdiv(K, tile.k) * tile.k *"
-        f" (0 if operands.aligned.x and operands.stride1.x == 1 and {PART_5} else 1) + cdiv(J, tile.k) * tile.k *"
-        f" (0 if operands.aligned.teacher_x and operands.stride1.teacher_x == 1 and {PART_6} else 1)) + tile.v *"
-        f" (cdiv(K, tile.k) * tile.k * (0 if operands.aligned.w and operands.stride1.w == 1 and {PART_9} else 1) +"
+        f" (0 if operands.aligned.x and operands.stride1.x == 1 and {PART_6} else 1) + cdiv(J, tile.k) * tile.k *"
+        f" (0 if operands.aligned.teacher_x and operands.stride1.teacher_x == 1 and {PART_7} else 1)) + tile.v *"
+        f" (cdiv(K, tile.k) * tile.k * (0 if operands.aligned.w and operands.stride1.w == 1 and {PART_10} else 1) +"
         " cdiv(J, tile.k) * tile.k * (0 if operands.aligned.teacher_w and operands.stride1.teacher_w == 1"
-        f" and {PART_10} else 1))) * fitted.stream_narrow / rate.lanes) / rate.clock + estimate.part5 *"
+        f" and {PART_11} else 1))) * fitted.stream_narrow / rate.lanes) / rate.clock + estimate.part5 *"
         " (float(tile.m * estimate.part8 + tile.v * estimate.part8) / rate.lanes) / rate.clock, estimate.part5 *"
         " (float(tile.m * estimate.part9 + tile.v * estimate.part9) * fitted.stream_l2 * float(gpu.sms) * rate.clock"
         " / rate.l2) * fitted.stream_deep_l2 / rate.clock,"
@@ -1156,7 +1155,7 @@ DEEP = runtime.Variant(
         runtime.Launch(
             "linear_distillation_stream_merge",
             programs=f"tiles(M, {FIT_5})",
-            warps=f"fit(8, {PART_20} * {FIT_5} // 1024)",
+            warps=f"fit(8, {PART_21} * {FIT_5} // 1024)",
             pdl="config.overlap != 'none'",
             tensors=TENSORS,
             scalars=(),
@@ -1164,19 +1163,19 @@ DEEP = runtime.Variant(
         ),
     ),
 )
-PART_21 = (
+PART_22 = (
     "(aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1 and folded2.x == 1"
     " and stride1.x * bytes.x % 16 == 0))"
 )
-PART_22 = (
+PART_23 = (
     "(aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1 and stride2.w == 1"
     " and stride1.w * bytes.w % 16 == 0))"
 )
-PART_23 = (
+PART_24 = (
     "(aligned.teacher_x and (stride1.teacher_x == 1 and folded2.teacher_x * bytes.teacher_x % 16 == 0"
     " or bytes_of(T) > 1 and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
 )
-PART_24 = (
+PART_25 = (
     "(aligned.teacher_w and (stride1.teacher_w == 1 and stride2.teacher_w * bytes.teacher_w % 16 == 0"
     " or bytes_of(T) > 1 and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
 )
@@ -1206,41 +1205,41 @@ SHARED_TERMS_3 = {
     "stride2.partial_max_5": "M if cdiv(V, epilogue6.columns) > 1 else 0",
     "stride1.partial_max_5": "1 if M > 1 else 0",
     "stride2.partial_sum_2": "M if cdiv(V, epilogue6.columns) > 1 else 0",
-    "operands.aligned.x": f"1 if config.operands == 'aligned' and not {PART_21} else aligned.x",
-    "operands.span.x": f"M * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART_21} else span.x",
+    "operands.aligned.x": f"1 if config.operands == 'aligned' and not {PART_22} else aligned.x",
+    "operands.span.x": f"M * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART_22} else span.x",
     "operands.folded2.x": (
-        f"(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned' and not {PART_21} else folded2.x"
+        f"(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned' and not {PART_22} else folded2.x"
     ),
     "operands.stride1.x": (
-        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_21} else stride1.x"
+        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_22} else stride1.x"
     ),
-    "operands.aligned.w": f"1 if config.operands == 'aligned' and not {PART_22} else aligned.w",
-    "operands.span.w": f"V * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART_22} else span.w",
+    "operands.aligned.w": f"1 if config.operands == 'aligned' and not {PART_23} else aligned.w",
+    "operands.span.w": f"V * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART_23} else span.w",
     "operands.stride2.w": (
-        f"(cdiv(K, 16) * 16 if V > 1 else 0) if config.operands == 'aligned' and not {PART_22} else stride2.w"
+        f"(cdiv(K, 16) * 16 if V > 1 else 0) if config.operands == 'aligned' and not {PART_23} else stride2.w"
     ),
     "operands.stride1.w": (
-        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_22} else stride1.w"
+        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_23} else stride1.w"
     ),
-    "operands.aligned.teacher_x": f"1 if config.operands == 'aligned' and not {PART_23} else aligned.teacher_x",
+    "operands.aligned.teacher_x": f"1 if config.operands == 'aligned' and not {PART_24} else aligned.teacher_x",
     "operands.span.teacher_x": (
-        f"M * cdiv(J, 16) * 16 if config.operands == 'aligned' and not {PART_23} else span.teacher_x"
+        f"M * cdiv(J, 16) * 16 if config.operands == 'aligned' and not {PART_24} else span.teacher_x"
     ),
     "operands.folded2.teacher_x": (
-        f"(cdiv(J, 16) * 16 if M > 1 else 0) if config.operands == 'aligned' and not {PART_23} else folded2.teacher_x"
+        f"(cdiv(J, 16) * 16 if M > 1 else 0) if config.operands == 'aligned' and not {PART_24} else folded2.teacher_x"
     ),
     "operands.stride1.teacher_x": (
-        f"(1 if cdiv(J, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_23} else stride1.teacher_x"
+        f"(1 if cdiv(J, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_24} else stride1.teacher_x"
     ),
-    "operands.aligned.teacher_w": f"1 if config.operands == 'aligned' and not {PART_24} else aligned.teacher_w",
+    "operands.aligned.teacher_w": f"1 if config.operands == 'aligned' and not {PART_25} else aligned.teacher_w",
     "operands.span.teacher_w": (
-        f"V * cdiv(J, 16) * 16 if config.operands == 'aligned' and not {PART_24} else span.teacher_w"
+        f"V * cdiv(J, 16) * 16 if config.operands == 'aligned' and not {PART_25} else span.teacher_w"
     ),
     "operands.stride2.teacher_w": (
-        f"(cdiv(J, 16) * 16 if V > 1 else 0) if config.operands == 'aligned' and not {PART_24} else stride2.teacher_w"
+        f"(cdiv(J, 16) * 16 if V > 1 else 0) if config.operands == 'aligned' and not {PART_25} else stride2.teacher_w"
     ),
     "operands.stride1.teacher_w": (
-        f"(1 if cdiv(J, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_24} else stride1.teacher_w"
+        f"(1 if cdiv(J, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_25} else stride1.teacher_w"
     ),
     "aligned.partial_max": "True",
     "bytes.partial_max": "4",
@@ -1397,8 +1396,8 @@ SHARED_TERMS_3 = {
         "16.0 + (0.0 + fitted.nest_registers * float(estimate.part38)) +"
         " max(max(max(max(0.0 + (1.0 if estimate.part36 > 1 else fitted.nest_scalar_registers) *"
         " float(estimate.part40) + 0.0 + fitted.nest_registers * float(estimate.part40), 0.0 +"
-        f" (1.0 if estimate.part42 > 1 else fitted.nest_scalar_registers) * float(estimate.part43) + {PART_11} *"
-        f" float(estimate.part43) + 0.0 + fitted.nest_registers * float(estimate.part43)), 0.0 + {PART_12} *"
+        f" (1.0 if estimate.part42 > 1 else fitted.nest_scalar_registers) * float(estimate.part43) + {PART_12} *"
+        f" float(estimate.part43) + 0.0 + fitted.nest_registers * float(estimate.part43)), 0.0 + {PART_13} *"
         " float(estimate.part48) + (1.0 if estimate.part50 > 1 else fitted.nest_scalar_registers) *"
         " float(estimate.part48) + 0.0 + fitted.nest_registers * float(estimate.part48)), 0.0 +"
         " (1.0 if estimate.part52 > 1 else fitted.nest_scalar_registers) * float(estimate.part53) + 0.0 +"
@@ -1521,78 +1520,78 @@ SHARED_TERMS_3 = {
     "fitted.gemm_store": "0.0384",
     "fitted.nest_step": "24.6",
 }
-PART_25 = "(operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x)"
+PART_26 = "(operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x)"
 DESCRIBABLE = (
     "describable(K if operands.folded2.x == 1 else M, operands.stride1.x if operands.folded2.x == 1"
     " else operands.folded2.x, bytes.x)"
 )
-PART_26 = (
+PART_27 = (
     "(operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0 or operands.folded2.x == 1"
     " and M % 16 == 0 and operands.stride1.x % 16 == 0)"
 )
-PART_27 = "(operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w)"
+PART_28 = "(operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w)"
 DESCRIBABLE_2 = (
     "describable(K if operands.stride2.w == 1 else V, operands.stride1.w if operands.stride2.w == 1"
     " else operands.stride2.w, bytes.w)"
 )
-PART_28 = (
+PART_29 = (
     "(operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0 or operands.stride2.w == 1"
     " and V % 16 == 0 and operands.stride1.w % 16 == 0)"
 )
-PART_29 = "(operands.folded2.teacher_x if operands.folded2.teacher_x == 1 else operands.stride1.teacher_x)"
+PART_30 = "(operands.folded2.teacher_x if operands.folded2.teacher_x == 1 else operands.stride1.teacher_x)"
 DESCRIBABLE_3 = (
     "describable(J if operands.folded2.teacher_x == 1 else M, operands.stride1.teacher_x"
     " if operands.folded2.teacher_x == 1 else operands.folded2.teacher_x, bytes.teacher_x)"
 )
-PART_30 = (
+PART_31 = (
     "(operands.stride1.teacher_x == 1 and J % 16 == 0 and operands.folded2.teacher_x % 16 == 0"
     " or operands.folded2.teacher_x == 1 and M % 16 == 0 and operands.stride1.teacher_x % 16 == 0)"
 )
-PART_31 = "(operands.stride2.teacher_w if operands.stride2.teacher_w == 1 else operands.stride1.teacher_w)"
+PART_32 = "(operands.stride2.teacher_w if operands.stride2.teacher_w == 1 else operands.stride1.teacher_w)"
 DESCRIBABLE_4 = (
     "describable(J if operands.stride2.teacher_w == 1 else V, operands.stride1.teacher_w"
     " if operands.stride2.teacher_w == 1 else operands.stride2.teacher_w, bytes.teacher_w)"
 )
-PART_32 = (
+PART_33 = (
     "(operands.stride1.teacher_w == 1 and J % 16 == 0 and operands.stride2.teacher_w % 16 == 0"
     " or operands.stride2.teacher_w == 1 and V % 16 == 0 and operands.stride1.teacher_w % 16 == 0)"
 )
-PART_33 = "(tile.m * max(fit(K, tile.k), 32) * 8 * bytes_of(T) + tile.v * max(fit(K, tile.k), 32) * 8 * bytes_of(T))"
-PART_34 = "(tile.m * max(fit(J, tile.k), 32) * 8 * bytes_of(T) + tile.v * max(fit(J, tile.k), 32) * 8 * bytes_of(T))"
+PART_34 = "(tile.m * max(fit(K, tile.k), 32) * 8 * bytes_of(T) + tile.v * max(fit(K, tile.k), 32) * 8 * bytes_of(T))"
+PART_35 = "(tile.m * max(fit(J, tile.k), 32) * 8 * bytes_of(T) + tile.v * max(fit(J, tile.k), 32) * 8 * bytes_of(T))"
 FLOAT = "float(cdiv(cdiv(K, max(fit(K, tile.k), 32)), split.k))"
 MAX_7 = "max(tile.m if launch.swap else tile.v, 32 + (tile.m if launch.swap else tile.v) // 2)"
-PART_35 = (
+PART_36 = (
     f"((float({MAX_7}) if (tile.v if launch.swap else tile.m) >= 64 and config.warps >= 4"
     " else 1.5 * float(tile.m if launch.swap else tile.v)) if gpu.capability >= 90"
     " else float(tile.m if launch.swap else tile.v))"
 )
 FLOAT_2 = "float(cdiv(cdiv(J, max(fit(J, tile.k), 32)), split.k))"
-PART_36 = (
+PART_37 = (
     "(((fitted.gemm_split_f32 if (tile.v if launch.swap else tile.m) >= 64 and config.warps >= 4"
     " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
     " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)"
 )
-PART_37 = "(4.0 * fitted.gemm_store * 2.0 if split.k > 1 else 45.0 / rate.lanes + 0.0)"
+PART_38 = "(4.0 * fitted.gemm_store * 2.0 if split.k > 1 else 45.0 / rate.lanes + 0.0)"
 PRODUCT_TERMS = {
     "launch.tma": "config.loads == 'tma'",
     "launch.resident": "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2",
     "launch.needs_work": "False",
     "launch.is_narrow": (
-        f"not (gpu.tma and operands.aligned.x and {PART_25} == 1 and (M if operands.folded2.x == 1 else K) > 0"
-        f" and {DESCRIBABLE} or operands.aligned.x and {PART_26}) and K == launch.length"
-        f" or not (gpu.tma and operands.aligned.w and {PART_27} == 1 and (V if operands.stride2.w == 1 else K) > 0"
-        f" and {DESCRIBABLE_2} or operands.aligned.w and {PART_28}) and K == launch.length"
-        f" or not (gpu.tma and operands.aligned.teacher_x and {PART_29} == 1"
+        f"not (gpu.tma and operands.aligned.x and {PART_26} == 1 and (M if operands.folded2.x == 1 else K) > 0"
+        f" and {DESCRIBABLE} or operands.aligned.x and {PART_27}) and K == launch.length"
+        f" or not (gpu.tma and operands.aligned.w and {PART_28} == 1 and (V if operands.stride2.w == 1 else K) > 0"
+        f" and {DESCRIBABLE_2} or operands.aligned.w and {PART_29}) and K == launch.length"
+        f" or not (gpu.tma and operands.aligned.teacher_x and {PART_30} == 1"
         f" and (M if operands.folded2.teacher_x == 1 else J) > 0 and {DESCRIBABLE_3} or operands.aligned.teacher_x"
-        f" and {PART_30}) and J == launch.length"
-        f" or not (gpu.tma and operands.aligned.teacher_w and {PART_31} == 1"
+        f" and {PART_31}) and J == launch.length"
+        f" or not (gpu.tma and operands.aligned.teacher_w and {PART_32} == 1"
         f" and (V if operands.stride2.teacher_w == 1 else J) > 0 and {DESCRIBABLE_4} or operands.aligned.teacher_w"
-        f" and {PART_32}) and J == launch.length"
+        f" and {PART_33}) and J == launch.length"
     ),
     "launch.accumulators": "2 if bytes_of(T) == 2 else 3",
     "launch.registers": "launch.accumulators * tile.m * tile.v // (config.warps * gpu.warp_size)",
     "launch.first_tile": "0",
-    "launch.stage_bytes": f"max({PART_33} // 8, {PART_34} // 8, 1)",
+    "launch.stage_bytes": f"max({PART_34} // 8, {PART_35} // 8, 1)",
     "launch.result_bytes": "0 // config.pieces",
     "launch.other_bytes": (
         "max((tile.m * max(fit(K, tile.k), 32) * (64 if bytes_of(T) > 2 else 0) + tile.v * max(fit(K, tile.k), 32) *"
@@ -1609,18 +1608,18 @@ PRODUCT_TERMS = {
     "estimate.gemm.registers": (
         "float(launch.registers + 56) + float(3 *"
         " max(tile.m * max(fit(K, tile.k), 32) *"
-        f" (0 if launch.tma and operands.aligned.x and {PART_25} == 1"
-        f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} or operands.aligned.x and {PART_26} else 1)"
+        f" (0 if launch.tma and operands.aligned.x and {PART_26} == 1"
+        f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} or operands.aligned.x and {PART_27} else 1)"
         " + tile.v * max(fit(K, tile.k), 32) *"
-        f" (0 if launch.tma and operands.aligned.w and {PART_27} == 1"
-        f" and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2} or operands.aligned.w and {PART_28}"
+        f" (0 if launch.tma and operands.aligned.w and {PART_28} == 1"
+        f" and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2} or operands.aligned.w and {PART_29}"
         " else 1), tile.m * max(fit(J, tile.k), 32) *"
-        f" (0 if launch.tma and operands.aligned.teacher_x and {PART_29} == 1"
+        f" (0 if launch.tma and operands.aligned.teacher_x and {PART_30} == 1"
         f" and (M if operands.folded2.teacher_x == 1 else J) > 0 and {DESCRIBABLE_3} or operands.aligned.teacher_x"
-        f" and {PART_30} else 1) + tile.v * max(fit(J, tile.k), 32) *"
-        f" (0 if launch.tma and operands.aligned.teacher_w and {PART_31} == 1"
+        f" and {PART_31} else 1) + tile.v * max(fit(J, tile.k), 32) *"
+        f" (0 if launch.tma and operands.aligned.teacher_w and {PART_32} == 1"
         f" and (V if operands.stride2.teacher_w == 1 else J) > 0 and {DESCRIBABLE_4} or operands.aligned.teacher_w"
-        f" and {PART_32} else 1))) / float(config.warps * gpu.warp_size)"
+        f" and {PART_33} else 1))) / float(config.warps * gpu.warp_size)"
     ),
     "estimate.gemm.occupancy": (
         "estimate.gemm.turns / ceil(estimate.gemm.turns /"
@@ -1632,58 +1631,58 @@ PRODUCT_TERMS = {
         "cdiv(cdiv(K, max(fit(K, tile.k), 32)), split.k) + cdiv(cdiv(J, max(fit(J, tile.k), 32)), split.k)"
     ),
     "estimate.gemm.multiplying": (
-        f"0.0 + {FLOAT} * (0.0 + float(tile.v if launch.swap else tile.m) * {PART_35} *"
+        f"0.0 + {FLOAT} * (0.0 + float(tile.v if launch.swap else tile.m) * {PART_36} *"
         f" (float(max(fit(K, tile.k), 32) * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)) + {FLOAT_2} *"
-        f" (0.0 + float(tile.v if launch.swap else tile.m) * {PART_35} *"
+        f" (0.0 + float(tile.v if launch.swap else tile.m) * {PART_36} *"
         " (float(max(fit(J, tile.k), 32) * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
     ),
     "estimate.gemm.narrow": (
         f"0.0 + {FLOAT} * (0.0 + float(tile.m * max(fit(K, tile.k), 32)) *"
-        f" (0.0 if launch.tma and operands.aligned.x and {PART_25} == 1"
-        f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} or operands.aligned.x and {PART_26}"
+        f" (0.0 if launch.tma and operands.aligned.x and {PART_26} == 1"
+        f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} or operands.aligned.x and {PART_27}"
         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
         " float(min(K, 16) if operands.stride1.x == 1 else 16 if operands.folded2.x == 1 else 1)) +"
         " float(tile.v * max(fit(K, tile.k), 32)) *"
-        f" (0.0 if launch.tma and operands.aligned.w and {PART_27} == 1"
-        f" and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2} or operands.aligned.w and {PART_28}"
+        f" (0.0 if launch.tma and operands.aligned.w and {PART_28} == 1"
+        f" and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2} or operands.aligned.w and {PART_29}"
         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
         f" float(min(K, 16) if operands.stride1.w == 1 else 16 if operands.stride2.w == 1 else 1))) + {FLOAT_2} *"
         " (0.0 + float(tile.m * max(fit(J, tile.k), 32)) *"
-        f" (0.0 if launch.tma and operands.aligned.teacher_x and {PART_29} == 1"
+        f" (0.0 if launch.tma and operands.aligned.teacher_x and {PART_30} == 1"
         f" and (M if operands.folded2.teacher_x == 1 else J) > 0 and {DESCRIBABLE_3} or operands.aligned.teacher_x"
-        f" and {PART_30} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        f" and {PART_31} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
         " float(min(J, 16) if operands.stride1.teacher_x == 1 else 16 if operands.folded2.teacher_x == 1 else 1)) +"
         " float(tile.v * max(fit(J, tile.k), 32)) *"
-        f" (0.0 if launch.tma and operands.aligned.teacher_w and {PART_31} == 1"
+        f" (0.0 if launch.tma and operands.aligned.teacher_w and {PART_32} == 1"
         f" and (V if operands.stride2.teacher_w == 1 else J) > 0 and {DESCRIBABLE_4} or operands.aligned.teacher_w"
-        f" and {PART_32} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        f" and {PART_33} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
         " float(min(J, 16) if operands.stride1.teacher_w == 1 else 16 if operands.stride2.teacher_w == 1 else 1)))"
     ),
     "estimate.gemm.loading": (
-        f"0.0 + {FLOAT} * (fitted.gemm_load * (float({PART_33} // 8) + fitted.gemm_zero_fill *"
+        f"0.0 + {FLOAT} * (fitted.gemm_load * (float({PART_34} // 8) + fitted.gemm_zero_fill *"
         " float(max(tile.m - M, 0) * max(fit(K, tile.k), 32) * bytes_of(T) if launch.tma else 0)) /"
         f" (rate.l2 / (rate.clock * float(gpu.sms)))) + {FLOAT_2} *"
-        f" (fitted.gemm_load * (float({PART_34} // 8) + fitted.gemm_zero_fill *"
+        f" (fitted.gemm_load * (float({PART_35} // 8) + fitted.gemm_zero_fill *"
         " float(max(tile.m - M, 0) * max(fit(J, tile.k), 32) * bytes_of(T) if launch.tma else 0)) /"
         " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
     ),
     "estimate.gemm.computing": (
         f"(0.0 + {FLOAT} * (0.0 + float(tile.m * max(fit(K, tile.k), 32)) *"
-        f" (0.0 if launch.tma and operands.aligned.x and {PART_25} == 1"
+        f" (0.0 if launch.tma and operands.aligned.x and {PART_26} == 1"
         f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} else fitted.gemm_address) +"
         " float(tile.v * max(fit(K, tile.k), 32)) *"
-        f" (0.0 if launch.tma and operands.aligned.w and {PART_27} == 1"
+        f" (0.0 if launch.tma and operands.aligned.w and {PART_28} == 1"
         f" and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2} else fitted.gemm_address) +"
-        f" (0.0 + float(tile.m * max(fit(K, tile.k), 32)) * {PART_36} + float(tile.v * max(fit(K, tile.k), 32)) *"
-        f" {PART_36}) + float(tile.m * tile.v) * (float((launch.accumulators - 2) * max(fit(K, tile.k), 32)) / 128.0))"
+        f" (0.0 + float(tile.m * max(fit(K, tile.k), 32)) * {PART_37} + float(tile.v * max(fit(K, tile.k), 32)) *"
+        f" {PART_37}) + float(tile.m * tile.v) * (float((launch.accumulators - 2) * max(fit(K, tile.k), 32)) / 128.0))"
         f" + {FLOAT_2} * (0.0 + float(tile.m * max(fit(J, tile.k), 32)) *"
-        f" (0.0 if launch.tma and operands.aligned.teacher_x and {PART_29} == 1"
+        f" (0.0 if launch.tma and operands.aligned.teacher_x and {PART_30} == 1"
         f" and (M if operands.folded2.teacher_x == 1 else J) > 0 and {DESCRIBABLE_3} else fitted.gemm_address) +"
         " float(tile.v * max(fit(J, tile.k), 32)) *"
-        f" (0.0 if launch.tma and operands.aligned.teacher_w and {PART_31} == 1"
+        f" (0.0 if launch.tma and operands.aligned.teacher_w and {PART_32} == 1"
         f" and (V if operands.stride2.teacher_w == 1 else J) > 0 and {DESCRIBABLE_4} else fitted.gemm_address) +"
-        f" (0.0 + float(tile.m * max(fit(J, tile.k), 32)) * {PART_36} + float(tile.v * max(fit(J, tile.k), 32)) *"
-        f" {PART_36}) + float(tile.m * tile.v) * (float((launch.accumulators - 2) * max(fit(J, tile.k), 32)) / 128.0))"
+        f" (0.0 + float(tile.m * max(fit(J, tile.k), 32)) * {PART_37} + float(tile.v * max(fit(J, tile.k), 32)) *"
+        f" {PART_37}) + float(tile.m * tile.v) * (float((launch.accumulators - 2) * max(fit(J, tile.k), 32)) / 128.0))"
         " + 0.0) / rate.lanes"
     ),
     "estimate.gemm.fetching": (
@@ -1698,7 +1697,7 @@ PRODUCT_TERMS = {
         " if launch.accumulators > 2 else 0) + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
         " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
         " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + (2.0 * fitted.gemm_tile_cycles + 0.0) /"
-        f" estimate.gemm.occupancy + float(tile.m * tile.v) * {PART_37}"
+        f" estimate.gemm.occupancy + float(tile.m * tile.v) * {PART_38}"
     ),
     "fitted.gemm_memory": "1.17",
     "fitted.gemm_narrow_cycles": "0.0906",
@@ -1720,36 +1719,36 @@ FIT_6 = (
     " and not launch.needs_work else 16384) // launch.accumulators // tile.m, 256 if tile.m > 32 else 64))"
 )
 MIN_23 = f"min({FIT_6}, 128 if tile.m > 64 and not launch.needs_work and not launch.is_narrow else 64)"
-PART_38 = (
+PART_39 = (
     "(128 if tile.m * tile.v * max(launch.bytes // 2, 1) >= (16384 if gpu.tma and operands.folded2.x == 1 else 8192)"
     " or gpu.shared_bytes <= 160000 else 256)"
 )
 SPLIT_K_KNOB = runtime.Knob("split.k", (1,), "1")
 GROUP_KNOB_2 = runtime.Knob("group", (1, 4, 8, 16), "8")
 OVERLAP_KNOB_2 = runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'")
-PART_39 = (
-    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * float(bytes_of(T)) /"
-    f" rate.memory if config.operands == 'aligned' and not {PART_21} else 0.0)"
-)
 PART_40 = (
-    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) * float(bytes_of(T)) /"
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * float(bytes_of(T)) /"
     f" rate.memory if config.operands == 'aligned' and not {PART_22} else 0.0)"
 )
 PART_41 = (
-    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * J) * float(bytes_of(T)) /"
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) * float(bytes_of(T)) /"
     f" rate.memory if config.operands == 'aligned' and not {PART_23} else 0.0)"
 )
 PART_42 = (
-    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * J) * float(bytes_of(T)) /"
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * J) * float(bytes_of(T)) /"
     f" rate.memory if config.operands == 'aligned' and not {PART_24} else 0.0)"
 )
 PART_43 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * J) * float(bytes_of(T)) /"
+    f" rate.memory if config.operands == 'aligned' and not {PART_25} else 0.0)"
+)
+PART_44 = (
     "(0.0 + 1.0 * float(M * K * bytes_of(T)) + 1.0 * float(V * K * bytes_of(T)) + 1.0 * float(M * J * bytes_of(T)) +"
     " 1.0 * float(V * J * bytes_of(T)) + 1.0 * float(cdiv(V, epilogue0.columns) * M * 4) + 1.0 * estimate.part0 + 1.0"
     " * estimate.part0 + 1.0 * estimate.part1 + 1.0 * estimate.part1 + 1.0 * estimate.part2 + 1.0 * estimate.part3 +"
     " 1.0 * estimate.part3)"
 )
-PART_44 = (
+PART_45 = (
     "((fitted.nest_launch + fitted.nest_warp_start * estimate.part10) / rate.clock +"
     " overlapped(fitted.nest_dram * (0.0 + estimate.part11 *"
     " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part11, 1.0), 0.0) + estimate.part12 +"
@@ -1765,14 +1764,14 @@ PART_44 = (
     " max(estimate.part73 * estimate.part75 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part76) +"
     " fitted.nest_not_overlapped * (estimate.part62 + estimate.part72 + estimate.part76))"
 )
-SENSIBLE_3 = f"config.operands == 'given' or not {PART_21} or not {PART_22} or not {PART_23} or not {PART_24}"
+SENSIBLE_3 = f"config.operands == 'given' or not {PART_22} or not {PART_23} or not {PART_24} or not {PART_25}"
 SCRATCH = (
     runtime.Tensor(
         "x_aligned",
         "T",
         ("M", "cdiv(K, 16) * 16"),
         role="scratch",
-        exists=f"config.operands == 'aligned' and not {PART_21}",
+        exists=f"config.operands == 'aligned' and not {PART_22}",
         strides=("cdiv(K, 16) * 16", "1"),
         otherwise="x",
     ),
@@ -1781,7 +1780,7 @@ SCRATCH = (
         "T",
         ("V", "cdiv(K, 16) * 16"),
         role="scratch",
-        exists=f"config.operands == 'aligned' and not {PART_22}",
+        exists=f"config.operands == 'aligned' and not {PART_23}",
         strides=("cdiv(K, 16) * 16", "1"),
         otherwise="w",
     ),
@@ -1790,7 +1789,7 @@ SCRATCH = (
         "T",
         ("M", "cdiv(J, 16) * 16"),
         role="scratch",
-        exists=f"config.operands == 'aligned' and not {PART_23}",
+        exists=f"config.operands == 'aligned' and not {PART_24}",
         strides=("cdiv(J, 16) * 16", "1"),
         otherwise="teacher_x",
     ),
@@ -1799,7 +1798,7 @@ SCRATCH = (
         "T",
         ("V", "cdiv(J, 16) * 16"),
         role="scratch",
-        exists=f"config.operands == 'aligned' and not {PART_24}",
+        exists=f"config.operands == 'aligned' and not {PART_25}",
         strides=("cdiv(J, 16) * 16", "1"),
         otherwise="teacher_w",
     ),
@@ -1816,7 +1815,7 @@ LINEAR_DISTILLATION_STREAM_ALIGN_LAUNCH_2 = runtime.Launch(
     "linear_distillation_stream_align",
     programs=(
         f"tiles(M, fit(M, 2048 // {FIT})) * tiles(cdiv(K, 16) * 16, {FIT}) if config.operands == 'aligned'"
-        f" and not {PART_21} else 0"
+        f" and not {PART_22} else 0"
     ),
     warps="4",
     pdl=PDL,
@@ -1828,7 +1827,7 @@ LINEAR_DISTILLATION_STREAM_ALIGN_3_LAUNCH_2 = runtime.Launch(
     "linear_distillation_stream_align_3",
     programs=(
         f"tiles(V, fit(V, 2048 // {FIT_3})) * tiles(cdiv(K, 16) * 16, {FIT_3}) if config.operands == 'aligned'"
-        f" and not {PART_22} else 0"
+        f" and not {PART_23} else 0"
     ),
     warps="4",
     pdl=PDL,
@@ -1840,7 +1839,7 @@ LINEAR_DISTILLATION_STREAM_ALIGN_2_LAUNCH_2 = runtime.Launch(
     "linear_distillation_stream_align_2",
     programs=(
         f"tiles(M, fit(M, 2048 // {FIT_2})) * tiles(cdiv(J, 16) * 16, {FIT_2}) if config.operands == 'aligned'"
-        f" and not {PART_23} else 0"
+        f" and not {PART_24} else 0"
     ),
     warps="4",
     pdl=PDL,
@@ -1852,7 +1851,7 @@ LINEAR_DISTILLATION_STREAM_ALIGN_4_LAUNCH_2 = runtime.Launch(
     "linear_distillation_stream_align_4",
     programs=(
         f"tiles(V, fit(V, 2048 // {FIT_4})) * tiles(cdiv(J, 16) * 16, {FIT_4}) if config.operands == 'aligned'"
-        f" and not {PART_24} else 0"
+        f" and not {PART_25} else 0"
     ),
     warps="4",
     pdl=PDL,
@@ -1936,7 +1935,7 @@ PRODUCT = runtime.Variant(
             ("given", "aligned"),
             "'given'",
             alternatives=(
-                f"'aligned' if not {PART_21} or not {PART_22} or not {PART_23} or not {PART_24} else 'given'",
+                f"'aligned' if not {PART_22} or not {PART_23} or not {PART_24} or not {PART_25} else 'given'",
             ),
         ),
         runtime.Knob(
@@ -1975,12 +1974,12 @@ PRODUCT = runtime.Variant(
                 " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
                 " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
                 " and launch.length >= 2048 and launch.width <= 32 and tile.m == 16"
-                f" else {PART_38} // launch.bytes, 32 if tile.m * tile.v >= 8192 else 64) if launch.is_narrow"
+                f" else {PART_39} // launch.bytes, 32 if tile.m * tile.v >= 8192 else 64) if launch.is_narrow"
                 " else 256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
                 " and not launch.is_narrow and launch.bytes == 2"
                 " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
                 " and launch.length >= 2048 and launch.width <= 32 and tile.m == 16"
-                f" else {PART_38} // launch.bytes, (gpu.shared_bytes - 16384) //"
+                f" else {PART_39} // launch.bytes, (gpu.shared_bytes - 16384) //"
                 " (2 * (tile.m + tile.v) * launch.bytes))), 16, 32 // bytes_of(T))"
             ),
         ),
@@ -1999,8 +1998,8 @@ PRODUCT = runtime.Variant(
             ("pointers", "tma"),
             (
                 "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48"
-                f" or not (operands.aligned.x and {PART_26} and operands.aligned.w and {PART_28}"
-                f" and operands.aligned.teacher_x and {PART_30} and operands.aligned.teacher_w and {PART_32}))"
+                f" or not (operands.aligned.x and {PART_27} and operands.aligned.w and {PART_29}"
+                f" and operands.aligned.teacher_x and {PART_31} and operands.aligned.teacher_w and {PART_33}))"
                 " else 'pointers'"
             ),
         ),
@@ -2034,10 +2033,10 @@ PRODUCT = runtime.Variant(
         OVERLAP_KNOB_2,
     ),
     estimate=(
-        f"0.0 + {PART_39} + {PART_40} + {PART_41} + {PART_42} +"
+        f"0.0 + {PART_40} + {PART_41} + {PART_42} + {PART_43} +"
         " (fitted.gemm_launch_cycles / rate.clock +"
-        f" overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory * {PART_43} /"
-        f" rate.memory)) + {PART_44}"
+        f" overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory * {PART_44} /"
+        f" rate.memory)) + {PART_45}"
     ),
     terms=(*SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *PRODUCT_TERMS.items()),
     legal=(
@@ -2114,7 +2113,7 @@ PRODUCT = runtime.Variant(
                 runtime.Descriptor(
                     "x_aligned",
                     when=(
-                        f"launch.tma and operands.aligned.x and {PART_25} == 1"
+                        f"launch.tma and operands.aligned.x and {PART_26} == 1"
                         f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE}"
                     ),
                     shape=SHAPE,
@@ -2128,7 +2127,7 @@ PRODUCT = runtime.Variant(
                 runtime.Descriptor(
                     "w_aligned",
                     when=(
-                        f"launch.tma and operands.aligned.w and {PART_27} == 1"
+                        f"launch.tma and operands.aligned.w and {PART_28} == 1"
                         f" and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2}"
                     ),
                     shape=SHAPE_2,
@@ -2142,7 +2141,7 @@ PRODUCT = runtime.Variant(
                 runtime.Descriptor(
                     "teacher_x_aligned",
                     when=(
-                        f"launch.tma and operands.aligned.teacher_x and {PART_29} == 1"
+                        f"launch.tma and operands.aligned.teacher_x and {PART_30} == 1"
                         f" and (M if operands.folded2.teacher_x == 1 else J) > 0 and {DESCRIBABLE_3}"
                     ),
                     shape=SHAPE_3,
@@ -2156,7 +2155,7 @@ PRODUCT = runtime.Variant(
                 runtime.Descriptor(
                     "teacher_w_aligned",
                     when=(
-                        f"launch.tma and operands.aligned.teacher_w and {PART_31} == 1"
+                        f"launch.tma and operands.aligned.teacher_w and {PART_32} == 1"
                         f" and (V if operands.stride2.teacher_w == 1 else J) > 0 and {DESCRIBABLE_4}"
                     ),
                     shape=SHAPE_4,
@@ -2175,9 +2174,9 @@ PRODUCT = runtime.Variant(
         LINEAR_DISTILLATION_PRODUCT_2_LAUNCH,
     ),
 )
-PART_45 = "((tile.v if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64))"
+PART_46 = "((tile.v if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64))"
 EPILOGUE0_COLUMNS = "64 if launch.swap else hopper.main // config.pieces"
-PART_46 = (
+PART_47 = (
     "(float((tile.v if launch.swap else tile.m) *"
     f" ({MAX_7} if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
     " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0) +"
@@ -2186,7 +2185,7 @@ PART_46 = (
     " (0.0 + float(tile.k * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
 )
 MIN_24 = "min(estimate.gemm.tiles * float(split.k), float(gpu.sms))"
-PART_47 = (
+PART_48 = (
     "(fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill * float(max(tile.m - M, 0)) * float(tile.k) *"
     " float(launch.bytes) + (0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.k) * float(launch.bytes) * 0.0 +"
     " fitted.gemm_hopper_gather * float(tile.v * tile.k) * float(launch.bytes) * 0.0) + fitted.gemm_hopper_load *"
@@ -2201,15 +2200,15 @@ OVERLAPPED = (
     " (4.0 if bytes_of(T) == 4 else 0.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
     " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching)"
 )
-PART_48 = "(1.4 if tile.m * tile.v <= 16384 and estimate.gemm.turns > 8.0 else 1.0)"
-PART_49 = f"(float(45 * {PART_45} * (tile.m if launch.swap else tile.v)) / 2.0)"
-PART_50 = (
-    f"(fitted.gemm_hopper_partials * (float(tile.m * tile.v) * {PART_37}) if split.k > 1"
+PART_49 = "(1.4 if tile.m * tile.v <= 16384 and estimate.gemm.turns > 8.0 else 1.0)"
+PART_50 = f"(float(45 * {PART_46} * (tile.m if launch.swap else tile.v)) / 2.0)"
+PART_51 = (
+    f"(fitted.gemm_hopper_partials * (float(tile.m * tile.v) * {PART_38}) if split.k > 1"
     " else float((tile.v if launch.swap else tile.m) *"
     " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) - 1)) / 128.0 *"
-    f" fitted.gemm_hopper_piece_cycles + max(fitted.gemm_hopper_epilogue * (float(tile.m * tile.v) * {PART_37}), 4.0 *"
-    f" {PART_49} * (1.0 if config.pingpong == 'yes' else 2.0) if 2.0 * {PART_49} > 5000.0 else 0.0) +"
-    f" max(fitted.gemm_hopper_pointers * 0.0 * {MIN_24} * rate.clock / rate.memory - {OVERLAPPED} * {PART_48}, 0.0))"
+    f" fitted.gemm_hopper_piece_cycles + max(fitted.gemm_hopper_epilogue * (float(tile.m * tile.v) * {PART_38}), 4.0 *"
+    f" {PART_50} * (1.0 if config.pingpong == 'yes' else 2.0) if 2.0 * {PART_50} > 5000.0 else 0.0) +"
+    f" max(fitted.gemm_hopper_pointers * 0.0 * {MIN_24} * rate.clock / rate.memory - {OVERLAPPED} * {PART_49}, 0.0))"
 )
 HOPPER_TERMS = {
     "launch.resident": "2 if config.grid == 'paired' else 1",
@@ -2238,11 +2237,11 @@ HOPPER_TERMS = {
         " or not launch.swap and gpu.tma and operands.stride2.teacher_w == 1)"
     ),
     "hopper.is_eager": (
-        f"2 * {PART_45} * (tile.m if launch.swap else tile.v) // 2 + config.unroll *"
-        f" (2 * {PART_45} * (tile.m if launch.swap else tile.v) // 2) <= 192"
+        f"2 * {PART_46} * (tile.m if launch.swap else tile.v) // 2 + config.unroll *"
+        f" (2 * {PART_46} * (tile.m if launch.swap else tile.v) // 2) <= 192"
     ),
     "hopper.registers": (
-        f"2 * {PART_45} * (tile.m if launch.swap else tile.v) // 2 +"
+        f"2 * {PART_46} * (tile.m if launch.swap else tile.v) // 2 +"
         " (hopper.main // 2 + tile.k if bytes_of(T) == 4 else 0)"
     ),
     "launch.stage_bytes": (
@@ -2259,11 +2258,11 @@ HOPPER_TERMS = {
     "estimate.gemm.occupancy": "min(estimate.gemm.turns, float(launch.resident))",
     "estimate.gemm.steps": "cdiv(cdiv(K, tile.k), split.k) + cdiv(cdiv(J, tile.k), split.k)",
     "estimate.gemm.multiplying": (
-        f"0.0 + float(cdiv(cdiv(K, tile.k), split.k)) * {PART_46} + float(cdiv(cdiv(J, tile.k), split.k)) * {PART_46}"
+        f"0.0 + float(cdiv(cdiv(K, tile.k), split.k)) * {PART_47} + float(cdiv(cdiv(J, tile.k), split.k)) * {PART_47}"
     ),
     "estimate.gemm.narrow": "0",
     "estimate.gemm.loading": (
-        f"0.0 + float(cdiv(cdiv(K, tile.k), split.k)) * {PART_47} + float(cdiv(cdiv(J, tile.k), split.k)) * {PART_47}"
+        f"0.0 + float(cdiv(cdiv(K, tile.k), split.k)) * {PART_48} + float(cdiv(cdiv(J, tile.k), split.k)) * {PART_48}"
     ),
     "estimate.gemm.computing": (
         "0.0 + ((5.0 if bytes_of(T) == 4 else fitted.gemm_hopper_promotes) *"
@@ -2273,10 +2272,10 @@ HOPPER_TERMS = {
         "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles / (estimate.gemm.occupancy * float(config.stages - 1))"
     ),
     "estimate.gemm.tile": (
-        f"{OVERLAPPED} * {PART_48} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_50}) +"
-        f" (estimate.gemm.turns - 1.0) * max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_50} -"
-        f" {OVERLAPPED} * {PART_48} / 2.0, 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
-        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_50})"
+        f"{OVERLAPPED} * {PART_49} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_51}) +"
+        f" (estimate.gemm.turns - 1.0) * max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_51} -"
+        f" {OVERLAPPED} * {PART_49} / 2.0, 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_51})"
     ),
     "hopper.promotes": "False",
     "fitted.gemm_hopper_start_cycles": "2630.0",
@@ -2300,27 +2299,27 @@ HOPPER_TERMS = {
     "fitted.gemm_hopper_epilogue": "0.623",
     "fitted.gemm_hopper_pointers": "0.929",
 }
-PART_51 = "(bytes_of(T) == 1 or bytes_of(T) == 2 or bytes_of(T) == 4)"
-PART_52 = f"((cdiv(K, 16) * 16 if M > 1 else 0) if not {PART_21} else folded2.x)"
-PART_53 = f"((cdiv(K, 16) * 16 if V > 1 else 0) if not {PART_22} else stride2.w)"
-PART_54 = f"((cdiv(J, 16) * 16 if M > 1 else 0) if not {PART_23} else folded2.teacher_x)"
-PART_55 = f"((cdiv(J, 16) * 16 if V > 1 else 0) if not {PART_24} else stride2.teacher_w)"
-PART_56 = (
+PART_52 = "(bytes_of(T) == 1 or bytes_of(T) == 2 or bytes_of(T) == 4)"
+PART_53 = f"((cdiv(K, 16) * 16 if M > 1 else 0) if not {PART_22} else folded2.x)"
+PART_54 = f"((cdiv(K, 16) * 16 if V > 1 else 0) if not {PART_23} else stride2.w)"
+PART_55 = f"((cdiv(J, 16) * 16 if M > 1 else 0) if not {PART_24} else folded2.teacher_x)"
+PART_56 = f"((cdiv(J, 16) * 16 if V > 1 else 0) if not {PART_25} else stride2.teacher_w)"
+PART_57 = (
     "(bytes_of(T) == 2 or (not (gpu.tma and folded2.x == 1 and stride2.w == 1) if bytes_of(T) == 4"
     " else not (gpu.tma and folded2.x == 1 or gpu.tma and stride2.w == 1)))"
 )
 DESCRIBABLE_5 = "describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1 else folded2.x, bytes.x)"
 DESCRIBABLE_6 = "describable(K if stride2.w == 1 else V, stride1.w if stride2.w == 1 else stride2.w, bytes.w)"
-PART_57 = (
+PART_58 = (
     "(bytes_of(T) == 2 or (not (gpu.tma and folded2.teacher_x == 1 and stride2.teacher_w == 1)"
     " if bytes_of(T) == 4 else not (gpu.tma and folded2.teacher_x == 1 or gpu.tma and stride2.teacher_w == 1)))"
 )
-PART_58 = "(folded2.teacher_x if folded2.teacher_x == 1 else stride1.teacher_x)"
+PART_59 = "(folded2.teacher_x if folded2.teacher_x == 1 else stride1.teacher_x)"
 DESCRIBABLE_7 = (
     "describable(J if folded2.teacher_x == 1 else M, stride1.teacher_x if folded2.teacher_x == 1"
     " else folded2.teacher_x, bytes.teacher_x)"
 )
-PART_59 = "(stride2.teacher_w if stride2.teacher_w == 1 else stride1.teacher_w)"
+PART_60 = "(stride2.teacher_w if stride2.teacher_w == 1 else stride1.teacher_w)"
 DESCRIBABLE_8 = (
     "describable(J if stride2.teacher_w == 1 else V, stride1.teacher_w if stride2.teacher_w == 1"
     " else stride2.teacher_w, bytes.teacher_w)"
@@ -2338,7 +2337,7 @@ MIN_25 = (
     f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
     " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
 )
-PART_60 = "(gpu.tma and operands.stride2.w == 1 or gpu.tma and operands.stride2.teacher_w == 1)"
+PART_61 = "(gpu.tma and operands.stride2.w == 1 or gpu.tma and operands.stride2.teacher_w == 1)"
 MIN_26 = (
     "min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
     f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
@@ -2381,43 +2380,43 @@ MIN_31 = (
 )
 MIN_32 = "min(hopper.room // launch.stage_bytes, 5, launch.steps + 1)"
 MIN_33 = "min((tile.m if launch.swap else tile.v) & -(tile.m if launch.swap else tile.v), hopper.main)"
-PART_61 = f"((tile.v if launch.swap else tile.m) if not launch.swap else {MIN_33})"
-PART_62 = f"((tile.v if launch.swap else tile.m) if launch.swap else {MIN_33})"
-PART_63 = "((tile.v if launch.swap else tile.m) if not launch.swap else hopper.main)"
-PART_64 = "((tile.v if launch.swap else tile.m) if launch.swap else hopper.main)"
+PART_62 = f"((tile.v if launch.swap else tile.m) if not launch.swap else {MIN_33})"
+PART_63 = f"((tile.v if launch.swap else tile.m) if launch.swap else {MIN_33})"
+PART_64 = "((tile.v if launch.swap else tile.m) if not launch.swap else hopper.main)"
+PART_65 = "((tile.v if launch.swap else tile.m) if launch.swap else hopper.main)"
 HOPPER = runtime.Variant(
     name="hopper",
     digest="62444a0c472a",
     applies=(
-        f"gpu.capability == 90 and {PART_51} and"
-        f" (bytes_of(T) == 2 or (not (gpu.tma and {PART_52} == 1 and {PART_53} == 1) if bytes_of(T) == 4"
-        f" else not (gpu.tma and {PART_52} == 1 or gpu.tma and {PART_53} == 1))) and gpu.tma"
-        f" and (1 if not {PART_21} else aligned.x)"
-        f" and ({PART_52} if {PART_52} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_21} else stride1.x)"
-        f" == 1 and (M if {PART_52} == 1 else K) > 0"
-        f" and describable(K if {PART_52} == 1 else M,"
-        f" ((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_21} else stride1.x) if {PART_52} == 1"
-        f" else (cdiv(K, 16) * 16 if M > 1 else 0) if not {PART_21} else folded2.x, bytes.x)"
-        f" and (1 if not {PART_22} else aligned.w)"
-        f" and ({PART_53} if {PART_53} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_22} else stride1.w)"
-        f" == 1 and (V if {PART_53} == 1 else K) > 0"
-        f" and describable(K if {PART_53} == 1 else V,"
-        f" ((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_22} else stride1.w) if {PART_53} == 1"
-        f" else (cdiv(K, 16) * 16 if V > 1 else 0) if not {PART_22} else stride2.w, bytes.w)"
-        f" and (bytes_of(T) == 2 or (not (gpu.tma and {PART_54} == 1 and {PART_55} == 1) if bytes_of(T) == 4"
-        f" else not (gpu.tma and {PART_54} == 1 or gpu.tma and {PART_55} == 1)))"
-        f" and (1 if not {PART_23} else aligned.teacher_x)"
-        f" and ({PART_54} if {PART_54} == 1 else (1 if cdiv(J, 16) * 16 > 1 else 0) if not {PART_23}"
-        f" else stride1.teacher_x) == 1 and (M if {PART_54} == 1 else J) > 0"
-        f" and describable(J if {PART_54} == 1 else M,"
-        f" ((1 if cdiv(J, 16) * 16 > 1 else 0) if not {PART_23} else stride1.teacher_x) if {PART_54} == 1"
-        f" else (cdiv(J, 16) * 16 if M > 1 else 0) if not {PART_23} else folded2.teacher_x, bytes.teacher_x)"
-        f" and (1 if not {PART_24} else aligned.teacher_w)"
+        f"gpu.capability == 90 and {PART_52} and"
+        f" (bytes_of(T) == 2 or (not (gpu.tma and {PART_53} == 1 and {PART_54} == 1) if bytes_of(T) == 4"
+        f" else not (gpu.tma and {PART_53} == 1 or gpu.tma and {PART_54} == 1))) and gpu.tma"
+        f" and (1 if not {PART_22} else aligned.x)"
+        f" and ({PART_53} if {PART_53} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_22} else stride1.x)"
+        f" == 1 and (M if {PART_53} == 1 else K) > 0"
+        f" and describable(K if {PART_53} == 1 else M,"
+        f" ((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_22} else stride1.x) if {PART_53} == 1"
+        f" else (cdiv(K, 16) * 16 if M > 1 else 0) if not {PART_22} else folded2.x, bytes.x)"
+        f" and (1 if not {PART_23} else aligned.w)"
+        f" and ({PART_54} if {PART_54} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_23} else stride1.w)"
+        f" == 1 and (V if {PART_54} == 1 else K) > 0"
+        f" and describable(K if {PART_54} == 1 else V,"
+        f" ((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_23} else stride1.w) if {PART_54} == 1"
+        f" else (cdiv(K, 16) * 16 if V > 1 else 0) if not {PART_23} else stride2.w, bytes.w)"
+        f" and (bytes_of(T) == 2 or (not (gpu.tma and {PART_55} == 1 and {PART_56} == 1) if bytes_of(T) == 4"
+        f" else not (gpu.tma and {PART_55} == 1 or gpu.tma and {PART_56} == 1)))"
+        f" and (1 if not {PART_24} else aligned.teacher_x)"
         f" and ({PART_55} if {PART_55} == 1 else (1 if cdiv(J, 16) * 16 > 1 else 0) if not {PART_24}"
-        f" else stride1.teacher_w) == 1 and (V if {PART_55} == 1 else J) > 0"
-        f" and describable(J if {PART_55} == 1 else V,"
-        f" ((1 if cdiv(J, 16) * 16 > 1 else 0) if not {PART_24} else stride1.teacher_w) if {PART_55} == 1"
-        f" else (cdiv(J, 16) * 16 if V > 1 else 0) if not {PART_24} else stride2.teacher_w, bytes.teacher_w)"
+        f" else stride1.teacher_x) == 1 and (M if {PART_55} == 1 else J) > 0"
+        f" and describable(J if {PART_55} == 1 else M,"
+        f" ((1 if cdiv(J, 16) * 16 > 1 else 0) if not {PART_24} else stride1.teacher_x) if {PART_55} == 1"
+        f" else (cdiv(J, 16) * 16 if M > 1 else 0) if not {PART_24} else folded2.teacher_x, bytes.teacher_x)"
+        f" and (1 if not {PART_25} else aligned.teacher_w)"
+        f" and ({PART_56} if {PART_56} == 1 else (1 if cdiv(J, 16) * 16 > 1 else 0) if not {PART_25}"
+        f" else stride1.teacher_w) == 1 and (V if {PART_56} == 1 else J) > 0"
+        f" and describable(J if {PART_56} == 1 else V,"
+        f" ((1 if cdiv(J, 16) * 16 > 1 else 0) if not {PART_25} else stride1.teacher_w) if {PART_56} == 1"
+        f" else (cdiv(J, 16) * 16 if V > 1 else 0) if not {PART_25} else stride2.teacher_w, bytes.teacher_w)"
     ),
     preferred="M > 64 and not (max(K, J) * bytes_of(T) <= 512 and (M * V <= 24576 * gpu.sms or V % 16 > 0))",
     knobs=(
@@ -2425,23 +2424,23 @@ HOPPER = runtime.Variant(
             "operands",
             ("given", "aligned"),
             (
-                f"'given' if gpu.capability == 90 and {PART_51} and {PART_56} and gpu.tma and aligned.x"
+                f"'given' if gpu.capability == 90 and {PART_52} and {PART_57} and gpu.tma and aligned.x"
                 " and (folded2.x if folded2.x == 1 else stride1.x) == 1 and (M if folded2.x == 1 else K) > 0"
                 f" and {DESCRIBABLE_5} and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                f" and (V if stride2.w == 1 else K) > 0 and {DESCRIBABLE_6} and {PART_57} and aligned.teacher_x"
-                f" and {PART_58} == 1 and (M if folded2.teacher_x == 1 else J) > 0 and {DESCRIBABLE_7}"
-                f" and aligned.teacher_w and {PART_59} == 1 and (V if stride2.teacher_w == 1 else J) > 0"
+                f" and (V if stride2.w == 1 else K) > 0 and {DESCRIBABLE_6} and {PART_58} and aligned.teacher_x"
+                f" and {PART_59} == 1 and (M if folded2.teacher_x == 1 else J) > 0 and {DESCRIBABLE_7}"
+                f" and aligned.teacher_w and {PART_60} == 1 and (V if stride2.teacher_w == 1 else J) > 0"
                 f" and {DESCRIBABLE_8} else 'aligned'"
             ),
             alternatives=(
                 (
-                    f"'aligned' if not {PART_21} or not {PART_22} or not {PART_23} or not {PART_24} else 'given'"
-                    f" if gpu.capability == 90 and {PART_51} and {PART_56} and gpu.tma and aligned.x"
+                    f"'aligned' if not {PART_22} or not {PART_23} or not {PART_24} or not {PART_25} else 'given'"
+                    f" if gpu.capability == 90 and {PART_52} and {PART_57} and gpu.tma and aligned.x"
                     " and (folded2.x if folded2.x == 1 else stride1.x) == 1 and (M if folded2.x == 1 else K) > 0"
                     f" and {DESCRIBABLE_5} and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                    f" and (V if stride2.w == 1 else K) > 0 and {DESCRIBABLE_6} and {PART_57}"
-                    f" and aligned.teacher_x and {PART_58} == 1 and (M if folded2.teacher_x == 1 else J) > 0"
-                    f" and {DESCRIBABLE_7} and aligned.teacher_w and {PART_59} == 1"
+                    f" and (V if stride2.w == 1 else K) > 0 and {DESCRIBABLE_6} and {PART_58}"
+                    f" and aligned.teacher_x and {PART_59} == 1 and (M if folded2.teacher_x == 1 else J) > 0"
+                    f" and {DESCRIBABLE_7} and aligned.teacher_w and {PART_60} == 1"
                     f" and (V if stride2.teacher_w == 1 else J) > 0 and {DESCRIBABLE_8} else 'aligned'"
                 ),
             ),
@@ -2476,46 +2475,46 @@ HOPPER = runtime.Variant(
             TILE_M_VALUES,
             (
                 f"max(next_power_of_2({MIN_25}), 128) if not (tile.m == 128 or tile.m == 256) or bytes_of(T) == 4"
-                f" and {PART_60} else {MIN_25}"
+                f" and {PART_61} else {MIN_25}"
             ),
             alternatives=(
                 (
                     f"max(next_power_of_2({MIN_26}), 128) if not (tile.m == 128 or tile.m == 256)"
-                    f" or bytes_of(T) == 4 and {PART_60} else {MIN_26}"
+                    f" or bytes_of(T) == 4 and {PART_61} else {MIN_26}"
                 ),
                 (
                     f"max(next_power_of_2({MIN_27}), 128) if not (tile.m == 128 or tile.m == 256)"
-                    f" or bytes_of(T) == 4 and {PART_60} else {MIN_27}"
+                    f" or bytes_of(T) == 4 and {PART_61} else {MIN_27}"
                 ),
                 (
                     f"max(next_power_of_2({MIN_28}), 128) if not (tile.m == 128 or tile.m == 256)"
-                    f" or bytes_of(T) == 4 and {PART_60} else {MIN_28}"
+                    f" or bytes_of(T) == 4 and {PART_61} else {MIN_28}"
                 ),
                 (
                     f"max(next_power_of_2({MIN_29}), 128) if not (tile.m == 128 or tile.m == 256)"
-                    f" or bytes_of(T) == 4 and {PART_60} else {MIN_29}"
+                    f" or bytes_of(T) == 4 and {PART_61} else {MIN_29}"
                 ),
                 (
                     f"max(next_power_of_2({MIN_30}), 128) if not (tile.m == 128 or tile.m == 256)"
-                    f" or bytes_of(T) == 4 and {PART_60} else {MIN_30}"
+                    f" or bytes_of(T) == 4 and {PART_61} else {MIN_30}"
                 ),
                 (
                     f"max(next_power_of_2({MIN_31}), 128) if not (tile.m == 128 or tile.m == 256)"
-                    f" or bytes_of(T) == 4 and {PART_60} else {MIN_31}"
+                    f" or bytes_of(T) == 4 and {PART_61} else {MIN_31}"
                 ),
             ),
         ),
         runtime.Knob(
             "swap",
             ("no", "yes"),
-            f"'yes' if not (tile.m == 128 or tile.m == 256) or bytes_of(T) == 4 and {PART_60} else 'no'",
+            f"'yes' if not (tile.m == 128 or tile.m == 256) or bytes_of(T) == 4 and {PART_61} else 'no'",
         ),
         runtime.Knob("pingpong", ("no", "yes"), "'yes' if (tile.v if launch.swap else tile.m) == 64 else 'no'"),
         runtime.Knob(
             "tile.k",
             (32, 64, 128, 256),
             (
-                f"(2 if 2 * (tile.m if launch.swap else tile.v) * {PART_45} <= 32 and launch.length >= 512"
+                f"(2 if 2 * (tile.m if launch.swap else tile.v) * {PART_46} <= 32 and launch.length >= 512"
                 " and bytes_of(T) != 4 else 1) * 128 // launch.bytes"
             ),
         ),
@@ -2540,12 +2539,12 @@ HOPPER = runtime.Variant(
         OVERLAP_KNOB_2,
     ),
     estimate=(
-        f"0.0 + {PART_39} + {PART_40} + {PART_41} + {PART_42} +"
+        f"0.0 + {PART_40} + {PART_41} + {PART_42} + {PART_43} +"
         " (fitted.gemm_launch_cycles / rate.clock +"
         " overlapped((fitted.gemm_hopper_start_cycles * 1.0 +"
         " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
         " (estimate.gemm.turns - estimate.gemm.tiles * float(split.k) / float(gpu.sms))) * estimate.gemm.tile) /"
-        f" rate.clock, fitted.gemm_hopper_memory * {PART_43} / rate.memory)) + {PART_44}"
+        f" rate.clock, fitted.gemm_hopper_memory * {PART_44} / rate.memory)) + {PART_45}"
     ),
     terms=(*SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *HOPPER_TERMS.items()),
     legal=(
@@ -2559,13 +2558,13 @@ HOPPER = runtime.Variant(
         "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.m if launch.swap else tile.v)",
         "launch.resident == 1 or hopper.main <= 64",
         "hopper.registers <= (80 if launch.resident > 1 else 208)",
-        f"2 * {PART_45} * (tile.m if launch.swap else tile.v) // 2 <= 128",
+        f"2 * {PART_46} * (tile.m if launch.swap else tile.v) // 2 <= 128",
         "tile.k * launch.bytes >= 128",
         "hopper.main >= 32 * (config.pieces - 1)",
-        f"({PART_61} if gpu.tma and operands.folded2.x == 1 else tile.k) * bytes_of(T) >= 32",
-        f"({PART_62} if gpu.tma and operands.stride2.w == 1 else tile.k) * bytes_of(T) >= 32",
-        f"({PART_61} if gpu.tma and operands.folded2.teacher_x == 1 else tile.k) * bytes_of(T) >= 32",
-        f"({PART_62} if gpu.tma and operands.stride2.teacher_w == 1 else tile.k) * bytes_of(T) >= 32",
+        f"({PART_62} if gpu.tma and operands.folded2.x == 1 else tile.k) * bytes_of(T) >= 32",
+        f"({PART_63} if gpu.tma and operands.stride2.w == 1 else tile.k) * bytes_of(T) >= 32",
+        f"({PART_62} if gpu.tma and operands.folded2.teacher_x == 1 else tile.k) * bytes_of(T) >= 32",
+        f"({PART_63} if gpu.tma and operands.stride2.teacher_w == 1 else tile.k) * bytes_of(T) >= 32",
         "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) == 1",
         (
             "bytes_of(T) != 4 or (tile.v if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)"
@@ -2575,18 +2574,18 @@ HOPPER = runtime.Variant(
             " if launch.swap else gpu.tma and operands.stride2.w == 1 or gpu.tma and operands.stride2.teacher_w == 1)"
         ),
         (
-            f"gpu.capability == 90 and {PART_51} and"
+            f"gpu.capability == 90 and {PART_52} and"
             " (bytes_of(T) == 2 or (not (gpu.tma and operands.folded2.x == 1 and operands.stride2.w == 1)"
             " if bytes_of(T) == 4 else not (gpu.tma and operands.folded2.x == 1 or gpu.tma"
-            f" and operands.stride2.w == 1))) and gpu.tma and operands.aligned.x and {PART_25} == 1"
+            f" and operands.stride2.w == 1))) and gpu.tma and operands.aligned.x and {PART_26} == 1"
             f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} and operands.aligned.w"
-            f" and {PART_27} == 1 and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2}"
+            f" and {PART_28} == 1 and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2}"
             " and (bytes_of(T) == 2 or (not (gpu.tma and operands.folded2.teacher_x == 1"
             " and operands.stride2.teacher_w == 1) if bytes_of(T) == 4"
             " else not (gpu.tma and operands.folded2.teacher_x == 1 or gpu.tma and operands.stride2.teacher_w == 1)))"
-            f" and operands.aligned.teacher_x and {PART_29} == 1"
+            f" and operands.aligned.teacher_x and {PART_30} == 1"
             f" and (M if operands.folded2.teacher_x == 1 else J) > 0 and {DESCRIBABLE_3}"
-            f" and operands.aligned.teacher_w and {PART_31} == 1"
+            f" and operands.aligned.teacher_w and {PART_32} == 1"
             f" and (V if operands.stride2.teacher_w == 1 else J) > 0 and {DESCRIBABLE_4}"
         ),
     ),
@@ -2657,7 +2656,7 @@ HOPPER = runtime.Variant(
             descriptors=(
                 runtime.Descriptor(
                     "x_aligned",
-                    when=f"{PART_63} > 0",
+                    when=f"{PART_64} > 0",
                     shape=SHAPE,
                     strides=STRIDES_3,
                     block=(
@@ -2665,7 +2664,7 @@ HOPPER = runtime.Variant(
                             "tile.k if operands.folded2.x == 1 else (tile.v if launch.swap else tile.m)"
                             " if not launch.swap else hopper.main"
                         ),
-                        f"{PART_63} if operands.folded2.x == 1 else tile.k",
+                        f"{PART_64} if operands.folded2.x == 1 else tile.k",
                     ),
                     offset="0",
                 ),
@@ -2704,7 +2703,7 @@ HOPPER = runtime.Variant(
                 ),
                 runtime.Descriptor(
                     "w_aligned",
-                    when=f"{PART_64} > 0",
+                    when=f"{PART_65} > 0",
                     shape=SHAPE_2,
                     strides=STRIDES_4,
                     block=(
@@ -2712,7 +2711,7 @@ HOPPER = runtime.Variant(
                             "tile.k if operands.stride2.w == 1 else (tile.v if launch.swap else tile.m)"
                             " if launch.swap else hopper.main"
                         ),
-                        f"{PART_64} if operands.stride2.w == 1 else tile.k",
+                        f"{PART_65} if operands.stride2.w == 1 else tile.k",
                     ),
                     offset="0",
                 ),
@@ -2751,7 +2750,7 @@ HOPPER = runtime.Variant(
                 ),
                 runtime.Descriptor(
                     "teacher_x_aligned",
-                    when=f"{PART_63} > 0",
+                    when=f"{PART_64} > 0",
                     shape=SHAPE_3,
                     strides=STRIDES_5,
                     block=(
@@ -2759,7 +2758,7 @@ HOPPER = runtime.Variant(
                             "tile.k if operands.folded2.teacher_x == 1 else (tile.v if launch.swap else tile.m)"
                             " if not launch.swap else hopper.main"
                         ),
-                        f"{PART_63} if operands.folded2.teacher_x == 1 else tile.k",
+                        f"{PART_64} if operands.folded2.teacher_x == 1 else tile.k",
                     ),
                     offset="0",
                 ),
@@ -2798,7 +2797,7 @@ HOPPER = runtime.Variant(
                 ),
                 runtime.Descriptor(
                     "teacher_w_aligned",
-                    when=f"{PART_64} > 0",
+                    when=f"{PART_65} > 0",
                     shape=SHAPE_4,
                     strides=STRIDES_6,
                     block=(
@@ -2806,7 +2805,7 @@ HOPPER = runtime.Variant(
                             "tile.k if operands.stride2.teacher_w == 1 else (tile.v if launch.swap else tile.m)"
                             " if launch.swap else hopper.main"
                         ),
-                        f"{PART_64} if operands.stride2.teacher_w == 1 else tile.k",
+                        f"{PART_65} if operands.stride2.teacher_w == 1 else tile.k",
                     ),
                     offset="0",
                 ),

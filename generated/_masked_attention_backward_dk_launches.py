@@ -122,6 +122,7 @@ PART_4 = (
     "(aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0 and stride4.do * bytes.do % 16 == 0"
     " and stride3.do * bytes.do % 16 == 0)"
 )
+PART_5 = "(8 if bytes_of(T) == 4 else 1 if bytes_of(T) == 1 else 2)"
 MIN_5 = "min(D, main_tile(D, max(32 // bytes_of(T), 16)))"
 MAX_2 = "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1)"
 ESTIMATE_PART43 = "8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128"
@@ -222,17 +223,14 @@ SHARED_TERMS_2 = {
     ),
     "stream.width": "max(next_power_of_2(D), 16)",
     "stream.query_bytes": (
-        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-        " main_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-        " rest_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
+        f"main_tile(D, max(32 // bytes_of(T), 16)) * {PART_5} + rest_tile(D, max(32 // bytes_of(T), 16)) * {PART_5} +"
+        f" main_tile(E, max(32 // bytes_of(T), 16)) * {PART_5} + rest_tile(E, max(32 // bytes_of(T), 16)) * {PART_5}"
     ),
     "stream.key_bytes": (
-        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-        " main_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-        " rest_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) + max(next_power_of_2(D), 16) *"
-        " (8 if bytes_of(T) == 4 else 2) - (max(next_power_of_2(D), 16) * (8 if bytes_of(T) == 4 else 2)"
+        f"main_tile(D, max(32 // bytes_of(T), 16)) * {PART_5} + rest_tile(D, max(32 // bytes_of(T), 16)) * {PART_5} +"
+        f" main_tile(E, max(32 // bytes_of(T), 16)) * {PART_5} + rest_tile(E, max(32 // bytes_of(T), 16)) * {PART_5} +"
+        " max(next_power_of_2(D), 16) * (8 if bytes_of(T) == 4 else 2) -"
+        " (max(next_power_of_2(D), 16) * (8 if bytes_of(T) == 4 else 2)"
         f" if max(next_power_of_2(D), 16) == main_tile(D, max(32 // bytes_of(T), 16)) and D == {MIN_5} else 0)"
     ),
     "stream.staged_bytes": "stream.key_bytes",
@@ -433,16 +431,16 @@ SHARED_TERMS_3 = {
     "invariance.batch": "B + G + R + J",
     "invariance.is_requested": "False",
 }
-PART_5 = "(1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
-APPLIES = f"max(D, E) <= 1024 and D <= {PART_5} and I > 0"
+PART_6 = "(1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+APPLIES = f"max(D, E) <= 1024 and D <= {PART_6} and I > 0"
 OPERANDS_KNOB = runtime.Knob(
     "operands",
     ("given", "aligned"),
-    f"'given' if max(D, E) <= 1024 and D <= {PART_5} and I > 0 else 'aligned'",
+    f"'given' if max(D, E) <= 1024 and D <= {PART_6} and I > 0 else 'aligned'",
     alternatives=(
         (
             f"'aligned' if not {PART} or not {PART_2} or not {PART_3} or not {PART_4} else 'given'"
-            f" if max(D, E) <= 1024 and D <= {PART_5} and I > 0 else 'aligned'"
+            f" if max(D, E) <= 1024 and D <= {PART_6} and I > 0 else 'aligned'"
         ),
     ),
 )
@@ -461,28 +459,28 @@ TILE_J_KNOB = runtime.Knob(
         ),
     ),
 )
-PART_6 = "(gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes)"
-PART_7 = f"(min({PART_6} // 2, 65536) if tile.j < 64 else {PART_6} // 2)"
-PART_8 = "(stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))"
+PART_7 = "(gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes)"
+PART_8 = f"(min({PART_7} // 2, 65536) if tile.j < 64 else {PART_7} // 2)"
+PART_9 = "(stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))"
 TILE_R_I_DEFAULT = (
-    f"max(fit(64 if tile.j > 32 or 4 * {MAX_2} > gpu.sms or stream.key_bytes > 256 else 128, {PART_7} // {PART_8}), 16)"
+    f"max(fit(64 if tile.j > 32 or 4 * {MAX_2} > gpu.sms or stream.key_bytes > 256 else 128, {PART_8} // {PART_9}), 16)"
 )
-ALTERNATIVE = f"max(fit(32, {PART_7} // {PART_8}), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms else {TILE_R_I_DEFAULT}"
-PART_9 = "(20480 if tile.j == 64 and gpu.capability == 90 else 16384)"
+ALTERNATIVE = f"max(fit(32, {PART_8} // {PART_9}), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms else {TILE_R_I_DEFAULT}"
+PART_10 = "(20480 if tile.j == 64 and gpu.capability == 90 else 16384)"
 WARPS_KNOB = runtime.Knob(
     "warps",
     (1, 2, 4, 8, 16),
-    f"8 if tile.j * (stream.width + tile.r_i) > {PART_9} else 4",
+    f"8 if tile.j * (stream.width + tile.r_i) > {PART_10} else 4",
     alternatives=(
         (
             f"2 if gpu.capability and tile.j == 16 and 4 * {MAX_2} > gpu.sms and tile.j > 16"
             " and tile.r_i * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
-            f" if tile.j * (stream.width + tile.r_i) > {PART_9} else 4"
+            f" if tile.j * (stream.width + tile.r_i) > {PART_10} else 4"
         ),
     ),
 )
-STAGES_DEFAULT = f"max(min(3, {PART_6} // (tile.r_i * {PART_8})), 1)"
-MAX_3 = f"max(min(2, {PART_6} // (tile.r_i * {PART_8})), 1)"
+STAGES_DEFAULT = f"max(min(3, {PART_7} // (tile.r_i * {PART_9})), 1)"
+MAX_3 = f"max(min(2, {PART_7} // (tile.r_i * {PART_9})), 1)"
 STAGES_KNOB = runtime.Knob(
     "stages",
     (1, 2, 3, 4, 5),
@@ -503,7 +501,7 @@ REGISTERS_KNOB = runtime.Knob(
         (
             "168 if stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1) > stream.key_bytes"
             " and tile.j == 64 and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
-            f" and 3 * (tile.j * stream.query_bytes + tile.r_i * (stream.key_bytes + (config.stages - 1) * {PART_8}))"
+            f" and 3 * (tile.j * stream.query_bytes + tile.r_i * (stream.key_bytes + (config.stages - 1) * {PART_9}))"
             f" < gpu.shared_bytes else 128 if gpu.capability and tile.j == 16 and 4 * {MAX_2} > gpu.sms"
             " and max(config.stages - 1, 1) * tile.r_i * stream.staged_bytes <= 32768 and config.warps == 4 else 255"
         ),
@@ -543,30 +541,30 @@ SPLIT_R_I_KNOB = runtime.Knob(
 )
 MERGE_KNOB = runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128")
 OVERLAP_KNOB = runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'")
-PART_10 = (
+PART_11 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
     " else float(estimate.part2)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
     " and estimate.part0 else 0.0)"
 )
-PART_11 = (
+PART_12 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18 else float(B * G * J * E))"
     " * float(bytes_of(T)) / rate.memory if config.operands == 'aligned' and estimate.part3 else 0.0)"
 )
-PART_12 = (
+PART_13 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part5 * float(D) if abs(estimate.part5 * float(D)) >= 4.611686018427388e+18"
     " else float(estimate.part6 * D)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
     " and estimate.part4 else 0.0)"
 )
-PART_13 = (
+PART_14 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part5 * float(E) if abs(estimate.part5 * float(E)) >= 4.611686018427388e+18"
     " else float(estimate.part6 * E)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
     " and estimate.part7 else 0.0)"
 )
-PART_14 = (
+PART_15 = (
     "((fitted.stream_launch + estimate.part13) / rate.clock +"
     " overlapped(0.0 + estimate.part19 * estimate.part22 / rate.clock + estimate.part19 * estimate.part26 / rate.clock"
     " + estimate.part19 * estimate.part32 / rate.clock + estimate.part19 * estimate.part33 / rate.clock +"
@@ -578,11 +576,11 @@ PART_14 = (
     " ((estimate.part39 - 1.0) * estimate.part38 * float(gpu.sms) / float(estimate.part15)) + estimate.part18 *"
     " estimate.part41 * fitted.stream_tail / rate.clock)))"
 )
-PART_15 = "(fitted.stream_launch / rate.clock if stream.redo_launch else 0.0)"
-PART_16 = "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part45))"
+PART_16 = "(fitted.stream_launch / rate.clock if stream.redo_launch else 0.0)"
+PART_17 = "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part45))"
 MAX_4 = "max(float(estimate.part45) / 4.0, fitted.nest_instruction_latency)"
-PART_17 = (
-    f"({PART_16} / rate.clock + overlapped(fitted.nest_dram *"
+PART_18 = (
+    f"({PART_17} / rate.clock + overlapped(fitted.nest_dram *"
     " (0.0 + estimate.part46 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part46, 1.0), 0.0) +"
     " (0.0 + float(estimate.part2 * bytes_of(T)))) / rate.memory, estimate.part65, estimate.part72,"
     " (estimate.part73 * (estimate.part74 * fitted.nest_memory_latency +"
@@ -815,12 +813,12 @@ OPTIONS = (
     ("maxnreg", "config.registers if config.registers < 255 else None"),
 )
 PROGRAMS = "min(stream.works, gpu.sms) if stream.redo_launch else 0"
-PART_18 = "(8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128)"
-FIT_9 = f"fit(D, min(config.merge, 16384 // {PART_18}))"
+PART_19 = "(8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128)"
+FIT_9 = f"fit(D, min(config.merge, 16384 // {PART_19}))"
 MASKED_ATTENTION_BACKWARD_DK_STREAM_MERGE_LAUNCH = runtime.Launch(
     "masked_attention_backward_dk_stream_merge",
     programs=f"tiles(B, 1) * tiles(G, 1) * tiles(J, 1) * tiles(D, {FIT_9}) if split.r_i > 1 else 0",
-    warps=f"fit(8, {PART_18} * {FIT_9} // 1024)",
+    warps=f"fit(8, {PART_19} * {FIT_9} // 1024)",
     pdl="config.overlap != 'none'",
     tensors=("dk", "partial_sum"),
     scalars=("scale",),
@@ -844,7 +842,7 @@ STREAM = runtime.Variant(
             alternatives=(
                 ALTERNATIVE,
                 (
-                    f"max(fit(128, {PART_7} // {PART_8}), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms"
+                    f"max(fit(128, {PART_8} // {PART_9}), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms"
                     " and not (tile.j >= 64 and ((stride2.bias % 16 if given.bias else 0) > 0"
                     f" or stride2.mask % 16 > 0)) else {TILE_R_I_DEFAULT}"
                 ),
@@ -859,7 +857,7 @@ STREAM = runtime.Variant(
         MERGE_KNOB,
         OVERLAP_KNOB,
     ),
-    estimate=f"0.0 + {PART_10} + {PART_11} + {PART_12} + {PART_13} + {PART_14} + {PART_15} + {PART_17}",
+    estimate=f"0.0 + {PART_11} + {PART_12} + {PART_13} + {PART_14} + {PART_15} + {PART_16} + {PART_18}",
     terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *STREAM_TERMS.items(), *SHARED_TERMS_3.items()),
     legal=(
         "tile.j * max(stream.width, tile.r_i) <= 65536",
@@ -959,8 +957,8 @@ ESTIMATE_PART13_1 = (
 )
 CDIV_2 = "cdiv(tile.i_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.i_1, estimate.part12_1)))"
 CDIV_3 = "cdiv(tile.j_1, min(tile.j_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part12_1, tile.i_1)))"
-PART_19 = "(float(bytes_of(T)) / 4.0 if estimate.part11_1 > 1 else fitted.nest_scalar_registers)"
-PART_20 = (
+PART_20 = "(float(bytes_of(T)) / 4.0 if estimate.part11_1 > 1 else fitted.nest_scalar_registers)"
+PART_21 = (
     "(estimate.part5_1 * (1.0 + fitted.nest_load_run /"
     " (max(max(max(1.0, estimate.part4_1 if stride3.bias == 1 else 1.0), estimate.part2_1 *"
     " (estimate.part4_1 if estimate.part2_1 >= float(stride3.bias) else 1.0) if stride2.bias == 1 else 1.0),"
@@ -994,12 +992,12 @@ STAGED_OPERANDS_STREAM_TERMS = {
     "estimate.part13_1": ESTIMATE_PART13_1,
     "estimate.part14_1": f"{CDIV_2} * {CDIV_3} * estimate.part13_1",
     "estimate.part15_1": (
-        f"16.0 + (0.0 + ({PART_19} * float(estimate.part14_1) if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
+        f"16.0 + (0.0 + ({PART_20} * float(estimate.part14_1) if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
         " float(estimate.part14_1)) + 1.0"
     ),
     "estimate.part16_1": "min(min(estimate.part15_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
     "estimate.part17_1": (
-        f"(0.0 + 1.0 * (0.0 + {PART_20} * 1.0 / 1.0 +"
+        f"(0.0 + 1.0 * (0.0 + {PART_21} * 1.0 / 1.0 +"
         " (estimate.part5_1 * (1.0 + fitted.nest_store_run /"
         " (max(max(max(1.0, estimate.part4_1 if stride3.bias_copy == 1 else 1.0), estimate.part3_1 *"
         " (estimate.part4_1 if estimate.part3_1 >= float(stride3.bias_copy) else 1.0) if stride2.bias_copy == 1"
@@ -1085,8 +1083,8 @@ WARPS_1_KNOB = runtime.Knob(
     "fit(16, max(launch.elements_1 // 512, min(launch.elements_1 // 128, 4)))",
     group="_1",
 )
-PART_21 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1))"
-PART_22 = (
+PART_22 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1))"
+PART_23 = (
     "(0.0 + (float(min(estimate.part0_1, B * G * R * I * J) * bytes_of(T)) if given.bias else 0.0) +"
     " (0.0 + (float(estimate.part0_1 * bytes_of(T)) *"
     " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
@@ -1112,7 +1110,7 @@ STAGED_OPERANDS_STREAM = runtime.Variant(
     name="staged_operands_stream",
     digest="1f50208f53eb",
     applies=(
-        f"(B * G * R * J * I if given.bias else 0) <= 16 * {MAX_6} and max(D, E) <= 1024 and D <= {PART_5} and I > 0"
+        f"(B * G * R * J * I if given.bias else 0) <= 16 * {MAX_6} and max(D, E) <= 1024 and D <= {PART_6} and I > 0"
     ),
     preferred=(
         f"not ((B * G * R * J * I if given.bias else 0) > 16 * {MAX_6}"
@@ -1179,7 +1177,7 @@ STAGED_OPERANDS_STREAM = runtime.Variant(
             alternatives=(
                 ALTERNATIVE,
                 (
-                    f"max(fit(128, {PART_7} // {PART_8}), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms"
+                    f"max(fit(128, {PART_8} // {PART_9}), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms"
                     " and not (tile.j >= 64 and ((stride2.bias_copy % 16 if given.bias else 0) > 0"
                     f" or stride2.mask % 16 > 0)) else {TILE_R_I_DEFAULT}"
                 ),
@@ -1195,13 +1193,13 @@ STAGED_OPERANDS_STREAM = runtime.Variant(
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"0.0 + ({PART_21} / rate.clock + overlapped(fitted.nest_dram * {PART_22} / rate.memory, estimate.part18_1,"
+        f"0.0 + ({PART_22} / rate.clock + overlapped(fitted.nest_dram * {PART_23} / rate.memory, estimate.part18_1,"
         " estimate.part24_1, (estimate.part25_1 *"
         " (estimate.part26_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency + estimate.part23_1 *"
         f" {MAX_7} + estimate.part17_1) + max(estimate.part25_1 * estimate.part26_1 - 1.0, 0.0) *"
         " fitted.nest_queueing) / rate.clock, estimate.part27_1) + fitted.nest_not_overlapped *"
         " (estimate.part18_1 + estimate.part24_1 + estimate.part27_1) if given.bias else 0.0) +"
-        f" (0.0 + {PART_10} + {PART_11} + {PART_12} + {PART_13} + {PART_14} + {PART_15} + {PART_17})"
+        f" (0.0 + {PART_11} + {PART_12} + {PART_13} + {PART_14} + {PART_15} + {PART_16} + {PART_18})"
     ),
     terms=(
         *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *STAGED_OPERANDS_STREAM_TERMS.items(),
@@ -1636,8 +1634,8 @@ LOOPED = runtime.Variant(
     name="looped",
     digest="3c091827d1cc",
     applies=(
-        f"not (max(D, E) <= 1024 and D <= {PART_5} and I > 0"
-        f" or (B * G * R * J * I if given.bias else 0) <= 16 * {MAX_6} and max(D, E) <= 1024 and D <= {PART_5}"
+        f"not (max(D, E) <= 1024 and D <= {PART_6} and I > 0"
+        f" or (B * G * R * J * I if given.bias else 0) <= 16 * {MAX_6} and max(D, E) <= 1024 and D <= {PART_6}"
         " and I > 0)"
     ),
     preferred="True",
@@ -1830,12 +1828,12 @@ SLABS_J_OPERANDS_STREAM_TERMS = {
     "estimate.part14_1": ESTIMATE_PART13_1,
     "estimate.part15_1": f"{CDIV_2} * estimate.part13_1 * estimate.part14_1",
     "estimate.part16_1": (
-        f"16.0 + (0.0 + ({PART_19} * float(estimate.part15_1) if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
+        f"16.0 + (0.0 + ({PART_20} * float(estimate.part15_1) if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
         " float(estimate.part15_1)) + 1.0"
     ),
     "estimate.part17_1": "min(min(estimate.part16_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
     "estimate.part18_1": (
-        f"(0.0 + 1.0 * (0.0 + {PART_20} * 1.0 / 1.0 +"
+        f"(0.0 + 1.0 * (0.0 + {PART_21} * 1.0 / 1.0 +"
         " (estimate.part5_1 * (1.0 + fitted.nest_store_run /"
         " (max(max(max(1.0, estimate.part4_1 if stride3.bias_copy_2 == 1 else 1.0), estimate.part3_1 *"
         " (estimate.part4_1 if estimate.part3_1 >= float(stride3.bias_copy_2) else 1.0)"
@@ -1981,7 +1979,7 @@ SLABS_J_OPERANDS_STREAM = runtime.Variant(
     digest="c77f2b20d297",
     applies=(
         f"(B * G * R * j_slab_length * I if given.bias else 0) <= 16 * {MAX_6} and max(D, E) <= 1024"
-        f" and D <= {PART_5} and I > 0"
+        f" and D <= {PART_6} and I > 0"
     ),
     preferred=(
         f"(B * G * R * J * I if given.bias else 0) > 16 * {MAX_6}"
@@ -2056,7 +2054,7 @@ SLABS_J_OPERANDS_STREAM = runtime.Variant(
             alternatives=(
                 ALTERNATIVE,
                 (
-                    f"max(fit(128, {PART_7} // {PART_8}), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms"
+                    f"max(fit(128, {PART_8} // {PART_9}), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms"
                     " and not (tile.j >= 64 and ((stride2.bias_copy_2 % 16 if given.bias else 0) > 0"
                     f" or stride2.mask % 16 > 0)) else {TILE_R_I_DEFAULT}"
                 ),
@@ -2072,14 +2070,14 @@ SLABS_J_OPERANDS_STREAM = runtime.Variant(
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"float(slab.count) * (0.0 + ({PART_21} / rate.clock +"
-        f" overlapped(fitted.nest_dram * {PART_22} / rate.memory, estimate.part19_1, estimate.part25_1,"
+        f"float(slab.count) * (0.0 + ({PART_22} / rate.clock +"
+        f" overlapped(fitted.nest_dram * {PART_23} / rate.memory, estimate.part19_1, estimate.part25_1,"
         " (estimate.part26_1 * (estimate.part27_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
         f" estimate.part24_1 * {MAX_7} + estimate.part18_1) + max(estimate.part26_1 * estimate.part27_1 - 1.0, 0.0) *"
         " fitted.nest_queueing) / rate.clock, estimate.part28_1) + fitted.nest_not_overlapped *"
         " (estimate.part19_1 + estimate.part25_1 + estimate.part28_1) if given.bias else 0.0) +"
-        f" (0.0 + {PART_10} + {PART_11} + {PART_12} + {PART_13} + {PART_14} + {PART_15} +"
-        f" ({PART_16} / rate.clock + overlapped(fitted.nest_dram *"
+        f" (0.0 + {PART_11} + {PART_12} + {PART_13} + {PART_14} + {PART_15} + {PART_16} +"
+        f" ({PART_17} / rate.clock + overlapped(fitted.nest_dram *"
         " (0.0 + estimate.part47 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part47, 1.0), 0.0) +"
         " (0.0 + float(min(estimate.part46, estimate.part2) * bytes_of(T)))) / rate.memory, estimate.part66,"
         " estimate.part73, (estimate.part74 * (estimate.part75 * fitted.nest_memory_latency +"
@@ -2211,7 +2209,7 @@ SLABS_J_OPERANDS_STREAM = runtime.Variant(
         runtime.Launch(
             "masked_attention_backward_dk_slabs_j_operands_stream_merge",
             programs=f"tiles(B, 1) * tiles(G, 1) * tiles(j_slab_length, 1) * tiles(D, {FIT_9}) if split.r_i > 1 else 0",
-            warps=f"fit(8, {PART_18} * {FIT_9} // 1024)",
+            warps=f"fit(8, {PART_19} * {FIT_9} // 1024)",
             pdl="config.overlap != 'none'",
             tensors=("dk", "partial_sum"),
             scalars=("scale",),

@@ -20,6 +20,7 @@ PART_4 = (
     "(aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0 and stride4.v * bytes.v % 16 == 0"
     " and stride3.v * bytes.v % 16 == 0)"
 )
+PART_5 = "(8 if bytes_of(T) == 4 else 1 if bytes_of(T) == 1 else 2)"
 MIN = "min(D, main_tile(D, max(32 // bytes_of(T), 16)))"
 STREAM_WORKS = "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j"
 MAX = "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1)"
@@ -128,17 +129,14 @@ STREAM_TERMS = {
     ),
     "stream.width": "max(next_power_of_2(D), 16)",
     "stream.query_bytes": (
-        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-        " main_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-        " rest_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
+        f"main_tile(D, max(32 // bytes_of(T), 16)) * {PART_5} + rest_tile(D, max(32 // bytes_of(T), 16)) * {PART_5} +"
+        f" main_tile(E, max(32 // bytes_of(T), 16)) * {PART_5} + rest_tile(E, max(32 // bytes_of(T), 16)) * {PART_5}"
     ),
     "stream.key_bytes": (
-        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-        " main_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-        " rest_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) + max(next_power_of_2(D), 16) *"
-        " (8 if bytes_of(T) == 4 else 2) - (max(next_power_of_2(D), 16) * (8 if bytes_of(T) == 4 else 2)"
+        f"main_tile(D, max(32 // bytes_of(T), 16)) * {PART_5} + rest_tile(D, max(32 // bytes_of(T), 16)) * {PART_5} +"
+        f" main_tile(E, max(32 // bytes_of(T), 16)) * {PART_5} + rest_tile(E, max(32 // bytes_of(T), 16)) * {PART_5} +"
+        " max(next_power_of_2(D), 16) * (8 if bytes_of(T) == 4 else 2) -"
+        " (max(next_power_of_2(D), 16) * (8 if bytes_of(T) == 4 else 2)"
         f" if max(next_power_of_2(D), 16) == main_tile(D, max(32 // bytes_of(T), 16)) and D == {MIN} else 0)"
     ),
     "stream.allows_tma": (
@@ -435,19 +433,19 @@ SHARED_TERMS = {
     "invariance.is_requested": "False",
     "invariance.columns": "I",
 }
-PART_5 = "(1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
-APPLIES = f"max(D, E) <= 1024 and D <= {PART_5} and R > 0"
+PART_6 = "(1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+APPLIES = f"max(D, E) <= 1024 and D <= {PART_6} and R > 0"
 MIN_2 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
 TILE_I_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_2})"
-PART_6 = "(gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
-PART_7 = f"(min({PART_6} // 2, 65536) if tile.i < 64 else {PART_6} // 2)"
-PART_8 = "(stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1))"
+PART_7 = "(gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
+PART_8 = f"(min({PART_7} // 2, 65536) if tile.i < 64 else {PART_7} // 2)"
+PART_9 = "(stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1))"
 TILE_J_DEFAULT = (
-    f"max(fit(64 if tile.i > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes > 256 else 128, {PART_7} // {PART_8}), 16)"
+    f"max(fit(64 if tile.i > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes > 256 else 128, {PART_8} // {PART_9}), 16)"
 )
-PART_9 = "(20480 if tile.i == 64 and gpu.capability == 90 else 16384)"
-STAGES_DEFAULT = f"max(min(3, {PART_6} // (tile.j * {PART_8})), 1)"
-MAX_2 = f"max(min(2, {PART_6} // (tile.j * {PART_8})), 1)"
+PART_10 = "(20480 if tile.i == 64 and gpu.capability == 90 else 16384)"
+STAGES_DEFAULT = f"max(min(3, {PART_7} // (tile.j * {PART_9})), 1)"
+MAX_2 = f"max(min(2, {PART_7} // (tile.j * {PART_9})), 1)"
 MIN_3 = f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
 MIN_4 = f"min(0 // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
 MIN_5 = f"min(gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
@@ -490,8 +488,8 @@ VALUE = (
 VALUE_2 = f"max(next_power_of_2(D), 16) == main_tile(D, max(32 // bytes_of(T), 16)) and D == {MIN}"
 STRIDES = ("17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k")
 STRIDES_2 = ("17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v")
-PART_10 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
-FIT_9 = f"fit(D, min(config.merge, 16384 // {PART_10}))"
+PART_11 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+FIT_9 = f"fit(D, min(config.merge, 16384 // {PART_11}))"
 STREAM = runtime.Variant(
     name="stream",
     digest="b59fd9894833",
@@ -501,11 +499,11 @@ STREAM = runtime.Variant(
         runtime.Knob(
             "operands",
             ("given", "aligned"),
-            f"'given' if max(D, E) <= 1024 and D <= {PART_5} and R > 0 else 'aligned'",
+            f"'given' if max(D, E) <= 1024 and D <= {PART_6} and R > 0 else 'aligned'",
             alternatives=(
                 (
                     f"'aligned' if not {PART} or not {PART_2} or not {PART_3} or not {PART_4} else 'given'"
-                    f" if max(D, E) <= 1024 and D <= {PART_5} and R > 0 else 'aligned'"
+                    f" if max(D, E) <= 1024 and D <= {PART_6} and R > 0 else 'aligned'"
                 ),
             ),
         ),
@@ -527,9 +525,9 @@ STREAM = runtime.Variant(
             (16, 32, 64, 128, 256),
             TILE_J_DEFAULT,
             alternatives=(
-                f"max(fit(32, {PART_7} // {PART_8}), 16) if tile.i > 16 and 4 * {MAX} > gpu.sms else {TILE_J_DEFAULT}",
+                f"max(fit(32, {PART_8} // {PART_9}), 16) if tile.i > 16 and 4 * {MAX} > gpu.sms else {TILE_J_DEFAULT}",
                 (
-                    f"max(fit(128, {PART_7} // {PART_8}), 16) if tile.i > 16 and 4 * {MAX} > gpu.sms"
+                    f"max(fit(128, {PART_8} // {PART_9}), 16) if tile.i > 16 and 4 * {MAX} > gpu.sms"
                     " and not (tile.i >= 64 and ((stride2.bias % 16 if given.bias else 0) > 0"
                     f" or stride2.mask % 16 > 0)) else {TILE_J_DEFAULT}"
                 ),
@@ -538,12 +536,12 @@ STREAM = runtime.Variant(
         runtime.Knob(
             "warps",
             (1, 2, 4, 8, 16),
-            f"8 if tile.i * (stream.width + tile.j) > {PART_9} else 4",
+            f"8 if tile.i * (stream.width + tile.j) > {PART_10} else 4",
             alternatives=(
                 (
                     f"2 if gpu.capability and tile.i == 16 and 4 * {MAX} > gpu.sms and tile.i > 16"
                     " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
-                    f" if tile.i * (stream.width + tile.j) > {PART_9} else 4"
+                    f" if tile.i * (stream.width + tile.j) > {PART_10} else 4"
                 ),
             ),
         ),
@@ -568,7 +566,7 @@ STREAM = runtime.Variant(
                     "168 if stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1) > stream.key_bytes"
                     " and tile.i == 64 and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
                     " and 3 * (tile.i * stream.query_bytes + tile.j *"
-                    f" (stream.key_bytes + (config.stages - 1) * {PART_8})) < gpu.shared_bytes else 128"
+                    f" (stream.key_bytes + (config.stages - 1) * {PART_9})) < gpu.shared_bytes else 128"
                     f" if gpu.capability and tile.i == 16 and 4 * {MAX} > gpu.sms"
                     " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
                     " and config.warps == 4 else 255"
@@ -919,7 +917,7 @@ STREAM = runtime.Variant(
         runtime.Launch(
             "masked_attention_backward_dq_stream_merge",
             programs=f"tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(D, {FIT_9}) if split.j > 1 else 0",
-            warps=f"fit(8, {PART_10} * {FIT_9} // 1024)",
+            warps=f"fit(8, {PART_11} * {FIT_9} // 1024)",
             pdl="config.overlap != 'none'",
             tensors=("dq", "partial_sum"),
             scalars=("scale",),
@@ -1220,7 +1218,7 @@ MIN_12 = f"min(2 * gpu.tile // {MAX_3}, G * R * B * cdiv(I, tile.i) * cdiv(D, ti
 LOOPED = runtime.Variant(
     name="looped",
     digest="d3dbbc97024a",
-    applies=f"not (max(D, E) <= 1024 and D <= {PART_5} and R > 0)",
+    applies=f"not (max(D, E) <= 1024 and D <= {PART_6} and R > 0)",
     preferred="True",
     knobs=(
         runtime.Knob(

@@ -51,31 +51,32 @@ SHARED_TERMS = {
         " 0.0))"
     ),
 }
+PART_4 = "(8 if bytes_of(T) == 4 else 1 if bytes_of(T) == 1 else 2)"
 MAX_2 = "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1)"
-PART_4 = (
+PART_5 = (
     "(aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0 and stride4.k * bytes.k % 16 == 0"
     " and stride3.k * bytes.k % 16 == 0)"
 )
-PART_5 = (
+PART_6 = (
     "(aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride4.q * bytes.q % 16 == 0"
     " and stride3.q * bytes.q % 16 == 0)"
 )
-PART_6 = (
+PART_7 = (
     "(aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0 and stride4.do * bytes.do % 16 == 0"
     " and stride3.do * bytes.do % 16 == 0)"
 )
-PART_7 = (
+PART_8 = (
     "(operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0"
     " and D % 16 == 0 or stream.head_multiple > 1)"
 )
 ESTIMATE_PART14 = "min(tile.j, stream.rows) if stream.most_seen < stream.columns else 0"
 FLOAT_2 = "float(11 + (4 + (20 if given.cap else 1) if given.bias else 20 if given.cap else 1))"
-PART_8 = "(2.0 if stream.most_seen < stream.columns else 1.0)"
-PART_9 = (
+PART_9 = "(2.0 if stream.most_seen < stream.columns else 1.0)"
+PART_10 = (
     "(operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0"
     " and D % 16 == 0 or stream.head_multiple > 1)"
 )
-PART_10 = (
+PART_11 = (
     "(operands.stride4.do % 16 == 0 and operands.stride3.do % 16 == 0 and operands.stride2.do % 16 == 0"
     " and E % 16 == 0 or stream.head_multiple > 1)"
 )
@@ -89,24 +90,22 @@ SHARED_TERMS_2 = {
     "stride1.partial_sum": "1 if E > 1 else 0",
     "stream.width": "max(next_power_of_2(E), 16)",
     "stream.query_bytes": (
-        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
+        f"main_tile(D, max(32 // bytes_of(T), 16)) * {PART_4} + rest_tile(D, max(32 // bytes_of(T), 16)) * {PART_4}"
     ),
     "stream.key_bytes": (
-        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) + max(next_power_of_2(E), 16) *"
-        " (8 if bytes_of(T) == 4 else 2)"
+        f"main_tile(D, max(32 // bytes_of(T), 16)) * {PART_4} + rest_tile(D, max(32 // bytes_of(T), 16)) * {PART_4} +"
+        " max(next_power_of_2(E), 16) * (8 if bytes_of(T) == 4 else 2)"
     ),
     "stream.staged_bytes": "stream.key_bytes",
     "stream.redo_launch": f"{MAX_2} * split.i_r * config.warps > 8 * gpu.sms",
-    "estimate.part0": f"not {PART_4}",
+    "estimate.part0": f"not {PART_5}",
     "estimate.part1": "float(B * G) * float(J) * float(D)",
-    "estimate.part2": f"not {PART_5}",
+    "estimate.part2": f"not {PART_6}",
     "estimate.part3": "float(B) * float(G * R) * float(I)",
     "estimate.part4": "B * G * R * I",
-    "estimate.part5": f"not {PART_6}",
+    "estimate.part5": f"not {PART_7}",
     "estimate.part6": "max(32 // bytes_of(T), 16)",
-    "estimate.part7": f"0 if operands.aligned.k and operands.stride1.k == 1 and {PART_7} else 1",
+    "estimate.part7": f"0 if operands.aligned.k and operands.stride1.k == 1 and {PART_8} else 1",
     "estimate.part8": "1 if bytes_of(T) < bytes_of(T) else 0",
     "estimate.part9": "main_tile(D, estimate.part6) * estimate.part8 + rest_tile(D, estimate.part6) * estimate.part8",
     "estimate.part10": (
@@ -140,14 +139,14 @@ SHARED_TERMS_2 = {
     "estimate.part24": "float(tile.i_r * (estimate.part22 + min(tile.j, stream.rows) * estimate.part23))",
     "estimate.part25": (
         f"(float(tile.j * tile.i_r) * ({FLOAT_2} * fitted.stream_score + 3.0 * fitted.stream_mask *"
-        f" min({PART_8} / estimate.part16, 1.0) + 1.0 + 0.0 * fitted.stream_softmax) + float(tile.j * stream.width) +"
+        f" min({PART_9} / estimate.part16, 1.0) + 1.0 + 0.0 * fitted.stream_softmax) + float(tile.j * stream.width) +"
         " float(config.warps * gpu.warp_size) * (fitted.stream_step + fitted.stream_prologue / estimate.part16) +"
         " estimate.part24 * fitted.stream_pointers) / rate.lanes"
     ),
-    "estimate.part26": f"0 if operands.aligned.q and operands.stride1.q == 1 and {PART_9} else 1",
+    "estimate.part26": f"0 if operands.aligned.q and operands.stride1.q == 1 and {PART_10} else 1",
     "estimate.part27": (
         "main_tile(D, estimate.part6) * estimate.part26 + rest_tile(D, estimate.part6) * estimate.part26 +"
-        f" max(next_power_of_2(E), 16) * (0 if operands.aligned.do and operands.stride1.do == 1 and {PART_10} else 1)"
+        f" max(next_power_of_2(E), 16) * (0 if operands.aligned.do and operands.stride1.do == 1 and {PART_11} else 1)"
     ),
     "estimate.part29": "(1 if given.bias else 0) + 1",
     "estimate.part30": (
@@ -292,51 +291,51 @@ SHARED_TERMS_3 = {
     "stride3.do_aligned": "I * cdiv(E, 16) * 16 if G * R > 1 else 0",
     "stride2.do_aligned": "cdiv(E, 16) * 16 if I > 1 else 0",
     "stride1.do_aligned": "1 if cdiv(E, 16) * 16 > 1 else 0",
-    "operands.aligned.k": f"1 if config.operands == 'aligned' and not {PART_4} else aligned.k",
-    "operands.span.k": f"B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART_4} else span.k",
+    "operands.aligned.k": f"1 if config.operands == 'aligned' and not {PART_5} else aligned.k",
+    "operands.span.k": f"B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART_5} else span.k",
     "operands.stride4.k": (
-        f"(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_4} else stride4.k"
+        f"(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_5} else stride4.k"
     ),
     "operands.stride3.k": (
-        f"(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned' and not {PART_4} else stride3.k"
+        f"(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned' and not {PART_5} else stride3.k"
     ),
     "operands.stride2.k": (
-        f"(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned' and not {PART_4} else stride2.k"
+        f"(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned' and not {PART_5} else stride2.k"
     ),
     "operands.stride1.k": (
-        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_4} else stride1.k"
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_5} else stride1.k"
     ),
-    "operands.aligned.q": f"1 if config.operands == 'aligned' and not {PART_5} else aligned.q",
-    "operands.span.q": f"B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART_5} else span.q",
+    "operands.aligned.q": f"1 if config.operands == 'aligned' and not {PART_6} else aligned.q",
+    "operands.span.q": f"B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART_6} else span.q",
     "operands.stride4.q": (
-        f"(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_5}"
+        f"(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_6}"
         " else stride4.q"
     ),
     "operands.stride3.q": (
-        f"(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned' and not {PART_5} else stride3.q"
+        f"(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned' and not {PART_6} else stride3.q"
     ),
     "operands.stride2.q": (
-        f"(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned' and not {PART_5} else stride2.q"
+        f"(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned' and not {PART_6} else stride2.q"
     ),
     "operands.stride1.q": (
-        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_5} else stride1.q"
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_6} else stride1.q"
     ),
-    "operands.aligned.do": f"1 if config.operands == 'aligned' and not {PART_6} else aligned.do",
+    "operands.aligned.do": f"1 if config.operands == 'aligned' and not {PART_7} else aligned.do",
     "operands.span.do": (
-        f"B * G * R * I * cdiv(E, 16) * 16 if config.operands == 'aligned' and not {PART_6} else span.do"
+        f"B * G * R * I * cdiv(E, 16) * 16 if config.operands == 'aligned' and not {PART_7} else span.do"
     ),
     "operands.stride4.do": (
-        f"(G * R * I * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_6}"
+        f"(G * R * I * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_7}"
         " else stride4.do"
     ),
     "operands.stride3.do": (
-        f"(I * cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned' and not {PART_6} else stride3.do"
+        f"(I * cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned' and not {PART_7} else stride3.do"
     ),
     "operands.stride2.do": (
-        f"(cdiv(E, 16) * 16 if I > 1 else 0) if config.operands == 'aligned' and not {PART_6} else stride2.do"
+        f"(cdiv(E, 16) * 16 if I > 1 else 0) if config.operands == 'aligned' and not {PART_7} else stride2.do"
     ),
     "operands.stride1.do": (
-        f"(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_6} else stride1.do"
+        f"(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_7} else stride1.do"
     ),
     "stream.columns": "max(I * R, 1)",
     "stream.head_multiple": (
@@ -406,15 +405,15 @@ SHARED_TERMS_8 = {
     "invariance.batch": "B + G + R + J",
     "invariance.is_requested": "False",
 }
-PART_11 = "(1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+PART_12 = "(1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
 OPERANDS_KNOB = runtime.Knob(
     "operands",
     ("given", "aligned"),
-    f"'given' if D <= 1024 and E <= {PART_11} and R > 0 else 'aligned'",
+    f"'given' if D <= 1024 and E <= {PART_12} and R > 0 else 'aligned'",
     alternatives=(
         (
-            f"'aligned' if not {PART_4} or not {PART_5} or not {PART_6} else 'given' if D <= 1024"
-            f" and E <= {PART_11} and R > 0 else 'aligned'"
+            f"'aligned' if not {PART_5} or not {PART_6} or not {PART_7} else 'given' if D <= 1024"
+            f" and E <= {PART_12} and R > 0 else 'aligned'"
         ),
     ),
 )
@@ -433,33 +432,33 @@ TILE_J_KNOB = runtime.Knob(
         ),
     ),
 )
-PART_12 = "(gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes)"
-PART_13 = f"(min({PART_12} // 2, 65536) if tile.j < 64 else {PART_12} // 2)"
-PART_14 = "(stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))"
+PART_13 = "(gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes)"
+PART_14 = f"(min({PART_13} // 2, 65536) if tile.j < 64 else {PART_13} // 2)"
+PART_15 = "(stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))"
 TILE_I_R_DEFAULT = (
-    f"max(fit(64 if tile.j > 32 or 4 * {MAX_2} > gpu.sms or stream.key_bytes > 256 else 128, {PART_13} // {PART_14}),"
+    f"max(fit(64 if tile.j > 32 or 4 * {MAX_2} > gpu.sms or stream.key_bytes > 256 else 128, {PART_14} // {PART_15}),"
     " 16)"
 )
 ALTERNATIVE = (
-    f"max(fit(32, {PART_13} // {PART_14}), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms"
+    f"max(fit(32, {PART_14} // {PART_15}), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms"
     " and (tile.j < 64 or stream.key_bytes > 512 or stream.columns <= 32"
     f" or (stream.most_seen < stream.columns or J > 1) and {TILE_I_R_DEFAULT} < stream.columns) else {TILE_I_R_DEFAULT}"
 )
-PART_15 = "(20480 if tile.j == 64 and gpu.capability == 90 else 16384)"
+PART_16 = "(20480 if tile.j == 64 and gpu.capability == 90 else 16384)"
 WARPS_KNOB = runtime.Knob(
     "warps",
     (1, 2, 4, 8, 16),
-    f"8 if tile.j * (stream.width + tile.i_r) > {PART_15} else 4",
+    f"8 if tile.j * (stream.width + tile.i_r) > {PART_16} else 4",
     alternatives=(
         (
             f"2 if gpu.capability and tile.j == 16 and 4 * {MAX_2} > gpu.sms and tile.j > 16"
             " and tile.i_r * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
-            f" if tile.j * (stream.width + tile.i_r) > {PART_15} else 4"
+            f" if tile.j * (stream.width + tile.i_r) > {PART_16} else 4"
         ),
     ),
 )
-STAGES_DEFAULT = f"max(min(3, {PART_12} // (tile.i_r * {PART_14})), 1)"
-MAX_3 = f"max(min(2, {PART_12} // (tile.i_r * {PART_14})), 1)"
+STAGES_DEFAULT = f"max(min(3, {PART_13} // (tile.i_r * {PART_15})), 1)"
+MAX_3 = f"max(min(2, {PART_13} // (tile.i_r * {PART_15})), 1)"
 STAGES_KNOB = runtime.Knob(
     "stages",
     (1, 2, 3, 4, 5),
@@ -480,13 +479,13 @@ REGISTERS_KNOB = runtime.Knob(
         (
             "168 if stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1) > stream.key_bytes"
             " and tile.j == 64 and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
-            f" and 3 * (tile.j * stream.query_bytes + tile.i_r * (stream.key_bytes + (config.stages - 1) * {PART_14}))"
+            f" and 3 * (tile.j * stream.query_bytes + tile.i_r * (stream.key_bytes + (config.stages - 1) * {PART_15}))"
             f" < gpu.shared_bytes else 128 if gpu.capability and tile.j == 16 and 4 * {MAX_2} > gpu.sms"
             " and max(config.stages - 1, 1) * tile.i_r * stream.staged_bytes <= 32768 and config.warps == 4 else 255"
         ),
     ),
 )
-PART_16 = "(stream.mean_seen + 64 < stream.most_seen or J > 1)"
+PART_17 = "(stream.mean_seen + 64 < stream.most_seen or J > 1)"
 FLOAT_3 = (
     "float(min(tiles(B, 1) * tiles(G, 1), 64) *"
     " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
@@ -495,7 +494,7 @@ GROUP_KNOB = runtime.Knob(
     "group",
     (1, 8, 64, 512),
     (
-        f"(64 if {PART_16} and tiles(B, 1) * tiles(G, 1) > 8 and {FLOAT_3} <= rate.l2_bytes else 8)"
+        f"(64 if {PART_17} and tiles(B, 1) * tiles(G, 1) > 8 and {FLOAT_3} <= rate.l2_bytes else 8)"
         " if tiles(B, 1) * tiles(G, 1) > 1 else 1"
     ),
 )
@@ -522,24 +521,24 @@ SPLIT_I_R_KNOB = runtime.Knob(
 )
 MERGE_KNOB = runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128")
 OVERLAP_KNOB = runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'")
-PART_17 = (
+PART_18 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(B * G * J * D)) * float(bytes_of(T))"
     " / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0)"
 )
-PART_18 = (
+PART_19 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part3 * float(D) if abs(estimate.part3 * float(D)) >= 4.611686018427388e+18"
     " else float(estimate.part4 * D)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
     " and estimate.part2 else 0.0)"
 )
-PART_19 = (
+PART_20 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part3 * float(E) if abs(estimate.part3 * float(E)) >= 4.611686018427388e+18"
     " else float(estimate.part4 * E)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
     " and estimate.part5 else 0.0)"
 )
-PART_20 = (
+PART_21 = (
     "((fitted.stream_launch + estimate.part10) / rate.clock +"
     " overlapped(0.0 + estimate.part17 * estimate.part20 / rate.clock + estimate.part17 * estimate.part25 / rate.clock"
     " + estimate.part17 * estimate.part30 / rate.clock + estimate.part17 * estimate.part31 / rate.clock +"
@@ -551,21 +550,21 @@ PART_20 = (
     " ((estimate.part37 - 1.0) * estimate.part36 * float(gpu.sms) / float(estimate.part13)) + estimate.part16 *"
     " estimate.part39 * fitted.stream_tail / rate.clock)))"
 )
-PART_21 = "(fitted.stream_launch / rate.clock if stream.redo_launch else 0.0)"
-PART_22 = "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part43))"
+PART_22 = "(fitted.stream_launch / rate.clock if stream.redo_launch else 0.0)"
+PART_23 = "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part43))"
 MAX_4 = "max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part45, 1.0), 0.0)"
-PART_23 = (
+PART_24 = (
     "(estimate.part72 * (estimate.part73 * fitted.nest_memory_latency +"
     " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part41, estimate.part58))) * 1.0)) * fitted.nest_shuffle_latency +"
     " estimate.part70 * max(float(estimate.part43) / 4.0, fitted.nest_instruction_latency) + estimate.part63) +"
     " max(estimate.part72 * estimate.part73 - 1.0, 0.0) * fitted.nest_queueing)"
 )
-PART_24 = "(estimate.part64 + estimate.part71 + estimate.part74)"
-PART_25 = (
-    f"({PART_22} / rate.clock + overlapped(fitted.nest_dram *"
+PART_25 = "(estimate.part64 + estimate.part71 + estimate.part74)"
+PART_26 = (
+    f"({PART_23} / rate.clock + overlapped(fitted.nest_dram *"
     f" (0.0 + estimate.part45 * {MAX_4} + (0.0 + float(estimate.part44 * bytes_of(T)))) / rate.memory,"
-    f" estimate.part64, estimate.part71, {PART_23} / rate.clock, estimate.part74) + fitted.nest_not_overlapped *"
-    f" {PART_24} if split.i_r > 1 else 0.0)"
+    f" estimate.part64, estimate.part71, {PART_24} / rate.clock, estimate.part74) + fitted.nest_not_overlapped *"
+    f" {PART_25} if split.i_r > 1 else 0.0)"
 )
 LEGAL = "config.registers == 255 or gpu.capability > 0 and config.registers * config.warps * gpu.warp_size <= 65536"
 SENSIBLE = "tile.j <= max(16, next_power_of_2(stream.rows))"
@@ -582,13 +581,13 @@ SENSIBLE_8 = "tile.j * stream.query_bytes + max(config.stages - 2, 1) * tile.i_r
 SENSIBLE_9 = "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)"
 SENSIBLE_10 = f"split.i_r == 1 or split.i_r * {MAX_2} <= 16 * gpu.sms and split.i_r * tile.i_r <= stream.columns"
 SENSIBLE_11 = "split.i_r > 1 or config.overlap != 'within' and config.merge == 128"
-SENSIBLE_12 = f"config.operands == 'given' or not {PART_4} or not {PART_5} or not {PART_6}"
+SENSIBLE_12 = f"config.operands == 'given' or not {PART_5} or not {PART_6} or not {PART_7}"
 K_ALIGNED_TENSOR = runtime.Tensor(
     "k_aligned",
     "T",
     ("B", "G", "J", "cdiv(D, 16) * 16"),
     role="scratch",
-    exists=f"config.operands == 'aligned' and not {PART_4}",
+    exists=f"config.operands == 'aligned' and not {PART_5}",
     strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
     otherwise="k",
 )
@@ -597,7 +596,7 @@ Q_ALIGNED_TENSOR = runtime.Tensor(
     "T",
     ("B", "G * R", "I", "cdiv(D, 16) * 16"),
     role="scratch",
-    exists=f"config.operands == 'aligned' and not {PART_5}",
+    exists=f"config.operands == 'aligned' and not {PART_6}",
     strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
     otherwise="q",
 )
@@ -606,7 +605,7 @@ DO_ALIGNED_TENSOR = runtime.Tensor(
     "T",
     ("B", "G * R", "I", "cdiv(E, 16) * 16"),
     role="scratch",
-    exists=f"config.operands == 'aligned' and not {PART_6}",
+    exists=f"config.operands == 'aligned' and not {PART_7}",
     strides=("G * R * I * cdiv(E, 16) * 16", "I * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
     otherwise="do",
 )
@@ -629,7 +628,7 @@ MASKED_ATTENTION_BACKWARD_DV_STREAM_ALIGN_LAUNCH = runtime.Launch(
     "masked_attention_backward_dv_stream_align",
     programs=(
         f"tiles(B, 1) * tiles(G, {FIT_2}) * tiles(J, fit(J, 2048 // {FIT})) * tiles(cdiv(D, 16) * 16, {FIT})"
-        f" if config.operands == 'aligned' and not {PART_4} else 0"
+        f" if config.operands == 'aligned' and not {PART_5} else 0"
     ),
     warps="4",
     pdl=PDL,
@@ -666,7 +665,7 @@ MASKED_ATTENTION_BACKWARD_DV_STREAM_ALIGN_2_LAUNCH = runtime.Launch(
     "masked_attention_backward_dv_stream_align_2",
     programs=(
         f"tiles(B, 1) * tiles(G * R, {FIT_4}) * tiles(I, fit(I, 2048 // {FIT_3})) * tiles(cdiv(D, 16) * 16, {FIT_3})"
-        f" if config.operands == 'aligned' and not {PART_5} else 0"
+        f" if config.operands == 'aligned' and not {PART_6} else 0"
     ),
     warps="4",
     pdl=PDL,
@@ -704,7 +703,7 @@ MASKED_ATTENTION_BACKWARD_DV_STREAM_ALIGN_3_LAUNCH = runtime.Launch(
     "masked_attention_backward_dv_stream_align_3",
     programs=(
         f"tiles(B, 1) * tiles(G * R, {FIT_6}) * tiles(I, fit(I, 2048 // {FIT_5})) * tiles(cdiv(E, 16) * 16, {FIT_5})"
-        f" if config.operands == 'aligned' and not {PART_6} else 0"
+        f" if config.operands == 'aligned' and not {PART_7} else 0"
     ),
     warps="4",
     pdl=PDL,
@@ -742,12 +741,12 @@ OPTIONS = (
     ("maxnreg", "config.registers if config.registers < 255 else None"),
 )
 PROGRAMS = "min(stream.works, gpu.sms) if stream.redo_launch else 0"
-PART_26 = "(8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)"
-FIT_7 = f"fit(E, min(config.merge, 16384 // {PART_26}))"
+PART_27 = "(8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)"
+FIT_7 = f"fit(E, min(config.merge, 16384 // {PART_27}))"
 MASKED_ATTENTION_BACKWARD_DV_STREAM_MERGE_LAUNCH = runtime.Launch(
     "masked_attention_backward_dv_stream_merge",
     programs=f"tiles(B, 1) * tiles(G, 1) * tiles(J, 1) * tiles(E, {FIT_7}) if split.i_r > 1 else 0",
-    warps=f"fit(8, {PART_26} * {FIT_7} // 1024)",
+    warps=f"fit(8, {PART_27} * {FIT_7} // 1024)",
     pdl="config.overlap != 'none'",
     tensors=("dv", "partial_sum"),
     scalars=(),
@@ -759,7 +758,7 @@ MASKED_ATTENTION_BACKWARD_DV_STREAM_MERGE_LAUNCH = runtime.Launch(
 STREAM = runtime.Variant(
     name="stream",
     digest="9a9a82dacec5",
-    applies=f"D <= 1024 and E <= {PART_11} and R > 0",
+    applies=f"D <= 1024 and E <= {PART_12} and R > 0",
     preferred="True",
     knobs=(
         OPERANDS_KNOB,
@@ -771,7 +770,7 @@ STREAM = runtime.Variant(
             alternatives=(
                 ALTERNATIVE,
                 (
-                    f"max(fit(128, {PART_13} // {PART_14}), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms"
+                    f"max(fit(128, {PART_14} // {PART_15}), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms"
                     " and not (tile.j >= 64 and ((stride2.bias % 16 if given.bias else 0) > 0"
                     f" or stride2.mask % 16 > 0)) else {TILE_I_R_DEFAULT}"
                 ),
@@ -785,7 +784,7 @@ STREAM = runtime.Variant(
         MERGE_KNOB,
         OVERLAP_KNOB,
     ),
-    estimate=f"0.0 + {PART_17} + {PART_18} + {PART_19} + {PART_20} + {PART_21} + {PART_25}",
+    estimate=f"0.0 + {PART_18} + {PART_19} + {PART_20} + {PART_21} + {PART_22} + {PART_26}",
     terms=(
         *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(),
         *STREAM_TERMS.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_6.items(), *SHARED_TERMS_7.items(),
@@ -797,7 +796,7 @@ STREAM = runtime.Variant(
         "config.warps * gpu.warp_size <= 1024",
         LEGAL,
         "gpu.pdl or config.overlap == 'none'",
-        f"D <= 1024 and E <= {PART_11} and R > 0",
+        f"D <= 1024 and E <= {PART_12} and R > 0",
     ),
     sensible=(
         SENSIBLE,
@@ -863,15 +862,15 @@ STREAM = runtime.Variant(
         MASKED_ATTENTION_BACKWARD_DV_STREAM_MERGE_LAUNCH,
     ),
 )
-PART_27 = "(main_tile(D, 32 // bytes_of(T)) + rest_tile(D, 32 // bytes_of(T)))"
-PART_28 = "(config.stages * stream.key_bytes + 2 * stream.widened)"
+PART_28 = "(main_tile(D, 32 // bytes_of(T)) + rest_tile(D, 32 // bytes_of(T)))"
+PART_29 = "(config.stages * stream.key_bytes + 2 * stream.widened)"
 SHARED_TERMS_9 = {
     "stream.width": "main_tile(E, 32 // bytes_of(T)) + rest_tile(E, 32 // bytes_of(T))",
-    "stream.query_bytes": f"2 * {PART_27}",
-    "stream.key_bytes": f"2 * {PART_27} + 2 * (main_tile(E, 32 // bytes_of(T)) + rest_tile(E, 32 // bytes_of(T)))",
+    "stream.query_bytes": f"2 * {PART_28}",
+    "stream.key_bytes": f"2 * {PART_28} + 2 * (main_tile(E, 32 // bytes_of(T)) + rest_tile(E, 32 // bytes_of(T)))",
     "stream.widened": "0",
     "stream.query_slots": (
-        f"min(2, (gpu.shared_bytes - 2048 - tile.i_r * {PART_28} - tile.j * min(max(next_power_of_2(E), 16), 128)) //"
+        f"min(2, (gpu.shared_bytes - 2048 - tile.i_r * {PART_29} - tile.j * min(max(next_power_of_2(E), 16), 128)) //"
         " (tile.j * stream.query_bytes))"
     ),
     "stream.tma_queries": (
@@ -888,7 +887,7 @@ SHARED_TERMS_9 = {
         " and stride2.dv * bytes.dv % 16 == 0 and (span.dv + 256 * stride2.dv) * bytes.dv < 17179869184"
         " and (span.dv * bytes.dv >= 262144 or gpu.capability <= 90) and E * bytes.dv % 16 == 0"
         " and tile.j * (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) * bytes_of(T)) <="
-        f" gpu.shared_bytes - 2048 - tile.i_r * {PART_28}"
+        f" gpu.shared_bytes - 2048 - tile.i_r * {PART_29}"
     ),
     "stream.consumers": "tile.j // 64",
     "stream.works": "tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1)",
@@ -922,7 +921,7 @@ SHARED_TERMS_9 = {
     ),
     "estimate.part17": (
         f"(float(tile.j * tile.i_r) * ({FLOAT_2} * fitted.stream_score + 3.0 * fitted.stream_mask *"
-        f" min({PART_8} / estimate.part10, 1.0) + 1.0 + 0.0 * fitted.stream_softmax) + float(tile.j * tile.i_r) *"
+        f" min({PART_9} / estimate.part10, 1.0) + 1.0 + 0.0 * fitted.stream_softmax) + float(tile.j * tile.i_r) *"
         " fitted.stream_hopper_maximum) / rate.lanes"
     ),
     "estimate.part18": "(bytes_of(T) if given.bias else 0) + 1",
@@ -948,51 +947,51 @@ SHARED_TERMS_9 = {
 HOPPER_TERMS = {
     "estimate.part21": ESTIMATE_PART28,
 }
-PART_29 = f"((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_4} else stride1.k)"
-PART_30 = f"((G * J * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_4} else stride4.k)"
-PART_31 = f"((J * cdiv(D, 16) * 16 if G > 1 else 0) if not {PART_4} else stride3.k)"
-PART_32 = f"((cdiv(D, 16) * 16 if J > 1 else 0) if not {PART_4} else stride2.k)"
-PART_33 = f"((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_5} else stride4.q)"
-PART_34 = f"((I * cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART_5} else stride3.q)"
-PART_35 = f"((cdiv(D, 16) * 16 if I > 1 else 0) if not {PART_5} else stride2.q)"
-PART_36 = f"((G * R * I * cdiv(E, 16) * 16 if B > 1 else 0) if not {PART_6} else stride4.do)"
-PART_37 = f"((I * cdiv(E, 16) * 16 if G * R > 1 else 0) if not {PART_6} else stride3.do)"
-PART_38 = f"((cdiv(E, 16) * 16 if I > 1 else 0) if not {PART_6} else stride2.do)"
-PART_39 = (
-    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_30} % 8 == 0"
-    f" and {PART_31} % 8 == 0 and {PART_32} % 8 == 0 and {PART_33} % 8 == 0 and {PART_34} % 8 == 0"
-    f" and {PART_35} % 8 == 0 and {PART_36} % 8 == 0 and {PART_37} % 8 == 0 and {PART_38} % 8 == 0"
+PART_30 = f"((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_5} else stride1.k)"
+PART_31 = f"((G * J * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_5} else stride4.k)"
+PART_32 = f"((J * cdiv(D, 16) * 16 if G > 1 else 0) if not {PART_5} else stride3.k)"
+PART_33 = f"((cdiv(D, 16) * 16 if J > 1 else 0) if not {PART_5} else stride2.k)"
+PART_34 = f"((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_6} else stride4.q)"
+PART_35 = f"((I * cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART_6} else stride3.q)"
+PART_36 = f"((cdiv(D, 16) * 16 if I > 1 else 0) if not {PART_6} else stride2.q)"
+PART_37 = f"((G * R * I * cdiv(E, 16) * 16 if B > 1 else 0) if not {PART_7} else stride4.do)"
+PART_38 = f"((I * cdiv(E, 16) * 16 if G * R > 1 else 0) if not {PART_7} else stride3.do)"
+PART_39 = f"((cdiv(E, 16) * 16 if I > 1 else 0) if not {PART_7} else stride2.do)"
+PART_40 = (
+    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_31} % 8 == 0"
+    f" and {PART_32} % 8 == 0 and {PART_33} % 8 == 0 and {PART_34} % 8 == 0 and {PART_35} % 8 == 0"
+    f" and {PART_36} % 8 == 0 and {PART_37} % 8 == 0 and {PART_38} % 8 == 0 and {PART_39} % 8 == 0"
     " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1)"
 )
-PART_40 = f"({PART_30} % 16 == 0 and {PART_31} % 16 == 0 and {PART_32} % 16 == 0 and D % 16 == 0 or {PART_39} > 1)"
-PART_41 = f"((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_5} else stride1.q)"
-PART_42 = f"({PART_33} % 16 == 0 and {PART_34} % 16 == 0 and {PART_35} % 16 == 0 and D % 16 == 0 or {PART_39} > 1)"
-PART_43 = f"((1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_6} else stride1.do)"
-PART_44 = f"({PART_36} % 16 == 0 and {PART_37} % 16 == 0 and {PART_38} % 16 == 0 and E % 16 == 0 or {PART_39} > 1)"
-PART_45 = (
+PART_41 = f"({PART_31} % 16 == 0 and {PART_32} % 16 == 0 and {PART_33} % 16 == 0 and D % 16 == 0 or {PART_40} > 1)"
+PART_42 = f"((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_6} else stride1.q)"
+PART_43 = f"({PART_34} % 16 == 0 and {PART_35} % 16 == 0 and {PART_36} % 16 == 0 and D % 16 == 0 or {PART_40} > 1)"
+PART_44 = f"((1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_7} else stride1.do)"
+PART_45 = f"({PART_37} % 16 == 0 and {PART_38} % 16 == 0 and {PART_39} % 16 == 0 and E % 16 == 0 or {PART_40} > 1)"
+PART_46 = (
     "(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and stride4.k % 8 == 0"
     " and stride3.k % 8 == 0 and stride2.k % 8 == 0 and stride4.q % 8 == 0 and stride3.q % 8 == 0"
     " and stride2.q % 8 == 0 and stride4.do % 8 == 0 and stride3.do % 8 == 0 and stride2.do % 8 == 0"
     " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1)"
 )
-PART_46 = f"(stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0 or {PART_45} > 1)"
-PART_47 = f"(stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_45} > 1)"
-PART_48 = f"(stride4.do % 16 == 0 and stride3.do % 16 == 0 and stride2.do % 16 == 0 and E % 16 == 0 or {PART_45} > 1)"
+PART_47 = f"(stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0 or {PART_46} > 1)"
+PART_48 = f"(stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_46} > 1)"
+PART_49 = f"(stride4.do % 16 == 0 and stride3.do % 16 == 0 and stride2.do % 16 == 0 and E % 16 == 0 or {PART_46} > 1)"
 OPERANDS_KNOB_2 = runtime.Knob(
     "operands",
     ("given", "aligned"),
     (
         "'given' if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
-        f" and E <= 256 and aligned.k and stride1.k == 1 and {PART_46} and aligned.q and stride1.q == 1"
-        f" and {PART_47} and aligned.do and stride1.do == 1 and {PART_48} and D <= 1024 and E <= {PART_11}"
+        f" and E <= 256 and aligned.k and stride1.k == 1 and {PART_47} and aligned.q and stride1.q == 1"
+        f" and {PART_48} and aligned.do and stride1.do == 1 and {PART_49} and D <= 1024 and E <= {PART_12}"
         " and R > 0 else 'aligned'"
     ),
     alternatives=(
         (
-            f"'aligned' if not {PART_4} or not {PART_5} or not {PART_6} else 'given' if gpu.capability == 90"
+            f"'aligned' if not {PART_5} or not {PART_6} or not {PART_7} else 'given' if gpu.capability == 90"
             " and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.k"
-            f" and stride1.k == 1 and {PART_46} and aligned.q and stride1.q == 1 and {PART_47} and aligned.do"
-            f" and stride1.do == 1 and {PART_48} and D <= 1024 and E <= {PART_11} and R > 0 else 'aligned'"
+            f" and stride1.k == 1 and {PART_47} and aligned.q and stride1.q == 1 and {PART_48} and aligned.do"
+            f" and stride1.do == 1 and {PART_49} and D <= 1024 and E <= {PART_12} and R > 0 else 'aligned'"
         ),
     ),
 )
@@ -1019,37 +1018,37 @@ PINGPONG_KNOB = runtime.Knob("pingpong", ("on", "off"), "'off'")
 GRID_KNOB = runtime.Knob(
     "grid",
     ("static", "dynamic"),
-    f"'dynamic' if tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1) > 2 * gpu.sms and {PART_16} else 'static'",
+    f"'dynamic' if tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1) > 2 * gpu.sms and {PART_17} else 'static'",
     is_fragile=True,
 )
 GROUP_KNOB_2 = runtime.Knob(
     "group",
     (1, 8, 64, 512),
     (
-        f"(64 if {PART_16} and tiles(B, 1) * tiles(G, 1) > 8 and tiles(B, 1) * tiles(G, 1) % 8 > 0"
+        f"(64 if {PART_17} and tiles(B, 1) * tiles(G, 1) > 8 and tiles(B, 1) * tiles(G, 1) % 8 > 0"
         " and float(tiles(B, 1) * tiles(G, 1) * stream.columns * stream.key_bytes) <= rate.l2_bytes else 8)"
         " if tiles(B, 1) * tiles(G, 1) > 1 else 1"
     ),
 )
 OVERLAP_KNOB_2 = runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'")
-PART_49 = (
-    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-    " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * G * J * D)) * float(bytes_of(T))"
-    f" / rate.memory if config.operands == 'aligned' and not {PART_4} else 0.0)"
-)
 PART_50 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-    " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
-    " else float(estimate.part2 * D)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-    f" and not {PART_5} else 0.0)"
+    " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * G * J * D)) * float(bytes_of(T))"
+    f" / rate.memory if config.operands == 'aligned' and not {PART_5} else 0.0)"
 )
 PART_51 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-    " (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
-    " else float(estimate.part2 * E)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+    " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
+    " else float(estimate.part2 * D)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
     f" and not {PART_6} else 0.0)"
 )
 PART_52 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
+    " else float(estimate.part2 * E)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+    f" and not {PART_7} else 0.0)"
+)
+PART_53 = (
     "((fitted.stream_hopper_launch + estimate.part6 *"
     " (fitted.stream_hopper_tile + float(tile.j) *"
     " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result else fitted.stream_hopper_store) +"
@@ -1070,9 +1069,9 @@ PART_52 = (
 LEGAL_2 = "2 * stream.width + 3 * tile.i_r <= (896 if stream.consumers == 2 else 544)"
 LEGAL_3 = (
     "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-    f" and operands.aligned.k and operands.stride1.k == 1 and {PART_7} and operands.aligned.q"
-    f" and operands.stride1.q == 1 and {PART_9} and operands.aligned.do and operands.stride1.do == 1 and {PART_10}"
-    f" and D <= 1024 and E <= {PART_11} and R > 0"
+    f" and operands.aligned.k and operands.stride1.k == 1 and {PART_8} and operands.aligned.q"
+    f" and operands.stride1.q == 1 and {PART_10} and operands.aligned.do and operands.stride1.do == 1"
+    f" and {PART_11} and D <= 1024 and E <= {PART_12} and R > 0"
 )
 TILE_COUNTER_TENSOR = runtime.Tensor(
     "tile_counter",
@@ -1125,10 +1124,10 @@ HOPPER = runtime.Variant(
     digest="7e0b44ffad5e",
     applies=(
         "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-        f" and (1 if not {PART_4} else aligned.k) and {PART_29} == 1 and {PART_40}"
-        f" and (1 if not {PART_5} else aligned.q) and {PART_41} == 1 and {PART_42}"
-        f" and (1 if not {PART_6} else aligned.do) and {PART_43} == 1 and {PART_44} and D <= 1024"
-        f" and E <= {PART_11} and R > 0"
+        f" and (1 if not {PART_5} else aligned.k) and {PART_30} == 1 and {PART_41}"
+        f" and (1 if not {PART_6} else aligned.q) and {PART_42} == 1 and {PART_43}"
+        f" and (1 if not {PART_7} else aligned.do) and {PART_44} == 1 and {PART_45} and D <= 1024"
+        f" and E <= {PART_12} and R > 0"
     ),
     preferred="max(J, 1) > 64 and max(I * R, 1) > 32",
     knobs=(
@@ -1142,7 +1141,7 @@ HOPPER = runtime.Variant(
         GROUP_KNOB_2,
         OVERLAP_KNOB_2,
     ),
-    estimate=f"0.0 + {PART_49} + {PART_50} + {PART_51} + {PART_52}",
+    estimate=f"0.0 + {PART_50} + {PART_51} + {PART_52} + {PART_53}",
     terms=(
         *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_8.items(), *SHARED_TERMS_9.items(),
         *HOPPER_TERMS.items(),
@@ -1217,8 +1216,8 @@ ESTIMATE_PART13_1 = (
 )
 CDIV = "cdiv(tile.i_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.i_1, estimate.part12_1)))"
 CDIV_2 = "cdiv(tile.j_1, min(tile.j_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part12_1, tile.i_1)))"
-PART_53 = "(float(bytes_of(T)) / 4.0 if estimate.part11_1 > 1 else fitted.nest_scalar_registers)"
-PART_54 = (
+PART_54 = "(float(bytes_of(T)) / 4.0 if estimate.part11_1 > 1 else fitted.nest_scalar_registers)"
+PART_55 = (
     "(estimate.part5_1 * (1.0 + fitted.nest_load_run /"
     " (max(max(max(1.0, estimate.part4_1 if stride3.bias == 1 else 1.0), estimate.part2_1 *"
     " (estimate.part4_1 if estimate.part2_1 >= float(stride3.bias) else 1.0) if stride2.bias == 1 else 1.0),"
@@ -1252,12 +1251,12 @@ SHARED_TERMS_10 = {
     "estimate.part13_1": ESTIMATE_PART13_1,
     "estimate.part14_1": f"{CDIV} * {CDIV_2} * estimate.part13_1",
     "estimate.part15_1": (
-        f"16.0 + (0.0 + ({PART_53} * float(estimate.part14_1) if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
+        f"16.0 + (0.0 + ({PART_54} * float(estimate.part14_1) if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
         " float(estimate.part14_1)) + 1.0"
     ),
     "estimate.part16_1": "min(min(estimate.part15_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
     "estimate.part17_1": (
-        f"(0.0 + 1.0 * (0.0 + {PART_54} * 1.0 / 1.0 +"
+        f"(0.0 + 1.0 * (0.0 + {PART_55} * 1.0 / 1.0 +"
         " (estimate.part5_1 * (1.0 + fitted.nest_store_run /"
         " (max(max(max(1.0, estimate.part4_1 if stride3.bias_copy == 1 else 1.0), estimate.part3_1 *"
         " (estimate.part4_1 if estimate.part3_1 >= float(stride3.bias_copy) else 1.0) if stride2.bias_copy == 1"
@@ -1334,7 +1333,7 @@ MAX_6 = (
 SHARED_TERMS_13 = {
     "invariance.outgrows_plan": f"(B * G * R * J * I if given.bias else 0) > 16 * {MAX_6}",
 }
-PART_55 = (
+PART_56 = (
     f"((B * G * R * J * I if given.bias else 0) > 16 * {MAX_6}"
     " or (B * G * R * J * I if given.bias else 0) > 134217728 and J >= 512)"
 )
@@ -1397,8 +1396,8 @@ OVERLAP_1_KNOB = runtime.Knob(
     ),
     group="_1",
 )
-PART_56 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1))"
-PART_57 = (
+PART_57 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1))"
+PART_58 = (
     "(0.0 + (float(min(estimate.part0_1, B * G * R * I * J) * bytes_of(T)) if given.bias else 0.0) +"
     " (0.0 + (float(estimate.part0_1 * bytes_of(T)) *"
     " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
@@ -1406,8 +1405,8 @@ PART_57 = (
     " max(float(estimate.part0_1 * bytes_of(T)), 1.0), 0.0) if given.bias else 0.0)))"
 )
 MAX_7 = "max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency)"
-PART_58 = (
-    f"({PART_56} / rate.clock + overlapped(fitted.nest_dram * {PART_57} / rate.memory, estimate.part18_1,"
+PART_59 = (
+    f"({PART_57} / rate.clock + overlapped(fitted.nest_dram * {PART_58} / rate.memory, estimate.part18_1,"
     " estimate.part24_1, (estimate.part25_1 *"
     " (estimate.part26_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency + estimate.part23_1 *"
     f" {MAX_7} + estimate.part17_1) + max(estimate.part25_1 * estimate.part26_1 - 1.0, 0.0) * fitted.nest_queueing) /"
@@ -1420,7 +1419,7 @@ LEGAL_4 = (
     "config.warps * gpu.warp_size <= 1024",
     LEGAL,
     "gpu.pdl or config.overlap == 'none'",
-    f"D <= 1024 and E <= {PART_11} and R > 0",
+    f"D <= 1024 and E <= {PART_12} and R > 0",
     "max(launch.elements_1, 1) <= 65536",
     "config.warps_1 * gpu.warp_size <= 1024",
     "gpu.pdl or config.overlap_1 == 'none'",
@@ -1459,8 +1458,8 @@ MASKED_ATTENTION_BACKWARD_DV_BIAS_COPY_TILED_LAUNCH = runtime.Launch(
 STAGED_OPERANDS_STREAM = runtime.Variant(
     name="staged_operands_stream",
     digest="8dfba4af1cdf",
-    applies=f"(B * G * R * J * I if given.bias else 0) <= 16 * {MAX_6} and D <= 1024 and E <= {PART_11} and R > 0",
-    preferred=f"not {PART_55}",
+    applies=f"(B * G * R * J * I if given.bias else 0) <= 16 * {MAX_6} and D <= 1024 and E <= {PART_12} and R > 0",
+    preferred=f"not {PART_56}",
     knobs=(
         TILE_I_1_KNOB,
         CACHE_1_KNOB,
@@ -1478,7 +1477,7 @@ STAGED_OPERANDS_STREAM = runtime.Variant(
             alternatives=(
                 ALTERNATIVE,
                 (
-                    f"max(fit(128, {PART_13} // {PART_14}), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms"
+                    f"max(fit(128, {PART_14} // {PART_15}), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms"
                     " and not (tile.j >= 64 and ((stride2.bias_copy % 16 if given.bias else 0) > 0"
                     f" or stride2.mask % 16 > 0)) else {TILE_I_R_DEFAULT}"
                 ),
@@ -1492,7 +1491,7 @@ STAGED_OPERANDS_STREAM = runtime.Variant(
         MERGE_KNOB,
         OVERLAP_KNOB,
     ),
-    estimate=f"0.0 + {PART_58} + (0.0 + {PART_17} + {PART_18} + {PART_19} + {PART_20} + {PART_21} + {PART_25})",
+    estimate=f"0.0 + {PART_59} + (0.0 + {PART_18} + {PART_19} + {PART_20} + {PART_21} + {PART_22} + {PART_26})",
     terms=(
         *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(),
         *SHARED_TERMS_5.items(), *SHARED_TERMS_6.items(), *SHARED_TERMS_7.items(), *SHARED_TERMS_8.items(),
@@ -1586,12 +1585,12 @@ STAGED_OPERANDS_HOPPER = runtime.Variant(
     applies=(
         f"(B * G * R * J * I if given.bias else 0) <= 16 * {MAX_6} and gpu.capability == 90"
         " and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-        f" and (1 if not {PART_4} else aligned.k) and {PART_29} == 1 and {PART_40}"
-        f" and (1 if not {PART_5} else aligned.q) and {PART_41} == 1 and {PART_42}"
-        f" and (1 if not {PART_6} else aligned.do) and {PART_43} == 1 and {PART_44} and D <= 1024"
-        f" and E <= {PART_11} and R > 0"
+        f" and (1 if not {PART_5} else aligned.k) and {PART_30} == 1 and {PART_41}"
+        f" and (1 if not {PART_6} else aligned.q) and {PART_42} == 1 and {PART_43}"
+        f" and (1 if not {PART_7} else aligned.do) and {PART_44} == 1 and {PART_45} and D <= 1024"
+        f" and E <= {PART_12} and R > 0"
     ),
-    preferred=f"max(J, 1) > 64 and max(I * R, 1) > 32 and not {PART_55}",
+    preferred=f"max(J, 1) > 64 and max(I * R, 1) > 32 and not {PART_56}",
     knobs=(
         TILE_I_1_KNOB,
         CACHE_1_KNOB,
@@ -1610,7 +1609,7 @@ STAGED_OPERANDS_HOPPER = runtime.Variant(
         GROUP_KNOB_2,
         OVERLAP_KNOB_2,
     ),
-    estimate=f"0.0 + {PART_58} + (0.0 + {PART_49} + {PART_50} + {PART_51} + {PART_52})",
+    estimate=f"0.0 + {PART_59} + (0.0 + {PART_50} + {PART_51} + {PART_52} + {PART_53})",
     terms=(
         *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_6.items(),
         *SHARED_TERMS_8.items(), *SHARED_TERMS_9.items(), *SHARED_TERMS_10.items(), *SHARED_TERMS_11.items(),
@@ -1943,8 +1942,8 @@ LOOPED = runtime.Variant(
     name="looped",
     digest="6dbef6af6749",
     applies=(
-        f"not (D <= 1024 and E <= {PART_11} and R > 0 or (B * G * R * J * I if given.bias else 0) <= 16 * {MAX_6}"
-        f" and D <= 1024 and E <= {PART_11} and R > 0)"
+        f"not (D <= 1024 and E <= {PART_12} and R > 0 or (B * G * R * J * I if given.bias else 0) <= 16 * {MAX_6}"
+        f" and D <= 1024 and E <= {PART_12} and R > 0)"
     ),
     preferred="True",
     knobs=(
@@ -2133,12 +2132,12 @@ SLABS_J_OPERANDS_STREAM_TERMS = {
     "estimate.part14_1": ESTIMATE_PART13_1,
     "estimate.part15_1": f"{CDIV} * estimate.part13_1 * estimate.part14_1",
     "estimate.part16_1": (
-        f"16.0 + (0.0 + ({PART_53} * float(estimate.part15_1) if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
+        f"16.0 + (0.0 + ({PART_54} * float(estimate.part15_1) if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
         " float(estimate.part15_1)) + 1.0"
     ),
     "estimate.part17_1": "min(min(estimate.part16_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
     "estimate.part18_1": (
-        f"(0.0 + 1.0 * (0.0 + {PART_54} * 1.0 / 1.0 +"
+        f"(0.0 + 1.0 * (0.0 + {PART_55} * 1.0 / 1.0 +"
         " (estimate.part5_1 * (1.0 + fitted.nest_store_run /"
         " (max(max(max(1.0, estimate.part4_1 if stride3.bias_copy_2 == 1 else 1.0), estimate.part3_1 *"
         " (estimate.part4_1 if estimate.part3_1 >= float(stride3.bias_copy_2) else 1.0)"
@@ -2225,7 +2224,7 @@ SLABS_J_OPERANDS_STREAM = runtime.Variant(
     name="slabs_j_operands_stream",
     digest="b62b929a6a72",
     applies=(
-        f"(B * G * R * j_slab_length * I if given.bias else 0) <= 16 * {MAX_6} and D <= 1024 and E <= {PART_11}"
+        f"(B * G * R * j_slab_length * I if given.bias else 0) <= 16 * {MAX_6} and D <= 1024 and E <= {PART_12}"
         " and R > 0"
     ),
     preferred=(
@@ -2300,13 +2299,13 @@ SLABS_J_OPERANDS_STREAM = runtime.Variant(
             TILE_I_R_DEFAULT,
             alternatives=(
                 (
-                    f"max(fit(32, {PART_13} // {PART_14}), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms"
+                    f"max(fit(32, {PART_14} // {PART_15}), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms"
                     " and (tile.j < 64 or stream.key_bytes > 512 or stream.columns <= 32"
                     " or (stream.most_seen < stream.columns or j_slab_length > 1)"
                     f" and {TILE_I_R_DEFAULT} < stream.columns) else {TILE_I_R_DEFAULT}"
                 ),
                 (
-                    f"max(fit(128, {PART_13} // {PART_14}), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms"
+                    f"max(fit(128, {PART_14} // {PART_15}), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms"
                     " and not (tile.j >= 64 and ((stride2.bias_copy_2 % 16 if given.bias else 0) > 0"
                     f" or stride2.mask % 16 > 0)) else {TILE_I_R_DEFAULT}"
                 ),
@@ -2329,17 +2328,17 @@ SLABS_J_OPERANDS_STREAM = runtime.Variant(
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"float(slab.count) * (0.0 + ({PART_56} / rate.clock +"
-        f" overlapped(fitted.nest_dram * {PART_57} / rate.memory, estimate.part19_1, estimate.part25_1,"
+        f"float(slab.count) * (0.0 + ({PART_57} / rate.clock +"
+        f" overlapped(fitted.nest_dram * {PART_58} / rate.memory, estimate.part19_1, estimate.part25_1,"
         " (estimate.part26_1 * (estimate.part27_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
         f" estimate.part24_1 * {MAX_7} + estimate.part18_1) + max(estimate.part26_1 * estimate.part27_1 - 1.0, 0.0) *"
         " fitted.nest_queueing) / rate.clock, estimate.part28_1) + fitted.nest_not_overlapped *"
         " (estimate.part19_1 + estimate.part25_1 + estimate.part28_1) if given.bias else 0.0) +"
-        f" (0.0 + {PART_17} + {PART_18} + {PART_19} + {PART_20} + {PART_21} +"
-        f" ({PART_22} / rate.clock + overlapped(fitted.nest_dram *"
+        f" (0.0 + {PART_18} + {PART_19} + {PART_20} + {PART_21} + {PART_22} +"
+        f" ({PART_23} / rate.clock + overlapped(fitted.nest_dram *"
         f" (0.0 + estimate.part45 * {MAX_4} + (0.0 + float(min(estimate.part44, B * G * J * E) * bytes_of(T)))) /"
-        f" rate.memory, estimate.part64, estimate.part71, {PART_23} / rate.clock, estimate.part74) +"
-        f" fitted.nest_not_overlapped * {PART_24} if split.i_r > 1 else 0.0)))"
+        f" rate.memory, estimate.part64, estimate.part71, {PART_24} / rate.clock, estimate.part74) +"
+        f" fitted.nest_not_overlapped * {PART_25} if split.i_r > 1 else 0.0)))"
     ),
     slabs="slab.count",
     terms=(
@@ -2460,7 +2459,7 @@ SLABS_J_OPERANDS_STREAM = runtime.Variant(
         runtime.Launch(
             "masked_attention_backward_dv_slabs_j_operands_stream_merge",
             programs=f"tiles(B, 1) * tiles(G, 1) * tiles(j_slab_length, 1) * tiles(E, {FIT_7}) if split.i_r > 1 else 0",
-            warps=f"fit(8, {PART_26} * {FIT_7} // 1024)",
+            warps=f"fit(8, {PART_27} * {FIT_7} // 1024)",
             pdl="config.overlap != 'none'",
             tensors=("dv", "partial_sum"),
             scalars=(),

@@ -3180,7 +3180,7 @@ WARPS_1_KNOB = runtime.Knob(
     "warps_1",
     (1, 2, 4, 8, 16),
     (
-        "fit(16, max(launch.elements_scan_1 // 512, 0 // gpu.warp_size if 0 <= launch.elements_scan_1 else 1, 1))"
+        "fit(16, max(launch.elements_scan_1 // 1024, 0 // gpu.warp_size if 0 <= launch.elements_scan_1 else 1, 1))"
         " if config.variant_1 == 'scan' else fit(16,"
         " max(launch.elements_loop_1 // 512, 2 // gpu.warp_size if 16 <= launch.elements_loop_1 else 1, 1))"
         " if config.variant_1 == 'loop' else fit(min(tile.d_1, 4 if next_power_of_2(S) > gpu.warp_size else 1),"

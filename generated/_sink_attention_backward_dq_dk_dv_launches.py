@@ -19,14 +19,13 @@ PART_4 = (
     "(aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0 and stride4.v * bytes.v % 16 == 0"
     " and stride3.v * bytes.v % 16 == 0)"
 )
+PART_5 = "(8 if bytes_of(T) == 4 else 1 if bytes_of(T) == 1 else 2)"
 STREAM_QUERY_BYTES_STREAM_3 = (
-    "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-    " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-    " main_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-    " rest_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
+    f"main_tile(D, max(32 // bytes_of(T), 16)) * {PART_5} + rest_tile(D, max(32 // bytes_of(T), 16)) * {PART_5} +"
+    f" main_tile(E, max(32 // bytes_of(T), 16)) * {PART_5} + rest_tile(E, max(32 // bytes_of(T), 16)) * {PART_5}"
 )
 MIN = "min(D, main_tile(D, max(32 // bytes_of(T), 16)))"
-PART_5 = (
+PART_6 = (
     "(max(next_power_of_2(D), 16) * (8 if bytes_of(T) == 4 else 2)"
     f" if max(next_power_of_2(D), 16) == main_tile(D, max(32 // bytes_of(T), 16)) and D == {MIN} else 0)"
 )
@@ -35,8 +34,8 @@ STREAM_FIRST_ROW_SEES_STREAM_3 = (
     "max(min(max(min(J, -2147483647) if not want_dq else J, 0), stream.columns_stream_3), 1)"
 )
 FLOAT = "float(cdiv(estimate.part17_stream_3, split.j_3))"
-PART_6 = "((0.0 if stride1.bias == 1 else 1.0) * fitted.stream_narrow if (0 if stride1.bias == 1 else 1) > 0 else 0.0)"
-PART_7 = "(fitted.stream_bias_latency if bytes_of(T) > 0 else 0.0)"
+PART_7 = "((0.0 if stride1.bias == 1 else 1.0) * fitted.stream_narrow if (0 if stride1.bias == 1 else 1) > 0 else 0.0)"
+PART_8 = "(fitted.stream_bias_latency if bytes_of(T) > 0 else 0.0)"
 ESTIMATE_PART41_STREAM_3 = "8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128"
 MIN_2 = "min(estimate.part41_stream_3, estimate.part57_stream_3)"
 ESTIMATE_PART64_STREAM_3 = (
@@ -177,11 +176,9 @@ SHARED_TERMS = {
     "stream.width_stream_3": "max(next_power_of_2(D), 16)",
     "stream.query_bytes_stream_3": STREAM_QUERY_BYTES_STREAM_3,
     "stream.key_bytes_stream_3": (
-        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-        " main_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-        " rest_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) + max(next_power_of_2(D), 16) *"
-        f" (8 if bytes_of(T) == 4 else 2) - {PART_5}"
+        f"main_tile(D, max(32 // bytes_of(T), 16)) * {PART_5} + rest_tile(D, max(32 // bytes_of(T), 16)) * {PART_5} +"
+        f" main_tile(E, max(32 // bytes_of(T), 16)) * {PART_5} + rest_tile(E, max(32 // bytes_of(T), 16)) * {PART_5} +"
+        f" max(next_power_of_2(D), 16) * (8 if bytes_of(T) == 4 else 2) - {PART_6}"
     ),
     "stream.allows_tma_stream_3": (
         "gpu.tma and operands.aligned.k_stream_3 and operands.stride1.k_stream_3 == 1 and D > 0"
@@ -305,7 +302,7 @@ SHARED_TERMS = {
         "estimate.part28_stream_3 + -(estimate.part28_stream_3 if config.loads_3 == 'tma' else 0)"
     ),
     "estimate.part30_stream_3": (
-        f"float(tile.j_3) * (float(estimate.part29_stream_3) * fitted.stream_narrow + float(tile.i_3) * {PART_6}) /"
+        f"float(tile.j_3) * (float(estimate.part29_stream_3) * fitted.stream_narrow + float(tile.i_3) * {PART_7}) /"
         " rate.lanes"
     ),
     "estimate.part31_stream_3": "float(tile.j_3 * estimate.part11_stream_3) * fitted.stream_computed / rate.lanes",
@@ -345,7 +342,7 @@ SHARED_TERMS = {
         " estimate.part31_stream_3 + estimate.part35_stream_3) * 4.0 / float(min(config.warps_3, 4)) *"
         " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
         " float(1 if estimate.part29_stream_3 > 0 else max(config.stages_3 - 1, 1)) + estimate.part38_stream_3) +"
-        f" {PART_7}"
+        f" {PART_8}"
     ),
     "estimate.part40_stream_3": (
         "float(estimate.part13_stream_3 * (stream.rows_stream_3 *"
@@ -1011,12 +1008,11 @@ SHARED_TERMS_4 = {
     "stream.width": "max(next_power_of_2(D), 16) + max(next_power_of_2(E), 16)",
     "stream.query_bytes": STREAM_QUERY_BYTES_STREAM_3,
     "stream.key_bytes": (
-        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-        " main_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-        " rest_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) + max(next_power_of_2(D), 16) *"
-        " (8 if bytes_of(T) == 4 else 2) + max(next_power_of_2(E), 16) * (8 if bytes_of(T) == 4 else 2) -"
-        f" ({PART_5} + (max(next_power_of_2(E), 16) * (8 if bytes_of(T) == 4 else 2)"
+        f"main_tile(D, max(32 // bytes_of(T), 16)) * {PART_5} + rest_tile(D, max(32 // bytes_of(T), 16)) * {PART_5} +"
+        f" main_tile(E, max(32 // bytes_of(T), 16)) * {PART_5} + rest_tile(E, max(32 // bytes_of(T), 16)) * {PART_5} +"
+        " max(next_power_of_2(D), 16) * (8 if bytes_of(T) == 4 else 2) + max(next_power_of_2(E), 16) *"
+        f" (8 if bytes_of(T) == 4 else 2) - ({PART_6} +"
+        " (max(next_power_of_2(E), 16) * (8 if bytes_of(T) == 4 else 2)"
         f" if max(next_power_of_2(E), 16) == main_tile(E, max(32 // bytes_of(T), 16)) and E == {MIN_6} else 0))"
     ),
     "stream.staged_bytes": "stream.key_bytes",
@@ -1130,7 +1126,7 @@ SHARED_TERMS_4 = {
         "overlapped((0.0 + estimate.part24 + estimate.part27 + estimate.part31 + estimate.part32 + estimate.part36) *"
         " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
         " fitted.stream_load_latency * 1.0 / float(1 if estimate.part30 > 0 else max(config.stages - 1, 1)) +"
-        f" estimate.part39) + {PART_7}"
+        f" estimate.part39) + {PART_8}"
     ),
     "estimate.part41": (
         "float(estimate.part16 * (stream.rows *"
@@ -1304,31 +1300,31 @@ SHARED_TERMS_4 = {
 }
 STREAM_TERMS = {
     "estimate.part31": (
-        f"float(tile.i_r) * (float(estimate.part30) * fitted.stream_narrow + float(tile.j) * {PART_6}) / rate.lanes"
+        f"float(tile.i_r) * (float(estimate.part30) * fitted.stream_narrow + float(tile.j) * {PART_7}) / rate.lanes"
     ),
 }
 APPLIES = "max(D, E) <= 1024 and max(D, E) <= 512 and R > 0 and E > 0"
-PART_8 = "(1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
-PART_9 = f"(max(D, E) <= 1024 and D <= {PART_8} and R > 0 and E > 0)"
+PART_9 = "(1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+PART_10 = f"(max(D, E) <= 1024 and D <= {PART_9} and R > 0 and E > 0)"
 VARIANT_3_KNOB = runtime.Knob(
     "variant_3",
     ("stream", "looped"),
     (
-        f"'stream' if max(D, E) <= 1024 and D <= {PART_8} and R > 0 and E > 0 else 'looped' if not {PART_9}"
-        f" else 'stream' if max(D, E) <= 1024 and D <= {PART_8} and R > 0 and E > 0 else 'looped' if not {PART_9}"
-        " else 'stream'"
+        f"'stream' if max(D, E) <= 1024 and D <= {PART_9} and R > 0 and E > 0 else 'looped' if not {PART_10}"
+        f" else 'stream' if max(D, E) <= 1024 and D <= {PART_9} and R > 0 and E > 0 else 'looped'"
+        f" if not {PART_10} else 'stream'"
     ),
     alternatives=(
         (
-            f"'stream' if max(D, E) <= 1024 and D <= {PART_8} and R > 0 and E > 0 else 'stream'"
-            f" if max(D, E) <= 1024 and D <= {PART_8} and R > 0 and E > 0 else 'looped' if not {PART_9}"
-            f" else 'stream' if max(D, E) <= 1024 and D <= {PART_8} and R > 0 and E > 0 else 'looped'"
-            f" if not {PART_9} else 'stream'"
+            f"'stream' if max(D, E) <= 1024 and D <= {PART_9} and R > 0 and E > 0 else 'stream'"
+            f" if max(D, E) <= 1024 and D <= {PART_9} and R > 0 and E > 0 else 'looped' if not {PART_10}"
+            f" else 'stream' if max(D, E) <= 1024 and D <= {PART_9} and R > 0 and E > 0 else 'looped'"
+            f" if not {PART_10} else 'stream'"
         ),
         (
-            f"'looped' if not {PART_9} else 'stream' if max(D, E) <= 1024 and D <= {PART_8} and R > 0 and E > 0"
-            f" else 'looped' if not {PART_9} else 'stream' if max(D, E) <= 1024 and D <= {PART_8} and R > 0"
-            f" and E > 0 else 'looped' if not {PART_9} else 'stream'"
+            f"'looped' if not {PART_10} else 'stream' if max(D, E) <= 1024 and D <= {PART_9} and R > 0 and E > 0"
+            f" else 'looped' if not {PART_10} else 'stream' if max(D, E) <= 1024 and D <= {PART_9} and R > 0"
+            f" and E > 0 else 'looped' if not {PART_10} else 'stream'"
         ),
     ),
     group="_3",
@@ -1337,13 +1333,13 @@ OPERANDS_3_KNOB = runtime.Knob(
     "operands_3",
     ("given", "aligned"),
     (
-        f"('given' if max(D, E) <= 1024 and D <= {PART_8} and R > 0 and E > 0 else 'aligned')"
+        f"('given' if max(D, E) <= 1024 and D <= {PART_9} and R > 0 and E > 0 else 'aligned')"
         " if config.variant_3 == 'stream' else 'given'"
     ),
     alternatives=(
         (
             f"('aligned' if not {PART} or not {PART_2} or not {PART_3} or not {PART_4} else 'given'"
-            f" if max(D, E) <= 1024 and D <= {PART_8} and R > 0 and E > 0 else 'aligned')"
+            f" if max(D, E) <= 1024 and D <= {PART_9} and R > 0 and E > 0 else 'aligned')"
             " if config.variant_3 == 'stream' else 'given'"
         ),
     ),
@@ -1412,12 +1408,12 @@ TILE_E_LOOPED_3_KNOB = runtime.Knob(
     group="_3_looped_3",
 )
 CACHE_LOOPED_3_KNOB = runtime.Knob("cache_looped_3", ("default", "stream", "bypass"), "'default'", group="_3_looped_3")
-PART_10 = "(gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3)"
-PART_11 = f"(min({PART_10} // 2, 65536) if tile.i_3 < 64 else {PART_10} // 2)"
-PART_12 = "(stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T))"
+PART_11 = "(gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3)"
+PART_12 = f"(min({PART_11} // 2, 65536) if tile.i_3 < 64 else {PART_11} // 2)"
+PART_13 = "(stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T))"
 MAX_5 = (
     f"max(fit(64 if tile.i_3 > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes_stream_3 > 256"
-    f" else 128, {PART_11} // {PART_12}), 16)"
+    f" else 128, {PART_12} // {PART_13}), 16)"
 )
 TILE_J_3_KNOB = runtime.Knob(
     "tile.j_3",
@@ -1425,11 +1421,11 @@ TILE_J_3_KNOB = runtime.Knob(
     f"{MAX_5} if config.variant_3 == 'stream' else 16",
     alternatives=(
         (
-            f"(max(fit(32, {PART_11} // {PART_12}), 16) if tile.i_3 > 16 and 4 * {MAX} > gpu.sms else {MAX_5})"
+            f"(max(fit(32, {PART_12} // {PART_13}), 16) if tile.i_3 > 16 and 4 * {MAX} > gpu.sms else {MAX_5})"
             " if config.variant_3 == 'stream' else 16"
         ),
         (
-            f"(max(fit(128, {PART_11} // {PART_12}), 16) if tile.i_3 > 16 and 4 * {MAX} > gpu.sms"
+            f"(max(fit(128, {PART_12} // {PART_13}), 16) if tile.i_3 > 16 and 4 * {MAX} > gpu.sms"
             f" and not (tile.i_3 >= 64 and stride2.bias % 16 > 0) else {MAX_5}) if config.variant_3 == 'stream' else 16"
         ),
     ),
@@ -1459,24 +1455,24 @@ TILE_J_LOOPED_3_KNOB = runtime.Knob(
     ),
     group="_3_looped_3",
 )
-PART_13 = "(20480 if tile.i_3 == 64 and gpu.capability == 90 else 16384)"
+PART_14 = "(20480 if tile.i_3 == 64 and gpu.capability == 90 else 16384)"
 WARPS_3_KNOB = runtime.Knob(
     "warps_3",
     (1, 2, 4, 8, 16),
-    f"(8 if tile.i_3 * (stream.width_stream_3 + tile.j_3) > {PART_13} else 4) if config.variant_3 == 'stream' else 1",
+    f"(8 if tile.i_3 * (stream.width_stream_3 + tile.j_3) > {PART_14} else 4) if config.variant_3 == 'stream' else 1",
     alternatives=(
         (
             f"(2 if gpu.capability and tile.i_3 == 16 and 4 * {MAX} > gpu.sms and tile.i_3 > 16"
             " and tile.j_3 * stream.key_bytes_stream_3 == 32768"
             " and stream.staged_bytes_stream_3 == stream.key_bytes_stream_3 else 8"
-            f" if tile.i_3 * (stream.width_stream_3 + tile.j_3) > {PART_13} else 4)"
+            f" if tile.i_3 * (stream.width_stream_3 + tile.j_3) > {PART_14} else 4)"
             " if config.variant_3 == 'stream' else 1"
         ),
     ),
     group="_3",
 )
-MAX_6 = f"max(min(3, {PART_10} // (tile.j_3 * {PART_12})), 1)"
-MAX_7 = f"max(min(2, {PART_10} // (tile.j_3 * {PART_12})), 1)"
+MAX_6 = f"max(min(3, {PART_11} // (tile.j_3 * {PART_13})), 1)"
+MAX_7 = f"max(min(2, {PART_11} // (tile.j_3 * {PART_13})), 1)"
 STAGES_3_KNOB = runtime.Knob(
     "stages_3",
     (1, 2, 3, 4, 5),
@@ -1564,7 +1560,7 @@ REGISTERS_3_KNOB = runtime.Knob(
             "(168 if stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T) > stream.key_bytes_stream_3"
             " and tile.i_3 == 64 and config.warps_3 * gpu.warp_size == 128 and gpu.capability > 0"
             " and 3 * (tile.i_3 * stream.query_bytes_stream_3 + tile.j_3 *"
-            f" (stream.key_bytes_stream_3 + (config.stages_3 - 1) * {PART_12})) < gpu.shared_bytes else 128"
+            f" (stream.key_bytes_stream_3 + (config.stages_3 - 1) * {PART_13})) < gpu.shared_bytes else 128"
             f" if gpu.capability and tile.i_3 == 16 and 4 * {MAX} > gpu.sms"
             " and max(config.stages_3 - 1, 1) * tile.j_3 * stream.staged_bytes_stream_3 <= 32768"
             " and config.warps_3 == 4 else 255) if config.variant_3 == 'stream' else 128"
@@ -1663,43 +1659,43 @@ TILE_J_KNOB = runtime.Knob(
         ),
     ),
 )
-PART_14 = "(gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes)"
-PART_15 = f"(min({PART_14} // 2, 65536) if tile.j < 64 else {PART_14} // 2)"
+PART_15 = "(gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes)"
+PART_16 = f"(min({PART_15} // 2, 65536) if tile.j < 64 else {PART_15} // 2)"
 TILE_I_R_DEFAULT = (
     f"max(fit(64 if tile.j > 32 or 4 * {MAX_2} > gpu.sms or stream.key_bytes > 256"
-    f" else 128, {PART_15} // (stream.key_bytes + tile.j * bytes_of(T))), 16)"
+    f" else 128, {PART_16} // (stream.key_bytes + tile.j * bytes_of(T))), 16)"
 )
 ALTERNATIVE = (
-    f"max(fit(32, {PART_15} // (stream.key_bytes + tile.j * bytes_of(T))), 16) if tile.j > 16"
+    f"max(fit(32, {PART_16} // (stream.key_bytes + tile.j * bytes_of(T))), 16) if tile.j > 16"
     f" and 4 * {MAX_2} > gpu.sms else {TILE_I_R_DEFAULT}"
 )
-MAX_10 = f"max(fit(128, {PART_15} // (stream.key_bytes + tile.j * bytes_of(T))), 16)"
-PART_16 = "(20480 if tile.j == 64 and gpu.capability == 90 else 16384)"
+MAX_10 = f"max(fit(128, {PART_16} // (stream.key_bytes + tile.j * bytes_of(T))), 16)"
+PART_17 = "(20480 if tile.j == 64 and gpu.capability == 90 else 16384)"
 WARPS_KNOB = runtime.Knob(
     "warps",
     (1, 2, 4, 8, 16),
-    f"8 if tile.j * (stream.width + tile.i_r) > {PART_16} else 4",
+    f"8 if tile.j * (stream.width + tile.i_r) > {PART_17} else 4",
     alternatives=(
         (
             f"2 if gpu.capability and tile.j == 16 and 4 * {MAX_2} > gpu.sms and tile.j > 16"
             " and tile.i_r * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
-            f" if tile.j * (stream.width + tile.i_r) > {PART_16} else 4"
+            f" if tile.j * (stream.width + tile.i_r) > {PART_17} else 4"
         ),
     ),
 )
-PART_17 = "(tile.i_r * (stream.key_bytes + tile.j * bytes_of(T)))"
+PART_18 = "(tile.i_r * (stream.key_bytes + tile.j * bytes_of(T)))"
 STAGES_KNOB = runtime.Knob(
     "stages",
     (1, 2, 3, 4, 5),
-    f"max(min(3, {PART_14} // {PART_17}), 1)",
+    f"max(min(3, {PART_15} // {PART_18}), 1)",
     alternatives=(
         (
-            f"max(min(2, {PART_14} // {PART_17}), 1) if tile.j > 16 and 4 * {MAX_2} > gpu.sms and tile.i_r > 32"
-            f" else max(min(3, {PART_14} // {PART_17}), 1)"
+            f"max(min(2, {PART_15} // {PART_18}), 1) if tile.j > 16 and 4 * {MAX_2} > gpu.sms and tile.i_r > 32"
+            f" else max(min(3, {PART_15} // {PART_18}), 1)"
         ),
         (
-            f"3 if tile.j < 64 and max(min(2, {PART_14} // {PART_17}), 1) > 1 and {MAX_2} <= gpu.sms"
-            f" else max(min(3, {PART_14} // {PART_17}), 1)"
+            f"3 if tile.j < 64 and max(min(2, {PART_15} // {PART_18}), 1) > 1 and {MAX_2} <= gpu.sms"
+            f" else max(min(3, {PART_15} // {PART_18}), 1)"
         ),
     ),
 )
@@ -1751,7 +1747,7 @@ SPLIT_I_R_KNOB = runtime.Knob(
 )
 MERGE_KNOB = runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128")
 OVERLAP_KNOB = runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'")
-PART_18 = (
+PART_19 = (
     "(0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part1_stream_3 * float(D) if abs(estimate.part1_stream_3 * float(D)) >= 4.611686018427388e+18"
     " else float(estimate.part2_stream_3 * D)) * float(bytes_of(T)) / rate.memory"
@@ -1812,34 +1808,34 @@ PART_18 = (
     " estimate.part84_looped_3) + fitted.nest_not_overlapped *"
     " (estimate.part63_looped_3 + estimate.part79_looped_3 + estimate.part84_looped_3) if want_dq else 0.0))"
 )
-PART_19 = (
+PART_20 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
     " else float(estimate.part2)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
     " and estimate.part0 else 0.0)"
 )
-PART_20 = (
+PART_21 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
     " else float(estimate.part4)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
     " and estimate.part3 else 0.0)"
 )
-PART_21 = (
+PART_22 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part6 * float(D) if abs(estimate.part6 * float(D)) >= 4.611686018427388e+18"
     " else float(estimate.part7 * D)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
     " and estimate.part5 else 0.0)"
 )
-PART_22 = (
+PART_23 = (
     "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
     " (estimate.part6 * float(E) if abs(estimate.part6 * float(E)) >= 4.611686018427388e+18"
     " else float(estimate.part7 * E)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
     " and estimate.part8 else 0.0)"
 )
-PART_23 = "(0.0 + (float(estimate.part2 * bytes_of(T)) if want_dk else 0.0))"
-PART_24 = "(0.0 + (float(estimate.part4 * bytes_of(T)) if want_dv else 0.0))"
-PART_25 = (
-    f"(0.0 + {PART_19} + {PART_20} + {PART_21} + {PART_22} +"
+PART_24 = "(0.0 + (float(estimate.part2 * bytes_of(T)) if want_dk else 0.0))"
+PART_25 = "(0.0 + (float(estimate.part4 * bytes_of(T)) if want_dv else 0.0))"
+PART_26 = (
+    f"(0.0 + {PART_20} + {PART_21} + {PART_22} + {PART_23} +"
     " ((fitted.stream_launch + estimate.part14) / rate.clock +"
     " overlapped(0.0 + estimate.part21 * estimate.part24 / rate.clock + estimate.part21 * estimate.part27 /"
     " rate.clock + estimate.part21 * estimate.part31 / rate.clock + estimate.part21 * estimate.part32 / rate.clock +"
@@ -1853,7 +1849,7 @@ PART_25 = (
     " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
     " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part44)) / rate.clock +"
     " overlapped(fitted.nest_dram * (0.0 + estimate.part46 *"
-    f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part46, 1.0), 0.0) + {PART_23}) / rate.memory,"
+    f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part46, 1.0), 0.0) + {PART_24}) / rate.memory,"
     " estimate.part65, estimate.part72, (estimate.part73 *"
     " (estimate.part74 * fitted.nest_memory_latency +"
     " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part42, estimate.part59))) * 1.0)) * fitted.nest_shuffle_latency +"
@@ -1862,7 +1858,7 @@ PART_25 = (
     " fitted.nest_not_overlapped * (estimate.part65 + estimate.part72 + estimate.part75) if split.i_r > 1"
     " and want_dk else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part77)) / rate.clock +"
     " overlapped(fitted.nest_dram * (0.0 + estimate.part78 *"
-    f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part78, 1.0), 0.0) + {PART_24}) / rate.memory,"
+    f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part78, 1.0), 0.0) + {PART_25}) / rate.memory,"
     " estimate.part95, estimate.part102, (estimate.part103 *"
     " (estimate.part74 * fitted.nest_memory_latency +"
     " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part42, estimate.part89))) * 1.0)) * fitted.nest_shuffle_latency +"
@@ -1872,7 +1868,7 @@ PART_25 = (
     " and want_dv else 0.0))"
 )
 LEGAL = "config.registers == 255 or gpu.capability > 0 and config.registers * config.warps * gpu.warp_size <= 65536"
-LEGAL_2 = f"config.variant_3 != 'stream' or max(D, E) <= 1024 and D <= {PART_8} and R > 0 and E > 0"
+LEGAL_2 = f"config.variant_3 != 'stream' or max(D, E) <= 1024 and D <= {PART_9} and R > 0 and E > 0"
 LEGAL_3 = "config.variant_3 != 'stream' or tile.i_3 * max(stream.width_stream_3, tile.j_3) <= 65536"
 LEGAL_4 = "config.variant_3 != 'stream' or tile.j_3 >= 16"
 LEGAL_5 = "config.variant_3 != 'stream' or config.warps_3 * gpu.warp_size <= 1024"
@@ -1882,9 +1878,10 @@ LEGAL_6 = (
 )
 LEGAL_7 = "config.variant_3 != 'stream' or gpu.pdl or config.overlap_3 == 'none'"
 LEGAL_8 = "config.variant_3 != 'stream' or config.loads_3 == 'pointers' or stream.allows_tma_stream_3"
-LEGAL_9 = "config.variant_3 != 'looped' or max(launch.elements_looped_3, 1) <= 65536"
-LEGAL_10 = "config.variant_3 != 'looped' or config.warps_looped_3 * gpu.warp_size <= 1024"
-LEGAL_11 = "config.variant_3 != 'looped' or gpu.pdl or config.overlap_looped_3 == 'none'"
+LEGAL_9 = f"config.variant_3 != 'looped' or not {PART_10}"
+LEGAL_10 = "config.variant_3 != 'looped' or max(launch.elements_looped_3, 1) <= 65536"
+LEGAL_11 = "config.variant_3 != 'looped' or config.warps_looped_3 * gpu.warp_size <= 1024"
+LEGAL_12 = "config.variant_3 != 'looped' or gpu.pdl or config.overlap_looped_3 == 'none'"
 SENSIBLE = "tile.j <= max(16, next_power_of_2(stream.rows))"
 SENSIBLE_2 = "tile.j >= min(64, stream.rows // 4, 8192 // stream.width)"
 SENSIBLE_3 = "tile.i_r <= max(32, next_power_of_2(stream.columns))"
@@ -2323,15 +2320,15 @@ SINK_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_REDO_LAUNCH = runtime.Launch(
         VALUE_2, "max(next_power_of_2(D), 16) <= D", "dtype(T)", "want_dq",
     ),
 )
-PART_26 = "(8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128)"
-FIT_11 = f"fit(D, min(config.merge_3, 16384 // {PART_26}))"
+PART_27 = "(8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128)"
+FIT_11 = f"fit(D, min(config.merge_3, 16384 // {PART_27}))"
 SINK_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_MERGE_LAUNCH = runtime.Launch(
     "sink_attention_backward_dq_dk_dv_dq_stream_merge",
     programs=(
         f"tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(D, {FIT_11}) if config.variant_3 == 'stream'"
         " and split.j_3 > 1 and want_dq else 0"
     ),
-    warps=f"fit(8, {PART_26} * {FIT_11} // 1024)",
+    warps=f"fit(8, {PART_27} * {FIT_11} // 1024)",
     pdl="config.overlap_3 != 'none'",
     tensors=("dq", "partial_sum_stream_3"),
     scalars=("scale",),
@@ -2595,13 +2592,13 @@ VALUES_6 = (
     "'tf32x3' if gpu.capability > 0 else 'ieee'", VALUE_2, "max(next_power_of_2(D), 16) <= D", "dtype(T)", VALUE_4,
     "max(next_power_of_2(E), 16) <= E", "want_dk", "want_dv",
 )
-PART_27 = "(8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)"
-FIT_12 = f"fit(D, min(config.merge, 16384 // {PART_27}))"
+PART_28 = "(8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)"
+FIT_12 = f"fit(D, min(config.merge, 16384 // {PART_28}))"
 VALUE_5 = "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
 SINK_ATTENTION_BACKWARD_DQ_DK_DV_STREAM_MERGE_LAUNCH = runtime.Launch(
     "sink_attention_backward_dq_dk_dv_stream_merge",
     programs=f"tiles(B, 1) * tiles(G, 1) * tiles(J, 1) * tiles(D, {FIT_12}) if split.i_r > 1 and want_dk else 0",
-    warps=f"fit(8, {PART_27} * {FIT_12} // 1024)",
+    warps=f"fit(8, {PART_28} * {FIT_12} // 1024)",
     pdl="config.overlap != 'none'",
     tensors=("dk", "partial_sum"),
     scalars=("scale",),
@@ -2610,11 +2607,11 @@ SINK_ATTENTION_BACKWARD_DQ_DK_DV_STREAM_MERGE_LAUNCH = runtime.Launch(
         FIT_12, f"divides({FIT_12}, D)", ESTIMATE_PART42, VALUE_5, "want_dk", "dtype(T)",
     ),
 )
-FIT_13 = f"fit(E, min(config.merge, 16384 // {PART_27}))"
+FIT_13 = f"fit(E, min(config.merge, 16384 // {PART_28}))"
 SINK_ATTENTION_BACKWARD_DQ_DK_DV_STREAM_MERGE_2_LAUNCH = runtime.Launch(
     "sink_attention_backward_dq_dk_dv_stream_merge_2",
     programs=f"tiles(B, 1) * tiles(G, 1) * tiles(J, 1) * tiles(E, {FIT_13}) if split.i_r > 1 and want_dv else 0",
-    warps=f"fit(8, {PART_27} * {FIT_13} // 1024)",
+    warps=f"fit(8, {PART_28} * {FIT_13} // 1024)",
     pdl="config.overlap != 'none'",
     tensors=("dv", "partial_sum_2"),
     scalars=(),
@@ -2673,7 +2670,7 @@ STREAM = runtime.Variant(
         MERGE_KNOB,
         OVERLAP_KNOB,
     ),
-    estimate=f"{PART_18} + {PART_25}",
+    estimate=f"{PART_19} + {PART_26}",
     terms=(
         *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(),
         *STREAM_TERMS.items(),
@@ -2692,10 +2689,10 @@ STREAM = runtime.Variant(
         LEGAL_6,
         LEGAL_7,
         LEGAL_8,
-        f"config.variant_3 != 'looped' or not {PART_9}",
         LEGAL_9,
         LEGAL_10,
         LEGAL_11,
+        LEGAL_12,
     ),
     sensible=(
         SENSIBLE,
@@ -2900,8 +2897,8 @@ STAGED_OPERANDS_STREAM_TERMS = {
 }
 MIN_25 = "min(gpu.tile, max(512, B * J * I // (2 * gpu.sms)), 64)"
 MIN_26 = "min(gpu.tile, max(512, B * J * I // (2 * gpu.sms)))"
-PART_28 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1))"
-PART_29 = "(fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0)"
+PART_29 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1))"
+PART_30 = "(fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0)"
 MAX_11 = "max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency)"
 PDL_3 = "config.overlap_1 != 'none' and config.overlap_1 != 'within'"
 STAGED_OPERANDS_STREAM = runtime.Variant(
@@ -3011,14 +3008,14 @@ STAGED_OPERANDS_STREAM = runtime.Variant(
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"{PART_18} + (0.0 + ({PART_28} / rate.clock +"
+        f"{PART_19} + (0.0 + ({PART_29} / rate.clock +"
         " overlapped(fitted.nest_dram * (0.0 + float(min(B * J * I, B * I * J) * bytes_of(T)) +"
-        f" (0.0 + estimate.part0_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_29} /"
+        f" (0.0 + estimate.part0_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_30} /"
         " max(estimate.part0_1, 1.0), 0.0))) / rate.memory, estimate.part14_1, estimate.part17_1,"
         " (estimate.part18_1 * (estimate.part19_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
         f" estimate.part16_1 * {MAX_11} + estimate.part13_1) + max(estimate.part18_1 * estimate.part19_1 - 1.0, 0.0) *"
         " fitted.nest_queueing) / rate.clock, estimate.part20_1) + fitted.nest_not_overlapped *"
-        f" (estimate.part14_1 + estimate.part17_1 + estimate.part20_1)) + {PART_25})"
+        f" (estimate.part14_1 + estimate.part17_1 + estimate.part20_1)) + {PART_26})"
     ),
     terms=(
         *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(),
@@ -3041,10 +3038,10 @@ STAGED_OPERANDS_STREAM = runtime.Variant(
         LEGAL_6,
         LEGAL_7,
         LEGAL_8,
-        f"config.variant_3 != 'looped' or not {PART_9}",
         LEGAL_9,
         LEGAL_10,
         LEGAL_11,
+        LEGAL_12,
     ),
     sensible=(
         SENSIBLE,
@@ -3750,7 +3747,7 @@ LOOPED = runtime.Variant(
         ),
     ),
     estimate=(
-        f"{PART_18} + (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        f"{PART_19} + (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
         " overlapped(fitted.nest_dram * (0.0 +"
         " (estimate.part1 + 2.0 * estimate.part1 *"
         " max(1.0 - estimate.part2 / max(estimate.part1 * estimate.part69, 1.0), 0.0)) +"
@@ -3787,10 +3784,10 @@ LOOPED = runtime.Variant(
         LEGAL_6,
         LEGAL_7,
         LEGAL_8,
-        f"config.variant_3 != 'looped' or not {PART_9}",
         LEGAL_9,
         LEGAL_10,
         LEGAL_11,
+        LEGAL_12,
     ),
     sensible=(
         "tile.e <= next_power_of_2(E)",
@@ -3884,14 +3881,14 @@ LOOPED = runtime.Variant(
         ),
     ),
 )
-PART_30 = "(not want_dq or stride1.dq == 1 and aligned.dq > 0)"
+PART_31 = "(not want_dq or stride1.dq == 1 and aligned.dq > 0)"
 GCD_15 = "gcd(16, D, stride4.dq_sum, stride3.dq_sum, stride2.dq_sum)"
 ESTIMATE_PART9_TILED_1 = (
     "gcd(16, D, stride4.dq_sum, stride3.dq_sum, stride2.dq_sum, stride4.dq if want_dq else 0, stride3.dq"
     " if want_dq else 0, stride2.dq if want_dq else 0)"
 )
-PART_31 = "(64 if max(D, E) <= 64 else (2 if D > 128 else 1) * 128)"
-PART_32 = "(64 if max(D, E) <= 64 else (2 if E > 128 else 1) * 128)"
+PART_32 = "(64 if max(D, E) <= 64 else (2 if D > 128 else 1) * 128)"
+PART_33 = "(64 if max(D, E) <= 64 else (2 if E > 128 else 1) * 128)"
 STREAM_FIRST_ROW_SEES_2 = "max(min(max(min(I, -2147483647) if not (want_dk or want_dv) else I, 0), stream.columns), 1)"
 ESTIMATE_PART18 = "64 if max(D, E) <= 64 else (2 if D > 128 else 1) * 128"
 ESTIMATE_PART20 = "64 if max(D, E) <= 64 else (2 if E > 128 else 1) * 128"
@@ -3903,7 +3900,7 @@ HOPPER_TERMS = {
     "estimate.part2_flat_1": (
         "estimate.part1_flat_1 if gcd(16, estimate.part0_flat_1) < estimate.part1_flat_1"
         " and tile.b_h_i_d_1 >= 512 and estimate.part0_flat_1 > 0 and stride1.dq_sum == 1 and aligned.dq_sum > 0"
-        f" and {PART_30} else 1"
+        f" and {PART_31} else 1"
     ),
     "estimate.part3_flat_1": "tiles(estimate.part0_flat_1 + (estimate.part2_flat_1 - 1), tile.b_h_i_d_1)",
     "estimate.part4_flat_1": "max(float(B) * float(G * R) * float(I) * float(D), 1.0)",
@@ -4084,11 +4081,11 @@ HOPPER_TERMS = {
     "span.dq_sum": "B * G * R * I * cdiv(D, 16) * 16",
     "stream.is_wide": "max(D, E) > 128",
     "stream.columns": "max(I, 1)",
-    "stream.width": f"{PART_31} + {PART_32}",
-    "stream.query_bytes": f"{PART_31} * (8 if bytes_of(T) == 4 else 2) + {PART_32} * (8 if bytes_of(T) == 4 else 2)",
+    "stream.width": f"{PART_32} + {PART_33}",
+    "stream.query_bytes": f"{PART_32} * {PART_5} + {PART_33} * {PART_5}",
     "stream.key_bytes": (
-        f"{PART_31} * (8 if bytes_of(T) == 4 else 2) + {PART_32} * (8 if bytes_of(T) == 4 else 2) + {PART_31} *"
-        f" (8 if bytes_of(T) == 4 else 2) + {PART_32} * (8 if bytes_of(T) == 4 else 2)"
+        f"{PART_32} * {PART_5} + {PART_33} * {PART_5} + {PART_32} * (8 if bytes_of(T) == 4 else 2) + {PART_33} *"
+        " (8 if bytes_of(T) == 4 else 2)"
     ),
     "stream.first_row_sees": STREAM_FIRST_ROW_SEES_2,
     "stream.middle_row_sees": STREAM_FIRST_ROW_SEES_2,
@@ -4307,26 +4304,26 @@ HOPPER_TERMS = {
     "fitted.stream_unaligned_bias": "62.0",
     "invariance.has_atomics": "True",
 }
-PART_33 = f"(B * G * J * cdiv(D, 16) * 16 if not {PART_3} else span.k)"
-PART_34 = f"(B * G * R * I * cdiv(D, 16) * 16 if not {PART} else span.q)"
-PART_35 = f"(B * G * J * cdiv(E, 16) * 16 if not {PART_4} else span.v)"
-PART_36 = f"(B * G * R * I * cdiv(E, 16) * 16 if not {PART_2} else span.do)"
+PART_34 = f"(B * G * J * cdiv(D, 16) * 16 if not {PART_3} else span.k)"
+PART_35 = f"(B * G * R * I * cdiv(D, 16) * 16 if not {PART} else span.q)"
+PART_36 = f"(B * G * J * cdiv(E, 16) * 16 if not {PART_4} else span.v)"
+PART_37 = f"(B * G * R * I * cdiv(E, 16) * 16 if not {PART_2} else span.do)"
 DESCRIBABLE = "describable(256, cdiv(D, 16) * 16 if I > 1 else 0, 4)"
-PART_37 = "(B * G * R * I * cdiv(D, 16) * 16 + 256 * (cdiv(D, 16) * 16 if I > 1 else 0))"
-PART_38 = "(B * G * R * I * cdiv(D, 16) * 16 * 4 >= 262144 or gpu.capability <= 90)"
-PART_39 = "(stride4.dq_sum == stride1.dq_sum * G * R * I * D or B == 1)"
-PART_40 = "(stride3.dq_sum == stride1.dq_sum * I * D or G * R == 1)"
-PART_41 = "(stride2.dq_sum == stride1.dq_sum * D or I == 1)"
-PART_42 = (
+PART_38 = "(B * G * R * I * cdiv(D, 16) * 16 + 256 * (cdiv(D, 16) * 16 if I > 1 else 0))"
+PART_39 = "(B * G * R * I * cdiv(D, 16) * 16 * 4 >= 262144 or gpu.capability <= 90)"
+PART_40 = "(stride4.dq_sum == stride1.dq_sum * G * R * I * D or B == 1)"
+PART_41 = "(stride3.dq_sum == stride1.dq_sum * I * D or G * R == 1)"
+PART_42 = "(stride2.dq_sum == stride1.dq_sum * D or I == 1)"
+PART_43 = (
     "(not want_dq or (stride4.dq == stride1.dq * G * R * I * D or B == 1)"
     " and (stride3.dq == stride1.dq * I * D or G * R == 1) and (stride2.dq == stride1.dq * D or I == 1))"
 )
-PART_43 = f"({PART_39} and {PART_40} and {PART_41} and {PART_42} and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D))"
+PART_44 = f"({PART_40} and {PART_41} and {PART_42} and {PART_43} and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D))"
 MIN_31 = "min(gpu.tile, max(512, B * G * R * I * D // (2 * gpu.sms)))"
-PART_44 = "(span.k * bytes.k >= 262144 or gpu.capability <= 90)"
-PART_45 = "(span.q * bytes.q >= 262144 or gpu.capability <= 90)"
-PART_46 = "(span.v * bytes.v >= 262144 or gpu.capability <= 90)"
-PART_47 = "(span.do * bytes.do >= 262144 or gpu.capability <= 90)"
+PART_45 = "(span.k * bytes.k >= 262144 or gpu.capability <= 90)"
+PART_46 = "(span.q * bytes.q >= 262144 or gpu.capability <= 90)"
+PART_47 = "(span.v * bytes.v >= 262144 or gpu.capability <= 90)"
+PART_48 = "(span.do * bytes.do >= 262144 or gpu.capability <= 90)"
 MAX_15 = "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, (1 if stream.is_wide else 2) * 64), 1)"
 CDIV = "cdiv(stream.columns, 128 if max(D, E) <= 64 else 64)"
 FIT_14 = f"fit(128, min(gpu.sms // {MAX_15}, {CDIV}) // 8)"
@@ -4335,13 +4332,13 @@ FIT_16 = f"fit(J, 4096 // (next_power_of_2(split.i_r) * fit(D, {ESTIMATE_PART24}
 FIT_17 = f"fit(G, 4096 // (next_power_of_2(split.i_r) * {FIT_16} * fit(D, {ESTIMATE_PART24})))"
 FIT_18 = f"fit(J, 4096 // (next_power_of_2(split.i_r) * fit(E, {ESTIMATE_PART24})))"
 FIT_19 = f"fit(G, 4096 // (next_power_of_2(split.i_r) * {FIT_18} * fit(E, {ESTIMATE_PART24})))"
-PART_48 = (
+PART_49 = (
     "(16 // min(4, bytes_of(T)) if gcd(16, B * G * R * I * D) < 16 // min(4, bytes_of(T))"
     " and tile.b_h_i_d_1 >= 512 and B * G * R * I * D > 0 and stride1.dq_sum == 1 and aligned.dq_sum > 0"
-    f" and {PART_30} else 1)"
+    f" and {PART_31} else 1)"
 )
 VALUE_6 = "'evict_first' if config.cache_1 == 'bypass' else ''"
-PART_49 = (
+PART_50 = (
     "(not want_dq or stride1.dq == 1 and aligned.dq > 0 and (stride4.dq if want_dq else 0) >= 0"
     " and (stride4.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride4.dq_sum % (16 // min(4, bytes_of(T)))"
     " and (stride3.dq if want_dq else 0) >= 0"
@@ -4349,10 +4346,10 @@ PART_49 = (
     " and (stride2.dq if want_dq else 0) >= 0"
     " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.dq_sum % (16 // min(4, bytes_of(T))))"
 )
-PART_50 = (
+PART_51 = (
     f"(16 // min(4, bytes_of(T)) if {GCD_15} < 16 // min(4, bytes_of(T)) and tile.d_1 >= 512 and D > 0"
     " and stride1.dq_sum == 1 and aligned.dq_sum > 0 and stride4.dq_sum >= 0 and stride3.dq_sum >= 0"
-    f" and stride2.dq_sum >= 0 and {PART_49} else 1)"
+    f" and stride2.dq_sum >= 0 and {PART_50} else 1)"
 )
 HOPPER = runtime.Variant(
     name="hopper",
@@ -4364,31 +4361,31 @@ HOPPER = runtime.Variant(
         f" and describable(256, (cdiv(D, 16) * 16 if J > 1 else 0) if not {PART_3} else stride2.k, bytes.k)"
         f" and ((G * J * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_3} else stride4.k) * bytes.k % 16 == 0"
         f" and ((J * cdiv(D, 16) * 16 if G > 1 else 0) if not {PART_3} else stride3.k) * bytes.k % 16 == 0"
-        f" and ({PART_33} + 256 * ((cdiv(D, 16) * 16 if J > 1 else 0) if not {PART_3} else stride2.k)) * bytes.k <"
-        f" 17179869184 and ({PART_33} * bytes.k >= 262144 or gpu.capability <= 90)"
+        f" and ({PART_34} + 256 * ((cdiv(D, 16) * 16 if J > 1 else 0) if not {PART_3} else stride2.k)) * bytes.k <"
+        f" 17179869184 and ({PART_34} * bytes.k >= 262144 or gpu.capability <= 90)"
         f" and (1 if not {PART} else aligned.q)"
         f" and ((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART} else stride1.q) == 1"
         f" and describable(256, (cdiv(D, 16) * 16 if I > 1 else 0) if not {PART} else stride2.q, bytes.q)"
         f" and ((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART} else stride4.q) * bytes.q % 16 == 0"
         f" and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART} else stride3.q) * bytes.q % 16 == 0"
-        f" and ({PART_34} + 256 * ((cdiv(D, 16) * 16 if I > 1 else 0) if not {PART} else stride2.q)) * bytes.q <"
-        f" 17179869184 and ({PART_34} * bytes.q >= 262144 or gpu.capability <= 90)"
+        f" and ({PART_35} + 256 * ((cdiv(D, 16) * 16 if I > 1 else 0) if not {PART} else stride2.q)) * bytes.q <"
+        f" 17179869184 and ({PART_35} * bytes.q >= 262144 or gpu.capability <= 90)"
         f" and (1 if not {PART_4} else aligned.v)"
         f" and ((1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_4} else stride1.v) == 1"
         f" and describable(256, (cdiv(E, 16) * 16 if J > 1 else 0) if not {PART_4} else stride2.v, bytes.v)"
         f" and ((G * J * cdiv(E, 16) * 16 if B > 1 else 0) if not {PART_4} else stride4.v) * bytes.v % 16 == 0"
         f" and ((J * cdiv(E, 16) * 16 if G > 1 else 0) if not {PART_4} else stride3.v) * bytes.v % 16 == 0"
-        f" and ({PART_35} + 256 * ((cdiv(E, 16) * 16 if J > 1 else 0) if not {PART_4} else stride2.v)) * bytes.v <"
-        f" 17179869184 and ({PART_35} * bytes.v >= 262144 or gpu.capability <= 90)"
+        f" and ({PART_36} + 256 * ((cdiv(E, 16) * 16 if J > 1 else 0) if not {PART_4} else stride2.v)) * bytes.v <"
+        f" 17179869184 and ({PART_36} * bytes.v >= 262144 or gpu.capability <= 90)"
         f" and (1 if not {PART_2} else aligned.do)"
         f" and ((1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_2} else stride1.do) == 1"
         f" and describable(256, (cdiv(E, 16) * 16 if I > 1 else 0) if not {PART_2} else stride2.do, bytes.do)"
         f" and ((G * R * I * cdiv(E, 16) * 16 if B > 1 else 0) if not {PART_2} else stride4.do) * bytes.do % 16 == 0"
         f" and ((I * cdiv(E, 16) * 16 if G * R > 1 else 0) if not {PART_2} else stride3.do) * bytes.do % 16 == 0"
-        f" and ({PART_36} + 256 * ((cdiv(E, 16) * 16 if I > 1 else 0) if not {PART_2} else stride2.do)) * bytes.do <"
-        f" 17179869184 and ({PART_36} * bytes.do >= 262144 or gpu.capability <= 90) and (1 if D > 1 else 0) == 1"
+        f" and ({PART_37} + 256 * ((cdiv(E, 16) * 16 if I > 1 else 0) if not {PART_2} else stride2.do)) * bytes.do <"
+        f" 17179869184 and ({PART_37} * bytes.do >= 262144 or gpu.capability <= 90) and (1 if D > 1 else 0) == 1"
         f" and {DESCRIBABLE} and (G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) * 4 % 16 == 0"
-        f" and (I * cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0 and {PART_37} * 4 < 17179869184 and {PART_38}"
+        f" and (I * cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0 and {PART_38} * 4 < 17179869184 and {PART_39}"
     ),
     preferred="max(J, 1) > 64 and max(I, 1) > 32",
     knobs=(
@@ -4396,22 +4393,22 @@ HOPPER = runtime.Variant(
             "variant_1",
             ("flat", "tiled"),
             (
-                f"'flat' if {PART_39} and {PART_40} and {PART_41} and {PART_42}"
-                f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tiled' if not {PART_43} else 'flat'"
-                f" if {PART_39} and {PART_40} and {PART_41} and {PART_42} else 'tiled'"
+                f"'flat' if {PART_40} and {PART_41} and {PART_42} and {PART_43}"
+                f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tiled' if not {PART_44} else 'flat'"
+                f" if {PART_40} and {PART_41} and {PART_42} and {PART_43} else 'tiled'"
             ),
             alternatives=(
                 (
-                    f"'flat' if {PART_39} and {PART_40} and {PART_41} and {PART_42}"
-                    f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'flat' if {PART_39}"
-                    f" and {PART_40} and {PART_41} and {PART_42}"
-                    f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tiled' if not {PART_43}"
-                    f" else 'flat' if {PART_39} and {PART_40} and {PART_41} and {PART_42} else 'tiled'"
+                    f"'flat' if {PART_40} and {PART_41} and {PART_42} and {PART_43}"
+                    f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'flat' if {PART_40}"
+                    f" and {PART_41} and {PART_42} and {PART_43}"
+                    f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tiled' if not {PART_44}"
+                    f" else 'flat' if {PART_40} and {PART_41} and {PART_42} and {PART_43} else 'tiled'"
                 ),
                 (
-                    f"'tiled' if not {PART_43} else 'flat' if {PART_39} and {PART_40} and {PART_41} and {PART_42}"
-                    f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tiled' if not {PART_43}"
-                    f" else 'flat' if {PART_39} and {PART_40} and {PART_41} and {PART_42} else 'tiled'"
+                    f"'tiled' if not {PART_44} else 'flat' if {PART_40} and {PART_41} and {PART_42} and {PART_43}"
+                    f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tiled' if not {PART_44}"
+                    f" else 'flat' if {PART_40} and {PART_41} and {PART_42} and {PART_43} else 'tiled'"
                 ),
             ),
             group="_1",
@@ -4491,18 +4488,18 @@ HOPPER = runtime.Variant(
                 " and E > 0 and max(D, E) <= 256 and R > 0 and aligned.k and stride1.k == 1 and D > 0"
                 " and describable(256, stride2.k, bytes.k) and stride4.k * bytes.k % 16 == 0"
                 " and stride3.k * bytes.k % 16 == 0 and (span.k + 256 * stride2.k) * bytes.k < 17179869184"
-                f" and {PART_44} and aligned.q and stride1.q == 1 and describable(256, stride2.q, bytes.q)"
+                f" and {PART_45} and aligned.q and stride1.q == 1 and describable(256, stride2.q, bytes.q)"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0"
-                f" and (span.q + 256 * stride2.q) * bytes.q < 17179869184 and {PART_45} and aligned.v"
+                f" and (span.q + 256 * stride2.q) * bytes.q < 17179869184 and {PART_46} and aligned.v"
                 " and stride1.v == 1 and describable(256, stride2.v, bytes.v) and stride4.v * bytes.v % 16 == 0"
                 " and stride3.v * bytes.v % 16 == 0 and (span.v + 256 * stride2.v) * bytes.v < 17179869184"
-                f" and {PART_46} and aligned.do and stride1.do == 1 and describable(256, stride2.do, bytes.do)"
+                f" and {PART_47} and aligned.do and stride1.do == 1 and describable(256, stride2.do, bytes.do)"
                 " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0"
-                f" and (span.do + 256 * stride2.do) * bytes.do < 17179869184 and {PART_47}"
+                f" and (span.do + 256 * stride2.do) * bytes.do < 17179869184 and {PART_48}"
                 f" and (1 if D > 1 else 0) == 1 and {DESCRIBABLE}"
                 " and (G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) * 4 % 16 == 0"
-                f" and (I * cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0 and {PART_37} * 4 < 17179869184"
-                f" and {PART_38} else 'aligned'"
+                f" and (I * cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0 and {PART_38} * 4 < 17179869184"
+                f" and {PART_39} else 'aligned'"
             ),
             alternatives=(
                 (
@@ -4511,19 +4508,19 @@ HOPPER = runtime.Variant(
                     " and max(D, E) <= 256 and R > 0 and aligned.k and stride1.k == 1 and D > 0"
                     " and describable(256, stride2.k, bytes.k) and stride4.k * bytes.k % 16 == 0"
                     " and stride3.k * bytes.k % 16 == 0 and (span.k + 256 * stride2.k) * bytes.k < 17179869184"
-                    f" and {PART_44} and aligned.q and stride1.q == 1 and describable(256, stride2.q, bytes.q)"
+                    f" and {PART_45} and aligned.q and stride1.q == 1 and describable(256, stride2.q, bytes.q)"
                     " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0"
-                    f" and (span.q + 256 * stride2.q) * bytes.q < 17179869184 and {PART_45} and aligned.v"
+                    f" and (span.q + 256 * stride2.q) * bytes.q < 17179869184 and {PART_46} and aligned.v"
                     " and stride1.v == 1 and describable(256, stride2.v, bytes.v)"
                     " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0"
-                    f" and (span.v + 256 * stride2.v) * bytes.v < 17179869184 and {PART_46} and aligned.do"
+                    f" and (span.v + 256 * stride2.v) * bytes.v < 17179869184 and {PART_47} and aligned.do"
                     " and stride1.do == 1 and describable(256, stride2.do, bytes.do)"
                     " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0"
-                    f" and (span.do + 256 * stride2.do) * bytes.do < 17179869184 and {PART_47}"
+                    f" and (span.do + 256 * stride2.do) * bytes.do < 17179869184 and {PART_48}"
                     f" and (1 if D > 1 else 0) == 1 and {DESCRIBABLE}"
                     " and (G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) * 4 % 16 == 0"
                     " and (I * cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0"
-                    f" and {PART_37} * 4 < 17179869184 and {PART_38} else 'aligned'"
+                    f" and {PART_38} * 4 < 17179869184 and {PART_39} else 'aligned'"
                 ),
             ),
         ),
@@ -4544,9 +4541,9 @@ HOPPER = runtime.Variant(
         OVERLAP_KNOB,
     ),
     estimate=(
-        f"(0.0 + ({PART_28} / rate.clock + overlapped(fitted.nest_dram *"
+        f"(0.0 + ({PART_29} / rate.clock + overlapped(fitted.nest_dram *"
         " (0.0 + float(estimate.part0_flat_1 * 4) *"
-        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_29} / max(float(estimate.part0_flat_1 * 4), 1.0),"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_30} / max(float(estimate.part0_flat_1 * 4), 1.0),"
         " 0.0) + (0.0 + (float(estimate.part0_flat_1 * bytes_of(T)) if want_dq else 0.0))) / rate.memory,"
         " estimate.part13_flat_1, estimate.part17_flat_1,"
         " (estimate.part18_flat_1 * (estimate.part19_flat_1 * fitted.nest_memory_latency + 0.0 *"
@@ -4555,9 +4552,9 @@ HOPPER = runtime.Variant(
         " estimate.part20_flat_1) + fitted.nest_not_overlapped *"
         " (estimate.part13_flat_1 + estimate.part17_flat_1 + estimate.part20_flat_1) if want_dq else 0.0)"
         " if config.variant_1 == 'flat' else 0.0 +"
-        f" ({PART_28} / rate.clock + overlapped(fitted.nest_dram *"
+        f" ({PART_29} / rate.clock + overlapped(fitted.nest_dram *"
         " (0.0 + float(estimate.part0_tiled_1 * 4) *"
-        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_29} / max(float(estimate.part0_tiled_1 * 4), 1.0),"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_30} / max(float(estimate.part0_tiled_1 * 4), 1.0),"
         " 0.0) + (0.0 + (float(estimate.part0_tiled_1 * bytes_of(T)) if want_dq else 0.0))) / rate.memory,"
         " estimate.part19_tiled_1, estimate.part26_tiled_1,"
         " (estimate.part27_tiled_1 * (estimate.part28_tiled_1 * fitted.nest_memory_latency + 0.0 *"
@@ -4565,7 +4562,7 @@ HOPPER = runtime.Variant(
         " max(estimate.part27_tiled_1 * estimate.part28_tiled_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
         " estimate.part29_tiled_1) + fitted.nest_not_overlapped *"
         " (estimate.part19_tiled_1 + estimate.part26_tiled_1 + estimate.part29_tiled_1) if want_dq else 0.0)) +"
-        f" (0.0 + {PART_19} + {PART_20} + {PART_21} + {PART_22} +"
+        f" (0.0 + {PART_20} + {PART_21} + {PART_22} + {PART_23} +"
         " ((fitted.stream_hopper_launch + (2.0 * fitted.stream_clear_counter +"
         " (estimate.part9 if abs(estimate.part9) >= 4.611686018427388e+18 else float(4 * estimate.part7 * D)) /"
         " rate.memory * rate.clock) + estimate.part13 * (fitted.stream_backward_tile + 0.0 * fitted.stream_search)) /"
@@ -4585,7 +4582,7 @@ HOPPER = runtime.Variant(
         " (estimate.part22 + estimate.part23 + estimate.part22 + estimate.part23))) / rate.memory)) +"
         " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part28) / rate.clock +"
         " overlapped(fitted.nest_dram * (0.0 + estimate.part30 *"
-        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part30, 1.0), 0.0) + {PART_23}) /"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part30, 1.0), 0.0) + {PART_24}) /"
         " rate.memory, estimate.part51, estimate.part58,"
         " (estimate.part59 * (estimate.part60 * fitted.nest_memory_latency +"
         " (0.0 + 1.0 * (0.0 + log2(float(estimate.part46)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part57 *"
@@ -4594,7 +4591,7 @@ HOPPER = runtime.Variant(
         " fitted.nest_not_overlapped * (estimate.part51 + estimate.part58 + estimate.part61) if split.i_r > 1"
         " and want_dk else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part65) / rate.clock +"
         " overlapped(fitted.nest_dram * (0.0 + estimate.part66 *"
-        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part66, 1.0), 0.0) + {PART_24}) /"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part66, 1.0), 0.0) + {PART_25}) /"
         " rate.memory, estimate.part87, estimate.part94,"
         " (estimate.part95 * (estimate.part60 * fitted.nest_memory_latency +"
         " (0.0 + 1.0 * (0.0 + log2(float(estimate.part82)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part93 *"
@@ -4627,10 +4624,10 @@ HOPPER = runtime.Variant(
             " and (operands.span.do + 256 * operands.stride2.do) * bytes.do < 17179869184"
             " and (operands.span.do * bytes.do >= 262144 or gpu.capability <= 90) and (1 if D > 1 else 0) == 1"
             f" and {DESCRIBABLE} and (G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) * 4 % 16 == 0"
-            f" and (I * cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0 and {PART_37} * 4 < 17179869184"
-            f" and {PART_38}"
+            f" and (I * cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0 and {PART_38} * 4 < 17179869184"
+            f" and {PART_39}"
         ),
-        f"config.variant_1 != 'flat' or {PART_39} and {PART_40} and {PART_41} and {PART_42}",
+        f"config.variant_1 != 'flat' or {PART_40} and {PART_41} and {PART_42} and {PART_43}",
         "config.variant_1 != 'flat' or max(launch.elements_flat_1, 1) <= 65536",
         "config.variant_1 != 'flat' or config.warps_1 * gpu.warp_size <= 1024",
         "config.variant_1 != 'flat' or gpu.pdl or config.overlap_1 == 'none'",
@@ -4730,7 +4727,7 @@ HOPPER = runtime.Variant(
                 "split.i_r", "config.group", "tiles(G, 1)", "R", "stream.head_multiple", "dtype(call.int)", "dtype(T)",
                 "(1 if stream.is_wide else 2) * 64", ESTIMATE_PART18, ESTIMATE_PART20, "128 if max(D, E) <= 64 else 64",
                 "stream.is_wide", "64", VALUE_5, "want_dk", "want_dv", "128 if max(D, E) <= 64 else 64",
-                f"{PART_31} <= D", "split.i_r > 1", f"{PART_32} <= E", "want_dk", "want_dv",
+                f"{PART_32} <= D", "split.i_r > 1", f"{PART_33} <= E", "want_dk", "want_dv",
             ),
             descriptors=(
                 runtime.Descriptor(
@@ -4814,7 +4811,7 @@ HOPPER = runtime.Variant(
         runtime.Launch(
             "sink_attention_backward_dq_dk_dv_dq_flat",
             programs=(
-                f"tiles(B * G * R * I * D + ({PART_48} - 1), tile.b_h_i_d_1) if config.variant_1 == 'flat'"
+                f"tiles(B * G * R * I * D + ({PART_49} - 1), tile.b_h_i_d_1) if config.variant_1 == 'flat'"
                 " and want_dq else 0"
             ),
             warps="config.warps_1",
@@ -4831,14 +4828,14 @@ HOPPER = runtime.Variant(
                 "tile.b_h_i_d_1",
                 "config.overlap_1",
                 (
-                    f"1 if {PART_48} > 1 else 0 if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1)"
+                    f"1 if {PART_49} > 1 else 0 if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1)"
                     " and B * G * R * I * D > 0 and B * G * R * I * D % 2 == 1 else gcd(16, B * G * R * I * D)"
                 ),
                 "divides(tile.b_h_i_d_1, B * G * R * I * D)",
                 (
                     "16 // min(4, bytes_of(T)) if gcd(16, B * G * R * I * D) < 16 // min(4, bytes_of(T))"
                     " and tile.b_h_i_d_1 >= 512 and B * G * R * I * D > 0 and stride1.dq_sum == 1"
-                    f" and aligned.dq_sum > 0 and {PART_30} else 1"
+                    f" and aligned.dq_sum > 0 and {PART_31} else 1"
                 ),
                 "want_dq",
                 "dtype(T)",
@@ -4848,7 +4845,7 @@ HOPPER = runtime.Variant(
         runtime.Launch(
             "sink_attention_backward_dq_dk_dv_dq_tiled",
             programs=(
-                f"tiles(B, 1) * tiles(G * R, tile.h_1) * tiles(I, tile.i_1) * tiles(D + ({PART_50} - 1), tile.d_1)"
+                f"tiles(B, 1) * tiles(G * R, tile.h_1) * tiles(I, tile.i_1) * tiles(D + ({PART_51} - 1), tile.d_1)"
                 " if config.variant_1 == 'tiled' and want_dq else 0"
             ),
             warps="config.warps_1",
@@ -4856,7 +4853,7 @@ HOPPER = runtime.Variant(
             tensors=("dq", "dq_sum"),
             scalars=("scale",),
             values=(
-                f"tiles(D + ({PART_50} - 1), tile.d_1)",
+                f"tiles(D + ({PART_51} - 1), tile.d_1)",
                 "tiles(I, tile.i_1)",
                 "tiles(G * R, tile.h_1)",
                 "I",
@@ -4868,20 +4865,20 @@ HOPPER = runtime.Variant(
                 "tile.i_1",
                 "config.overlap_1",
                 (
-                    f"{PART_50} if {PART_50} > 1 else 1 if {PART_50} > 1 else 0 if stride1.dq_sum == 1"
+                    f"{PART_51} if {PART_51} > 1 else 1 if {PART_51} > 1 else 0 if stride1.dq_sum == 1"
                     f" and (not want_dq or stride1.dq == 1) and D > 0 and D % 2 == 1 else {ESTIMATE_PART9_TILED_1}"
                     f" if {ESTIMATE_PART9_TILED_1} < 16 else 1"
                 ),
                 "tile.d_1",
                 (
-                    f"1 if {PART_50} > 1 else 0 if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1)"
+                    f"1 if {PART_51} > 1 else 0 if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1)"
                     f" and D > 0 and D % 2 == 1 else {ESTIMATE_PART9_TILED_1} if {ESTIMATE_PART9_TILED_1} < 16 else 1"
                 ),
                 "divides(tile.d_1, D)",
                 (
                     f"16 // min(4, bytes_of(T)) if {GCD_15} < 16 // min(4, bytes_of(T)) and tile.d_1 >= 512"
                     " and D > 0 and stride1.dq_sum == 1 and aligned.dq_sum > 0 and stride4.dq_sum >= 0"
-                    f" and stride3.dq_sum >= 0 and stride2.dq_sum >= 0 and {PART_49} else 1"
+                    f" and stride3.dq_sum >= 0 and stride2.dq_sum >= 0 and {PART_50} else 1"
                 ),
                 "want_dq",
                 "dtype(T)",

@@ -15,6 +15,7 @@ PART_3 = (
     "(aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0 and stride4.v * bytes.v % 16 == 0"
     " and stride3.v * bytes.v % 16 == 0)"
 )
+PART_4 = "(8 if bytes_of(T) == 4 else 1 if bytes_of(T) == 1 else 2)"
 STREAM_WORKS = "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j"
 MAX = "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1)"
 ESTIMATE_PART39 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
@@ -115,13 +116,11 @@ STREAM_TERMS = {
     ),
     "stream.width": "max(next_power_of_2(E), 16)",
     "stream.query_bytes": (
-        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
+        f"main_tile(D, max(32 // bytes_of(T), 16)) * {PART_4} + rest_tile(D, max(32 // bytes_of(T), 16)) * {PART_4}"
     ),
     "stream.key_bytes": (
-        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) + max(next_power_of_2(E), 16) *"
-        " (8 if bytes_of(T) == 4 else 2)"
+        f"main_tile(D, max(32 // bytes_of(T), 16)) * {PART_4} + rest_tile(D, max(32 // bytes_of(T), 16)) * {PART_4} +"
+        " max(next_power_of_2(E), 16) * (8 if bytes_of(T) == 4 else 2)"
     ),
     "stream.allows_tma": (
         "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
@@ -217,8 +216,9 @@ STREAM_TERMS = {
         " else 0.0)) / rate.lanes"
     ),
     "estimate.part29": (
-        "float(tile.j * (estimate.part9 + max(next_power_of_2(E), 16) * estimate.part8)) * fitted.stream_computed /"
-        " rate.lanes"
+        "float(tile.j * (estimate.part9 + max(next_power_of_2(E), 16) * estimate.part8 +"
+        " ((max(next_power_of_2(E), 16) if bytes_of(T) == 1 else 0) if estimate.part19 else 0))) *"
+        " fitted.stream_computed / rate.lanes"
     ),
     "estimate.part30": "max(16 * config.warps // tile.i, 1)",
     "estimate.part31": (
@@ -577,17 +577,17 @@ SHARED_TERMS = {
     "invariance.batch": "B + G + R",
     "invariance.is_requested": "False",
 }
-PART_4 = "(1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+PART_5 = "(1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
 MIN_2 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
 TILE_I_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_2})"
-PART_5 = "(gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
-PART_6 = f"(min({PART_5} // 2, 65536) if tile.i < 64 else {PART_5} // 2)"
+PART_6 = "(gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
+PART_7 = f"(min({PART_6} // 2, 65536) if tile.i < 64 else {PART_6} // 2)"
 TILE_J_DEFAULT = (
     f"max(fit(64 if tile.i > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes > 256"
-    f" else 128, {PART_6} // (stream.key_bytes + tile.i * bytes_of(T))), 16)"
+    f" else 128, {PART_7} // (stream.key_bytes + tile.i * bytes_of(T))), 16)"
 )
-PART_7 = "(20480 if tile.i == 64 and gpu.capability == 90 else 16384)"
-PART_8 = "(tile.j * (stream.key_bytes + tile.i * bytes_of(T)))"
+PART_8 = "(20480 if tile.i == 64 and gpu.capability == 90 else 16384)"
+PART_9 = "(tile.j * (stream.key_bytes + tile.i * bytes_of(T)))"
 MIN_3 = f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
 MIN_4 = f"min(0 // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
 MIN_5 = f"min(gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
@@ -622,23 +622,23 @@ VALUE = (
     " if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
 )
 STRIDES = ("17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k")
-PART_9 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
-TILES = f"tiles(E, fit(E, min(config.merge, 16384 // {PART_9})))"
-TILES_2 = f"tiles(I, fit(I, min(config.merge, 16384 // {PART_9})))"
+PART_10 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+FIT_7 = f"fit(E, min(config.merge, 16384 // {PART_10}))"
+FIT_8 = f"fit(I, min(config.merge, 16384 // {PART_10}))"
 STREAM = runtime.Variant(
     name="stream",
     digest="2c7de3c44ff8",
-    applies=f"D <= 1024 and E <= {PART_4} and R > 0",
+    applies=f"D <= 1024 and E <= {PART_5} and R > 0",
     preferred="True",
     knobs=(
         runtime.Knob(
             "operands",
             ("given", "aligned"),
-            f"'given' if D <= 1024 and E <= {PART_4} and R > 0 else 'aligned'",
+            f"'given' if D <= 1024 and E <= {PART_5} and R > 0 else 'aligned'",
             alternatives=(
                 (
                     f"'aligned' if not {PART} or not {PART_2} or not {PART_3} else 'given' if D <= 1024"
-                    f" and E <= {PART_4} and R > 0 else 'aligned'"
+                    f" and E <= {PART_5} and R > 0 else 'aligned'"
                 ),
             ),
         ),
@@ -661,13 +661,13 @@ STREAM = runtime.Variant(
             TILE_J_DEFAULT,
             alternatives=(
                 (
-                    f"max(fit(32, {PART_6} // (stream.key_bytes + tile.i * bytes_of(T))), 16) if tile.i > 16"
+                    f"max(fit(32, {PART_7} // (stream.key_bytes + tile.i * bytes_of(T))), 16) if tile.i > 16"
                     f" and 4 * {MAX} > gpu.sms and (tile.i < 64 or stream.key_bytes > 512 or stream.columns <= 32"
                     f" or stream.most_seen < stream.columns and {TILE_J_DEFAULT} < stream.columns)"
                     f" else {TILE_J_DEFAULT}"
                 ),
                 (
-                    f"max(fit(128, {PART_6} // (stream.key_bytes + tile.i * bytes_of(T))), 16) if tile.i > 16"
+                    f"max(fit(128, {PART_7} // (stream.key_bytes + tile.i * bytes_of(T))), 16) if tile.i > 16"
                     f" and 4 * {MAX} > gpu.sms and not (tile.i >= 64 and stride2.bias % 16 > 0) else {TILE_J_DEFAULT}"
                 ),
             ),
@@ -675,27 +675,27 @@ STREAM = runtime.Variant(
         runtime.Knob(
             "warps",
             (1, 2, 4, 8, 16),
-            f"8 if tile.i * (stream.width + tile.j) > {PART_7} else 4",
+            f"8 if tile.i * (stream.width + tile.j) > {PART_8} else 4",
             alternatives=(
                 (
                     f"2 if gpu.capability and tile.i == 16 and 4 * {MAX} > gpu.sms and tile.i > 16"
                     " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
-                    f" if tile.i * (stream.width + tile.j) > {PART_7} else 4"
+                    f" if tile.i * (stream.width + tile.j) > {PART_8} else 4"
                 ),
             ),
         ),
         runtime.Knob(
             "stages",
             (1, 2, 3, 4, 5),
-            f"max(min(3, {PART_5} // {PART_8}), 1)",
+            f"max(min(3, {PART_6} // {PART_9}), 1)",
             alternatives=(
                 (
-                    f"max(min(2, {PART_5} // {PART_8}), 1) if tile.i > 16 and 4 * {MAX} > gpu.sms and tile.j > 32"
-                    f" else max(min(3, {PART_5} // {PART_8}), 1)"
+                    f"max(min(2, {PART_6} // {PART_9}), 1) if tile.i > 16 and 4 * {MAX} > gpu.sms and tile.j > 32"
+                    f" else max(min(3, {PART_6} // {PART_9}), 1)"
                 ),
                 (
-                    f"3 if tile.i < 64 and max(min(2, {PART_5} // {PART_8}), 1) > 1 and {MAX} <= gpu.sms"
-                    f" else max(min(3, {PART_5} // {PART_8}), 1)"
+                    f"3 if tile.i < 64 and max(min(2, {PART_6} // {PART_9}), 1) > 1 and {MAX} <= gpu.sms"
+                    f" else max(min(3, {PART_6} // {PART_9}), 1)"
                 ),
             ),
         ),
@@ -796,7 +796,7 @@ STREAM = runtime.Variant(
         "config.registers == 255 or gpu.capability > 0 and config.registers * config.warps * gpu.warp_size <= 65536",
         "gpu.pdl or config.overlap == 'none'",
         "config.loads == 'pointers' or stream.allows_tma",
-        f"D <= 1024 and E <= {PART_4} and R > 0",
+        f"D <= 1024 and E <= {PART_5} and R > 0",
     ),
     sensible=(
         "tile.i <= max(16, next_power_of_2(stream.rows))",
@@ -1008,13 +1008,13 @@ STREAM = runtime.Variant(
         ),
         runtime.Launch(
             "sink_attention_forward_stream_merge",
-            programs=f"tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * {TILES} if split.j > 1 else 0",
-            warps=f"fit(8, {PART_9} * fit(E, min(config.merge, 16384 // {PART_9})) // 1024)",
+            programs=f"tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, {FIT_7}) if split.j > 1 else 0",
+            warps=f"fit(8, {PART_10} * {FIT_7} // 1024)",
             pdl="config.overlap != 'none'",
             tensors=("sink", "o", "saved_attended", "partial_max", "partial_sum", "partial_acc"),
             scalars=(),
             values=(
-                TILES,
+                f"tiles(E, {FIT_7})",
                 "tiles(I, 1)",
                 "tiles(G * R, 1)",
                 "E",
@@ -1025,8 +1025,8 @@ STREAM = runtime.Variant(
                 "dtype(call.int)",
                 "1",
                 "1",
-                f"fit(E, min(config.merge, 16384 // {PART_9}))",
-                f"divides(fit(E, min(config.merge, 16384 // {PART_9})), E)",
+                FIT_7,
+                f"divides({FIT_7}, E)",
                 ESTIMATE_PART39,
                 "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                 "dtype(T)",
@@ -1034,15 +1034,14 @@ STREAM = runtime.Variant(
         ),
         runtime.Launch(
             "sink_attention_forward_stream_merge_2",
-            programs=f"tiles(B, 1) * tiles(G * R, 1) * {TILES_2} if split.j > 1 else 0",
-            warps=f"fit(8, {PART_9} * fit(I, min(config.merge, 16384 // {PART_9})) // 1024)",
+            programs=f"tiles(B, 1) * tiles(G * R, 1) * tiles(I, {FIT_8}) if split.j > 1 else 0",
+            warps=f"fit(8, {PART_10} * {FIT_8} // 1024)",
             pdl="config.overlap != 'none'",
             tensors=("saved_lse", "partial_max", "partial_sum"),
             scalars=(),
             values=(
-                TILES_2, "tiles(G * R, 1)", "B", "G", "R", "I", "split.j", "dtype(call.int)", "1", "1",
-                f"fit(I, min(config.merge, 16384 // {PART_9}))",
-                f"divides(fit(I, min(config.merge, 16384 // {PART_9})), I)", ESTIMATE_PART39, "config.overlap",
+                f"tiles(I, {FIT_8})", "tiles(G * R, 1)", "B", "G", "R", "I", "split.j", "dtype(call.int)", "1", "1",
+                FIT_8, f"divides({FIT_8}, I)", ESTIMATE_PART39, "config.overlap",
             ),
         ),
     ),
@@ -1346,7 +1345,7 @@ MIN_13 = f"min(2 * gpu.tile // {MAX_3}, B * cdiv(G * R, tile.h) * cdiv(I, tile.i
 LOOPED = runtime.Variant(
     name="looped",
     digest="25fc1a13f8db",
-    applies=f"not (D <= 1024 and E <= {PART_4} and R > 0)",
+    applies=f"not (D <= 1024 and E <= {PART_5} and R > 0)",
     preferred="True",
     knobs=(
         runtime.Knob(

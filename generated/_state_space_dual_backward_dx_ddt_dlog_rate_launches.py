@@ -11279,7 +11279,7 @@ CHECKPOINTED_LOOP = runtime.Variant(
             "warps_1",
             (1, 2, 4, 8, 16),
             (
-                "fit(16, max(launch.elements_scan_1 // 512, 0 // gpu.warp_size if 0 <= launch.elements_scan_1"
+                "fit(16, max(launch.elements_scan_1 // 1024, 0 // gpu.warp_size if 0 <= launch.elements_scan_1"
                 " else 1, 1)) if config.variant_1 == 'scan'"
                 " else fit(16, max(launch.elements_loop_1 // 512, 2 // gpu.warp_size"
                 " if 16 <= launch.elements_loop_1 else 1, 1)) if config.variant_1 == 'loop'"

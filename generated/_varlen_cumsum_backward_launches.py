@@ -85,7 +85,7 @@ SCAN = runtime.Variant(
         runtime.Knob(
             "warps",
             (1, 2, 4, 8, 16),
-            "fit(16, max(launch.elements // 512, 0 // gpu.warp_size if 0 <= launch.elements else 1, 1))",
+            "fit(16, max(launch.elements // 1024, 0 // gpu.warp_size if 0 <= launch.elements else 1, 1))",
         ),
         runtime.Knob("stages", (1, 2, 3, 4), "3 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 2 * tile.t else 1"),
         OVERLAP_KNOB,

@@ -94,6 +94,18 @@ def store_row(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor, tile: tl.tuple
 
 
 @triton.jit
+def segment_of(offsets: tl.tensor, stride: tl.tensor, count: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """How many of `count` segments end at or before each row, by a binary search."""
+    low, left = rows * 0, count + tl.zeros((), rows.dtype)
+    while left > 0:
+        half = left // 2
+        has_ended = tl.load(offsets + (low + half + 1) * stride) <= rows
+        low += tl.where(has_ended, left - half, 0)
+        left = half
+    return low
+
+
+@triton.jit
 def clamp_offset(offset: tl.tensor, total: tl.tensor) -> tl.tensor:
     """Broken offsets fail a bounds check. Until they do, this keeps every access inside its tensor."""
     return tl.minimum(tl.maximum(offset, 0), total)
