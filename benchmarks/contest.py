@@ -1,6 +1,7 @@
 """One case of a benchmark: its inputs, its contenders, and how they are checked and timed."""
 
 import functools
+import gc
 import math
 import operator
 import statistics
@@ -118,6 +119,7 @@ class Contest:
         """The most that a call allocates at once, its results included."""
         if self.device == "cpu":
             return 0
+        gc.collect()  # or tensors that are freed during the call would hide some of its own
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         call()
