@@ -11,7 +11,6 @@ from pathlib import Path
 from benchmarks import results
 
 _SPECS = Path(__file__).parent.parent / "specs"
-_RUNS = 3
 
 
 def write_copies(count: int, folder: Path, joined: bool) -> None:
@@ -39,12 +38,11 @@ def measure(specs: Path, package: Path) -> tuple[float, float, float]:
 
 def run(out: Path) -> None:
     table = []
-    rows = (("The stock library", 1, False), ("Ten copies", 10, False), ("Ten copies, in the same files", 10, True))
+    rows = (("The stock library", 1, False), ("Three copies", 3, False), ("Three, in the same files", 3, True))
     for label, count, joined in rows:
-        with tempfile.TemporaryDirectory() as specs, tempfile.TemporaryDirectory() as packages:
+        with tempfile.TemporaryDirectory() as specs, tempfile.TemporaryDirectory() as package:
             write_copies(count, Path(specs), joined)
-            runs = [measure(Path(specs), Path(packages, str(each))) for each in range(_RUNS)]
-        wall, cpu, memory = map(min, zip(*runs, strict=True))
+            wall, cpu, memory = measure(Path(specs), Path(package, "built"))
         figures = {"Seconds": f"{wall:.1f}", "CPU seconds": f"{cpu:.1f}", "Peak MiB": f"{memory:.0f}"}
         table.append({"Specs": label, **figures})
     results.write(out, "build", results.CPU, results.setting(results.CPU) | {"tables": [table]})
