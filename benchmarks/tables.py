@@ -19,28 +19,30 @@ _MOST_PEER_COLUMNS = 5
 # The parts that each view of means draws on, and the groups that it shows if not all.
 OVERVIEWS = {
     "headline": (
-        ("examples", "attention", "rows", "gradients", "selection"),
+        ("examples", "attention", "gemm", "rows", "gradients", "training", "selection", "whole_models", "defaults"),
         (
             "Examples and first drafts",
             "Attention of 12 real models",
             "Prefill against FlashAttention-3",
+            "`int4_linear` against its fastest peer",
             "Row kernels of widths 197, 768, 7168 and 50257",
             "Training causal attention",
+            "Training step",
             "Sampling",
+            "Qwen3-30B-A3B's MoE layer",
+            "Qwen3-30B-A3B's decode step",
+            "Each stock kernel, on shapes drawn from real models",
         ),
     ),
     "serving": (
-        ("decode", "gemm", "rows", "recurrences", "whole_models", "defaults"),
+        ("decode", "gemm", "recurrences", "defaults"),
         (
             "Latent decode",
             "Paged decode, bf16 cache",
             "`linear`, on shapes drawn from real models",
             "fp8 products, on shapes drawn from real models",
             "`block_scaled_linear` against its fastest peer",
-            "`int4_linear` against its fastest peer",
-            "Row kernels of widths 197, 768, 7168 and 50257",
             "`gated_delta_rule`, forward",
-            "Qwen3-30B-A3B's MoE layer",
             "Each stock kernel, on shapes drawn from real models",
         ),
     ),
