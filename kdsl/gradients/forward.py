@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from kdsl.analysis.contraction import is_matmul, summand_of, widest
+from kdsl.analysis.contraction import is_matmul, scores_in, streams_in, summand_of, widest
 from kdsl.diagnostics import Span
 from kdsl.gradients.algebra import NOTHING
 from kdsl.gradients.ranges import with_plain_ranges
@@ -36,9 +36,9 @@ from kdsl.semantics.names import python_name
 from kdsl.semantics.reducers import over, picked_by
 from kdsl.semantics.signature import prover_of
 from kdsl.semantics.states import State
-from kdsl.transforms.canonical.groups import with_positive_groups
+from kdsl.transforms.canonical.groups import split_where_divided, with_positive_groups
 from kdsl.transforms.canonical.softmax_masks import softmax_masks
-from kdsl.transforms.rewriter import Rewriter
+from kdsl.transforms.rewriter import Equations, Rewriter
 
 _MOST_COMPARED = 16  # picks, beyond which comparing each point with them all takes longer than its store
 
@@ -50,6 +50,7 @@ class Forward:
         self.names = Names({node: origin.let_name for node, origin in kernel.origins.items() if origin.let_name})
         equations = with_state_for_each_reader(kernel.differentiable, Rewriter(kernel))  # so its adjoint is a matrix
         equations = tuple(replace(each, value=self.names.rewritten(each.value, self._in_groups)) for each in equations)
+        equations = _with_heads_apart(equations, Rewriter(kernel))
         masks = softmax_masks(equations, self.prover)
         equations = tuple(replace(each, value=self.names.rewritten(each.value, masks)) for each in equations)
         self.written = [with_plain_ranges(with_masks(each, self.names), self.prover, self.names) for each in equations]
@@ -140,6 +141,12 @@ class Forward:
 
 def tensors_in(equations: Iterable[Equation]) -> list[Tensor]:
     return list(dict.fromkeys(each.tensor for each in loads_in(*expressions_of(equations))))
+
+
+def _with_heads_apart(equations: Equations, rewriter: Rewriter) -> Equations:
+    """In attention into `o[b, i, n]` whose score has its head as `n // D`, `n` becomes a head and a feature."""
+    scores = [dot for each in streams_in(equations) if each.kind == "attend" for dot in scores_in(each)]
+    return split_where_divided(equations, scores, rewriter)
 
 
 def _is_max_pooling(node: Reduce) -> bool:

@@ -5,7 +5,7 @@ It is two indices where a reducer has one value for each group, and otherwise on
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from kdsl.analysis.contraction import is_matmul, streams_in
@@ -57,11 +57,17 @@ def canonical_groups(equations: Equations, rewriter: Rewriter) -> Equations:
             for group, member in itertools.permutations(sorted(subscript.axes, key=equation.indices.index), 2):
                 if (joined := _joined(equations, group, member, subscript, rewriter)) is not None:
                     return canonical_groups(joined, rewriter)
-    for index, run in _divided_by_reducers(equations):
-        if rewriter.prover.nonnegative(run) and not (isinstance(run, Const) and int(run.value) < _FEWEST_MEMBERS):
-            equations = tuple(split_into_blocks(each, index, run, rewriter) for each in equations)
+    equations = split_where_divided(equations, reducers_in(*expressions_of(equations)), rewriter)
     for index, group, member in _summed_by_groups(equations):
         equations = tuple(_split(each, index, group, member, True, rewriter) for each in equations)
+    return equations
+
+
+def split_where_divided(equations: Equations, reducers: Iterable[Reduce], rewriter: Rewriter) -> Equations:
+    """Splits each index that one of these reducers has a single value for each group of."""
+    for index, run in _divided_by(reducers, equations):
+        if rewriter.prover.nonnegative(run) and not (isinstance(run, Const) and int(run.value) < _FEWEST_MEMBERS):
+            equations = tuple(split_into_blocks(each, index, run, rewriter) for each in equations)
     return equations
 
 
@@ -87,10 +93,9 @@ def _whole_rows(load: Load) -> Iterator[tuple[int, Index]]:
     return ((at, run[0]) for at in range(len(load.subscripts)) if len(run := indices_along(load, at)) == 1)
 
 
-def _divided_by_reducers(equations: Equations) -> list[tuple[Index, Expr]]:
+def _divided_by(reducers: Iterable[Reduce], equations: Equations) -> list[tuple[Index, Expr]]:
     """The indices that some reducer has only in one quotient, with the divisors. A dot's schedule groups its own."""
-    reducers = reducers_in(*expressions_of(equations))
-    dots = [*streams_in(equations), *filter(is_matmul, reducers)]
+    dots = [*streams_in(equations), *filter(is_matmul, reducers_in(*expressions_of(equations)))]
     found: dict[Index, Expr] = {}
     for reducer in reducers:
         for index in sorted(reducer.axes, key=lambda each: each.name):

@@ -29,7 +29,12 @@ kernel f<T: half>(qkv: T[B, N, 3, D], table: T[R], index: i32[N, N] in 0..R) -> 
     o[b, i, e] = attend(j: sum(d: qkv[b, i, 0, d] * qkv[b, j, 1, d]) / D + table[index[i, j]], qkv[b, j, 2, e])
 grad f
 """
-SPECS = {"written out": WRITTEN_OUT, "an MLP": MLP, "a forget gate": GATED, "windows": WINDOWS}
+FLAT = """
+kernel f<T: half>(q: T[L, H * D], k: T[L, H * D], v: T[L, H * D], const D = 4) -> (o: T[L, H * D]):
+    o[i, n] = attend(j <= i: sum(d < D: q[i, n // D * D + d] * k[j, n // D * D + d]), v[j, n])
+grad f
+"""
+SPECS = {"written out": WRITTEN_OUT, "an MLP": MLP, "a forget gate": GATED, "windows": WINDOWS, "flat": FLAT}
 
 
 def steps_of(program):
@@ -63,6 +68,10 @@ def test_a_score_of_minus_infinity_masks_a_softmax_that_is_written_out():
     assert "f_backward_dq_dk_dv" in [each.name for each in steps_of(program)]
     stream = plan_kernel(program.kernel("f")).variants[0].main.body.stream
     assert stream.spans.looped[0].hi is not stream.column.hi
+
+
+def test_a_head_that_is_a_quotient_of_the_feature_gets_the_fused_backward():
+    assert "f_backward_dq_dk_dv" in [each.name for each in steps_of(derived(FLAT))]
 
 
 def test_a_row_that_may_see_no_key_keeps_its_scores_of_minus_infinity():
