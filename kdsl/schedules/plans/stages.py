@@ -155,8 +155,9 @@ def _fused(stores: Iterable[Equation], rewriter: Rewriter) -> list[Equations]:
     """A stage for each store, but that loop nests share one if they share a reducer or have the same domain."""
     groups: list[list[Equation]] = []
     for store in stores:
-        for group in groups if _is_loop_nest(store) else ():
-            if _is_loop_nest(group[0]) and (joined := _joined(store, group[0], rewriter)) is not None:
+        for group in groups:
+            may_join = (_is_loop_nest(store) and _is_loop_nest(group[0])) or _share_a_gemm(store, group[0])
+            if may_join and (joined := _joined(store, group[0], rewriter)) is not None:
                 group.append(joined)
                 break
         else:
@@ -166,6 +167,12 @@ def _fused(stores: Iterable[Equation], rewriter: Rewriter) -> list[Equations]:
 
 def _is_loop_nest(store: Equation) -> bool:
     return not streams_in([store]) and not any(map(is_matmul, reducers_in(store.value)))
+
+
+def _share_a_gemm(store: Equation, other: Equation) -> bool:
+    """As the adjoints of a gated MLP's two projections do. They are then epilogues of one launch."""
+    shared = set(topmost(store.value)).intersection(topmost(other.value))
+    return set(store.indices) == set(other.indices) and any(map(is_matmul, shared)) and not streams_in([store, other])
 
 
 def _joined(store: Equation, other: Equation, rewriter: Rewriter) -> Equation | None:

@@ -56,11 +56,13 @@ def test_the_kernels_give_those_gradients(spec, build):
     assert not list(gradient_faults(kernel, built.module.f, "cuda", reference.small_cases(kernel, 1)))
 
 
-def test_no_earlier_stage_of_an_mlp_s_backward_is_a_plan_that_stores_its_hidden_layer():
+def test_an_mlp_s_backward_works_its_hidden_layer_out_once():
     (backward,) = steps_of(derived(MLP))
     variants = plan_kernel(backward).variants
     choices = {value for each in variants for knob in each.knobs if "variant" in knob.name for value in knob.values}
     assert any("matmuls" in each.name for each in variants) and not any("matmuls" in each for each in choices)
+    stored = next(each for each in variants if each.name.startswith("staged_matmuls"))
+    assert len({each.owner.name.rsplit("_", 1)[0] for each in stored.launches if each.owner}) == 1
 
 
 def test_a_score_of_minus_infinity_masks_a_softmax_that_is_written_out():
