@@ -32,6 +32,11 @@ class Key:
         return axes_in_order(self.value)
 
     @property
+    def group(self) -> Index:
+        """An index over its values."""
+        return Index(f"{self.indices[0].name}_group", ZERO, self.count)
+
+    @property
     def can_be_sorted(self) -> bool:
         return all(map(_is_from_zero, self.indices))
 

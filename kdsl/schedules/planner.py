@@ -14,7 +14,7 @@ from kdsl.schedules.plan import Plan, Variant
 from kdsl.schedules.plans.backward import BackwardPlanner, Planned
 from kdsl.schedules.plans.epilogue_selection import selecting_variants
 from kdsl.schedules.plans.histograms import histogram_variants
-from kdsl.schedules.plans.routing import with_scatters_as_sums
+from kdsl.schedules.plans.scatters import with_scatters_as_sums
 from kdsl.schedules.plans.slabs import with_slabs
 from kdsl.schedules.plans.stages import Staging, sorted_stagings, stagings
 from kdsl.schedules.plans.tile_maxima import by_tile_maxima

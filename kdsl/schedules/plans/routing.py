@@ -1,12 +1,11 @@
 """Sorts rows by a loaded key, so that `w[ids[m], n, k]` is a grouped GEMM and `m if ids[m] == e` a range of rows."""
 
 import functools
-import itertools
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from kdsl.analysis.contraction import product_of, summand_of
-from kdsl.analysis.keys import Key, as_binned, gathering_keys, keys_of
+from kdsl.analysis.keys import Key, as_binned, gathering_keys
 from kdsl.analysis.subscripts import as_division, certain_loads
 from kdsl.diagnostics import Span
 from kdsl.schedules.contract.epilogue_reduction import topmost
@@ -14,23 +13,18 @@ from kdsl.schedules.contract.matmul import matmuls_in, to_matmul
 from kdsl.schedules.plan import Missed
 from kdsl.schedules.plans.coordinates import Coordinates, sure_loads
 from kdsl.schedules.plans.layouts import in_source_order
+from kdsl.schedules.plans.sorting import Sort
 from kdsl.schedules.plans.stores import Cut, Stores
 from kdsl.semantics import build
-from kdsl.semantics.accesses import write_of
-from kdsl.semantics.aliasing import shared_indices
-from kdsl.semantics.dtypes import INT_ELEMENT
 from kdsl.semantics.expr import (
     F32,
     TRUE,
     ZERO,
-    Cast,
     Expr,
     Index,
     Load,
     Op,
     Reduce,
-    Selection,
-    Tensor,
     axes_in_order,
     conjuncts,
     loads_in,
@@ -43,32 +37,24 @@ from kdsl.semantics.formula import Formula
 from kdsl.semantics.graph import descend
 from kdsl.semantics.guards import guards_in
 from kdsl.semantics.kernel import Equation, expressions_of
-from kdsl.semantics.legality import determined_indices
 from kdsl.semantics.primitives import SUMS
-from kdsl.transforms.rewriter import B, Equations, Rewriter
+from kdsl.transforms.rewriter import Equations, Rewriter
 from kdsl.transforms.scratch import scratch_element
-
-_MOST_POINTS = 2**29
-
-
-@dataclass(frozen=True)
-class _Sort:
-    """A stable sort of a key's points, by their places in row-major order. Those with a key out of range go last."""
-
-    order: Tensor
-    starts: Tensor
-
-    def rows_of(self, group: Index) -> Index:
-        return Index("row", Load(self.starts, (group,)), Load(self.starts, (group + 1,)))
 
 
 class Router:
+    """A routed value is one whose matmuls each take the matrix that a key picks."""
+
     def __init__(self, stores: Stores, rewriter: Rewriter) -> None:
         self._stores, self._rewriter = stores, rewriter
         self._key_of = functools.cache(self._find_key)
-        self._sorts: dict[Key, _Sort] = {}
-        self.stages: list[Equations] = []  # the sorts
+        self._sorts: dict[Key, Sort] = {}
         self.assumes: list[Formula] = []
+
+    @property
+    def stages(self) -> list[Equations]:
+        """Those of the sorts so far."""
+        return [stage for each in self._sorts.values() for stage in each.stages]
 
     def has_work(self, equations: Equations) -> bool:
         """Counts alone are not worth a sort, since atomic adds are quicker."""
@@ -154,55 +140,22 @@ class Router:
         if (key := self._key_of_store(equation)) is None:
             return equation
         self.assumes += [index.lo < index.hi for each in topmost(equation.value) for index in each.indices]
-        group = Index(f"{key.indices[0].name}_group", ZERO, key.count)
+        group = key.group
         grouped = replace(equation, value=_with_subscript(equation.value, key, group))
-        ragged = self._over_rows(grouped, key, group, equation.span)
+        ragged = self._sort_by(key, equation.span).over_rows(grouped, group)
         return replace(ragged, indices=(group, *ragged.indices))
 
     def _sorted_reducer(self, node: Expr, span: Span) -> Expr:
         if not isinstance(node, Reduce) or not _ranged(node) or (binned := as_binned(node)) is None:
             return node
         plain = replace(node, predicate=binned.predicate, body=_with_subscript(binned.body, binned.key, binned.bin))
-        return self._over_rows(plain, binned.key, binned.bin, span)
+        return self._sort_by(binned.key, span).over_rows(plain, binned.bin)
 
-    def _over_rows(self, binder: B, key: Key, group: Index, span: Span) -> B:
-        """With the rows of one group in the place of the key's indices."""
-        sort = self._sort_by(key, span)
-        row = sort.rows_of(group)
-        others = replace(binder, indices=tuple(each for each in binder.indices if each not in key.indices))
-        moved = self._rewriter.rebind(others, _unflattened(key, Load(sort.order, (row,))))
-        return replace(moved, indices=(row, *moved.indices))
-
-    def _sort_by(self, key: Key, span: Span) -> _Sort:
+    def _sort_by(self, key: Key, span: Span) -> Sort:
         if key not in self._sorts:
-            self._sorts[key] = self._new_sort(key, span)
+            self._sorts[key] = Sort(key, span, self._rewriter)
+            self.assumes.append(self._sorts[key].assumes)
         return self._sorts[key]
-
-    def _new_sort(self, key: Key, span: Span) -> _Sort:
-        """One stage sorts, and another finds where each group starts by a binary search."""
-        rewriter, points = self._rewriter, build.product(each.hi for each in key.indices)
-        point, rank, edge = (
-            Index("point", ZERO, points),
-            Index("rank", ZERO, points),
-            Index("edge", ZERO, key.count + 1),
-        )
-
-        def scratch(name: str, length: Expr) -> Tensor:
-            name = rewriter.reserve(f"{loads_in(key.value)[-1].tensor.name}_{name}")
-            return Tensor(name, INT_ELEMENT, (length,), "scratch")
-
-        def store(target: Tensor, at: Expr, value: Expr) -> Equation:
-            return Equation(target, (at,), value, axes_in_order(at), TRUE, False, span)
-
-        order, groups = scratch("order", points), scratch("sorted", points + 1)  # the search skips its first entry
-        starts = replace(scratch("starts", edge.hi), splits=points)
-        group = Cast(INT_ELEMENT, build.select(key.is_valid, key.value, key.count))
-        ranked = Selection("top", (point,), TRUE, -rewriter.substitute(group, _unflattened(key, point)), None, rank)
-        sorting = store(order, rank, replace(ranked, kind="argtop")), store(groups, rank + 1, -ranked)
-        searching = store(starts, edge, Op("segment_of", (Load(groups, (points,)), edge - 1)))
-        self.stages += [sorting, (searching,)]
-        self.assumes += [key.count > 0, points > 0, points < _MOST_POINTS]
-        return _Sort(order, starts)
 
 
 def reduced_keys(equations: Equations) -> list[Expr]:
@@ -214,35 +167,6 @@ def reduced_keys(equations: Equations) -> list[Expr]:
     indices = {each: [node for node in walk(each) if isinstance(node, Index)] for each in found if reduces(each)}
     is_plain = (each for each, own in indices.items() if all(index.is_rectangular for index in own))
     return [each for each in is_plain if each.axes and each.is_integer and scratch_element(each)]
-
-
-def with_scatters_as_sums(equations: Equations, rewriter: Rewriter) -> Equations:
-    """`dw[ids[m], n, k] += dy[m, n] * x[m, k]` as a sum for each `e`, in equations as they were written."""
-    result = list(equations)
-    for target in dict.fromkeys(each.target for each in equations if each.target.role == "output"):
-        own = [each for each in equations if each.target == target]
-        sums = list(filter(None, (_as_sum(each, rewriter) for each in own)))
-        pairs = itertools.combinations(map(write_of, sums), 2)
-        if len(sums) == len(own) and all(shared_indices(*pair, rewriter.prover) is None for pair in pairs):
-            result = [*(each for each in result if each not in own), *sums]
-    return tuple(result)
-
-
-def _as_sum(equation: Equation, rewriter: Rewriter) -> Equation | None:
-    """If it adds outer products, of which atomic adds would take one for each term of a GEMM."""
-    keys = keys_of(equation.destination)
-    if not equation.accumulates or len(keys) != 1 or equation.value.types != F32:
-        return None
-    (key,) = keys
-    group = Index(f"{key.indices[0].name}_group", ZERO, key.count)
-    subscripts = tuple(group if each is key.value else each for each in equation.subscripts)
-    kept = axes_in_order(*subscripts)
-    summed = tuple(each for each in equation.indices if each not in kept)
-    total = Reduce("sum", summed, build.op("==", key.value, group) & equation.predicate, equation.value)
-    store = replace(equation, subscripts=subscripts, value=total, indices=kept, predicate=TRUE, accumulates=False)
-    is_plain = set(key.indices) <= set(summed) and all(each.is_rectangular for each in equation.indices)
-    is_apart = is_plain and determined_indices(store, rewriter.prover).issuperset(kept)
-    return store if is_apart and summand_of(total).is_matmul() else None
 
 
 def _ranged(node: Reduce) -> bool:
@@ -258,14 +182,6 @@ def _is_in_blocks(key: Key) -> bool:
     return any(op == "//" for op, *_ in divisions)
 
 
-def _unflattened(key: Key, place: Expr) -> dict[Index, Expr]:
-    """The key's indices at a place in row-major order."""
-    values: dict[Index, Expr] = {}
-    for index in reversed(key.indices[1:]):
-        values[index], place = place % index.hi, place // index.hi
-    return {key.indices[0]: place, **values}
-
-
 def _with_subscript(root: Expr, key: Key, group: Expr) -> Expr:
     """Only as a subscript, since arithmetic on an index may be narrower than on the key."""
 
@@ -274,7 +190,7 @@ def _with_subscript(root: Expr, key: Key, group: Expr) -> Expr:
             return new
         return replace(new, subscripts=tuple(group if each is key.value else each for each in new.subscripts))
 
-    rebinding = (each for each in reducers_in(root) if not key.value.reach.isdisjoint(each.indices))
+    rebinding = (each for each in reducers_in(root) if not (key.value.reach | group.reach).isdisjoint(each.indices))
     captured = set(loads_in(*rebinding))
     return rewrite(root, rule)
 

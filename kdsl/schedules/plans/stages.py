@@ -115,7 +115,8 @@ class _Cutter:
     def _round(self, equations: Equations) -> tuple[list[Equations], Equations]:
         """The stores of the outermost cuts, by stage, and the equations that load them."""
         apart = cuts_around_selections(equations, self._stores, self._rewriter)
-        apart = apart or (self._router and self._router.key_cuts(equations))
+        if not apart and self._router:
+            apart = self._router.key_cuts(equations)
         if not apart and self._router and self._router.has_work(equations):
             apart = self._router.cuts(equations)
             if not apart[0]:

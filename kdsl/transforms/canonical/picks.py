@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from kdsl.analysis.keys import Key, equalities
 from kdsl.semantics import build
-from kdsl.semantics.expr import ZERO, Expr, Index, Reduce, conjuncts, reducers_in
+from kdsl.semantics.dtypes import INT_ELEMENT
+from kdsl.semantics.expr import INT, ZERO, Cast, Expr, Index, Reduce, conjuncts, reducers_in
 from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.primitives import SUMS
 from kdsl.transforms.rewriter import Equations, Rewriter
@@ -32,7 +33,8 @@ def _gathered(node: Reduce, rewriter: Rewriter) -> Expr:
         return node
     test, key, index = found
     rest = build.all_of(each for each in conjuncts(node.predicate) if each is not test)
-    predicate, body = (rewriter.substitute(each, {index: key.value}) for each in (rest, node.body))
+    picked = key.value if key.value.types == INT else Cast(INT_ELEMENT, key.value)  # so that no value's type changes
+    predicate, body = (rewriter.substitute(each, {index: picked}) for each in (rest, node.body))
     if others := tuple(each for each in node.indices if each is not index):
         return replace(node, indices=others, predicate=key.is_valid & predicate, body=body)
     return build.select(key.is_valid & predicate, body, ZERO)
