@@ -38,7 +38,7 @@ def test_each_plan_agrees_with_the_reference(build, device, name):
 
 
 @pytest.mark.parametrize("name", SPECS)
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(10)
 def test_a_large_call_takes_such_a_plan(name):
     assert default_for(plan_of(name, SPECS[name]), G=8, R=8, M=16384)["variant"].startswith(BY_KEY)
 
