@@ -62,9 +62,9 @@ class State(Tensor):
         return substitute(node, {index: at for index, at in pairs if index is not at})
 
     def with_elements_of(self, read: Load, node: Expr) -> Expr:
-        """As `as_read`, but the time stays as it is."""
+        """As `as_read`, but the time stays as it is. So do its bounds, whichever sequence is read."""
         pairs = zip(self.indices, read.subscripts, strict=True)
-        return substitute(node, {index: at for index, at in pairs if index not in (at, self.time)})
+        return substitute(node, {**{index: at for index, at in pairs if index is not at}, self.time: self.time})
 
     def is_read_at(self, time: Expr, read: Load) -> bool:
         """Whether a read is of the step `time`, which may use the state's other indices."""

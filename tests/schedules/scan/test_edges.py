@@ -209,3 +209,16 @@ def test_the_start_can_be_read_where_a_loaded_end_is_before_the_first_step(build
     inputs = {"x": x, "first": first, "lens": torch.tensor([3, 0, -5], dtype=torch.int32, device=device)}
     assert build(text).module.f(**inputs).tolist() == [3.5, 16, 32]
     build(text).check("f", inputs)
+
+
+def test_a_state_that_is_read_at_a_computed_sequence(build, device):
+    built = build("""
+        kernel f(q: f32[N, D], x: f32[N, D, E], cu: i32[B + 1] splits N) -> (o: f32[N, E]):
+            for b < B, t in cu[b]..cu[b + 1]:
+                state s[b, t, d, e] = s[b, t - 1, d, e] + x[t, d, e]
+                o[t, e] = sum(d: q[t, d] * s[minimum(b, B - 1 + cu[0]), t, d, e])
+    """)
+    q, x = torch.randn(7, 3, device=device), torch.randn(7, 3, 5, device=device)
+    states = torch.cat([each.cumsum(0) for each in x.split([3, 4])])
+    found = built.module.f(q, x, torch.tensor([0, 3, 7], dtype=torch.int32, device=device))
+    torch.testing.assert_close(found, torch.einsum("td,tde->te", q, states))
