@@ -29,7 +29,7 @@ def run(tmp_path):
         passed = [tensors[each.name] for each in function.parameters]
         pointers = tuple(Pointer(each.dtype, True) for each in passed)
         request = Request(runpy.run_path(str(path))["f"], pointers, 4, False, False)
-        interpreter.launcher(request)(1, 0, tuple(each.data_ptr() for each in passed))
+        interpreter.launcher(request)(0, tuple(each.data_ptr() for each in passed), (1, (), ()))
         compile_request(request, nvidia_target(90))
 
     return run

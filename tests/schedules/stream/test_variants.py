@@ -88,12 +88,16 @@ def test_a_head_too_wide_for_a_tile_runs_on_the_general_schedule(device):
     ("outputs", "lines", "reason"),
     [
         ("o: f32[I, E]", "o[i, e] = attend(j if s > 0: s, v[j, e])", "depends on a reducer"),
-        ("o: f32[I, E]", "o[i, e] = attend(j if j < i: s, v[j, e]) + attend(j: s, v[j, e]) if i else 0", "same domain"),
+        (
+            "o: f32[I, E]",
+            "o[i, e] = attend(j if j < i: s, v[j, e]) + attend(j: s, v[j, e]) if on else 0",
+            "same domain",
+        ),
         ("o: i32[I, E]", "o[i, e] = sum(j: (s > 0) * i32(v[j, e]))", "weights are integers"),
     ],
 )
 def test_a_near_miss_says_why(outputs, lines, reason):
-    text = f"""kernel near(q: f16[I, D], k: f16[J, D], v: f16[J, E]) -> ({outputs}):
+    text = f"""kernel near(q: f16[I, D], k: f16[J, D], v: f16[J, E], on: bool) -> ({outputs}):
     let s = sum(d: q[i, d] * k[j, d])
     {lines}
 """
