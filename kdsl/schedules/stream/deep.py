@@ -31,7 +31,8 @@ def deep_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
     group, distinct_groups = geometry.group_knob(stream, 1)
     size, column_tiles = maximum(2, *map(type_bytes, elements)), cdiv(COLUMNS, columns)
     keeps_scores = any(total.value for weights in stream.weights for total in weights.sums)
-    is_roomy = (gpu.shared_bytes > 200000) & equal(rows, 128) & (not keeps_scores)
+    accumulated = rows * columns * len(stream.dots)
+    is_roomy = (gpu.shared_bytes > 200000) & equal(rows, 128) & (not keeps_scores and len(stream.dots) == 1)
     stage_bytes = (rows + columns) * depth * size
     stages = gpu.shared_bytes * 7 // 8 // (stage_bytes * size // 2)
     # Programs that run together then share their rows, which each step reads again.
@@ -46,7 +47,7 @@ def deep_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
             KnobRange(rows, TILES, fit(ROWS, 128)),
             KnobRange(columns, TILES, fit(COLUMNS, 128), alternatives=(fit(COLUMNS, where(is_roomy, 256, 128)),)),
             KnobRange(depth, (32, 64, 128, 256), 128 // size),
-            KnobRange(config.warps, (2, 4, 8), where(rows * columns > (8192 if keeps_scores else 16384), 8, 4)),
+            KnobRange(config.warps, (2, 4, 8), where(accumulated > (8192 if keeps_scores else 16384), 8, 4)),
             KnobRange(config.stages, (1, 2, 3, 4, 5), maximum(minimum(4, stages), 1)),
             group,
             *geometry.empty_knob(stream),
@@ -59,7 +60,7 @@ def deep_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
             rows <= maximum(16, next_power_of_2(ROWS)),
             rows >= minimum(64, ROWS),
             columns >= minimum(64, COLUMNS),
-            rows * columns <= 128 * THREADS,
+            accumulated <= 128 * THREADS,
             config.stages * stage_bytes <= gpu.shared_bytes,
             split <= column_tiles,
             distinct_groups,

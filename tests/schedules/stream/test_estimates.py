@@ -80,6 +80,17 @@ def test_keys_and_values_in_two_halves_of_one_cache_stay_on_the_tensor_cores(bui
     assert "row" not in kernel_of(built.module.f).digests
 
 
+def test_the_logits_of_two_sequences_fit_in_registers(build):
+    built = build("""
+        kernel f(x: bf16[I, D], y: bf16[I, D], w: bf16[J, D]) -> (margin: f32[I]):
+            margin[i] = logsumexp(j: sum(d: x[i, d] * w[j, d])) - logsumexp(j: sum(d: y[i, d] * w[j, d]))
+    """)
+    call = Call(built, "f", I=1024, J=128256, D=2048)
+    deep = next(each for each in call.kernel.variants if each.name == "deep")
+    call.config = configs.variant_default(deep, call.binding.known)
+    assert resources(compile_request(call.requests()[0], call.device.target)).spilled_bytes < 128
+
+
 def test_dots_that_are_each_scaled_share_an_accumulator(build):
     assert Call(build(FORMS), "each_scaled", I=32768, J=4096, D=128, F=64).config["variant"] == "hopper"
 
