@@ -1188,15 +1188,8 @@ SHARED_TERMS_6 = {
     "fitted.stream_deep_l2": "1.46",
 }
 TILE_I_KNOB_2 = runtime.Knob("tile.i", (16, 32, 64, 128, 256), "fit(stream.rows, 128)")
-TILE_J_KNOB_2 = runtime.Knob(
-    "tile.j",
-    (16, 32, 64, 128, 256),
-    "fit(stream.columns, 128)",
-    alternatives=(
-        "fit(stream.columns, 256 if gpu.shared_bytes > 200000 and tile.i == 128 else 128)",
-    ),
-)
-WARPS_KNOB_2 = runtime.Knob("warps", (2, 4, 8), "8 if tile.i * tile.j > 16384 else 4")
+TILE_J_KNOB_2 = runtime.Knob("tile.j", (16, 32, 64, 128, 256), "fit(stream.columns, 128)")
+WARPS_KNOB_2 = runtime.Knob("warps", (2, 4, 8), "8 if tile.i * tile.j * 2 > 16384 else 4")
 GROUP_KNOB_2 = runtime.Knob("group", (1, 8, 64, 512), "1")
 MIN_11 = f"min(4 * gpu.sms // {MAX_4}, cdiv(stream.columns, tile.j))"
 MIN_12 = f"min(gpu.sms // {MAX_4}, cdiv(stream.columns, tile.j))"
@@ -1231,7 +1224,7 @@ PART_29 = (
     " max(estimate.part56 * estimate.part57 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part59) +"
     " fitted.nest_not_overlapped * (estimate.part47 + estimate.part55 + estimate.part59))"
 )
-SENSIBLE_13 = "tile.i * tile.j <= 128 * config.warps * gpu.warp_size"
+SENSIBLE_13 = "tile.i * tile.j * 2 <= 128 * config.warps * gpu.warp_size"
 PARTIAL_SUM_TENSOR_2 = runtime.Tensor("partial_sum", "f32", ("split.j", "B", "G * R", "I"), role="scratch")
 PARTIAL_SUM_2_TENSOR_2 = runtime.Tensor("partial_sum_2", "f32", ("split.j", "B", "G * R", "I"), role="scratch")
 PARTIAL_SUM_3_TENSOR_2 = runtime.Tensor("partial_sum_3", "f32", ("split.j", "B", "G * R", "I"), role="scratch")

@@ -1056,7 +1056,7 @@ DEEP = runtime.Variant(
         runtime.Knob("tile.m", (16, 32, 64, 128, 256), "fit(stream.rows, 128)"),
         runtime.Knob("tile.v", (16, 32, 64, 128, 256), "fit(stream.columns, 128)"),
         runtime.Knob("tile.k", (32, 64, 128, 256), "128 // max(2, bytes_of(T))"),
-        runtime.Knob("warps", (2, 4, 8), "8 if tile.m * tile.v > 8192 else 4"),
+        runtime.Knob("warps", (2, 4, 8), "8 if tile.m * tile.v * 2 > 8192 else 4"),
         runtime.Knob(
             "stages",
             (1, 2, 3, 4, 5),
@@ -1126,7 +1126,7 @@ DEEP = runtime.Variant(
         SENSIBLE,
         "tile.m >= min(64, stream.rows)",
         "tile.v >= min(64, stream.columns)",
-        "tile.m * tile.v <= 128 * config.warps * gpu.warp_size",
+        "tile.m * tile.v * 2 <= 128 * config.warps * gpu.warp_size",
         "config.stages * (tile.m + tile.v) * tile.k * max(2, bytes_of(T)) <= gpu.shared_bytes",
         "split.v <= cdiv(stream.columns, tile.v)",
         "config.group == 1 or config.group < 8",
